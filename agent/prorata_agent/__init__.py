@@ -1,0 +1,1 @@
+"""The agent: reports one node's resources and runs tasks on it."""

@@ -1,0 +1,50 @@
+"""Typed refusals. Each message is one line that names the cause and, where there is one, the fix.
+
+A refusal means that nothing changed. Every transport maps these classes to its own status codes
+and back, so a client catches the class that the master raised.
+"""
+
+
+class ProrataError(Exception):
+    """Something that the user, not the programmer, has to put right."""
+
+
+class Invalid(ProrataError, ValueError):
+    """The input is malformed, whatever the state of the cluster."""
+
+
+class NotFound(ProrataError):
+    """The input names something that does not exist."""
+
+
+class Conflict(ProrataError):
+    """The input is well formed, but the state of the cluster rules it out."""
+
+
+class Unauthenticated(ProrataError):
+    """The credential is missing or wrong."""
+
+
+class Denied(ProrataError):
+    """The caller is known, and may not do this."""
+
+
+class OverLimit(ProrataError):
+    """The input passes one of the limits in `prorata_core.limits`."""
+
+
+class Unsupported(ProrataError):
+    """Mesos has this feature and prorata does not."""
+
+
+class Unavailable(ProrataError):
+    """The other side cannot be reached now. Trying again may work."""
+
+
+class StorageError(ProrataError):
+    """Stored state cannot be read or written."""
+
+
+def quoted(text: str, longest: int = 60) -> str:
+    """Users' text as it appears in a message: on one line, and short."""
+    return repr(text if len(text) <= longest else text[:longest] + "...")

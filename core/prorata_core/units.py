@@ -1,0 +1,87 @@
+"""Amounts, sizes and durations as people type them.
+
+Amounts are integers in thousandths, so ten tenths of a CPU are exactly one.
+"""
+
+import re
+from decimal import Decimal
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, OverLimit, quoted
+
+MILLI = 1000
+SIZED_RESOURCES = frozenset({"mem", "disk"})
+
+_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+_AMOUNT = re.compile(rf"(?P<number>{_NUMBER}(?:e[+-]?[0-9]{{1,3}})?)\s*(?P<unit>[a-z]*)")
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]*)\s*")
+
+# As in Mesos, GB and GiB both mean 1024 MiB.
+_MIB_PER_UNIT = {"b": Decimal(1) / 1024**2} | {
+    prefix + suffix: Decimal(1024) ** power
+    for power, prefix in enumerate("kmgtp", start=-1)
+    for suffix in ("", "b", "i", "ib")
+}
+_SECONDS_PER_UNIT = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86_400: "d day days",
+        604_800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+
+
+def to_milli(value: float, name: str) -> int:
+    """`value` rounded to thousandths. `name` says what it is an amount of."""
+    if not 0 <= value <= limits.AMOUNT:  # also true of NaN
+        raise Invalid(f"{name} is {value}; use a number from 0 to {limits.AMOUNT:,}")
+    return round(value * MILLI)
+
+
+def parse_amount(name: str, text: str | float) -> int:
+    """Thousandths of resource `name`. `mem` and `disk` are in MiB, and take units."""
+    sized = name in SIZED_RESOURCES
+    match = _AMOUNT.fullmatch(str(text).strip().lower()[: limits.NAME_LENGTH])
+    if not match or (match["unit"] and not (sized and match["unit"] in _MIB_PER_UNIT)):
+        example = "a size such as 512 (MiB) or 4GiB" if sized else "a number such as 2 or 0.5"
+        raise Invalid(f"{name} is {quoted(str(text))}; use {example}")
+    value = float(Decimal(match["number"]) * _MIB_PER_UNIT.get(match["unit"], 1))
+    milli = to_milli(value, name)
+    if value and not milli:
+        raise Invalid(f"{name} is {quoted(str(text))}; the smallest amount is 0.001")
+    return milli
+
+
+def format_amount(milli: int) -> str:
+    """The shortest exact decimal: `2`, `0.5`."""
+    whole, fraction = divmod(abs(milli), MILLI)
+    return "-" * (milli < 0) + f"{whole}.{fraction:03}".rstrip("0").rstrip(".")
+
+
+def parse_duration(text: str | float) -> float:
+    """Seconds in `90`, `30s`, `1.5h` or `1h30m`."""
+    typed = str(text).strip().lower()[: limits.NAME_LENGTH]
+    parts = _DURATION_PART.findall(typed)
+    if len(parts) == 1 and not parts[0][1]:
+        parts = [(parts[0][0], "s")]
+    if not parts or _DURATION_PART.sub("", typed) or {u for _, u in parts} - {*_SECONDS_PER_UNIT}:
+        raise Invalid(f"{quoted(str(text))} is not a duration; write it like 30s, 10m or 1h30m")
+    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
+    if seconds > limits.DURATION_SECONDS:
+        raise OverLimit(f"{quoted(str(text))} is too long; use at most 100 years")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    """`45s`, `1h30m`, `2d4h`: what `parse_duration` reads."""
+    rest = round(seconds * MILLI)
+    text = ""
+    for unit in "dhm":
+        count, rest = divmod(rest, round(_SECONDS_PER_UNIT[unit] * MILLI))
+        text += f"{count}{unit}" if count else ""
+    return f"{text}{format_amount(rest)}s" if rest or not text else text

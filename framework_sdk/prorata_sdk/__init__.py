@@ -1,0 +1,1 @@
+"""Write frameworks, providers and clients for prorata."""

@@ -1,0 +1,1 @@
+"""The master: allocator, plan and protocol state, and the shells that serve them."""

@@ -1,0 +1,154 @@
+"""The values that cross the allocator's boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from prorata_core.resources import Quantities, Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    fairness: Literal["hdrf", "mesos"] = "hdrf"
+    min_allocatable: tuple[Quantities, ...] = ()
+    """An offer of an agent's own resources must contain one of these, if there are any."""
+    interval_seconds: float = 1.0
+    reclaim_grace_seconds: float = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class RolePolicy:
+    weight: float = 1.0
+    guarantee: Quantities = field(default_factory=Quantities)
+    limit: Mapping[str, int] = field(default_factory=dict)
+    """Thousandths by name. A missing name has no limit."""
+    burst_revocable: bool = False
+
+
+class Constraint(NamedTuple):
+    """A test of one agent attribute. The attribute `None` is the host name."""
+
+    attribute: str | None
+    test: Literal["exists", "equals", "matches"]
+    value: str = ""
+    negated: bool = False
+
+
+Constraints = tuple[tuple[Constraint, ...], ...]
+"""Alternatives: an agent passes if it meets every constraint of one, or if there are none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subscription:
+    """What a framework can use, and in which roles."""
+
+    roles: frozenset[str]
+    suppressed: frozenset[str] = frozenset()
+    takes_gpus: bool = True
+    takes_shared: bool = True
+    takes_refined: bool = True
+    takes_revocable: bool = False
+    takes_external: bool = False
+    min_allocatable: Mapping[str, tuple[Quantities, ...]] = field(default_factory=dict)
+    constraints: Mapping[str, Constraints] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """Tasks of one shape that a framework is waiting to launch."""
+
+    id: str
+    shape: Quantities
+    count: int
+    """Includes tasks that outstanding offers cover. Each launch takes one off."""
+    gang: int = 1
+    """Offers come for this many tasks at once, on any agents, or not at all."""
+    priority: int = 0
+    """Orders one framework's demands within a role, highest first; then they go as declared."""
+    revocable: Literal["never", "allowed", "only"] = "never"
+    constraints: Constraints = ()
+    agent_id: str | None = None
+    volumes: tuple[str, ...] = ()
+    """Ids of persistent volumes that each task needs beside its shape."""
+
+
+@dataclass(eq=False, slots=True)
+class Grant:
+    """Resources of one pool that a framework holds in a role: an offer, or a task's share.
+
+    A pool is an agent, or an external provider under the id `provider:<name>`.
+    """
+
+    framework_id: str
+    role: str
+    pool_id: str
+    resources: Resources
+    demand_id: str | None = None
+    tasks: int = 0
+    """On an offer cut to a demand, how many of its tasks fit."""
+    bundle: int = 0
+    """Offers with the same number, if not 0, stand or fall together: a gang, or a pair."""
+    paired_with: Grant | None = None
+    """On an external provider's grant, the agent's grant that it goes with."""
+
+
+@dataclass(frozen=True, slots=True)
+class Earmark:
+    """Part of one agent that is kept for a role's subtree. Others can at most borrow it."""
+
+    role: str
+    quantities: Quantities
+    lendable: bool
+    """If not, it is lent no more, and what is out is reclaimed at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reclaim:
+    """An offer to rescind now, or a revocable task to give notice."""
+
+    grant: Grant
+    claimant: str
+    reason: str
+    deadline: float
+
+
+@dataclass(frozen=True, slots=True)
+class RoleReport:
+    role: str
+    policy: RolePolicy
+    guarantee: Quantities
+    """As stated, or the sum of the children's."""
+    allocated: Quantities
+    """The subtree's offers and tasks, revocable ones included."""
+    consumed: Quantities
+    need: Quantities
+    share: float
+    """The dominant share of the cluster that the subtree holds, before weights."""
+    due: float
+    """The share that weights alone give it among the roles that hold or want something."""
+    framework_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TreeReport:
+    roles: tuple[RoleReport, ...]
+    """Parents before their children, siblings by name."""
+    total: Quantities
+    required_headroom: Quantities
+    available_headroom: Quantities
+    shortfall: Quantities
+    """By how much the guarantees exceed the cluster."""
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """Why one demand, or a framework that declares none, is not being offered more."""
+
+    framework_id: str
+    role: str
+    demand_id: str | None
+    code: str
+    reason: str
+    remedy: str

@@ -1,0 +1,1 @@
+"""Bookings in time: admission, and the follower that makes the allocator match."""

@@ -1,0 +1,1 @@
+"""The production master and agent cores under a virtual clock."""
