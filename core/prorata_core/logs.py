@@ -1,0 +1,21 @@
+"""The log file of a long-lived process."""
+
+import logging
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+_FILE_BYTES = 32 << 20
+_OLD_FILES = 3
+
+
+def log_to(path: Path) -> None:
+    """Send every logger below `prorata` to `path`, and nowhere else."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = RotatingFileHandler(
+        path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, encoding="utf-8"
+    )
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s %(message)s"))
+    logger = logging.getLogger("prorata")
+    logger.handlers = [handler]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)

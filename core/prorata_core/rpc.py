@@ -1,0 +1,147 @@
+"""What every gRPC link shares: options, credentials, batching and status codes."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from prorata_core import errors, limits
+from prorata_core.endpoint import Endpoint, join_address
+
+M = TypeVar("M", bound=Message)
+
+# A frozen peer is noticed after one interval and one timeout.
+_PING_INTERVAL_MS = 5_000
+_PING_TIMEOUT_MS = 10_000
+_BATCH_BYTES = 1 << 20
+
+_SHARED_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", _PING_INTERVAL_MS),
+    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or two servers share a port in silence
+    ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 2),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+_STATUS_CODES: dict[type[errors.ProrataError], grpc.StatusCode] = {
+    errors.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.Conflict: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Denied: grpc.StatusCode.PERMISSION_DENIED,
+    errors.OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unsupported: grpc.StatusCode.UNIMPLEMENTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.StorageError: grpc.StatusCode.ABORTED,
+    errors.ProrataError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: cls for cls, code in _STATUS_CODES.items()}
+
+
+def open_channel(endpoint: Endpoint) -> grpc.aio.Channel:
+    """Calls on it must pass `metadata=endpoint.metadata`."""
+    if endpoint.ca is None:
+        return grpc.aio.insecure_channel(endpoint.address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(endpoint.ca)
+    return grpc.aio.secure_channel(endpoint.address, credentials, _CHANNEL_OPTIONS)
+
+
+def new_server() -> grpc.aio.Server:
+    return grpc.aio.server(options=_SERVER_OPTIONS)
+
+
+def listen(
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    credentials: grpc.ServerCredentials | None = None,
+) -> int:
+    """Bind, and return the port, which the system picks if `port` is 0."""
+    address = join_address(host, port)
+    try:
+        if credentials is None:
+            return server.add_insecure_port(address)
+        return server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise errors.Conflict(
+            f"cannot listen on {address}; stop what is using it, or choose another port"
+        ) from None
+
+
+def bearer_token(context: "grpc.aio.ServicerContext[Any, Any]") -> str:
+    """The token that came with a call, or nothing."""
+    for key, value in context.invocation_metadata() or ():
+        if key == "authorization" and isinstance(value, str):
+            return value.removeprefix("Bearer ").strip()
+    return ""
+
+
+def status_code(error: errors.ProrataError) -> grpc.StatusCode:
+    return next(code for cls, code in _STATUS_CODES.items() if isinstance(error, cls))
+
+
+def error_from(failure: grpc.aio.AioRpcError) -> errors.ProrataError:
+    """The refusal that the server raised. A broken connection is `Unavailable`."""
+    return _ERRORS.get(failure.code(), errors.Unavailable)(failure.details() or "")
+
+
+class Outbox(Generic[M]):
+    """Messages waiting for a stream. All that gathers during one write goes out in the next."""
+
+    def __init__(self) -> None:
+        self.pending_bytes = 0
+        self._pending: deque[tuple[M, int]] = deque()
+        self._news = asyncio.Event()
+        self._closed = False
+
+    def put(self, message: M) -> None:
+        size = message.ByteSize()
+        self._pending.append((message, size))
+        self.pending_bytes += size
+        self._news.set()
+
+    def extend(self, messages: Iterable[M]) -> None:
+        for message in messages:
+            self.put(message)
+
+    def close(self, *, discard: bool = False) -> None:
+        """End `batches`, once what is waiting has gone unless `discard`."""
+        if discard:
+            self._pending.clear()
+            self.pending_bytes = 0
+        self._closed = True
+        self._news.set()
+
+    async def batches(self) -> AsyncIterator[list[M]]:
+        while self._pending or not self._closed:
+            if self._pending:
+                yield self._next_batch()
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+    def _next_batch(self) -> list[M]:
+        batch: list[M] = []
+        room = _BATCH_BYTES
+        while self._pending and (not batch or self._pending[0][1] <= room):
+            message, size = self._pending.popleft()
+            batch.append(message)
+            room -= size
+            self.pending_bytes -= size
+        return batch

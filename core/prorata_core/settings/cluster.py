@@ -1,0 +1,129 @@
+"""The keys of `prorata.yaml`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from prorata_core.access import ADMIN, AGENT
+from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
+from prorata_core.errors import Invalid
+from prorata_core.resources import Quantities
+from prorata_core.resources.messages import quantities_to_wire
+from prorata_core.settings.agent import AgentSettings
+from prorata_core.settings.fields import (
+    Amounts,
+    Duration,
+    FilePath,
+    Name,
+    Port,
+    PositiveDuration,
+    QuantitiesField,
+    RolePath,
+    Section,
+)
+from prorata_core.settings.providers import ProviderSettings
+from prorata_core.wire import master_pb2
+
+
+def _fraction(typed: object) -> object:
+    return float(typed[:-1]) / 100 if isinstance(typed, str) and typed.endswith("%") else typed
+
+
+Fraction = Annotated[float, BeforeValidator(_fraction), Field(gt=0, le=1)]
+
+
+class BookingCaps(Section):
+    at_once: Fraction = 1.0
+    average: Fraction = 1.0
+    window: PositiveDuration = 86_400.0
+
+
+class RoleSettings(Section):
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    guarantee: QuantitiesField = Quantities()
+    limit: Amounts = Field(default_factory=dict)
+    burst: Literal["firm", "revocable"] = "firm"
+    bookable: bool = False
+    on_expiry: Literal["revocable", "kill"] = "revocable"
+    booking_caps: BookingCaps = BookingCaps()
+
+    def to_wire(self, role: str) -> master_pb2.RoleConfig:
+        config = master_pb2.RoleConfig
+        return config(
+            role=role,
+            weight=self.weight,
+            guarantee=quantities_to_wire(self.guarantee),
+            limit=quantities_to_wire(self.limit),
+            burst_revocable=self.burst == "revocable",
+            bookable=self.bookable,
+            on_expiry=config.KILL if self.on_expiry == "kill" else config.REVOCABLE,
+            booking_caps=config.BookingCaps(
+                at_once=self.booking_caps.at_once,
+                average=self.booking_caps.average,
+                window_seconds=self.booking_caps.window,
+            ),
+        )
+
+
+class PrincipalSettings(Section):
+    roles: tuple[RolePath, ...] = ()
+    operator: bool = False
+    token_file: FilePath | None = None
+    """Without it, `up` makes a token."""
+
+
+class TlsSettings(Section):
+    cert: FilePath
+    key: FilePath
+    ca: FilePath | None = None
+    """What clients trust. Without it, `cert` itself."""
+
+
+class AutoscalerSettings(Section):
+    enabled: bool = False
+    retire_after: PositiveDuration = 60.0
+
+
+class Settings(Section):
+    fairness: Literal["hdrf", "mesos"] = "hdrf"
+    roles: dict[RolePath, RoleSettings] = Field(default_factory=dict)
+    min_allocatable_resources: tuple[QuantitiesField, ...] = ()
+    allocation_interval: PositiveDuration = 1.0
+    offer_timeout: PositiveDuration = 30.0
+    reclaim_grace: Duration = 30.0
+
+    heartbeat_interval: PositiveDuration = 5.0
+    agent_timeout: PositiveDuration = 30.0
+    """For how long an agent may be disconnected, or late after a restart of the master."""
+
+    bind: str = "127.0.0.1"
+    advertise: str | None = None
+    """The name by which agents and clients reach the master, if not `bind` or the node's own."""
+    http_port: Port = DEFAULT_HTTP_PORT
+    grpc_port: Port = DEFAULT_GRPC_PORT
+    auth: Literal["token", "none"] = "token"
+    allow_open_network: bool = False
+    principals: dict[Name, PrincipalSettings] = Field(default_factory=dict)
+    tls: TlsSettings | None = None
+
+    agent: AgentSettings = AgentSettings()
+    providers: tuple[ProviderSettings, ...] = ()
+    autoscaler: AutoscalerSettings = AutoscalerSettings()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.auth == "none" and not is_loopback(self.bind) and not self.allow_open_network:
+            raise Invalid(
+                f"auth: none would let anyone who reaches {self.bind} run commands; "
+                "use auth: token, bind to 127.0.0.1, or set allow_open_network: true"
+            )
+        if self.http_port == self.grpc_port != 0:
+            raise Invalid(f"http_port and grpc_port are both {self.http_port}; change one")
+        for built_in in (ADMIN.name, AGENT.name):
+            if built_in in self.principals:
+                raise Invalid(f"the principal {built_in} is built in; choose another name")
+        names = [provider.name for provider in self.providers]
+        for name in names:
+            if names.count(name) > 1:
+                raise Invalid(f"two providers are named {name}; rename one")
+        return self

@@ -1,0 +1,87 @@
+"""What happens to the master, and what it asks its shell to do.
+
+A link is one stream, and a request one call that awaits an answer. The shell numbers both from one
+sequence, and never uses a number twice.
+"""
+
+from dataclasses import dataclass, field
+
+from prorata_core.access import Principal
+from prorata_core.errors import ProrataError
+from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkCalled:
+    link: int
+    principal: Principal
+    call: scheduler_pb2.Call
+    request: int | None = None
+    """With it the outcome is a `Reply`. Without, only a refusal is told, as a REFUSED event."""
+
+
+@dataclass(frozen=True, slots=True)
+class AgentReported:
+    link: int
+    principal: Principal
+    report: agent_link_pb2.Report
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorCalled:
+    request: int
+    """For SUBSCRIBE, also the link on which the events come."""
+    principal: Principal
+    call: master_pb2.Call
+
+
+@dataclass(frozen=True, slots=True)
+class LinkClosed:
+    link: int
+
+
+@dataclass(frozen=True, slots=True)
+class StoreChanged:
+    failure: str | None
+    """Why it cannot be written, or None now that it can."""
+
+
+Event = FrameworkCalled | AgentReported | OperatorCalled | LinkClosed | StoreChanged
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    link: int
+    message: scheduler_pb2.Event | agent_link_pb2.Order | master_pb2.Event
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """End a link after what was sent on it. The master has already forgotten it."""
+
+    link: int
+    error: ProrataError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    request: int
+    outcome: master_pb2.Response | ProrataError
+
+
+Output = Send | Close | Reply
+
+RecordKey = tuple[str, str]
+"""The kind of a stored record, and its id."""
+Record = dict[str, object]
+"""Anything that msgpack can hold."""
+
+
+@dataclass(slots=True)
+class Effects:
+    """Commit `writes` as one transaction. Only then carry out `outputs`, in order."""
+
+    writes: dict[RecordKey, Record | None] = field(default_factory=dict)
+    """None erases the record."""
+    outputs: list[Output] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
