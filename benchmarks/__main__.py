@@ -2,11 +2,12 @@
 
 import argparse
 import importlib
+from pathlib import Path
 
-BENCHMARKS = ("allocator", "plan")
+names = [p.stem for p in Path(__file__).parent.glob("*.py") if "\ndef main(" in p.read_text()]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("name", choices=BENCHMARKS)
+parser.add_argument("name", choices=sorted(names))
 parser.add_argument("options", nargs=argparse.REMAINDER, help="see NAME --help")
 arguments = parser.parse_args()
 importlib.import_module(f"benchmarks.{arguments.name}").main(arguments.options)

@@ -145,3 +145,17 @@ class Outbox(Generic[M]):
             room -= size
             self.pending_bytes -= size
         return batch
+
+
+async def add_health_and_reflection(server: grpc.aio.Server, services: Iterable[str]) -> None:
+    """These two answer without a credential: they tell nothing that the .proto files do not."""
+    # Imported here because clients, which must start quickly, never need them.
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+    from grpc_reflection.v1alpha import reflection
+
+    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    checker = health.aio.HealthServicer()
+    for name in names:
+        await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    reflection.enable_server_reflection(names, server)

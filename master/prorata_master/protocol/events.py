@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError
+from prorata_core.store import Record, RecordKey
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 
 
@@ -70,11 +71,6 @@ class Reply:
 
 
 Output = Send | Close | Reply
-
-RecordKey = tuple[str, str]
-"""The kind of a stored record, and its id."""
-Record = dict[str, object]
-"""Anything that msgpack can hold."""
 
 
 @dataclass(slots=True)
