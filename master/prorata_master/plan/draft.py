@@ -1,0 +1,110 @@
+"""Slots on trial: packed onto agents, and taken out of the timetable again afterwards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from prorata_core import limits
+from prorata_core.errors import OverLimit
+from prorata_master.plan.caps import Allowance, Breach
+from prorata_master.plan.model import Definition, Slot
+from prorata_master.plan.timetable import Timetable
+
+
+class Draft:
+    """A context in which one booking takes room. On leaving it, the plan is as it was."""
+
+    def __init__(
+        self, table: Timetable, definition: Definition, now: int, allowance: Allowance | None = None
+    ) -> None:
+        self.table = table
+        self.definition = definition
+        self.now = now
+        self.allowance = allowance
+        self.occurrence = 0
+        self.slots: list[Slot] = []
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo_to(0)
+
+    def take(self, stage: int, start: int, most: int, agents: Mapping[str, int] = {}) -> int:
+        """Take room at `start` for as many whole gangs as fit, up to `most` tasks.
+
+        The counts in `agents` are served first. After them the fullest agents are, which keeps
+        the large holes for large shapes.
+        """
+        spec = self.definition.stages[stage]
+        end = start + spec.duration_seconds
+        fits = self._fits(stage, max(start, self.now), end)
+        taken = min(most, self._allowed(stage, start, end), sum(fits.values()))
+        taken = left = taken - taken % spec.gang
+        counts: Counter[str] = Counter()
+        for agent_id, wanted in [*agents.items(), *sorted(fits.items(), key=lambda f: f[::-1])]:
+            count = min(left, wanted, fits.get(agent_id, 0) - counts[agent_id])
+            counts[agent_id] += count
+            left -= count
+        name = self.definition.name
+        self.add(
+            Slot(start, end, name, self.occurrence, stage, agent_id, count, spec.shape)
+            for agent_id, count in (+counts).items()
+        )
+        return taken
+
+    def add(self, slots: Iterable[Slot]) -> None:
+        """Take these very slots, whether or not there is room."""
+        for slot in slots:
+            if len(self.slots) >= limits.SLOTS_PER_BOOKING:
+                raise OverLimit(
+                    f"the booking would be split into over {limits.SLOTS_PER_BOOKING:,} slots; "
+                    "book fewer and longer tasks, or fewer occurrences"
+                )
+            self.slots.append(slot)
+            self.table.add([slot])
+            if self.allowance:
+                self.allowance.held.add(slot.start, slot.end, slot.amount)
+
+    def undo_to(self, mark: int) -> None:
+        """Give back all but the first `mark` slots."""
+        while len(self.slots) > mark:
+            slot = self.slots.pop()
+            self.table.remove([slot])
+            if self.allowance:
+                self.allowance.held.subtract(slot.start, slot.end, slot.amount)
+
+    def breach(self, slots: Sequence[Slot]) -> Breach | None:
+        """How these of its slots pass the owner's average cap, if they do."""
+        return self.allowance.breach(slots) if self.allowance else None
+
+    def result(self) -> tuple[Slot, ...]:
+        """Its slots in order, with those that differ only in their number of tasks merged."""
+        tasks: Counter[Slot] = Counter()
+        for slot in self.slots:
+            tasks[slot._replace(tasks=0)] += slot.tasks
+        return tuple(sorted(slot._replace(tasks=count) for slot, count in tasks.items()))
+
+    def change_after(self, time: int) -> int:
+        """The next time at which there may be more room."""
+        change = self.table.change_after(time)
+        return min(change, self.allowance.held.change_after(time)) if self.allowance else change
+
+    def change_before(self, time: int) -> int:
+        change = self.table.change_before(time)
+        return max(change, self.allowance.held.change_before(time)) if self.allowance else change
+
+    def _allowed(self, stage: int, start: int, end: int) -> int:
+        spec = self.definition.stages[stage]
+        if not self.allowance:
+            return spec.count
+        return self.allowance.tasks_at_once(spec.shape, max(start, self.now), end)
+
+    def _fits(self, stage: int, start: int, end: int) -> dict[str, int]:
+        """How many tasks each agent has room for. If no gang can fit, none is asked."""
+        spec, table = self.definition.stages[stage], self.table
+        if (table.total_capacity - table.total.peak(start, end)) // spec.shape < spec.gang:
+            return {}
+        fits = ((agent, table.free(agent, start, end) // spec.shape) for agent in table.capacity)
+        return {agent_id: count for agent_id, count in fits if count}

@@ -1,0 +1,154 @@
+"""One bookable role's plan: its agents, its load, and what each owner holds of it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from prorata_core.errors import Conflict, Invalid
+from prorata_core.resources import Quantities
+from prorata_master.plan.admission import Misfit, admit
+from prorata_master.plan.caps import Allowance
+from prorata_master.plan.draft import Draft
+from prorata_master.plan.model import Booking, Definition, Slot, Terms, format_time, until
+from prorata_master.plan.refusal import explain
+from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.timetable import Timetable
+from prorata_master.plan.windows import window_of
+
+
+class Plan:
+    def __init__(self, role: str, terms: Terms) -> None:
+        self.role = role
+        self.terms = terms
+        self.shares: dict[str, Quantities] = {}
+        """What is set aside on each agent."""
+        self.table = Timetable()
+        self._held: defaultdict[str, Skyline] = defaultdict(Skyline)
+
+    @property
+    def capacity(self) -> Quantities:
+        return Quantities.sum(self.shares.values())
+
+    def set_agents(
+        self, shares: Mapping[str, Quantities], capacity: Mapping[str, Quantities]
+    ) -> None:
+        """`capacity` is each agent's share, and all that it has of the best-effort resources."""
+        self.shares = dict(shares)
+        self.table.set_capacity(capacity)
+
+    def add(self, booking: Booking) -> None:
+        """A finished booking takes no room, but what it held counts towards its owner's caps."""
+        self.table.add(() if booking.outcome else booking.slots)
+        for slot in booking.slots + booking.spent:
+            self._held[booking.owner].add(slot.start, slot.end, slot.amount)
+
+    def remove(self, booking: Booking) -> None:
+        self.table.remove(() if booking.outcome else booking.slots)
+        for slot in booking.slots + booking.spent:
+            self._held[booking.owner].subtract(slot.start, slot.end, slot.amount)
+        if not self._held[booking.owner]:
+            del self._held[booking.owner]
+
+    def offer(self, booking: Booking, definition: Definition, now: int) -> Booking:
+        """`booking` as it would be with this definition. Changes nothing; raises if refused.
+
+        A booking that has slots is in the plan, and they are not counted against it.
+        """
+        self._check_promised(definition)
+        self.remove(replace(booking, spent=()))
+        try:
+            allowance = Allowance(self.terms, self._held[booking.owner])
+            with Draft(self.table, definition, now, allowance) as draft:
+                misfit = admit(draft, booking if booking.slots else None)
+                slots = draft.result()
+                misfit = misfit or _breach_with_spent(draft, allowance, booking.slots)
+            if misfit:
+                why = explain(self.table, allowance, definition, misfit, now)
+                raise Conflict(f"{definition.name} does not fit the plan of {self.role}: {why}")
+        finally:
+            self.add(replace(booking, spent=()))
+        if not slots:
+            raise Invalid(
+                f"the window of {definition.name} has passed, or too much of it: it is "
+                f"{format_time(now)} now; give a later start or deadline"
+            )
+        placed = self.with_slots(booking, slots, now)
+        return replace(placed, definition=definition, warnings=self._warnings(definition))
+
+    def with_slots(self, booking: Booking, slots: tuple[Slot, ...], now: int) -> Booking:
+        """`booking` with other slots, remembering what it has already held for its owner's caps."""
+        recent = now - self.terms.caps.window_seconds
+        spent = (*booking.spent, *_given_up(booking.slots, slots, now))
+        return replace(booking, slots=slots, spent=tuple(s for s in spent if s.end > recent))
+
+    def validate(self, bookings: Sequence[Booking]) -> None:
+        self.table.validate(slot for b in bookings if not b.outcome for slot in b.slots)
+        held: defaultdict[str, list[Slot]] = defaultdict(list)
+        for booking in bookings:
+            held[booking.owner] += booking.slots + booking.spent
+        expected = {owner: Skyline(slots) for owner, slots in held.items() if slots}
+        assert {owner: skyline for owner, skyline in self._held.items() if skyline} == expected
+        assert self.capacity <= self.terms.target
+
+    def _check_promised(self, definition: Definition) -> None:
+        target = self.terms.target
+        if not target:
+            raise Conflict(
+                f"{self.role} has nothing to book: its guarantee, less its children's, is empty; "
+                f"raise it with `prorata role set {self.role} --guarantee`"
+            )
+        for stage in definition.stages:
+            if not any(name in target for name in stage.shape):
+                raise Conflict(
+                    f"the plan of {self.role} is {target}, so it can promise none of "
+                    f"{stage.shape}; book a resource that it has, or add this to its guarantee"
+                )
+        if not self.shares:
+            raise Conflict(
+                f"the plan of {self.role} has no capacity yet: no agent has any of {target} free "
+                "of work that cannot be taken back; add agents, or wait for that work to end"
+            )
+
+    def _warnings(self, definition: Definition) -> tuple[str, ...]:
+        target = self.terms.target
+        shapes = Quantities.sum(stage.shape for stage in definition.stages)
+        return (
+            *(
+                f"{name} is best effort: the guarantee of {self.role} does not include it"
+                for name in sorted(shapes)
+                if name not in target
+            ),
+            *(
+                f"the shape has no {name}: tasks that need it must find it outside the plan"
+                for name in sorted(target)
+                if name not in shapes
+            ),
+        )
+
+
+def _given_up(old: Iterable[Slot], new: Iterable[Slot], now: int) -> list[Slot]:
+    """The past of `old` that `new` no longer accounts for."""
+    kept: Counter[tuple[int, int]] = Counter()
+    shapes = {}
+    for slot in new:
+        kept[slot.start, slot.stage] += slot.tasks
+        shapes[slot.start, slot.stage] = slot.shape
+    given_up = []
+    for slot in until(old, now):
+        wave = slot.start, slot.stage
+        covered = min(slot.tasks, kept[wave]) if kept[wave] and slot.shape <= shapes[wave] else 0
+        kept[wave] -= covered
+        if covered < slot.tasks:
+            given_up.append(slot._replace(tasks=slot.tasks - covered))
+    return given_up
+
+
+def _breach_with_spent(draft: Draft, allowance: Allowance, old: Iterable[Slot]) -> Misfit | None:
+    """Moving a booking on must not wipe out what it has held so far."""
+    spent = _given_up(old, draft.slots, draft.now)
+    for slot in spent:
+        allowance.held.add(slot.start, slot.end, slot.amount)
+    breach = draft.breach([s for s in draft.slots if s.start >= draft.now]) if spent else None
+    for slot in spent:
+        allowance.held.subtract(slot.start, slot.end, slot.amount)
+    return Misfit(window_of(draft.definition, 0), breach, begun=True) if breach else None

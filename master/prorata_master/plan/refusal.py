@@ -1,0 +1,184 @@
+"""Why a booking does not fit, and when it would."""
+
+from dataclasses import replace
+
+from prorata_core.errors import OverLimit
+from prorata_core.resources import Quantities
+from prorata_core.units import format_amount, format_duration
+from prorata_master.plan.admission import Misfit, admit, fit
+from prorata_master.plan.caps import Allowance, Breach
+from prorata_master.plan.draft import Draft
+from prorata_master.plan.model import (
+    FOREVER,
+    Definition,
+    Stage,
+    format_time,
+    only,
+    shortest_window,
+)
+from prorata_master.plan.skyline import Run, Skyline
+from prorata_master.plan.timetable import Timetable
+from prorata_master.plan.windows import Window
+
+# The search for a start that fits gives up after trying this many windows.
+_SEARCH_WINDOWS = 400
+
+
+def explain(
+    table: Timetable, allowance: Allowance, definition: Definition, misfit: Misfit, now: int
+) -> str:
+    """One line: what is short and when, then what to do about it."""
+    refusal = _Refusal(table, allowance, definition, now)
+    return f"{refusal.cause(misfit)}; {refusal.remedy(misfit)}"
+
+
+class _Refusal:
+    def __init__(self, table: Timetable, allowance: Allowance, definition: Definition, now: int):
+        self._table = table
+        self._allowance = allowance
+        self._definition = definition
+        self._now = now
+
+    def cause(self, misfit: Misfit) -> str:
+        if misfit.breach:
+            return self._average_cap(misfit.breach)
+        if problem := self._too_large():
+            return problem
+        with Draft(self._table, self._definition, self._now) as uncapped:
+            if not misfit.begun and not fit(uncapped, misfit.window):
+                return self._cap_at_once(misfit.window)
+        if shortage := self._shortage(misfit.window):
+            return shortage
+        if misfit.begun:
+            return "it has begun, and the agents that it runs on have no room for the change"
+        return self._crowding(misfit.window)
+
+    def remedy(self, misfit: Misfit) -> str:
+        if misfit.begun:
+            return "ask for less, or cancel it and book again"
+        alone = replace(self._definition, recurrence=None)
+        unbooked = Allowance(self._allowance.terms, Skyline())
+        with Draft(Timetable(self._table.capacity), alone, alone.start, unbooked) as draft:
+            if admit(draft):
+                return "no start would fit, so ask for less or allow a longer window"
+        try:
+            start, fits = self._earliest_start(misfit)
+        except OverLimit:
+            return "try a later start"
+        if fits:
+            return f"the earliest start that would fit is {format_time(start)}"
+        return f"no start before {format_time(start)} would fit"
+
+    # Causes
+
+    def _too_large(self) -> str | None:
+        """A shape that no agent of the plan could hold even if nothing were booked."""
+        rooms = self._table.capacity.values()
+        shapes = [stage.shape for stage in self._definition.stages]
+        unheld = [shape for shape in shapes if not any(shape <= room for room in rooms)]
+        if not unheld or (self._definition.combination == "any" and unheld != shapes):
+            return None
+        shape = unheld[0]
+        nearest = max(rooms, key=lambda room: min(room[n] / shape[n] for n in shape))
+        has = ";".join(f"{name}:{format_amount(nearest[name])}" for name in sorted(shape))
+        return f"no agent of the plan can hold one task of {shape} (the nearest has {has})"
+
+    def _average_cap(self, breach: Breach) -> str:
+        terms = self._allowance.terms
+        allowed = round(terms.target[breach.name] * terms.caps.average)
+        return (
+            f"its owner would hold {breach.name}:{format_amount(round(breach.average))} on average "
+            f"over the {format_duration(terms.caps.window_seconds)} from "
+            f"{format_time(breach.start)}, and the cap is {format_amount(allowed)} "
+            f"({terms.caps.average * 100:g}% of the plan)"
+        )
+
+    def _cap_at_once(self, window: Window) -> str:
+        terms = self._allowance.terms
+        names = only(terms.target, Quantities.sum(s.shape for s in self._definition.stages))
+        cap = Quantities({name: round(n * terms.caps.at_once) for name, n in names.items()})
+        text = f"one owner may hold {cap} at once ({terms.caps.at_once * 100:g}% of the plan)"
+        run = _fullest(self._allowance.held, window, names)
+        if held := only(run.level, names):
+            return f"{text}, and this one already has {held} {_during(run)}"
+        return f"{text}, which is too little for this booking"
+
+    def _shortage(self, window: Window) -> str | None:
+        """The first time at which the plan as a whole has less than must run together."""
+        capacity = self._table.total_capacity
+        for stage in self._definition.stages:
+            need = stage.shape * (stage.count if self._is_tight(stage) else stage.gang)
+            if not need <= capacity:
+                return (
+                    f"it needs {need} at once, and the whole plan is {need - capacity} short "
+                    f"of that {_during(window)}"
+                )
+            for run in self._table.total.runs(window.start, window.end):
+                if short := need - (capacity - run.level):
+                    return f"it needs {need} at once, and is {short} short {_during(run)}"
+        return None
+
+    def _crowding(self, window: Window) -> str:
+        shapes = Quantities.sum(stage.shape for stage in self._definition.stages)
+        run = _fullest(self._table.total, window, shapes)
+        free = only(self._table.total_capacity - run.level, shapes)
+        agents = len(self._table.capacity)
+        split = f", split over {agents} agents," if agents > 1 else ""
+        return (
+            f"its tasks do not all fit {_during(window)}: the {free} that is free "
+            f"{_during(run)}{split} is too little"
+        )
+
+    # The earliest start
+
+    def _earliest_start(self, misfit: Misfit) -> tuple[int, bool]:
+        """Slide the windows later until they fit. Each step skips what certainly would not."""
+        definition = self._definition
+        times = definition.recurrence.times if definition.recurrence else 1
+        for _ in range(max(4, _SEARCH_WINDOWS // times)):
+            definition = definition.starting_at(definition.start + self._delay_for(misfit.window))
+            with Draft(self._table, definition, self._now, self._allowance) as draft:
+                if not (again := admit(draft)):
+                    return definition.start, True
+            misfit = again
+        return definition.start, False
+
+    def _delay_for(self, window: Window) -> int:
+        """How much later the window must close, judging by where it ends if given all time."""
+        stages = tuple(
+            replace(stage, gang=stage.count) if self._is_tight(stage) else stage
+            for stage in self._definition.stages
+        )
+        choices = [(s,) for s in stages] if self._definition.combination == "any" else [stages]
+        length = self._definition.deadline - self._definition.start
+        ends = []
+        for choice in choices:
+            unhurried = replace(self._definition, stages=choice, placement="earliest")
+            if shortest_window(choice, unhurried.combination) <= length:
+                with Draft(self._table, unhurried, self._now, self._allowance) as draft:
+                    if not fit(draft, window._replace(end=FOREVER // 2)):
+                        ends.append(max(slot.end for slot in draft.slots))
+        delay = min(ends, default=0) - window.end
+        if delay > 0:
+            return delay
+        change = self._table.change_after(window.start)
+        return change - window.start if change < FOREVER else length
+
+    def _is_tight(self, stage: Stage) -> bool:
+        """Whether the window leaves the stage's tasks no choice but to run together."""
+        definition = self._definition
+        length = definition.deadline - definition.start
+        if definition.is_ordered:
+            return length == shortest_window(definition.stages, definition.combination)
+        return length == stage.duration_seconds
+
+
+def _fullest(skyline: Skyline, window: Window, names: Quantities) -> Run:
+    def weight(run: Run) -> float:
+        return sum(run.level[name] / milli for name, milli in names.items())
+
+    return max(skyline.runs(window.start, window.end), key=weight)
+
+
+def _during(span: Run | Window) -> str:
+    return f"from {format_time(span.start)} to {format_time(span.end)}"

@@ -1,0 +1,96 @@
+"""The follower's first step: finding each plan's real capacity on the agents that exist."""
+
+from prorata_core.resources import Quantities
+from prorata_master.allocator.allocator import Allocator
+from prorata_master.plan.ledger import Ledger
+from prorata_master.plan.model import FOREVER, only
+from prorata_master.plan.plan import Plan
+from prorata_master.plan.shares import choose_shares
+
+
+class Survey:
+    """Chooses the plans' agents. It looks again only if something changed or a plan is short."""
+
+    def __init__(self, ledger: Ledger, allocator: Allocator) -> None:
+        self._ledger = ledger
+        self._allocator = allocator
+        self.sizes: dict[str, Quantities] = {}
+        """For each agent that can take bookings, its own unreserved scalars."""
+        self.trusts_absent = False
+        """Whether a plan's agents that have not been seen count as they were stored."""
+        self._rooms: dict[str, Quantities] | None = None
+        self._due = FOREVER
+        self._last = -FOREVER
+
+    def set_agent(self, agent_id: str, size: Quantities | None) -> None:
+        """`None` if it can no longer take bookings."""
+        if size is None:
+            self.sizes.pop(agent_id, None)
+        else:
+            self.sizes[agent_id] = size
+        self._rooms = None
+        plans = self._ledger.plans.values()
+        if any(agent_id in plan.shares or _is_short(plan) for plan in plans):
+            self.look_again()
+        elif plans:  # it can at best let a plan use fewer agents, which is not urgent
+            self._due = min(self._due, self._last + 1)
+
+    def look_again(self) -> None:
+        self._due, self._rooms = -FOREVER, None
+
+    def next_wake(self) -> int:
+        return self._due
+
+    def run(self, now: int) -> list[Plan]:
+        """Returns the plans whose agents changed. Their bookings have been made to fit."""
+        if now < self._due:
+            return []
+        plans = self._ledger.plans.values()
+        rooms = {a: self._allocator.earmarkable(a) for a in self.sizes} if plans else {}
+        changed = [p for p in plans if rooms != self._rooms and self._reshare(p, rooms, now)]
+        self._rooms = None if changed else rooms
+        # Nothing announces the end of the firm work that keeps a plan short.
+        could_grow = any(self._could_grow(plan) for plan in plans)
+        self._last, self._due = now, now + 1 if could_grow else FOREVER
+        return changed
+
+    def _could_grow(self, plan: Plan) -> bool:
+        missing = plan.terms.target - plan.capacity
+        if not missing:
+            return False
+        planned = Quantities.sum(other.capacity for other in self._ledger.plans.values())
+        return bool(missing & (Quantities.sum(self.sizes.values()) - planned))
+
+    def _reshare(self, plan: Plan, rooms: dict[str, Quantities], now: int) -> bool:
+        rooms, target = dict(rooms), plan.terms.target
+        for other in self._ledger.plans.values():
+            for agent_id in other.shares.keys() & rooms.keys() if other is not plan else ():
+                rooms[agent_id] -= other.shares[agent_id]
+        sizes = self.sizes
+        if self.trusts_absent:
+            rooms, sizes = plan.table.capacity | rooms, plan.table.capacity | sizes
+        booked = {agent: plan.table.load(agent).peak(now, FOREVER) for agent in plan.shares}
+        shares = choose_shares(target, rooms, plan.shares, booked)
+        capacity = {
+            agent_id: share + (sizes[agent_id] - only(sizes[agent_id], target))
+            for agent_id, share in shares.items()
+        }
+        if (shares, capacity) == (plan.shares, plan.table.capacity):
+            return False
+        before, gone = plan.capacity, sorted(plan.shares.keys() - sizes.keys())
+        plan.set_agents(shares, capacity)
+        self._ledger.refit(plan, now, _cause(plan, before, gone))
+        return True
+
+
+def _is_short(plan: Plan) -> bool:
+    return plan.capacity != plan.terms.target
+
+
+def _cause(plan: Plan, before: Quantities, gone: list[str]) -> str:
+    causes = []
+    if gone:
+        causes.append(f"lost agent {gone[0]}" if len(gone) == 1 else f"lost {len(gone)} agents")
+    if not before <= plan.capacity:
+        causes.append(f"shrank from {before} to {str(plan.capacity) or 'nothing'}")
+    return f"the plan of {plan.role} {' and '.join(causes) or 'lost room on an agent'}"

@@ -1,0 +1,92 @@
+"""One plan's agents, and the slots that are laid out on them."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from prorata_core.resources import Quantities
+from prorata_master.plan.model import FOREVER, Slot
+from prorata_master.plan.skyline import Skyline
+
+_EMPTY = Skyline()
+
+
+class Timetable:
+    """Records slots without judging them. No question costs more for slots at other times."""
+
+    def __init__(self, capacity: Mapping[str, Quantities] | None = None) -> None:
+        self.total = Skyline()
+        self._by_agent: defaultdict[str, Skyline] = defaultdict(Skyline)
+        # Each list has slots of about one length, in order of start. So those that reach a given
+        # time are found by bisection, however long some other slot may be.
+        self._by_length: defaultdict[int, list[Slot]] = defaultdict(list)
+        self.set_capacity(capacity or {})
+
+    def set_capacity(self, capacity: Mapping[str, Quantities]) -> None:
+        self.capacity = dict(capacity)
+        self.total_capacity = Quantities.sum(capacity.values())
+
+    def add(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            amount = slot.amount
+            self.total.add(slot.start, slot.end, amount)
+            self._by_agent[slot.agent_id].add(slot.start, slot.end, amount)
+            insort(self._by_length[_length_class(slot)], slot)
+
+    def remove(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            amount = slot.amount
+            self.total.subtract(slot.start, slot.end, amount)
+            self._by_agent[slot.agent_id].subtract(slot.start, slot.end, amount)
+            if not self._by_agent[slot.agent_id]:
+                del self._by_agent[slot.agent_id]
+            peers = self._by_length[_length_class(slot)]
+            del peers[bisect_left(peers, slot)]
+
+    def load(self, agent_id: str) -> Skyline:
+        return self._by_agent.get(agent_id, _EMPTY)
+
+    def free(self, agent_id: str, start: int, end: int) -> Quantities:
+        """What is unbooked on an agent throughout the interval."""
+        return self.capacity.get(agent_id, Quantities()) - self.load(agent_id).peak(start, end)
+
+    def overlapping(self, start: int, end: int) -> Iterator[Slot]:
+        for length_class, slots in self._by_length.items():
+            first = bisect_left(slots, (start - (1 << length_class),))
+            last = bisect_left(slots, (end,))
+            yield from (slot for slot in slots[first:last] if slot.end > start)
+
+    def overbooked(self, now: int) -> set[Slot]:
+        """The slots on agents that, at some time from `now`, have more booked than they hold."""
+        return {
+            slot
+            for agent_id, load in self._by_agent.items()
+            for run in load.runs(now, FOREVER)
+            if not run.level <= self.capacity.get(agent_id, Quantities())
+            for slot in self.overlapping(run.start, run.end)
+            if slot.agent_id == agent_id
+        }
+
+    def start_after(self, time: int) -> int:
+        """When the first slot that begins after `time` does."""
+        later = ((slots, bisect_left(slots, (time + 1,))) for slots in self._by_length.values())
+        return min((slots[i].start for slots, i in later if i < len(slots)), default=FOREVER)
+
+    def change_after(self, time: int) -> int:
+        """When the load on any agent next changes."""
+        return min((load.change_after(time) for load in self._by_agent.values()), default=FOREVER)
+
+    def change_before(self, time: int) -> int:
+        return max((load.change_before(time) for load in self._by_agent.values()), default=-FOREVER)
+
+    def validate(self, slots: Iterable[Slot]) -> None:
+        """Assert that it holds exactly `slots`."""
+        expected = Timetable()
+        expected.add(slots)
+        assert self.total == expected.total
+        assert self._by_agent == expected._by_agent
+        assert {n: peers for n, peers in self._by_length.items() if peers} == expected._by_length
+
+
+def _length_class(slot: Slot) -> int:
+    return (slot.end - slot.start).bit_length()

@@ -1,0 +1,51 @@
+"""Short ways to set up a plan and to read it back."""
+
+from collections import Counter
+
+from prorata_core.resources import Quantities
+from prorata_master.plan.ledger import Ledger
+from prorata_master.plan.model import Caps, Definition, Stage, Terms, shortest_window
+
+q = Quantities.parse
+HOUR = 3600
+DAY = 24 * HOUR
+
+
+def stage(count, duration, shape="cpus:1", gang=1):
+    return Stage(q(shape), count, duration, gang)
+
+
+def ask(name, *stages, start=0, deadline=None, **options):
+    if deadline is None:
+        deadline = start + shortest_window(stages, options.get("combination", "all"))
+    return Definition(name, "eng", stages, start, deadline, **options)
+
+
+def ledger_of(*agents, caps=None):
+    """A plan for `eng` on agents a0, a1, ..., each given as CPUs or as quantities."""
+    ledger = Ledger()
+    shares = _shares(agents)
+    ledger.set_terms({"eng": Terms(Quantities.sum(shares.values()), caps or Caps())})
+    ledger.plans["eng"].set_agents(shares, shares)
+    return ledger
+
+
+def shrink(ledger, *agents, now=0):
+    plan, shares = ledger.plans["eng"], _shares(agents)
+    plan.set_agents(shares, shares)
+    ledger.refit(plan, now, "capacity fell")
+    ledger.validate()
+    assert not plan.table.overbooked(now)
+
+
+def waves(booking):
+    """Tasks by (start, end)."""
+    tasks = Counter()
+    for slot in booking.slots:
+        tasks[slot.start, slot.end] += slot.tasks
+    return dict(tasks)
+
+
+def _shares(agents):
+    typed = (a if isinstance(a, str) else f"cpus:{a}" for a in agents)
+    return {f"a{i}": q(text) for i, text in enumerate(typed) if q(text)}
