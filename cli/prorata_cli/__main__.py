@@ -1,0 +1,3 @@
+from prorata_cli.main import main
+
+main()
