@@ -29,24 +29,6 @@ class Stage(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class ShapeEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> prorata_core.wire.common_pb2.Value.Scalar: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.str | None = ...,
-            value: prorata_core.wire.common_pb2.Value.Scalar | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
     SHAPE_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     GANG_FIELD_NUMBER: builtins.int
@@ -56,16 +38,16 @@ class Stage(google.protobuf.message.Message):
     """Room is set aside for this many tasks at once. It divides `count`."""
     duration_seconds: builtins.int
     @property
-    def shape(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.Value.Scalar]: ...
+    def shape(self) -> prorata_core.wire.common_pb2.Quantities: ...
     def __init__(
         self,
         *,
-        shape: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.Value.Scalar] | None = ...,
+        shape: prorata_core.wire.common_pb2.Quantities | None = ...,
         count: builtins.int | None = ...,
         gang: builtins.int | None = ...,
         duration_seconds: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang"]) -> builtins.bool: ...
+    def HasField(self, field_name: typing.Literal["count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "shape", b"shape"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "shape", b"shape"]) -> None: ...
 
 global___Stage = Stage
@@ -362,59 +344,23 @@ class Plan(google.protobuf.message.Message):
     class Share(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        @typing.final
-        class ResourcesEntry(google.protobuf.message.Message):
-            DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-            KEY_FIELD_NUMBER: builtins.int
-            VALUE_FIELD_NUMBER: builtins.int
-            key: builtins.str
-            @property
-            def value(self) -> prorata_core.wire.common_pb2.Value.Scalar: ...
-            def __init__(
-                self,
-                *,
-                key: builtins.str | None = ...,
-                value: prorata_core.wire.common_pb2.Value.Scalar | None = ...,
-            ) -> None: ...
-            def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
         AGENT_ID_FIELD_NUMBER: builtins.int
         RESOURCES_FIELD_NUMBER: builtins.int
         agent_id: builtins.str
         @property
-        def resources(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.Value.Scalar]: ...
+        def resources(self) -> prorata_core.wire.common_pb2.Quantities: ...
         def __init__(
             self,
             *,
             agent_id: builtins.str | None = ...,
-            resources: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.Value.Scalar] | None = ...,
+            resources: prorata_core.wire.common_pb2.Quantities | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id"]) -> builtins.bool: ...
+        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "resources", b"resources"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "resources", b"resources"]) -> None: ...
 
     @typing.final
     class Load(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        @typing.final
-        class BookedEntry(google.protobuf.message.Message):
-            DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-            KEY_FIELD_NUMBER: builtins.int
-            VALUE_FIELD_NUMBER: builtins.int
-            key: builtins.str
-            @property
-            def value(self) -> prorata_core.wire.common_pb2.Value.Scalar: ...
-            def __init__(
-                self,
-                *,
-                key: builtins.str | None = ...,
-                value: prorata_core.wire.common_pb2.Value.Scalar | None = ...,
-            ) -> None: ...
-            def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
         START_FIELD_NUMBER: builtins.int
         END_FIELD_NUMBER: builtins.int
@@ -422,52 +368,16 @@ class Plan(google.protobuf.message.Message):
         start: builtins.int
         end: builtins.int
         @property
-        def booked(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.Value.Scalar]: ...
+        def booked(self) -> prorata_core.wire.common_pb2.Quantities: ...
         def __init__(
             self,
             *,
             start: builtins.int | None = ...,
             end: builtins.int | None = ...,
-            booked: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.Value.Scalar] | None = ...,
+            booked: prorata_core.wire.common_pb2.Quantities | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["end", b"end", "start", b"start"]) -> builtins.bool: ...
+        def HasField(self, field_name: typing.Literal["booked", b"booked", "end", b"end", "start", b"start"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["booked", b"booked", "end", b"end", "start", b"start"]) -> None: ...
-
-    @typing.final
-    class TargetEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> prorata_core.wire.common_pb2.Value.Scalar: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.str | None = ...,
-            value: prorata_core.wire.common_pb2.Value.Scalar | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    @typing.final
-    class CapacityEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> prorata_core.wire.common_pb2.Value.Scalar: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.str | None = ...,
-            value: prorata_core.wire.common_pb2.Value.Scalar | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     ROLE_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
@@ -476,11 +386,11 @@ class Plan(google.protobuf.message.Message):
     LOAD_FIELD_NUMBER: builtins.int
     role: builtins.str
     @property
-    def target(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.Value.Scalar]:
+    def target(self) -> prorata_core.wire.common_pb2.Quantities:
         """The role's guarantee, less its children's."""
 
     @property
-    def capacity(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.Value.Scalar]:
+    def capacity(self) -> prorata_core.wire.common_pb2.Quantities:
         """The part of `target` for which agents have room. Only this can be booked."""
 
     @property
@@ -493,12 +403,12 @@ class Plan(google.protobuf.message.Message):
         self,
         *,
         role: builtins.str | None = ...,
-        target: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.Value.Scalar] | None = ...,
-        capacity: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.Value.Scalar] | None = ...,
+        target: prorata_core.wire.common_pb2.Quantities | None = ...,
+        capacity: prorata_core.wire.common_pb2.Quantities | None = ...,
         shares: collections.abc.Iterable[global___Plan.Share] | None = ...,
         load: collections.abc.Iterable[global___Plan.Load] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["role", b"role"]) -> builtins.bool: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "role", b"role", "target", b"target"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "load", b"load", "role", b"role", "shares", b"shares", "target", b"target"]) -> None: ...
 
 global___Plan = Plan
@@ -592,15 +502,18 @@ class Response(google.protobuf.message.Message):
     BOOKING_FIELD_NUMBER: builtins.int
     BOOKINGS_FIELD_NUMBER: builtins.int
     PLANS_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
     now: builtins.int
     """The master's time."""
+    omitted: builtins.int
+    """How many later bookings were left out to keep the list within a message."""
     @property
     def booking(self) -> global___Booking:
         """For every call but LIST."""
 
     @property
     def bookings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Booking]:
-        """For LIST."""
+        """For LIST. Soonest first, and with only the slots that overlap the interval."""
 
     @property
     def plans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Plan]: ...
@@ -611,8 +524,9 @@ class Response(google.protobuf.message.Message):
         booking: global___Booking | None = ...,
         bookings: collections.abc.Iterable[global___Booking] | None = ...,
         plans: collections.abc.Iterable[global___Plan] | None = ...,
+        omitted: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking", b"booking", "now", b"now"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["booking", b"booking", "bookings", b"bookings", "now", b"now", "plans", b"plans"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking", b"booking", "now", b"now", "omitted", b"omitted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["booking", b"booking", "bookings", b"bookings", "now", b"now", "omitted", b"omitted", "plans", b"plans"]) -> None: ...
 
 global___Response = Response

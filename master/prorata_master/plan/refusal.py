@@ -56,7 +56,7 @@ class _Refusal:
     def remedy(self, misfit: Misfit) -> str:
         if misfit.begun:
             return "ask for less, or cancel it and book again"
-        alone = replace(self._definition, recurrence=None)
+        alone = self._definition
         unbooked = Allowance(self._allowance.terms, Skyline())
         with Draft(Timetable(self._table.capacity), alone, alone.start, unbooked) as draft:
             if admit(draft):
