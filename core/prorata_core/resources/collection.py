@@ -14,23 +14,27 @@ from prorata_core.units import MILLI
 Amount: TypeAlias = int | Ranges | frozenset[str]
 """Thousandths of a scalar, or the members of a ranges or set resource."""
 
+_BARE = Kind("")[1:]
+
 
 class Resources:
     """An immutable amount of each of several kinds. None is empty."""
 
-    __slots__ = ("_amounts", "_scalars")
+    __slots__ = ("_amounts", "_plain", "_quantities", "_scalars")
 
     def __init__(self, amounts: Mapping[Kind, Amount] | None = None) -> None:
         # Any, because `-` and `<=` apply to each of the three types but not across them.
         self._amounts: dict[Kind, Any] = {k: a for k, a in amounts.items() if a} if amounts else {}
         self._scalars: Quantities | None = None
+        self._quantities: Quantities | None = None
+        self._plain: bool | None = None
 
     @staticmethod
     def of(items: Iterable[tuple[Kind, Amount]]) -> Resources:
         """The sum of `items`."""
         amounts: dict[Kind, Any] = {}
         for kind, amount in items:
-            held = amounts.get(kind)
+            held: Any = amounts.get(kind)
             if held is None:
                 amounts[kind] = amount
             elif type(held) is not type(amount):
@@ -52,7 +56,7 @@ class Resources:
         """What is left without `other`. Stops at nothing."""
         amounts = self._amounts.copy()
         for kind, amount in other._amounts.items():
-            held = amounts.get(kind)
+            held: Any = amounts.get(kind)
             if type(held) is type(amount):
                 amounts[kind] = 0 if held <= amount else held - amount
         return Resources(amounts)
@@ -61,7 +65,7 @@ class Resources:
         """Whether `other` contains all of these."""
         theirs = other._amounts
         for kind, amount in self._amounts.items():
-            held = theirs.get(kind)
+            held: Any = theirs.get(kind)
             if type(held) is not type(amount) or not amount <= held:
                 return False
         return True
@@ -79,13 +83,25 @@ class Resources:
         It takes firm before revocable and the most refined reservation first, and leaves
         volumes and providers' disks alone: those are asked for by name.
         """
+        taken = self.take_up_to(shape)
+        return taken if taken.quantities == shape else None
+
+    def take_up_to(self, shape: Quantities) -> Resources:
+        """As much of `shape` as there is, chosen as by `take`."""
         wanted = dict(shape.items())
         taken: dict[Kind, Amount] = {}
-        for kind in sorted(self._amounts, key=_order_of_taking):
+        for kind in self._amounts if self.is_plain else sorted(self._amounts, key=_order_of_taking):
             if wanted.get(kind.name, 0) > 0 and kind.volume is None and kind.source is None:
                 taken[kind] = _part_of(self._amounts[kind], wanted[kind.name])
                 wanted[kind.name] -= _milli_in(taken[kind])
-        return None if any(wanted.values()) else Resources(taken)
+        return Resources(taken)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each kind is a bare name: firm, unreserved, no provider's and no volume."""
+        if self._plain is None:
+            self._plain = all(kind[1:] == _BARE for kind in self._amounts)
+        return self._plain
 
     @property
     def scalars(self) -> Quantities:
@@ -97,7 +113,9 @@ class Resources:
     @property
     def quantities(self) -> Quantities:
         """`scalars`, and the number of members of each ranges or set resource."""
-        return _quantities(self._amounts.items())
+        if self._quantities is None:
+            self._quantities = _quantities(self._amounts.items())
+        return self._quantities
 
     def items(self) -> ItemsView[Kind, Amount]:
         return self._amounts.items()

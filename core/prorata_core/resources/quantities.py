@@ -13,10 +13,13 @@ from prorata_core.units import MILLI, format_amount, parse_amount
 class Quantities:
     """Immutable thousandths by name. None is zero or negative: a missing name reads as 0."""
 
-    __slots__ = ("_milli",)
+    __slots__ = ("_hash", "milli")
 
     def __init__(self, milli: Mapping[str, int] | None = None) -> None:
-        self._milli = {name: n for name, n in milli.items() if n > 0} if milli else {}
+        self.milli: Mapping[str, int] = (
+            {name: n for name, n in milli.items() if n > 0} if milli else {}
+        )
+        self._hash = 0
 
     @staticmethod
     def parse(typed: str | Mapping[str, str | float]) -> Quantities:
@@ -27,64 +30,70 @@ class Quantities:
     def sum(parts: Iterable[Quantities]) -> Quantities:
         total: dict[str, int] = {}
         for part in parts:
-            for name, amount in part._milli.items():
+            for name, amount in part.milli.items():
                 total[name] = total.get(name, 0) + amount
         return Quantities(total)
 
     def __getitem__(self, name: str) -> int:
-        return self._milli.get(name, 0)
+        return self.milli.get(name, 0)
 
     def items(self) -> ItemsView[str, int]:
-        return self._milli.items()
+        return self.milli.items()
 
     def __add__(self, other: Quantities) -> Quantities:
         return Quantities.sum((self, other))
 
     def __sub__(self, other: Quantities) -> Quantities:
         """Stops at zero."""
-        theirs = other._milli
-        return Quantities({name: n - theirs.get(name, 0) for name, n in self._milli.items()})
+        theirs = other.milli
+        return Quantities({name: n - theirs.get(name, 0) for name, n in self.milli.items()})
 
     def __mul__(self, times: int) -> Quantities:
-        return Quantities({name: n * times for name, n in self._milli.items()})
+        return Quantities({name: n * times for name, n in self.milli.items()})
 
     def __and__(self, other: Quantities) -> Quantities:
         """The smaller of each."""
-        return Quantities({name: min(n, other[name]) for name, n in self._milli.items()})
+        return Quantities({name: min(n, other[name]) for name, n in self.milli.items()})
 
     def __or__(self, other: Quantities) -> Quantities:
         """The larger of each."""
         return self + (other - self)
 
     def __le__(self, other: Quantities) -> bool:
-        theirs = other._milli
-        return all(n <= theirs.get(name, 0) for name, n in self._milli.items())
+        theirs = other.milli
+        return all(n <= theirs.get(name, 0) for name, n in self.milli.items())
 
     def __floordiv__(self, shape: Quantities) -> int:
         """How many of `shape`, which must not be empty, fit."""
-        return min(self[name] // n for name, n in shape._milli.items())
+        return min(self[name] // n for name, n in shape.milli.items())
 
     def to_floats(self) -> dict[str, float]:
         """Whole units, for people and JSON."""
-        return {name: n / MILLI for name, n in sorted(self._milli.items())}
+        return {name: n / MILLI for name, n in sorted(self.milli.items())}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._milli)
+        return iter(self.milli)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._milli
+        return name in self.milli
 
     def __len__(self) -> int:
-        return len(self._milli)
+        return len(self.milli)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Quantities) and self._milli == other._milli
+        return isinstance(other, Quantities) and self.milli == other.milli
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._milli.items()))
+        if not self._hash:
+            self._hash = hash(frozenset(self.milli.items()))
+        return self._hash
+
+    def __reduce__(self) -> tuple[type[Quantities], tuple[Mapping[str, int]]]:
+        """Leaves the hash behind: it differs from one process to the next."""
+        return Quantities, (self.milli,)
 
     def __str__(self) -> str:
-        return format_amounts(self._milli)
+        return format_amounts(self.milli)
 
     def __repr__(self) -> str:
         return f"Quantities.parse({str(self)!r})"

@@ -16,6 +16,8 @@ class Policy:
     """An offer of an agent's own resources must contain one of these, if there are any."""
     interval_seconds: float = 1.0
     reclaim_grace_seconds: float = 30.0
+    hold_seconds: float = 60.0
+    """How long room is first kept for a large demand while no more of it comes free."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +94,8 @@ class Grant:
     """Offers with the same number, if not 0, stand or fall together: a gang, or a pair."""
     paired_with: Grant | None = None
     """On an external provider's grant, the agent's grant that it goes with."""
+    reclaimed: bool = False
+    """Whether it is an offer of what was taken back for this framework."""
 
 
 @dataclass(frozen=True, slots=True)

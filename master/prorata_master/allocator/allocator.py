@@ -1,0 +1,298 @@
+"""The allocator's one way in."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from prorata_core.resources import Quantities, Resources
+from prorata_master.allocator.amounts import charge_for
+from prorata_master.allocator.audit import audit
+from prorata_master.allocator.claims import Claims
+from prorata_master.allocator.clients import UNSUBSCRIBED
+from prorata_master.allocator.earmarks import earmarkable, set_earmarks
+from prorata_master.allocator.explain import Explainer
+from prorata_master.allocator.holds import Holds
+from prorata_master.allocator.ledger import Entry, Ledger
+from prorata_master.allocator.model import (
+    Demand,
+    Earmark,
+    Explanation,
+    Grant,
+    Policy,
+    Reclaim,
+    RolePolicy,
+    Subscription,
+    TreeReport,
+)
+from prorata_master.allocator.pacing import Cycles
+from prorata_master.allocator.pools import Pool
+from prorata_master.allocator.reclaim import Reclaimer
+from prorata_master.allocator.report import tree_report, unmet_demand
+from prorata_master.allocator.room import as_revocable
+from prorata_master.allocator.stale_offers import over_quota, overdrawn
+
+
+class Allocator:
+    """Decides who is offered what. The caller has validated all input but role policies."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._ledger = Ledger(policy)
+        self._holds = Holds(self._ledger)
+        self._claims = Claims(self._ledger)
+        self._cycles = Cycles(self._ledger, self._holds, self._claims)
+        self._reclaimer = Reclaimer(self._ledger, self._claims)
+        self._pools = self._ledger.pools
+        self._clients = self._ledger.clients
+
+    # Roles
+
+    def set_roles(self, policies: Mapping[str, RolePolicy]) -> None:
+        """Replace these roles' policies, all or none. A default policy forgets the role.
+
+        Raises `Invalid` or `Conflict` if the tree that would result breaks a rule.
+        """
+        if self._ledger.tree.set_policies(policies):
+            self._ledger.loosen_quota()
+            self._cycles.reconsider_holds()
+            self._reclaimer.reconsider()
+
+    def role_policy(self, role: str) -> RolePolicy:
+        """As set, or the default."""
+        return self._ledger.tree.policy(role)
+
+    def excess_offers(self) -> list[Grant]:
+        """The offers to rescind so that limits and headroom hold after a change of quota."""
+        return over_quota(self._ledger)
+
+    # Pools
+
+    def add_agent(
+        self, agent_id: str, total: Resources, hostname: str, attributes: Mapping[str, str]
+    ) -> None:
+        """`total` includes its local providers' resources and any extra revocable ones."""
+        agent = self._pools.by_id[agent_id] = Pool(agent_id, hostname, attributes)
+        self._ledger.set_total(agent, total, agents=1)
+
+    def add_external(self, pool_id: str, total: Resources) -> None:
+        """An external provider. It is offered only while an active agent reaches it."""
+        pool = self._pools.by_id[pool_id] = Pool(pool_id, "", {}, external=True)
+        self._pools.externals[pool] = None
+        self._ledger.set_total(pool, total)
+
+    def set_reach(self, pool_id: str, agent_ids: Collection[str]) -> None:
+        """Which agents reach an external provider."""
+        pool = self._pools.by_id[pool_id]
+        pool.reach = dict.fromkeys(sorted(agent_ids))
+        self._pools.rearranged(pool)
+
+    def set_smallest_unit(self, provider: str, unit: Quantities) -> None:
+        """The least of a provider's resources (those with `Kind.provider`) worth offering."""
+        if unit != self._pools.smallest_units.get(provider, Quantities()):
+            self._pools.smallest_units[provider] = unit
+            for pool in self._pools.with_providers:
+                self._pools.touch(pool)
+
+    def set_total(self, pool_id: str, total: Resources) -> list[Grant]:
+        """Change a pool's resources. Returns the offers that no longer fit, to be rescinded.
+
+        Tasks may be left holding more than there is; the excess is not offered when they end.
+        """
+        pool = self._pools.by_id[pool_id]
+        if total != pool.total:
+            self._ledger.set_total(pool, total)
+        return overdrawn(pool)
+
+    def set_active(self, pool_id: str, active: bool) -> None:
+        """An inactive pool still counts in the totals, and is not offered."""
+        pool = self._pools.by_id[pool_id]
+        if active != pool.active:
+            pool.active = active
+            self._pools.rearranged(pool)
+            self._holds.forget(pool)
+            self._claims.forget(pool)
+
+    def remove_pool(self, pool_id: str) -> None:
+        """The caller has released its grants. Its filters and earmarks go with it."""
+        pool = self._pools.by_id[pool_id]
+        assert not pool.entries, f"{pool_id} still has grants"
+        self.set_active(pool_id, False)
+        self.set_earmarks(pool_id, ())
+        self._ledger.filters.clear_pool(pool)
+        self._ledger.set_total(pool, Resources(), agents=-(pool.reach is None))
+        self._pools.externals.pop(pool, None)
+        del self._pools.by_id[pool_id]
+
+    def total(self, pool_id: str) -> Resources:
+        return self._pools.by_id[pool_id].total
+
+    def free(self, pool_id: str) -> Resources:
+        """What no offer or task holds. A shared volume is always free."""
+        return self._pools.by_id[pool_id].free
+
+    # Frameworks
+
+    def set_framework(self, framework_id: str, subscription: Subscription) -> None:
+        """Add or update. Roles that it has left lose their filters and demand."""
+        known = self._clients.by_framework.get(framework_id, {})
+        for client in self._clients.subscribed(framework_id, known.keys() - subscription.roles):
+            self._ledger.filters.clear_client(client)
+            self._clients.unsubscribe(client)
+        for role in sorted(subscription.roles):
+            client = self._clients.ensure(framework_id, role)
+            client.subscribe(subscription, self._ledger.policy.min_allocatable)
+            self._clients.wake(client)
+
+    def remove_framework(self, framework_id: str) -> None:
+        """It is offered nothing more. Grants that it still holds count until they are released."""
+        self.set_framework(framework_id, UNSUBSCRIBED)
+
+    def suppress(self, framework_id: str, roles: Collection[str]) -> None:
+        for client in self._clients.subscribed(framework_id, roles):
+            client.suppressed = True
+            self._clients.changed[client] = None
+
+    def revive(self, framework_id: str, roles: Collection[str]) -> None:
+        """Unsuppress these roles and clear their filters."""
+        for client in self._clients.subscribed(framework_id, roles):
+            client.suppressed, client.reclaims = False, True
+            self._ledger.filters.clear_client(client)
+            self._clients.wake(client)
+
+    def declare(self, framework_id: str, role: str, demands: Sequence[Demand] | None) -> None:
+        """Replace its demand in a role. With `None` it is offered whole agents again."""
+        for client in self._clients.subscribed(framework_id, (role,)):
+            client.backlog.declare(demands or ())
+            client.reclaims = True
+            self._clients.changed[client] = None
+            self._reclaimer.consider(client)
+            if client.declares != (demands is not None):
+                client.declares = demands is not None
+                self._clients.wake(client)
+
+    def demands(self, framework_id: str, role: str) -> Sequence[Demand] | None:
+        """As declared, less what has been launched since."""
+        client = self._clients.find(framework_id, role)
+        return client.backlog.demands() if client and client.declares else None
+
+    # Grants
+
+    def allocate(self, now: float, *, everything: bool = False) -> list[Grant]:
+        """One cycle. Costs next to nothing if nothing has changed since the last.
+
+        Only with `everything` does it make offers of nothing but shared volumes, which never run
+        out: pass it at most once per interval.
+        """
+        self._reclaimer.consider(*self._clients.woken)
+        return self._cycles.run(now, everything)
+
+    def reclaim(self, now: float) -> list[Reclaim]:
+        """What must be taken back, beyond what already has notice. Call it after `allocate`."""
+        return self._reclaimer.run(now)
+
+    def next_wake(self) -> float | None:
+        """When time alone could next change the answer of `allocate` or `reclaim`."""
+        times = (self._cycles.next_wake(), self._reclaimer.next_wake())
+        return min((time for time in times if time is not None), default=None)
+
+    def hold(
+        self,
+        framework_id: str,
+        role: str,
+        pool_id: str,
+        resources: Resources,
+        *,
+        now: float,
+        demand_id: str | None = None,
+        priority: int = 0,
+        paired_with: Grant | None = None,
+    ) -> Grant:
+        """Record a task, an executor or a pending operation, started at `now`.
+
+        It never refuses: after a restart the framework may not be back yet, and the pool may
+        have shrunk. With `demand_id` it takes one off that demand's count.
+        """
+        client, pool = self._clients.ensure(framework_id, role), self._pools.by_id[pool_id]
+        grant = Grant(framework_id, role, pool_id, resources, demand_id, paired_with=paired_with)
+        drawn, charge = pool.source_of(resources), charge_for(resources)
+        self._ledger.enter(Entry(grant, client, pool, drawn, charge, False, now, priority))
+        client.reclaims = True
+        if demand_id is not None:
+            client.backlog.launched(demand_id)
+            self._clients.changed[client] = None
+        return grant
+
+    def release(self, grant: Grant) -> None:
+        """An offer or a task has ended."""
+        entry = self._ledger.entries[grant]
+        self._ledger.remove(entry)
+        self._clients.prune(entry.client)
+
+    def refuse(self, offer: Grant, unused: Resources, seconds: float, now: float) -> None:
+        """The framework turned down this part of a released offer.
+
+        Unless `seconds` is 0, nothing within `unused` is offered to it in that role and pool
+        for that long, and for at least one interval.
+        """
+        self._turn_down(offer, unused, seconds, now)
+
+    def pass_over(self, offer: Grant, now: float) -> None:
+        """A released offer expired unanswered: its resources go to someone else first."""
+        self._turn_down(offer, None, self._ledger.policy.interval_seconds, now)
+
+    def make_revocable(self, grant: Grant, role: str) -> None:
+        """Move a running task to `role`, as borrowed."""
+        old = self._ledger.entries[grant]
+        self._ledger.remove(old)
+        grant.role, grant.resources = role, as_revocable(grant.resources)
+        client = self._clients.ensure(grant.framework_id, role)
+        new = replace(old, client=client, charge=charge_for(grant.resources))
+        self._ledger.enter(new)
+        self._ledger.loans[new] = None
+        self._clients.prune(old.client)
+        self._reclaimer.reconsider()
+
+    # Bookings
+
+    def set_earmarks(self, agent_id: str, earmarks: Sequence[Earmark]) -> None:
+        """Replace an agent's earmarks.
+
+        A role that has earmarks gets firm offers of the resources that they name only inside them.
+        """
+        agent = self._pools.by_id[agent_id]
+        if tuple(earmarks) != agent.earmarks:
+            set_earmarks(self._ledger, agent, earmarks)
+            self._reclaimer.earmarks_changed(agent)
+
+    def earmarkable(self, agent_id: str) -> Quantities:
+        """The agent's own unreserved scalars, less firm tasks that run outside its earmarks."""
+        return earmarkable(self._pools.by_id[agent_id])
+
+    # Questions
+
+    def report(self) -> TreeReport:
+        return tree_report(self._ledger)
+
+    def explain(
+        self, now: float, *, framework_id: str | None = None, role: str | None = None
+    ) -> list[Explanation]:
+        """Why a framework's demands, or those in a role's subtree, are waiting."""
+        explainer = Explainer(self._ledger, self._holds, self._claims, now)
+        clients = self._clients.matching(framework_id, role)
+        return [explanation for client in clients for explanation in explainer.explain(client)]
+
+    def unmet_demand(self) -> list[tuple[Quantities, int]]:
+        """Shapes and counts that are waiting and that limits would allow, for the autoscaler."""
+        return unmet_demand(self._ledger)
+
+    def validate(self) -> None:
+        """Recompute every derived total from the grants, and assert that it matches."""
+        audit(self._ledger)
+
+    def _turn_down(
+        self, offer: Grant, unused: Resources | None, seconds: float, now: float
+    ) -> None:
+        pool = self._pools.by_id.get(offer.pool_id)
+        for client in self._clients.subscribed(offer.framework_id, (offer.role,)):
+            if offer.reclaimed and (unused is None or offer.resources <= unused):
+                client.reclaims = False
+            if pool and seconds and (unused is None or unused):
+                self._ledger.filters.add(client, pool, unused, seconds, now)

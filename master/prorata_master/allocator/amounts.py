@@ -1,0 +1,54 @@
+"""Running totals by resource name. They are plain dicts because every offer updates several."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from prorata_core.resources import Kind, Resources
+
+Amounts = Mapping[str, int]
+Tally = dict[str, int]
+"""Thousandths by name, with no zeros."""
+
+NOTHING: Amounts = {}
+
+
+def add(tally: Tally, amounts: Amounts, times: int = 1) -> None:
+    for name, amount in amounts.items():
+        if total := tally.get(name, 0) + amount * times:
+            tally[name] = total
+        else:
+            tally.pop(name, None)
+
+
+def dominant_share(amounts: Mapping[str, float], total: Amounts) -> float:
+    largest = 0.0
+    for name, amount in amounts.items():
+        if name in total and (share := amount / total[name]) > largest:
+            largest = share
+    return largest
+
+
+class Charge(NamedTuple):
+    """What holding some resources counts for."""
+
+    exclusive: Amounts
+    """Toward fair share: every scalar but shared volumes."""
+    firm: Amounts
+    """Toward guarantees, headroom and limits: unreserved scalars. Reserved ones count anyway."""
+    revocable: Amounts = NOTHING
+    """Toward limits."""
+    shared: tuple[Kind, ...] = ()
+    """Toward fair share, once at each node however many copies are held below it."""
+
+
+def charge_for(resources: Resources) -> Charge:
+    if resources.is_plain:
+        scalars = resources.scalars.milli
+        return Charge(scalars, scalars)
+    exclusive = resources.where(lambda kind: not kind.shared)
+    return Charge(
+        exclusive.scalars.milli,
+        exclusive.where(lambda kind: not kind.revocable and not kind.reservations).scalars.milli,
+        exclusive.where(lambda kind: kind.revocable).scalars.milli,
+        tuple(kind for kind in resources if kind.shared),
+    )

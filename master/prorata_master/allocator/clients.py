@@ -1,0 +1,161 @@
+"""Clients, each one framework in one role, and which of them a cycle has to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from prorata_core.resources import Quantities
+from prorata_core.roles import is_within
+from prorata_master.allocator.amounts import NOTHING
+from prorata_master.allocator.demand import Backlog, Want
+from prorata_master.allocator.fair_order import FairOrder
+from prorata_master.allocator.model import Constraints, Subscription
+from prorata_master.allocator.role_tree import Role, RoleTree
+
+UNSUBSCRIBED = Subscription(frozenset())
+
+
+class Client:
+    __slots__ = (
+        "active", "backlog", "constraints", "declares", "framework_id", "grants", "heads",
+        "minimums", "parked", "reclaims", "role", "share", "subscription", "suppressed",
+    )  # fmt: skip
+
+    def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
+        self.framework_id = framework_id
+        self.role = role
+        self.share = order.add(role.own, self)
+        self.subscription = UNSUBSCRIBED
+        self.constraints: Constraints = ()
+        self.minimums: tuple[Quantities, ...] = ()
+        self.suppressed = True
+        self.declares = False
+        self.backlog = Backlog()
+        self.heads: Sequence[Want] = ()
+        self.grants = 0
+        self.parked = False  # at a limit that rules out every offer
+        self.active = False  # in the fair order
+        self.reclaims = True  # until it turns down what was reclaimed for it
+
+    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
+        role = self.role.name
+        self.subscription = subscription
+        self.suppressed = role in subscription.suppressed
+        self.constraints = subscription.constraints.get(role, ())
+        self.minimums = subscription.min_allocatable.get(role, minimums)
+
+
+class Clients:
+    """After a cycle no client can use any free resource, so the next looks only at what is new:
+    pools that gained something, and clients that have been woken.
+    """
+
+    def __init__(self, tree: RoleTree, order: FairOrder[Client]) -> None:
+        self._tree = tree
+        self._order = order
+        self.by_framework: dict[str, dict[str, Client]] = {}
+        self.changed: dict[Client, None] = {}
+        self.woken: dict[Client, None] = {}
+        self.active: dict[Client, None] = {}
+        self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
+        self.shapes: dict[Quantities, int] = {}  # what the others wait for
+        self.short_of_quota: dict[Role, dict[Client, None]] = {}
+
+    def __iter__(self) -> Iterator[Client]:
+        return (client for roles in self.by_framework.values() for client in roles.values())
+
+    def find(self, framework_id: str, role: str) -> Client | None:
+        return self.by_framework.get(framework_id, {}).get(role)
+
+    def subscribed(self, framework_id: str, roles: Iterable[str]) -> list[Client]:
+        clients = (self.find(framework_id, role) for role in sorted(roles))
+        return [c for c in clients if c and c.subscription is not UNSUBSCRIBED]
+
+    def ensure(self, framework_id: str, role_name: str) -> Client:
+        client = self.find(framework_id, role_name)
+        if client is None:
+            role = self._tree.ensure(role_name)
+            client = role.clients[framework_id] = Client(framework_id, role, self._order)
+            self.by_framework.setdefault(framework_id, {})[role_name] = client
+        return client
+
+    def matching(self, framework_id: str | None, subtree: str | None) -> list[Client]:
+        clients = self if framework_id is None else self.by_framework.get(framework_id, {}).values()
+        return [
+            client
+            for client in clients
+            if client.subscription is not UNSUBSCRIBED
+            and is_within(client.role.name, subtree or "")
+        ]
+
+    def unsubscribe(self, client: Client) -> None:
+        client.subscription, client.suppressed, client.declares = UNSUBSCRIBED, True, False
+        client.backlog.declare(())
+        self.changed[client] = None
+        self.prune(client)
+
+    def prune(self, client: Client) -> None:
+        """Forget a client that has left its role and holds nothing there."""
+        if client.grants or client.subscription is not UNSUBSCRIBED:
+            return
+        self.settle(client)
+        self.changed.pop(client, None)
+        self.woken.pop(client, None)
+        for role in client.role.path:
+            if role in self.short_of_quota:
+                self.short_of_quota[role].pop(client, None)
+                if not self.short_of_quota[role]:
+                    del self.short_of_quota[role]
+        self._order.remove(client.share)
+        roles = self.by_framework[client.framework_id]
+        del roles[client.role.name], client.role.clients[client.framework_id]
+        if not roles:
+            del self.by_framework[client.framework_id]
+        self._tree.prune(client.role)
+
+    def wake(self, client: Client) -> None:
+        """It may now be able to use something that was free all along."""
+        client.parked = False
+        self.changed[client] = self.woken[client] = None
+
+    def wait_for_quota(self, client: Client) -> None:
+        for role in (*client.role.ruled, self._tree.root):
+            self.short_of_quota.setdefault(role, {})[client] = None
+
+    def quota_loosened(self, roles: Iterable[Role]) -> None:
+        for role in roles:
+            for client in self.short_of_quota.pop(role, ()):
+                self.wake(client)
+
+    def settle_changed(self) -> None:
+        """Done once a cycle, since an accept takes a client into the order and out again."""
+        for client in self.changed:
+            self.settle(client)
+        self.changed.clear()
+
+    def settle(self, client: Client) -> None:
+        """Bring its place in the fair order in line with what it wants."""
+        heads = () if client.suppressed else client.backlog.heads()
+        before = [want.queue for want in client.heads]
+        after = [want.queue for want in heads]
+        if after != before:
+            if not set(after) <= set(before):
+                client.parked = False
+                self.woken[client] = None
+            for queues, sign in ((after, 1), (before, -1)):
+                for queue in queues:
+                    shape = queue.demand.shape
+                    self.shapes[shape] = self.shapes.get(shape, 0) + sign
+                    if not self.shapes[shape]:
+                        del self.shapes[shape]
+        client.heads = heads
+        wanting = bool(heads) if client.declares else not client.suppressed
+        client.active = wanting and not client.parked
+        self.active.pop(client, None)
+        self.undeclared.pop(client, None)
+        if client.active:
+            self.active[client] = None
+            if not client.declares:
+                self.undeclared[client] = None
+        task = heads[0].queue.shape if heads else NOTHING
+        self._order.set_next_task(client.share, task if client.active else None)

@@ -1,0 +1,313 @@
+"""One allocation cycle: two passes over the pools that have news, each in fair order."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+
+from prorata_core.resources import Kind, Resources
+from prorata_master.allocator.amounts import charge_for
+from prorata_master.allocator.claims import Claims
+from prorata_master.allocator.clients import Client
+from prorata_master.allocator.demand import Queue, Want
+from prorata_master.allocator.holds import Holds
+from prorata_master.allocator.ledger import Entry, Ledger
+from prorata_master.allocator.model import Grant
+from prorata_master.allocator.placement import Lot, Trial, ways
+from prorata_master.allocator.pools import Pool
+from prorata_master.allocator.quota import is_owed
+from prorata_master.allocator.room import Keep, View, without_kept
+from prorata_master.allocator.whole_offers import whole_offer
+
+# Tasks are dealt one at a time, or this fraction of those that fit when they are tiny.
+_SLIVER = 256
+
+
+class Cycle:
+    def __init__(
+        self,
+        ledger: Ledger,
+        holds: Holds,
+        claims: Claims,
+        bundles: Iterator[int],
+        now: float,
+        everything: bool,
+    ) -> None:
+        self._ledger = ledger
+        self._clients = ledger.clients
+        self._holds = holds
+        self._claims = claims
+        self._bundles = bundles
+        self._now = now
+        self._everything = everything
+        self._owed_only = False
+        self._offers: dict[Hashable, Entry] = {}
+        self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
+        self._owed_holds: dict[Keep, None] = {}  # those of the first pass bind all of the second
+        self.contested: dict[Pool, None] = {}
+        # The state of one visit.
+        self._passed: set[Client | Queue] = set()
+        self._binding: list[Keep] = []
+        self._short: set[str] = set()
+        self._to_park: list[Client] = []
+
+    def run(self) -> list[Grant]:
+        pools, clients = self._ledger.pools, self._clients
+        # A hold or a claim that ends during one round frees room for another.
+        while pools.fresh or clients.woken or clients.changed:
+            clients.settle_changed()
+            # External pools go first: what they have is shared among all of their agents.
+            fresh = [pool for pool in pools.externals if pool in pools.fresh]
+            fresh += [pool for pool in pools.fresh if pool.reach is None]
+            woken = [*clients.woken]
+            pools.fresh.clear()
+            clients.woken.clear()
+            for self._owed_only in (True, False):
+                self._pass(fresh, woken)
+        pools.reshelve()
+        return [entry.grant for entry in self._offers.values()]
+
+    def _pass(self, fresh: list[Pool], woken: list[Client]) -> None:
+        for pool in fresh:
+            if not self._anyone_waits():
+                return
+            self._visit(pool)
+        for client in woken:
+            if client.active and (not self._owed_only or is_owed(client.role)):
+                self._search(client)
+
+    def _anyone_waits(self) -> bool:
+        if self._owed_only:
+            return any(role.share.ready for role in self._ledger.tree.owed)
+        return bool(self._clients.active)
+
+    def _search(self, client: Client) -> None:
+        """Visit the pools that a woken client could use. Others may come first there."""
+        self._binding = []
+        if not client.declares:
+            for pool in self._ledger.pools.stocked():
+                if not client.active:
+                    return
+                if self._whole_offer(client, pool):
+                    self._visit(pool)
+            return
+        for queue in [want.queue for want in client.heads]:
+            visited: set[Pool] = set()
+            while agents := self._agents_for(client, queue, visited):
+                for agent in agents:
+                    visited.add(agent)
+                    if client.active and next(queue.waiting(), None):
+                        self._visit(agent)
+
+    def _agents_for(self, client: Client, queue: Queue, visited: set[Pool]) -> list[Pool]:
+        gang = queue.demand.gang
+        if not client.active or not next(queue.waiting(), None) or not self._in_pass(client, queue):
+            return []
+        self._binding = []
+        view = self._view(client, queue)
+        for borrowing in self._ways(client, queue):
+            trial = Trial(view, queue, borrowing)
+            tasks = queue.backlog(max(gang, len(visited), _SLIVER))
+            agents = (agent for agent in trial.candidates(gang) if gang > 1 or agent not in visited)
+            lots = trial.spread(agents, tasks)
+            if trial.allowance and not trial.quota_allows(gang):
+                self._clients.wait_for_quota(client)
+            if sum(lot.tasks for lot in lots) >= gang:
+                return [lot.agent for lot in lots if lot.agent not in visited]
+        return []
+
+    def _visit(self, pool: Pool) -> None:
+        """Deal out one pool, starting again from the top of the order after each offer."""
+        if not pool.active:
+            return
+        self._passed = set()
+        self._binding = [*self._owed_holds] if self._owed_holds and not self._owed_only else []
+        self._short = set()
+        while self._is_wanted(pool) and self._serve_next(pool):
+            pass
+        if self._binding:
+            self.contested[pool] = None
+        while self._to_park:
+            client = self._to_park.pop()
+            client.parked = True
+            self._clients.settle(client)
+
+    def _is_wanted(self, pool: Pool) -> bool:
+        """A quick test that spares a walk over every client when only crumbs are left."""
+        if self._clients.undeclared:
+            return bool(pool.free)
+        pools = self._ledger.pools
+        if pool.reach is not None:
+            return True
+        free = without_kept(pool.free, pool, self._binding).quantities.milli
+        for shape in self._clients.shapes:
+            for name, amount in shape.milli.items():
+                if free.get(name, 0) < amount and name not in pools.external_names:
+                    break
+            else:
+                return True
+        return False
+
+    def _serve_next(self, pool: Pool) -> bool:
+        """Returns whether the visit should go on."""
+        order = self._ledger.order
+        first = order.first()
+        if first is None:
+            return False
+        if self._is_eligible(first) and self._serve(first, pool):
+            return True
+        return any(self._serve(client, pool) for client in order.walk(self._is_eligible))
+
+    def _is_eligible(self, client: Client) -> bool:
+        return client not in self._passed and (not self._owed_only or is_owed(client.role))
+
+    def _serve(self, client: Client, pool: Pool) -> bool:
+        """Returns whether anything changed."""
+        if client.declares:
+            return self._serve_demand(client, pool)
+        self._passed.add(client)
+        offer = self._whole_offer(client, pool)
+        if offer is None:
+            return False
+        entry = self._grant((client, pool), client, pool, offer)
+        if entry.charge.shared:
+            self._spent.setdefault(pool, set()).update(entry.charge.shared)
+        if self._claims.by_claimant:
+            self._claims.served_whole(client, pool, entry.grant)
+        return True
+
+    def _whole_offer(self, client: Client, pool: Pool) -> Resources | None:
+        spent = self._spent.get(pool, ())
+        offer = whole_offer(self._view(client), pool, self._owed_only, spent)
+        if isinstance(offer, str):
+            if offer != "filtered" and client.role.ruled:
+                self._park_if_at_limit(client)
+            return None
+        if offer.is_plain or self._everything or not all(kind.shared for kind in offer):
+            return offer
+        return None
+
+    def _serve_demand(self, client: Client, pool: Pool) -> bool:
+        for want in client.heads:
+            queue = want.queue
+            if queue in self._passed or not self._in_pass(client, queue):
+                continue
+            view = self._view(client, queue)
+            if self._place(view, want, pool):
+                return True
+            self._passed.add(queue)
+            keep = self._holds.passed(view, want, pool, self._now, self._short)
+            if keep and keep not in self._binding:
+                self._binding.append(keep)
+                if self._owed_only:
+                    self._owed_holds[keep] = None
+                if pool in keep.pools:
+                    return True
+        self._passed.add(client)
+        if client.role.ruled:
+            self._park_if_at_limit(client)
+        return False
+
+    def _in_pass(self, client: Client, queue: Queue) -> bool:
+        if not self._owed_only:
+            return True
+        return any(name in role.unmet for role in client.role.ruled for name in queue.shape)
+
+    def _ways(self, client: Client, queue: Queue) -> Iterable[bool]:
+        return [way for way in ways(client, queue) if not (way and self._owed_only)]
+
+    def _place(self, view: View, want: Want, pool: Pool) -> bool:
+        queue = want.queue
+        for borrowing in self._ways(view.client, queue):
+            if lots := self._lots(Trial(view, queue, borrowing), want, pool):
+                if borrowing and queue.demand.revocable == "allowed":
+                    firm = self._anywhere(Trial(view, queue, False), None)
+                    lots, borrowing = firm or lots, not firm
+                self._offer_lots(view.client, want, lots, borrowing)
+                return True
+        return False
+
+    def _lots(self, trial: Trial, want: Want, pool: Pool) -> list[Lot]:
+        queue, gang = want.queue, want.demand.gang
+        if not trial.quota_allows(gang):
+            self._clients.wait_for_quota(trial.view.client)
+            if not trial.has_reservations():
+                return []
+        if pool.reach is not None:
+            uses = queue.demand.volumes or any(
+                name in pool.total.quantities for name in queue.shape
+            )
+            return self._anywhere(trial, None) if uses else []
+        alone = len(self._clients.active) == 1 and not self._owed_only
+        lot = trial.fit(pool, 1 if gang > 1 else queue.missing(want), 1 if alone else _SLIVER)
+        if not isinstance(lot, Lot):
+            if lot.code == "quota":
+                self._clients.wait_for_quota(trial.view.client)
+            return []
+        return self._anywhere(trial, pool) if gang > 1 else [lot]
+
+    def _anywhere(self, trial: Trial, first: Pool | None) -> list[Lot]:
+        """One whole gang, on any agents."""
+        gang = trial.queue.demand.gang
+        candidates = trial.candidates(gang)
+        if not candidates:
+            return []
+        lots = trial.spread([first], gang) if first else []
+        if left := gang - sum(lot.tasks for lot in lots):
+            lots += trial.spread((agent for agent in candidates if agent is not first), left)
+        return lots if sum(lot.tasks for lot in lots) == gang else []
+
+    def _offer_lots(self, client: Client, want: Want, lots: list[Lot], borrowing: bool) -> None:
+        demand = want.demand
+        gang_bundle = next(self._bundles) if demand.gang > 1 else 0
+        for lot in lots:
+            main: Grant | None = None
+            for pool, part in lot.parts.items():
+                key = (want, borrowing, gang_bundle, lot.agent, pool, *lot.parts)
+                grant = self._grant(key, client, pool, part, main).grant
+                grant.demand_id = demand.id
+                grant.tasks += lot.tasks
+                if not grant.bundle and (gang_bundle or len(lot.parts) > 1):
+                    grant.bundle = main.bundle if main else gang_bundle or next(self._bundles)
+                main = main or grant
+            assert main is not None
+            client.backlog.offered(demand.id, lot.tasks)
+            self._claims.served(client, want.queue, lot, main)
+        if keep := self._holds.served(client, want.queue):
+            self._owed_holds.pop(keep, None)
+            self._binding = [other for other in self._binding if other is not keep]
+        if not want.queue.missing(want):
+            self._clients.settle(client)
+
+    def _grant(
+        self, key: Hashable, client: Client, pool: Pool, part: Resources, pair: Grant | None = None
+    ) -> Entry:
+        """What one cycle gives under one key is one offer."""
+        entry = self._offers.get(key)
+        if entry is None:
+            grant = Grant(client.framework_id, client.role.name, pool.id, part, paired_with=pair)
+            entry = Entry(grant, client, pool, pool.source_of(part), charge_for(part), True)
+            self._offers[key] = entry
+            self._ledger.enter(entry)
+        else:
+            self._ledger.enlarge(entry, part)
+        return entry
+
+    def _view(self, client: Client, queue: Queue | None = None) -> View:
+        claims = self._claims.by_claimant
+        keeps = [*claims.values(), *self._binding] if claims else self._binding
+        return View(self._ledger, client, keeps, queue)
+
+    def _park_if_at_limit(self, client: Client) -> None:
+        """Take a client out of the order while a limit rules out every offer from every pool."""
+        if any(role.reserved for role in client.role.path):
+            return
+        if client.declares:
+            needs = [want.queue.shape for want in client.heads]
+        elif client.minimums and not self._ledger.pools.with_providers:
+            needs = [minimum.milli for minimum in client.minimums]
+        else:
+            return
+        quota = View(self._ledger, client).quota()
+        if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
+            self._clients.wait_for_quota(client)
+            self._to_park.append(client)

@@ -1,0 +1,119 @@
+"""What one framework has declared in one role."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from prorata_master.allocator.amounts import Tally, add
+from prorata_master.allocator.model import Demand
+
+
+class Want:
+    """A demand, and how many of its tasks have not been launched."""
+
+    __slots__ = ("count", "demand", "place", "queue")
+
+    def __init__(self, demand: Demand, place: int, queue: Queue) -> None:
+        self.demand = demand
+        self.count = demand.count
+        self.place = place
+        self.queue = queue
+
+
+class Queue:
+    """Demands that differ only in id, count and priority.
+
+    If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
+    """
+
+    __slots__ = ("_offered", "demand", "key", "shape", "wants")
+
+    def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
+        self.key = key
+        self.demand = demand
+        self.shape = demand.shape.milli
+        self.wants: dict[str, Want] = {}
+        self._offered = offered
+
+    def missing(self, want: Want) -> int:
+        """Its tasks that no offer covers, in whole gangs."""
+        tasks = max(want.count - self._offered.get(want.demand.id, 0), 0)
+        return tasks - tasks % want.demand.gang
+
+    def waiting(self) -> Iterator[Want]:
+        return filter(self.missing, self.wants.values())
+
+    def backlog(self, at_most: int) -> int:
+        tasks = 0
+        for want in self.wants.values():
+            if (tasks := tasks + self.missing(want)) >= at_most:
+                return at_most
+        return tasks
+
+
+class Backlog:
+    __slots__ = ("_offered", "queues", "wants")
+
+    def __init__(self) -> None:
+        self.wants: dict[str, Want] = {}
+        self.queues: dict[Hashable, Queue] = {}
+        self._offered: Tally = {}
+
+    def declare(self, demands: Sequence[Demand]) -> None:
+        """A queue that is declared again stays the same object, and keeps what is held for it."""
+        known, old_queues = self.wants, self.queues
+        for queue in old_queues.values():
+            queue.wants = {}
+        self.wants = dict.fromkeys([demand.id for demand in demands if demand.count])  # type: ignore[assignment]
+        self.queues = {}
+        for place, demand in enumerate(sorted(demands, key=lambda demand: -demand.priority)):
+            if not demand.count:
+                continue
+            want = known.get(demand.id)
+            if want and want.demand is demand:
+                want.count, want.place, queue = demand.count, place, want.queue
+            else:
+                key = _likeness(demand)
+                queue = (
+                    self.queues.get(key) or old_queues.get(key) or Queue(key, demand, self._offered)
+                )
+                want = Want(demand, place, queue)
+            if not queue.wants:
+                self.queues[queue.key] = queue
+            self.wants[demand.id] = queue.wants[demand.id] = want
+
+    def demands(self) -> list[Demand]:
+        return [
+            want.demand
+            if want.count == want.demand.count
+            else replace(want.demand, count=want.count)
+            for want in self.wants.values()
+        ]
+
+    def heads(self) -> list[Want]:
+        """The first waiting demand of each queue, in the order in which to serve them."""
+        heads = [want for queue in self.queues.values() if (want := next(queue.waiting(), None))]
+        return sorted(heads, key=lambda want: want.place) if len(heads) > 1 else heads
+
+    def offered(self, demand_id: str, tasks: int) -> None:
+        add(self._offered, {demand_id: tasks})
+
+    def launched(self, demand_id: str) -> None:
+        if want := self.wants.get(demand_id):
+            want.count -= 1
+            if not want.count:
+                del self.wants[demand_id], want.queue.wants[demand_id]
+                if not want.queue.wants:
+                    del self.queues[want.queue.key]
+
+
+def _likeness(demand: Demand) -> Hashable:
+    return (
+        demand.shape,
+        demand.gang,
+        demand.revocable,
+        demand.constraints,
+        demand.agent_id,
+        demand.volumes,
+    )

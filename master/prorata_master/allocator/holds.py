@@ -1,0 +1,233 @@
+"""Keeping room for a large task or a gang, so that a stream of small ones cannot starve it.
+
+A hold binds only those who come after its demand in the order of service. The first in that order
+is bound by none, so holds cannot deadlock. One that makes no progress lapses, because the tasks in
+its way may never end; its demand then rests, and next time holds for twice as long.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from prorata_core.resources import Quantities
+from prorata_master.allocator.amounts import dominant_share
+from prorata_master.allocator.clients import Client
+from prorata_master.allocator.demand import Queue, Want
+from prorata_master.allocator.ledger import Ledger
+from prorata_master.allocator.placement import Lot, Trial, ways
+from prorata_master.allocator.pools import Pool, takeable
+from prorata_master.allocator.quota import Promise, most_ever
+from prorata_master.allocator.room import Keep, View
+
+_PROGRESS = 1e-9
+
+
+@dataclass(slots=True)
+class _Spot:
+    """One pool that a demand waits on."""
+
+    capacity: int
+    """How many of its tasks the pool could take if it were empty."""
+    ready: float
+    """How many it can take now. The fraction is how much of the next one is there."""
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    """A demand's history of being passed."""
+
+    client: Client
+    patience_seconds: float
+    rests_until: float | None = None
+    tried: set[Pool] = field(default_factory=set)
+    spots: dict[Pool, _Spot] = field(default_factory=dict)
+    best: float = 0.0
+    feasible_in: tuple[int, bool] = (-1, False)
+
+
+class Holds:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.by_client: dict[Client, Keep] = {}
+        self._waits: dict[Queue, _Wait] = {}
+
+    def passed(
+        self, view: View, want: Want, pool: Pool, now: float, short: set[str]
+    ) -> Keep | None:
+        """`want` could not be served from `pool`. Returns what those after it must leave alone.
+
+        `short` are the resources that earlier holds wait for here. A second hold for the same ones
+        would only idle more.
+        """
+        client, queue = view.client, want.queue
+        keep = self.by_client.get(client)
+        if keep and keep.queue is not queue:
+            if any(head.queue is keep.queue and head.place < want.place for head in client.heads):
+                return None
+            keep = None
+        wait = self._waits.get(queue)
+        if wait is None:
+            wait = self._waits[queue] = _Wait(client, self._ledger.policy.hold_seconds)
+        if wait.rests_until is not None and now < wait.rests_until:
+            return None
+        trial = self._best_way(view, queue)
+        if trial is None or not self._could_ever_fit(trial, wait):
+            return None
+
+        gang = queue.demand.gang
+        if trial.quota_allows(gang) or trial.has_reservations():
+            if not self._wait_on(trial, wait, pool, short):
+                return keep if keep and pool not in keep.pools else None
+            keep = keep or self._begin(client, queue, now + wait.patience_seconds)
+            self._arrange(keep, wait, now)
+            promised = client.role.ruled
+        else:
+            keep = keep or self._begin(client, queue, now + wait.patience_seconds)
+            at_root = [c for c in trial.view.quota().ceilings(queue.shape, trial.borrowing)
+                       if c.amount < queue.shape[c.name] * gang]  # fmt: skip
+            promised = (*client.role.ruled, *(ceiling.role for ceiling in at_root))
+        keep.promise = Promise(promised, (queue.demand.shape * gang).milli) if promised else None
+        return keep
+
+    def served(self, client: Client, queue: Queue) -> Keep | None:
+        """Returns the hold that this ends."""
+        self._waits.pop(queue, None)
+        keep = self.by_client.get(client)
+        if keep is None or keep.queue is not queue:
+            return None
+        self._end(client)
+        return keep
+
+    def review(self, now: float) -> None:
+        """End the holds that have lapsed or whose demand has gone."""
+        for client, keep in [*self.by_client.items()]:
+            assert keep.queue is not None
+            if not _is_waiting(client, keep.queue):
+                self.served(client, keep.queue)
+            elif keep.until <= now:
+                wait = self._waits[keep.queue]
+                wait.tried = set(keep.pools)
+                wait.rests_until = now + wait.patience_seconds
+                wait.patience_seconds *= 2
+                self._end(client)
+        if len(self._waits) > 2 * len(self._ledger.clients.shapes) + len(
+            self._ledger.clients.active
+        ):
+            self._waits = {q: w for q, w in self._waits.items() if _is_waiting(w.client, q)}
+
+    def forget(self, pool: Pool) -> None:
+        for client in [client for client, keep in self.by_client.items() if pool in keep.pools]:
+            self._end(client)
+
+    def next_lapse(self) -> float | None:
+        return min((keep.until for keep in self.by_client.values()), default=None)
+
+    def _best_way(self, view: View, queue: Queue) -> Trial | None:
+        """The way of taking that quota allows now or, failing that, once tasks have ended."""
+        client = view.client
+        trials = [Trial(view, queue, borrowing) for borrowing in ways(client, queue)]
+        for trial in trials:
+            if trial.quota_allows(queue.demand.gang) or trial.has_reservations():
+                return trial
+        for trial in trials:
+            bounds = (
+                (most_ever(self._ledger.tree, client.role, name, trial.borrowing), amount)
+                for name, amount in queue.shape.items()
+            )
+            if all(most is None or amount * queue.demand.gang <= most for most, amount in bounds):
+                return trial
+        return None
+
+    def _could_ever_fit(self, trial: Trial, wait: _Wait) -> bool:
+        layout, gang = self._ledger.pools.layout, trial.queue.demand.gang
+        if wait.feasible_in[0] != layout:
+            ideal = self._on_empty_cluster(trial)
+            fitting = sum(lot.tasks for lot in ideal.spread(ideal.candidates(gang), gang))
+            wait.feasible_in = (layout, fitting == gang)
+        return wait.feasible_in[1]
+
+    def _on_empty_cluster(self, trial: Trial) -> Trial:
+        return Trial(
+            View(self._ledger, trial.view.client), trial.queue, trial.borrowing, empty=True
+        )
+
+    def _wait_on(self, trial: Trial, wait: _Wait, pool: Pool, short: set[str]) -> bool:
+        """Note how near `pool` is to having room. Returns whether it is worth keeping."""
+        queue, gang = trial.queue, trial.queue.demand.gang
+        shape = _supplied_by(pool, queue)
+        room = takeable(trial.room(pool))
+        if not any(name in room for name in shape) or self._declined(trial.view.client, pool):
+            return False
+        lacking = {name for name, amount in shape.items() if room.get(name, 0) < amount * gang}
+        if not lacking.isdisjoint(short) or not (lacking or pool in wait.spots or gang > 1):
+            return False
+        capacity = wait.spots[pool].capacity if pool in wait.spots else self._capacity(trial, pool)
+        if not capacity:
+            return False
+        ready = min(room.get(name, 0) // amount for name, amount in shape.items())
+        gap = {name: amount * (ready + 1) - room.get(name, 0) for name, amount in shape.items()}
+        nearness = ready + 1 - dominant_share(gap, shape.milli)
+        wait.spots[pool] = _Spot(capacity, min(nearness, capacity))
+        short.update(lacking)
+        return True
+
+    def _declined(self, client: Client, pool: Pool) -> bool:
+        return client in self._ledger.filters.on.get(pool, ())
+
+    def _capacity(self, trial: Trial, pool: Pool) -> int:
+        gang = trial.queue.demand.gang
+        if pool.reach is not None:
+            return gang if trial.view.client.subscription.takes_external else 0
+        lot = self._on_empty_cluster(trial).fit(pool, gang)
+        return lot.tasks if isinstance(lot, Lot) else 0
+
+    def _arrange(self, keep: Keep, wait: _Wait, now: float) -> None:
+        """Keep one gang's worth: first what is ready, and then the agents that are nearest."""
+        assert keep.queue is not None
+        gang = left = keep.queue.demand.gang
+        spots = wait.spots
+        slots = {pool: gang for pool in spots if pool.reach is not None}
+        agents = [pool for pool in spots if pool.reach is None]
+        for pool in agents:
+            slots[pool] = min(int(spots[pool].ready), left)
+            left -= slots[pool]
+        for pool in sorted(agents, key=lambda pool: (pool in wait.tried, -(spots[pool].ready % 1))):
+            more = min(spots[pool].capacity - slots[pool], left)
+            slots[pool] += more
+            left -= more
+        for pool, tasks in slots.items():
+            kept = _supplied_by(pool, keep.queue) * tasks
+            if not keep.pools.get(pool, kept) <= kept:
+                self._ledger.pools.touch(pool)
+            keep.pools[pool] = kept
+            if not tasks:
+                del spots[pool], keep.pools[pool]
+        progress = sum(spot.ready for spot in spots.values())
+        if progress > wait.best + _PROGRESS:
+            wait.best, keep.until = progress, now + wait.patience_seconds
+
+    def _begin(self, client: Client, queue: Queue, until: float) -> Keep:
+        if client in self.by_client:
+            self._end(client)
+        keep = self.by_client[client] = Keep(client, queue, until)
+        return keep
+
+    def _end(self, client: Client) -> None:
+        keep = self.by_client.pop(client)
+        if keep.queue is not None and (wait := self._waits.get(keep.queue)):
+            wait.spots, wait.best = {}, 0.0
+        for pool in keep.pools:
+            self._ledger.pools.touch(pool)
+        if keep.promise:
+            self._ledger.clients.quota_loosened(keep.promise.roles)
+
+
+def _is_waiting(client: Client, queue: Queue) -> bool:
+    return any(want.queue is queue for want in client.heads)
+
+
+def _supplied_by(pool: Pool, queue: Queue) -> Quantities:
+    has = takeable(pool.total)
+    if all(name in has for name in queue.shape):
+        return queue.demand.shape
+    return Quantities({name: amount for name, amount in queue.shape.items() if name in has})

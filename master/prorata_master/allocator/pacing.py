@@ -1,0 +1,56 @@
+"""What time alone changes, and so when a cycle has work to do."""
+
+from itertools import count
+
+from prorata_master.allocator.claims import Claims
+from prorata_master.allocator.cycle import Cycle
+from prorata_master.allocator.holds import Holds
+from prorata_master.allocator.ledger import Ledger
+from prorata_master.allocator.model import Grant
+from prorata_master.allocator.pools import Pool
+
+
+class Cycles:
+    def __init__(self, ledger: Ledger, holds: Holds, claims: Claims) -> None:
+        self._ledger = ledger
+        self._holds = holds
+        self._claims = claims
+        self._bundles = count(1)
+        self._shared_due = 0.0
+        self._contested: dict[Pool, None] = {}
+        self._contested_due = 0.0
+
+    def run(self, now: float, everything: bool) -> list[Grant]:
+        ledger = self._ledger
+        pools, clients = ledger.pools, ledger.clients
+        ledger.order.refresh()
+        clients.settle_changed()
+        ledger.filters.expire(now)
+        self._holds.review(now)
+        self._claims.review(now)
+        if everything:
+            self._shared_due = now + ledger.policy.interval_seconds
+            for pool in pools.with_shared:
+                pools.touch(pool)
+        if not pools.fresh and not clients.woken:
+            return []
+        if self._contested and now >= self._contested_due:
+            self._contested_due = now + ledger.policy.interval_seconds
+            self.reconsider_holds()
+        cycle = Cycle(ledger, self._holds, self._claims, self._bundles, now, everything)
+        offers = cycle.run()
+        self._contested |= cycle.contested
+        return offers
+
+    def reconsider_holds(self) -> None:
+        """Those whom a hold turned away may have moved ahead of it since."""
+        for pool in self._contested:
+            self._ledger.pools.touch(pool)
+        self._contested.clear()
+
+    def next_wake(self) -> float | None:
+        ledger = self._ledger
+        times = [ledger.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
+        if ledger.pools.with_shared and ledger.clients.undeclared:
+            times.append(self._shared_due)
+        return min((time for time in times if time is not None), default=None)
