@@ -1,0 +1,95 @@
+"""Keeping a third party's provider running, for as long as the agent lives and no longer."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from prorata_agent.providers.roster import log
+from prorata_core.provider_link import AGENT_VARIABLE, ENDPOINT_FILE, NAME_VARIABLE
+from prorata_core.settings.providers import ProviderSettings
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 30.0
+_GRACE_SECONDS = 2
+_LOG_BYTES = 8 << 20
+
+# Standard input is a pipe that only the agent can write to, so it ends when the agent does, even by
+# SIGKILL. A subshell waits for that, and then ends the command's whole process group.
+_TETHER = f"""
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0) &
+exec "$@" 3<&-
+"""
+
+
+class Command:
+    def __init__(
+        self, settings: ProviderSettings, work_dir: Path, environment: Mapping[str, str]
+    ) -> None:
+        self._settings = settings
+        self._log_file = work_dir / ENDPOINT_FILE.with_name(f"{settings.name}.log")
+        inherited = {**os.environ, **environment}
+        path = inherited.get("PATH", os.defpath)
+        self._environment = inherited | {
+            AGENT_VARIABLE: str(work_dir),
+            NAME_VARIABLE: settings.name,
+            # So that `python` is one that has the SDK.
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{path}",
+        }
+
+    async def keep_running(self) -> None:
+        pause_seconds = _FIRST_PAUSE_SECONDS
+        while True:
+            started = time.monotonic()
+            try:
+                outcome = f"exited with {await self._run()}; see {self._log_file}"
+            except (OSError, ValueError) as error:
+                outcome = f"could not be started: {error}"
+            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:
+                pause_seconds = _FIRST_PAUSE_SECONDS
+            log.warning("provider %s %s", self._settings.name, outcome)
+            await asyncio.sleep(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+    async def _run(self) -> int:
+        theirs, ours = os.pipe()
+        try:
+            process = await self._start(theirs)
+            try:
+                return await process.wait()
+            finally:
+                await _end_group(process)
+        finally:
+            os.close(theirs)
+            os.close(ours)
+
+    async def _start(self, tether: int) -> asyncio.subprocess.Process:
+        if self._log_file.exists() and self._log_file.stat().st_size > _LOG_BYTES:
+            self._log_file.replace(f"{self._log_file}.1")
+        # The settings file's directory need not exist on other machines.
+        enter = 'cd "$0" 2>/dev/null'
+        with self._log_file.open("ab") as output:
+            return await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", enter + _TETHER, self._settings.workdir),
+                *self._settings.command,
+                stdin=tether,
+                stdout=output,
+                stderr=output,
+                cwd=self._log_file.parent,
+                env=self._environment,
+                start_new_session=True,
+            )
+
+
+async def _end_group(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
+        os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()
