@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,3 +38,39 @@ class Home:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def ray_logs(self) -> Path:
+        """Those of an embedded Ray, in a directory for each node."""
+        return self.logs / "ray"
+
+    @property
+    def agents(self) -> Path:
+        """Each agent has a directory here, on its own machine, for its id, sandboxes and volumes."""
+        return self.path / "agents"
+
+    @property
+    def tokens(self) -> Path:
+        """A file for each principal but the admin, under its name."""
+        return self.path / "tokens"
+
+    @property
+    def cluster_file(self) -> Path:
+        """What `up` started, until `down`."""
+        return self.path / "cluster.json"
+
+    @property
+    def lock_file(self) -> Path:
+        """Held by whoever is starting or ending the cluster."""
+        return self.path / "lock"
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace `path` at one stroke with a file that only its owner can read."""
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", dir=path.parent, prefix=".", delete=False
+    ) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)

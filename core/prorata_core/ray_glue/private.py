@@ -1,0 +1,94 @@
+"""Every call to a part of Ray that is not public. The version of Ray is bounded for their sake."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import _raylet  # type: ignore[attr-defined]
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._private import ray_constants, state, worker
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+# Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
+_MADE_UP_NODE_TYPE = "node_"
+
+
+class _QuietNode(Node):
+    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+        """Even with its dashboard off this starts a process, whose one job is the usage report."""
+
+
+def start_node(
+    directory: Path, head_address: str | None, parameters: Mapping[str, Any]
+) -> tuple[str, str, list[int]]:
+    """Start a head, or a node that joins one, as children of this process that outlive it.
+
+    `parameters` are those of `RayParams`, such as `num_cpus` and `labels`. `directory` must be
+    short, because sockets go in it. Returns the cluster's address, the node's id and the pids.
+    """
+    head = head_address is None
+    defaults = {
+        "temp_dir": str(directory),
+        "gcs_address": head_address,
+        "session_name": "session" if head else None,
+        "no_monitor": True,
+        "include_log_monitor": head,
+        "node_manager_port": 0,
+        "min_worker_port": 0,
+        "max_worker_port": 0,
+        "dashboard_agent_listen_port": 0,
+    }
+    node = _QuietNode(
+        RayParams(**defaults | dict(parameters)),  # type: ignore[arg-type]
+        head=head,
+        shutdown_at_exit=False,
+        spawn_reaper=False,
+    )
+    pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
+    return node.gcs_address, node.node_id, pids
+
+
+def adopt_environment(variables: Mapping[str, str]) -> None:
+    """Set variables that Ray has already read, on import or for an earlier connection."""
+    os.environ.update(variables)
+    if "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" in variables:
+        ray_constants.ENABLE_RAY_CLUSTER = variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
+    _raylet.Config.initialize("")
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """The nodes that Ray is draining, each with the time at which it will end, if there is one."""
+    return {
+        node_id: deadline_ms / 1000 if deadline_ms else None
+        for node_id, deadline_ms in state.state.get_draining_nodes().items()
+    }
+
+
+def drain_node(node_id: str, deadline: float) -> None:
+    """Give notice that the node ends at `deadline`, as a cloud does for a spot machine."""
+    preemption = 2
+    _gcs().drain_node(node_id, preemption, b"drained by prorata", round(deadline * 1000))
+
+
+def autoscaler_is_running() -> bool:
+    if is_autoscaler_v2():
+        config = state.state.get_cluster_config()
+        node_types = [group.name for group in config.node_group_configs] if config else []
+    else:
+        status = _gcs().internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
+        node_types = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", [])
+    return any(not name.startswith(_MADE_UP_NODE_TYPE) for name in node_types)
+
+
+def is_head(node: Mapping[str, Any]) -> bool:
+    """Of an entry of `ray.nodes()`."""
+    return HEAD_NODE_RESOURCE_NAME in node["Resources"]
+
+
+def _gcs() -> Any:
+    return worker.global_worker.gcs_client

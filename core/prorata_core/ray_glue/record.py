@@ -1,0 +1,70 @@
+"""What `prorata up` started, written down so that `prorata down` can end exactly that."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from prorata_core.errors import StorageError
+from prorata_core.home import Home, write_private
+from prorata_core.ray_glue.processes import ProcessId
+
+_VERSION = 1
+
+
+@dataclass(slots=True)
+class EmbeddedNode:
+    root: ProcessId
+    """Every process of the node is below it."""
+    daemons: list[ProcessId] = field(default_factory=list)
+    """By which the node is still found if its root is killed."""
+    ray_id: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return bool(self.daemons) and all(daemon.alive for daemon in self.daemons)
+
+
+@dataclass(slots=True)
+class ClusterRecord:
+    ray_address: str = ""
+    ray_directory: str = ""
+    """The temporary files of an embedded Ray. Empty if the Ray is someone else's."""
+    nodes: dict[str, EmbeddedNode] = field(default_factory=dict)
+    """By name, the head first."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """A digest of each setting that the cluster started with."""
+    http_url: str = ""
+    """Set once the start is complete."""
+
+    @property
+    def embedded(self) -> bool:
+        return bool(self.ray_directory)
+
+    @staticmethod
+    def load(home: Home) -> ClusterRecord | None:
+        try:
+            stored = json.loads(home.cluster_file.read_bytes())
+            if stored.pop("version") != _VERSION:
+                raise StorageError(
+                    f"{home.cluster_file} is from another version of prorata; "
+                    "run `prorata down` with that version"
+                )
+            nodes = {
+                name: EmbeddedNode(
+                    ProcessId(**node["root"]),
+                    [ProcessId(**daemon) for daemon in node["daemons"]],
+                    node["ray_id"],
+                )
+                for name, node in stored.pop("nodes").items()
+            }
+            return ClusterRecord(nodes=nodes, **stored)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise StorageError(
+                f"{home.cluster_file} is damaged; end the cluster's processes and delete the file"
+            ) from None
+
+    def save(self, home: Home) -> None:
+        write_private(home.cluster_file, json.dumps({"version": _VERSION, **asdict(self)}))
