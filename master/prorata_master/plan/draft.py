@@ -86,6 +86,12 @@ class Draft:
             tasks[slot._replace(tasks=0)] += slot.tasks
         return tuple(sorted(slot._replace(tasks=count) for slot, count in tasks.items()))
 
+    def first_chance(self, stage: int, start: int, end: int) -> int:
+        """Skip the starts at which the plan, even taken as one pool, has no room for a gang."""
+        spec, capacity = self.definition.stages[stage], self.table.total_capacity
+        ceiling = {name: capacity[name] - n * spec.gang for name, n in spec.shape.items()}
+        return self.table.total.first_gap(start, end, spec.duration_seconds, ceiling)
+
     def change_after(self, time: int) -> int:
         """The next time at which there may be more room."""
         change = self.table.change_after(time)

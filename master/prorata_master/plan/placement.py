@@ -78,7 +78,10 @@ class _Sweep:
                 if not count:
                     return waves
             # Until the load changes, a later start can only meet more of it.
-            start = -draft.change_before(-start) if self.backwards else draft.change_after(start)
+            if self.backwards:
+                start = -draft.change_before(-start)
+            else:
+                start = draft.first_chance(stage, max(draft.now, draft.change_after(start)), end)
         return []
 
     def without_gaps(self, stages: list[tuple[int, int]], start: int, end: int) -> bool:

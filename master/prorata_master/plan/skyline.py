@@ -1,7 +1,7 @@
 """Amounts over time, stored as runs, so that a year costs no more than a second."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from prorata_core.resources import Quantities
@@ -51,6 +51,19 @@ class Skyline:
         for i in range(bisect_right(times, start) - 1, bisect_left(times, end)):
             following = times[i + 1] if i + 1 < len(times) else FOREVER
             yield Run(max(times[i], start), min(following, end), self._levels[i])
+
+    def first_gap(self, start: int, end: int, length: int, ceiling: Mapping[str, int]) -> int:
+        """The first time from `start` after which it stays within `ceiling` for `length`.
+
+        It looks no further than `end`.
+        """
+        i = bisect_right(self._times, start) - 1
+        while i + 1 < len(self._times) and self._times[i] < start + length <= end:
+            level = self._levels[i]
+            i += 1
+            if any(level[name] > most for name, most in ceiling.items()):
+                start = self._times[i]
+        return start
 
     def change_after(self, time: int) -> int:
         i = bisect_right(self._times, time)
