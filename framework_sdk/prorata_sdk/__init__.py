@@ -1,1 +1,33 @@
-"""Write frameworks, providers and clients for prorata."""
+"""Write a framework, or operate a cluster, from Python."""
+
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError
+from prorata_core.resources import Quantities, Resources
+from prorata_sdk.callables import TaskFailed
+from prorata_sdk.demand import Demand, WholeAgents
+from prorata_sdk.driver import Driver
+from prorata_sdk.framework import Framework
+from prorata_sdk.offer import Offer
+from prorata_sdk.operator import Operator
+from prorata_sdk.task import Task
+from prorata_sdk.updates import OperationState, OperationUpdate, Preemption, TaskState, Update
+
+__all__ = [
+    "Demand",
+    "Driver",
+    "Endpoint",
+    "Framework",
+    "Offer",
+    "OperationState",
+    "OperationUpdate",
+    "Operator",
+    "Preemption",
+    "ProrataError",
+    "Quantities",
+    "Resources",
+    "Task",
+    "TaskFailed",
+    "TaskState",
+    "Update",
+    "WholeAgents",
+]

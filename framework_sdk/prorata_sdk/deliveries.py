@@ -1,0 +1,78 @@
+"""Updates on their way to a handler. Each is acknowledged only when the handler has returned."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from prorata_core.wire.scheduler_pb2 import Call
+from prorata_sdk.ledger import Recent
+from prorata_sdk.updates import OperationUpdate, Update
+
+News: TypeAlias = Update | OperationUpdate
+
+
+class Deliveries:
+    def __init__(self, handle: Callable[[News], Awaitable[bool]]) -> None:
+        """`handle` says whether the handler returned."""
+        self._handle = handle
+        self._handled = Recent[bytes]()
+        self._stuck: dict[tuple[type, str], deque[News]] = {}
+        """By subject, the update whose handler raised and those behind it. The master sends a
+        subject's next update only when the last is acknowledged, so they stay few."""
+        self._acknowledgements: list[Call] = []
+
+    @property
+    def stuck(self) -> bool:
+        return bool(self._stuck)
+
+    async def receive(self, update: News, record: Callable[[], bool]) -> None:
+        """`record` is called the first time that an update is seen, and says if it is news."""
+        uuid, subject = _uuid(update), _subject(update)
+        waiting = self._stuck.get(subject)
+        if uuid and waiting and any(_uuid(earlier) == uuid for earlier in waiting):
+            return
+        if uuid in self._handled or not record():
+            self._acknowledge(update)
+        elif waiting:
+            waiting.append(update)
+        elif await self._handle(update):
+            self._acknowledge(update)
+        else:
+            self._stuck[subject] = deque([update])
+
+    async def retry(self) -> None:
+        for subject, waiting in list(self._stuck.items()):
+            while waiting and await self._handle(waiting[0]):
+                self._acknowledge(waiting.popleft())
+            if not waiting:
+                del self._stuck[subject]
+
+    def acknowledgements(self) -> list[Call]:
+        calls, self._acknowledgements = self._acknowledgements, []
+        return calls
+
+    def _acknowledge(self, update: News) -> None:
+        uuid = _uuid(update)
+        if not uuid:
+            return
+        self._handled.add(uuid)
+        if isinstance(update, Update):
+            status = update.status
+            task = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=uuid)
+            self._acknowledgements.append(Call(type=Call.ACKNOWLEDGE, acknowledge=task))
+            return
+        call = Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS)
+        operation = call.acknowledge_operation_status
+        operation.uuid = uuid
+        operation.operation_id.value = update.operation_id
+        if update.agent_id:
+            operation.agent_id.value = update.agent_id
+        self._acknowledgements.append(call)
+
+
+def _uuid(update: News) -> bytes:
+    return update.status.uuid if isinstance(update, Update) else update.status.uuid.value
+
+
+def _subject(update: News) -> tuple[type, str]:
+    return type(update), update.task_id if isinstance(update, Update) else update.operation_id

@@ -1,0 +1,312 @@
+"""Runs a framework against the master, through any number of connections."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Awaitable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unavailable
+from prorata_core.refusals import refusal_from_wire
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_sdk.connection import Connection
+from prorata_sdk.declarations import Declarations
+from prorata_sdk.deliveries import Deliveries, News
+from prorata_sdk.demand import Demand
+from prorata_sdk.ledger import Ledger
+from prorata_sdk.offer_book import OfferBook
+from prorata_sdk.transport import GrpcTransport, Transport
+from prorata_sdk.updates import OperationUpdate, Preemption, TaskState, Update
+
+if TYPE_CHECKING:
+    from prorata_sdk.framework import Framework
+
+_log = logging.getLogger("prorata.sdk")
+
+_FIRST_RECONNECT_SECONDS = 0.05
+_LONGEST_RECONNECT_SECONDS = 1.0
+_FIRST_REPEAT_SECONDS = 1.0
+_LONGEST_REPEAT_SECONDS = 8.0
+_CHECKPOINT_RETRY_SECONDS = 1.0
+# The ways in which a subscription fails that say nothing against it.
+_PASSING = (Unavailable, StorageError, ProrataError)
+
+
+class Driver:
+    """No method but `run` waits. Call them from a handler or from any task of the same loop."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        endpoint: Endpoint | None = None,
+        *,
+        patience_seconds: float = 30,
+        transport: Transport | None = None,
+    ) -> None:
+        """`patience_seconds` bounds the wait for the first connection, and for no later one."""
+        if not hasattr(framework, "_identity"):
+            raise Invalid(f"{type(framework).__name__}.__init__ must call super().__init__()")
+        framework.driver = self
+        self._framework = framework
+        self._transport = transport or GrpcTransport(endpoint or Endpoint.find())
+        self._patience_seconds = patience_seconds
+        self._news = asyncio.Event()
+        self._declarations = Declarations(framework._identity)
+        self._ledger = Ledger()
+        self._offers = OfferBook(self._declarations, self._ledger, self._news.set)
+        self._deliveries = Deliveries(self._deliver)
+        self._connected = False
+        self._stopping = False
+        self._tearing_down = False
+        self._handled_since_checkpoint = False
+        self._repeat_at = math.inf
+        self._repeat_seconds = _FIRST_REPEAT_SECONDS
+
+    @property
+    def id(self) -> str | None:
+        """The framework's id, once the master has given it one."""
+        return self._declarations.framework_id
+
+    @property
+    def connected(self) -> bool:
+        return self._connected
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return self._declarations.identity.roles
+
+    @property
+    def tasks(self) -> Mapping[str, TaskState]:
+        """A live view of the tasks that have not ended, by id."""
+        return MappingProxyType(self._ledger.tasks)
+
+    def declare(self, demand: Demand) -> None:
+        """Add a demand, or replace the one of its role and id. Each launch takes one off."""
+        self._declarations.declare(demand)
+        self._news.set()
+
+    def withdraw(self, demand_id: str = "default", role: str | None = None) -> None:
+        self._declarations.withdraw(self._declarations.role_or_only(role), demand_id)
+        self._news.set()
+
+    def suppress(self, *roles: str) -> None:
+        """Be offered nothing in these roles, or with none, in any."""
+        self._declarations.suppress(roles)
+        self._news.set()
+
+    def revive(self, *roles: str) -> None:
+        """Undo `suppress`, and every `Offer.decline`."""
+        self._declarations.revive(roles)
+        self._news.set()
+
+    def update(
+        self, *, roles: Sequence[str] | None = None, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Tasks in a role that is dropped go on. If the master refuses, the change is undone."""
+        self._declarations.update(roles, labels)
+        self._news.set()
+
+    def kill(self, task_id: str, grace_seconds: float | None = None) -> None:
+        """Repeated until the task ends. Does nothing to one that has."""
+        self._ledger.kill(task_id, grace_seconds)
+        self._news.set()
+
+    def adopt(self, task_id: str, agent_id: str = "") -> None:
+        """Follow a task that an earlier run launched, or meant to: it is sure to be told its end.
+
+        Without `agent_id`, the answer may have to wait for every agent after a master's restart.
+        """
+        self._ledger.adopt(task_id, agent_id)
+        self._news.set()
+
+    def adopt_operation(self, operation_id: str, agent_id: str = "") -> None:
+        self._ledger.adopt_operation(operation_id, agent_id)
+        self._news.set()
+
+    def stop(self) -> None:
+        """End `run`. The tasks go on for `failover_seconds`, for another run to take over."""
+        self._stopping = True
+        self._news.set()
+
+    def teardown(self) -> None:
+        """End the framework, its tasks, and `run`."""
+        self._tearing_down = True
+        self._news.set()
+
+    async def run(self) -> None:
+        """Until `stop` or `teardown`. Raises if it is refused, or displaced by another run."""
+        try:
+            await self._framework.on_start()
+            await self._keep_connected()
+        finally:
+            self._connected = False
+            await self._framework.on_stop()
+
+    async def _keep_connected(self) -> None:
+        clock = asyncio.get_running_loop().time
+        give_up_at = clock() + self._patience_seconds
+        pause_seconds = _FIRST_RECONNECT_SECONDS
+        while not self._stopping:
+            async with self._transport.open() as stream, Connection(stream, self._news) as link:
+                link.send([self._declarations.subscribe_call()])
+                await self._serve(link)
+            if self._stopping or link.error is None:
+                return
+            if self._connected:
+                give_up_at, pause_seconds = math.inf, _FIRST_RECONNECT_SECONDS
+                await self._disconnected(link.error)
+            elif type(link.error) not in _PASSING:
+                await self._subscription_refused(link.error)
+            elif clock() >= give_up_at:
+                raise link.error
+            await asyncio.sleep(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, _LONGEST_RECONNECT_SECONDS)
+
+    async def _serve(self, link: Connection) -> None:
+        while True:
+            self._news.clear()
+            for event in link.take_events():
+                await self._handle(event)
+            if link.ended:
+                if link.drained:
+                    return
+                continue
+            if self._connected:
+                await self._repeat_if_due()
+                await self._send(link)
+            if link.finished or (self._stopping and not self._connected):
+                return
+            with contextlib.suppress(TimeoutError):
+                due = self._repeat_at if self._connected and self._repeat_at < math.inf else None
+                async with asyncio.timeout_at(due):
+                    await self._news.wait()
+
+    async def _repeat_if_due(self) -> None:
+        now = asyncio.get_running_loop().time()
+        if not (self._ledger.unsettled or self._deliveries.stuck):
+            self._repeat_at, self._repeat_seconds = math.inf, _FIRST_REPEAT_SECONDS
+        elif self._repeat_at == math.inf:
+            self._repeat_at = now + self._repeat_seconds
+        elif now >= self._repeat_at:
+            self._repeat_seconds = min(2 * self._repeat_seconds, _LONGEST_REPEAT_SECONDS)
+            self._repeat_at = now + self._repeat_seconds
+            self._ledger.repeat()
+            await self._deliveries.retry()
+
+    async def _send(self, link: Connection) -> None:
+        # In this order, a task's id is free before it is used again, a new count already leaves
+        # out what was launched, and a kill finds its task.
+        stopping, tearing_down = self._stopping, self._tearing_down
+        calls = [
+            *self._deliveries.acknowledgements(),
+            *self._offers.answers(),
+            *self._declarations.news(),
+            *self._ledger.calls(),
+        ]
+        if calls or self._handled_since_checkpoint:
+            while not await self._guarded(self._framework.checkpoint()):
+                if self._stopping:
+                    await link.finish()
+                    return
+                await asyncio.sleep(_CHECKPOINT_RETRY_SECONDS)
+            self._handled_since_checkpoint = False
+            link.send(calls)
+        if tearing_down:
+            link.send([Call(type=Call.TEARDOWN)])
+        if stopping or tearing_down:
+            await link.finish()
+
+    async def _handle(self, event: Event) -> None:
+        framework = self._framework
+        match event.type:
+            case Event.UPDATE:
+                await self._updated(Update(event.update.status))
+            case Event.OFFERS:
+                await self._offered(event.offers.offers)
+            case Event.RESCIND:
+                if offer := self._offers.rescind(event.rescind.offer_id.value):
+                    await self._guarded(framework.on_rescinded(offer))
+            case Event.UPDATE_OPERATION_STATUS:
+                update = OperationUpdate(event.update_operation_status.status)
+                await self._deliveries.receive(
+                    update, lambda: self._ledger.record_operation(update)
+                )
+            case Event.SUBSCRIBED:
+                await self._subscribed(event.subscribed)
+            case Event.REFUSED:
+                await self._refused(event.refused)
+            case Event.PREEMPTION:
+                news = event.preemption
+                notice = Preemption(news.task_id.value, news.deadline, news.reason)
+                await self._guarded(framework.on_preemption(notice))
+            case Event.BOOKING_UPDATED:
+                await self._guarded(framework.on_booking(event.booking_updated))
+            case Event.ERROR:
+                raise Conflict(event.error.message)
+
+    async def _subscribed(self, subscribed: Event.Subscribed) -> None:
+        self._connected = True
+        self._declarations.subscribed(subscribed.framework_id.value)
+        self._ledger.doubt_all()
+        self._repeat_at, self._repeat_seconds = math.inf, _FIRST_REPEAT_SECONDS
+        await self._guarded(self._framework.on_connected())
+
+    async def _disconnected(self, error: ProrataError) -> None:
+        _log.info("framework %s lost its connection: %s", self.id, error)
+        self._connected = False
+        self._deliveries.acknowledgements()  # the master sends those updates again
+        for offer in self._offers.void():
+            await self._guarded(self._framework.on_rescinded(offer))
+        await self._guarded(self._framework.on_disconnected())
+
+    async def _subscription_refused(self, error: ProrataError) -> None:
+        if self._tearing_down and self.id:
+            self._stopping = True  # the teardown got through, and its answer did not
+        elif self._declarations.undo_update():
+            await self._guarded(self._framework.on_refused(error))
+        else:
+            raise error
+
+    async def _refused(self, refused: Event.Refused) -> None:
+        if refused.call == Call.UPDATE_FRAMEWORK:
+            self._declarations.undo_update()
+        await self._guarded(self._framework.on_refused(refusal_from_wire(refused.refusal)))
+
+    async def _offered(self, messages: Sequence[pb.Offer]) -> None:
+        singles, gangs = self._offers.receive(messages)
+        if self._stopping or self._tearing_down:
+            return
+        for gang in gangs:
+            await self._guarded(self._framework.on_gang(gang))
+        if singles:
+            await self._guarded(self._framework.on_offers(singles))
+
+    async def _updated(self, update: Update) -> None:
+        if self._ledger.is_marker(update.status):
+            if self._ledger.end_listing():
+                await self._guarded(self._framework.on_reconciled())
+            return
+        if update.state in (TaskState.ERROR, TaskState.DROPPED):
+            self._declarations.restate(self._ledger.role_of(update.task_id))
+        await self._deliveries.receive(update, lambda: self._ledger.record(update))
+
+    async def _deliver(self, update: News) -> bool:
+        if isinstance(update, Update):
+            return await self._guarded(self._framework.on_update(update))
+        return await self._guarded(self._framework.on_operation(update))
+
+    async def _guarded(self, handling: Awaitable[None]) -> bool:
+        """Whether the handler returned."""
+        self._handled_since_checkpoint = True
+        try:
+            await handling
+        except Exception as error:
+            await self._framework.on_error(error)
+            return False
+        return True

@@ -1,0 +1,319 @@
+"""An offer, and the tasks and operations that are carved out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from prorata_core import limits
+from prorata_core.errors import Conflict, Invalid, NotFound, quoted
+from prorata_core.resources import Kind, Quantities, Reservation, Resources, Volume
+from prorata_core.resources.identity import check_sandbox_path, check_volume_id
+from prorata_core.resources.messages import resources_from_wire, resources_to_wire
+from prorata_core.resources.notation import format_resources
+from prorata_core.states import EXTERNAL_POOL_PREFIX
+from prorata_core.units import MILLI, format_amount, parse_amount
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import scheduler_pb2
+from prorata_sdk.demand import Demand, Shape, several, to_quantities
+from prorata_sdk.task import Task, task_to_wire, to_nanoseconds
+
+if TYPE_CHECKING:
+    from prorata_sdk.offer_book import OfferBook
+
+_Operation = pb.Offer.Operation
+_UNUSED_REFUSE_SECONDS = 5.0
+# Past this, one more task with the most files allowed might not fit in the message.
+_FULL_ACCEPT_BYTES = limits.MESSAGE_BYTES - limits.SANDBOX_FILES_BYTES - (1 << 20)
+
+
+class Offer:
+    """Resources on one agent, with those of any external providers that were cut to go with them.
+
+    Launches and operations are sent together once the handler returns, and the rest goes back.
+    Each takes effect on `resources` at once, so a task can use a volume made the line before.
+    """
+
+    def __init__(self, message: pb.Offer, book: OfferBook, demand: Demand | None) -> None:
+        self.id = message.id.value
+        self.agent_id = message.agent_id.value
+        self.role = message.allocation_info.role
+        self.demand = demand
+        """What it was cut to. None on an offer of a whole agent."""
+        self.resources = resources_from_wire(message.resources)
+        """What is left of it."""
+        self._message = message
+        self._book = book
+        self._parts = {self.id: self.agent_id}
+        self._set_aside = Resources()
+        self._operations: list[pb.Offer.Operation] = []
+        self._launched = 0
+        self._bytes = 0
+        self._held = False
+        self._refuse_seconds: float | None = None
+
+    @property
+    def hostname(self) -> str:
+        return self._message.hostname
+
+    @property
+    def ip(self) -> str:
+        """Where other nodes reach the agent's tasks."""
+        return self._message.url.address.ip
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """The agent's text attributes, which include its Ray node's labels."""
+        return {a.name: a.text.value for a in self._message.attributes if a.HasField("text")}
+
+    @property
+    def reachable_from(self) -> list[str]:
+        """On an external provider's own offer, the agents whose offers can `join` it."""
+        return [agent.value for agent in self._message.reachable_from]
+
+    @property
+    def open(self) -> bool:
+        """False once it has been answered, rescinded or lost with the connection."""
+        return self._book.is_open(self)
+
+    @property
+    def room(self) -> int:
+        """How many more tasks of its demand it holds, up to the number that are still wanted."""
+        if self.demand is None or self._bytes > _FULL_ACCEPT_BYTES or not self.open:
+            return 0
+        left = self._message.task_count - self._launched
+        return max(0, min(left, self._book.wanted(self.role, self.demand)))
+
+    def fits(self, shape: Shape) -> bool:
+        if self._bytes > _FULL_ACCEPT_BYTES or not self.open:
+            return False
+        return self.resources.take(to_quantities(shape)) is not None
+
+    def take(self, shape: Shape | None = None) -> Resources:
+        """Set a part aside for `Task.resources`, to learn its ports before the task is written."""
+        part = self._part(shape, self.resources)
+        self.resources -= part
+        self._set_aside += part
+        return part
+
+    def launch(self, task: Task) -> str:
+        """Returns the task's id. From here on, the framework is sure to be told how it ends."""
+        self._check_open()
+        task_id = task.id or self._book.new_id()
+        info = task_to_wire(task, task_id)
+        info.agent_id.value = self.agent_id
+        part, volumes = self._part(task.resources, self.resources), self._mounted(task.volumes)
+        info.resources.extend(resources_to_wire(part + volumes if volumes else part, self.role))
+        self._book.launched(self, task_id)
+
+        if self._set_aside and part <= self._set_aside:
+            self._set_aside -= part
+        else:
+            self.resources -= part
+        if volumes:
+            self.resources -= volumes.where(lambda kind: not kind.shared)
+        if not self._operations or self._operations[-1].type != _Operation.LAUNCH:
+            self._operations.append(_Operation(type=_Operation.LAUNCH))
+        self._operations[-1].launch.task_infos.append(info)
+        self._launched += 1
+        self._bytes += info.ByteSize()
+        return task_id
+
+    def hold(self) -> None:
+        """Keep it after the handler returns, until it is used, declined or rescinded."""
+        self._held = True
+
+    def decline(self, seconds: float = _UNUSED_REFUSE_SECONDS) -> None:
+        """Give back what is left, and do not be offered it for `seconds` or until `revive`."""
+        self._refuse_seconds = to_nanoseconds(seconds) / 1e9
+        self._held = False
+        self._book.changed(self)
+
+    def join(self, other: Offer) -> None:
+        """Merge in an unused offer of this agent, or of an external provider in its reach."""
+        self._check_open()
+        other._check_open()
+        near = other.agent_id == self.agent_id or self.agent_id in other.reachable_from
+        if other is self or other.role != self.role or not near or other._operations:
+            raise Invalid(
+                f"offer {other.id} cannot join {self.id}; it must be unused, in the same role, "
+                "and of the same agent or a provider that the agent reaches"
+            )
+        self._parts |= other._parts
+        self.resources += other.resources + other._set_aside
+        self._book.joined(self, other)
+
+    # Operations. Each returns the id under which `Framework.on_operation` is told the outcome.
+
+    def reserve(
+        self, resources: Shape | Resources | None = None, labels: Mapping[str, str] | None = None
+    ) -> str:
+        """Keep resources on this agent for the offer's role, until they are unreserved."""
+        part = self._part(resources, self.resources.where(lambda k: k.role != self.role))
+        reserved = reserved_to(part, self.role, labels)
+        reserve = _Operation.Reserve(resources=self._wire(reserved))
+        return self._apply(_Operation(type=_Operation.RESERVE, reserve=reserve), part, reserved)
+
+    def unreserve(self, resources: Shape | Resources | None = None) -> str:
+        """By default, all that is dynamically reserved to the role and is not a volume."""
+        ours = self.resources.where(
+            lambda k: k.role == self.role and k.reservations[-1].dynamic and not k.volume
+        )
+        part = ours if resources is None and ours else self._part(resources, ours)
+        freed = part.relabel(lambda kind: kind._replace(reservations=kind.reservations[:-1]))
+        unreserve = _Operation.Unreserve(resources=self._wire(part))
+        return self._apply(_Operation(type=_Operation.UNRESERVE, unreserve=unreserve), part, freed)
+
+    def create_volume(self, volume_id: str, size: str | float, *, shared: bool = False) -> str:
+        """Make a persistent volume from disk that is reserved."""
+        milli = parse_amount("disk", size)
+        disks = self.resources.where(
+            lambda k: k.reservations and k.size in (0, milli) and not (k.volume or _is_raw(k))
+        )
+        kind = self._disk(disks, milli, "reserved disk")
+        volume = Volume(check_volume_id(volume_id), shared)
+        made = Resources({kind._replace(volume=volume, size=milli): milli})
+        create = _Operation.Create(volumes=self._wire(made))
+        operation = _Operation(type=_Operation.CREATE, create=create)
+        return self._apply(operation, Resources({kind: milli}), made)
+
+    def destroy_volume(self, volume_id: str) -> str:
+        """Delete a volume's data. Its disk stays reserved."""
+        kind = self._volume(volume_id)
+        volume = Resources({kind: kind.size})
+        destroy = _Operation.Destroy(volumes=self._wire(volume))
+        operation = _Operation(type=_Operation.DESTROY, destroy=destroy)
+        return self._apply(operation, volume, Resources({_disk_under(kind): kind.size}))
+
+    def grow_volume(self, volume_id: str, by: str | float) -> str:
+        """The larger volume comes in a later offer, as a smaller one does."""
+        kind = self._volume(volume_id)
+        volume = Resources({kind: kind.size})
+        addition = self._part(
+            Resources({_disk_under(kind): parse_amount("disk", by)}), self.resources
+        )
+        grow = _Operation.GrowVolume(volume=self._wire(volume)[0], addition=self._wire(addition)[0])
+        operation = _Operation(type=_Operation.GROW_VOLUME, grow_volume=grow)
+        return self._apply(operation, volume + addition, Resources())
+
+    def shrink_volume(self, volume_id: str, by: str | float) -> str:
+        kind = self._volume(volume_id)
+        volume = Resources({kind: kind.size})
+        subtract = pb.Value.Scalar(value=parse_amount("disk", by) / MILLI)
+        shrink = _Operation.ShrinkVolume(volume=self._wire(volume)[0], subtract=subtract)
+        operation = _Operation(type=_Operation.SHRINK_VOLUME, shrink_volume=shrink)
+        return self._apply(operation, volume, Resources())
+
+    def create_disk(
+        self,
+        size: str | float,
+        type: Literal["MOUNT", "BLOCK", "PATH"] = "MOUNT",
+        *,
+        provider: str | None = None,
+    ) -> str:
+        """Have a provider make a disk from its storage pool. The disk comes in a later offer."""
+        milli = parse_amount("disk", size)
+        pools = self.resources.where(lambda k: _is_raw(k) and provider in (None, k.provider))
+        part = Resources({self._disk(pools, milli, "a provider's storage pool"): milli})
+        create = _Operation.CreateDisk(source=self._wire(part)[0], target_type=type)
+        operation = _Operation(type=_Operation.CREATE_DISK, create_disk=create)
+        return self._apply(operation, part, Resources())
+
+    def destroy_disk(self, disk_id: str) -> str:
+        """Delete a provider's disk, whose id is the `source.id` of its kind, and its data."""
+        disk = self.resources.where(lambda k: k.source and k.source.id == disk_id and not k.volume)
+        if not disk:
+            raise NotFound(f"offer {self.id} has no disk {quoted(disk_id)} that is free of volumes")
+        destroy = _Operation.DestroyDisk(source=self._wire(disk)[0])
+        operation = _Operation(type=_Operation.DESTROY_DISK, destroy_disk=destroy)
+        return self._apply(operation, disk, Resources())
+
+    def __repr__(self) -> str:
+        left = format_resources(self.resources)
+        return f"<Offer {self.id} to {self.role} on {self.agent_id}: {left}>"
+
+    def _apply(self, operation: pb.Offer.Operation, used: Resources, made: Resources) -> str:
+        self._check_open()
+        pools = (EXTERNAL_POOL_PREFIX + kind.provider for kind in used)
+        pool = next((pool for pool in pools if pool in self._parts.values()), self.agent_id)
+        operation.id.value = self._book.applied(self, pool)
+        self.resources = self.resources - used + made
+        self._operations.append(operation)
+        return operation.id.value
+
+    def _check_open(self) -> None:
+        if not self.open:
+            raise Conflict(f"offer {self.id} has been answered or rescinded; wait for another")
+
+    def _part(self, wanted: Shape | Resources | None, among: Resources) -> Resources:
+        if isinstance(wanted, Resources):
+            if wanted and (wanted <= among or wanted <= self._set_aside):
+                return wanted
+            raise self._lacks(format_resources(wanted), among)
+        if wanted is None and self.demand is None:
+            raise Invalid(f"offer {self.id} was cut to no demand; say which resources to use")
+        shape = to_quantities(self.demand.shape if wanted is None and self.demand else wanted or "")
+        part = among.take(shape)
+        if not part:
+            raise self._lacks(str(shape), among)
+        return part
+
+    def _lacks(self, wanted: str, among: Resources) -> Conflict:
+        left = format_resources(among) or "nothing"
+        return Conflict(f"offer {self.id} cannot give {wanted!r}: for that, it has {left} left")
+
+    def _disk(self, among: Resources, milli: int, description: str) -> Kind:
+        for kind in among:
+            if Quantities({"disk": milli}) <= among.where(kind.__eq__).scalars and milli:
+                return kind
+        raise self._lacks(f"{format_amount(milli)} MiB of {description}", among)
+
+    def _volume(self, volume_id: str) -> Kind:
+        for kind in self.resources:
+            if kind.volume and kind.volume.id == volume_id:
+                return kind
+        raise NotFound(
+            f"offer {self.id} has no volume {quoted(volume_id)}; name it in the demand's volumes"
+        )
+
+    def _mounted(self, paths: Mapping[str, str]) -> Resources:
+        needed = {id: id for id in several(self.demand.volumes)} if self.demand else {}
+        mounted = {}
+        for volume_id, path in {**needed, **paths}.items():
+            kind = self._volume(volume_id)
+            assert kind.volume
+            volume = replace(kind.volume, container_path=check_sandbox_path(path))
+            mounted[kind._replace(volume=volume)] = kind.size
+        return Resources(mounted)
+
+    def _wire(self, resources: Resources) -> list[pb.Resource]:
+        return resources_to_wire(resources, self.role)
+
+    def _answer(self) -> scheduler_pb2.Call:
+        seconds = self._refuse_seconds
+        if seconds is None:
+            seconds = 0 if self._operations or self.demand else _UNUSED_REFUSE_SECONDS
+        ids = [pb.OfferID(value=id) for id in self._parts]
+        filters = pb.Filters(refuse_seconds=seconds)
+        Call = scheduler_pb2.Call
+        if not self._operations:
+            return Call(type=Call.DECLINE, decline=Call.Decline(offer_ids=ids, filters=filters))
+        accept = Call.Accept(offer_ids=ids, operations=self._operations, filters=filters)
+        return Call(type=Call.ACCEPT, accept=accept)
+
+
+def reserved_to(
+    resources: Resources, role: str, labels: Mapping[str, str] | None = None
+) -> Resources:
+    added = Reservation(role, dynamic=True, labels=tuple(sorted((labels or {}).items())))
+    return resources.relabel(lambda kind: kind._replace(reservations=(*kind.reservations, added)))
+
+
+def _is_raw(kind: Kind) -> bool:
+    return kind.source is not None and kind.source.type == "RAW"
+
+
+def _disk_under(volume: Kind) -> Kind:
+    whole = volume.source is not None and volume.source.id and volume.source.type != "PATH"
+    return volume._replace(volume=None, size=volume.size if whole else 0)

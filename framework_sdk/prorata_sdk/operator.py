@@ -1,0 +1,283 @@
+"""The operator API: the cluster's state, roles, agents, volumes and sandboxes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Self, TypeAlias
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.endpoint import Endpoint, check_token
+from prorata_core.errors import ProrataError, Unavailable
+from prorata_core.resources import Quantities, Resources, parse_resources
+from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
+from prorata_core.resources.quantities import parse_amounts
+from prorata_core.units import MILLI, parse_amount
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import master_pb2_grpc
+from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
+from prorata_sdk.demand import Shape
+from prorata_sdk.offer import reserved_to
+from prorata_sdk.task import to_nanoseconds
+from prorata_sdk.transport import no_master
+
+_RETRY_SECONDS = 0.1
+_CALL_SECONDS = 120.0
+
+_Amounts: TypeAlias = Shape | None
+
+
+class Operator:
+    """A client of the master, to be used in `async with`. A refusal is a `ProrataError`."""
+
+    def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
+        """A master that is absent, as during a restart, is retried for `patience_seconds`."""
+        self.endpoint = endpoint or Endpoint.find()
+        self._patience_seconds = patience_seconds
+
+    async def __aenter__(self) -> Self:
+        self._channel = rpc.open_channel(self.endpoint)
+        self._stub = master_pb2_grpc.OperatorStub(self._channel)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._channel.close()
+
+    async def execute(self, call: Call, *, token: str | None = None) -> Response:
+        """Any call. One whose answer is lost in a restart of the master is sent again.
+
+        With `token`, it is made with another principal's rights.
+        """
+        endpoint = (
+            self.endpoint if token is None else replace(self.endpoint, token=check_token(token))
+        )
+        give_up_at = time.monotonic() + self._patience_seconds
+        while True:
+            try:
+                response: Response = await self._stub.Execute(
+                    call, metadata=endpoint.metadata, timeout=_CALL_SECONDS
+                )
+                return response
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, give_up_at)
+
+    async def events(self) -> AsyncIterator[Event]:
+        """SUBSCRIBED with the whole state, then its changes. A reconnection starts over."""
+        give_up_at = time.monotonic() + self._patience_seconds
+        while True:
+            stream = self._stub.Subscribe(
+                Call(type=Call.SUBSCRIBE), metadata=self.endpoint.metadata
+            )
+            heard = False
+            try:
+                async for batch in stream:
+                    heard = True
+                    for event in batch.events:
+                        yield event
+            except grpc.aio.AioRpcError as failure:
+                if not heard:
+                    await self._wait_or_raise(failure, give_up_at)
+                    continue
+            finally:
+                stream.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
+            give_up_at = time.monotonic() + self._patience_seconds
+
+    async def master(self) -> Response.GetMaster:
+        return (await self.execute(Call(type=Call.GET_MASTER))).get_master
+
+    async def principal(self) -> Response.GetPrincipal:
+        """Whose token this is."""
+        return (await self.execute(Call(type=Call.GET_PRINCIPAL))).get_principal
+
+    async def metrics(self) -> dict[str, float]:
+        response = await self.execute(Call(type=Call.GET_METRICS))
+        return {metric.name: metric.value for metric in response.get_metrics.metrics}
+
+    async def agents(self) -> Response.GetAgents:
+        return (await self.execute(Call(type=Call.GET_AGENTS))).get_agents
+
+    async def frameworks(self) -> Response.GetFrameworks:
+        return (await self.execute(Call(type=Call.GET_FRAMEWORKS))).get_frameworks
+
+    async def tasks(
+        self, framework_id: str | None = None, *, completed: bool = True, limit: int | None = None
+    ) -> Response.GetTasks:
+        """`limit` keeps the newest of each list."""
+        which = Call.GetTasks(
+            framework_id=_framework(framework_id), completed=completed, limit=limit
+        )
+        return (await self.execute(Call(type=Call.GET_TASKS, get_tasks=which))).get_tasks
+
+    async def roles(self) -> Response.GetRoleTree:
+        return (await self.execute(Call(type=Call.GET_ROLE_TREE))).get_role_tree
+
+    async def providers(self) -> list[Response.GetProviders.Provider]:
+        return list((await self.execute(Call(type=Call.GET_PROVIDERS))).get_providers.providers)
+
+    async def volumes(self) -> list[Response.GetVolumes.Volume]:
+        return list((await self.execute(Call(type=Call.GET_VOLUMES))).get_volumes.volumes)
+
+    async def explain(
+        self, *, framework_id: str | None = None, role: str | None = None
+    ) -> list[Response.Explain.Explanation]:
+        """Why a framework's demand, or all demand in a role's subtree, is waiting."""
+        which = Call.Explain(framework_id=_framework(framework_id), role=role)
+        response = await self.execute(Call(type=Call.EXPLAIN, explain=which))
+        return list(response.explain.explanations)
+
+    async def set_role(
+        self,
+        role: str,
+        *,
+        weight: float | None = None,
+        guarantee: _Amounts = None,
+        limit: _Amounts = None,
+        burst_revocable: bool | None = None,
+        bookable: bool | None = None,
+    ) -> Response.UpdateRoles:
+        """What is left out stays as it is. An empty guarantee or limit removes it."""
+        config = RoleConfig(
+            role=role,
+            weight=weight,
+            guarantee=amounts_to_wire(guarantee),
+            limit=amounts_to_wire(limit),
+            burst_revocable=burst_revocable,
+            bookable=bookable,
+        )
+        return await self.update_roles(config)
+
+    async def update_roles(self, *roles: RoleConfig) -> Response.UpdateRoles:
+        """All are applied, or none."""
+        call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles))
+        return (await self.execute(call)).update_roles
+
+    async def reserve(self, agent_id: str, role: str, resources: str | Resources) -> None:
+        """Keep unreserved `resources`, such as `cpus:2;ports:[80-80]`, on an agent for `role`."""
+        reserve = Call.ReserveResources(
+            agent_id=pb.AgentID(value=agent_id), resources=_reserved(resources, role)
+        )
+        await self.execute(Call(type=Call.RESERVE_RESOURCES, reserve_resources=reserve))
+
+    async def unreserve(self, agent_id: str, role: str, resources: str | Resources) -> None:
+        """Undo `reserve`."""
+        unreserve = Call.UnreserveResources(
+            agent_id=pb.AgentID(value=agent_id), resources=_reserved(resources, role)
+        )
+        await self.execute(Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=unreserve))
+
+    async def create_volume(
+        self,
+        volume_id: str,
+        role: str,
+        size: str | float,
+        *,
+        shared: bool = False,
+        agent_id: str | None = None,
+        provider: str | None = None,
+    ) -> None:
+        """Reserve disk and make a volume of it: by default, on the agent with the most free."""
+        create = Call.CreateNamedVolume(
+            id=volume_id,
+            role=role,
+            size=parse_amount("disk", size) / MILLI,
+            shared=shared,
+            agent_id=_agent(agent_id),
+            provider=provider,
+        )
+        await self.execute(Call(type=Call.CREATE_NAMED_VOLUME, create_named_volume=create))
+
+    async def destroy_volume(
+        self, volume_id: str, *, role: str | None = None, agent_id: str | None = None
+    ) -> None:
+        """Delete a volume and its data. `role` and `agent_id` are needed only where ids repeat."""
+        destroy = Call.DestroyNamedVolume(id=volume_id, role=role, agent_id=_agent(agent_id))
+        await self.execute(Call(type=Call.DESTROY_NAMED_VOLUME, destroy_named_volume=destroy))
+
+    async def drain(self, agent_id: str, *, max_grace_seconds: float | None = None) -> None:
+        """Stop an agent's offers and kill its tasks."""
+        drain = Call.DrainAgent(agent_id=pb.AgentID(value=agent_id))
+        if max_grace_seconds is not None:
+            drain.max_grace_period.FromNanoseconds(to_nanoseconds(max_grace_seconds))
+        await self.execute(Call(type=Call.DRAIN_AGENT, drain_agent=drain))
+
+    async def deactivate(self, agent_id: str) -> None:
+        """Stop an agent's offers, and let its tasks finish."""
+        which = Call.DeactivateAgent(agent_id=pb.AgentID(value=agent_id))
+        await self.execute(Call(type=Call.DEACTIVATE_AGENT, deactivate_agent=which))
+
+    async def resume(self, agent_id: str) -> None:
+        """Undo `drain` or `deactivate`."""
+        which = Call.ReactivateAgent(agent_id=pb.AgentID(value=agent_id))
+        await self.execute(Call(type=Call.REACTIVATE_AGENT, reactivate_agent=which))
+
+    async def teardown(self, framework_id: str) -> None:
+        """End a framework and its tasks."""
+        which = Call.Teardown(framework_id=pb.FrameworkID(value=framework_id))
+        await self.execute(Call(type=Call.TEARDOWN, teardown=which))
+
+    async def list_files(
+        self, framework_id: str, task_id: str, path: str = ".", *, agent_id: str | None = None
+    ) -> list[pb.FileInfo]:
+        which = Call.ListFiles(path=path, sandbox=_sandbox(framework_id, task_id, agent_id))
+        response = await self.execute(Call(type=Call.LIST_FILES, list_files=which))
+        return list(response.list_files.file_infos)
+
+    async def read_file(
+        self,
+        framework_id: str,
+        task_id: str,
+        path: str = "stdout",
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        agent_id: str | None = None,
+    ) -> Response.ReadFile:
+        """Up to 1 MiB of a file in a task's sandbox, and the file's whole size.
+
+        `agent_id` is needed once the task has left the master's history.
+        """
+        sandbox = _sandbox(framework_id, task_id, agent_id)
+        which = Call.ReadFile(path=path, offset=offset, length=length, sandbox=sandbox)
+        return (await self.execute(Call(type=Call.READ_FILE, read_file=which))).read_file
+
+    async def _wait_or_raise(self, failure: grpc.aio.AioRpcError, give_up_at: float) -> None:
+        error: ProrataError = rpc.error_from(failure)
+        connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
+        if not isinstance(error, Unavailable):
+            raise error from None
+        if time.monotonic() >= give_up_at:
+            raise (error if connected else no_master(self.endpoint)) from None
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def amounts_to_wire(amounts: _Amounts) -> pb.Quantities | None:
+    """Keeps zeros: a limit of 0 is not the same as none."""
+    if amounts is None:
+        return None
+    return quantities_to_wire(
+        amounts if isinstance(amounts, Quantities) else parse_amounts(amounts)
+    )
+
+
+def _reserved(resources: str | Resources, role: str) -> list[pb.Resource]:
+    plain = parse_resources(resources) if isinstance(resources, str) else resources
+    return resources_to_wire(reserved_to(plain, role))
+
+
+def _framework(framework_id: str | None) -> pb.FrameworkID | None:
+    return pb.FrameworkID(value=framework_id) if framework_id else None
+
+
+def _agent(agent_id: str | None) -> pb.AgentID | None:
+    return pb.AgentID(value=agent_id) if agent_id else None
+
+
+def _sandbox(framework_id: str, task_id: str, agent_id: str | None) -> Call.Sandbox:
+    return Call.Sandbox(
+        framework_id=_framework(framework_id),
+        task_id=pb.TaskID(value=task_id),
+        agent_id=_agent(agent_id),
+    )

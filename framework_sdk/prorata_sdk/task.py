@@ -1,0 +1,91 @@
+"""What to run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, OverLimit
+from prorata_core.resources import Resources
+from prorata_core.wire import common_pb2 as pb
+from prorata_sdk import callables
+from prorata_sdk.demand import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    command: str | Sequence[str] | Callable[[], object]
+    """A line for `sh -c`, a program and its arguments, or a callable that takes nothing."""
+    resources: Shape | Resources | None = None
+    """By default, the shape of the demand that the offer was cut to."""
+    _: KW_ONLY
+    id: str | None = None
+    """By default a new one, which `Offer.launch` returns."""
+    name: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Written into the sandbox, by path, before the command starts."""
+    archive: bytes | None = None
+    """A zip archive, unpacked into the sandbox."""
+    result_file: str | None = None
+    """If the command writes this file in its sandbox, its last update has it as `data`."""
+    volumes: Mapping[str, str] = field(default_factory=dict)
+    """Paths in the sandbox, by volume id. The demand's other volumes appear under their ids."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    priority: int = 0
+    """Among revocable tasks, the lowest is reclaimed first."""
+    grace_seconds: float | None = None
+    """Between SIGTERM and SIGKILL."""
+    time_limit_seconds: float | None = None
+    extra: pb.TaskInfo | None = None
+    """Merged into the message that is sent, for the rest: a health check, URIs, discovery."""
+
+
+def task_to_wire(task: Task, task_id: str) -> pb.TaskInfo:
+    """All but the agent and the resources, which the offer decides."""
+    info = pb.TaskInfo(name=task.name or task_id, command=_command(task))
+    info.task_id.value = task_id
+    if task.labels:
+        info.labels.CopyFrom(labels_to_wire(task.labels))
+    if task.priority:
+        info.priority = task.priority
+    if task.grace_seconds is not None:
+        info.kill_policy.grace_period.nanoseconds = to_nanoseconds(task.grace_seconds)
+    if task.time_limit_seconds is not None:
+        info.max_completion_time.nanoseconds = to_nanoseconds(task.time_limit_seconds)
+    if task.extra is not None:
+        info.MergeFrom(task.extra)
+    return info
+
+
+def labels_to_wire(labels: Mapping[str, str]) -> pb.Labels:
+    return pb.Labels(labels=[pb.Label(key=key, value=value) for key, value in labels.items()])
+
+
+def to_nanoseconds(seconds: float) -> int:
+    if not 0 <= seconds <= limits.DURATION_SECONDS:
+        raise Invalid(f"{seconds} is not a duration; use a number of seconds, up to 100 years")
+    return round(seconds * 1e9)
+
+
+def _command(task: Task) -> pb.CommandInfo:
+    if callable(task.command):
+        command = callables.command_for(task.command)
+    elif not task.command:
+        raise Invalid("the task's command is empty; give a shell line, an argv or a callable")
+    elif isinstance(task.command, str):
+        command = pb.CommandInfo(value=task.command, result_file=task.result_file)
+    else:
+        command = pb.CommandInfo(
+            shell=False, value=task.command[0], arguments=task.command, result_file=task.result_file
+        )
+    for name, value in task.env.items():
+        command.environment.variables.add(name=name, value=value)
+    if task.archive is not None:
+        command.files.add(data=task.archive, extract=True)
+    for path, data in task.files.items():
+        command.files.add(path=path, data=data)
+    if command.files and command.ByteSize() > limits.SANDBOX_FILES_BYTES:
+        raise OverLimit(
+            f"the task's files pass {limits.SANDBOX_FILES_BYTES >> 20} MiB; put them on a volume"
+        )
+    return command

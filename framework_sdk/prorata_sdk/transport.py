@@ -1,0 +1,75 @@
+"""A framework's stream to the master. The simulator puts its own in the place of gRPC."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Protocol
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Unavailable
+from prorata_core.wire import scheduler_pb2, scheduler_pb2_grpc
+from prorata_core.wire.scheduler_pb2 import Call, Event
+
+
+class Stream(Protocol):
+    def send(self, calls: Iterable[Call]) -> None: ...
+
+    def finish(self) -> None:
+        """Send no more. The master ends the stream when it has read all that was sent."""
+
+    async def receive(self) -> Sequence[Event] | None:
+        """The next events, or None at a clean end. Any other end is a `ProrataError`."""
+
+
+class Transport(Protocol):
+    def open(self) -> contextlib.AbstractAsyncContextManager[Stream]: ...
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Stream]:
+        # A channel of its own, so that a connection which has gone silent is not used again.
+        async with rpc.open_channel(self._endpoint) as channel:
+            stream = _GrpcStream(channel, self._endpoint)
+            try:
+                yield stream
+            finally:
+                stream.finish()
+
+
+class _GrpcStream:
+    def __init__(self, channel: grpc.aio.Channel, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._outbox = rpc.Outbox[Call]()
+        stub = scheduler_pb2_grpc.SchedulerStub(channel)
+        self._call = stub.Connect(self._batches(), metadata=endpoint.metadata)
+
+    def send(self, calls: Iterable[Call]) -> None:
+        self._outbox.extend(calls)
+
+    def finish(self) -> None:
+        self._outbox.close()
+
+    async def receive(self) -> Sequence[Event] | None:
+        try:
+            batch = await self._call.read()
+        except grpc.aio.AioRpcError as failure:
+            error = rpc.error_from(failure)
+            raise (no_master(self._endpoint) if type(error) is Unavailable else error) from failure
+        return batch.events if isinstance(batch, scheduler_pb2.Events) else None
+
+    async def _batches(self) -> AsyncIterator[scheduler_pb2.Calls]:
+        async for calls in self._outbox.batches():
+            yield scheduler_pb2.Calls(calls=calls)
+
+
+def no_master(endpoint: Endpoint) -> Unavailable:
+    return Unavailable(
+        f"no master answers at {endpoint.address}; start one with `prorata up`, "
+        "or name another with --master or PRORATA_MASTER"
+    )
