@@ -1,0 +1,75 @@
+"""Times as people type them for bookings, and as they are shown back."""
+
+import re
+from datetime import UTC, datetime, time, timedelta, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import tzlocal
+
+from prorata_core.errors import Invalid, quoted
+from prorata_core.units import parse_duration
+
+_TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])")
+_UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
+
+
+def parse_time(text: str, now: datetime, zone: tzinfo | None) -> datetime:
+    """`now`, `+10m`, the next `09:00`, or ISO 8601. `zone`, or the local one, is the default."""
+    typed = text.strip().upper()
+    if typed == "NOW":
+        return now
+    if typed.startswith("+"):
+        return now + timedelta(seconds=parse_duration(text.strip()[1:]))
+    if match := _TIME_OF_DAY.fullmatch(typed):
+        here = now.astimezone(zone).replace(tzinfo=None)
+        today = datetime.combine(here, time(int(match[1]), int(match[2])))
+        return _in_zone(today if today > here else today + timedelta(days=1), zone)
+    try:
+        parsed = datetime.fromisoformat(typed)
+        if 1970 < parsed.year < 9999:
+            return parsed if parsed.tzinfo else _in_zone(parsed, zone)
+    except Invalid:
+        raise
+    except ValueError:
+        pass
+    raise Invalid(
+        f"{quoted(text)} is not a time; write +10m, 09:00, 2030-01-31T09:00 "
+        "or 2030-01-31T09:00+01:00"
+    )
+
+
+def _in_zone(naive: datetime, zone: tzinfo | None) -> datetime:
+    first, second = (naive.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+    if first != second:
+        raise Invalid(
+            f"the clocks change at {naive.isoformat()}, so that is no one time; "
+            "add an offset such as +01:00"
+        )
+    return datetime.fromtimestamp(first, UTC)
+
+
+def find_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name.strip())
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise Invalid(
+            f"there is no time zone {quoted(name)}; use a name such as Europe/Berlin"
+        ) from None
+
+
+def local_zone_name() -> str:
+    try:
+        return tzlocal.get_localzone_name() or "UTC"
+    except ZoneInfoNotFoundError:
+        raise Invalid("this machine's time zone has no IANA name; give --time-zone") from None
+
+
+def show_time(seconds: float) -> str:
+    """In the local zone, and in a form that `parse_time` reads."""
+    local = datetime.fromtimestamp(seconds, UTC).astimezone()
+    return local.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+def localized(message: str) -> str:
+    """The master writes its times in UTC."""
+    return _UTC_TIME.sub(lambda m: show_time(datetime.fromisoformat(m[0]).timestamp()), message)
