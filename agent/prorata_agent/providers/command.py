@@ -20,9 +20,11 @@ _LOG_BYTES = 8 << 20
 
 # Standard input is a pipe that only the agent can write to, so it ends when the agent does, even by
 # SIGKILL. A subshell waits for that, and then ends the command's whole process group.
-_TETHER = f"""
+# The settings file's directory need not exist on other machines, so `cd` may fail.
+_TETHER = """
+cd "$1" 2>/dev/null; grace=$2; shift 2
 exec 3<&0 </dev/null
-(trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0) &
+(trap '' TERM; read -r _ <&3; kill -TERM 0; sleep "$grace"; kill -KILL 0) &
 exec "$@" 3<&-
 """
 
@@ -71,11 +73,9 @@ class Command:
     async def _start(self, tether: int) -> asyncio.subprocess.Process:
         if self._log_file.exists() and self._log_file.stat().st_size > _LOG_BYTES:
             self._log_file.replace(f"{self._log_file}.1")
-        # The settings file's directory need not exist on other machines.
-        enter = 'cd "$0" 2>/dev/null'
         with self._log_file.open("ab") as output:
             return await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", enter + _TETHER, self._settings.workdir),
+                *("/bin/sh", "-c", _TETHER, "sh", self._settings.workdir, str(_GRACE_SECONDS)),
                 *self._settings.command,
                 stdin=tether,
                 stdout=output,

@@ -18,6 +18,7 @@ class Directory:
     """Is on the roster for as long as its directory answers."""
 
     def __init__(self, settings: ProviderSettings, agent_name: str, roster: Roster) -> None:
+        assert settings.path is not None
         root = settings.path / settings.name
         # Agents on one machine are given the same path, and must not share what is local.
         self._storage = Storage(root if settings.scope == "external" else root / agent_name)

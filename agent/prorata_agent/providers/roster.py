@@ -106,6 +106,8 @@ def _report_of(info: pb.ResourceProviderInfo, capacity: Resources) -> link.Provi
 
     stamped = capacity.relabel(stamp)
     if info.numbered:
+        if stamped.scalars != stamped.quantities:
+            raise Invalid("a numbered provider has only scalars; ranges and sets need no numbers")
         check_countable(stamped.scalars)
     # Derived from the capacity, so that all instances of an external provider agree on it, and
     # one that restarts unchanged outdates nothing.

@@ -58,7 +58,7 @@ class ProviderServer(service.ResourceProvidersServicer):
         self._subscribed.add(info.name)
         # The reader, unlike this generator, is sure to notice that the stream has ended.
         reader = asyncio.create_task(self._read(request_iterator, provider))
-        context.add_done_callback(lambda _: reader.cancel())
+        context.add_done_callback(lambda _: reader.cancel())  # type: ignore[arg-type]
         reader.add_done_callback(lambda _: self._forget(provider))
         async for batch in provider.outbox.batches():
             for event in batch:
@@ -98,6 +98,6 @@ class ProviderServer(service.ResourceProvidersServicer):
 
 
 def _complete(call: Call) -> Call:
-    if not call.IsInitialized():
-        raise Invalid(f"the call lacks {', '.join(call.FindInitializationErrors())}; set it")
+    if missing := call.FindInitializationErrors():  # type: ignore[attr-defined]
+        raise Invalid(f"the call lacks {missing[0]}; set it")
     return call

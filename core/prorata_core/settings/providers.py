@@ -70,7 +70,7 @@ class ProviderSettings(Section):
     tokens: dict[str, Texts] = Field(default_factory=dict)
     """What tasks are told in place of the numbers 0, 1, ..., by resource."""
 
-    path: FilePath = Path()
+    path: Annotated[FilePath | None, BeforeValidator(lambda typed: typed or None)] = None
     capacity: Size = 0
 
     command: Annotated[tuple[str, ...], BeforeValidator(_argv)] = ()
@@ -97,7 +97,7 @@ class ProviderSettings(Section):
             if other != self.type and (misplaced := keys & self.model_fields_set):
                 raise Invalid(f"{min(misplaced)} is for type: {other}; remove it from {self.name}")
         for key in sorted(_KEYS_OF_TYPE[self.type] - _OPTIONAL_KEYS):
-            if key not in self.model_fields_set or not getattr(self, key):
+            if not getattr(self, key):
                 raise Invalid(f"the {self.type} provider {self.name} has no {key}; give it one")
 
     def _check_tokens(self, resource: str, names: tuple[str, ...]) -> None:

@@ -1,0 +1,131 @@
+"""`prorata volumes`: list, create and destroy."""
+
+from typing import Annotated, Any
+
+import typer
+
+from prorata_cli import options, output
+from prorata_core.endpoint import Endpoint
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.units import MILLI
+from prorata_sdk import Operator
+
+app = typer.Typer()
+group = typer.Typer(help="Show, create and destroy persistent volumes.")
+app.add_typer(group, name="volumes")
+
+VolumeId = Annotated[str, typer.Argument(metavar="ID", help="The volume's id.")]
+
+
+@group.callback(invoke_without_command=True)
+def list_by_default(
+    context: typer.Context, master: options.Master = None, as_json: options.Json = False
+) -> None:
+    if context.invoked_subcommand is None:
+        list_volumes(master, as_json)
+    else:
+        # Options typed before the subcommand are meant for it.
+        context.default_map = {context.invoked_subcommand: {"master": master, "as_json": as_json}}
+
+
+@group.command("list")
+@options.blocking
+async def list_volumes(master: options.Master = None, as_json: options.Json = False) -> None:
+    """Show the volumes, where they are, and how many tasks use each."""
+    async with Operator(Endpoint.find(master)) as operator:
+        volumes = await _volumes(operator)
+    if as_json:
+        output.print_json(volumes)
+        return
+    output.table(
+        ["id", "role", "size", "access", "where", "state"],
+        map(_as_row, volumes),
+        empty="No volumes. Make one with `prorata volumes create`.",
+    )
+
+
+@group.command()
+@options.blocking
+async def create(
+    volume_id: VolumeId,
+    role: Annotated[str, typer.Option(help="It serves this role and those below it.")],
+    size: Annotated[str, typer.Option(help="Such as 10GiB. A bare number is MiB.")],
+    shared: Annotated[bool, typer.Option("--shared", help="Let tasks use it at once.")] = False,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: an agent's own disk.")
+    ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="ID", help="Default: the one with the most free disk.")
+    ] = None,
+    master: options.Master = None,
+    as_json: options.Json = False,
+) -> None:
+    """Reserve disk for a role and make a volume of it. Repeating this changes nothing."""
+    async with Operator(Endpoint.find(master)) as operator:
+        await operator.create_volume(
+            volume_id, role, size, shared=shared, agent_id=agent, provider=provider
+        )
+        volumes = await _volumes(operator)
+    for made in volumes:
+        if (made["id"], made["role"]) == (volume_id, role) and agent in (None, made["agent_id"]):
+            if as_json:
+                output.print_json(made)
+            else:
+                output.say(f"Volume {volume_id} has {_size(made)} on {_place(made)}.")
+            return
+
+
+@group.command()
+@options.blocking
+async def destroy(
+    volume_id: VolumeId,
+    role: Annotated[str | None, typer.Option(help="Needed only if ids repeat.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="ID", help="Needed only if ids repeat.")
+    ] = None,
+    master: options.Master = None,
+) -> None:
+    """Delete a volume and its data, for good. One that is in use is refused."""
+    async with Operator(Endpoint.find(master)) as operator:
+        await operator.destroy_volume(volume_id, role=role, agent_id=agent)
+    output.say(f"Destroyed volume {volume_id}.")
+
+
+async def _volumes(operator: Operator) -> list[dict[str, Any]]:
+    volumes = [
+        {
+            "id": kind.volume.id,
+            "role": kind.role,
+            "size": kind.size / MILLI,
+            "shared": kind.shared,
+            "provider": kind.provider or None,
+            "agent_id": listed.agent_id.value,
+            "users": listed.users,
+            "available": listed.available,
+        }
+        for listed in await operator.volumes()
+        for kind in resources_from_wire([listed.resource])
+        if kind.volume
+    ]
+    return sorted(volumes, key=lambda volume: (volume["id"], volume["role"], volume["agent_id"]))
+
+
+def _as_row(volume: dict[str, Any]) -> list[object]:
+    state = output.Styled(f"used by {volume['users']}" if volume["users"] else "idle", "")
+    return [
+        volume["id"],
+        volume["role"],
+        _size(volume),
+        "shared" if volume["shared"] else "exclusive",
+        _place(volume),
+        state if volume["available"] else output.Styled("unavailable", "red"),
+    ]
+
+
+def _size(volume: dict[str, Any]) -> str:
+    return output.size(round(volume["size"] * MILLI))
+
+
+def _place(volume: dict[str, Any]) -> str:
+    provider, agent = volume["provider"], volume["agent_id"]
+    return f"{agent} ({provider})" if provider and agent != f"provider:{provider}" else agent
