@@ -3,6 +3,7 @@
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Quantities, Resources
+from prorata_sdk.actor import FrameworkActor, run_as_actor
 from prorata_sdk.callables import TaskFailed
 from prorata_sdk.demand import Demand, WholeAgents
 from prorata_sdk.driver import Driver
@@ -17,6 +18,7 @@ __all__ = [
     "Driver",
     "Endpoint",
     "Framework",
+    "FrameworkActor",
     "Offer",
     "OperationState",
     "OperationUpdate",
@@ -30,4 +32,5 @@ __all__ = [
     "TaskState",
     "Update",
     "WholeAgents",
+    "run_as_actor",
 ]

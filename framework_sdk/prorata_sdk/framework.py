@@ -19,6 +19,8 @@ from prorata_sdk.updates import OperationUpdate, Preemption, Update
 
 _log = logging.getLogger("prorata.sdk")
 
+_INTERRUPT_SECONDS = 5.0
+
 
 @dataclass(frozen=True, slots=True)
 class Identity:
@@ -71,8 +73,24 @@ class Framework:
         )
 
     def run(self, endpoint: Endpoint | None = None) -> None:
-        """Block until it stops. In a coroutine, use `await Driver(framework).run()`."""
-        asyncio.run(Driver(self, endpoint).run())
+        """Block until it stops. In a coroutine, use `await Driver(framework).run()`.
+
+        Ctrl-C ends its tasks too, unless it has a key or an id by which to take them over.
+        """
+        asyncio.run(self._run_until_interrupted(endpoint))
+
+    async def _run_until_interrupted(self, endpoint: Endpoint | None) -> None:
+        driver = Driver(self, endpoint)
+        running = asyncio.create_task(driver.run())
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            if self._identity.key or self._identity.id or not driver.connected:
+                driver.stop()
+            else:
+                driver.teardown()
+            await asyncio.wait([running], timeout=_INTERRUPT_SECONDS)
+            raise
 
     async def on_start(self) -> None:
         """Once, before connecting. Load saved state, adopt its tasks, and declare demand."""

@@ -216,7 +216,8 @@ class Offer:
         milli = parse_amount("disk", size)
         pools = self.resources.where(lambda k: _is_raw(k) and provider in (None, k.provider))
         part = Resources({self._disk(pools, milli, "a provider's storage pool"): milli})
-        create = _Operation.CreateDisk(source=self._wire(part)[0], target_type=type)
+        target = pb.Resource.DiskInfo.Source.Type.Value(type)
+        create = _Operation.CreateDisk(source=self._wire(part)[0], target_type=target)
         operation = _Operation(type=_Operation.CREATE_DISK, create_disk=create)
         return self._apply(operation, part, Resources())
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 import grpc
 
@@ -39,7 +39,9 @@ class Operator:
 
     async def __aenter__(self) -> Self:
         self._channel = rpc.open_channel(self.endpoint)
-        self._stub = master_pb2_grpc.OperatorStub(self._channel)
+        self._stub = cast(
+            "master_pb2_grpc.OperatorAsyncStub", master_pb2_grpc.OperatorStub(self._channel)
+        )
         return self
 
     async def __aexit__(self, *exception: object) -> None:

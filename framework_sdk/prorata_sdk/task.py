@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import TypeAlias
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit
@@ -10,10 +11,12 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_sdk import callables
 from prorata_sdk.demand import Shape
 
+Command: TypeAlias = str | Sequence[str] | Callable[[], object]
+
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    command: str | Sequence[str] | Callable[[], object]
+    command: Command
     """A line for `sh -c`, a program and its arguments, or a callable that takes nothing."""
     resources: Shape | Resources | None = None
     """By default, the shape of the demand that the offer was cut to."""

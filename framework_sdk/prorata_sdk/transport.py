@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import grpc
 
@@ -46,7 +46,9 @@ class _GrpcStream:
     def __init__(self, channel: grpc.aio.Channel, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._outbox = rpc.Outbox[Call]()
-        stub = scheduler_pb2_grpc.SchedulerStub(channel)
+        stub = cast(
+            "scheduler_pb2_grpc.SchedulerAsyncStub", scheduler_pb2_grpc.SchedulerStub(channel)
+        )
         self._call = stub.Connect(self._batches(), metadata=endpoint.metadata)
 
     def send(self, calls: Iterable[Call]) -> None:
