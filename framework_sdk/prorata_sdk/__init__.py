@@ -1,4 +1,4 @@
-"""Write a framework, or operate a cluster, from Python."""
+"""Write a framework or a provider, or operate a cluster, from Python."""
 
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
@@ -10,6 +10,7 @@ from prorata_sdk.driver import Driver
 from prorata_sdk.framework import Framework
 from prorata_sdk.offer import Offer
 from prorata_sdk.operator import Operator
+from prorata_sdk.provider import Grant, Provider
 from prorata_sdk.task import Task
 from prorata_sdk.updates import OperationState, OperationUpdate, Preemption, TaskState, Update
 
@@ -19,12 +20,14 @@ __all__ = [
     "Endpoint",
     "Framework",
     "FrameworkActor",
+    "Grant",
     "Offer",
     "OperationState",
     "OperationUpdate",
     "Operator",
     "Preemption",
     "ProrataError",
+    "Provider",
     "Quantities",
     "Resources",
     "Task",
