@@ -99,6 +99,7 @@ class Allocator:
         pool = self._pools.by_id[pool_id]
         if total != pool.total:
             self._ledger.set_total(pool, total)
+            self._reclaimer.check_earmarks(pool)
         return overdrawn(pool)
 
     def set_active(self, pool_id: str, active: bool) -> None:
@@ -163,7 +164,7 @@ class Allocator:
             client.backlog.declare(demands or ())
             client.reclaims = True
             self._clients.changed[client] = None
-            self._reclaimer.consider(client)
+            self._reclaimer.consider((client,))
             if client.declares != (demands is not None):
                 client.declares = demands is not None
                 self._clients.wake(client)
@@ -181,7 +182,7 @@ class Allocator:
         Only with `everything` does it make offers of nothing but shared volumes, which never run
         out: pass it at most once per interval.
         """
-        self._reclaimer.consider(*self._clients.woken)
+        self._reclaimer.consider(self._clients.woken)
         return self._cycles.run(now, everything)
 
     def reclaim(self, now: float) -> list[Reclaim]:
@@ -214,6 +215,8 @@ class Allocator:
         grant = Grant(framework_id, role, pool_id, resources, demand_id, paired_with=paired_with)
         drawn, charge = pool.source_of(resources), charge_for(resources)
         self._ledger.enter(Entry(grant, client, pool, drawn, charge, False, now, priority))
+        if charge.revocable:
+            self._reclaimer.check_earmarks(pool)
         client.reclaims = True
         if demand_id is not None:
             client.backlog.launched(demand_id)
@@ -241,13 +244,17 @@ class Allocator:
     def make_revocable(self, grant: Grant, role: str) -> None:
         """Move a running task to `role`, as borrowed."""
         old = self._ledger.entries[grant]
+        deadline = self._ledger.noticed.get(old)
         self._ledger.remove(old)
         grant.role, grant.resources = role, as_revocable(grant.resources)
         client = self._clients.ensure(grant.framework_id, role)
         new = replace(old, client=client, charge=charge_for(grant.resources))
         self._ledger.enter(new)
         self._ledger.loans[new] = None
+        if deadline is not None:
+            self._ledger.noticed[new] = deadline
         self._clients.prune(old.client)
+        self._reclaimer.check_earmarks(new.pool)
         self._reclaimer.reconsider()
 
     # Bookings
@@ -260,13 +267,22 @@ class Allocator:
         agent = self._pools.by_id[agent_id]
         if tuple(earmarks) != agent.earmarks:
             set_earmarks(self._ledger, agent, earmarks)
-            self._reclaimer.earmarks_changed(agent)
+            self._claims.forget(agent)
+            self._reclaimer.check_earmarks(agent)
+            self._reclaimer.reconsider()
 
     def earmarkable(self, agent_id: str) -> Quantities:
         """The agent's own unreserved scalars, less firm tasks that run outside its earmarks."""
         return earmarkable(self._pools.by_id[agent_id])
 
     # Questions
+
+    def grants(self, role: str) -> list[Grant]:
+        """The offers and tasks of a role's subtree, oldest first."""
+        top = self._ledger.tree.by_name.get(role)
+        clients = [c for node in top.subtree() for c in node.clients.values()] if top else []
+        entries = (entry for client in clients for entry in client.entries)
+        return [entry.grant for entry in sorted(entries, key=lambda entry: entry.started)]
 
     def report(self) -> TreeReport:
         return tree_report(self._ledger)
@@ -275,6 +291,7 @@ class Allocator:
         self, now: float, *, framework_id: str | None = None, role: str | None = None
     ) -> list[Explanation]:
         """Why a framework's demands, or those in a role's subtree, are waiting."""
+        self._clients.settle_changed()
         explainer = Explainer(self._ledger, self._holds, self._claims, now)
         clients = self._clients.matching(framework_id, role)
         return [explanation for client in clients for explanation in explainer.explain(client)]

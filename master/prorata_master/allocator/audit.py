@@ -73,7 +73,7 @@ def _audit_role(role: Role, entries: list[Entry], reserved: list[Resources]) -> 
 
 
 def _audit_client(client: Client, entries: list[Entry]) -> None:
-    assert client.grants == len(entries)
+    assert set(client.entries) == set(entries)
     _audit_share(client.share, entries)
     offered: Counter[str | None] = Counter()
     for entry in entries:

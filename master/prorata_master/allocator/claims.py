@@ -23,6 +23,7 @@ class Claim(Keep):
     """On each agent, if the claimant declares demand."""
     roles: tuple[Role, ...] = ()
     """Those that keep quota for it."""
+    amounts: Quantities = field(default_factory=Quantities)
 
 
 class Claims:
@@ -48,6 +49,7 @@ class Claims:
                         {n: a for n, a in shape.items() if n not in agent.total.quantities}
                     )
                     claim.pools[external] = claim.pools.get(external, Quantities()) + remote * tasks
+        claim.amounts = amounts
         claim.promise = Promise(claim.roles, amounts.milli)
 
     def served(self, client: Client, queue: Queue, lot: Lot, offer: Grant) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from prorata_core.resources import Quantities
 from prorata_core.roles import is_within
@@ -12,13 +13,28 @@ from prorata_master.allocator.fair_order import FairOrder
 from prorata_master.allocator.model import Constraints, Subscription
 from prorata_master.allocator.role_tree import Role, RoleTree
 
+if TYPE_CHECKING:
+    from prorata_master.allocator.ledger import Entry
+
 UNSUBSCRIBED = Subscription(frozenset())
 
 
 class Client:
     __slots__ = (
-        "active", "backlog", "constraints", "declares", "framework_id", "grants", "heads",
-        "minimums", "parked", "reclaims", "role", "share", "subscription", "suppressed",
+        "active",
+        "backlog",
+        "constraints",
+        "declares",
+        "entries",
+        "framework_id",
+        "heads",
+        "minimums",
+        "parked",
+        "reclaims",
+        "role",
+        "share",
+        "subscription",
+        "suppressed",
     )  # fmt: skip
 
     def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
@@ -32,7 +48,7 @@ class Client:
         self.declares = False
         self.backlog = Backlog()
         self.heads: Sequence[Want] = ()
-        self.grants = 0
+        self.entries: dict[Entry, None] = {}
         self.parked = False  # at a limit that rules out every offer
         self.active = False  # in the fair order
         self.reclaims = True  # until it turns down what was reclaimed for it
@@ -96,7 +112,7 @@ class Clients:
 
     def prune(self, client: Client) -> None:
         """Forget a client that has left its role and holds nothing there."""
-        if client.grants or client.subscription is not UNSUBSCRIBED:
+        if client.entries or client.subscription is not UNSUBSCRIBED:
             return
         self.settle(client)
         self.changed.pop(client, None)

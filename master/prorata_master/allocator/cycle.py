@@ -285,7 +285,8 @@ class Cycle:
         entry = self._offers.get(key)
         if entry is None:
             grant = Grant(client.framework_id, client.role.name, pool.id, part, paired_with=pair)
-            entry = Entry(grant, client, pool, pool.source_of(part), charge_for(part), True)
+            drawn, charge = pool.source_of(part), charge_for(part)
+            entry = Entry(grant, client, pool, drawn, charge, True, self._now)
             self._offers[key] = entry
             self._ledger.enter(entry)
         else:
@@ -294,7 +295,9 @@ class Cycle:
 
     def _view(self, client: Client, queue: Queue | None = None) -> View:
         claims = self._claims.by_claimant
-        keeps = [*claims.values(), *self._binding] if claims else self._binding
+        keeps = self._binding
+        if claims:  # No hold stands between a claimant and what was reclaimed for it.
+            keeps = [*claims.values(), *(() if (client, queue) in claims else keeps)]
         return View(self._ledger, client, keeps, queue)
 
     def _park_if_at_limit(self, client: Client) -> None:

@@ -4,7 +4,7 @@ An earmark is an amount and not a place: it is used by whatever its role's subtr
 that agent, and the rest of it is withheld from others.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from prorata_core.resources import Kind, Quantities, Resources
 from prorata_core.roles import is_within
@@ -64,6 +64,25 @@ def earmarkable(agent: Pool) -> Quantities:
     tasks = [entry for entry in agent.entries if not entry.is_offer]
     inside = total_of(agent.earmarks) - total_of(unused(agent, tasks))
     return own_scalars(agent.total) - (held_firmly(tasks) - inside)
+
+
+def intruding_offers(agent: Pool, going: Container[Entry]) -> list[Entry]:
+    """The firm offers, newest first, that were made before an earmark and would run inside it."""
+    staying = [entry for entry in agent.entries if entry not in going]
+
+    def excess() -> Quantities:
+        return held_firmly(staying) + total_of(unused(agent, staying)) - own_scalars(agent.total)
+
+    intruding = []
+    for offer in [entry for entry in reversed(staying) if entry.is_offer]:
+        if not (before := excess()):
+            break
+        staying.remove(offer)
+        if excess() == before:
+            staying.append(offer)
+        else:
+            intruding.append(offer)
+    return intruding
 
 
 def total_of(earmarks: Iterable[Earmark]) -> Quantities:

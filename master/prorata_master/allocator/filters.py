@@ -49,6 +49,9 @@ class Filters:
                     return held
         return None
 
+    def first_expiry(self, client: Client) -> float:
+        return min(held.until for held in self._of[client])
+
     def add(
         self, client: Client, pool: Pool, refused: Resources | None, seconds: float, now: float
     ) -> None:

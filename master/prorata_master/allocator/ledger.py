@@ -50,7 +50,7 @@ class Ledger:
         grant, client = entry.grant, entry.client
         self.entries[grant] = entry
         entry.pool.entries[entry] = None
-        client.grants += 1
+        client.entries[entry] = None
         if grant.paired_with is not None:
             self.companions.setdefault(grant.paired_with, []).append(entry)
         if entry.charge.revocable:
@@ -71,8 +71,7 @@ class Ledger:
 
     def remove(self, entry: Entry) -> None:
         grant, client, pool = entry.grant, entry.client, entry.pool
-        del self.entries[grant], pool.entries[entry]
-        client.grants -= 1
+        del self.entries[grant], pool.entries[entry], client.entries[entry]
         if grant.paired_with is not None:
             self.companions[grant.paired_with].remove(entry)
             if not self.companions[grant.paired_with]:

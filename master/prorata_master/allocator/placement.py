@@ -118,6 +118,14 @@ class Trial:
         room = self.view.room(pool, free, self.borrowing, self.empty)
         return room - self._taken[pool] if pool in self._taken else room
 
+    def rooms(self, agent: Pool) -> dict[Pool, Resources]:
+        """Its room on the agent, and on the external providers that the agent reaches."""
+        rooms = {agent: self.room(agent)}
+        pools = self.view.ledger.pools
+        if pools.externals and self.view.client.subscription.takes_external:
+            rooms |= {pool: self.room(pool) for pool in pools.reached_by(agent) if pool.active}
+        return rooms
+
     def barred(self, agent: Pool) -> Bar | None:
         demand = self.queue.demand
         if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
@@ -128,12 +136,12 @@ class Trial:
         """Up to `most` tasks, and a `fraction`th of those that would fit, but at least one."""
         if bar := self.barred(agent):
             return Obstacle(bar)
-        rooms = {agent: self.room(agent)}
-        pools = self.view.ledger.pools
-        if pools.externals and self.view.client.subscription.takes_external:
-            rooms |= {pool: self.room(pool) for pool in pools.reached_by(agent) if pool.active}
-
-        fitting = most * fraction
+        rooms = self.rooms(agent)
+        volumes = self._volumes(rooms)
+        if isinstance(volumes, Obstacle):
+            return volumes
+        exclusive = volumes and any(not kind.shared for part in volumes.values() for kind in part)
+        fitting = 1 if exclusive else most * fraction
         shapes: dict[Pool, Tally] = {}
         for name, amount in self.queue.shape.items():
             source = self._source(rooms, name, amount)
@@ -141,11 +149,6 @@ class Trial:
                 return source
             fitting = min(fitting, source[1])
             shapes.setdefault(source[0], {})[name] = amount
-        volumes = self._volumes(rooms)
-        if isinstance(volumes, Obstacle):
-            return volumes
-        if any(not kind.shared for part in volumes.values() for kind in part):
-            fitting = 1
         return self._cut(agent, max(fitting // fraction, 1), rooms, shapes, volumes)
 
     def _source(

@@ -49,8 +49,11 @@ class Quota(NamedTuple):
                 continue
             for node in self.role.ruled:
                 if name in node.policy.limit:
-                    room = self._under_limit(node, name) - self._promised(node, name)
-                    yield Ceiling(name, max(room, 0), node, "limit")
+                    yield Ceiling(name, max(self.lendable(node, name), 0), node, "limit")
+
+    def lendable(self, node: Role, name: str) -> int:
+        """Room under one limit for borrowing, which may use what guarantees leave idle."""
+        return self._under_limit(node, name) - self._promised(node, name)
 
     def owed(self, name: str) -> int:
         """How much it can take off the required headroom."""
@@ -101,6 +104,11 @@ def within(amounts: Amounts, allowance: Amounts, times: int = 1) -> bool:
     return all(amounts.get(name, 0) * times <= most for name, most in allowance.items())
 
 
+def open_guarantee(role: Role, name: str) -> int:
+    """Its own and its ancestors' guarantees, less what they pledge to their children."""
+    return sum(node.guarantee.get(name, 0) - node.pledged.get(name, 0) for node in role.ruled)
+
+
 def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | None:
     """The most that the role could hold if every task ended, or None if quota sets no bound."""
     bounds = [node.policy.limit[name] for node in role.ruled if name in node.policy.limit]
@@ -108,7 +116,6 @@ def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | N
         bursting = (node.guarantee for node in role.ruled if node.policy.burst_revocable)
         bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
         if name in tree.root.need:
-            own = sum(max(node.guarantee.get(name, 0) - node.pledged.get(name, 0), 0)
-                      for node in role.ruled)  # fmt: skip
-            bounds.append(own + max(tree.capacity.get(name, 0) - tree.root.pledged[name], 0))
+            spare = max(tree.capacity.get(name, 0) - tree.root.pledged[name], 0)
+            bounds.append(open_guarantee(role, name) + spare)
     return min(bounds, default=None)
