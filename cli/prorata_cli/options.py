@@ -7,6 +7,8 @@ from typing import Annotated, Any, ParamSpec
 
 import typer
 
+from prorata_core.errors import Invalid
+
 P = ParamSpec("P")
 
 Master = Annotated[
@@ -28,3 +30,10 @@ def blocking(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, Non
         asyncio.run(command(*args, **kwargs))
 
     return run
+
+
+def has_subcommand(context: typer.Context) -> bool:
+    """For a group that lists things by itself. Its options do not pass to a subcommand."""
+    if context.invoked_subcommand and any(context.params.values()):
+        raise Invalid(f"put the options after `{context.invoked_subcommand}`")
+    return context.invoked_subcommand is not None

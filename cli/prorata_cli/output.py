@@ -101,6 +101,10 @@ def moment(epoch_seconds: float) -> str:
     return datetime.fromtimestamp(epoch_seconds).strftime("%Y-%m-%d %H:%M:%S")
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def percent(fraction: float) -> str:
     return f"{fraction:.0%}"
 

@@ -46,7 +46,7 @@ class Home:
 
     @property
     def agents(self) -> Path:
-        """Each agent has a directory here, on its own machine, for its id, sandboxes and volumes."""
+        """Each agent keeps its id, sandboxes and volumes below this, on its own machine."""
         return self.path / "agents"
 
     @property

@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 from ray.exceptions import AuthenticationError
 
-from prorata_core.errors import Invalid, Unauthenticated, Unavailable, quoted
+from prorata_core.errors import Invalid, NotFound, Unauthenticated, Unavailable, quoted
 from prorata_core.ray_glue import NAMESPACE, loopback, private
 from prorata_core.ray_glue.record import ClusterRecord
 
@@ -18,7 +18,10 @@ _CONNECT_TIMEOUT_SECONDS = 5.0
 
 
 def connect(record: ClusterRecord) -> None:
-    """`ray.init`, quietly, with the address and the token of the recorded cluster."""
+    """`ray.init`, quietly, with the address and the token of the recorded cluster.
+
+    Raises `NotFound` if no Ray is there.
+    """
     if record.embedded:
         os.environ.pop("RAY_AUTH_TOKEN", None)
         private.adopt_environment(loopback.driver_environment(Path(record.ray_directory)))
@@ -32,6 +35,10 @@ def connect(record: ClusterRecord) -> None:
             f"the Ray at {address} wants its token; set RAY_AUTH_TOKEN_PATH as for `ray status`"
         ) from None
     except (ConnectionError, RuntimeError) as error:
+        if address == "auto" and isinstance(error, ConnectionError):
+            raise NotFound(
+                "no Ray runs on this machine; start one with `ray start --head`"
+            ) from None
         cause = str(error).strip().splitlines()[0]
         raise Unavailable(
             f"cannot join the Ray at {address}: {cause.rstrip('.')}; run this on its head node"
@@ -63,6 +70,6 @@ def _check_listening(address: str) -> None:
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECONDS).close()
     except (OSError, UnicodeError):
-        raise Unavailable(
+        raise NotFound(
             f"no Ray answers at {address}; check the address, or start one with `ray start --head`"
         ) from None

@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,40 +43,63 @@ _TUNING = {
 
 def create(home: Home, record: ClusterRecord) -> None:
     """Make the cluster's temporary directory, which is not in the home because that may be long."""
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    short = len(os.fsencode(parent)) <= _LONGEST_TEMP_PATH
-    record.ray_directory = tempfile.mkdtemp(
-        prefix=_DIRECTORY_PREFIX, dir=parent if short else "/tmp"
-    )
+    parent = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    if len(os.fsencode(parent)) > _LONGEST_TEMP_PATH:
+        parent = "/tmp"
+    record.ray_directory = tempfile.mkdtemp(prefix=_DIRECTORY_PREFIX, dir=parent)
     record.save(home)
     loopback.prepare(Path(record.ray_directory))
     _clear(home.ray_logs)
     home.ray_logs.mkdir(parents=True)
 
 
-@contextlib.contextmanager
-def starting_nodes(
-    home: Home, record: ClusterRecord, nodes: Mapping[str, Mapping[str, Any]]
-) -> Iterator[None]:
-    """Start `nodes`, each with its `RayParams`; the first is the head if there is none yet.
+class StartingNode:
+    """A node that starts in three steps, so that several can take them side by side."""
 
-    Their processes warm up while the block runs. When it is left, the nodes are in the cluster.
-    """
-    with contextlib.ExitStack() as pipes:
-        # Each is on record before it is told to start anything.
-        processes = {name: _spawn(home, record, name, pipes) for name in nodes}
+    def __init__(self, home: Home, record: ClusterRecord, name: str) -> None:
+        """Make its first process, which is on record before it is told to start any other."""
+        self._home, self._record, self._name = home, record, name
+        self._output_file = home.ray_logs / f"{name}.log"
+        directory = Path(record.ray_directory)
+        (home.ray_logs / name).unlink(missing_ok=True)
+        (home.ray_logs / name).symlink_to(directory / name / "session" / "logs")
+        self._link, theirs = socket.socketpair()
+        with theirs, self._output_file.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prorata_core.ray_glue.node_process"],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                cwd=directory,
+                env=_TUNING | loopback.daemon_environment(directory),
+                start_new_session=True,
+            )
+        record.nodes[name] = EmbeddedNode(ProcessId.of(process.pid))
         record.save(home)
-        names = list(nodes)
-        head, others = ([], names) if record.ray_address else (names[:1], names[1:])
-        for name in head:
-            _order(record, name, nodes[name], processes[name])
-        yield
-        for name in head:
-            _await_start(home, record, name, processes[name])
-        for name in others:
-            _order(record, name, nodes[name], processes[name])
-        for name in others:
-            _await_start(home, record, name, processes[name])
+
+    def begin(self, parameters: Mapping[str, Any]) -> None:
+        """Start it with these `RayParams`. It is the head if the cluster has none yet."""
+        labels = {**parameters.get("labels", {}), NODE_LABEL: self._name}
+        order = {
+            "directory": str(Path(self._record.ray_directory) / self._name),
+            "head": self._record.ray_address or None,
+            "ray": {**parameters, "labels": labels},
+        }
+        # If it has died already, `wait` says so.
+        with contextlib.suppress(ConnectionError):
+            self._link.sendall(json.dumps(order).encode() + b"\n")
+
+    def wait(self) -> None:
+        """Until it is in the cluster."""
+        answer = b""
+        with self._link, self._link.makefile("rb") as link, contextlib.suppress(ConnectionError):
+            answer = link.read()
+        if not answer:
+            raise Unavailable(f"Ray did not start {self._name}; see {self._output_file}")
+        node = self._record.nodes[self._name]
+        self._record.ray_address, node.ray_id, pids = json.loads(answer)
+        node.daemons = [ProcessId.of(pid) for pid in pids]
+        self._record.save(self._home)
 
 
 def kill_node(node: EmbeddedNode) -> None:
@@ -95,60 +119,6 @@ def destroy(home: Home, record: ClusterRecord) -> None:
                 shutil.move(logs, link)
     if Path(record.ray_directory).name.startswith(_DIRECTORY_PREFIX):
         _clear(Path(record.ray_directory))
-
-
-def _spawn(
-    home: Home, record: ClusterRecord, name: str, pipes: contextlib.ExitStack
-) -> subprocess.Popen[str]:
-    directory = Path(record.ray_directory)
-    (home.ray_logs / name).unlink(missing_ok=True)
-    (home.ray_logs / name).symlink_to(directory / name / "session" / "logs")
-    with _output_file(home, name).open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "prorata_core.ray_glue.node_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            cwd=directory,
-            env=_TUNING | loopback.daemon_environment(directory),
-            start_new_session=True,
-        )
-    for pipe in filter(None, (process.stdin, process.stdout)):
-        pipes.enter_context(pipe)
-    record.nodes[name] = EmbeddedNode(ProcessId.of(process.pid))
-    return process
-
-
-def _order(
-    record: ClusterRecord, name: str, parameters: Mapping[str, Any], process: subprocess.Popen[str]
-) -> None:
-    assert process.stdin
-    labels = {**parameters.get("labels", {}), NODE_LABEL: name}
-    order = {
-        "directory": str(Path(record.ray_directory) / name),
-        "head": record.ray_address or None,
-        "ray": {**parameters, "labels": labels},
-    }
-    # If it has died already, the missing answer says so.
-    with contextlib.suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(json.dumps(order) + "\n")
-
-
-def _await_start(
-    home: Home, record: ClusterRecord, name: str, process: subprocess.Popen[str]
-) -> None:
-    assert process.stdout
-    if not (answer := process.stdout.read()):
-        raise Unavailable(f"Ray did not start {name}; the cause is in {_output_file(home, name)}")
-    node = record.nodes[name]
-    record.ray_address, node.ray_id, pids = json.loads(answer)
-    node.daemons = [ProcessId.of(pid) for pid in pids]
-    record.save(home)
-
-
-def _output_file(home: Home, name: str) -> Path:
-    return home.ray_logs / f"{name}.log"
 
 
 def _clear(directory: Path) -> None:

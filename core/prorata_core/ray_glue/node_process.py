@@ -1,13 +1,14 @@
 """The ancestor of every process on one embedded node.
 
 It adopts orphans, so that a supervisor or a task that detaches itself is still below it, and
-ending the node is ending one tree. It reads one line of JSON saying what to start, answers with
-one, and from then on only collects the dead.
+ending the node is ending one tree. Its stdin is a socket, on which it is told what to start and
+answers what it started. From then on it only collects the dead.
 """
 
 import ctypes
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -26,16 +27,15 @@ except ChildProcessError: pass
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # Daemons must not hold the pipe open, nor write to it.
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if not (line := sys.stdin.readline()):
+    # Daemons must not inherit the socket, or it would never close.
+    link = socket.socket(fileno=os.dup(sys.stdin.fileno()))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    if not (line := link.makefile().readline()):
         return
     order = json.loads(line)
     try:
-        with answers:
-            started = private.start_node(Path(order["directory"]), order["head"], order["ray"])
-            json.dump(started, answers)
+        started = private.start_node(Path(order["directory"]), order["head"], order["ray"])
+        link.sendall(json.dumps(started).encode())
     except Exception:
         sys.excepthook(*sys.exc_info())
         sys.stderr.flush()

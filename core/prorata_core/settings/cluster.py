@@ -80,8 +80,11 @@ class TlsSettings(Section):
 
 
 class AutoscalerSettings(Section):
-    enabled: bool = False
+    enabled: bool | None = None
+    """Without it, whenever Ray's autoscaler is running."""
     retire_after: PositiveDuration = 60.0
+    return_after: PositiveDuration = 900.0
+    """If Ray keeps a node for this long after its agent has retired, the agent comes back."""
 
 
 class Settings(Section):

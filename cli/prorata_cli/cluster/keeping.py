@@ -1,0 +1,193 @@
+"""What the keeper does about Ray's nodes and the master's agents. Pure: no Ray, no clock."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from prorata_core.resources import Quantities
+from prorata_core.settings.cluster import AutoscalerSettings
+from prorata_core.units import MILLI
+
+START_AGAIN_SECONDS = 10.0
+MOST_BUNDLES = 10_000
+
+CONNECTED_STATES = frozenset({"active", "deactivated", "draining", "drained"})
+
+# Ray's node types do not count these as agents do, or at all.
+_UNKNOWN_TO_RAY = frozenset({"mem", "disk", "ports"})
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A living node."""
+
+    id: str
+    head: bool = False
+    draining: bool = False
+    drain_deadline: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    id: str
+    node_id: str
+    state: str
+    idle_since: float | None = None
+    """None while it has tasks."""
+    total: Quantities = field(default_factory=Quantities)
+    allocated: Quantities = field(default_factory=Quantities)
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """Tasks that wait, and that their roles' limits would allow."""
+
+    counts: Mapping[Quantities, int] = field(default_factory=dict)
+    required_headroom: Quantities = field(default_factory=Quantities)
+    available_headroom: Quantities = field(default_factory=Quantities)
+
+    def fits(self, room: Quantities) -> bool:
+        return any(shape <= room for shape in self.counts)
+
+
+@dataclass(slots=True)
+class Memory:
+    """What was done to each node, and when. Losing it only makes agents start again."""
+
+    started: dict[str, float] = field(default_factory=dict)
+    retired: dict[str, tuple[float, Quantities]] = field(default_factory=dict)
+    """With what its agent had."""
+    spared_until: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    node_id: str
+    spare_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class MarkGone:
+    agent: Agent
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    agent: Agent
+    grace_seconds: float | None
+    """With None its tasks may finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retire:
+    agent: Agent
+    even_if_needed: bool = False
+    """Stop it though the master wants to keep it."""
+
+
+Action = Start | MarkGone | Drain | Retire
+
+
+def decide(
+    nodes: Sequence[Node],
+    agents: Sequence[Agent] | None,
+    demand: Demand,
+    memory: Memory,
+    scaling: AutoscalerSettings | None,
+    now: float,
+) -> list[Action]:
+    """`agents` is None while the master is away, and must have been read before `nodes`."""
+    if agents is None:
+        known = memory.started.keys() | memory.retired.keys()
+        return [Start(node.id) for node in nodes if node.id not in known and not node.draining]
+    living = {node.id for node in nodes}
+    actions: list[Action] = [
+        MarkGone(agent)
+        for agent in agents
+        if agent.node_id and agent.node_id not in living and agent.state != "gone"
+    ]
+    connected = {agent.node_id: agent for agent in agents if agent.state in CONNECTED_STATES}
+    for node in nodes:
+        agent = connected.get(node.id)
+        if node.draining:
+            actions += _follow_drain(node, agent, now) if agent else ()
+        elif agent is None or node.id in memory.retired:
+            actions += _bring_agent(node, demand, memory, scaling, now)
+        elif scaling and _is_surplus(node, agent, demand, memory, scaling, now):
+            actions.append(Retire(agent))
+    return actions
+
+
+def floor(agents: Sequence[Agent], demand: Demand) -> list[Quantities]:
+    """The bundles for `request_resources`, which sets a floor under the size of the whole cluster.
+
+    To Ray an agent's node looks full whatever runs on it, so the floor is what runs plus what
+    waits. Memory is left out, and stands in this: a busy agent with no room counts as all used.
+    """
+    if not demand.counts:
+        return []
+    bundles = [
+        agent.allocated if demand.fits(_free(agent)) else agent.total
+        for agent in agents
+        if agent.state in CONNECTED_STATES and (agent.allocated or agent.state != "active")
+    ]
+    waiting = dict(demand.counts)
+    if Quantities.sum(shape * n for shape, n in waiting.items()) <= demand.available_headroom:
+        # There is room, so it is being held for guarantees, and more is needed beside it.
+        for name, milli in demand.required_headroom.items():
+            unit = Quantities({name: MILLI})
+            waiting[unit] = waiting.get(unit, 0) + milli // MILLI
+    waiting = {shape: count for shape, count in waiting.items() if _for_ray(shape)}
+    for shape, count in waiting.items():
+        bundles += [shape] * min(count, max(1, MOST_BUNDLES // len(waiting)))
+    return [bundle for bundle in map(_for_ray, bundles) if bundle]
+
+
+def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:
+    if agent.state != "active" and agent.idle_since is not None:
+        # Ray finishes draining a node only once no actor is left on it.
+        yield Retire(agent, even_if_needed=True)
+    elif node.drain_deadline is not None and agent.state in ("active", "deactivated"):
+        yield Drain(agent, max(0.0, node.drain_deadline - now))
+    elif agent.state == "active":
+        yield Drain(agent, None)
+
+
+def _bring_agent(
+    node: Node, demand: Demand, memory: Memory, scaling: AutoscalerSettings | None, now: float
+) -> Iterator[Action]:
+    if node.id not in memory.retired:
+        if now >= memory.started.get(node.id, float("-inf")) + START_AGAIN_SECONDS:
+            yield Start(node.id)
+        return
+    since, total = memory.retired[node.id]
+    if scaling is None or demand.fits(total):
+        yield Start(node.id)
+    elif now >= since + scaling.return_after:
+        # Ray means to keep it, as one of its `min_workers`, so let it be of use.
+        yield Start(node.id, spare_seconds=scaling.return_after)
+
+
+def _is_surplus(
+    node: Node,
+    agent: Agent,
+    demand: Demand,
+    memory: Memory,
+    scaling: AutoscalerSettings,
+    now: float,
+) -> bool:
+    return (
+        not node.head
+        and agent.state == "active"
+        and agent.idle_since is not None
+        and now >= agent.idle_since + scaling.retire_after
+        and now >= memory.spared_until.get(node.id, 0.0)
+        and not demand.fits(agent.total)
+    )
+
+
+def _free(agent: Agent) -> Quantities:
+    return agent.total - agent.allocated if agent.state == "active" else Quantities()
+
+
+def _for_ray(amounts: Quantities) -> Quantities:
+    return Quantities({name: n for name, n in amounts.items() if name not in _UNKNOWN_TO_RAY})

@@ -1,0 +1,74 @@
+"""The ports that the master listens on, and the name by which others reach it."""
+
+import errno
+import ipaddress
+import random
+import socket
+from collections.abc import Sequence
+
+from prorata_core.endpoint import is_loopback, join_address
+from prorata_core.errors import Conflict, Invalid, quoted
+from prorata_core.settings import Settings
+
+# Clear of Ray's ports, of those offered to tasks, and of those that the system hands out.
+_SPARE_PORTS = range(6_400, 8_000)
+
+
+def with_ports(settings: Settings) -> Settings:
+    """Check both ports. A 0 becomes a free port, so that a restarted master has the same one."""
+    ports = {"http_port": settings.http_port, "grpc_port": settings.grpc_port}
+    for key, port in ports.items():
+        spares = random.sample(_SPARE_PORTS, 100)
+        candidates = [port] if port else [spare for spare in spares if spare not in ports.values()]
+        free = next((port for port in candidates if _is_free(settings.bind, port)), None)
+        if free is None:
+            raise Conflict(
+                f"{join_address(settings.bind, candidates[0])} is in use; stop what listens "
+                f"there, or set {key} in prorata.yaml to another port (0 picks a free one)"
+            )
+        ports[key] = free
+    return settings.model_copy(update=ports)
+
+
+def master_host(settings: Settings, head_ip: str = "127.0.0.1") -> str:
+    return settings.advertise or (head_ip if _is_wildcard(settings.bind) else settings.bind)
+
+
+def check_on_head(head_ip: str) -> None:
+    """The master runs on Ray's head, and keeps its state in this machine's home."""
+    try:
+        _is_free(head_ip, 0)
+    except Invalid:
+        raise Invalid(f"Ray's head is {head_ip}; run `prorata up` on that machine") from None
+
+
+def check_reachable(settings: Settings, head_ip: str, node_ips: Sequence[str]) -> None:
+    remote = [ip for ip in node_ips if ip != head_ip and not is_loopback(ip)]
+    if remote and is_loopback(settings.bind):
+        raise Invalid(
+            f"the master would listen on {settings.bind}, out of reach of the Ray node at "
+            f"{remote[0]}; set bind: 0.0.0.0 in prorata.yaml"
+        )
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_unspecified
+    except ValueError:
+        return False
+
+
+def _is_free(host: str, port: int) -> bool:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except (OSError, TypeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            return False
+        if code == errno.EACCES:
+            raise Invalid(f"only root may listen on port {port}; use one from 1024") from None
+        raise Invalid(
+            f"cannot listen on {quoted(host)}; set bind to an address of this machine"
+        ) from None
+    return True

@@ -1,0 +1,103 @@
+"""`prorata role set` and `prorata role reset`."""
+
+import math
+from typing import Annotated, Literal
+
+import typer
+
+from prorata_cli import options, output
+from prorata_cli.views import roles as view
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Invalid
+from prorata_core.resources.messages import quantities_to_wire
+from prorata_core.resources.quantities import parse_amounts
+from prorata_core.roles import check_role
+from prorata_core.wire.common_pb2 import Quantities
+from prorata_core.wire.master_pb2 import RoleConfig
+from prorata_sdk import Operator
+
+app = typer.Typer()
+group = typer.Typer(help="Change a role's weight and quota.")
+app.add_typer(group, name="role")
+
+Role = Annotated[str, typer.Argument(metavar="ROLE", help="A path, such as eng/ads.")]
+
+
+@group.command("set")
+@options.blocking
+async def set_role(
+    role: Role,
+    weight: Annotated[
+        float | None, typer.Option(metavar="N", help="Its part beside its siblings'.")
+    ] = None,
+    guarantee: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AMOUNTS", help="Kept free for it: 'cpus:50;mem:64GiB', or none."),
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AMOUNTS", help="The most that it may hold, or none."),
+    ] = None,
+    burst: Annotated[
+        Literal["firm", "revocable"] | None,
+        typer.Option(help="What it gets above its guarantee."),
+    ] = None,
+    bookable: Annotated[
+        bool | None, typer.Option("--bookable/--no-bookable", help="Let its guarantee be booked.")
+    ] = None,
+    on_expiry: Annotated[
+        Literal["revocable", "kill"] | None,
+        typer.Option(help="What becomes of tasks when their booking ends."),
+    ] = None,
+    master: options.Master = None,
+    as_json: options.Json = False,
+) -> None:
+    """Set the given options of a role, and keep its others.
+
+    A guarantee or a limit is replaced whole, so name every resource that it should cover.
+    """
+    if weight is not None and not 0 < weight < math.inf:
+        raise Invalid(f"--weight is {weight:g}; use a number above 0")
+    config = RoleConfig(
+        role=check_role(role),
+        weight=weight,
+        guarantee=_amounts(guarantee),
+        limit=_amounts(limit),
+        burst_revocable=None if burst is None else burst == "revocable",
+        bookable=bookable,
+        on_expiry=RoleConfig.OnExpiry.Value(on_expiry.upper()) if on_expiry else None,
+    )
+    if config == RoleConfig(role=role):
+        raise Invalid(f"nothing to set on {role}; give --weight, --guarantee or --limit")
+    await _update(config, master, as_json)
+
+
+@group.command()
+@options.blocking
+async def reset(role: Role, master: options.Master = None, as_json: options.Json = False) -> None:
+    """Clear all of a role's settings: weight 1, no guarantee, no limit."""
+    from prorata_core.settings import RoleSettings
+
+    await _update(RoleSettings().to_wire(check_role(role)), master, as_json)
+
+
+def _amounts(typed: list[str] | None) -> Quantities | None:
+    """The option may be repeated, one resource at a time."""
+    if not typed:
+        return None
+    text = ";".join(typed)
+    return quantities_to_wire({} if text.strip().lower() == "none" else parse_amounts(text))
+
+
+async def _update(config: RoleConfig, master: str | None, as_json: bool) -> None:
+    async with Operator(Endpoint.find(master)) as operator:
+        answer = await operator.update_roles(config)
+    if as_json:
+        changed = [view.config_json(role) for role in answer.changed]
+        output.print_json({"changed": changed, "warnings": list(answer.warnings)})
+    elif answer.changed:
+        output.say("Set ", view.describe(answer.changed[0]))
+    else:
+        output.say(f"{config.role} is that way already")
+    for warning in answer.warnings:
+        output.warn(warning)

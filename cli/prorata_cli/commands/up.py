@@ -1,0 +1,92 @@
+"""`prorata up`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from prorata_cli import options, output
+from prorata_core.errors import Invalid
+from prorata_core.home import Home
+from prorata_core.resources import parse_resources
+
+if TYPE_CHECKING:
+    from prorata_cli.cluster.launch import Outcome
+
+app = typer.Typer()
+
+_DEFAULT_CONFIG = Path("prorata.yaml")
+
+
+@app.command()
+def up(
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The settings. Default: ./prorata.yaml, if it exists."),
+    ] = None,
+    nodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Start N Ray nodes on this machine. Default: 1.")
+    ] = None,
+    resources: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="What each node offers, such as 'cpus:4;mem:4096'."),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Deploy onto this running Ray, from its head node."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start a cluster, or apply changed roles to the running one."""
+    from prorata_cli.cluster import launch, machine
+    from prorata_core.settings import Settings, load_settings
+
+    if nodes is not None and ray_address:
+        raise Invalid("--nodes starts a new Ray and --ray-address names a running one; drop one")
+    if nodes is not None and not 1 <= nodes <= machine.MOST_NODES:
+        raise Invalid(f"--nodes is {nodes}; use a number from 1 to {machine.MOST_NODES}")
+    offered = None if resources is None else parse_resources(resources)
+    found = config is None and _DEFAULT_CONFIG.exists()
+    config = _DEFAULT_CONFIG if found else config
+    settings = load_settings(config) if config else Settings()
+    # So that a start that is cut short cleans up, as it does on Ctrl-C.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    request = launch.Request(config, settings, nodes, offered, ray_address)
+    outcome = launch.bring_up(Home.find(), request)
+    if found:
+        output.note(f"Settings are from {_DEFAULT_CONFIG.absolute()}")
+    _report(outcome, as_json)
+
+
+@options.blocking
+async def _report(outcome: "Outcome", as_json: bool) -> None:
+    from prorata_cli.views import roles
+    from prorata_cli.views.status import Status
+    from prorata_sdk import Operator
+
+    async with Operator(outcome.endpoint) as operator:
+        status = await Status.read(operator, outcome.record)
+    if as_json:
+        changes = {
+            "started": outcome.started,
+            "changed_roles": [roles.config_json(role) for role in outcome.roles.changed],
+            "needs_restart": outcome.needs_restart,
+        }
+        output.print_json(status.to_json() | changes)
+    else:
+        for role in outcome.roles.changed:
+            output.say("Set ", roles.describe(role))
+        output.say(
+            output.Styled("prorata is up" if outcome.started else "prorata is already up", "green"),
+            f" at {status.address}, with {output.count(len(status.agents), 'agent')}: ",
+            output.amounts(status.total),
+        )
+    roles.warn_of_shortfall(status.tree)
+    if outcome.needs_restart:
+        output.warn(
+            f"not applied: {', '.join(outcome.needs_restart)}; "
+            "to change these, run `prorata down` and then `prorata up`"
+        )

@@ -1,0 +1,101 @@
+"""Agents, with what they have and what of it is in use."""
+
+from collections.abc import Iterable, Sequence
+
+from prorata_cli import output
+from prorata_core.errors import Invalid, NotFound, quoted
+from prorata_core.ray_glue import NODE_LABEL
+from prorata_core.resources import Quantities, format_resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.wire.common_pb2 import Resource
+from prorata_core.wire.master_pb2 import Response
+
+Agent = Response.GetAgents.Agent
+
+_STATE_STYLES = {"active": "green", "unreachable": "red", "gone": "dim"}
+
+
+def every(listing: Response.GetAgents, *, gone: bool = False) -> list[Agent]:
+    """By name. Those that a restarted master still waits for are `disconnected`."""
+    awaited = [Agent(agent_info=info, state="disconnected") for info in listing.recovered_agents]
+    agents = [*listing.agents, *awaited, *listing.lost_agents]
+    return sorted(
+        (agent for agent in agents if gone or agent.state != "gone"),
+        key=lambda agent: (len(name(agent)), name(agent), agent.agent_info.id.value),
+    )
+
+
+def find(agents: Sequence[Agent], typed: str) -> Agent:
+    """By id, node name, host name or address, or the start of an id."""
+    exact = [agent for agent in agents if typed in _names(agent)]
+    found = exact or [a for a in agents if typed and a.agent_info.id.value.startswith(typed)]
+    if not found:
+        raise NotFound(f"no agent is called {quoted(typed)}; `prorata agents` lists them")
+    if len(found) > 1:
+        raise Invalid(f"{quoted(typed)} could be any of {len(found)} agents; give the agent's id")
+    return found[0]
+
+
+def name(agent: Agent) -> str:
+    return _labels(agent).get(NODE_LABEL, agent.agent_info.hostname)
+
+
+def scalars(resources: Iterable[Resource]) -> Quantities:
+    return resources_from_wire(resources).scalars()
+
+
+def usage(used: Quantities, total: Quantities, resource: str) -> str:
+    """`1/4`, or nothing if there is none."""
+    if resource not in total:
+        return ""
+    part = output.amount(resource, used[resource]) if used[resource] else "0"
+    return f"{part}/{output.amount(resource, total[resource])}"
+
+
+def show(agents: Sequence[Agent]) -> None:
+    totals = [scalars(agent.total_resources) for agent in agents]
+    usual = [name for name in ("cpus", "mem", "gpus", "disk") if any(name in t for t in totals)]
+    rows = []
+    for agent, total in zip(agents, totals, strict=True):
+        used = scalars(agent.allocated_resources)
+        others = [f"{r}:{usage(used, total, r)}" for r in sorted(total) if r not in usual]
+        rows.append(
+            [
+                name(agent),
+                agent.agent_info.id.value,
+                output.Styled(agent.state, _STATE_STYLES.get(agent.state, "yellow")),
+                agent.task_count,
+                *(usage(used, total, resource) for resource in usual),
+                ";".join(others),
+            ]
+        )
+    output.table(["node", "agent", "state", "tasks", *usual, "other"], rows, "No agents")
+
+
+def to_json(agent: Agent) -> dict[str, object]:
+    info = agent.agent_info
+    return {
+        "id": info.id.value,
+        "pid": info.process_id,
+        "state": agent.state,
+        "name": name(agent),
+        "hostname": info.hostname,
+        "ip": info.ip,
+        "node_id": info.node_id,
+        "labels": _labels(agent),
+        "isolation": info.isolation,
+        "tasks": agent.task_count,
+        "resources": format_resources(resources_from_wire(agent.total_resources)),
+        "total": scalars(agent.total_resources).to_floats(),
+        "allocated": scalars(agent.allocated_resources).to_floats(),
+        "offered": scalars(agent.offered_resources).to_floats(),
+    }
+
+
+def _labels(agent: Agent) -> dict[str, str]:
+    return {a.name: a.text.value for a in agent.agent_info.attributes if a.HasField("text")}
+
+
+def _names(agent: Agent) -> tuple[str, ...]:
+    info = agent.agent_info
+    return info.id.value, name(agent), info.hostname, info.ip

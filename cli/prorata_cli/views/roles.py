@@ -1,0 +1,113 @@
+"""Roles and the headroom that their guarantees need."""
+
+from collections.abc import Iterator, Sequence
+
+from prorata_cli import output
+from prorata_core import roles
+from prorata_core.resources.messages import amounts_from_wire
+from prorata_core.wire.common_pb2 import Quantities
+from prorata_core.wire.master_pb2 import Response, RoleConfig
+
+Tree = Response.GetRoleTree
+
+
+def show(tree: Tree) -> None:
+    columns = ["role", "weight", "share", "due", "guarantee", "limit", "consumed", "need", "flags"]
+    names = _branches([role.config.role for role in tree.roles])
+    rows = [
+        [
+            name,
+            f"{role.config.weight:g}",
+            output.percent(role.share),
+            output.percent(role.due),
+            *map(_text, (role.guarantee, role.config.limit, role.consumed, role.need)),
+            ", ".join(_flags(role.config)),
+        ]
+        for name, role in zip(names, tree.roles, strict=True)
+    ]
+    output.table(columns, rows, "No roles yet; add one with `prorata role set NAME --weight 2`")
+    output.say()
+    output.fields(
+        {
+            "Total": _text(tree.total),
+            "Required headroom": _text(tree.required_headroom),
+            "Available headroom": _text(tree.available_headroom),
+        }
+    )
+    warn_of_shortfall(tree)
+
+
+def warn_of_shortfall(tree: Tree) -> None:
+    if shortfall := _text(tree.shortfall):
+        output.warn(f"the guarantees exceed the cluster by {shortfall}; add nodes, or lower them")
+
+
+def describe(config: RoleConfig) -> str:
+    """`eng: weight 3, guarantee cpus:90`."""
+    parts = [f"weight {config.weight:g}"]
+    for name, amounts in (("guarantee", config.guarantee), ("limit", config.limit)):
+        parts += [f"{name} {_text(amounts)}"] if amounts.amounts else []
+    return f"{config.role}: {', '.join([*parts, *_flags(config)])}"
+
+
+def to_json(tree: Tree) -> dict[str, object]:
+    return {
+        "roles": [
+            config_json(role.config)
+            | {
+                "effective_guarantee": _json(role.guarantee),
+                "share": role.share,
+                "due": role.due,
+                "allocated": _json(role.allocated),
+                "consumed": _json(role.consumed),
+                "need": _json(role.need),
+                "frameworks": [framework.value for framework in role.frameworks],
+            }
+            for role in tree.roles
+        ],
+        "total": _json(tree.total),
+        "required_headroom": _json(tree.required_headroom),
+        "available_headroom": _json(tree.available_headroom),
+        "shortfall": _json(tree.shortfall),
+    }
+
+
+def config_json(config: RoleConfig) -> dict[str, object]:
+    caps = config.booking_caps
+    return {
+        "role": config.role,
+        "weight": config.weight,
+        "guarantee": _json(config.guarantee),
+        "limit": _json(config.limit),
+        "burst": "revocable" if config.burst_revocable else "firm",
+        "bookable": config.bookable,
+        "on_expiry": RoleConfig.OnExpiry.Name(config.on_expiry).lower(),
+        "booking_caps": {
+            "at_once": caps.at_once,
+            "average": caps.average,
+            "window_seconds": caps.window_seconds,
+        },
+    }
+
+
+def _branches(names: Sequence[str]) -> Iterator[str]:
+    """Each role in full, indented under its parent, so that a line found by grep is still whole."""
+    for name in names:
+        yield "  " * (len(list(roles.lineage(name))) - 1) + name
+
+
+def _flags(config: RoleConfig) -> Iterator[str]:
+    if config.burst_revocable:
+        yield "burst revocable"
+    if config.bookable:
+        yield "bookable"
+    if config.on_expiry == RoleConfig.KILL:
+        yield "on expiry kill"
+
+
+def _text(amounts: Quantities) -> str:
+    return output.amounts(amounts_from_wire(amounts.amounts))
+
+
+def _json(amounts: Quantities) -> dict[str, float]:
+    return dict(sorted(amounts.amounts.items()))

@@ -1,0 +1,85 @@
+"""The cluster at a glance."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from prorata_cli import output
+from prorata_cli.views import agents, roles
+from prorata_core.ray_glue.record import ClusterRecord
+from prorata_core.resources import Quantities
+from prorata_core.resources.messages import quantities_from_wire
+from prorata_core.wire.master_pb2 import Response
+from prorata_sdk import Operator
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    address: str
+    master: Response.GetMaster
+    agents: list[agents.Agent]
+    tree: Response.GetRoleTree
+    record: ClusterRecord | None
+    """If the cluster is this home's."""
+
+    @staticmethod
+    async def read(operator: Operator, record: ClusterRecord | None) -> "Status":
+        master = await operator.master()
+        listing, tree = await asyncio.gather(operator.agents(), operator.roles())
+        return Status(operator.endpoint.address, master, agents.every(listing), tree, record)
+
+    @property
+    def total(self) -> Quantities:
+        return Quantities.sum(agents.scalars(agent.total_resources) for agent in self._present)
+
+    @property
+    def allocated(self) -> Quantities:
+        return Quantities.sum(agents.scalars(agent.allocated_resources) for agent in self._present)
+
+    @property
+    def _present(self) -> list[agents.Agent]:
+        return [agent for agent in self.agents if agent.state != "unreachable"]
+
+    def show(self) -> None:
+        info = self.master.master_info
+        uptime = output.duration(time.time() - self.master.start_time)
+        states = Counter(agent.state for agent in self.agents)
+        isolations = {agent.agent_info.isolation for agent in self.agents}
+        total, used = self.total, self.allocated
+        facts: dict[str, object] = {
+            "Master": f"{self.address}, version {info.version}, pid {info.process_id}, up {uptime}",
+            "Agents": ", ".join(f"{count} {state}" for state, count in states.most_common()),
+            "Tasks": sum(agent.task_count for agent in self.agents),
+            "In use": ", ".join(f"{r} {agents.usage(used, total, r)}" for r in sorted(total)),
+            "Task limits": ", ".join(sorted(filter(None, isolations))),
+        }
+        if self.record:
+            kind = "embedded" if self.record.embedded else "external"
+            facts |= {"HTTP": self.record.http_url, "Ray": f"{self.record.ray_address} ({kind})"}
+        output.fields(facts)
+        if self.master.recovering:
+            output.warn("the master has restarted, and is waiting for its agents to come back")
+        if self.master.store_failure:
+            output.warn(f"the master cannot store changes: {self.master.store_failure}")
+        roles.warn_of_shortfall(self.tree)
+
+    def to_json(self) -> dict[str, object]:
+        info, record = self.master.master_info, self.record
+        return {
+            "master": {
+                "pid": info.process_id,
+                "address": self.address,
+                "url": record.http_url if record else None,
+                "version": info.version,
+                "epoch": info.epoch,
+                "started_at": self.master.start_time,
+                "recovering": self.master.recovering,
+                "store_failure": self.master.store_failure or None,
+            },
+            "ray": record and {"address": record.ray_address, "embedded": record.embedded},
+            "agents": [agents.to_json(agent) for agent in self.agents],
+            "total": self.total.to_floats(),
+            "allocated": self.allocated.to_floats(),
+            "shortfall": quantities_from_wire(self.tree.shortfall).to_floats(),
+        }
