@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import signal
+import sys
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, ParamSpec
 
@@ -37,3 +39,10 @@ def has_subcommand(context: typer.Context) -> bool:
     if context.invoked_subcommand and any(context.params.values()):
         raise Invalid(f"put the options after `{context.invoked_subcommand}`")
     return context.invoked_subcommand is not None
+
+
+def clean_up_on_termination() -> None:
+    """Make SIGTERM and SIGHUP run `finally` blocks, as Ctrl-C does, unless they are ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))

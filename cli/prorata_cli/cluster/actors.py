@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import ray
 from prorata_agent.actor import stop_agent
-from prorata_master.actor import MasterActor
 from ray.exceptions import RayError, RayTaskError
 
 from prorata_cli.cluster.keeper import AgentPlan, Keeper
@@ -22,6 +21,7 @@ from prorata_core.home import Home
 from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.wire.master_pb2 import Call
+from prorata_master.actor import MasterActor
 from prorata_sdk import Operator
 from prorata_sdk.jobs import start_queue, stop_queue
 

@@ -211,8 +211,8 @@ def _agent(agent: Response.GetAgents.Agent) -> keeping.Agent:
         node_id=agent.agent_info.node_id,
         state=agent.state,
         idle_since=None if agent.task_count else agent.idle_since,
-        total=resources_from_wire(agent.total_resources).quantities(),
-        allocated=resources_from_wire(agent.allocated_resources).quantities(),
+        total=resources_from_wire(agent.total_resources).quantities,
+        allocated=resources_from_wire(agent.allocated_resources).quantities,
     )
 
 

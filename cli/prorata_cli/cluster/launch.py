@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import hashlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
 
 from prorata_cli import output
 from prorata_cli.cluster import network, teardown
@@ -18,7 +21,7 @@ from prorata_core.errors import Conflict, NotFound, ProrataError, Unavailable
 from prorata_core.home import Home, write_private
 from prorata_core.ray_glue import embedded
 from prorata_core.ray_glue.record import ClusterRecord
-from prorata_core.resources import Resources
+from prorata_core.resources import Resources, format_resources
 from prorata_core.settings import Settings
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_sdk import Operator
@@ -40,6 +43,7 @@ class Request:
     nodes: int | None = None
     resources: Resources | None = None
     ray_address: str | None = None
+    bind: str | None = None
 
     def digests(self) -> dict[str, str]:
         """One for each thing that takes a restart to change."""
@@ -47,11 +51,25 @@ class Request:
         values["--nodes"] = self.nodes or 1
         values["--resources"] = self.resources
         values["--ray-address"] = self.ray_address
-        return {key: hashlib.sha256(repr(v).encode()).hexdigest() for key, v in values.items()}
+        return {key: _digest(value) for key, value in values.items()}
 
     def states(self, key: str) -> bool:
-        flag = key.removeprefix("--").replace("-", "_")
-        return (getattr(self, flag) if key.startswith("--") else self.config) is not None
+        flags = {
+            "--nodes": self.nodes,
+            "--resources": self.resources,
+            "--ray-address": self.ray_address,
+            "bind": self.bind or self.config,
+        }
+        return flags.get(key, self.config) is not None
+
+
+def _digest(setting: object) -> str:
+    def plain(value: object) -> object:
+        if isinstance(value, Resources):
+            return format_resources(value)
+        return dict(value) if isinstance(value, BaseModel) else str(value)
+
+    return hashlib.sha256(json.dumps(setting, default=plain, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(slots=True)

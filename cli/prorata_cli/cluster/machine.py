@@ -66,7 +66,7 @@ class Share:
     def ray_parameters(self, settings: Settings, name: str) -> dict[str, Any]:
         """Ray's own count for the node, which has to cover what its agent offers."""
         offered = self.agent_settings(settings, name).agent.resources
-        amounts = offered.where(lambda kind: not kind.revocable).scalars()
+        amounts = offered.where(lambda kind: not kind.revocable).scalars
         whole = {resource: math.ceil(milli / MILLI) for resource, milli in amounts.items()}
         return {
             "num_cpus": whole.get("cpus"),

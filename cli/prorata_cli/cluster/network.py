@@ -47,7 +47,7 @@ def check_reachable(settings: Settings, head_ip: str, node_ips: Sequence[str]) -
     if remote and is_loopback(settings.bind):
         raise Invalid(
             f"the master would listen on {settings.bind}, out of reach of the Ray node at "
-            f"{remote[0]}; set bind: 0.0.0.0 in prorata.yaml"
+            f"{remote[0]}; add --bind 0.0.0.0"
         )
 
 

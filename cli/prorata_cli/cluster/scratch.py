@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +20,7 @@ from prorata_cli.cluster.machine import Share, node_name, with_resources
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home
-from prorata_core.ray_glue import embedded
+from prorata_core.ray_glue import embedded, loopback
 from prorata_core.ray_glue.processes import ProcessId, descendants
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import parse_resources
@@ -59,16 +60,14 @@ class ScratchCluster:
     def up(self) -> str:
         """Start it, or start it again after `prorata down`. Returns what `up` printed."""
         sizes = ["--nodes", str(self._nodes), "--resources", self._resources]
-        result = self.prorata("up", "--config", str(self.config), *sizes)
-        if result.returncode:
-            raise Unavailable(result.stderr.strip().rpartition("error: ")[2])
-        return result.stdout
+        return self._succeed("up", "--config", str(self.config), *sizes)
 
     def close(self) -> None:
         """End every process and delete every file."""
         with _uninterrupted():
             if record := ClusterRecord.load(self.home):
-                self.thaw_all()
+                for name in record.nodes:
+                    self.thaw_node(name)
                 teardown.take_down(self.home, record)
             shutil.rmtree(self.directory, ignore_errors=True)
 
@@ -77,6 +76,13 @@ class ScratchCluster:
         """In which a process takes this for the local cluster."""
         others = {k: v for k, v in os.environ.items() if not k.startswith("PRORATA_")}
         return others | {"PRORATA_HOME": str(self.home.path)}
+
+    @property
+    def ray_environment(self) -> dict[str, str]:
+        """The variables with which `ray.init()` joins its Ray."""
+        record = self.record
+        address = {"RAY_ADDRESS": record.ray_address}
+        return address | loopback.driver_environment(Path(record.ray_directory))
 
     @property
     def record(self) -> ClusterRecord:
@@ -104,6 +110,10 @@ class ScratchCluster:
             capture_output=True,
             text=True,
         )
+
+    def json(self, *arguments: str) -> Any:
+        """What `prorata ARGUMENTS --json` prints."""
+        return json.loads(self._succeed(*arguments, "--json"))
 
     def ray(self) -> contextlib.AbstractContextManager[None]:
         """This process is a driver of its Ray for the length of the block."""
@@ -141,18 +151,23 @@ class ScratchCluster:
         for process in self.processes(name):
             process.send(signal.SIGCONT)
 
-    def thaw_all(self) -> None:
-        for name in self.record.nodes:
-            self.thaw_node(name)
-
     def processes(self, name: str) -> set[ProcessId]:
         """All that run on a node: Ray's daemons, actors, the supervisor, providers and tasks."""
         return descendants([self.record.nodes[name].root])
+
+    def _succeed(self, *arguments: str) -> str:
+        result = self.prorata(*arguments)
+        if result.returncode:
+            raise Unavailable(result.stderr.strip().rpartition("error: ")[2])
+        return result.stdout
 
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """A second Ctrl-C must not stop the cleaning up that the first began."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         yield

@@ -92,6 +92,7 @@ def _amounts(typed: list[str] | None) -> Quantities | None:
 async def _update(config: RoleConfig, master: str | None, as_json: bool) -> None:
     async with Operator(Endpoint.find(master)) as operator:
         answer = await operator.update_roles(config)
+        tree = await operator.roles()
     if as_json:
         changed = [view.config_json(role) for role in answer.changed]
         output.print_json({"changed": changed, "warnings": list(answer.warnings)})
@@ -99,5 +100,4 @@ async def _update(config: RoleConfig, master: str | None, as_json: bool) -> None
         output.say("Set ", view.describe(answer.changed[0]))
     else:
         output.say(f"{config.role} is that way already")
-    for warning in answer.warnings:
-        output.warn(warning)
+    view.warn_of_problems(tree)

@@ -60,7 +60,7 @@ def _row(task: Task, names: dict[str, str]) -> list[object]:
         names.get(task.agent_id.value, task.agent_id.value),
         output.Styled(state + code, _STATE_STYLES.get(state, "yellow")),
         output.duration(time.time() - task.launched_at),
-        output.amounts(resources.quantities()) + borrowed,
+        output.amounts(resources.quantities) + borrowed,
     ]
 
 

@@ -1,7 +1,5 @@
 """`prorata up`."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,11 +35,15 @@ def up(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Deploy onto this running Ray, from its head node."),
     ] = None,
+    bind: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="Where the master listens, in place of the file's bind."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Start a cluster, or apply changed roles to the running one."""
     from prorata_cli.cluster import launch, machine
-    from prorata_core.settings import Settings, load_settings
+    from prorata_core.settings import load_settings, parse_settings
 
     if nodes is not None and ray_address:
         raise Invalid("--nodes starts a new Ray and --ray-address names a running one; drop one")
@@ -50,11 +52,11 @@ def up(
     offered = None if resources is None else parse_resources(resources)
     found = config is None and _DEFAULT_CONFIG.exists()
     config = _DEFAULT_CONFIG if found else config
-    settings = load_settings(config) if config else Settings()
-    # So that a start that is cut short cleans up, as it does on Ctrl-C.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    request = launch.Request(config, settings, nodes, offered, ray_address)
+    settings = load_settings(config) if config else parse_settings({})
+    if bind is not None:
+        settings = settings.bound_to(parse_settings({"bind": bind}).bind)
+    options.clean_up_on_termination()
+    request = launch.Request(config, settings, nodes, offered, ray_address, bind)
     outcome = launch.bring_up(Home.find(), request)
     if found:
         output.note(f"Settings are from {_DEFAULT_CONFIG.absolute()}")
@@ -84,7 +86,7 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
             f" at {status.address}, with {output.count(len(status.agents), 'agent')}: ",
             output.amounts(status.total),
         )
-    roles.warn_of_shortfall(status.tree)
+    roles.warn_of_problems(status.tree)
     if outcome.needs_restart:
         output.warn(
             f"not applied: {', '.join(outcome.needs_restart)}; "

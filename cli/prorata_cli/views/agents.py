@@ -41,7 +41,7 @@ def name(agent: Agent) -> str:
 
 
 def scalars(resources: Iterable[Resource]) -> Quantities:
-    return resources_from_wire(resources).scalars()
+    return resources_from_wire(resources).scalars
 
 
 def usage(used: Quantities, total: Quantities, resource: str) -> str:

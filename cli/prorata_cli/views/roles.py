@@ -1,5 +1,6 @@
 """Roles and the headroom that their guarantees need."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 
 from prorata_cli import output
@@ -34,10 +35,19 @@ def show(tree: Tree) -> None:
             "Available headroom": _text(tree.available_headroom),
         }
     )
-    warn_of_shortfall(tree)
+    warn_of_problems(tree)
 
 
-def warn_of_shortfall(tree: Tree) -> None:
+def warn_of_problems(tree: Tree) -> None:
+    present = list(tree.total.amounts)
+    for config in (role.config for role in tree.roles):
+        for name in sorted({*config.guarantee.amounts, *config.limit.amounts} - {*present}):
+            # A cluster may lack GPUs for now, but a limit on `cpu` holds nothing back.
+            close = difflib.get_close_matches(name.lower(), present, n=1, cutoff=0.66)
+            if close and name not in ("cpus", "gpus"):
+                output.warn(
+                    f"{config.role} has quota on {name}, which no agent has; is it {close[0]}?"
+                )
     if shortfall := _text(tree.shortfall):
         output.warn(f"the guarantees exceed the cluster by {shortfall}; add nodes, or lower them")
 

@@ -62,7 +62,7 @@ class Status:
             output.warn("the master has restarted, and is waiting for its agents to come back")
         if self.master.store_failure:
             output.warn(f"the master cannot store changes: {self.master.store_failure}")
-        roles.warn_of_shortfall(self.tree)
+        roles.warn_of_problems(self.tree)
 
     def to_json(self) -> dict[str, object]:
         info, record = self.master.master_info, self.record

@@ -11,9 +11,12 @@ from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_to_wire
 from prorata_core.settings.agent import AgentSettings
 from prorata_core.settings.fields import (
+    LIST,
+    NUMBER,
     Amounts,
     Duration,
     FilePath,
+    Host,
     Name,
     Port,
     PositiveDuration,
@@ -22,14 +25,17 @@ from prorata_core.settings.fields import (
     Section,
 )
 from prorata_core.settings.providers import ProviderSettings
+from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import master_pb2
 
 
 def _fraction(typed: object) -> object:
-    return float(typed[:-1]) / 100 if isinstance(typed, str) and typed.endswith("%") else typed
+    if isinstance(typed, str) and typed.endswith("%"):
+        return parse_amount("the percentage", typed[:-1]) / (100 * MILLI)
+    return typed
 
 
-Fraction = Annotated[float, BeforeValidator(_fraction), Field(gt=0, le=1)]
+Fraction = Annotated[float, BeforeValidator(_fraction), Field(gt=0, le=1), NUMBER]
 
 
 class BookingCaps(Section):
@@ -39,7 +45,7 @@ class BookingCaps(Section):
 
 
 class RoleSettings(Section):
-    weight: Annotated[float, Field(gt=0)] = 1.0
+    weight: Annotated[float, Field(gt=0), NUMBER] = 1.0
     guarantee: QuantitiesField = Quantities()
     limit: Amounts = Field(default_factory=dict)
     burst: Literal["firm", "revocable"] = "firm"
@@ -66,7 +72,7 @@ class RoleSettings(Section):
 
 
 class PrincipalSettings(Section):
-    roles: tuple[RolePath, ...] = ()
+    roles: Annotated[tuple[RolePath, ...], LIST] = ()
     operator: bool = False
     token_file: FilePath | None = None
     """Without it, `up` makes a token."""
@@ -90,7 +96,7 @@ class AutoscalerSettings(Section):
 class Settings(Section):
     fairness: Literal["hdrf", "mesos"] = "hdrf"
     roles: dict[RolePath, RoleSettings] = Field(default_factory=dict)
-    min_allocatable_resources: tuple[QuantitiesField, ...] = ()
+    min_allocatable_resources: Annotated[tuple[QuantitiesField, ...], LIST] = ()
     allocation_interval: PositiveDuration = 1.0
     offer_timeout: PositiveDuration = 30.0
     reclaim_grace: Duration = 30.0
@@ -99,8 +105,8 @@ class Settings(Section):
     agent_timeout: PositiveDuration = 30.0
     """For how long an agent may be disconnected, or late after a restart of the master."""
 
-    bind: str = "127.0.0.1"
-    advertise: str | None = None
+    bind: Host = "127.0.0.1"
+    advertise: Host | None = None
     """The name by which agents and clients reach the master, if not `bind` or the node's own."""
     http_port: Port = DEFAULT_HTTP_PORT
     grpc_port: Port = DEFAULT_GRPC_PORT
@@ -113,13 +119,21 @@ class Settings(Section):
     providers: tuple[ProviderSettings, ...] = ()
     autoscaler: AutoscalerSettings = AutoscalerSettings()
 
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
+    def bound_to(self, host: str) -> Self:
+        moved = self.model_copy(update={"bind": host})
+        moved._check_exposure()
+        return moved
+
+    def _check_exposure(self) -> None:
         if self.auth == "none" and not is_loopback(self.bind) and not self.allow_open_network:
             raise Invalid(
                 f"auth: none would let anyone who reaches {self.bind} run commands; "
                 "use auth: token, bind to 127.0.0.1, or set allow_open_network: true"
             )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        self._check_exposure()
         if self.http_port == self.grpc_port != 0:
             raise Invalid(f"http_port and grpc_port are both {self.http_port}; change one")
         for built_in in (ADMIN.name, AGENT.name):

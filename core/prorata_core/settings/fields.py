@@ -1,5 +1,7 @@
 """The types that settings are made of."""
 
+import ipaddress
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,11 +17,14 @@ from pydantic import (
     model_validator,
 )
 
-from prorata_core.errors import Invalid
+from prorata_core.errors import Invalid, quoted
 from prorata_core.resources import Quantities, Resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts
 from prorata_core.roles import check_role
 from prorata_core.units import parse_amount, parse_duration
+
+_HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 
 
 class Section(BaseModel):
@@ -34,10 +39,17 @@ class Section(BaseModel):
         return {} if typed is None else typed
 
 
+def _check_values(amounts: Mapping[object, object]) -> None:
+    """YAML reads `{cpus:4}` and the 5 of `{cpus: 0,5}` as keys with no value."""
+    for key in (str(key) for key, value in amounts.items() if value is None):
+        if key.isdecimal():
+            raise Invalid(f"a comma splits the number before {key}; write it like 4096 or 0.5")
+        raise Invalid(f"{quoted(key)} has no amount; write {{cpus: 4}}, with the space")
+
+
 def _amounts(typed: object) -> dict[str, int]:
     if isinstance(typed, Mapping):
-        if unspaced := [str(key) for key, value in typed.items() if value is None]:
-            raise Invalid(f"{unspaced[0]!r} has no amount; write {{cpus: 4}}, with the space")
+        _check_values(typed)
         return parse_amounts({str(name): value for name, value in typed.items()})
     if isinstance(typed, str):
         return parse_amounts(typed)
@@ -50,14 +62,59 @@ def _quantities(typed: object) -> Quantities:
 
 def _resources(typed: object) -> Resources:
     if isinstance(typed, Mapping):
-        typed = ";".join(f"{name}:{value}".replace("'", "") for name, value in typed.items())
+        _check_values(typed)
+        typed = ";".join(f"{name}:{_in_notation(value)}" for name, value in typed.items())
     return typed if isinstance(typed, Resources) else parse_resources(str(typed))
+
+
+def _in_notation(value: object) -> str:
+    """YAML has already taken `[80-80, 443-443]` and `{a, b}` apart."""
+    if isinstance(value, list):
+        return f"[{','.join(map(str, value))}]"
+    if isinstance(value, Mapping) and not any(value.values()):
+        return f"{{{','.join(map(str, value))}}}"
+    return str(value)
+
+
+def _not_boolean(typed: object) -> object:
+    if isinstance(typed, bool):
+        raise Invalid(f"should be a number, not {str(typed).lower()}")
+    return typed
+
+
+def _one_or_several(typed: object) -> object:
+    return typed if isinstance(typed, list | tuple) else [typed]
+
+
+def _host(host: str) -> str:
+    try:
+        return str(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if _HOST_NAME.fullmatch(host):
+            return host
+    raise Invalid(f"{quoted(host)} is not a host; give a name or an IP address, with no port")
+
+
+def _name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise Invalid(
+            f"{quoted(name)} is not a name; "
+            "use up to 64 letters, digits and . _ @ -, starting with a letter or digit"
+        )
+    return name
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     directory: Path = (info.context or {}).get("directory", Path.cwd())
-    return directory / path.expanduser()
+    try:
+        return directory / path.expanduser()
+    except RuntimeError:
+        raise Invalid(f"there is no user {quoted(path.parts[0])}; write the path out") from None
 
+
+NUMBER = BeforeValidator(_not_boolean)
+LIST = BeforeValidator(_one_or_several)
+"""One item stands for a list of one."""
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 """Seconds."""
@@ -70,5 +127,6 @@ ResourcesField = Annotated[Resources, PlainValidator(_resources)]
 RolePath = Annotated[str, AfterValidator(check_role)]
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
 """Absolute. A relative one starts from the settings file."""
-Port = Annotated[int, Field(ge=0, le=65_535)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$")]
+Port = Annotated[int, Field(ge=0, le=65_535), NUMBER]
+Host = Annotated[str, AfterValidator(_host)]
+Name = Annotated[str, AfterValidator(_name)]

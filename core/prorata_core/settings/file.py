@@ -1,6 +1,8 @@
 """Reading `prorata.yaml`, and saying in one line what is wrong with it."""
 
 import difflib
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,22 @@ from prorata_core.errors import Invalid, OverLimit, ProrataError, quoted
 from prorata_core.settings.cluster import Settings
 from prorata_core.settings.fields import Section
 
+# Aliases can make a small file stand for any number of values.
+_MOST_VALUES = 1_000_000
+
+_YAML_FIXES = {
+    "duplicate key": "keep one",
+    "\\t": "indent with spaces, not tabs",
+    "`": "remove the ``` lines",
+    "alias": "put quotes round a name that starts with *",
+    "another document": "remove the ---, so that there is one",
+}
+_IN_YAML_WORDS = {
+    "a valid dictionary": "keys with values",
+    "a valid tuple": "a list",
+    "a valid string": "text",
+}
+
 
 def load_settings(path: Path) -> Settings:
     try:
@@ -26,7 +44,9 @@ def load_settings(path: Path) -> Settings:
     try:
         return parse_settings(_parse_yaml(content), path.absolute().parent)
     except ProrataError as error:
-        raise type(error)(f"{path}: {error}") from None
+        pasted = "\N{NO-BREAK SPACE}".encode() in content
+        hint = " (it has non-breaking spaces; type plain ones)" * pasted
+        raise type(error)(f"{path}: {error}{hint}") from None
 
 
 def parse_settings(typed: object, directory: Path | None = None) -> Settings:
@@ -41,33 +61,54 @@ def parse_settings(typed: object, directory: Path | None = None) -> Settings:
 
 def _parse_yaml(content: bytes) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(content)
+        return _with_text_keys(YAML(typ="safe", pure=True).load(content), itertools.count())
     except MarkedYAMLError as error:
-        problem = str(error.problem).partition(" with value")[0]
-        fix = "keep one" if "duplicate key" in problem else "check the indentation and brackets"
-        if "\\t" in problem:
-            fix = "indent with spaces, not tabs"
+        problem = str(error.problem).partition(" with value")[0].removeprefix("but ")
+        fixes = (fix for symptom, fix in _YAML_FIXES.items() if symptom in problem)
+        fix = next(fixes, "check the indentation and brackets")
         raise Invalid(f"line {error.problem_mark.line + 1}: {problem}; {fix}") from None
-    except (YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise Invalid("it is nested too deeply; check its brackets and aliases") from None
+    except (YAMLError, ValueError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise Invalid(f"{cause}; save it as plain YAML in UTF-8") from None
+
+
+def _with_text_keys(value: Any, counter: Iterator[int]) -> Any:
+    """A role may be called 2024."""
+    if next(counter) > _MOST_VALUES:
+        raise OverLimit(f"its aliases make over {_MOST_VALUES:,} values; write fewer")
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item, counter) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_text_keys(item, counter) for item in value]
+    return value
 
 
 def _describe(error: ErrorDetails) -> str:
     path = [str(part) for part in error["loc"] if part != "[key]"]
     if error["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(path[-1].lower(), _known_keys() - {path[-1]}, n=1)
-        fix = f"did you mean {close[0]}?" if close else "remove it, or check its indentation"
-        return f"unknown key {quoted('.'.join(path), 120)}; {fix}"
+        return f"unknown key {quoted('.'.join(path), 120)}; {_fix_for_key(path[-1])}"
     if error["type"] == "missing":
         return f"{'.'.join(path)} is missing; add it"
     if error["type"] == "value_error":
         problem = str(error["ctx"]["error"])
     else:
         expected = error["msg"].replace("Input should", "should").partition(" or instance of")[0]
+        for pydantic_words, words in _IN_YAML_WORDS.items():
+            expected = expected.replace(pydantic_words, words)
         problem = f"{expected}, not {quoted(str(error['input']))}"
     where = " ".join(".".join(path).split())
     return f"{where}: {problem}" if where else problem
+
+
+def _fix_for_key(key: str) -> str:
+    if ":" in key:
+        return "put a space after the colon"
+    if key in _known_keys():
+        return "it belongs in another section, so check its indentation"
+    close = difflib.get_close_matches(key.lower(), _known_keys(), n=1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else "remove it, or check its indentation"
 
 
 def _known_keys(section: type[Section] = Section) -> set[str]:
