@@ -102,11 +102,11 @@ class RecordStore:
         with closing(self._connect("ro")) as db:
             self._check_version(db.execute("PRAGMA user_version").fetchone()[0])
             if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise self._damaged(" ".join(verdict.split()))
+                raise self.damaged(" ".join(verdict.split()))
             if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 return True
             if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'writer'").fetchone():
-                raise self._damaged("it is some other program's database")
+                raise self.damaged("it is some other program's database")
             self._read_records(db)
             return False
 
@@ -134,7 +134,7 @@ class RecordStore:
             self._check_version(version)
             return dict(record)
         except (ValueError, TypeError):
-            raise self._damaged(f"the {key[0]} record {key[1]!r} cannot be read") from None
+            raise self.damaged(f"the {key[0]} record {key[1]!r} cannot be read") from None
 
     def _check_version(self, version: int) -> None:
         if version > self._version:
@@ -143,7 +143,7 @@ class RecordStore:
                 f"{self._version}; upgrade prorata"
             )
 
-    def _damaged(self, cause: str) -> StorageError:
+    def damaged(self, cause: str) -> StorageError:
         return StorageError(
             f"{self.path} is damaged ({cause}); restore it from a backup, "
             "or move it away to start empty"
@@ -158,4 +158,4 @@ class RecordStore:
                 f"cannot {verb} {self.path} ({error}); check its disk's free space and permissions"
             ) from None
         except sqlite3.DatabaseError as error:
-            raise self._damaged(str(error)) from None
+            raise self.damaged(str(error)) from None

@@ -758,7 +758,12 @@ class Call(google.protobuf.message.Message):
     RETIRE_AGENT_FIELD_NUMBER: builtins.int
     BOOKINGS_FIELD_NUMBER: builtins.int
     GET_TASKS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     type: global___Call.Type.ValueType
+    request_id: builtins.str
+    """Any text that is unique to this call. With it, a retry of a call on reservations or volumes,
+    or of TEARDOWN, has the effect of once.
+    """
     @property
     def list_files(self) -> global___Call.ListFiles: ...
     @property
@@ -835,9 +840,10 @@ class Call(google.protobuf.message.Message):
         retire_agent: global___Call.RetireAgent | None = ...,
         bookings: prorata_core.wire.bookings_pb2.Call | None = ...,
         get_tasks: global___Call.GetTasks | None = ...,
+        request_id: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 

@@ -769,21 +769,27 @@ class Call(google.protobuf.message.Message):
         FRAMEWORK_INFO_FIELD_NUMBER: builtins.int
         SUPPRESSED_ROLES_FIELD_NUMBER: builtins.int
         OFFER_CONSTRAINTS_FIELD_NUMBER: builtins.int
+        DEMANDS_FIELD_NUMBER: builtins.int
         @property
         def framework_info(self) -> prorata_core.wire.common_pb2.FrameworkInfo: ...
         @property
         def suppressed_roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
         @property
         def offer_constraints(self) -> global___OfferConstraints: ...
+        @property
+        def demands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RoleDemand]:
+            """In force before the first offer is made in a role that it joins."""
+
         def __init__(
             self,
             *,
             framework_info: prorata_core.wire.common_pb2.FrameworkInfo | None = ...,
             suppressed_roles: collections.abc.Iterable[builtins.str] | None = ...,
             offer_constraints: global___OfferConstraints | None = ...,
+            demands: collections.abc.Iterable[global___RoleDemand] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints", "suppressed_roles", b"suppressed_roles"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["demands", b"demands", "framework_info", b"framework_info", "offer_constraints", b"offer_constraints", "suppressed_roles", b"suppressed_roles"]) -> None: ...
 
     FRAMEWORK_ID_FIELD_NUMBER: builtins.int
     TYPE_FIELD_NUMBER: builtins.int

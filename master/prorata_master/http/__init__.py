@@ -1,0 +1,1 @@
+"""The master's HTTP port: the Mesos API, the dashboard and monitoring."""

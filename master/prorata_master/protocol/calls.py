@@ -1,0 +1,222 @@
+"""Which rule answers which call. Each raises a `ProrataError`, having changed nothing, or works."""
+
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import Message
+
+from prorata_core import __version__, limits
+from prorata_core.access import Principal
+from prorata_core.errors import Denied, Invalid, Unsupported, quoted
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import master_pb2, scheduler_pb2
+from prorata_core.wire.master_pb2 import Response
+from prorata_master.protocol import (
+    accept,
+    agents,
+    executors,
+    files,
+    frameworks,
+    membership,
+    metrics,
+    offers,
+    operations,
+    pools,
+    role_views,
+    roles,
+    tasks,
+    updates,
+    views,
+    volumes,
+)
+from prorata_master.protocol.checks import check_complete, check_count, check_present
+from prorata_master.protocol.entities import Framework
+from prorata_master.protocol.events import AgentReported, FrameworkCalled, OperatorCalled, Send
+from prorata_master.protocol.state import State
+
+_Scheduler = scheduler_pb2.Call
+_Operator = master_pb2.Call
+
+# Each call's body is the field that is named like its type.
+_SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
+    _Scheduler.ACCEPT: accept.accept,
+    _Scheduler.DECLINE: offers.decline,
+    _Scheduler.ACKNOWLEDGE: updates.acknowledge,
+    _Scheduler.REQUEST: frameworks.request,
+    _Scheduler.REVIVE: frameworks.revive,
+    _Scheduler.SUPPRESS: frameworks.suppress,
+    _Scheduler.UPDATE_FRAMEWORK: frameworks.update,
+    _Scheduler.KILL: tasks.kill_on_request,
+    _Scheduler.RECONCILE: tasks.reconcile,
+    _Scheduler.MESSAGE: executors.pass_to_executor,
+    _Scheduler.SHUTDOWN: executors.shut_down_on_request,
+    _Scheduler.ACKNOWLEDGE_OPERATION_STATUS: operations.acknowledge,
+    _Scheduler.RECONCILE_OPERATIONS: operations.reconcile,
+}
+_BODY_OPTIONAL = {_Scheduler.REVIVE, _Scheduler.SUPPRESS}
+
+# Anyone with a credential may ask. The answer is the Response field that is named like the type.
+_QUESTIONS: dict[int, Callable[[State, Principal, _Operator], Message]] = {
+    _Operator.GET_HEALTH: lambda s, p, c: Response.GetHealth(healthy=s.store_failure is None),
+    _Operator.GET_VERSION: lambda s, p, c: Response.GetVersion(
+        version_info=pb.VersionInfo(version=__version__)
+    ),
+    _Operator.GET_PRINCIPAL: lambda s, p, c: Response.GetPrincipal(
+        name=p.name, roles=p.roles, operator=p.operator
+    ),
+    _Operator.GET_MASTER: lambda s, p, c: views.master(s),
+    _Operator.GET_METRICS: lambda s, p, c: metrics.metrics(s),
+    _Operator.GET_STATE: lambda s, p, c: views.whole_state(s, p),
+    _Operator.GET_AGENTS: lambda s, p, c: views.agents(s),
+    _Operator.GET_FRAMEWORKS: lambda s, p, c: views.frameworks(s, p),
+    _Operator.GET_EXECUTORS: lambda s, p, c: views.executors(s, p),
+    _Operator.GET_OPERATIONS: lambda s, p, c: views.operations(s, p),
+    _Operator.GET_TASKS: lambda s, p, c: views.tasks(s, p, c.get_tasks),
+    _Operator.GET_PROVIDERS: lambda s, p, c: views.providers(s),
+    _Operator.GET_VOLUMES: lambda s, p, c: views.volumes(s, p),
+    _Operator.GET_DEMAND: lambda s, p, c: views.demand(s),
+    _Operator.GET_ROLE_TREE: lambda s, p, c: role_views.tree(s),
+    _Operator.GET_ROLES: lambda s, p, c: role_views.mesos_roles(s),
+    _Operator.GET_WEIGHTS: lambda s, p, c: role_views.weights(s),
+    _Operator.GET_QUOTA: lambda s, p, c: role_views.quota(s),
+    _Operator.EXPLAIN: lambda s, p, c: role_views.explain(s, p, c.explain),
+    _Operator.BOOKINGS: lambda s, p, c: s.bookings.execute(p, c.bookings),
+}
+
+# These decide for themselves whom they serve.
+_OWNERS_CHANGES: dict[int, Callable[[State, Principal, Any], None]] = {
+    _Operator.TEARDOWN: frameworks.tear_down_for,
+    _Operator.CREATE_NAMED_VOLUME: volumes.create_named,
+    _Operator.DESTROY_NAMED_VOLUME: volumes.destroy_named,
+}
+
+_OPERATORS_CHANGES: dict[int, Callable[[State, Any], Message | None]] = {
+    _Operator.UPDATE_ROLES: roles.update,
+    _Operator.UPDATE_WEIGHTS: roles.update_weights,
+    _Operator.UPDATE_QUOTA: roles.update_quota,
+    _Operator.SET_QUOTA: roles.set_quota,
+    _Operator.REMOVE_QUOTA: roles.remove_quota,
+    _Operator.DRAIN_AGENT: membership.drain,
+    _Operator.DEACTIVATE_AGENT: membership.deactivate,
+    _Operator.REACTIVATE_AGENT: membership.reactivate,
+    _Operator.MARK_AGENT_GONE: membership.mark_gone,
+    _Operator.RETIRE_AGENT: membership.retire,
+}
+_CHANGES = {*_OWNERS_CHANGES, *_OPERATORS_CHANGES, *volumes.OPERATION_CALLS}
+
+
+def from_framework(state: State, event: FrameworkCalled) -> None:
+    call = event.call
+    check_complete(call)
+    framework = state.framework_links.get(event.link)
+    if framework is None:
+        if call.type != _Scheduler.SUBSCRIBE:
+            raise Denied("the framework is not subscribed; send SUBSCRIBE first")
+        check_present(call, "subscribe")
+        frameworks.subscribe(state, event.link, event.principal, call.subscribe)
+        return
+    event.principal.check_owner(framework.principal.name, "the framework")
+    if call.framework_id.value not in ("", framework.id):
+        raise Invalid(
+            f"this subscription is {framework.id}'s, not {quoted(call.framework_id.value)}'s"
+        )
+    name = _Scheduler.Type.Name(call.type)
+    if call.type in _SCHEDULER_CALLS:
+        if call.type not in _BODY_OPTIONAL:
+            check_present(call, name.lower())
+        _SCHEDULER_CALLS[call.type](state, framework, getattr(call, name.lower()))
+    elif call.type == _Scheduler.TEARDOWN:
+        frameworks.tear_down(state, framework)
+    elif call.type == _Scheduler.SUBSCRIBE:
+        raise Invalid("the framework is subscribed already; use UPDATE_FRAMEWORK")
+    else:
+        raise _not_supported(name)
+
+
+def from_operator(state: State, event: OperatorCalled) -> None:
+    call, principal = event.call, event.principal
+    check_complete(call)
+    name = _Operator.Type.Name(call.type)
+    if call.type in _QUESTIONS:
+        state.reply(event.request, _response(name, _QUESTIONS[call.type](state, principal, call)))
+    elif call.type in _CHANGES:
+        state.reply(event.request, _response(name, _change(state, principal, call)))
+    elif call.type in (_Operator.READ_FILE, _Operator.LIST_FILES):
+        files.ask(state, event.request, principal, call)
+    elif call.type == _Operator.SUBSCRIBE:
+        _watch(state, event.request, principal)
+    else:
+        raise _not_supported(name)
+
+
+def from_agent(state: State, event: AgentReported) -> None:
+    report = event.report
+    if not event.principal.agent:
+        raise Denied(f"{event.principal.name} may not register as an agent; that takes their token")
+    check_complete(report)
+    agent, kind = state.agent_links.get(event.link), report.WhichOneof("report")
+    if agent is None:
+        if kind != "register":
+            raise Invalid("the agent is not registered")
+        agents.register(state, event.link, report.register)
+        agent = state.agent_links[event.link]
+    elif kind == "update":
+        tasks.hear(state, agent, report.update)
+    elif kind == "providers":
+        pools.set_providers(state, agent, pools.read_providers(report.providers.providers))
+        operations.dispatch_pending(state)
+    elif kind == "operation_ended":
+        operations.ended(state, agent, report.operation_ended)
+    elif kind == "executor_ended":
+        executors.ended(state, agent, report.executor_ended)
+    elif kind == "executor_message":
+        executors.pass_to_framework(state, agent, report.executor_message)
+    elif kind == "file_answer":
+        files.answer(state, agent, report.file_answer)
+    membership.finish_drain(state, agent)
+
+
+def _change(state: State, principal: Principal, call: _Operator) -> Message | None:
+    field = _Operator.Type.Name(call.type).lower()
+    if call.type not in _OWNERS_CHANGES:
+        principal.check_operator(field.replace("_", " "))
+    check_present(call, field)
+    check_count(len(call.request_id), limits.NAME_LENGTH, "characters in a request's id")
+    request_id = call.request_id and f"{principal.name}/{call.request_id}"
+    if request_id in state.applied_requests:
+        return None
+    state.require_store()
+    if call.type in _OPERATORS_CHANGES:
+        return _OPERATORS_CHANGES[call.type](state, getattr(call, field))  # safe to repeat as is
+    if call.type in _OWNERS_CHANGES:
+        _OWNERS_CHANGES[call.type](state, principal, getattr(call, field))
+    else:
+        volumes.apply_call(state, principal, call)
+    if request_id:
+        state.remember_request(request_id)
+    return None
+
+
+def _response(name: str, body: Message | None) -> Response:
+    response = Response()
+    if body is not None:
+        response.type = Response.Type.Value(name)
+        getattr(response, name.lower()).CopyFrom(body)
+    return response
+
+
+def _watch(state: State, link: int, principal: Principal) -> None:
+    check_count(len(state.watchers) + 1, limits.WATCHERS, "event streams")
+    state.watchers[link] = principal
+    subscribed = master_pb2.Event.Subscribed(
+        get_state=views.whole_state(state, principal),
+        heartbeat_interval_seconds=state.settings.heartbeat_interval,
+    )
+    event = master_pb2.Event(type=master_pb2.Event.SUBSCRIBED, subscribed=subscribed)
+    state.effects.outputs.append(Send(link, event))
+
+
+def _not_supported(name: str) -> Exception:
+    if name == "UNKNOWN":
+        return Invalid("the call has no type, or one that this master does not know")
+    return Unsupported(f"{name} is not supported")

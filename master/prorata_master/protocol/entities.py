@@ -1,0 +1,192 @@
+"""The things that the master keeps track of. What each of them holds is the allocator's `Grant`."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from prorata_core.access import Principal
+from prorata_core.resources import Resources
+from prorata_core.states import TERMINAL_TASK_STATES
+from prorata_core.wire import agent_link_pb2, scheduler_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.allocator.model import Grant
+
+Capability = pb.FrameworkInfo.Capability
+
+
+@dataclass(eq=False, slots=True)
+class Framework:
+    id: str
+    info: pb.FrameworkInfo
+    principal: Principal
+    key: str
+    registered_at: float
+    reregistered_at: float | None = None
+    removed_at: float | None = None
+    link: int | None = None
+    recovered: bool = False
+    """Known from the store, and not yet back."""
+    roles: frozenset[str] = frozenset()
+    capabilities: frozenset[int] = frozenset()
+    constraints: scheduler_pb2.OfferConstraints | None = None
+    requested_roles: set[str] = field(default_factory=set)
+    """Where its demand came as plain Mesos requests, and so ends when they are met."""
+    offers: dict[str, Offer] = field(default_factory=dict)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    executors: dict[tuple[str, str], Executor] = field(default_factory=dict)
+    """By agent id and executor id."""
+    operations: dict[str, Operation] = field(default_factory=dict)
+
+    def can(self, capability: int) -> bool:
+        return capability in self.capabilities
+
+
+class Provider(NamedTuple):
+    """A provider as one agent reports it."""
+
+    info: pb.ResourceProviderInfo
+    resources: Resources
+    version: bytes
+
+
+@dataclass(eq=False, slots=True)
+class Pool:
+    """What is offered as one: an agent with its local providers, or an external provider.
+
+    Its total is what is reported, less `consumed`, plus `converted`. These two are the net effect
+    of every operation so far, which is all that has to be stored.
+    """
+
+    id: str
+    external: pb.ResourceProviderInfo | None = None
+    reporters: dict[str, Provider] = field(default_factory=dict)
+    """Of an external provider, by agent id. The last one to have changed is believed."""
+    consumed: Resources = field(default_factory=Resources)
+    converted: Resources = field(default_factory=Resources)
+    offers: dict[str, Offer] = field(default_factory=dict)
+    holders: dict[Grant, Task | Executor | Operation] = field(default_factory=dict)
+    units_held: dict[tuple[str, str], set[int]] = field(default_factory=dict)
+    """By provider and resource."""
+    idle_since: float = 0.0
+
+
+class Presence(StrEnum):
+    RECOVERING = "recovering"
+    CONNECTED = "connected"
+    DISCONNECTED = "disconnected"
+    UNREACHABLE = "unreachable"
+    GONE = "gone"
+
+
+@dataclass(eq=False, slots=True)
+class Agent:
+    id: str
+    info: pb.AgentInfo
+    pool: Pool
+    presence: Presence
+    registered_at: float
+    reregistered_at: float | None = None
+    version: str = ""
+    url: pb.URL = field(default_factory=pb.URL)
+    link: int | None = None
+    tasks_known: bool = False
+    """It has told this master what it runs."""
+    deactivated: bool = False
+    drain: pb.DrainConfig | None = None
+    node_died: bool = False
+    """It is gone by Ray's word, not an operator's."""
+    disowned: frozenset[str] = frozenset()
+    """Launches that it still had when it came back, after their frameworks were told otherwise."""
+    resources: Resources = field(default_factory=Resources)
+    providers: dict[str, Provider] = field(default_factory=dict)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    """By launch id, as are `executors`."""
+    executors: dict[str, Executor] = field(default_factory=dict)
+
+    @property
+    def counted(self) -> bool:
+        """Whether it is in the allocator, and so in the cluster's totals."""
+        return self.presence in (Presence.CONNECTED, Presence.DISCONNECTED)
+
+    @property
+    def active(self) -> bool:
+        return self.link is not None and not self.deactivated
+
+
+@dataclass(eq=False, slots=True)
+class Offer:
+    id: str
+    grant: Grant
+    framework: Framework
+    pool: Pool
+
+
+class PendingUpdate(NamedTuple):
+    sequence: int
+    """The agent's number for it, or 0 if the master made it."""
+    status: pb.TaskStatus
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """Kept from its launch until its last update is acknowledged."""
+
+    record: pb.Task
+    resources: Resources
+    agent: Agent
+    framework: Framework | None
+    """None once nobody is to hear of it again."""
+    grants: dict[str, Grant] = field(default_factory=dict)
+    """By pool id."""
+    sequence: int = 0
+    """Of the latest update heard from the agent."""
+    updates: deque[PendingUpdate] = field(default_factory=deque)
+    retry_seconds: float = 0.0
+    kill: agent_link_pb2.Order.Kill | None = None
+    stored: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.record.task_id.value
+
+    @property
+    def role(self) -> str:
+        return self.record.role
+
+    @property
+    def ended(self) -> bool:
+        return self.record.state in TERMINAL_TASK_STATES
+
+
+@dataclass(eq=False, slots=True)
+class Executor:
+    record: agent_link_pb2.Executor
+    agent: Agent
+    framework: Framework | None
+    grant: Grant
+
+    @property
+    def id(self) -> str:
+        return self.record.info.executor_id.value
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """Kept while an agent has to carry it out, and until its outcome is acknowledged."""
+
+    record: pb.Operation
+    pool: Pool | None
+    framework: Framework | None
+    role: str = ""
+    order: agent_link_pb2.Order.Apply | None = None
+    """What is still to be done."""
+    carrier: Agent | None = None
+    grant: Grant | None = None
+    retry_seconds: float = 0.0
+
+    @property
+    def uuid(self) -> bytes:
+        return self.record.uuid.value

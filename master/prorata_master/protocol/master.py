@@ -1,0 +1,206 @@
+"""The master's one way in. The actor, the simulator and the fault tests are shells round it."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from prorata_core.errors import ProrataError
+from prorata_core.refusals import refusal_to_wire
+from prorata_core.settings import Settings
+from prorata_core.store import Record, RecordKey
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import master_pb2, scheduler_pb2
+from prorata_master.allocator.model import Reclaim
+from prorata_master.protocol import (
+    agents,
+    audit,
+    calls,
+    executors,
+    frameworks,
+    offers,
+    operations,
+    pools,
+    roles,
+    tasks,
+)
+from prorata_master.protocol.bookings import Bookings
+from prorata_master.protocol.entities import Executor, Offer, Task
+from prorata_master.protocol.events import (
+    AgentReported,
+    Effects,
+    Event,
+    FrameworkCalled,
+    LinkClosed,
+    OperatorCalled,
+    StoreChanged,
+)
+from prorata_master.protocol.state import State
+
+STORE_VERSION = 1
+"""Of the records that this code writes. Raise it, and add a migration, when one changes shape."""
+JOBS_ADDRESS_LABEL = "prorata.io/jobs-address"
+
+# In the order in which they depend on one another.
+_RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
+    "framework": frameworks.restore,
+    "agent": agents.restore,
+    "pool": pools.restore,
+    "task": tasks.restore,
+    "operation": operations.restore,
+    "request": lambda state, request_id, _: state.applied_requests.update({request_id: None}),
+}
+
+
+class Master:
+    """Give it events with `handle`, then call `step` and carry out the effects.
+
+    Call `step` again by `next_wake`, even if nothing has happened.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        info: pb.MasterInfo,
+        store_id: str,
+        records: Mapping[RecordKey, Record],
+        now: float,
+    ) -> None:
+        """`info.id` must be `master_id(...)`, different for every master of a store."""
+        self.state = state = State(settings, info, store_id, now)
+        state.bookings = Bookings(state)
+        self._last_full_cycle = -math.inf
+        roles.restore(state, {name: r for (kind, name), r in records.items() if kind == "role"})
+        for wanted, restore in _RESTORERS.items():
+            for (kind, name), record in records.items():
+                if kind == wanted:
+                    restore(state, name, record)
+        state.bookings.restore(records)
+        self._beat()
+
+    def handle(self, event: Event, now: float) -> None:
+        self.state.advance(now)
+        try:
+            match event:
+                case AgentReported():
+                    calls.from_agent(self.state, event)
+                case FrameworkCalled():
+                    calls.from_framework(self.state, event)
+                    if event.request is not None:
+                        self.state.reply(event.request, master_pb2.Response())
+                case OperatorCalled():
+                    calls.from_operator(self.state, event)
+                case LinkClosed():
+                    self._forget_link(event.link)
+                case StoreChanged():
+                    self.state.store_failure = event.failure
+        except ProrataError as error:
+            self.refuse(event, error)
+
+    def refuse(self, event: Event, error: ProrataError) -> None:
+        """Tell the sender of `event`. Who is not yet subscribed, and any agent, loses the link."""
+        state = self.state
+        state.counters["calls_refused"] += 1
+        match event:
+            case FrameworkCalled(link=link, request=request):
+                framework = state.framework_links.get(link)
+                if request is not None:
+                    state.reply(request, error)
+                elif framework:
+                    refused = scheduler_pb2.Event(type=scheduler_pb2.Event.REFUSED)
+                    refused.refused.call = event.call.type
+                    refused.refused.refusal.CopyFrom(refusal_to_wire(error))
+                    state.tell(framework, refused)
+                if not framework:
+                    state.close(link, error)
+            case OperatorCalled() if event.call.type != master_pb2.Call.SUBSCRIBE:
+                state.reply(event.request, error)
+            case OperatorCalled():
+                state.close(event.request, error)
+            case AgentReported():
+                self._forget_link(event.link)
+                state.close(event.link, error)
+
+    def step(self, now: float) -> Effects:
+        state = self.state
+        state.advance(now)
+        state.timers.run_due(state.steady)
+        state.bookings.step()
+        if not state.offers_paused:
+            self._allocate()
+        effects, state.effects = state.effects, Effects()
+        return effects
+
+    def next_wake(self) -> float | None:
+        """On the wall clock."""
+        state = self.state
+        steady = [state.timers.next_deadline()]
+        if not state.offers_paused:
+            steady.append(state.allocator.next_wake())
+        times = [state.to_wall_clock(time) for time in steady if time is not None]
+        return min([*times, state.bookings.next_wake() or math.inf])
+
+    def jobs_address(self) -> str | None:
+        """Where the job queue listens. Callers' tokens go there, so only an operator may say."""
+        for framework in self.state.framework_links.values():
+            if framework.principal.operator:
+                for label in framework.info.labels.labels:
+                    if label.key == JOBS_ADDRESS_LABEL:
+                        return label.value
+        return None
+
+    def validate(self) -> None:
+        """Assert that every index and total agrees with the facts that it is derived from."""
+        audit.audit(self.state)
+
+    def _allocate(self) -> None:
+        state = self.state
+        everything = state.steady >= self._last_full_cycle + state.settings.allocation_interval
+        if everything:
+            self._last_full_cycle = state.steady
+        # Offers that are reclaimed are free at once, so the claimant is served in the same step.
+        for _ in range(2):
+            offers.make(state, state.allocator.allocate(state.steady, everything=everything))
+            reclaims = state.allocator.reclaim(state.steady)
+            for reclaim in reclaims:
+                self._take_back(reclaim)
+            if not reclaims:
+                return
+            everything = False
+        state.after(0, "allocate", lambda: None)
+
+    def _take_back(self, reclaim: Reclaim) -> None:
+        state = self.state
+        grace_seconds = state.bookings.grace_seconds(reclaim)
+        match holder := state.holder(reclaim.grant):
+            case Offer():
+                offers.rescind(state, [holder])
+            case Task():
+                tasks.preempt(state, holder, grace_seconds, reclaim.reason)
+            case Executor():
+                for task in holder.agent.tasks.values():
+                    if (
+                        task.framework is holder.framework
+                        and task.record.executor_id.value == holder.id
+                    ):
+                        tasks.preempt(state, task, grace_seconds, reclaim.reason)
+                executors.shut_down(state, holder)
+
+    def _forget_link(self, link: int) -> None:
+        state = self.state
+        state.watchers.pop(link, None)
+        if framework := state.framework_links.get(link):
+            frameworks.disconnect(state, framework)
+        if agent := state.agent_links.get(link):
+            agents.disconnect(state, agent)
+
+    def _beat(self) -> None:
+        state = self.state
+        heartbeat = scheduler_pb2.Event(type=scheduler_pb2.Event.HEARTBEAT)
+        for framework in state.framework_links.values():
+            state.tell(framework, heartbeat)
+        state.publish(lambda: master_pb2.Event(type=master_pb2.Event.HEARTBEAT))
+        state.after(state.settings.heartbeat_interval, "heartbeat", self._beat)
+
+
+def master_id(store_id: str, incarnation: str) -> str:
+    """Every id that a master makes starts with its own, and so with its store's."""
+    return f"{store_id[:8]}-{incarnation}"

@@ -1,0 +1,225 @@
+"""A task after its launch: its states, its killing, and what a framework is told when it asks."""
+
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.store import Record
+from prorata_core.wire import agent_link_pb2, master_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol import holdings, updates
+from prorata_master.protocol.checks import checked_seconds
+from prorata_master.protocol.entities import (
+    Agent,
+    Capability,
+    Framework,
+    PendingUpdate,
+    Presence,
+    Task,
+)
+from prorata_master.protocol.state import State
+from prorata_master.protocol.updates import Reason, TaskState
+
+_Status = pb.TaskStatus
+
+
+def add(state: State, task: Task, demand_id: str | None = None) -> None:
+    task.agent.tasks[task.record.launch_id] = task
+    if task.framework:
+        task.framework.tasks[task.id] = task
+    holdings.hold(state, task, demand_id)
+    state.publish(
+        lambda: master_pb2.Event(
+            type=master_pb2.Event.TASK_ADDED,
+            task_added=master_pb2.Event.TaskAdded(task=task.record),
+        ),
+        _owner(state, task),
+    )
+
+
+def restore(state: State, _launch_id: str, record: Record) -> None:
+    message = pb.Task.FromString(record["task"])
+    agent = state.agents[message.agent_id.value]
+    framework = state.frameworks.get(message.framework_id.value)
+    if framework and message.task_id.value in framework.tasks:
+        framework = None
+    add(state, Task(message, resources_from_wire(message.resources), agent, framework, stored=True))
+
+
+def hear(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
+    """An update from the task's agent, perhaps not for the first time."""
+    task = agent.tasks.get(update.launch_id)
+    if task is None:
+        acknowledgement = Order.Acknowledge(launch_id=update.launch_id, sequence=update.sequence)
+        state.order(agent, Order(acknowledge=acknowledgement))
+        return
+    is_news = update.sequence > task.sequence and not task.ended
+    task.sequence = max(task.sequence, update.sequence)
+    if is_news:
+        _transition(state, task, update.status)
+    hidden = update.status.state == pb.TASK_KILLING and not (
+        task.framework and task.framework.can(Capability.TASK_KILLING_STATE)
+    )
+    if is_news and not hidden:
+        updates.enqueue(state, task, PendingUpdate(update.sequence, update.status))
+    else:
+        updates.skip(state, task, update.sequence)
+
+
+def declare(state: State, task: Task, new_state: TaskState, reason: Reason, message: str) -> None:
+    """A change of state that the master, not the agent, has decided on."""
+    if task.ended:
+        return
+    status = updates.master_status(state, task.id, task.agent.id, new_state, reason, message)
+    status.uuid = state.new_uuid()
+    if task.record.HasField("executor_id"):
+        status.executor_id.CopyFrom(task.record.executor_id)
+    if new_state == pb.TASK_UNREACHABLE:
+        status.unreachable_time.nanoseconds = int(state.now * 1e9)
+    was_unreachable = task.record.state == pb.TASK_UNREACHABLE
+    _transition(state, task, status)
+    aware = task.framework and task.framework.can(Capability.PARTITION_AWARE)
+    if was_unreachable and task.ended and not aware:
+        updates.skip(state, task, 0)  # it has had its TASK_LOST
+    else:
+        updates.enqueue(state, task, PendingUpdate(0, status))
+
+
+def kill(
+    state: State,
+    task: Task,
+    message: str,
+    *,
+    reason: "Reason | None" = None,
+    grace_seconds: float | None = None,
+    max_grace_seconds: float | None = None,
+) -> None:
+    """Now, or as soon as its agent is back."""
+    if not task.ended:
+        task.kill = Order.Kill(
+            launch_id=task.record.launch_id,
+            grace_seconds=grace_seconds,
+            max_grace_seconds=max_grace_seconds,
+            reason=reason,
+            message=message,
+        )
+        state.order(task.agent, Order(kill=task.kill))
+
+
+def disown(state: State, task: Task, why: str) -> None:
+    """Kill it with no word to anyone. It counts until it has ended."""
+    kill(state, task, why, reason=_Status.REASON_FRAMEWORK_REMOVED)
+    updates.abandon(state, task)
+
+
+def preempt(state: State, task: Task, grace_seconds: float, why: str) -> None:
+    """Give notice to its framework and, by SIGTERM, to the task."""
+    notice = Event.Preemption(
+        task_id=task.record.task_id, deadline=state.now + grace_seconds, reason=why
+    )
+    state.tell(task.framework, Event(type=Event.PREEMPTION, preemption=notice))
+    kill(state, task, why, reason=_Status.REASON_CONTAINER_PREEMPTED, grace_seconds=grace_seconds)
+    state.counters["tasks_preempted"] += 1
+    state.log(f"task {task.id} of {task.record.framework_id.value} is preempted: {why}")
+
+
+def make_revocable(state: State, task: Task, role: str) -> None:
+    """Let it run on in `role`, as borrowed."""
+    for grant in task.grants.values():
+        state.allocator.make_revocable(grant, role)
+    task.record.role = role
+    task.resources = task.resources.relabel(lambda kind: kind._replace(revocable=not kind.size))
+
+
+def kill_on_request(state: State, framework: Framework, call: Call.Kill) -> None:
+    grace_seconds = None
+    if call.kill_policy.HasField("grace_period"):
+        grace_seconds = checked_seconds(call.kill_policy.grace_period, "the grace period")
+    task = framework.tasks.get(call.task_id.value)
+    if task:
+        kill(state, task, "killed by its framework", grace_seconds=grace_seconds)
+    if task is None or task.record.state == pb.TASK_UNREACHABLE:
+        tell_latest(state, framework, call.task_id.value, call.agent_id.value)
+
+
+def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> None:
+    asked = [(task.task_id.value, task.agent_id.value) for task in call.tasks]
+    for task_id, agent_id in asked or [(task_id, "") for task_id in framework.tasks]:
+        tell_latest(state, framework, task_id, agent_id)
+
+
+def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:
+    """Say nothing while the answer could still change."""
+    task = framework.tasks.get(task_id)
+    if task and task.updates:
+        # The latest state would overtake the updates that are waiting.
+        updates.send(state, framework, task.updates[0].status)
+        return
+    if task:
+        known = task.agent.presence is not Presence.RECOVERING
+        answer = (task.record.state, "its latest state") if known else None
+        agent_id = task.agent.id
+    else:
+        answer = _fate_of_unknown_task(state, agent_id)
+    if answer:
+        reason = _Status.REASON_RECONCILIATION
+        status = updates.master_status(state, task_id, agent_id, answer[0], reason, answer[1])
+        if task and task.record.statuses:
+            _copy_details(task.record.statuses[-1], status)
+        updates.send(state, framework, status)
+
+
+def _fate_of_unknown_task(state: State, agent_id: str) -> tuple[TaskState, str] | None:
+    agent = state.agents.get(agent_id)
+    if agent and agent.presence is Presence.GONE:
+        gone = pb.TASK_GONE if agent.node_died else pb.TASK_GONE_BY_OPERATOR
+        return gone, "its agent is gone"
+    suspects = [agent] if agent else [] if agent_id else state.agents.values()
+    silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}
+    if Presence.RECOVERING in silent:
+        return None
+    if Presence.UNREACHABLE in silent:
+        return pb.TASK_UNREACHABLE, "an agent that may have it is unreachable"
+    return pb.TASK_UNKNOWN, "no agent has this task"
+
+
+def _copy_details(latest: pb.TaskStatus, status: pb.TaskStatus) -> None:
+    if latest.HasField("healthy"):
+        status.healthy = latest.healthy
+    for name in ("executor_id", "labels", "container_status"):
+        if latest.HasField(name):
+            getattr(status, name).CopyFrom(getattr(latest, name))
+
+
+def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
+    record = task.record
+    record.state = status.state
+    for index, earlier in enumerate(record.statuses):
+        if earlier.state == status.state:
+            del record.statuses[index]
+            break
+    record.statuses.append(status)
+    record.statuses[-1].ClearField("data")
+
+    name = pb.TaskState.Name(status.state)
+    detail = f": {status.message[:200]!r}" if status.message else ""
+    state.log(f"task {task.id} of {record.framework_id.value} is {name}{detail}")
+    owner = _owner(state, task)
+    if task.ended:
+        holdings.release_task(state, task)
+        state.counters[name.lower()] += 1
+        state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
+    state.publish(
+        lambda: master_pb2.Event(
+            type=master_pb2.Event.TASK_UPDATED,
+            task_updated=master_pb2.Event.TaskUpdated(
+                framework_id=record.framework_id, status=record.statuses[-1], state=record.state
+            ),
+        ),
+        owner,
+    )
+
+
+def _owner(state: State, task: Task) -> str:
+    """Its framework's principal. Only operators see a task that has none."""
+    framework = state.frameworks.get(task.record.framework_id.value)
+    return framework.principal.name if framework else ""

@@ -1,0 +1,112 @@
+"""Delivering a task's updates: at least once, in order, each until it is acknowledged."""
+
+from functools import partial
+from typing import TypeAlias
+
+from prorata_core import limits
+from prorata_core.states import PARTITION_AWARE_STATES
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.entities import Capability, Framework, PendingUpdate, Task
+from prorata_master.protocol.state import State
+
+Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
+TaskState: TypeAlias = "pb.TaskState.ValueType"
+
+
+def master_status(
+    state: State,
+    task_id: str,
+    agent_id: str,
+    task_state: TaskState,
+    reason: Reason,
+    message: str,
+) -> pb.TaskStatus:
+    status = pb.TaskStatus(
+        task_id=pb.TaskID(value=task_id),
+        state=task_state,
+        source=pb.TaskStatus.SOURCE_MASTER,
+        reason=reason,
+        message=message,
+        timestamp=state.now,
+    )
+    if agent_id:
+        status.agent_id.value = agent_id
+    return status
+
+
+def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
+    """Once, in the terms that the framework knows."""
+    event = Event(type=Event.UPDATE)
+    event.update.status.CopyFrom(status)
+    if status.state in PARTITION_AWARE_STATES and not framework.can(Capability.PARTITION_AWARE):
+        event.update.status.state = pb.TASK_LOST
+    elif status.state == pb.TASK_KILLING and not framework.can(Capability.TASK_KILLING_STATE):
+        event.update.status.state = pb.TASK_RUNNING
+    state.tell(framework, event)
+
+
+def enqueue(state: State, task: Task, update: PendingUpdate) -> None:
+    """Send it when all before it are acknowledged."""
+    if task.framework is None:
+        _settle(state, task, update.sequence)
+        return
+    if len(task.updates) >= limits.UPDATES_PER_TASK:
+        del task.updates[1]  # the first may be on its way, and the latest matter most
+    task.updates.append(update)
+    if len(task.updates) == 1:
+        deliver(state, task)
+
+
+def skip(state: State, task: Task, sequence: int) -> None:
+    """An update that is not for the framework. If others wait, their acknowledgements cover it."""
+    if not task.updates:
+        _settle(state, task, sequence)
+
+
+def deliver(state: State, task: Task) -> None:
+    """Send the oldest update, and again later. A framework that is away gets it on its return."""
+    if task.updates and task.framework and task.framework.link is not None:
+        send(state, task.framework, task.updates[0].status)
+        state.retry_later(task, partial(deliver, state, task))
+
+
+def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> None:
+    """One that is late or repeated changes nothing."""
+    task = framework.tasks.get(call.task_id.value)
+    if task is None or not task.updates or task.updates[0].status.uuid != call.uuid:
+        return
+    sequence = task.updates.popleft().sequence
+    task.retry_seconds = 0
+    if task.updates:
+        _acknowledge_to_agent(state, task, sequence)
+        deliver(state, task)
+    else:
+        _settle(state, task, task.sequence)
+
+
+def abandon(state: State, task: Task) -> None:
+    """Nobody is to hear of this task again."""
+    if task.framework:
+        del task.framework.tasks[task.id]
+        task.framework = None
+    task.updates.clear()
+    _settle(state, task, task.sequence)
+
+
+def _settle(state: State, task: Task, sequence: int) -> None:
+    """Nothing is left to deliver. Forget the task if it has ended."""
+    state.timers.cancel(task)
+    _acknowledge_to_agent(state, task, sequence)
+    if task.ended:
+        if task.agent.tasks.get(task.record.launch_id) is task:
+            del task.agent.tasks[task.record.launch_id]
+        if task.framework:
+            del task.framework.tasks[task.id]
+
+
+def _acknowledge_to_agent(state: State, task: Task, sequence: int) -> None:
+    if sequence:
+        acknowledgement = Order.Acknowledge(launch_id=task.record.launch_id, sequence=sequence)
+        state.order(task.agent, Order(acknowledge=acknowledgement))

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from prorata_core.settings import parse_settings
+from tests.live_master import LiveMaster
+
+hypothesis_settings.register_profile(
+    "prorata",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+hypothesis_settings.load_profile("prorata")
+
+
+@pytest.fixture
+def master_settings():
+    """Keys of prorata.yaml for the `master` fixture. Override it in a module, or parametrize it."""
+    return {}
+
+
+@pytest.fixture
+async def master(tmp_path, master_settings):
+    """A real master in this process, on free ports and without Ray."""
+    settings = parse_settings({"http_port": 0, "grpc_port": 0} | master_settings)
+    live = LiveMaster(settings, tmp_path / "master")
+    await live.start()
+    yield live
+    try:
+        live.engine.validate()
+    finally:
+        await live.stop()
