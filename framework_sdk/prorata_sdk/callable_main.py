@@ -7,12 +7,23 @@ The result file holds a pickled pair: whether the call returned, and its value o
 import os
 import pickle
 import sys
+import types
 
 
-def _call(call_file: str, limit_bytes: int) -> bytes:
-    with open(call_file, "rb") as file:
-        value = pickle.load(file)()
-    if hasattr(value, "__await__"):
+def run(call: bytes, limit_bytes: int) -> tuple[bytes, int]:
+    """The result file's contents, and the exit code."""
+    try:
+        return _returned(pickle.loads(call)(), limit_bytes), 0
+    except Exception:
+        import traceback
+
+        text = traceback.format_exc()
+        sys.stderr.write(text)
+        return pickle.dumps((False, text[-limit_bytes // 8 :])), 1
+
+
+def _returned(value: object, limit_bytes: int) -> bytes:
+    if isinstance(value, types.CoroutineType):
         import asyncio
 
         value = asyncio.run(value)
@@ -30,22 +41,14 @@ def _call(call_file: str, limit_bytes: int) -> bytes:
     return result
 
 
-def main(call_file: str, result_file: str, limit_bytes: int) -> int:
-    # Modules shipped in the sandbox can be imported, wherever the callable then goes.
-    sys.path[0] = os.getcwd()
-    result_file = os.path.abspath(result_file)
-    try:
-        result, code = _call(call_file, limit_bytes), 0
-    except Exception:
-        import traceback
-
-        text = traceback.format_exc()
-        sys.stderr.write(text)
-        result, code = pickle.dumps((False, text[-limit_bytes // 8 :])), 1
+def _main(call_file: str, result_file: str, limit_bytes: str) -> int:
+    result_file = os.path.abspath(result_file)  # the callable may change directory
+    with open(call_file, "rb") as call:
+        result, code = run(call.read(), int(limit_bytes))
     with open(result_file, "wb") as file:
         file.write(result)
     return code
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    sys.exit(_main(*sys.argv[1:]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,8 @@ class Declarations:
         self.framework_id = identity.id
         # Without a key, a subscription whose answer was lost would leave a framework behind.
         self._key = identity.key or secrets.token_hex(16)
-        self._earlier: list[Identity] = []
+        self._earlier: list[tuple[Identity, dict[str, dict[str, _Declared]], set[str]]] = []
+        """The identity, demands and suppressed roles before each update that may be refused."""
         self._demands: dict[str, dict[str, _Declared]] = {role: {} for role in identity.roles}
         self._demand_count = 0
         self._suppressed: set[str] = set()
@@ -123,18 +124,24 @@ class Declarations:
         if identity != self.identity:
             # The first stays, since the master is known to accept it.
             del self._earlier[1:-_UNDOABLE_UPDATES]
-            self._earlier.append(self.identity)
+            self._earlier.append((self.identity, self._demands, set(self._suppressed)))
             self._become(identity)
 
     def undo_update(self) -> bool:
         """Step back after a refusal. If it was an earlier update's, another refusal follows."""
         if not self._earlier:
             return False
-        self._become(self._earlier.pop())
+        identity, demands, suppressed = self._earlier.pop()
+        dropped = demands.keys() - self._demands.keys()
+        self._demands = demands | self._demands
+        self._suppressed |= suppressed & dropped
+        self._redeclared |= dropped
+        self._become(identity)
         return True
 
     def subscribed(self, framework_id: str) -> None:
         self.framework_id = framework_id
+        self._redeclared.update(role for role, demands in self._demands.items() if demands)
         if not self._updated:
             self._earlier.clear()
 
@@ -144,7 +151,8 @@ class Declarations:
             framework_info=self._info(),
             suppressed_roles=sorted(self._suppressed),
             offer_constraints=self._constraints(),
-            demands=self._role_demands(self._demands),
+            # The demands follow. Here, one that was refused would take the subscription with it.
+            demands=map(self._empty_declaration, self._demands),
         )
         if self.identity.key or not self.framework_id:
             subscribe.key = self._key
@@ -164,7 +172,7 @@ class Declarations:
             )
             calls.append(Call(type=Call.UPDATE_FRAMEWORK, update_framework=update))
         # A call for each role, so that a refusal in one does not cost the others theirs.
-        for demand in self._role_demands(sorted(self._redeclared)):
+        for demand in map(self._declaration, sorted(self._redeclared)):
             calls.append(Call(type=Call.REQUEST, request=Call.Request(demands=[demand])))
         if self._revived:
             calls.append(Call(type=Call.REVIVE, revive=Call.Revive(roles=sorted(self._revived))))
@@ -200,15 +208,17 @@ class Declarations:
         for roles in (self._redeclared, self._revived, self._newly_suppressed):
             roles.clear()
 
-    def _role_demands(self, roles: Iterable[str]) -> list[scheduler_pb2.RoleDemand]:
-        return [
-            scheduler_pb2.RoleDemand(
-                role=role,
-                demands=[declared.message for declared in self._demands[role].values()],
-                whole_agents=self.takes_whole_agents and not self._demands[role],
-            )
-            for role in roles
-        ]
+    def _empty_declaration(self, role: str) -> scheduler_pb2.RoleDemand:
+        whole_agents = self.takes_whole_agents and not self._demands[role]
+        return scheduler_pb2.RoleDemand(role=role, whole_agents=whole_agents)
+
+    def _declaration(self, role: str) -> scheduler_pb2.RoleDemand:
+        declaration = self._empty_declaration(role)
+        for declared in self._demands[role].values():
+            declaration.demands.append(declared.message)
+            if rest := declared.message.count % declared.message.gang:
+                declaration.demands[-1].count -= rest  # of a gang that was launched in part
+        return declaration
 
     def _info(self) -> pb.FrameworkInfo:
         identity, whole = self.identity, self.identity.whole_agents

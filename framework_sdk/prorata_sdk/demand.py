@@ -8,7 +8,9 @@ from typing import Literal, TypeAlias
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
+from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
+from prorata_core.resources.identity import check_volume_id
 from prorata_core.resources.messages import quantities_to_wire
 from prorata_core.wire import scheduler_pb2
 
@@ -81,6 +83,8 @@ def demand_to_wire(demand: Demand) -> scheduler_pb2.Demand:
         raise Invalid(f"count is {demand.count}; use 0 to {limits.TASKS_PER_DEMAND:,}")
     if not 1 <= demand.gang <= limits.GANG_SIZE:
         raise Invalid(f"gang is {demand.gang}; use 1 to {limits.GANG_SIZE:,}")
+    if demand.count % demand.gang:
+        raise Invalid(f"count is {demand.count}; use a multiple of the gang, {demand.gang}")
     if demand.revocable not in _REVOCABLE:
         raise Invalid(f"revocable is {demand.revocable!r}; use False, True or 'only'")
     message = scheduler_pb2.Demand(
@@ -90,7 +94,7 @@ def demand_to_wire(demand: Demand) -> scheduler_pb2.Demand:
         gang=demand.gang,
         priority=demand.priority,
         revocable=_REVOCABLE[demand.revocable],
-        volumes=several(demand.volumes),
+        volumes=map(check_volume_id, several(demand.volumes)),
     )
     if demand.constraints:
         message.constraints.CopyFrom(constraints_to_wire(demand.constraints))
@@ -125,9 +129,9 @@ def _parse_constraint(text: str) -> scheduler_pb2.AttributeConstraint:
         case "!=":
             predicate.text_not_equals.value = value
         case "~":
-            predicate.text_matches.regex = value
+            predicate.text_matches.regex = checked_regex(value)
         case "!~":
-            predicate.text_not_matches.regex = value
+            predicate.text_not_matches.regex = checked_regex(value)
         case _:
             (predicate.not_exists if match["absent"] else predicate.exists).SetInParent()
     return constraint

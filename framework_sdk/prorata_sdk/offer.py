@@ -160,7 +160,9 @@ class Offer:
         ours = self.resources.where(
             lambda k: k.role == self.role and k.reservations[-1].dynamic and not k.volume
         )
-        part = ours if resources is None and ours else self._part(resources, ours)
+        if not ours:
+            raise Conflict(f"offer {self.id} has nothing free that is reserved to {self.role}")
+        part = ours if resources is None else self._part(resources, ours)
         freed = part.relabel(lambda kind: kind._replace(reservations=kind.reservations[:-1]))
         unreserve = _Operation.Unreserve(resources=self._wire(part))
         return self._apply(_Operation(type=_Operation.UNRESERVE, unreserve=unreserve), part, freed)

@@ -30,7 +30,7 @@ class OfferBook:
 
     def receive(self, messages: Iterable[pb.Offer]) -> tuple[list[Offer], list[list[Offer]]]:
         """The single offers and the gangs, less those cut to a demand that has since changed."""
-        offers = [self._add(message) for message in messages]
+        offers = [self._add(message) for message in messages if message.id.value not in self._open]
         for offer in offers:
             if mate := self._open.get(offer._message.paired_offer_id.value):
                 mate.join(offer)

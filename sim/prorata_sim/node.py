@@ -1,0 +1,239 @@
+"""A simulated machine: the production agent core, its checkpoints, and make-believe processes."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from prorata_agent.core import Agent, Facts, effects, events
+from prorata_agent.providers.pool import Pool
+from prorata_agent.providers.roster import Roster, describe
+from prorata_core import provider_link
+from prorata_core.access import AGENT
+from prorata_core.errors import ProrataError, Unsupported
+from prorata_core.refusals import refusal_to_wire
+from prorata_core.resources import Kind, Resources
+from prorata_core.resources.messages import resources_to_wire
+from prorata_core.settings import Settings
+from prorata_core.units import MILLI
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order, Provider, Report
+from prorata_sim.clock import Alarm, VirtualLoop
+from prorata_sim.disk import Disk
+from prorata_sim.master import RESTART_SECONDS, SimulatedMaster
+from prorata_sim.network import Faults, Link
+from prorata_sim.process import Process
+
+_log = logging.getLogger("prorata.sim.agent")
+
+_RECONNECT_SECONDS = 0.5
+
+
+class Node:
+    def __init__(
+        self,
+        loop: VirtualLoop,
+        faults: Faults,
+        master: SimulatedMaster,
+        settings: Settings,
+        agent_id: str,
+        resources: Resources,
+        labels: Mapping[str, str],
+        on_process: Callable[[Process], None],
+    ) -> None:
+        self.agent_id = agent_id
+        self.resources = resources
+        self.core: Agent | None = None
+        """None while the agent is down."""
+        self.alive = False
+        self._loop = loop
+        self._faults = faults
+        self._master = master
+        self._settings = settings
+        self._labels = labels
+        self._on_process = on_process
+        self._providers = _reports_of_providers(settings, labels)
+        self._disk = Disk()
+        self._boots = 0
+        self._supervised: dict[str, Process] = {}
+        self._link: Link[Report, Order] | None = None
+        self._cut_off_until = 0.0
+        self._alarm = Alarm(loop, self._step)
+        self.boot()
+
+    @property
+    def node_id(self) -> str:
+        """As in Ray, a machine that comes back is a new node."""
+        return f"{self.agent_id}-boot{self._boots}"
+
+    def boot(self) -> None:
+        if not self.alive:
+            self.alive = True
+            self._boots += 1
+            self._start_agent()
+
+    def die(self) -> None:
+        """The agent and every process end at once. The disk stays."""
+        self._end_agent()
+        self.alive = False
+        supervised, self._supervised = self._supervised, {}
+        for process in supervised.values():
+            process.signal(force=True)
+
+    def crash_agent(self, down_seconds: float = RESTART_SECONDS) -> None:
+        if self.core:
+            self._end_agent()
+            self._loop.call_later(down_seconds, self._start_agent)
+
+    def cut_off(self, seconds: float) -> None:
+        self._cut_off_until = self._loop.now + seconds
+        if self._link:
+            self._link.cut()
+
+    def _start_agent(self) -> None:
+        if not self.alive or self.core:
+            return
+        _log.info("%s started on %s", self.agent_id, self.node_id)
+        self.core = Agent(self._facts(), self._disk.load(), self._loop.now)
+        self._handle(
+            events.SupervisorMet(self.node_id, dict.fromkeys(self._supervised, 1)),
+            *(_ended(process) for process in self._supervised.values() if not process.running),
+            events.ProvidersChanged(self._providers),
+        )
+        self._connect()
+
+    def _end_agent(self) -> None:
+        _log.info("%s died", self.agent_id)
+        self.core = None
+        self._alarm.set(None)
+        self._hang_up()
+
+    def _facts(self) -> Facts:
+        info = pb.AgentInfo(
+            id=pb.AgentID(value=self.agent_id),
+            hostname=self.agent_id,
+            ip="127.0.0.1",
+            node_id=self.node_id,
+            resources=resources_to_wire(self.resources),
+            whole_units=["gpus"],
+        )
+        for name, value in self._labels.items():
+            info.attributes.add(name=name, type=pb.Value.TEXT, text=pb.Value.Text(value=value))
+        devices = [str(number) for number in range(self.resources.scalars["gpus"] // MILLI)]
+        return Facts(info, self._settings.agent, gpu_devices=devices)
+
+    # The stream to the master
+
+    def _connect(self) -> None:
+        if self.core is None or self._link:
+            return
+        if self._loop.now < self._cut_off_until:
+            self._loop.call_later(_RECONNECT_SECONDS, self._connect)
+            return
+        self._link = self._master.connect(AGENT)
+        self._link.down.listen(self._on_orders, self._on_broken)
+        self._handle(events.Connected())
+
+    def _on_orders(self, orders: Sequence[Order]) -> None:
+        self._handle(*map(events.OrderReceived, orders))
+
+    def _on_broken(self, error: ProrataError | None) -> None:
+        _log.info("%s lost the master: %s", self.agent_id, error)
+        self._hang_up()
+        self._loop.call_later(_RECONNECT_SECONDS, self._connect)
+        self._handle(events.Disconnected())
+
+    def _hang_up(self) -> None:
+        if self._link:
+            self._link.hang_up()
+            self._link = None
+
+    # Steps
+
+    def _handle(self, *happened: events.Event) -> None:
+        if self.core:
+            for event in happened:
+                self.core.handle(event, self._loop.now)
+            self._step()
+
+    def _soon(self, event: events.Event) -> None:
+        """Only for the agent that is running now. Its successor hears from the supervisor."""
+        core = self.core
+        self._loop.call_soon(lambda: self._handle(event) if self.core is core else None)
+
+    def _step(self) -> None:
+        assert self.core
+        done = self.core.step(self._loop.now)
+        for line in done.log:
+            _log.info("%s: %s", self.agent_id, line)
+        if self._dies("before the commit"):
+            return
+        self._disk.commit(done.writes)
+        for instruction in done.instructions:
+            if self._dies("before an instruction"):
+                return
+            self._carry_out(instruction)
+        if self._dies("before the reports"):
+            return
+        if self._link:
+            self._link.up.send(done.reports)
+        self._alarm.set(self.core.next_wake())
+
+    def _dies(self, point: str) -> bool:
+        if self._faults.crashes(self.agent_id, point):
+            self.crash_agent()
+        return self.core is None
+
+    def _carry_out(self, instruction: effects.Instruction) -> None:
+        match instruction:
+            case effects.Start():
+                self._start(instruction)
+            case effects.Signal() if instruction.launch_id in self._supervised:
+                self._supervised[instruction.launch_id].signal(force=instruction.force)
+            case effects.Forget() if instruction.launch_id in self._supervised:
+                self._supervised.pop(instruction.launch_id).signal(force=True)
+            case effects.Probe() | effects.Publish():
+                answer = (
+                    events.Probed if isinstance(instruction, effects.Probe) else events.Published
+                )
+                self._soon(answer(instruction.launch_id))
+            case effects.Apply(order):
+                status = provider_link.finished(order.operation, order.uuid)
+                self._report(Report(operation_ended={"uuid": order.uuid, "status": status}))
+            case effects.AnswerFile(question):
+                refusal = refusal_to_wire(Unsupported("a simulated task has no files"))
+                self._report(Report(file_answer={"request": question.request, "refusal": refusal}))
+            case effects.HangUp() if self._link:
+                self._link.cut()
+
+    def _report(self, report: Report) -> None:
+        if self._link:
+            self._link.up.send([report])
+
+    def _start(self, start: effects.Start) -> None:
+        process = self._supervised[start.launch_id] = Process(self._loop, start, self._on_end)
+        self._soon(events.ProcessStarted(start.launch_id, pid=1))
+        self._on_process(process)
+
+    def _on_end(self, process: Process) -> None:
+        if self._supervised.get(process.launch_id) is process:
+            self._soon(_ended(process))
+
+
+def _ended(process: Process) -> events.ProcessEnded:
+    return events.ProcessEnded(
+        process.launch_id, process.exit_code, process.signalled, result=process.result
+    )
+
+
+def _reports_of_providers(settings: Settings, labels: Mapping[str, str]) -> list[Provider]:
+    roster = Roster(lambda reports: None)
+    for provider in settings.providers:
+        if provider.type == "command":
+            raise Unsupported(f"the provider {provider.name} is a command; simulate it as a pool")
+        if not provider.runs_on(labels):
+            continue
+        pool = Pool(provider)
+        if provider.type == "pool":
+            pool.join(roster)
+        else:  # only its report is used, so any provider can stand behind it
+            roster.report(pool, describe(provider), Resources({Kind("disk"): provider.capacity}))
+    return roster.reports

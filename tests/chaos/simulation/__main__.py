@@ -1,0 +1,52 @@
+"""Runs more seeds than the suite does: `python -m tests.chaos.simulation --seeds 10000`."""
+
+import argparse
+import logging
+import sys
+import time
+import traceback
+from collections import Counter
+
+from tests.chaos.simulation.storm import Storm, simulate
+
+
+def show_log(seed: int) -> None:
+    storm = Storm(seed)
+    began = storm.cluster.now
+
+    def stamp(record: logging.LogRecord) -> bool:
+        record.simulated = storm.cluster.now - began
+        return True
+
+    logging.basicConfig(
+        level=logging.INFO, format="%(simulated)8.3f %(name)s %(message)s", stream=sys.stdout
+    )
+    logging.getLogger().handlers[0].addFilter(stamp)
+    storm.run()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000, help="how many")
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--log", type=int, metavar="SEED", help="tell what happens in one seed")
+    options = parser.parse_args()
+    if options.log is not None:
+        show_log(options.log)
+        return 0
+    seen: Counter[str] = Counter()
+    failed = 0
+    for seed in range(options.first, options.first + options.seeds):
+        try:
+            seen += simulate(seed)
+        except Exception as error:
+            failed += 1
+            where = traceback.extract_tb(error.__traceback__)[-1].name
+            print(f"seed {seed}: {type(error).__name__} in {where}: {error}", flush=True)
+    print(", ".join(f"{name} {count:,}" for name, count in sorted(seen.items())))
+    print(f"{options.seeds - failed} passed, {failed} failed, in {time.process_time():.0f} CPU s")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
