@@ -1,10 +1,36 @@
 """The `agent` section: what every agent offers, and how it runs tasks."""
 
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
 from prorata_core.resources import Resources
-from prorata_core.settings.fields import Duration, ResourcesField, Section
+from prorata_core.settings.fields import Duration, PositiveDuration, ResourcesField, Section
+
+_VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+_VariableValue = Annotated[
+    str,
+    Field(pattern=r"^[^\x00]*$"),
+    BeforeValidator(lambda typed: str(typed) if type(typed) is int else typed),
+]
 
 
 class AgentSettings(Section):
     resources: ResourcesField = Resources()
-    """Each name given here replaces what the agent would detect for it."""
+    """Each name given here replaces what the agent would detect for it. Revocable ones add."""
+    withhold: tuple[str, ...] = ()
+    """Names of resources that are not offered, even if the node has them."""
+    environment: dict[_VariableName, _VariableValue] = Field(default_factory=dict)
     kill_grace: Duration = 5.0
+    executor_timeout: PositiveDuration = 60.0
+    """For how long a custom executor may run without being subscribed."""
+
+    keep_sandboxes: Annotated[int, Field(ge=0, le=100_000)] = 10_000
+    keep_sandboxes_for: Duration = 7 * 86_400.0
+
+    isolation: Literal["auto", "watch"] = "auto"
+    """`auto` uses cgroups where the host allows it. `watch` never does."""
+    cgroup_parent: Annotated[str, Field(pattern=r"^/")] | None = None
+    """Written as in /proc/self/cgroup. Without it, groups are made below the agent's own."""
+    cpu_cap: bool = True
+    """Whether a task is held to its CPUs even while others are idle."""

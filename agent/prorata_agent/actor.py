@@ -1,0 +1,147 @@
+"""The agent on Ray: one named actor for each node, inside a group that holds what it offers."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from prorata_agent.node import Node
+from prorata_agent.service import AgentService
+from prorata_core import logs
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError
+from prorata_core.ray_glue import NAMESPACE, NODE_LABEL
+from prorata_core.settings import Settings
+
+log = logging.getLogger("prorata.agent")
+
+_STOP_SECONDS = 120.0
+
+
+class AgentActor:
+    def __init__(
+        self,
+        node: Node,
+        settings: Settings,
+        endpoint: Endpoint,
+        work_dir: Path,
+        task_environment: Mapping[str, str],
+    ) -> None:
+        """This is all that Ray runs again after a restart, so it starts the service."""
+        with suppress(OSError):  # the service says what is wrong with the directory
+            work_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+            logs.log_to(work_dir / "agent.log")
+        devices = [str(device) for device in ray.get_gpu_ids()]
+        raylet = int(os.environ["RAY_RAYLET_PID"])
+        node = dataclasses.replace(node, gpu_devices=devices, pid=raylet)
+        self._new_service = lambda: AgentService(
+            settings, endpoint, work_dir, node, task_environment
+        )
+        self._starting = asyncio.ensure_future(self._start())
+
+    async def ready(self) -> str:
+        """The agent's id. If it could not start, it tries again and raises the `ProrataError`."""
+        if self._starting.done() and self._starting.exception():
+            self._starting = asyncio.ensure_future(self._start())
+        return (await asyncio.shield(self._starting)).info.id.value
+
+    async def stop(self) -> None:
+        with suppress(ProrataError):
+            await (await self._starting).stop()
+
+    async def _start(self) -> AgentService:
+        service = self._new_service()
+        try:
+            await service.start()
+        except ProrataError as error:
+            log.error("the agent cannot start: %s", error)
+            raise
+        return service
+
+
+def start_agent(
+    node: Mapping[str, Any],
+    settings: Settings,
+    endpoint: Endpoint,
+    work_root: Path,
+    task_environment: Mapping[str, str],
+) -> Any:
+    """The actor for this entry of `ray.nodes()`, made if need be.
+
+    It returns at once. On a busy node the actor starts when Ray's own work has left it room.
+    """
+    described = Node.from_ray(node)
+    name = _name(described.id)
+    # A group cannot be empty, and a node may have nothing that Ray counts.
+    bundle = described.bundle(settings.agent) or {f"node:{described.ip}": 0.001}
+    group = _find_group(name) or ray.util.placement_group(
+        [bundle],
+        name=name,
+        lifetime="detached",
+        bundle_label_selector=[{"ray.io/node-id": described.id}],
+    )
+    options: dict[str, Any] = {
+        "name": name,
+        "namespace": NAMESPACE,
+        "lifetime": "detached",
+        "get_if_exists": True,
+        "max_restarts": -1,
+        "num_cpus": 0,
+        "num_gpus": group.bundle_specs[0].get("GPU", 0),
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
+        # Only root could undo the niceness that Ray gives its workers, and tasks would inherit it.
+        "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}},
+    }
+    work_dir = work_root / _directory_name(described)
+    actor = ray.remote(AgentActor).options(**options)
+    return actor.remote(described, settings, endpoint, work_dir, dict(task_environment))
+
+
+def stop_agent(node_id: str) -> None:
+    """End the node's tasks, supervisor, actor and group, or as many of them as there are."""
+    name = _name(node_id)
+    group = _find_group(name)
+    with suppress(ValueError):  # no such actor
+        actor = ray.get_actor(name, NAMESPACE)
+        if group and ray.util.placement_group_table(group)["state"] == "CREATED":
+            with suppress(RayError):
+                # Retried, so that an actor which is just restarting still ends its tasks.
+                ray.get(actor.stop.options(max_task_retries=3).remote(), timeout=_STOP_SECONDS)
+        ray.kill(actor, no_restart=True)
+    if group:
+        ray.util.remove_placement_group(group)
+
+
+def _name(node_id: str) -> str:
+    return f"agent-{node_id}"
+
+
+def _find_group(name: str) -> PlacementGroup | None:
+    try:
+        return ray.util.get_placement_group(name)
+    except ValueError:
+        return None
+
+
+def _directory_name(node: Node) -> str:
+    """The same for a node that comes back, and different for any two that are alive at once."""
+    name = node.labels.get(NODE_LABEL)
+    if not name:
+        place = node.hostname, node.ip
+        twins = [
+            other
+            for other in map(Node.from_ray, (entry for entry in ray.nodes() if entry["Alive"]))
+            if (other.hostname, other.ip) == place and NODE_LABEL not in other.labels
+        ]
+        name = "-".join([*place, node.id[:8]] if len(twins) > 1 else place)
+    return re.sub(r"[^A-Za-z0-9_.-]", "-", name)

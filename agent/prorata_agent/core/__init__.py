@@ -1,0 +1,6 @@
+"""What the agent decides. Events and the time go in, effects come out; nothing here does I/O."""
+
+from prorata_agent.core.agent import Agent
+from prorata_agent.core.ledger import Facts
+
+__all__ = ["Agent", "Facts"]

@@ -1,0 +1,128 @@
+"""What the agent's shell is to do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from prorata_core.resources import Resources
+from prorata_core.wire import agent_link_pb2 as link
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import executor_pb2
+
+RecordKey: TypeAlias = tuple[str, str]
+"""The kind of a record, and its id."""
+Record: TypeAlias = Mapping[str, Any]
+"""Anything that msgpack can hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Make the sandbox and run the command. `ProcessEnded` follows, even if that fails."""
+
+    launch_id: str
+    sandbox: str
+    """The name of a directory."""
+    command: pb.CommandInfo
+    resources: Resources
+    units: Sequence[pb.Units]
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """SIGTERM, or with `force` SIGKILL, to the whole tree. A second SIGTERM is not passed on."""
+
+    launch_id: str
+    force: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    launch_id: str
+    resources: Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """The supervisor may drop the process's outcome. It kills one that is still running."""
+
+    launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Run the check once, and answer with `Probed`."""
+
+    launch_id: str
+    check: pb.HealthCheck
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """Link a task's volumes into its executor's sandbox, and answer with `Published`."""
+
+    launch_id: str
+    sandbox: str
+    resources: Resources
+    units: Sequence[pb.Units]
+
+
+@dataclass(frozen=True, slots=True)
+class TellExecutor:
+    launch_id: str
+    event: executor_pb2.Event | None
+    """None ends its stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """Have a provider do it, and report `operation_ended`."""
+
+    order: link.Order.Apply
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerFile:
+    """Report `file_answer`."""
+
+    question: link.Order.FileQuestion
+    sandbox: str | None
+    """None if there is none, or no longer."""
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveSandbox:
+    sandbox: str
+
+
+@dataclass(frozen=True, slots=True)
+class HangUp:
+    """Break the stream to the master, and try again later."""
+
+    reason: str
+
+
+Instruction: TypeAlias = (
+    Start
+    | Signal
+    | Resize
+    | Forget
+    | Probe
+    | Publish
+    | TellExecutor
+    | Apply
+    | AnswerFile
+    | RemoveSandbox
+    | HangUp
+)
+
+
+@dataclass(slots=True)
+class Effects:
+    """Store `writes` first, all or none; then do the rest, each list in its order."""
+
+    writes: dict[RecordKey, Record | None] = field(default_factory=dict)
+    """None erases a record."""
+    instructions: list[Instruction] = field(default_factory=list)
+    reports: list[link.Report] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)

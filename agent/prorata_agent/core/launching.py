@@ -1,0 +1,102 @@
+"""Taking in a launch: refusing what this agent cannot run, and starting the rest."""
+
+from prorata_agent.core import commands, executors
+from prorata_agent.core.history import sandbox_name
+from prorata_agent.core.ledger import Ledger, Status, gpu_count, held_by
+from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_core.errors import quoted
+from prorata_core.wire import agent_link_pb2 as link
+from prorata_core.wire import common_pb2 as pb
+
+Launch = link.Order.Launch
+
+
+def launch(ledger: Ledger, order: Launch, *, stopping: bool) -> None:
+    if not order.items or any(ledger.knows(item.task.launch_id) for item in order.items):
+        return
+    is_new = order.start_executor and not ledger.knows(order.executor.launch_id)
+    if is_new:
+        ledger.add(_new_executor(ledger, order))
+    executor = ledger.executors.get(order.executor.launch_id)
+    tasks = [_new_task(ledger, order, item, executor) for item in order.items]
+    for task in tasks:
+        ledger.add(task)
+
+    objection = _obstacle(order, executor, stopping) or _flaw(ledger, order, executor, tasks)
+    if objection:
+        for task in tasks:
+            ledger.conclude(task, objection)
+        if executor and is_new:
+            executors.retire(ledger, executor, None)
+    elif not executor or not executor.custom:
+        for task, item in zip(tasks, order.items, strict=True):
+            commands.start(ledger, task, item.info)
+    elif is_new:
+        executors.start(ledger, executor)
+    else:
+        executors.enqueue(ledger, executor, tasks)
+
+
+def _new_executor(ledger: Ledger, order: Launch) -> Executor:
+    launch_id, info = order.executor.launch_id, order.executor.info
+    executor = Executor(
+        launch_id=launch_id,
+        sandbox=sandbox_name(info.executor_id.value, launch_id),
+        grace_seconds=ledger.facts.settings.kill_grace,
+        message=link.Executor(),
+        framework=pb.FrameworkInfo(),
+    )
+    executor.message.CopyFrom(order.executor)
+    executor.framework.CopyFrom(order.framework_info)
+    if info.HasField("shutdown_grace_period"):
+        executor.grace_seconds = max(0, info.shutdown_grace_period.nanoseconds / 1e9)
+    return executor
+
+
+def _new_task(ledger: Ledger, order: Launch, item: Launch.Item, executor: Executor | None) -> Task:
+    launch_id, info = item.task.launch_id, item.info
+    task = Task(
+        launch_id=launch_id,
+        sandbox=sandbox_name(info.task_id.value, launch_id),
+        grace_seconds=ledger.facts.settings.kill_grace,
+        message=pb.Task(),
+        executor=order.executor.launch_id,
+        group=order.items[0].task.launch_id if order.group else "",
+    )
+    # Copied, since a part of a message keeps the whole batch that it came in alive.
+    task.message.CopyFrom(item.task)
+    task.message.state = pb.TASK_STAGING
+    if info.kill_policy.HasField("grace_period"):
+        task.grace_seconds = max(0, info.kill_policy.grace_period.nanoseconds / 1e9)
+    if executor and executor.custom:
+        task.sandbox, task.undelivered = executor.sandbox, pb.TaskInfo()
+        task.undelivered.CopyFrom(info)
+    return task
+
+
+def _obstacle(order: Launch, executor: Executor | None, stopping: bool) -> Verdict | None:
+    if stopping:
+        return Verdict(pb.TASK_DROPPED, "the agent is stopping", Status.REASON_AGENT_REMOVED)
+    if order.HasField("executor") and (not executor or executor.verdict):
+        message = "the task's executor has ended; launch it again"
+        return Verdict(pb.TASK_DROPPED, message, Status.REASON_EXECUTOR_TERMINATED)
+    return None
+
+
+def _flaw(
+    ledger: Ledger, order: Launch, executor: Executor | None, tasks: list[Task]
+) -> Verdict | None:
+    reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
+    own = ledger.facts.user
+    users = [order.executor.info.command.user]
+    for item in order.items:
+        users += item.info.command.user, item.info.health_check.command.user
+    for user in users:
+        if user and user != own:
+            message = f"commands here run as {own}, not as {quoted(user)}; leave user unset"
+            return Verdict(pb.TASK_ERROR, message, reason)
+    if executor and executor.custom and any(gpu_count(held_by(task)) for task in tasks):
+        # A process's devices are fixed when it starts, so they cannot follow its tasks.
+        message = "a custom executor's task cannot hold gpus; put them in the executor's resources"
+        return Verdict(pb.TASK_ERROR, message, reason)
+    return None

@@ -1,0 +1,229 @@
+"""The agent's state, and the few ways in which it changes that tasks and executors share."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prorata_agent.core.effects import Effects, Forget, Instruction, Signal
+from prorata_agent.core.events import ProcessEnded
+from prorata_agent.core.history import History, Subject
+from prorata_agent.core.runs import Executor, Run, Task, Verdict
+from prorata_core.errors import quoted
+from prorata_core.resources import Resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.settings.agent import AgentSettings
+from prorata_core.units import MILLI, format_amount
+from prorata_core.wire import agent_link_pb2 as link
+from prorata_core.wire import common_pb2 as pb
+
+Status = pb.TaskStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What an agent is told about itself."""
+
+    info: pb.AgentInfo
+    settings: AgentSettings
+    user: str = ""
+    gpu_devices: Sequence[str] = ()
+    """As CUDA_VISIBLE_DEVICES names them."""
+
+
+class Ledger:
+    def __init__(self, facts: Facts, now: float) -> None:
+        self.facts = facts
+        self.now = now
+        self.tasks: dict[str, Task] = {}
+        """Those that are running, or have updates that are not acknowledged."""
+        self.executors: dict[str, Executor] = {}
+        self.history = History(facts.settings.keep_sandboxes, facts.settings.keep_sandboxes_for)
+        self.supervisor = ""
+        self.connected = False
+        self.effects = Effects()
+        self.due: dict[str, float] = {}
+        self._changed: dict[str, Task | Executor] = {}
+
+    def find(self, launch_id: str) -> Task | Executor | None:
+        return self.tasks.get(launch_id) or self.executors.get(launch_id)
+
+    def runs(self) -> list[Task | Executor]:
+        return [*self.executors.values(), *self.tasks.values()]
+
+    def knows(self, launch_id: str) -> bool:
+        return launch_id in self.history or self.find(launch_id) is not None
+
+    def add(self, run: Task | Executor) -> None:
+        if isinstance(run, Executor):
+            self.executors[run.launch_id] = run
+        else:
+            self.tasks[run.launch_id] = run
+            if run.ended:
+                return
+            if run.executor in self.executors:
+                self.executors[run.executor].tasks[run.launch_id] = run
+        self.history.begin(run.launch_id, subject(run), run.sandbox)
+        self.changed(run)
+
+    def changed(self, run: Task | Executor) -> None:
+        """Its record and its deadlines are brought up to date at the end of the step."""
+        self._changed[run.launch_id] = run
+
+    def instruct(self, instruction: Instruction) -> None:
+        self.effects.instructions.append(instruction)
+
+    def report(self, report: link.Report) -> None:
+        """With no stream it is dropped: the next registration says all that must arrive."""
+        if self.connected:
+            self.effects.reports.append(report)
+
+    def log(self, run: Task | Executor, what: str) -> None:
+        framework_id, name, _ = subject(run)
+        self.effects.log.append(
+            f"{run.KIND} {quoted(name, 255)} of framework {quoted(framework_id)} "
+            f"(launch {run.launch_id}) {what}"
+        )
+
+    def take_effects(self) -> Effects:
+        for launch_id, run in self._changed.items():
+            kept = self.find(launch_id) is run
+            self.effects.writes[run.KIND, launch_id] = run.to_record() if kept else None
+            deadlines = [time for time in run.deadlines() if time is not None]
+            if kept and deadlines:
+                self.due[launch_id] = min(deadlines)
+            else:
+                self.due.pop(launch_id, None)
+        self._changed.clear()
+        effects, self.effects = self.effects, Effects()
+        return effects
+
+    # Updates
+
+    def update(self, task: Task, status: Status) -> None:
+        """Complete `status`, and send it as the task's next."""
+        task.sequence += 1
+        task.message.state = status.state
+        status.task_id.value = task.message.task_id.value
+        status.agent_id.value = self.facts.info.id.value
+        if task.message.HasField("executor_id"):
+            status.executor_id.value = task.message.executor_id.value
+        status.timestamp = status.timestamp or self.now
+        status.uuid = status.uuid or _uuid(task)
+        if status.state == pb.TASK_RUNNING:
+            self._locate(task, status.container_status)
+        update = link.Update(launch_id=task.launch_id, sequence=task.sequence, status=status)
+        task.unacknowledged.append(update)
+        self.changed(task)
+        self.report(link.Report(update=update))
+        if task.ended:
+            self._retire(task, status)
+
+    def conclude(self, task: Task, verdict: Verdict, status: Status | None = None) -> None:
+        """Send the terminal update, with whatever more `status` holds."""
+        status = Status(source=Status.SOURCE_AGENT) if status is None else status
+        status.state, status.message = verdict.state, verdict.message
+        if verdict.reason is not None:
+            status.reason = verdict.reason
+        if verdict.reason == Status.REASON_CONTAINER_LIMITATION_MEMORY:
+            status.limitation.resources.extend(r for r in task.message.resources if r.name == "mem")
+        self.update(task, status)
+
+    def acknowledge(self, task: Task, sequence: int) -> None:
+        if task.unacknowledged and task.unacknowledged[0].sequence <= sequence:
+            task.unacknowledged = [u for u in task.unacknowledged if u.sequence > sequence]
+            if task.ended and not task.unacknowledged:
+                del self.tasks[task.launch_id]
+            self.changed(task)
+
+    def _locate(self, task: Task, container: pb.ContainerStatus) -> None:
+        executor = self.executors.get(task.executor)
+        run = executor if executor and executor.custom else task
+        container.executor_pid = run.pid
+        container.container_id.value = run.launch_id
+        if not container.network_infos:
+            container.network_infos.add().ip_addresses.add(ip_address=self.facts.info.ip)
+
+    def _retire(self, task: Task, status: Status) -> None:
+        task.undelivered = None
+        if task.executor in self.executors:
+            del self.executors[task.executor].tasks[task.launch_id]
+        self.history.end(task.launch_id, subject(task), task.sandbox, self.now, self.effects)
+        self.log(task, f"ended {pb.TaskState.Name(status.state)}: {quoted(status.message, 300)}")
+
+    # Processes
+
+    def claim_process(self, run: Run, resources: Resources) -> None:
+        run.supervisor = self.supervisor
+        count = gpu_count(resources)
+        if count:
+            # Free devices come first. Only oversubscription makes two tasks share one.
+            users = Counter(device for other in self.runs() for device in other.gpus)
+            run.gpus = sorted(self.facts.gpu_devices, key=users.__getitem__)[:count]
+
+    def release_process(self, run: Run) -> None:
+        run.supervisor, run.gpus = None, []
+        self.instruct(Forget(run.launch_id))
+
+    def doom(self, run: Task | Executor, verdict: Verdict, grace_seconds: float) -> bool:
+        """Set the time of SIGKILL, or bring it forward. Returns whether this is the first call."""
+        force_at = self.now + grace_seconds
+        first = run.verdict is None
+        if first:
+            run.verdict, run.force_at = verdict, force_at
+        elif run.force_at is not None:
+            run.force_at = min(run.force_at, force_at)
+        self.changed(run)
+        return first
+
+    def force_if_due(self, run: Task | Executor) -> None:
+        if self.is_due(run.force_at):
+            run.force_at = None
+            self.instruct(Signal(run.launch_id, force=True))
+
+    def is_due(self, time: float | None) -> bool:
+        return time is not None and time <= self.now
+
+
+def subject(run: Task | Executor) -> Subject:
+    if isinstance(run, Task):
+        return Subject(run.message.framework_id.value, run.message.task_id.value)
+    return Subject(run.message.info.framework_id.value, run.message.info.executor_id.value, True)
+
+
+def held_by(run: Task | Executor) -> Resources:
+    """An executor's include those of its tasks."""
+    if isinstance(run, Task):
+        return resources_from_wire(run.message.resources)
+    own = resources_from_wire(run.message.info.resources)
+    return Resources.sum([own, *map(held_by, run.tasks.values())])
+
+
+def gpu_count(resources: Resources) -> int:
+    milli = sum(
+        amount
+        for kind, amount in resources.items()
+        if kind.name == "gpus" and not kind.provider and isinstance(amount, int)
+    )
+    return math.ceil(milli / MILLI)
+
+
+def imposed_verdict(run: Task | Executor, ended: ProcessEnded) -> Verdict | None:
+    """Why the process ended, unless it did so of its own accord."""
+    if ended.signalled and run.verdict:
+        return run.verdict
+    if ended.out_of_memory:
+        limit = format_amount(held_by(run).scalars["mem"])
+        return Verdict(
+            pb.TASK_FAILED,
+            f"the {run.KIND} used more than its {limit} MiB of memory; ask for more mem",
+            Status.REASON_CONTAINER_LIMITATION_MEMORY,
+        )
+    if not run.pid:
+        return Verdict(pb.TASK_FAILED, ended.error, Status.REASON_CONTAINER_LAUNCH_FAILED)
+    return None
+
+
+def _uuid(task: Task) -> bytes:
+    return hashlib.blake2b(f"{task.launch_id}/{task.sequence}".encode(), digest_size=16).digest()

@@ -1,0 +1,162 @@
+"""What the agent knows of each task and executor, and the records that it is stored as."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from prorata_agent.core.effects import Record
+from prorata_core.states import TERMINAL_TASK_STATES
+from prorata_core.wire import agent_link_pb2 as link
+from prorata_core.wire import common_pb2 as pb
+
+
+class Verdict(NamedTuple):
+    """What a task's terminal update is to say."""
+
+    state: pb.TaskState.ValueType
+    message: str
+    reason: pb.TaskStatus.Reason.ValueType | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Run:
+    """A task or an executor, either of which may have a process."""
+
+    KIND: ClassVar[str]
+
+    launch_id: str
+    sandbox: str
+    grace_seconds: float
+    supervisor: str | None = None
+    """The one that was asked to start its process, until that has ended."""
+    pid: int = 0
+    gpus: list[str] = field(default_factory=list)
+    verdict: Verdict | None = None
+    """Set once it is being killed."""
+    force_at: float | None = None
+    """When SIGKILL is due. None beside a verdict means that it has been sent."""
+
+    def _common_record(self) -> dict[str, Any]:
+        return {
+            "sandbox": self.sandbox,
+            "grace_seconds": self.grace_seconds,
+            "supervisor": self.supervisor,
+            "pid": self.pid,
+            "gpus": list(self.gpus),
+            "verdict": self.verdict and list(self.verdict),
+            "force_at": self.force_at,
+        }
+
+
+@dataclass(slots=True, kw_only=True)
+class Task(Run):
+    KIND: ClassVar[str] = "task"
+
+    message: pb.Task
+    """Its `state` is the latest."""
+    executor: str = ""
+    group: str = ""
+    """The launch id of the first task of its group."""
+    sequence: int = 0
+    unacknowledged: list[link.Update] = field(default_factory=list)
+
+    # Of a command.
+    started_at: float = 0.0
+    max_seconds: float | None = None
+    result_file: str = ""
+    health_check: pb.HealthCheck | None = None
+    healthy: bool | None = None
+    failed_probes: int = 0
+    probe_at: float | None = None
+
+    # Of a custom executor's task.
+    undelivered: pb.TaskInfo | None = None
+    publishing: bool = False
+    recent_uuids: list[bytes] = field(default_factory=list)
+
+    @property
+    def ended(self) -> bool:
+        return self.message.state in TERMINAL_TASK_STATES
+
+    @property
+    def expires_at(self) -> float | None:
+        if self.max_seconds is None or not self.pid or self.verdict:
+            return None
+        return self.started_at + self.max_seconds
+
+    def deadlines(self) -> tuple[float | None, ...]:
+        return () if self.ended else (self.force_at, self.expires_at, self.probe_at)
+
+    def to_record(self) -> Record:
+        check, info = self.health_check, self.undelivered
+        return self._common_record() | {
+            "message": self.message.SerializePartialToString(),
+            "executor": self.executor,
+            "group": self.group,
+            "sequence": self.sequence,
+            "unacknowledged": [update.SerializeToString() for update in self.unacknowledged],
+            "started_at": self.started_at,
+            "max_seconds": self.max_seconds,
+            "result_file": self.result_file,
+            "health_check": None if check is None else check.SerializePartialToString(),
+            "healthy": self.healthy,
+            "undelivered": None if info is None else info.SerializePartialToString(),
+            "publishing": self.publishing,
+            "recent_uuids": list(self.recent_uuids),
+        }
+
+    @staticmethod
+    def from_record(launch_id: str, record: Record) -> Task:
+        fields = _common_fields(launch_id, record)
+        fields["message"] = pb.Task.FromString(record["message"])
+        fields["unacknowledged"] = [link.Update.FromString(u) for u in record["unacknowledged"]]
+        fields["recent_uuids"] = list(record["recent_uuids"])
+        if record["health_check"] is not None:
+            fields["health_check"] = pb.HealthCheck.FromString(record["health_check"])
+        if record["undelivered"] is not None:
+            fields["undelivered"] = pb.TaskInfo.FromString(record["undelivered"])
+        return Task(**fields)
+
+
+@dataclass(slots=True, kw_only=True)
+class Executor(Run):
+    KIND: ClassVar[str] = "executor"
+
+    message: link.Executor
+    framework: pb.FrameworkInfo
+    has_subscribed: bool = False
+    has_served: bool = False
+    """Whether it was ever handed a task."""
+    subscribed: bool = False
+    subscribe_by: float | None = None
+    tasks: dict[str, Task] = field(default_factory=dict)
+    """Those that have not ended, by launch id."""
+
+    @property
+    def custom(self) -> bool:
+        """Otherwise it has no process, and the agent runs its tasks' commands."""
+        return self.message.info.type != pb.ExecutorInfo.DEFAULT
+
+    def deadlines(self) -> tuple[float | None, ...]:
+        return self.force_at, self.subscribe_by
+
+    def to_record(self) -> Record:
+        return self._common_record() | {
+            "message": self.message.SerializePartialToString(),
+            "framework": self.framework.SerializePartialToString(),
+            "has_subscribed": self.has_subscribed,
+            "has_served": self.has_served,
+        }
+
+    @staticmethod
+    def from_record(launch_id: str, record: Record) -> Executor:
+        fields = _common_fields(launch_id, record)
+        fields["message"] = link.Executor.FromString(record["message"])
+        fields["framework"] = pb.FrameworkInfo.FromString(record["framework"])
+        return Executor(**fields)
+
+
+def _common_fields(launch_id: str, record: Record) -> dict[str, Any]:
+    verdict = record["verdict"] and Verdict(*record["verdict"])
+    return {**record, "launch_id": launch_id, "gpus": list(record["gpus"]), "verdict": verdict}

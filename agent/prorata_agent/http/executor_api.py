@@ -1,0 +1,80 @@
+"""POST /api/v1/executor. Executors send no credential, so the caller must be the agent's user."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from aiohttp import web
+
+from prorata_agent.core import Agent, effects, events
+from prorata_agent.http.peer import peer_uid
+from prorata_core import mesos_http
+from prorata_core.errors import Denied, Invalid, NotFound
+from prorata_core.rpc import Outbox
+from prorata_core.wire.executor_pb2 import Call, Event
+
+_BACKLOG_BYTES = 128 << 20
+
+
+class ExecutorApi:
+    def __init__(
+        self, core: Agent, handle: Callable[[events.Event], None], settle: Callable[[], None]
+    ) -> None:
+        """`settle` stores and carries out the effects of all that has been handled."""
+        self._core = core
+        self._handle = handle
+        self._settle = settle
+        self._streams: dict[str, tuple[Outbox[Event], web.Request]] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/api/v1/executor", self._call)]
+
+    def tell(self, tell: effects.TellExecutor) -> None:
+        if tell.launch_id not in self._streams:
+            return
+        outbox, request = self._streams[tell.launch_id]
+        if tell.event is None:
+            outbox.close()
+        elif outbox.pending_bytes < _BACKLOG_BYTES:
+            outbox.put(tell.event)
+        elif request.transport:
+            request.transport.abort()  # it is not reading, and may subscribe again
+
+    async def _call(self, request: web.Request) -> web.StreamResponse:
+        _check_peer(request)
+        call = await mesos_http.read_message(request, Call)
+        try:
+            launch_id = self._core.executor_launch(call.framework_id.value, call.executor_id.value)
+        except NotFound as error:
+            raise Invalid(str(error)) from None  # Mesos's clients read 404 as "not up yet"
+        if call.type == Call.SUBSCRIBE:
+            return await self._subscribe(request, launch_id, call)
+        self._handle(events.ExecutorCalled(launch_id, call))
+        self._settle()
+        return web.Response(status=202)
+
+    async def _subscribe(
+        self, request: web.Request, launch_id: str, call: Call
+    ) -> web.StreamResponse:
+        stream = mesos_http.RecordStream(request)
+        self._settle()  # what is meant for an earlier stream must not open this one
+        self._handle(events.ExecutorCalled(launch_id, call))
+        if launch_id in self._streams:
+            self._streams[launch_id][0].close(discard=True)
+        outbox = Outbox[Event]()
+        self._streams[launch_id] = outbox, request
+        try:
+            with suppress(ConnectionError):
+                async for batch in outbox.batches():
+                    await stream.send(batch)
+        finally:
+            if self._streams.get(launch_id, (None,))[0] is outbox:
+                del self._streams[launch_id]
+                self._handle(events.ExecutorLeft(launch_id))
+        return stream.response
+
+
+def _check_peer(request: web.Request) -> None:
+    peer, own = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if not peer or peer_uid(peer, own) != os.geteuid():
+        raise Denied("only the agent's own user may act as an executor")

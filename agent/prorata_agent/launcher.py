@@ -1,0 +1,139 @@
+"""Turns the core's instructions about processes into sandboxes and words to the supervisor."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from prorata_agent.core import effects, events
+from prorata_agent.providers import ProviderHub
+from prorata_agent.sandboxes.fetching import fetch
+from prorata_agent.sandboxes.unpacking import write_files
+from prorata_agent.supervisor import messages
+from prorata_agent.supervisor_link import SupervisorLink
+from prorata_core.errors import ProrataError
+from prorata_core.resources import Resources
+from prorata_core.units import MILLI
+from prorata_core.wire import common_pb2 as pb
+
+log = logging.getLogger("prorata.agent")
+
+
+class Launcher:
+    def __init__(
+        self,
+        sandboxes: Path,
+        supervisor: SupervisorLink,
+        hub: ProviderHub,
+        handle: Callable[[events.Event], None],
+    ) -> None:
+        self._sandboxes = str(sandboxes)
+        self._supervisor = supervisor
+        self._hub = hub
+        self._handle = handle
+        self._preparing: dict[str, asyncio.Task[None]] = {}
+        self._resized: dict[str, Resources] = {}
+
+    def start(self, start: effects.Start) -> None:
+        sandbox, command = f"{self._sandboxes}/{start.sandbox}", start.command
+        try:
+            os.mkdir(sandbox)
+        except OSError as error:
+            self._fail(start.launch_id, f"cannot make the sandbox: {error.strerror}")
+            return
+        if command.files or command.uris or self._hub.needs_publishing(start.resources):
+            preparation = asyncio.create_task(self._prepare(start, Path(sandbox)))
+            self._preparing[start.launch_id] = preparation
+        else:
+            self._spawn(start, sandbox, {})
+
+    def signal(self, signal: effects.Signal) -> None:
+        if self._abandon(signal.launch_id):
+            self._handle(events.ProcessEnded(signal.launch_id, None, signalled=True))
+        else:
+            self._supervisor.send(messages.Signal(signal.launch_id, signal.force))
+
+    def resize(self, resize: effects.Resize) -> None:
+        if resize.launch_id in self._preparing:
+            self._resized[resize.launch_id] = resize.resources
+        else:
+            self._supervisor.send(messages.Resize(resize.launch_id, *_limits(resize.resources)))
+
+    def forget(self, launch_id: str) -> None:
+        self._abandon(launch_id)
+        self._supervisor.send(messages.Forget(launch_id))
+
+    async def publish(self, publish: effects.Publish) -> None:
+        problem = ""
+        try:
+            sandbox = Path(self._sandboxes, publish.sandbox)
+            await self._hub.publish(publish.resources, publish.units, sandbox)
+        except ProrataError as error:
+            problem = str(error)
+        self._handle(events.Published(publish.launch_id, problem))
+
+    def stop(self) -> None:
+        for launch_id in list(self._preparing):
+            self._abandon(launch_id)
+
+    def _abandon(self, launch_id: str) -> bool:
+        self._resized.pop(launch_id, None)
+        preparation = self._preparing.pop(launch_id, None)
+        return preparation is not None and preparation.cancel()
+
+    async def _prepare(self, start: effects.Start, sandbox: Path) -> None:
+        try:
+            # Output can be asked for while the rest is still arriving.
+            for name in "stdout", "stderr":
+                (sandbox / name).touch()
+            for uri in start.command.uris:
+                await fetch(sandbox, uri)
+            if start.command.files:
+                await asyncio.to_thread(write_files, sandbox, start.command.files)
+            # Last, so that no archive is unpacked through a volume's link.
+            published = await self._hub.publish(start.resources, start.units, sandbox)
+        except Exception as error:
+            if not isinstance(error, ProrataError):
+                log.exception("cannot prepare %s", sandbox)
+            self._fail(start.launch_id, str(error) or type(error).__name__)
+        else:
+            self._spawn(start, str(sandbox), published)
+            self._supervisor.flush()
+        self._preparing.pop(start.launch_id, None)
+        self._resized.pop(start.launch_id, None)
+
+    def _spawn(self, start: effects.Start, sandbox: str, published: Mapping[str, str]) -> None:
+        variables = {
+            "PRORATA_SANDBOX": sandbox,
+            "MESOS_SANDBOX": sandbox,
+            "MESOS_DIRECTORY": sandbox,
+            **start.variables,
+            **published,
+            **own_variables(start.command),
+        }
+        limits = _limits(self._resized.get(start.launch_id, start.resources))
+        program, argv = program_and_argv(start.command)
+        self._supervisor.send(
+            messages.Spawn(start.launch_id, program, argv, sandbox, variables, *limits)
+        )
+
+    def _fail(self, launch_id: str, message: str) -> None:
+        self._handle(events.ProcessEnded(launch_id, None, error=message))
+
+
+def program_and_argv(command: pb.CommandInfo) -> tuple[str, list[str]]:
+    if command.shell:
+        return "/bin/sh", ["sh", "-c", command.value]
+    return command.value, list(command.arguments) or [command.value]
+
+
+def own_variables(command: pb.CommandInfo) -> dict[str, str]:
+    """A command may set any variable but the one that keeps it off other tasks' GPUs."""
+    variables = command.environment.variables
+    return {v.name: v.value for v in variables if v.name != "CUDA_VISIBLE_DEVICES"}
+
+
+def _limits(resources: Resources) -> tuple[int, int]:
+    scalars = resources.scalars
+    return scalars["cpus"], (scalars["mem"] << 20) // MILLI

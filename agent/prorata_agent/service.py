@@ -1,0 +1,302 @@
+"""An agent without Ray: the core, joined to the master, the supervisor and the disk."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from prorata_agent.checkpoint import Checkpoint
+from prorata_agent.core import Agent, Facts, effects, events
+from prorata_agent.environment import base_environment
+from prorata_agent.http import server
+from prorata_agent.http.executor_api import ExecutorApi
+from prorata_agent.http.operator_api import OperatorApi
+from prorata_agent.launcher import Launcher
+from prorata_agent.master_link import MasterLink
+from prorata_agent.node import Node
+from prorata_agent.probes import Prober
+from prorata_agent.providers import ProviderHub
+from prorata_agent.sandboxes import reading
+from prorata_agent.sandboxes.removal import Remover
+from prorata_agent.supervisor import messages
+from prorata_agent.supervisor_link import SupervisorLink
+from prorata_agent.work_directory import Identity, WorkDirectory
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError, StorageError
+from prorata_core.resources.messages import resources_to_wire
+from prorata_core.settings import Settings
+from prorata_core.wire import agent_link_pb2 as link
+from prorata_core.wire import common_pb2 as pb
+
+log = logging.getLogger("prorata.agent")
+
+_STORE_RETRY_SECONDS = 1.0
+_SIGKILL_SECONDS = 10.0
+_LAST_UPDATES_SECONDS = 1.0
+
+
+class AgentService:
+    """`info` and `supervisor_pid` are there once `start` has returned."""
+
+    info: pb.AgentInfo
+    supervisor_pid: int
+
+    def __init__(
+        self,
+        settings: Settings,
+        endpoint: Endpoint,
+        work_dir: Path,
+        node: Node | None = None,
+        task_environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """`task_environment` is laid over the variables that tasks inherit."""
+        self._settings = settings
+        self._endpoint = endpoint
+        self._directory = WorkDirectory(work_dir)
+        self._node = node or Node()
+        self._added_environment = {**(task_environment or {}), **settings.agent.environment}
+        self._checkpoint = Checkpoint(self._directory.checkpoint)
+        self._remover = Remover(self._directory.sandboxes)
+        self._master = MasterLink(endpoint, self._handle)
+        self._parts = AsyncExitStack()
+        self._errands: set[asyncio.Task[None]] = set()
+        self._running = self._step_is_due = self._end_supervisor = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_at: float | None = None
+        self._storage_error = ""
+        self._unstored_outcomes: list[str] = []
+
+    async def start(self) -> None:
+        """Returns once it has taken over what was running. The master need not be up."""
+        try:
+            await self._start_parts()
+        except BaseException:
+            await self._parts.aclose()
+            raise
+
+    async def stop(self, *, keep_tasks: bool = False) -> None:
+        """End the tasks, gracefully, and the supervisor; or leave both to the next agent."""
+        if self._running and not keep_tasks:
+            self._handle(events.StopRequested())
+            patience_seconds = self._settings.agent.kill_grace + _SIGKILL_SECONDS
+            await _until(lambda: not self._core.has_processes, patience_seconds)
+            await _until(
+                lambda: not (self._master.connected and self._core.has_unacknowledged),
+                _LAST_UPDATES_SECONDS,
+            )
+            self._end_supervisor = True
+        await self._parts.aclose()
+
+    async def _start_parts(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        directory, parts, settings = self._directory, self._parts, self._settings
+        await directory.acquire()
+        parts.callback(directory.release)
+        identity = directory.read_identity()
+        records = self._checkpoint.load()
+        parts.callback(self._checkpoint.close)
+        listener = parts.enter_context(server.bind(identity.http_port))
+        port = listener.getsockname()[1]
+        if port != identity.http_port:
+            directory.write_identity(Identity(identity.agent_id, port))
+        self._core = Agent(self._facts(identity.agent_id, port), records, time.time())
+
+        environment = base_environment(os.environ, self._added_environment)
+        configuration = messages.Configure(self._node.pid, environment, settings.agent.cpu_cap)
+        self._supervisor = SupervisorLink(
+            directory.path, identity.agent_id, settings.agent, configuration, self._on_supervisor
+        )
+        self._hub = ProviderHub(
+            settings,
+            directory.path,
+            self._node.labels,
+            lambda providers: self._handle(events.ProvidersChanged(providers)),
+            self._added_environment,
+        )
+        self._launcher = Launcher(directory.sandboxes, self._supervisor, self._hub, self._handle)
+        self._prober = Prober(self._supervisor)
+        self._executors = ExecutorApi(self._core, self._handle, self._step)
+        operators = OperatorApi(self._core, identity.agent_id, directory.sandboxes, self._endpoint)
+
+        self._running = True
+        parts.push_async_callback(
+            lambda: self._supervisor.stop(end_supervisor=self._end_supervisor)
+        )
+        parts.callback(self._halt)
+        await self._supervisor.start()
+        parts.push_async_callback(self._hub.stop)
+        await self._hub.start()
+        runner = await server.serve(listener, self._executors, operators)
+        parts.push_async_callback(runner.cleanup)
+        for stray in set(os.listdir(directory.sandboxes)) - self._core.sandboxes():
+            self._remover.remove(stray)
+        self._master.start()
+        parts.push_async_callback(self._master.stop)
+        log.info(
+            "agent %s started in %s; %s", identity.agent_id, directory.path, self.info.isolation
+        )
+
+    def _facts(self, agent_id: str, port: int) -> Facts:
+        node = self._node
+        offered = node.offered(self._settings.agent, self._directory.path)
+        self.info = pb.AgentInfo(
+            id=pb.AgentID(value=agent_id),
+            hostname=node.hostname,
+            port=port,
+            resources=resources_to_wire(offered),
+            node_id=node.id or None,
+            ip=node.ip,
+            process_id=os.getpid(),
+            whole_units=["gpus"],
+        )
+        for name, value in sorted(node.labels.items()):
+            self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
+        user = psutil.Process().username()
+        return Facts(self.info, self._settings.agent, user, node.devices(offered))
+
+    def _halt(self) -> None:
+        self._step()
+        self._running = False
+        self._launcher.stop()
+        self._remover.stop()
+        for pending in (*self._errands, self._timer):
+            if pending:
+                pending.cancel()
+
+    # In
+
+    def _handle(self, event: events.Event) -> None:
+        """All that is handled in one turn of the loop shares one step."""
+        self._core.handle(event, time.time())
+        if not self._step_is_due:
+            self._step_is_due = True
+            self._loop.call_soon(self._step)
+
+    def _on_supervisor(self, received: list[messages.Message]) -> None:
+        for message in received:
+            if isinstance(message, messages.Started):
+                self._handle(events.ProcessStarted(message.id, message.pid))
+            elif isinstance(message, messages.Ended) and not self._prober.claim(message):
+                self._handle(self._with_result(message))
+            elif isinstance(message, messages.Greeting):
+                self.supervisor_pid, self.info.isolation = message.pid, message.isolation
+                self._handle(events.SupervisorMet(message.supervisor_id, message.pids))
+
+    def _with_result(self, ended: messages.Ended) -> events.ProcessEnded:
+        result, error = None, ended.error
+        if not error and (wanted := self._core.result_file(ended.id)):
+            try:
+                result = reading.read_result(self._sandbox_path(wanted[0]), wanted[1])
+            except ProrataError as refusal:
+                error = str(refusal)
+        return events.ProcessEnded(
+            ended.id, ended.exit_code, ended.signalled, ended.out_of_memory, error, result
+        )
+
+    # Out
+
+    def _step(self) -> None:
+        self._step_is_due = False
+        if not self._running:
+            return
+        now = time.time()
+        done = self._core.step(now)
+        if done.writes or self._storage_error:
+            self._store(done)
+        for instruction in done.instructions:
+            self._carry_out(instruction)
+        self._supervisor.flush()
+        self._master.send(done.reports)
+        for line in done.log:
+            log.info("%s", line)
+        self._set_timer(now + _STORE_RETRY_SECONDS if self._storage_error else None, now)
+
+    def _store(self, done: effects.Effects) -> None:
+        """On a full disk nothing new starts, but tasks can still be killed and reported."""
+        try:
+            self._checkpoint.commit(done.writes)
+        except StorageError as error:
+            if not self._storage_error:
+                log.error("%s; starting nothing until it can be written", error)
+            self._storage_error = str(error)
+            return
+        self._storage_error = ""
+        while self._unstored_outcomes:
+            self._launcher.forget(self._unstored_outcomes.pop())
+
+    def _set_timer(self, latest: float | None, now: float) -> None:
+        wake_at = min(filter(None, (latest, self._core.next_wake())), default=None)
+        # A timer that is too early is left alone: it costs one idle step.
+        if wake_at is not None and (self._wake_at is None or wake_at < self._wake_at):
+            if self._timer:
+                self._timer.cancel()
+            self._wake_at, self._timer = wake_at, self._loop.call_later(wake_at - now, self._wake)
+
+    def _wake(self) -> None:
+        self._wake_at = None
+        self._step()
+
+    def _carry_out(self, instruction: effects.Instruction) -> None:
+        match instruction:
+            case effects.Start(launch_id) if self._storage_error:
+                self._handle(events.ProcessEnded(launch_id, None, error=self._storage_error))
+            case effects.Forget(launch_id) if self._storage_error:
+                self._launcher.signal(effects.Signal(launch_id, force=True))
+                self._unstored_outcomes.append(launch_id)
+            case effects.Start():
+                self._launcher.start(instruction)
+            case effects.Forget(launch_id):
+                self._launcher.forget(launch_id)
+            case effects.RemoveSandbox(sandbox):
+                self._remover.remove(sandbox)
+            case effects.Signal():
+                self._launcher.signal(instruction)
+            case effects.Resize():
+                self._launcher.resize(instruction)
+            case effects.TellExecutor():
+                self._executors.tell(instruction)
+            case effects.HangUp(reason):
+                self._master.hang_up(reason)
+            case _:
+                self._start_errand(self._run_errand(instruction))
+
+    def _start_errand(self, errand: Coroutine[None, None, None]) -> None:
+        task = self._loop.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+
+    async def _run_errand(
+        self, instruction: effects.Probe | effects.Publish | effects.Apply | effects.AnswerFile
+    ) -> None:
+        match instruction:
+            case effects.Probe(launch_id, check):
+                self._handle(events.Probed(launch_id, await self._prober.probe(launch_id, check)))
+            case effects.Publish():
+                await self._launcher.publish(instruction)
+            case effects.Apply(order):
+                status = await self._hub.apply(order)
+                ended = link.Report.OperationEnded(uuid=order.uuid, status=status)
+                self._report(link.Report(operation_ended=ended))
+            case effects.AnswerFile(question, sandbox):
+                path = sandbox and self._sandbox_path(sandbox)
+                answer = await asyncio.to_thread(reading.answer, question, path)
+                self._report(link.Report(file_answer=answer))
+
+    def _report(self, report: link.Report) -> None:
+        if self._master.connected:  # or it could overtake the registration
+            self._master.send([report])
+
+    def _sandbox_path(self, sandbox: str) -> str:
+        return f"{self._directory.sandboxes}/{sandbox}"
+
+
+async def _until(condition: Callable[[], bool], timeout_seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_seconds):
+            while not condition():
+                await asyncio.sleep(0.01)

@@ -1,0 +1,289 @@
+"""Isolation by control groups, v2 or v1.
+
+The supervisor steps into a task's group, spawns, and steps out, so the task is inside from its
+first instruction. Groups are slow to make and remove, so empty ones are used again.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import NamedTuple
+
+from prorata_agent.supervisor.isolation import Cell
+
+_PERIOD_MICROSECONDS = 100_000
+_LEAST_CAP_MILLICPUS = 100
+# CPU limits wait for a task to be this old. That spares short tasks the writes, and means that
+# the supervisor is never throttled while it stands in a group.
+_UNLIMITED_SECONDS = 0.5
+_SPARE_GROUPS = 64
+# A group that is still charged with more, for files in /dev/shm perhaps, is not used again.
+_RESIDUE_BYTES = 8 << 20
+
+
+class Dialect(NamedTuple):
+    """The names and scales in which the two versions differ."""
+
+    name: str
+    join: str
+    memory_limit: str
+    memory_usage: str
+    memory_events: str
+    no_swap: str
+    weight: str
+    weight_per_cpu: int
+    weight_range: tuple[int, int]
+    quota: str
+    unlimited: str
+
+
+V2 = Dialect(
+    name="cgroup v2",
+    join="cgroup.procs",
+    memory_limit="memory.max",
+    memory_usage="memory.current",
+    memory_events="memory.events",
+    no_swap="memory.swap.max",
+    weight="cpu.weight",
+    weight_per_cpu=100,
+    weight_range=(1, 10_000),
+    quota="cpu.max",
+    unlimited="max",
+)
+V1 = Dialect(
+    name="cgroup v1",
+    join="tasks",  # moves one thread, which unlike a process takes no global lock
+    memory_limit="memory.limit_in_bytes",
+    memory_usage="memory.usage_in_bytes",
+    memory_events="memory.oom_control",
+    no_swap="memory.swappiness",
+    weight="cpu.shares",
+    weight_per_cpu=1024,
+    weight_range=(2, 262_144),
+    quota="cpu.cfs_quota_us",
+    unlimited="-1",
+)
+
+
+class Group(NamedTuple):
+    """One directory under v2, and one for each controller under v1."""
+
+    memory: str
+    cpu: str
+
+    @property
+    def directories(self) -> set[str]:
+        return {self.memory, self.cpu}
+
+    def child(self, name: str) -> "Group":
+        return Group(f"{self.memory}/{name}", f"{self.cpu}/{name}")
+
+
+def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, Group]:
+    """The group at `path`, or this process's own, from the texts of two files of /proc/self."""
+    paths = {}
+    for line in membership.splitlines():
+        _, controllers, own = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), path or own)
+    directories = {}
+    for line in mountinfo.splitlines():
+        fields = line.split()
+        root, mount_point, filesystem, options = fields[3], fields[4], fields[-3], fields[-1]
+        mounted = {"cgroup2": [""], "cgroup": options.split(",")}.get(filesystem, [])
+        for controller in paths.keys() & mounted:
+            inside = os.path.relpath(paths[controller], root)
+            if not inside.startswith(".."):
+                directories[controller] = os.path.normpath(f"{mount_point}/{inside}")
+    if {"memory", "cpu"} <= directories.keys():
+        return V1, Group(directories["memory"], directories["cpu"])
+    if "" in directories:
+        return V2, Group(directories[""], directories[""])
+    raise FileNotFoundError("the cpu and memory controllers are not mounted")
+
+
+class Cgroups:
+    def __init__(self, name: str, parent: str | None) -> None:
+        """Raises OSError, and leaves nothing behind, if the host does not allow it."""
+        with open("/proc/self/mountinfo") as mounts, open("/proc/self/cgroup") as membership:
+            tables = mounts.read(), membership.read()
+        self.dialect, self.home = locate(*tables, None)
+        above = locate(*tables, parent)[1]
+        self.name = self.dialect.name
+        self.cpu_cap = True
+        self._root = above.child(name)
+        self._numbers = count()
+        self._busy: set[_Slot] = set()
+        self._spare: list[_Slot] = []
+        self._to_remove: list[Group] = []
+        try:
+            self._make_root(above)
+            trial = self.open_cell()
+            with trial.entered():
+                trial.limit(0, 1 << 40)
+            trial.close()
+        except OSError:
+            self.close()
+            raise
+
+    def open_cell(self) -> Cell:
+        if self._spare:
+            slot = self._spare.pop()
+        else:
+            slot = _Slot(self, self._root.child(f"{os.getpid()}-{next(self._numbers)}"))
+        slot.opened_at = time.monotonic()
+        self._busy.add(slot)
+        return slot
+
+    def take_back(self, slot: "_Slot", *, reusable: bool) -> None:
+        self._busy.remove(slot)
+        if reusable and len(self._spare) < _SPARE_GROUPS:
+            self._spare.append(slot)
+        elif not _remove(slot.group):
+            self._to_remove.append(slot.group)  # its last process is not quite gone
+
+    def patrol(self) -> None:
+        settled = time.monotonic() - _UNLIMITED_SECONDS
+        for slot in self._busy:
+            if slot.opened_at < settled:
+                slot.enforce()
+        self._to_remove = [group for group in self._to_remove if not _remove(group)]
+
+    def leftovers(self) -> list[int]:
+        return _members(self._root.memory)
+
+    def close(self) -> None:
+        for _ in range(100):
+            if _remove(self._root):
+                return
+            time.sleep(0.01)
+
+    def weight(self, millicpus: int) -> int:
+        least, most = self.dialect.weight_range
+        return max(least, min(most, millicpus * self.dialect.weight_per_cpu // 1000))
+
+    def _make_root(self, above: Group) -> None:
+        if self.dialect is V2:
+            # Refused for a group that has processes of its own, unless it is the root.
+            _write(f"{above.memory}/cgroup.subtree_control", "+cpu +memory")
+        _remove(self._root)  # as much as is empty of what an earlier supervisor left
+        for directory in self._root.directories:
+            os.makedirs(directory, exist_ok=True)
+        if self.dialect is V2:
+            _write(f"{self._root.memory}/cgroup.subtree_control", "+cpu +memory")
+        # Or all tasks together would weigh no more than any one process beside them.
+        _write(f"{self._root.cpu}/{self.dialect.weight}", self.weight(1000 * (os.cpu_count() or 1)))
+
+
+class _Slot:
+    def __init__(self, owner: Cgroups, group: Group) -> None:
+        self.group = group
+        self.opened_at = 0.0
+        self._owner = owner
+        self._dialect = dialect = owner.dialect
+        self._millicpus = self._enforced_millicpus = 0
+        self._memory_bytes = self._enforced_memory_bytes = 0
+        self._out_of_memory = False
+        for directory in group.directories:
+            os.makedirs(directory, exist_ok=True)
+        with suppress(FileNotFoundError):  # a kernel that does not account for swap
+            _write(f"{group.memory}/{dialect.no_swap}", 0)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        try:
+            self._join(self.group)
+            yield
+        finally:
+            self._join(self._owner.home)
+
+    def limit(self, millicpus: int, memory_bytes: int) -> None:
+        self._millicpus = millicpus
+        # Lowering the limit of a running tree would kill it for what it was allowed to take.
+        self._memory_bytes = memory_bytes
+        self._enforce_memory()
+
+    def enforce(self) -> None:
+        with suppress(OSError):
+            self._enforce_memory()
+            self._enforce_cpu(self._millicpus)
+
+    def members(self) -> list[int]:
+        return _members(self.group.memory)
+
+    def was_out_of_memory(self) -> bool:
+        if self._memory_bytes and not self._out_of_memory:
+            events = _read(f"{self.group.memory}/{self._dialect.memory_events}").split()
+            self._out_of_memory = (
+                dict(zip(events[::2], events[1::2], strict=True)).get(b"oom_kill", b"0") != b"0"
+            )
+        return self._out_of_memory
+
+    def close(self) -> None:
+        try:
+            self._enforce_cpu(0)
+            nested = os.stat(self.group.memory).st_nlink > 2
+            reusable = not (nested or self._out_of_memory) and self._usage() < _RESIDUE_BYTES
+        except OSError:
+            reusable = False
+        self._owner.take_back(self, reusable=reusable)
+
+    def _join(self, group: Group) -> None:
+        for directory in group.directories:
+            _write(f"{directory}/{self._dialect.join}", 0)
+
+    def _usage(self) -> int:
+        return int(_read(f"{self.group.memory}/{self._dialect.memory_usage}"))
+
+    def _enforce_memory(self) -> None:
+        wanted = self._memory_bytes
+        if wanted != self._enforced_memory_bytes and not 0 < wanted < self._usage():
+            limit = wanted or self._dialect.unlimited
+            _write(f"{self.group.memory}/{self._dialect.memory_limit}", limit)
+            self._enforced_memory_bytes = wanted
+
+    def _enforce_cpu(self, millicpus: int) -> None:
+        if millicpus == self._enforced_millicpus:
+            return
+        self._enforced_millicpus = millicpus
+        dialect, directory = self._dialect, self.group.cpu
+        _write(f"{directory}/{dialect.weight}", self._owner.weight(millicpus or 1000))
+        quota = max(millicpus, _LEAST_CAP_MILLICPUS) * _PERIOD_MICROSECONDS // 1000
+        capped = millicpus and self._owner.cpu_cap
+        _write(f"{directory}/{dialect.quota}", quota if capped else dialect.unlimited)
+
+
+def _members(directory: str) -> list[int]:
+    """Those of groups below it too, which a task may make."""
+    try:
+        pids = [int(pid) for pid in _read(f"{directory}/cgroup.procs").split()]
+        if os.stat(directory).st_nlink > 2:
+            pids += [p for e in os.scandir(directory) if e.is_dir() for p in _members(e.path)]
+    except OSError:
+        return []
+    return [pid for pid in pids if pid > 0]  # 0 stands for one in another pid namespace
+
+
+def _remove(group: Group) -> bool:
+    for top in group.directories:
+        for directory, _, _ in os.walk(top, topdown=False):
+            with suppress(OSError):
+                os.rmdir(directory)
+    return not any(map(os.path.exists, group.directories))
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 65_536), b""))
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: str, value: int | str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)

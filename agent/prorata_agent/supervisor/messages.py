@@ -1,0 +1,107 @@
+"""What passes between the agent and the supervisor: a stream of msgpack arrays."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import msgpack
+
+VERSION = 1
+"""Raise it with any change here: an agent may meet the supervisor of an older one."""
+
+_BUFFER_BYTES = 256 << 20
+
+
+class Greeting(NamedTuple):
+    """The supervisor's first word on each connection."""
+
+    version: int
+    supervisor_id: str
+    pid: int
+    isolation: str
+    pids: dict[str, int]
+    outcomes: int
+    """So many `Ended` follow at once, of processes that ended earlier."""
+
+
+class Started(NamedTuple):
+    id: str
+    pid: int
+
+
+class Ended(NamedTuple):
+    id: str
+    exit_code: int | None
+    signalled: bool = False
+    out_of_memory: bool = False
+    error: str = ""
+
+
+class Configure(NamedTuple):
+    """The agent's first word on each connection."""
+
+    node_pid: int
+    """When this process ends, so do the supervisor and all tasks."""
+    environment: dict[str, str]
+    cpu_cap: bool
+
+
+class Spawn(NamedTuple):
+    id: str
+    program: str
+    argv: list[str]
+    directory: str
+    variables: dict[str, str]
+    """Added to the configured environment."""
+    millicpus: int = 0
+    memory_bytes: int = 0
+    """For both limits, 0 means none."""
+    beside: str = ""
+    """A process whose directory, variables and limits it starts from. Its output is dropped."""
+
+
+class Signal(NamedTuple):
+    id: str
+    force: bool
+
+
+class Resize(NamedTuple):
+    id: str
+    millicpus: int
+    memory_bytes: int
+
+
+class Forget(NamedTuple):
+    id: str
+
+
+class Exit(NamedTuple):
+    pass
+
+
+Message: TypeAlias = (
+    Greeting | Started | Ended | Configure | Spawn | Signal | Resize | Forget | Exit
+)
+_TYPES: dict[str, type[Message]] = {
+    cls.__name__: cls
+    for cls in (Greeting, Started, Ended, Configure, Spawn, Signal, Resize, Forget, Exit)
+}
+
+
+class Codec:
+    """One for each connection."""
+
+    def __init__(self) -> None:
+        self._packer = msgpack.Packer(unicode_errors="surrogateescape")
+        self._unpacker = msgpack.Unpacker(
+            max_buffer_size=_BUFFER_BYTES, unicode_errors="surrogateescape"
+        )
+
+    def encode(self, message: Message) -> bytes:
+        encoded: bytes = self._packer.pack((type(message).__name__, message))
+        return encoded
+
+    def decode(self, data: bytes) -> Iterator[Message]:
+        """The messages that `data` completes."""
+        self._unpacker.feed(data)
+        for name, fields in self._unpacker:
+            yield _TYPES[name](*fields)

@@ -1,0 +1,152 @@
+"""The supervisor's loop: one thread that waits on the agent, its children and the node."""
+
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from prorata_agent.supervisor import messages
+from prorata_agent.supervisor.isolation import Isolation
+from prorata_agent.supervisor.trees import Trees
+
+_PATROL_SECONDS = 1.0
+_DRAIN_SECONDS = 0.05
+_READ_BYTES = 1 << 16
+
+
+class Server:
+    def __init__(self, listener: socket.socket, isolation: Isolation, node_pid: int) -> None:
+        self._id = os.urandom(8).hex()
+        self._listener = listener
+        self._isolation = isolation
+        self._trees = Trees(isolation, self._tell)
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], None]] = {}
+        self._agent: socket.socket | None = None
+        self._codec = messages.Codec()
+        self._unsent = bytearray()
+        self._node: int | None = None
+        self._running = True
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._stop())
+        self._watch(self._signals, self._on_signals)
+        self._watch(listener.fileno(), self._accept)
+        self._follow_node(node_pid)
+
+    def run(self) -> None:
+        try:
+            self._trees.kill_all()  # an earlier supervisor's, whose exit codes nobody could learn
+            patrol_at = 0.0
+            while self._running:
+                self._wait()
+                if self._trees.any_live and time.monotonic() >= patrol_at:
+                    patrol_at = time.monotonic() + _PATROL_SECONDS / 2
+                    self._trees.patrol()
+                self._flush()
+        finally:
+            self._listener.close()
+            self._trees.kill_all()
+            self._isolation.close()
+
+    def _wait(self) -> None:
+        timeout_seconds = _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS
+        ready = self._poll.poll(timeout_seconds * 1000 if self._trees.any_live else None)
+        for descriptor, _ in ready:
+            if handler := self._handlers.get(descriptor):
+                handler()
+        if self._trees.any_draining:
+            self._trees.reap()
+
+    def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+        self._handlers[descriptor] = handler
+        self._poll.register(descriptor, select.POLLIN)
+
+    def _unwatch(self, descriptor: int) -> None:
+        del self._handlers[descriptor]
+        self._poll.unregister(descriptor)
+
+    def _stop(self) -> None:
+        self._running = False
+
+    def _on_signals(self) -> None:
+        os.read(self._signals, _READ_BYTES)
+        self._trees.reap()
+
+    def _follow_node(self, pid: int) -> None:
+        if self._node is not None:
+            self._unwatch(self._node)
+            os.close(self._node)
+        try:
+            self._node = os.pidfd_open(pid)
+        except ProcessLookupError:
+            self._stop()
+        else:
+            self._watch(self._node, self._stop)
+
+    def _accept(self) -> None:
+        """One agent at a time: a new one is greeted only when all the last one sent is done."""
+        self._agent = self._listener.accept()[0]
+        self._agent.setblocking(False)
+        self._codec = messages.Codec()
+        self._unwatch(self._listener.fileno())
+        self._watch(self._agent.fileno(), self._receive)
+        pids, outcomes, name = self._trees.pids(), self._trees.outcomes(), self._isolation.name
+        self._tell(
+            messages.Greeting(messages.VERSION, self._id, os.getpid(), name, pids, len(outcomes))
+        )
+        for ended in outcomes:
+            self._tell(ended)
+
+    def _receive(self) -> None:
+        assert self._agent
+        try:
+            data = self._agent.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        for message in self._codec.decode(data):
+            self._obey(message)
+        if not data:
+            self._unwatch(self._agent.fileno())
+            self._agent.close()
+            self._agent = None
+            self._unsent.clear()
+            self._watch(self._listener.fileno(), self._accept)
+
+    def _obey(self, message: messages.Message) -> None:
+        match message:
+            case messages.Spawn():
+                self._trees.spawn(message)
+            case messages.Forget():
+                self._trees.forget(message.id)
+            case messages.Signal():
+                self._trees.signal(message.id, force=message.force)
+            case messages.Resize():
+                self._trees.resize(message)
+            case messages.Configure():
+                self._trees.environment = message.environment
+                self._isolation.cpu_cap = message.cpu_cap
+                self._follow_node(message.node_pid)
+            case messages.Exit():
+                self._stop()
+
+    def _tell(self, message: messages.Message) -> None:
+        """At most two messages for each process that the agent asked for can be waiting."""
+        if self._agent:
+            self._unsent += self._codec.encode(message)
+
+    def _flush(self) -> None:
+        if not self._agent or not self._unsent:
+            return
+        try:
+            del self._unsent[: self._agent.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        self._poll.modify(self._agent, select.POLLIN | (select.POLLOUT if self._unsent else 0))

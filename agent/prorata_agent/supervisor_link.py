@@ -1,0 +1,188 @@
+"""The agent's side of the supervisor: finding it or starting it, and speaking to it."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prorata_agent.supervisor import messages
+from prorata_core.errors import Conflict, ProrataError, Unavailable
+from prorata_core.settings.agent import AgentSettings
+
+log = logging.getLogger("prorata.agent")
+
+_GREETING_SECONDS = 60.0
+_RETRY_SECONDS = 1.0
+
+
+class SupervisorLink:
+    def __init__(
+        self,
+        work_dir: Path,
+        agent_id: str,
+        settings: AgentSettings,
+        configuration: messages.Configure,
+        deliver: Callable[[list[messages.Message]], None],
+    ) -> None:
+        """`deliver` gets a `Greeting` in one list with the outcomes that it announces."""
+        self._work_dir = work_dir
+        self._agent_id = agent_id
+        self._settings = settings
+        self._configuration = configuration
+        self._deliver = deliver
+        self._connection: _Connection | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._connect()
+        self._keeper = asyncio.create_task(self._keep_connected())
+
+    def send(self, message: messages.Message) -> None:
+        """With no supervisor it is dropped: the next one's greeting settles what became of it."""
+        if self._connection:
+            self._connection.send(message)
+
+    def flush(self) -> None:
+        if self._connection:
+            self._connection.flush()
+
+    async def stop(self, *, end_supervisor: bool) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        if connection := self._connection:
+            if end_supervisor:
+                connection.send(messages.Exit())  # it hangs up once all is cleared away
+            connection.flush()
+            await asyncio.wait([connection.lost], timeout=_GREETING_SECONDS * end_supervisor)
+            connection.close()
+
+    async def _keep_connected(self) -> None:
+        while self._connection:
+            await asyncio.wait([self._connection.lost])
+            log.error("the supervisor died, and its tasks are lost; starting another")
+            while self._connection.lost.done():
+                try:
+                    await self._connect()
+                except (ProrataError, OSError) as error:
+                    log.error("cannot start a supervisor: %s", error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _connect(self) -> None:
+        # A supervisor that is on its way out may take the first connection with it.
+        if not (await self._try_to_connect() or await self._try_to_connect()):
+            raise Unavailable(f"the supervisor did not start; see {self._work_dir}/supervisor.log")
+
+    async def _try_to_connect(self) -> bool:
+        loop = asyncio.get_running_loop()
+        connection = self._connection = _Connection(self._deliver, self._configuration)
+        try:
+            with _socket_path(self._work_dir) as path:
+                try:
+                    await loop.create_unix_connection(lambda: connection, path)
+                except (FileNotFoundError, ConnectionRefusedError):
+                    await asyncio.to_thread(self._start_supervisor, path)
+                    await loop.create_unix_connection(lambda: connection, path)
+        except OSError:
+            connection.close()
+            raise
+        either = [connection.greeted, connection.lost]
+        await asyncio.wait(either, timeout=_GREETING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not connection.greeted.done():
+            connection.close()
+            return False
+        if connection.greeted.result() != messages.VERSION:
+            raise Conflict(
+                f"the tasks in {self._work_dir} were started by another version of prorata; "
+                "stop them with that version, or restart the node"
+            )
+        return True
+
+    def _start_supervisor(self, socket_path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(socket_path)
+        output_file = self._work_dir / "supervisor.log"
+        with socket.socket(socket.AF_UNIX) as listener, output_file.open("a") as output:
+            listener.bind(socket_path)
+            listener.listen()
+            arguments = [self._agent_id, str(listener.fileno()), str(self._configuration.node_pid)]
+            arguments += [self._settings.isolation, self._settings.cgroup_parent or ""]
+            subprocess.run(
+                [sys.executable, "-P", "-m", "prorata_agent.supervisor", *arguments],
+                cwd=self._work_dir,
+                # Tasks can read their parent's environment, so it holds no more than theirs.
+                env=self._configuration.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[listener.fileno()],
+                check=False,
+            )
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(
+        self, deliver: Callable[[list[messages.Message]], None], first: messages.Configure
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        self.greeted: asyncio.Future[int] = loop.create_future()
+        """Gives the supervisor's version."""
+        self.lost: asyncio.Future[None] = loop.create_future()
+        self._deliver = deliver
+        self._codec = messages.Codec()
+        self._transport: asyncio.WriteTransport | None = None
+        self._received: list[messages.Message] = []
+        self._unsent = [self._codec.encode(first)]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.WriteTransport)
+        self._transport = transport
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += self._codec.decode(data)
+        if not self.greeted.done():
+            greeting = self._received[0] if self._received else None
+            if not isinstance(greeting, messages.Greeting):
+                return
+            if greeting.version != messages.VERSION:
+                self.greeted.set_result(greeting.version)
+                self.close()
+                return
+            if len(self._received) <= greeting.outcomes:
+                return
+            self.greeted.set_result(greeting.version)
+        received, self._received = self._received, []
+        self._deliver(received)
+
+    def send(self, message: messages.Message) -> None:
+        if self.greeted.done() and not self.lost.done():
+            self._unsent.append(self._codec.encode(message))
+
+    def flush(self) -> None:
+        if self._unsent and self._transport and self.greeted.done() and not self.lost.done():
+            self._transport.write(b"".join(self._unsent))
+            self._unsent.clear()
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+        if not self.lost.done():
+            self.lost.set_result(None)
+
+
+@contextmanager
+def _socket_path(work_dir: Path) -> Iterator[str]:
+    """A socket's path holds 107 bytes, which the work directory's own may pass."""
+    directory = os.open(work_dir, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/supervisor.sock"
+    finally:
+        os.close(directory)

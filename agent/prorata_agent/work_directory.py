@@ -1,0 +1,80 @@
+"""An agent's directory on its node, which one agent holds at a time and which gives it its id."""
+
+import asyncio
+import fcntl
+import os
+import re
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import msgpack
+
+from prorata_core.errors import Conflict, StorageError
+
+_IDENTITY_VERSION = 1
+# An agent that was just killed may take a moment to let go.
+_LOCK_ATTEMPTS = 40
+_LOCK_RETRY_SECONDS = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    agent_id: str
+    http_port: int = 0
+    """Executors that outlive the agent look for it there."""
+
+
+class WorkDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.sandboxes = self.path / "sandboxes"
+        self.checkpoint = self.path / "checkpoint"
+        self._identity = self.path / "identity"
+        self._lock: int | None = None
+
+    async def acquire(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self.sandboxes.mkdir(exist_ok=True)
+            self._lock = os.open(self.path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            raise StorageError(f"cannot work in {self.path}: {error.strerror}") from None
+        for _ in range(_LOCK_ATTEMPTS):
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                await asyncio.sleep(_LOCK_RETRY_SECONDS)
+        self.release()
+        raise Conflict(f"another agent is using {self.path}; give each node a name of its own")
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def read_identity(self) -> Identity:
+        """A new directory has a new one, which lasts once it is written."""
+        if not self._identity.exists():
+            name = re.sub(r"[^A-Za-z0-9_-]+", "-", self.path.name)[:40].strip("-") or "agent"
+            return Identity(f"{name}-{uuid.uuid4().hex[:8]}")
+        try:
+            stored = msgpack.unpackb(self._identity.read_bytes())
+            if stored["version"] <= _IDENTITY_VERSION:
+                return Identity(str(stored["agent_id"]), int(stored["http_port"]))
+        except (OSError, ValueError, LookupError, TypeError):
+            raise StorageError(
+                f"{self._identity} is damaged; restore it, or remove it to join as a new agent"
+            ) from None
+        raise StorageError(f"{self._identity} was written by a newer prorata; upgrade prorata")
+
+    def write_identity(self, identity: Identity) -> None:
+        fresh = self._identity.with_suffix(".new")
+        try:
+            with fresh.open("wb") as file:
+                file.write(msgpack.packb({"version": _IDENTITY_VERSION, **asdict(identity)}))
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(self._identity)
+        except OSError as error:
+            raise StorageError(f"cannot write {self._identity}: {error.strerror}") from None

@@ -1,0 +1,28 @@
+"""What the master's and the agent's HTTP APIs share, so that Mesos's clients can use both."""
+
+from prorata_core.mesos_http.codec import (
+    JSON,
+    PROTOBUF,
+    RecordStream,
+    accepted_type,
+    read_message,
+    record,
+    respond,
+)
+from prorata_core.mesos_http.guard import browser_guard, credentials, refusals
+from prorata_core.mesos_http.mesos_json import from_json, to_json
+
+__all__ = [
+    "JSON",
+    "PROTOBUF",
+    "RecordStream",
+    "accepted_type",
+    "browser_guard",
+    "credentials",
+    "from_json",
+    "read_message",
+    "record",
+    "refusals",
+    "respond",
+    "to_json",
+]
