@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,14 @@ import pytest
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit
 from prorata_core.resources import Quantities, parse_resources
-from prorata_core.settings import Settings, load_settings
+from prorata_core.settings import (
+    PrincipalSettings,
+    RoleSettings,
+    Settings,
+    TlsSettings,
+    load_settings,
+)
+from prorata_core.settings.cluster import AutoscalerSettings, BookingCaps
 
 CLEAN = """\
 fairness: mesos
@@ -135,3 +143,10 @@ def test_the_example_keeps_nothing_from_a_small_machine():
     example = load_settings(Path(__file__).parents[2] / "prorata.yaml")
     assert example.roles["eng"].weight == 3
     assert not any(role.guarantee for role in example.roles.values())
+
+
+def test_the_manual_has_every_key():
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    sections = [Settings, RoleSettings, PrincipalSettings, TlsSettings, AutoscalerSettings]
+    keys = [key for section in (*sections, BookingCaps) for key in section.model_fields]
+    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)] == []

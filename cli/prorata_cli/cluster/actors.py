@@ -19,6 +19,7 @@ from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
+from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.wire.master_pb2 import Call
 from prorata_master.actor import MasterActor
@@ -72,8 +73,8 @@ class Actors:
             raise Unavailable(f"the {part} did not start: {cause}; see {self.home.logs}") from None
 
 
-def living_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+def node_ips() -> list[str]:
+    return [node["NodeManagerAddress"] for node in living_nodes()]
 
 
 def head_node() -> dict[str, Any]:
@@ -105,7 +106,7 @@ def remove() -> None:
     # Before the agents, so that it does not take the end of its tasks for their own failure.
     stop_queue()
     with ThreadPoolExecutor(max_workers=64) as threads:
-        list(threads.map(stop_agent, [node["NodeID"] for node in ray.nodes()]))
+        list(threads.map(stop_agent, [node["NodeID"] for node in driver.all_nodes()]))
     _stop(_MASTER)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 from google.protobuf.duration_pb2 import Duration
 from prorata_agent.actor import start_agent, stop_agent
 from ray.autoscaler.sdk import request_resources
@@ -18,7 +17,7 @@ from prorata_cli.cluster.machine import Share
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Conflict, ProrataError, Unavailable
 from prorata_core.logs import log_to
-from prorata_core.ray_glue import NODE_LABEL, private
+from prorata_core.ray_glue import NODE_LABEL, driver, private
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
 from prorata_core.settings import Settings
@@ -189,7 +188,7 @@ class Keeper:
 
 def _look_at_ray() -> tuple[list[keeping.Node], dict[str, dict[str, Any]]]:
     """The living nodes, and Ray's entry for each by id."""
-    entries = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    entries = {node["NodeID"]: node for node in driver.living_nodes()}
     draining = private.draining_nodes()
     return [
         keeping.Node(node_id, private.is_head(node), node_id in draining, draining.get(node_id))
@@ -210,7 +209,7 @@ def _agent(agent: Response.GetAgents.Agent) -> keeping.Agent:
         id=agent.agent_info.id.value,
         node_id=agent.agent_info.node_id,
         state=agent.state,
-        idle_since=None if agent.task_count else agent.idle_since,
+        idle_since=agent.idle_since if agent.HasField("idle_since") else None,
         total=resources_from_wire(agent.total_resources).quantities,
         allocated=resources_from_wire(agent.allocated_resources).quantities,
     )

@@ -191,9 +191,8 @@ class _Start:
                     f"the Ray at {address} runs prorata already, from another PRORATA_HOME; "
                     f"use that one, or end it with `prorata down --ray-address {address}`"
                 )
-            ips = [node["NodeManagerAddress"] for node in actors.living_nodes()]
             network.check_on_head(head_ip)
-            network.check_reachable(self.settings, head_ip, ips)
+            network.check_reachable(self.settings, head_ip, actors.node_ips())
             host = network.master_host(self.settings, head_ip)
             endpoint = self._endpoint(host)
             self.record.save(self.home)

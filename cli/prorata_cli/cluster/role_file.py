@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
+from prorata_core.access import ADMIN
 from prorata_core.errors import ProrataError
 from prorata_core.settings import Settings
+from prorata_core.wire.common_pb2 import MasterInfo
 from prorata_core.wire.master_pb2 import Call, Response
-from prorata_master.allocator.allocator import Allocator
-from prorata_master.allocator.model import Policy, RolePolicy
+from prorata_master.protocol import Master
+from prorata_master.protocol.events import OperatorCalled, Reply
 from prorata_sdk import Operator
 
 
 def check_roles(settings: Settings, config: Path | None) -> None:
-    policies = {
-        name: RolePolicy(role.weight, role.guarantee, role.limit, role.burst == "revocable")
-        for name, role in settings.roles.items()
-    }
-    try:
-        Allocator(Policy()).set_roles(policies)
-    except ProrataError as error:
-        raise type(error)(f"{config}: {error}") from None
+    """By trying them on a master that has nothing else."""
+    master = Master(settings, MasterInfo(id="trial", ip=0, port=0), "trial", {}, now=0.0)
+    master.handle(OperatorCalled(1, ADMIN, _update(settings)), now=0.0)
+    for effect in master.step(now=0.0).outputs:
+        if isinstance(effect, Reply) and isinstance(error := effect.outcome, ProrataError):
+            raise type(error)(f"{config}: {error}")
 
 
 async def apply_roles(
@@ -27,6 +27,9 @@ async def apply_roles(
     """With no file nothing is applied: an empty one would reset the roles of the last."""
     if config is None:
         return Response.UpdateRoles()
+    return (await operator.execute(_update(settings))).update_roles
+
+
+def _update(settings: Settings) -> Call:
     roles = [role.to_wire(name) for name, role in settings.roles.items()]
-    call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles, from_file=True))
-    return (await operator.execute(call)).update_roles
+    return Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles, from_file=True))

@@ -18,7 +18,7 @@ from prorata_sdk import Operator
 class Status:
     address: str
     master: Response.GetMaster
-    agents: list[agents.Agent]
+    agents: list[Response.GetAgents.Agent]
     tree: Response.GetRoleTree
     record: ClusterRecord | None
     """If the cluster is this home's."""
@@ -38,7 +38,7 @@ class Status:
         return Quantities.sum(agents.scalars(agent.allocated_resources) for agent in self._present)
 
     @property
-    def _present(self) -> list[agents.Agent]:
+    def _present(self) -> list[Response.GetAgents.Agent]:
         return [agent for agent in self.agents if agent.state != "unreachable"]
 
     def show(self) -> None:

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.exceptions import AuthenticationError
@@ -57,6 +58,15 @@ def connected(record: ClusterRecord) -> Iterator[None]:
         for name in [name for name in os.environ if name.startswith("RAY_")]:
             del os.environ[name]
         private.adopt_environment(before)
+
+
+def all_nodes() -> list[dict[str, Any]]:
+    """`ray.nodes()`: the living and the lately dead."""
+    return list(ray.nodes())  # type: ignore[no-untyped-call]
+
+
+def living_nodes() -> list[dict[str, Any]]:
+    return [node for node in all_nodes() if node["Alive"]]
 
 
 def _check_listening(address: str) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ray import _raylet  # type: ignore[attr-defined]
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants, state, worker
+from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -18,7 +18,7 @@ _MADE_UP_NODE_TYPE = "node_"
 
 
 class _QuietNode(Node):
-    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+    def start_api_server(self, **_: Any) -> None:
         """Even with its dashboard off this starts a process, whose one job is the usage report."""
 
 
@@ -57,8 +57,7 @@ def adopt_environment(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
     if "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" in variables:
         ray_constants.ENABLE_RAY_CLUSTER = variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    reset_auth_token_state()
 
 
 def draining_nodes() -> dict[str, float | None]:
@@ -91,4 +90,4 @@ def is_head(node: Mapping[str, Any]) -> bool:
 
 
 def _gcs() -> Any:
-    return worker.global_worker.gcs_client
+    return worker.global_worker.gcs_client  # type: ignore[attr-defined]
