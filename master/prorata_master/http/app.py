@@ -2,7 +2,7 @@
 
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -10,8 +10,15 @@ from aiohttp import web
 from prorata_core import limits
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Conflict, Invalid
+from prorata_core.mesos_http import browser_guard, refusals
 from prorata_core.settings import TlsSettings
+from prorata_master.http import mesos
+from prorata_master.http.auth import credential_check
 from prorata_master.http.site import Site
+
+_ROUTES: list[Callable[[Site], Iterable[web.AbstractRouteDef]]] = [
+    mesos.routes,
+]
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -27,7 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving(site: Site, listener: socket.socket) -> AsyncIterator[None]:
-    app = web.Application(client_max_size=limits.MESSAGE_BYTES)
+    app = _application(site)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
     await runner.setup()
     try:
@@ -35,6 +42,18 @@ async def serving(site: Site, listener: socket.socket) -> AsyncIterator[None]:
         yield
     finally:
         await runner.cleanup()
+
+
+def _application(site: Site) -> web.Application:
+    # A page that has rebound its name to this machine has no token, so names matter only without.
+    names = (site.host, site.engine.settings.bind) if site.keyring.open else None
+    app = web.Application(
+        client_max_size=limits.MESSAGE_BYTES,
+        middlewares=[refusals, browser_guard(names), credential_check(site.keyring)],
+    )
+    for routes in _ROUTES:
+        app.add_routes(routes(site))
+    return app
 
 
 def _tls(settings: TlsSettings | None) -> ssl.SSLContext | None:

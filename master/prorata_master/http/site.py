@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
-from prorata_core.access import Keyring
+from aiohttp import web
+
+from prorata_core.access import Keyring, Principal
 from prorata_master.engine import Engine
+from prorata_master.http.auth import authenticate
 from prorata_master.jobs_relay import JobsRelay
 
 
@@ -14,3 +17,6 @@ class Site:
     jobs: JobsRelay
     host: str
     """The name by which others reach the master."""
+
+    def principal(self, request: web.Request) -> Principal:
+        return authenticate(self.keyring, request)
