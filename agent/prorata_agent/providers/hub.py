@@ -51,7 +51,7 @@ class ProviderHub:
         self._linking = FileThreads(_LINKING_THREADS)
         self._keepers: list[asyncio.Task[None]] = []
         self._applying: dict[bytes, asyncio.Task[pb.OperationStatus]] = {}
-        self._applied: OrderedDict[bytes, pb.OperationStatus] = OrderedDict()
+        self._finished: OrderedDict[bytes, pb.OperationStatus] = OrderedDict()
 
     async def start(self) -> None:
         """Returns once the built-in providers have reported."""
@@ -115,9 +115,9 @@ class ProviderHub:
         return environment
 
     async def apply(self, order: link.Order.Apply) -> pb.OperationStatus:
-        """Never raises. A repeated order gets the answer of the first."""
-        if order.uuid in self._applied:
-            return self._applied[order.uuid]
+        """Never raises. A repeated order is tried again only if it did not finish."""
+        if order.uuid in self._finished:
+            return self._finished[order.uuid]
         if order.uuid not in self._applying:
             self._applying[order.uuid] = asyncio.create_task(self._apply_and_remember(order))
         return await asyncio.shield(self._applying[order.uuid])
@@ -143,12 +143,13 @@ class ProviderHub:
         except Exception as error:
             log.exception("operation %s has failed", order.uuid.hex())
             status = pb.OperationStatus(state=pb.OPERATION_FAILED, message=repr(error))
-        if status.state != pb.OPERATION_FINISHED:
-            status.message = f"{_title(order.provider)}: {status.message or 'it gave no reason'}"
         del self._applying[order.uuid]
-        self._applied[order.uuid] = status
-        if len(self._applied) > _REMEMBERED_OPERATIONS:
-            self._applied.popitem(last=False)
+        if status.state == pb.OPERATION_FINISHED:
+            self._finished[order.uuid] = status
+            if len(self._finished) > _REMEMBERED_OPERATIONS:
+                self._finished.popitem(last=False)
+        else:
+            status.message = f"{_title(order.provider)}: {status.message or 'it gave no reason'}"
         return status
 
     async def _apply(self, order: link.Order.Apply) -> pb.OperationStatus:

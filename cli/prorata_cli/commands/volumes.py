@@ -1,14 +1,21 @@
 """`prorata volumes`: list, create and destroy."""
 
+import asyncio
 from typing import Annotated, Any
 
 import typer
 
 from prorata_cli import options, output
 from prorata_core.endpoint import Endpoint
+from prorata_core.errors import StorageError
 from prorata_core.resources.messages import resources_from_wire
+from prorata_core.states import TERMINAL_OPERATION_STATES
 from prorata_core.units import MILLI
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
+
+_POLL_SECONDS = 0.1
 
 app = typer.Typer()
 group = typer.Typer(help="Show, create and destroy persistent volumes.")
@@ -88,7 +95,30 @@ async def destroy(
     """Delete a volume and its data, for good. One that is in use is refused."""
     async with Operator(Endpoint.find(master)) as operator:
         await operator.destroy_volume(volume_id, role=role, agent_id=agent)
+        while deletion := await _deletion_of(operator, volume_id, role, agent):
+            if problem := deletion.latest_status.message:
+                raise StorageError(
+                    f"the data of {volume_id} is not deleted yet, and the master goes on trying: "
+                    f"{problem}"
+                )
+            await asyncio.sleep(_POLL_SECONDS)
     output.say(f"Destroyed volume {volume_id}.")
+
+
+async def _deletion_of(
+    operator: Operator, volume_id: str, role: str | None, agent: str | None
+) -> pb.Operation | None:
+    """The master answers once the volume is off its books, and has the data deleted afterwards."""
+    response = await operator.execute(Call(type=Call.GET_OPERATIONS))
+    pending = (
+        operation
+        for operation in response.get_operations.operations
+        if operation.latest_status.state not in TERMINAL_OPERATION_STATES
+        and agent in (None, operation.agent_id.value)
+        for kind in resources_from_wire(operation.info.destroy.volumes)
+        if kind.volume and kind.volume.id == volume_id and role in (None, kind.role)
+    )
+    return next(pending, None)
 
 
 async def _volumes(operator: Operator) -> list[dict[str, Any]]:

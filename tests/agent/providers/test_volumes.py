@@ -88,6 +88,15 @@ async def test_a_repeated_destroy_spares_a_new_volume_with_the_same_id(rig):
     assert (sandbox / "data/file").read_text() == "new"
 
 
+async def test_a_destroy_that_failed_can_be_repeated_once_the_cause_is_gone(rig):
+    hub, order = await rig.hub(), destroy(volume())
+    obstacle = rig.root / "a/storage/volumes"
+    obstacle.touch()
+    assert (await hub.apply(order)).state == pb.OPERATION_FAILED
+    obstacle.unlink()
+    assert (await hub.apply(order)).state == pb.OPERATION_FINISHED
+
+
 async def test_receipts_do_not_pile_up(rig):
     hub = await rig.hub()
     await hub.apply(destroy(volume()))
