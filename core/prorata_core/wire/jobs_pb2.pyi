@@ -80,20 +80,17 @@ class Spec(google.protobuf.message.Message):
 
         VOLUME_ID_FIELD_NUMBER: builtins.int
         PATH_FIELD_NUMBER: builtins.int
-        READ_ONLY_FIELD_NUMBER: builtins.int
         volume_id: builtins.str
         path: builtins.str
         """In the sandbox. By default, the volume's id."""
-        read_only: builtins.bool
         def __init__(
             self,
             *,
             volume_id: builtins.str | None = ...,
             path: builtins.str | None = ...,
-            read_only: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["path", b"path", "read_only", b"read_only", "volume_id", b"volume_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["path", b"path", "read_only", b"read_only", "volume_id", b"volume_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["path", b"path", "volume_id", b"volume_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["path", b"path", "volume_id", b"volume_id"]) -> None: ...
 
     @typing.final
     class EnvironmentEntry(google.protobuf.message.Message):
@@ -157,7 +154,7 @@ class Spec(google.protobuf.message.Message):
 
     @property
     def constraints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """On node labels, or `hostname`: `key=value`, `key!=value`, `key` or `!key`."""
+        """On node labels, or `hostname`: `a=x`, `a!=x`, `a~regex`, `a!~regex`, `a` or `!a`."""
 
     @property
     def environment(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
@@ -277,6 +274,7 @@ class Job(google.protobuf.message.Message):
     STARTED_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
     LAUNCHES_FIELD_NUMBER: builtins.int
+    RESTART_REASON_FIELD_NUMBER: builtins.int
     id: builtins.str
     owner: builtins.str
     state: global___State.ValueType
@@ -298,6 +296,8 @@ class Job(google.protobuf.message.Message):
     submitted_at: builtins.float
     started_at: builtins.float
     ended_at: builtins.float
+    restart_reason: builtins.str
+    """Of the latest restart."""
     @property
     def spec(self) -> global___Spec:
         """With `role` filled in."""
@@ -324,9 +324,10 @@ class Job(google.protobuf.message.Message):
         started_at: builtins.float | None = ...,
         ended_at: builtins.float | None = ...,
         launches: collections.abc.Iterable[global___Job.Launch] | None = ...,
+        restart_reason: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> None: ...
 
 global___Job = Job
 

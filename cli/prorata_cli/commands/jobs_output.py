@@ -1,0 +1,120 @@
+"""Following a job in a terminal: its own output, and on stderr what is happening to it."""
+
+import asyncio
+import json
+import sys
+from typing import BinaryIO
+
+from prorata_cli import output
+from prorata_sdk.jobs import Job, JobClient, LogChunk, State
+
+# A job that starts sooner than this is not said to have waited.
+_QUIET_SECONDS = 1.0
+# The numbers in a reason can change every second.
+_SAME_REASON_SECONDS = 10.0
+_LONGEST_LINE_BYTES = 1 << 20
+
+
+class Narrator:
+    """Says why a job waits, why it restarts and, unless its exit code does, why it ended."""
+
+    def __init__(self) -> None:
+        self._said = Job()
+        self._pending: asyncio.TimerHandle | None = None
+        self._latest = Job()
+
+    async def follow(self, client: JobClient, job_id: str) -> Job:
+        """Returns the job as it ended."""
+        try:
+            async for job in client.watch(job_id):
+                self._heard(job)
+        finally:
+            if self._pending:
+                self._pending.cancel()
+        return self._latest
+
+    def conclude(self, job: Job) -> None:
+        if job.reason:
+            what = "ended" if job.state == State.KILLED else "failed"
+            output.note(f"job {job.id} {what}: {job.reason}")
+
+    def _heard(self, job: Job) -> None:
+        before, self._latest = self._latest, job
+        if before.id and job.restarts > before.restarts:
+            output.note(f"job {job.id} is queued again: {job.restart_reason}")
+        if self._pending and job.reason_code != before.reason_code and self._said.id:
+            self._pending.cancel()
+            self._pending = None
+        if not self._pending and job.reason and job.reason != self._said.reason:
+            same = job.reason_code == self._said.reason_code
+            seconds = _SAME_REASON_SECONDS if same else _QUIET_SECONDS
+            self._pending = asyncio.get_running_loop().call_later(seconds, self._say_why)
+
+    def _say_why(self) -> None:
+        job, self._pending = self._latest, None
+        # Replicas that take turns are not held up, and an elastic job may never have them all.
+        moving = job.running and job.waiting and job.reason_code != "unreachable"
+        if job.reason and job.state in (State.WAITING, State.RUNNING) and not moving:
+            remedy = f" ({job.remedy})" if job.remedy else ""
+            output.note(f"job {job.id} is waiting: {job.reason}{remedy}")
+            self._said = job
+
+
+async def print_logs(
+    client: JobClient,
+    job: Job,
+    *,
+    follow: bool,
+    rank: int | None = None,
+    tail_bytes: int | None = None,
+    as_json: bool = False,
+) -> None:
+    """Byte for byte. Of several replicas, in whole lines that each start with the rank."""
+    by_line = as_json or (job.spec.replicas > 1 and not job.spec.ray and rank is None)
+    lines = _Lines(as_json)
+    async for chunk in client.logs(job.id, follow=follow, rank=rank, tail_bytes=tail_bytes):
+        if chunk.problem:
+            output.warn(f"some output of replica {chunk.rank} cannot be read: {chunk.problem}")
+        elif by_line:
+            lines.add(chunk)
+        else:
+            _write(_file_for(chunk.stream), chunk.data)
+    lines.finish()
+
+
+class _Lines:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._unfinished: dict[tuple[int, int, int], bytes] = {}
+
+    def add(self, chunk: LogChunk) -> None:
+        source = chunk.rank, chunk.attempt, chunk.stream
+        *lines, rest = (self._unfinished.pop(source, b"") + chunk.data).split(b"\n")
+        if len(rest) > _LONGEST_LINE_BYTES:
+            lines.append(rest)
+        elif rest:
+            self._unfinished[source] = rest
+        self._print(source, lines)
+
+    def finish(self) -> None:
+        for source, rest in sorted(self._unfinished.items()):
+            self._print(source, [rest])
+
+    def _print(self, source: tuple[int, int, int], lines: list[bytes]) -> None:
+        rank, attempt, stream = source
+        if not self._as_json:
+            _write(_file_for(stream), b"".join(b"[%d] %s\n" % (rank, line) for line in lines))
+            return
+        name = "stdout" if stream == LogChunk.STDOUT else "stderr"
+        about = {"replica": rank, "attempt": attempt, "stream": name}
+        texts = [json.dumps(about | {"line": line.decode(errors="replace")}) for line in lines]
+        _write(sys.stdout.buffer, "".join(text + "\n" for text in texts).encode())
+
+
+def _file_for(stream: int) -> BinaryIO:
+    return (sys.stdout if stream == LogChunk.STDOUT else sys.stderr).buffer
+
+
+def _write(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()

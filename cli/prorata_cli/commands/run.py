@@ -1,0 +1,158 @@
+"""`prorata run`."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from prorata_cli import options, output
+from prorata_cli.commands.jobs_output import Narrator, print_logs
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Invalid, quoted
+from prorata_core.resources.quantities import split_items
+from prorata_core.units import parse_duration
+from prorata_sdk.jobs import Job, JobClient
+
+app = typer.Typer()
+
+
+def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=help)
+    return option
+
+
+Text = str | None
+Texts = list[str] | None
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+@options.blocking
+async def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND", help="After `--`: a program and its arguments."),
+    ],
+    role: Annotated[Text, _option("ROLE", "Whose share it runs on. Default: *.", "--role")] = None,
+    name: Annotated[Text, _option("NAME", "To know it by in `prorata jobs`.", "--name")] = None,
+    cpus: Annotated[Text, _option("N", "For each replica. Default: 1.")] = None,
+    mem: Annotated[Text, _option("SIZE", "Default: 256MiB, or 1.5GiB with --ray.")] = None,
+    gpus: Annotated[Text, _option("N", "For each replica.")] = None,
+    resource: Annotated[Texts, _option("NAME:N", "Any other resource. Repeatable.")] = None,
+    volume: Annotated[Texts, _option("ID[:PATH]", "A volume, in the sandbox. Repeatable.")] = None,
+    replicas: Annotated[int, _option("N", "Copies to run, each told its PRORATA_RANK.")] = 1,
+    gang: Annotated[bool, typer.Option("--gang", help="Start all replicas or none.")] = False,
+    ray: Annotated[
+        bool, typer.Option("--ray", help="Run it once, on a Ray cluster made of the replicas.")
+    ] = False,
+    min_replicas: Annotated[
+        int | None, _option("N", "With --ray: start with these, and borrow the rest.")
+    ] = None,
+    priority: Annotated[int, _option("N", "Within the role, the highest goes first.")] = 0,
+    preemptible: Annotated[
+        bool, typer.Option("--preemptible", help="Borrow, and queue again when it is taken back.")
+    ] = False,
+    booking: Annotated[Text, _option("NAME", "Run in this booking, once it starts.")] = None,
+    retries: Annotated[int, _option("N", "Run it again this many times if it fails.")] = 0,
+    time_limit: Annotated[Text, _option("DURATION", "For each attempt, as in 1h30m.")] = None,
+    constraint: Annotated[
+        Texts, _option("TEST", "On node labels or hostname: a=x, a!=x, a~regex, a, !a. Repeatable.")
+    ] = None,
+    env: Annotated[
+        Texts, _option("NAME[=VALUE]", "With no value, this shell's. Repeatable.", "--env", "-e")
+    ] = None,
+    working_dir: Annotated[Path | None, _option("DIR", "Run in a copy of this directory.")] = None,
+    exclude: Annotated[Texts, _option("GLOB", "Leave it out of the copy. Repeatable.")] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Print the job's id, and do not wait.")
+    ] = False,
+    master: options.Master = None,
+) -> None:
+    """Run a command on the cluster, show its output, and exit with its code."""
+    if exclude and working_dir is None:
+        raise Invalid("--exclude leaves files out of --working-dir; add that, or drop --exclude")
+    async with JobClient(Endpoint.find(master)) as client:
+        submitting = client.submit(
+            command,
+            _resources({"cpus": cpus, "mem": mem, "gpus": gpus}, resource or ()),
+            name=name,
+            role=role,
+            booking=booking,
+            replicas=replicas,
+            gang=gang,
+            priority=priority,
+            preemptible=preemptible,
+            retries=retries,
+            time_limit_seconds=None if time_limit is None else parse_duration(time_limit),
+            constraints=constraint or (),
+            env=dict(map(_variable, env or ())),
+            volumes=_volumes(volume or ()),
+            working_dir=working_dir,
+            exclude=exclude or (),
+            ray=ray,
+            min_replicas=min_replicas,
+        )
+        if detach:
+            output.say((await submitting).id)
+        else:
+            raise typer.Exit(await _run_attached(client, submitting))
+
+
+async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
+    # Shielded, so that a job which Ctrl-C catches on its way is known, and stopped too.
+    submitted = asyncio.ensure_future(submitting)
+    following = asyncio.create_task(_follow(client, submitted))
+    try:
+        return await asyncio.shield(following)
+    except asyncio.CancelledError:
+        await asyncio.wait([submitted], timeout=2)
+        if submitted.done() and not submitted.exception():
+            job_id = submitted.result().id
+            await client.kill(job_id)
+            output.note(f"stopping job {job_id}; press Ctrl-C again not to wait for that")
+            await asyncio.wait([following])
+        raise
+    except BrokenPipeError:
+        await client.kill(submitted.result().id)  # as SIGPIPE would end a local command
+        raise
+    finally:
+        following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
+
+
+async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
+    job = await submitted
+    narrator = Narrator()
+    watching = asyncio.create_task(narrator.follow(client, job.id))
+    try:
+        await print_logs(client, job, follow=True)
+        job = await watching
+    finally:
+        watching.cancel()
+    narrator.conclude(job)
+    return job.exit_code
+
+
+def _resources(flags: dict[str, str | None], others: Sequence[str]) -> dict[str, str]:
+    amounts = {name: amount for name, amount in flags.items() if amount is not None}
+    for name, amount in split_items(";".join(others)):
+        if name in amounts:
+            raise Invalid(f"{quoted(name)} is given twice; keep one")
+        amounts[name] = amount
+    return amounts
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, given, value = text.partition("=")
+    if not given and name not in os.environ:
+        raise Invalid(f"{quoted(name)} is not set in this shell; write --env NAME=VALUE")
+    return name, value if given else os.environ[name]
+
+
+def _volumes(texts: Sequence[str]) -> dict[str, str]:
+    paths = {text.partition(":")[0]: text.partition(":")[2] for text in texts}
+    if len(paths) < len(texts):
+        raise Invalid("a volume is given twice; keep one")
+    return paths

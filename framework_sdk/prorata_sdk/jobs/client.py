@@ -1,0 +1,222 @@
+"""Submitting and following jobs from Python."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Self, TypeVar, cast
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Invalid, Unavailable
+from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page, Spec
+from prorata_sdk.demand import Shape, several
+from prorata_sdk.jobs.working_dir import pack
+from prorata_sdk.operator import amounts_to_wire
+from prorata_sdk.transport import no_master
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.1
+_CALL_SECONDS = 120.0
+_QUIET_OUTAGE_SECONDS = 5.0
+
+
+class JobClient:
+    """To be used in `async with`. A refusal is a `ProrataError`."""
+
+    def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
+        """An absent master or queue is retried for `patience_seconds`.
+
+        Once `watch`, `wait` or a following `logs` has been answered, it reconnects for ever.
+        """
+        self.endpoint = endpoint or Endpoint.find()
+        self._patience_seconds = patience_seconds
+
+    async def __aenter__(self) -> Self:
+        self._channel = rpc.open_channel(self.endpoint)
+        self._stub = cast("jobs_pb2_grpc.JobsAsyncStub", jobs_pb2_grpc.JobsStub(self._channel))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._channel.close()
+
+    async def submit(
+        self,
+        command: Sequence[str],
+        resources: Shape | None = None,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        booking: str | None = None,
+        replicas: int = 1,
+        gang: bool = False,
+        priority: int = 0,
+        preemptible: bool = False,
+        retries: int = 0,
+        time_limit_seconds: float | None = None,
+        constraints: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        volumes: Mapping[str, str] | None = None,
+        working_dir: str | Path | None = None,
+        exclude: Sequence[str] = (),
+        ray: bool = False,
+        min_replicas: int | None = None,
+        key: str | None = None,
+    ) -> Job:
+        """Queue a program and its arguments, and return once the job is stored.
+
+        `resources` are each replica's. `volumes` maps ids to paths in the sandbox. Submitting
+        again with the same `key` returns the first job, for as long as that is in the history.
+        """
+        if isinstance(command, str):
+            raise Invalid(f"give the command as a list, such as ['sh', '-c', {command[:40]!r}]")
+        amounts = amounts_to_wire(resources)
+        try:
+            spec = Spec(
+                command=command,
+                resources=amounts,
+                name=name,
+                role=role,
+                booking=booking,
+                replicas=replicas,
+                gang=gang,
+                priority=priority,
+                preemptible=preemptible,
+                retries=retries,
+                time_limit_seconds=time_limit_seconds,
+                constraints=several(constraints),
+                environment=env,
+                volumes=[Spec.Mount(volume_id=id, path=p) for id, p in (volumes or {}).items()],
+                ray=ray,
+                min_replicas=min_replicas,
+            )
+        except UnicodeError:
+            raise Invalid(
+                "the job holds text that is not UTF-8; put such input in a file"
+            ) from None
+        except ValueError as error:
+            raise Invalid(f"a count or the priority does not fit in 32 bits ({error})") from None
+        submission = jobs_pb2.Submission(spec=spec, key=key or secrets.token_hex(16))
+        if working_dir is not None:
+            directory = Path(working_dir).expanduser()
+            submission.working_dir = await asyncio.to_thread(pack, directory, several(exclude))
+        return await self._unary(self._stub.Submit, submission)
+
+    async def get(self, job_id: str) -> Job:
+        """With its `launches`."""
+        return await self._unary(self._stub.Get, JobID(value=job_id))
+
+    async def list(
+        self,
+        *,
+        states: Iterable[jobs_pb2.State.ValueType] = (),
+        role: str | None = None,
+        owner: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> Page:
+        """Up to 1,000 jobs, newest first. For the next page, pass this one's `next` as `after`."""
+        query = jobs_pb2.Query(states=states, role=role, owner=owner, limit=limit, after=after)
+        return await self._unary(self._stub.List, query)
+
+    async def kill(self, job_id: str) -> Job:
+        """Returns once the order is stored. `wait` returns once it has been carried out."""
+        return await self._unary(self._stub.Kill, JobID(value=job_id))
+
+    async def wait(self, job_id: str) -> Job:
+        """The job as it ended."""
+        async for job in self.watch(job_id):
+            last = job
+        return last
+
+    async def watch(self, job_id: str) -> AsyncIterator[Job]:
+        """The job now, and after each change until it has ended.
+
+        During a long outage it is repeated, with the `reason_code` "disconnected".
+        """
+        last, give_up_at, tell_at = None, time.monotonic() + self._patience_seconds, math.inf
+        while True:
+            call = self._stub.Watch(JobID(value=job_id), metadata=self.endpoint.metadata)
+            try:
+                async for last in call:
+                    give_up_at = tell_at = math.inf
+                    yield last
+                    tell_at = -math.inf
+                return
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, give_up_at)
+            finally:
+                call.cancel()
+            if tell_at == -math.inf:
+                tell_at = time.monotonic() + _QUIET_OUTAGE_SECONDS
+            elif last and time.monotonic() >= tell_at:
+                tell_at = math.inf
+                yield _disconnected(last)
+
+    async def logs(
+        self,
+        job_id: str,
+        *,
+        follow: bool = False,
+        rank: int | None = None,
+        tail_bytes: int | None = None,
+    ) -> AsyncIterator[LogChunk]:
+        """Each byte of the job's output once, whatever is restarted meanwhile."""
+        places: dict[tuple[int, int, int], LogChunk] = {}
+        patience_seconds = self._patience_seconds
+        if follow:
+            await self.get(job_id)
+            patience_seconds = math.inf
+        give_up_at = time.monotonic() + patience_seconds
+        while True:
+            query = jobs_pb2.LogQuery(
+                job_id=job_id, rank=rank, follow=follow, tail_bytes=tail_bytes
+            )
+            query.resume.extend(places.values())
+            call = self._stub.Logs(query, metadata=self.endpoint.metadata)
+            try:
+                async for chunk in call:
+                    if chunk.data:
+                        places[chunk.rank, chunk.attempt, chunk.stream] = _place_after(chunk)
+                    yield chunk
+                    give_up_at = time.monotonic() + patience_seconds
+                return
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, give_up_at)
+            finally:
+                call.cancel()
+
+    async def _unary(self, method: Callable[..., Awaitable[T]], request: object) -> T:
+        give_up_at = time.monotonic() + self._patience_seconds
+        while True:
+            try:
+                return await method(request, metadata=self.endpoint.metadata, timeout=_CALL_SECONDS)
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, give_up_at)
+
+    async def _wait_or_raise(self, failure: grpc.aio.AioRpcError, give_up_at: float) -> None:
+        error = rpc.error_from(failure)
+        if not isinstance(error, Unavailable):
+            raise error from None
+        if time.monotonic() >= give_up_at:
+            connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
+            raise (error if connected else no_master(self.endpoint)) from None
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _place_after(chunk: LogChunk) -> LogChunk:
+    return LogChunk(rank=chunk.rank, attempt=chunk.attempt, stream=chunk.stream, end=chunk.end)
+
+
+def _disconnected(last: Job) -> Job:
+    job = Job()
+    job.CopyFrom(last)
+    job.reason_code, job.reason = "disconnected", "the job queue cannot be reached; still trying"
+    job.remedy = "see `prorata status`"
+    return job

@@ -1,0 +1,81 @@
+"""What the queue asks the master. However many users are calling, it asks about once."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from prorata_core.access import Principal
+from prorata_core.errors import NotFound, ProrataError
+from prorata_core.wire.bookings_pb2 import Booking
+from prorata_core.wire.master_pb2 import Call
+from prorata_sdk import Operator
+from prorata_sdk.bookings import Bookings
+from prorata_sdk.jobs.core.admission import RoleConfigs
+from prorata_sdk.jobs.core.views import Explanations, Outlook
+
+T = TypeVar("T")
+
+_PRINCIPAL_SECONDS = 5.0
+_PRINCIPALS_KEPT = 1_000
+
+
+class _Shared(Generic[T]):
+    def __init__(self, fetch: Callable[[], Awaitable[T]]) -> None:
+        self._fetch = fetch
+        self._fetching = asyncio.Lock()
+        self._asked_at = -math.inf
+
+    async def get(self, age_seconds: float = 0) -> T:
+        """An answer to a question that was put at most this long before the call."""
+        earliest = time.monotonic() - age_seconds
+        async with self._fetching:
+            if self._asked_at < earliest:
+                asked_at = time.monotonic()
+                self._answer = await self._fetch()
+                self._asked_at = asked_at
+            return self._answer
+
+
+class ClusterFacts:
+    def __init__(self, operator: Operator, framework_id: Callable[[], str | None]) -> None:
+        self.awaited_bookings: dict[str, Booking] = {}
+        """As last seen, by the role in which their jobs run."""
+        self.volumes = _Shared(operator.volumes)
+        self.role_configs = _Shared(self._role_configs)
+        self._operator = operator
+        self._framework_id = framework_id
+        self._explanations = _Shared(self._explain)
+        self._principals: dict[str, tuple[Principal, float]] = {}
+
+    async def principal(self, token: str) -> Principal:
+        principal, until = self._principals.get(token, (None, 0))
+        if principal is None or time.monotonic() > until:
+            call = Call(type=Call.GET_PRINCIPAL)
+            said = (await self._operator.execute(call, token=token)).get_principal
+            principal = Principal(said.name, tuple(said.roles), said.operator)
+            if len(self._principals) >= _PRINCIPALS_KEPT:
+                self._principals.clear()
+            self._principals[token] = principal, time.monotonic() + _PRINCIPAL_SECONDS
+        return principal
+
+    async def booking(self, name: str) -> Booking | None:
+        try:
+            return await Bookings(self._operator).get(name)
+        except NotFound:
+            return None
+
+    async def outlook(self, age_seconds: float) -> Outlook:
+        try:
+            explanations = await self._explanations.get(age_seconds)
+        except ProrataError:
+            explanations = {}  # A job can be shown without the master's reason.
+        return Outlook(time.time(), explanations, self.awaited_bookings)
+
+    async def _role_configs(self) -> RoleConfigs:
+        return {role.config.role: role.config for role in (await self._operator.roles()).roles}
+
+    async def _explain(self) -> Explanations:
+        said = await self._operator.explain(framework_id=self._framework_id())
+        return {(each.role, each.demand_id): each for each in said}

@@ -1,0 +1,166 @@
+"""What a user asked for, checked, and what each of its replicas needs from an agent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import re2
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, OverLimit, quoted
+from prorata_core.resources import Quantities
+from prorata_core.resources.identity import check_sandbox_path, check_volume_id
+from prorata_core.resources.messages import (
+    amounts_from_wire,
+    quantities_from_wire,
+    quantities_to_wire,
+)
+from prorata_core.roles import check_role
+from prorata_core.units import MILLI
+from prorata_core.wire import jobs_pb2
+from prorata_sdk.demand import Demand, constraints_to_wire
+
+DEFAULT_CPUS = 1 * MILLI
+DEFAULT_MEM = 256 * MILLI
+DEFAULT_RAY_MEM = 1536 * MILLI
+LEAST_RAY_MEM = 1024 * MILLI
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """Replicas whose needs are equal can take each other's offers."""
+
+    shape: Quantities
+    gang: int
+    borrowed: bool
+    constraints: tuple[str, ...]
+    volumes: tuple[str, ...]
+
+    @staticmethod
+    def of(spec: jobs_pb2.Spec, *, spare: bool = False) -> Needs:
+        """`spare` is for the workers that an elastic job can do without."""
+        shape = quantities_from_wire(spec.resources)
+        if spec.gang and not spare:
+            shape |= Quantities({"ports": MILLI})  # for its peers to reach it on
+        return Needs(
+            shape,
+            gang=1 if spare else gang_size(spec),
+            borrowed=spare or spec.preemptible,
+            constraints=tuple(sorted(spec.constraints)),
+            volumes=tuple(sorted(mount.volume_id for mount in spec.volumes)),
+        )
+
+    def demand(self, role: str, demand_id: str, gangs: int, priority: int) -> Demand:
+        return Demand(
+            self.shape,
+            gangs * self.gang,
+            id=demand_id,
+            role=role,
+            gang=self.gang,
+            priority=priority,
+            revocable="only" if self.borrowed else False,
+            constraints=self.constraints,
+            volumes=self.volumes,
+        )
+
+
+def gang_size(spec: jobs_pb2.Spec) -> int:
+    """How many replicas must start at once."""
+    return (spec.min_replicas or spec.replicas) if spec.gang else 1
+
+
+def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
+    """A copy with the defaults filled in, but for the role, which may come from a booking."""
+    if given.ByteSize() > limits.JOB_SPEC_BYTES:
+        raise OverLimit(
+            f"the command and environment pass {limits.JOB_SPEC_BYTES >> 10} KiB; "
+            "put large input in a file under --working-dir"
+        )
+    spec = jobs_pb2.Spec()
+    spec.CopyFrom(given)
+    spec.gang |= spec.ray
+    _check_process(spec)
+    _check_counts(spec)
+    _check_placement(spec)
+    _fill_resources(spec)
+    return spec
+
+
+def _check_process(spec: jobs_pb2.Spec) -> None:
+    texts = [spec.name, spec.role, spec.booking, *spec.command, *spec.constraints]
+    texts += [text for pair in spec.environment.items() for text in pair]
+    texts += [text for mount in spec.volumes for text in (mount.volume_id, mount.path)]
+    # A proto2 string that is not UTF-8 is read as bytes.
+    if any(not isinstance(text, str) or "\0" in text for text in texts):
+        raise Invalid("the job holds a NUL or text that is not UTF-8; put such input in a file")
+    if not spec.command or not spec.command[0]:
+        raise Invalid("the job has no command; write it last, as in `prorata run -- echo hi`")
+    for name in spec.environment:
+        if not name or "=" in name:
+            raise Invalid(f"{quoted(name)} cannot name an environment variable; write NAME=VALUE")
+    if len(spec.name) > limits.NAME_LENGTH:
+        raise OverLimit(f"the job's name is too long; use at most {limits.NAME_LENGTH} characters")
+    if (
+        spec.HasField("time_limit_seconds")
+        and not 0 < spec.time_limit_seconds <= limits.DURATION_SECONDS
+    ):
+        raise Invalid(f"the time limit is {spec.time_limit_seconds:g} s; use one such as 10m")
+
+
+def _check_counts(spec: jobs_pb2.Spec) -> None:
+    if not 1 <= spec.replicas <= limits.JOB_REPLICAS:
+        raise Invalid(f"the job has {spec.replicas} replicas; use 1 to {limits.JOB_REPLICAS:,}")
+    if spec.retries > limits.JOB_RETRIES:
+        raise OverLimit(f"too many retries; use at most {limits.JOB_RETRIES:,}")
+    if spec.HasField("min_replicas"):
+        if not spec.ray:
+            raise Invalid("only a Ray job can be elastic; add --ray, or drop --min-replicas")
+        if not 1 <= spec.min_replicas <= spec.replicas:
+            raise Invalid(
+                f"--min-replicas is {spec.min_replicas}; use 1 to {spec.replicas}, "
+                "or raise --replicas"
+            )
+
+
+def _check_placement(spec: jobs_pb2.Spec) -> None:
+    if spec.role:
+        check_role(spec.role)
+    if spec.booking and spec.preemptible:
+        raise Invalid("booked capacity is not borrowed; drop --preemptible or --booking")
+    if max(len(spec.constraints), len(spec.volumes)) > limits.CONSTRAINTS:
+        raise OverLimit(f"too many constraints or volumes; give at most {limits.CONSTRAINTS}")
+    for constraint in spec.constraints:
+        _check_constraint(constraint)
+    for mount in spec.volumes:
+        check_volume_id(mount.volume_id)
+        mount.path = str(PurePosixPath(check_sandbox_path(mount.path or mount.volume_id)))
+    for names in ([m.volume_id for m in spec.volumes], [m.path for m in spec.volumes]):
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise Invalid(f"two volumes have the id or path {quoted(repeated)}; keep one")
+
+
+def _fill_resources(spec: jobs_pb2.Spec) -> None:
+    defaults = {"cpus": DEFAULT_CPUS, "mem": DEFAULT_RAY_MEM if spec.ray else DEFAULT_MEM}
+    shape = Quantities(defaults | amounts_from_wire(spec.resources.amounts))
+    if not shape:
+        raise Invalid("the job asks for no resources; give it some, as with --cpus 0.1")
+    for name in ("gpus", "ports", *(["cpus"] if spec.ray else [])):
+        if shape[name] % MILLI:
+            raise Invalid(f"this job cannot take part of one of the {name}; use a whole number")
+    if spec.ray and shape["mem"] < LEAST_RAY_MEM:
+        raise Invalid(f"Ray needs more memory; use --mem {LEAST_RAY_MEM // MILLI}MiB or more")
+    spec.resources.CopyFrom(quantities_to_wire(shape))
+
+
+def _check_constraint(text: str) -> None:
+    """If the master refused a declaration, every job in the role would wait."""
+    if len(text.encode()) > limits.NAME_LENGTH:
+        raise OverLimit(f"a constraint is too long; use at most {limits.NAME_LENGTH} characters")
+    predicate = constraints_to_wire([text]).groups[0].attribute_constraints[0].predicate
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        re2.compile(predicate.text_matches.regex or predicate.text_not_matches.regex, options)
+    except re2.error:
+        raise Invalid(f"the constraint {quoted(text)} is not a valid RE2 expression") from None

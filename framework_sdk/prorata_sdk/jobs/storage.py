@@ -1,0 +1,81 @@
+"""The queue on disk. Whoever asks while a write is under way shares the next one."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from prorata_core.errors import StorageError
+from prorata_core.store import RecordStore
+from prorata_sdk.jobs.archives import Archives
+from prorata_sdk.jobs.core import records
+from prorata_sdk.jobs.core.model import Job
+from prorata_sdk.jobs.core.queue import Changes, JobQueue
+
+
+class Storage:
+    def __init__(self, state_dir: Path) -> None:
+        self._store = RecordStore(state_dir / "jobs.db", records.VERSION)
+        self.queue = JobQueue(self._store.store_id, self._store.load())
+        unfinished = [job for job in self.queue.jobs.values() if job.result is None]
+        digests = [job.working_dir for job in unfinished if job.working_dir]
+        self.archives = Archives(state_dir / "working-dirs", digests)
+        self._writing = asyncio.Lock()
+        self._unsaved = Changes()
+        self._arriving: list[Job] = []
+        self._failure = ""
+        self._watchers: dict[Job, set[asyncio.Event]] = {}
+
+    async def save(self) -> None:
+        """Return once all that has happened so far is stored. A failed write is kept for later."""
+        await asyncio.shield(self._save())
+
+    async def add(self, job: Job) -> None:
+        """Store a new job and then queue it, or do neither."""
+        self._arriving.append(job)
+        # The write that fails may be a later one than the job's.
+        with contextlib.suppress(StorageError):
+            await self.save()
+        if job.id not in self.queue.jobs:
+            raise StorageError(self._failure)
+
+    @contextlib.contextmanager
+    def watching(self, job: Job) -> Iterator[asyncio.Event]:
+        """An event that is set whenever a change to the job has been stored."""
+        event = asyncio.Event()
+        events = self._watchers.setdefault(job, set())
+        events.add(event)
+        try:
+            yield event
+        finally:
+            events.remove(event)
+            if not events:
+                del self._watchers[job]
+
+    async def close(self) -> None:
+        async with self._writing:
+            self._store.close()
+
+    async def _save(self) -> None:
+        async with self._writing:
+            changes = self.queue.take_changes()
+            self._unsaved.writes |= changes.writes
+            self._unsaved.jobs |= changes.jobs
+            ended = [job for job in self._unsaved.jobs if job.result]
+            arriving, self._arriving = self._arriving, []
+            new: records.Writes = {records.job_key(j): records.job_record(j) for j in arriving}
+            try:
+                if writes := self._unsaved.writes | new:
+                    await asyncio.to_thread(self._store.commit, writes)
+            except StorageError as error:
+                self._failure = str(error)
+                raise
+            saved, self._unsaved = self._unsaved, Changes()
+            for job in arriving:
+                self.queue.add(job)
+            for job in ended:
+                if job.working_dir:
+                    self.archives.release(job.working_dir)
+            for job in saved.jobs:
+                for event in self._watchers.get(job, ()):
+                    event.set()
