@@ -1,0 +1,107 @@
+"""The life of an embedded cluster."""
+
+import json
+import os
+from pathlib import Path
+
+import psutil
+import trustme
+
+from prorata_core.home import Home
+from prorata_core.ray_glue.processes import ProcessId, kill_trees
+
+
+def everything_in(cluster) -> set[ProcessId]:
+    nodes = cluster.record.nodes
+    return {node.root for node in nodes.values()}.union(*map(cluster.processes, nodes))
+
+
+def test_up_gives_a_cluster_that_runs_commands(cluster):
+    result = cluster.prorata("run", "--", "sh", "-c", "echo hi; exit 3")
+    assert (result.stdout, result.returncode) == ("hi\n", 3)
+
+
+def test_status_names_each_actors_process(cluster):
+    status = cluster.json("status")
+    assert [agent["name"] for agent in status["agents"]] == ["node-1", "node-2", "node-3"]
+    assert ProcessId.of(status["master"]["pid"]) in cluster.processes("node-1")
+    for agent in status["agents"]:
+        assert (agent["state"], agent["total"]["cpus"]) == ("active", 4)
+        assert ProcessId.of(agent["pid"]) in cluster.processes(agent["name"])
+
+
+def test_nothing_listens_or_talks_beyond_loopback(cluster):
+    addresses = set()
+    for process in everything_in(cluster):
+        for connection in psutil.Process(process.pid).net_connections("inet"):
+            addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+
+def test_tasks_have_the_users_home_and_no_token_of_rays(cluster):
+    environment = dict(line.partition("=")[::2] for line in cluster.ok("run", "env").splitlines())
+    assert environment["HOME"] == os.path.expanduser("~")
+    assert not [name for name in environment if name.startswith("RAY_AUTH")]
+
+
+def test_a_second_home_cannot_deploy_onto_the_same_ray(cluster, new_cluster):
+    other = new_cluster(up=False)
+    variables = cluster.ray_environment
+    line = other.refused("up", "--ray-address", variables["RAY_ADDRESS"], **variables)
+    assert "runs prorata already" in line
+    assert cluster.json("status")["master"]["epoch"] == 1
+
+
+def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
+    """One story, because each start takes seconds. It runs over TLS, in a very long home."""
+    tls = {"cert": "master.pem", "key": "master.pem", "ca": "ca.pem"}
+    roles = {"eng": {"weight": 3}, "ops": {"weight": 2}}
+    cluster = new_cluster({"tls": tls, "roles": roles}, nodes=2, up=False)
+    cluster.home = Home(cluster.directory / ("long name " * 20))
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(cluster.directory / "ca.pem")
+    master = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    master.write_to_path(cluster.directory / "master.pem")
+
+    assert "Set eng: weight 3" in cluster.up()
+    assert cluster.home.token_file.stat().st_mode & 0o777 == 0o600
+    ids = {name: agent["id"] for name, agent in cluster.agents().items()}
+    assert list(ids) == ["node-1", "node-2"]
+
+    # A second `up` applies what changed in the file, and only that.
+    cluster.ok("role", "set", "ops", "--weight", "7")
+    changed = json.loads(cluster.config.read_text()) | {"offer_timeout": "1m"}
+    changed["roles"]["eng"]["weight"] = 4
+    cluster.config.write_text(json.dumps(changed))
+    again = cluster.json("up")
+    assert (again["started"], again["needs_restart"]) == (False, ["offer_timeout"])
+    assert [role["role"] for role in again["changed_roles"]] == ["eng"]
+
+    # A killed node's agent is gone, and comes back with the node.
+    cluster.kill_node("node-2")
+    cluster.until_agent("node-2", "gone")
+    cluster.add_node("node-2")
+    assert cluster.until_agent("node-2", "active")["id"] == ids["node-2"]
+
+    # After a power cut the home is stale, and `up` starts afresh with the stored state.
+    old_directory = Path(cluster.record.ray_directory)
+    kill_trees(everything_in(cluster))
+    cluster.up()
+    assert not old_directory.exists()
+    assert {name: agent["id"] for name, agent in cluster.agents().items()} == ids
+    weights = {role["role"]: role["weight"] for role in cluster.json("roles")["roles"]}
+    assert (weights["eng"], weights["ops"]) == (4, 7)
+
+    # `down` gives tasks notice, and ends even what has left its task.
+    notice, started = cluster.directory / "notice", cluster.directory / "started"
+    script = (
+        f"trap 'touch {notice}; exit' TERM; setsid -f sleep 300; touch {started}; sleep 300 & wait"
+    )
+    cluster.ok("run", "--detach", "--", "sh", "-c", script)
+    cluster.until(started.exists)
+    processes, directory = everything_in(cluster), Path(cluster.record.ray_directory)
+    cluster.ok("down")
+    assert notice.exists()
+    assert not any(process.alive for process in processes)
+    assert not directory.exists()
+    assert "no cluster is up" in cluster.refused("status")
