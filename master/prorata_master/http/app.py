@@ -35,7 +35,14 @@ def bind(host: str, port: int) -> socket.socket:
 @asynccontextmanager
 async def serving(site: Site, listener: socket.socket) -> AsyncIterator[None]:
     app = _application(site)
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=0.2,
+        # Mesos never closes an idle connection, and pymesos loses a call if one has been closed.
+        keepalive_timeout=limits.DURATION_SECONDS,
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, ssl_context=_tls(site.engine.settings.tls)).start()
