@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +11,15 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from prorata_agent.node import Node
 from prorata_agent.service import AgentService
+from prorata_agent.work_directory import directory_for
 from prorata_core import logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
-from prorata_core.ray_glue import NAMESPACE, NODE_LABEL
+from prorata_core.ray_glue import NAMESPACE
 from prorata_core.settings import Settings
 
 log = logging.getLogger("prorata.agent")
@@ -34,19 +33,17 @@ class AgentActor:
         node: Node,
         settings: Settings,
         endpoint: Endpoint,
-        work_dir: Path,
+        work_root: Path,
         task_environment: Mapping[str, str],
     ) -> None:
         """This is all that Ray runs again after a restart, so it starts the service."""
-        with suppress(OSError):  # the service says what is wrong with the directory
-            work_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-            logs.log_to(work_dir / "agent.log")
         devices = [str(device) for device in ray.get_gpu_ids()]
         raylet = int(os.environ["RAY_RAYLET_PID"])
-        node = dataclasses.replace(node, gpu_devices=devices, pid=raylet)
-        self._new_service = lambda: AgentService(
-            settings, endpoint, work_dir, node, task_environment
-        )
+        self._node = dataclasses.replace(node, gpu_devices=devices, pid=raylet)
+        self._settings = settings
+        self._endpoint = endpoint
+        self._work_root = work_root
+        self._task_environment = task_environment
         self._starting = asyncio.ensure_future(self._start())
 
     async def ready(self) -> str:
@@ -60,7 +57,11 @@ class AgentActor:
             await (await self._starting).stop()
 
     async def _start(self) -> AgentService:
-        service = self._new_service()
+        work_dir = directory_for(self._node, self._work_root)
+        logs.log_to(work_dir / "agent.log")
+        service = AgentService(
+            self._settings, self._endpoint, work_dir, self._node, self._task_environment
+        )
         try:
             await service.start()
         except ProrataError as error:
@@ -102,9 +103,8 @@ def start_agent(
         # Only root could undo the niceness that Ray gives its workers, and tasks would inherit it.
         "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}},
     }
-    work_dir = work_root / _directory_name(described)
     actor = ray.remote(AgentActor).options(**options)
-    return actor.remote(described, settings, endpoint, work_dir, dict(task_environment))
+    return actor.remote(described, settings, endpoint, work_root, dict(task_environment))
 
 
 def stop_agent(node_id: str) -> None:
@@ -126,22 +126,8 @@ def _name(node_id: str) -> str:
     return f"agent-{node_id}"
 
 
-def _find_group(name: str) -> PlacementGroup | None:
+def _find_group(name: str) -> Any:
     try:
         return ray.util.get_placement_group(name)
     except ValueError:
         return None
-
-
-def _directory_name(node: Node) -> str:
-    """The same for a node that comes back, and different for any two that are alive at once."""
-    name = node.labels.get(NODE_LABEL)
-    if not name:
-        place = node.hostname, node.ip
-        twins = [
-            other
-            for other in map(Node.from_ray, (entry for entry in ray.nodes() if entry["Alive"]))
-            if (other.hostname, other.ip) == place and NODE_LABEL not in other.labels
-        ]
-        name = "-".join([*place, node.id[:8]] if len(twins) > 1 else place)
-    return re.sub(r"[^A-Za-z0-9_.-]", "-", name)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any
 
 import grpc
 
@@ -60,10 +61,10 @@ class MasterLink:
                 await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
                 self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
-    async def _converse(self, stub: AgentLinkStub) -> None:
-        call = stub.Connect(metadata=self._endpoint.metadata)
+    async def _converse(self, stub: Any) -> None:
         outbox = self._outbox = rpc.Outbox[link.Report]()
-        writer = asyncio.create_task(self._write(call, outbox))
+        batches = (link.Reports(reports=reports) async for reports in outbox.batches())
+        call = stub.Connect(batches, metadata=self._endpoint.metadata)
         reader = self._reader = asyncio.create_task(self._read(call))
         self._handle(events.Connected())
         try:
@@ -72,10 +73,10 @@ class MasterLink:
             self._outbox, self.connected = None, False
             self._handle(events.Disconnected())
             reader.cancel()
-            writer.cancel()
             call.cancel()
+            outbox.close(discard=True)
 
-    async def _read(self, call: "grpc.aio.StreamStreamCall[link.Reports, link.Orders]") -> None:
+    async def _read(self, call: AsyncIterable[link.Orders]) -> None:
         try:
             async for batch in call:
                 if not self.connected:
@@ -88,17 +89,6 @@ class MasterLink:
             error = rpc.error_from(failure)
             unreachable = isinstance(error, errors.Unavailable)
             self._complain("it cannot be reached" if unreachable else str(error))
-
-    async def _write(
-        self,
-        call: "grpc.aio.StreamStreamCall[link.Reports, link.Orders]",
-        outbox: rpc.Outbox[link.Report],
-    ) -> None:
-        try:
-            async for reports in outbox.batches():
-                await call.write(link.Reports(reports=reports))
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            return  # the reader learns why
 
     def _complain(self, reason: str) -> None:
         if reason != self._last_complaint:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from prorata_agent.supervisor import messages
 from prorata_core.errors import Conflict, ProrataError, Unavailable
@@ -91,7 +92,7 @@ class SupervisorLink:
         except OSError:
             connection.close()
             raise
-        either = [connection.greeted, connection.lost]
+        either: list[asyncio.Future[Any]] = [connection.greeted, connection.lost]
         await asyncio.wait(either, timeout=_GREETING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not connection.greeted.done():
             connection.close()

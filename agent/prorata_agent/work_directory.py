@@ -10,9 +10,13 @@ from pathlib import Path
 
 import msgpack
 
+from prorata_agent.node import Node
 from prorata_core.errors import Conflict, StorageError
+from prorata_core.ray_glue import NODE_LABEL
+from prorata_core.ray_glue.processes import ProcessId
 
 _IDENTITY_VERSION = 1
+_NAMESAKES = 1_000
 # An agent that was just killed may take a moment to let go.
 _LOCK_ATTEMPTS = 40
 _LOCK_RETRY_SECONDS = 0.05
@@ -23,6 +27,36 @@ class Identity:
     agent_id: str
     http_port: int = 0
     """Executors that outlive the agent look for it there."""
+
+
+def directory_for(node: Node, work_root: Path) -> Path:
+    """Named after the node, so that one which comes back finds its id and its volumes.
+
+    Nodes of one name on one machine take `name`, `name.2` and so on, each the first whose last
+    node is dead.
+    """
+    name = node.labels.get(NODE_LABEL) or f"{node.hostname}-{node.ip}"
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", name)
+    candidates = [work_root / name, *(work_root / f"{name}.{n}" for n in range(2, _NAMESAKES))]
+    own = ProcessId.of(node.pid)
+    try:
+        work_root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with (work_root / f".{name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            holders = {candidate: _holder(candidate) for candidate in candidates}
+            chosen = min(candidates, key=lambda c: (holders[c] != own, holders[c].alive))
+            chosen.mkdir(exist_ok=True, mode=0o700)
+            (chosen / "node").write_text(f"{own.pid} {own.started}")
+    except OSError as error:
+        raise StorageError(f"cannot work in {work_root}: {error.strerror}") from None
+    return chosen
+
+
+def _holder(directory: Path) -> ProcessId:
+    """The last node to have it, or a process that never was."""
+    file = directory / "node"
+    pid, _, started = file.read_text().partition(" ") if file.exists() else ("", "", "")
+    return ProcessId(int(pid or 0), started)
 
 
 class WorkDirectory:

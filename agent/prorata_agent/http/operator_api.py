@@ -127,7 +127,7 @@ class OperatorApi:
         caller = Endpoint(self._master.address, token, self._master.ca)
         try:
             async with rpc.open_channel(caller) as channel:
-                execute = OperatorStub(channel).Execute
+                execute: Any = OperatorStub(channel).Execute
                 await execute(call, metadata=caller.metadata, timeout=_MASTER_TIMEOUT_SECONDS)
         except grpc.aio.AioRpcError as failure:
             raise rpc.error_from(failure) from None

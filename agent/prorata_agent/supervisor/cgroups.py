@@ -83,7 +83,7 @@ class Group(NamedTuple):
 
 def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, Group]:
     """The group at `path`, or this process's own, from the texts of two files of /proc/self."""
-    paths = {}
+    paths: dict[str, str] = {}
     for line in membership.splitlines():
         _, controllers, own = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), path or own)
@@ -168,8 +168,7 @@ class Cgroups:
             # Refused for a group that has processes of its own, unless it is the root.
             _write(f"{above.memory}/cgroup.subtree_control", "+cpu +memory")
         _remove(self._root)  # as much as is empty of what an earlier supervisor left
-        for directory in self._root.directories:
-            os.makedirs(directory, exist_ok=True)
+        _make(self._root)
         if self.dialect is V2:
             _write(f"{self._root.memory}/cgroup.subtree_control", "+cpu +memory")
         # Or all tasks together would weigh no more than any one process beside them.
@@ -185,8 +184,7 @@ class _Slot:
         self._millicpus = self._enforced_millicpus = 0
         self._memory_bytes = self._enforced_memory_bytes = 0
         self._out_of_memory = False
-        for directory in group.directories:
-            os.makedirs(directory, exist_ok=True)
+        _make(group)
         with suppress(FileNotFoundError):  # a kernel that does not account for swap
             _write(f"{group.memory}/{dialect.no_swap}", 0)
 
@@ -263,6 +261,12 @@ def _members(directory: str) -> list[int]:
     except OSError:
         return []
     return [pid for pid in pids if pid > 0]  # 0 stands for one in another pid namespace
+
+
+def _make(group: Group) -> None:
+    for directory in group.directories:
+        with suppress(FileExistsError):
+            os.mkdir(directory)
 
 
 def _remove(group: Group) -> bool:

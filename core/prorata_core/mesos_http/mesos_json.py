@@ -142,7 +142,8 @@ def _is_map(field: Any) -> bool:
 
 
 def _is_repeated(field: Any) -> bool:
-    return field.default_value == []  # protobuf 5 has only `label`, and 7 only `is_repeated`
+    # protobuf 5 has only `label`, and 7 only `is_repeated`.
+    return isinstance(field.default_value, list)
 
 
 def _is_single_message(field: Any) -> bool:

@@ -1,0 +1,105 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from prorata_agent.supervisor import cgroups
+from prorata_core.wire import common_pb2 as pb
+from tests.agent import orders
+from tests.agent.scripted import is_dead, until
+from tests.agent.test_tasks import both_isolations
+
+
+def hold(mib, then="pass"):
+    return f'"$PRORATA_PYTHON" -S -c "import os, time; x = b\'x\' * ({mib} << 20); {then}"'
+
+
+def group_of(pid):
+    tables = Path("/proc/self/mountinfo").read_text(), Path(f"/proc/{pid}/cgroup").read_text()
+    return cgroups.locate(*tables, None)
+
+
+@pytest.fixture
+def confined(site):
+    if not site.agent.info.isolation.startswith("cgroup"):
+        pytest.skip("this host does not allow cgroups")
+    return site
+
+
+@both_isolations
+async def test_passing_the_memory_limit_ends_the_whole_task_and_is_reported_as_that(site):
+    shared = "os.fork(); os.fork(); print(flush=True); time.sleep(600)"
+    site.send(orders.launch("forks", hold(40, shared), "mem:100"))
+    await site.line("forks", "stdout")
+
+    status = await site.run("greedy", f"{hold(100, 'time.sleep(600)')} & sleep 600", "mem:48")
+    assert (status.state, status.reason) == (
+        pb.TASK_FAILED,
+        pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
+    )
+    assert "48 MiB" in status.message
+    assert [resource.name for resource in status.limitation.resources] == ["mem"]
+    assert site.states("forks") == ["RUNNING"]
+
+    # Each may be given the group of the one before.
+    assert (await site.run("small", "true", "mem:48")).state == pb.TASK_FINISHED
+    assert (await site.run("unlimited", hold(100), "cpus:1")).state == pb.TASK_FINISHED
+
+
+@pytest.mark.parametrize("agent_settings", [{"cgroup_parent": "/no/such/group"}])
+async def test_the_operator_is_told_which_isolation_is_in_force(idle_site):
+    register = await idle_site.start_agent()
+    assert register.agent_info.isolation == "memory watched, no cgroups"
+    assert "cannot use cgroups" in (idle_site.work_dir / "supervisor.log").read_text()
+
+
+async def test_a_task_is_held_to_its_cpus_and_its_group_is_removed(confined):
+    site = confined
+    site.send(orders.launch("half", "sleep 600", "cpus:0.5"))
+    dialect, group = group_of(await site.running("half"))
+    await until(lambda: Path(group.cpu, dialect.quota).read_text().split()[0] == "50000")
+    assert int(Path(group.cpu, dialect.weight).read_text()) == dialect.weight_per_cpu // 2
+    assert group_of(site.agent.supervisor_pid) == group_of(os.getpid())
+
+    site.send(orders.kill("half"))
+    await site.ended("half")
+    site.send(orders.launch("next", "sleep 600", "mem:64"))
+    assert group_of(await site.running("next"))[1] == group
+    assert Path(group.cpu, dialect.quota).read_text().split()[0] == dialect.unlimited
+
+    await site.close()
+    await until(lambda: is_dead(site.agent.supervisor_pid))
+    assert not any(Path(directory).parent.exists() for directory in group.directories)
+
+
+@pytest.mark.parametrize(
+    ("mounts", "membership", "parent", "dialect", "group"),
+    [
+        (
+            "35 24 0:30 / /sys/fs/cgroup rw shared:9 - cgroup2 cgroup2 rw,nsdelegate",
+            "0::/system.slice/ray.service",
+            None,
+            cgroups.V2,
+            ["/sys/fs/cgroup/system.slice/ray.service"] * 2,
+        ),
+        (
+            "35 24 0:30 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw",
+            "0::/ray.service/daemons",
+            "/ray.service/tasks",
+            cgroups.V2,
+            ["/sys/fs/cgroup/ray.service/tasks"] * 2,
+        ),
+        (
+            "1 0 0:1 /box /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
+            "2 0 0:2 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
+            "3 0 0:3 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw",
+            "4:memory:/box/inner\n2:cpu,cpuacct:/box\n0::/",
+            None,
+            cgroups.V1,
+            ["/sys/fs/cgroup/memory/inner", "/sys/fs/cgroup/cpu,cpuacct"],
+        ),
+    ],
+    ids=["v2", "v2 with a parent", "v1 in a container"],
+)
+def test_groups_are_found_on_each_kind_of_host(mounts, membership, parent, dialect, group):
+    assert cgroups.locate(mounts, membership, parent) == (dialect, cgroups.Group(*group))
