@@ -107,6 +107,8 @@ class RecordStore:
                 return True
             if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'writer'").fetchone():
                 raise self.damaged("it is some other program's database")
+            if db.execute("SELECT count(*) FROM writer").fetchone()[0] != 1:
+                raise self.damaged("its epoch is missing")
             self._read_records(db)
             return False
 

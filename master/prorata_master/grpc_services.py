@@ -114,9 +114,11 @@ class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
     ) -> None:
         async def listen(link: Link, principal: Principal) -> None:
             pacer = Pacer(limited=False)
-            async for batch in batches:
-                reports = (AgentReported(link.id, principal, report) for report in batch.reports)
-                await self._submit(link, pacer, reports)
+            # Only a real agent may make the master gather more than one message.
+            async for reports in _whole_reports(batches, gather=principal.agent):
+                await self._submit(
+                    link, pacer, (AgentReported(link.id, principal, r) for r in reports)
+                )
             await self._engine.settled()
 
         async with authenticated(self._keyring, context) as principal:
@@ -126,6 +128,24 @@ class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
                     listen(link, principal),
                     lambda orders: context.write(agent_link_pb2.Orders(orders=orders)),
                 )
+
+
+async def _whole_reports(
+    batches: AsyncIterator[agent_link_pb2.Reports], *, gather: bool
+) -> AsyncIterator[list[agent_link_pb2.Report]]:
+    """Put together a registration that came in parts."""
+    parts = agent_link_pb2.Report()
+    async for batch in batches:
+        reports = []
+        for report in batch.reports:
+            if not gather or not (report.register.more or parts.HasField("register")):
+                reports.append(report)
+                continue
+            parts.register.MergeFrom(report.register)
+            if not report.register.more:
+                reports.append(parts)
+                parts = agent_link_pb2.Report()
+        yield reports
 
 
 class _Operator(_Service, master_pb2_grpc.OperatorServicer):

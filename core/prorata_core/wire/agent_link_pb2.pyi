@@ -169,11 +169,14 @@ class Report(google.protobuf.message.Message):
         TASKS_FIELD_NUMBER: builtins.int
         EXECUTORS_FIELD_NUMBER: builtins.int
         STORE_ID_FIELD_NUMBER: builtins.int
+        MORE_FIELD_NUMBER: builtins.int
         version: builtins.str
         epoch: builtins.int
         """The highest that it has seen. A master with a lower one has been replaced."""
         store_id: builtins.str
         """Of the master that gave `epoch`. Epochs of different stores do not compare."""
+        more: builtins.bool
+        """It is too big for one message. The next report is a `register` too, and adds to this one."""
         @property
         def agent_info(self) -> prorata_core.wire.common_pb2.AgentInfo:
             """Has an id, which the agent keeps for life, and the agent's own resources."""
@@ -194,9 +197,10 @@ class Report(google.protobuf.message.Message):
             tasks: collections.abc.Iterable[global___Report.Register.KnownTask] | None = ...,
             executors: collections.abc.Iterable[global___Executor] | None = ...,
             store_id: builtins.str | None = ...,
+            more: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "executors", b"executors", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "more", b"more", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "executors", b"executors", "more", b"more", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
 
     @typing.final
     class Providers(google.protobuf.message.Message):

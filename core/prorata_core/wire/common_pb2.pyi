@@ -1722,18 +1722,24 @@ class Environment(google.protobuf.message.Message):
         NAME_FIELD_NUMBER: builtins.int
         VALUE_FIELD_NUMBER: builtins.int
         TYPE_FIELD_NUMBER: builtins.int
+        SECRET_FIELD_NUMBER: builtins.int
         name: builtins.str
         value: builtins.str
         type: global___Environment.Variable.Type.ValueType
+        @property
+        def secret(self) -> global___Secret:
+            """Refused."""
+
         def __init__(
             self,
             *,
             name: builtins.str | None = ...,
             value: builtins.str | None = ...,
             type: global___Environment.Variable.Type.ValueType | None = ...,
+            secret: global___Secret | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["name", b"name", "type", b"type", "value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "type", b"type", "value", b"value"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["name", b"name", "secret", b"secret", "type", b"type", "value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["name", b"name", "secret", b"secret", "type", b"type", "value", b"value"]) -> None: ...
 
     VARIABLES_FIELD_NUMBER: builtins.int
     @property
@@ -1848,6 +1854,21 @@ global___CommandInfo = CommandInfo
 class NetworkInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Protocol:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ProtocolEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[NetworkInfo._Protocol.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        IPv4: NetworkInfo._Protocol.ValueType  # 1
+        IPv6: NetworkInfo._Protocol.ValueType  # 2
+        """Refused."""
+
+    class Protocol(_Protocol, metaclass=_ProtocolEnumTypeWrapper): ...
+    IPv4: NetworkInfo.Protocol.ValueType  # 1
+    IPv6: NetworkInfo.Protocol.ValueType  # 2
+    """Refused."""
+
     @typing.final
     class IPAddress(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1929,6 +1950,16 @@ class CheckInfo(google.protobuf.message.Message):
     ) -> None: ...
 
 global___CheckInfo = CheckInfo
+
+@typing.final
+class Secret(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Secret = Secret
 
 @typing.final
 class ContainerInfo(google.protobuf.message.Message):
@@ -2041,32 +2072,38 @@ class HealthCheck(google.protobuf.message.Message):
         PORT_FIELD_NUMBER: builtins.int
         PATH_FIELD_NUMBER: builtins.int
         SCHEME_FIELD_NUMBER: builtins.int
+        PROTOCOL_FIELD_NUMBER: builtins.int
         port: builtins.int
         path: builtins.str
         scheme: builtins.str
+        protocol: global___NetworkInfo.Protocol.ValueType
         def __init__(
             self,
             *,
             port: builtins.int | None = ...,
             path: builtins.str | None = ...,
             scheme: builtins.str | None = ...,
+            protocol: global___NetworkInfo.Protocol.ValueType | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["path", b"path", "port", b"port", "scheme", b"scheme"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["path", b"path", "port", b"port", "scheme", b"scheme"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["path", b"path", "port", b"port", "protocol", b"protocol", "scheme", b"scheme"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["path", b"path", "port", b"port", "protocol", b"protocol", "scheme", b"scheme"]) -> None: ...
 
     @typing.final
     class TCPCheckInfo(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         PORT_FIELD_NUMBER: builtins.int
+        PROTOCOL_FIELD_NUMBER: builtins.int
         port: builtins.int
+        protocol: global___NetworkInfo.Protocol.ValueType
         def __init__(
             self,
             *,
             port: builtins.int | None = ...,
+            protocol: global___NetworkInfo.Protocol.ValueType | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["port", b"port"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["port", b"port"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["port", b"port", "protocol", b"protocol"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["port", b"port", "protocol", b"protocol"]) -> None: ...
 
     HTTP_FIELD_NUMBER: builtins.int
     DELAY_SECONDS_FIELD_NUMBER: builtins.int

@@ -9,7 +9,7 @@ from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
-from prorata_master.protocol import executors, holdings, tasks
+from prorata_master.protocol import executors, holdings, tasks, updates
 from prorata_master.protocol.entities import Agent, Framework, Task
 from prorata_master.protocol.state import State
 
@@ -40,6 +40,9 @@ def adopt(state: State, agent: Agent, running: Running) -> None:
         if task.record.launch_id not in running.tasks:
             _write_off(state, task)
     for launch_id, (known, resources) in running.tasks.items():
+        if launch_id in agent.settled and known.task.state in TERMINAL_TASK_STATES:
+            updates.acknowledge_to_agent(state, agent, launch_id, known.sequence)
+            continue
         task = agent.tasks.get(launch_id) or _add_task(state, agent, known, resources)
         _catch_up(state, task, known)
     for launch_id in [i for i in agent.executors if i not in running.executors]:
@@ -93,7 +96,7 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
     if task.ended and alive:
         # It was declared gone, but it is here and has to be counted until it has been killed.
         task = _revive_disowned(state, task, known)
-    if not task.ended:
+    if alive:
         holdings.hold(state, task)
     for update in known.unacknowledged:
         tasks.hear(state, task.agent, update)

@@ -30,7 +30,7 @@ from prorata_master.protocol import (
     views,
 )
 from prorata_master.protocol.checks import check_count, checked_id
-from prorata_master.protocol.entities import Agent, Pool, Presence
+from prorata_master.protocol.entities import Agent, Departure, Pool, Presence
 from prorata_master.protocol.state import State
 
 _Status = pb.TaskStatus
@@ -56,7 +56,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     agent.info, agent.version, agent.resources = info, report.version or "unknown", resources
     address = pb.Address(hostname=info.hostname, ip=info.ip or None, port=info.port)
     agent.url = pb.URL(scheme="http", address=address)
-    agent.link, agent.tasks_known, agent.node_died = link, True, False
+    agent.link, agent.tasks_known, agent.departure = link, True, None
     agent.pool.idle_since = state.now
     state.agent_links[link] = agent
     registered = Order.Registered(epoch=state.info.epoch, store_id=state.store_id)
@@ -117,13 +117,13 @@ def drain_tasks(state: State, agent: Agent) -> None:
         executors.shut_down(state, executor)
 
 
-def mark_gone(state: State, agent: Agent, *, node_died: bool = False) -> None:
+def mark_gone(state: State, agent: Agent, departure: Departure) -> None:
     """Its tasks will never be heard of again. If it does return, any that are left are killed."""
     cut_off(state, agent, Unavailable("the agent has been marked gone"))
     _lose(state, agent, Presence.GONE)
-    agent.node_died = node_died
+    agent.departure = departure
     for task in list(agent.tasks.values()):
-        if node_died:
+        if departure is Departure.NODE_DIED:
             tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died")
         else:
             reason, why = _Status.REASON_AGENT_REMOVED_BY_OPERATOR, "an operator removed its agent"
@@ -141,7 +141,8 @@ def restore(state: State, _agent_id: str, record: Record) -> None:
     agent = _add(state, pb.AgentInfo.FromString(record["info"]), record["registered_at"])
     agent.version, agent.deactivated = record["version"], record["deactivated"]
     agent.resources = resources_from_wire(agent.info.resources)
-    agent.node_died, agent.disowned = record["node_died"], frozenset(record["disowned"])
+    agent.departure = record["departure"] and Departure(record["departure"])
+    agent.disowned = frozenset(record["disowned"])
     if record["drain"] is not None:
         agent.drain = pb.DrainConfig.FromString(record["drain"])
     if record["lost"]:
@@ -158,7 +159,7 @@ def _record(agent: Agent) -> Record:
         "version": agent.version,
         "registered_at": agent.registered_at,
         "lost": agent.presence.value if lost else None,
-        "node_died": agent.node_died,
+        "departure": agent.departure and agent.departure.value,
         "deactivated": agent.deactivated,
         "drain": None if agent.drain is None else agent.drain.SerializeToString(),
         "disowned": sorted(agent.disowned),
@@ -175,7 +176,9 @@ def _check_welcome(state: State, report: Report.Register) -> None:
     if known is None:
         check_count(len(state.agents) + 1, limits.AGENTS, "agents")
         state.require_store()
-    elif known.node_died and known.info.node_id == info.node_id:
+    elif known.departure is Departure.RETIRED and known.info == info:
+        raise Conflict("this agent process has been retired; a new one is welcome")
+    elif known.departure is Departure.NODE_DIED and known.info.node_id == info.node_id:
         raise Conflict(f"Ray has declared the node {info.node_id} dead; start Ray on it again")
 
 

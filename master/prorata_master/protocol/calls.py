@@ -29,7 +29,7 @@ from prorata_master.protocol import (
     views,
     volumes,
 )
-from prorata_master.protocol.checks import check_complete, check_count, check_present
+from prorata_master.protocol.checks import check_count, check_present, check_well_formed
 from prorata_master.protocol.entities import Framework
 from prorata_master.protocol.events import AgentReported, FrameworkCalled, OperatorCalled, Send
 from prorata_master.protocol.state import State
@@ -107,7 +107,7 @@ _CHANGES = {*_OWNERS_CHANGES, *_OPERATORS_CHANGES, *volumes.OPERATION_CALLS}
 
 def from_framework(state: State, event: FrameworkCalled) -> None:
     call = event.call
-    check_complete(call)
+    check_well_formed(call)
     framework = state.framework_links.get(event.link)
     if framework is None:
         if call.type != _Scheduler.SUBSCRIBE:
@@ -135,7 +135,7 @@ def from_framework(state: State, event: FrameworkCalled) -> None:
 
 def from_operator(state: State, event: OperatorCalled) -> None:
     call, principal = event.call, event.principal
-    check_complete(call)
+    check_well_formed(call)
     name = _Operator.Type.Name(call.type)
     if call.type in _QUESTIONS:
         state.reply(event.request, _response(name, _QUESTIONS[call.type](state, principal, call)))
@@ -153,7 +153,7 @@ def from_agent(state: State, event: AgentReported) -> None:
     report = event.report
     if not event.principal.agent:
         raise Denied(f"{event.principal.name} may not register as an agent; that takes their token")
-    check_complete(report)
+    check_well_formed(report)
     agent, kind = state.agent_links.get(event.link), report.WhichOneof("report")
     if agent is None:
         if kind != "register":

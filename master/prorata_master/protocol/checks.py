@@ -6,13 +6,15 @@ from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.roles import check_role
 from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol.utf8 import check_utf8
 
 UNBOOKED = ".unbooked"
 """The child of a bookable role that stands for the part of its plan that nobody has booked."""
 
 
-def check_complete(message: Message) -> None:
-    """Parsing lets a missing required field through."""
+def check_well_formed(message: Message) -> None:
+    """Parsing lets through both bad text and a missing required field."""
+    check_utf8(message)
     if not message.IsInitialized():
         missing = ", ".join(message.FindInitializationErrors()[:5])  # type: ignore[attr-defined]
         raise Invalid(f"required fields are missing: {missing}")

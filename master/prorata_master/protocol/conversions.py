@@ -139,8 +139,8 @@ def _destroy(operation: Operation, _: Caller) -> Conversion:
 
 
 def _read_volumes(volumes: Resources) -> Resources:
-    ids = {(kind.role, _volume_of(kind).id) for kind, size in volumes.items() if size == kind.size}
-    if len(ids) < len(volumes):
+    ids = {(kind.role, _volume_of(kind).id) for kind in volumes}
+    if len(ids) < len(volumes) or any(amount != kind.size for kind, amount in volumes.items()):
         raise Invalid("a volume is named twice; name each once")
     return volumes
 

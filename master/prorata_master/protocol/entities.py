@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
 from prorata_core.access import Principal
@@ -15,6 +16,8 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.model import Grant
 
 Capability = pb.FrameworkInfo.Capability
+
+_SETTLED_PER_AGENT = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +84,14 @@ class Presence(StrEnum):
     GONE = "gone"
 
 
+class Departure(StrEnum):
+    """Why an agent is gone."""
+
+    NODE_DIED = "node died"
+    REMOVED = "removed"
+    RETIRED = "retired"
+
+
 @dataclass(eq=False, slots=True)
 class Agent:
     id: str
@@ -96,8 +107,7 @@ class Agent:
     """It has told this master what it runs."""
     deactivated: bool = False
     drain: pb.DrainConfig | None = None
-    node_died: bool = False
-    """It is gone by Ray's word, not an operator's."""
+    departure: Departure | None = None
     disowned: frozenset[str] = frozenset()
     """Launches that it still had when it came back, after their frameworks were told otherwise."""
     resources: Resources = field(default_factory=Resources)
@@ -105,6 +115,8 @@ class Agent:
     tasks: dict[str, Task] = field(default_factory=dict)
     """By launch id, as are `executors`."""
     executors: dict[str, Executor] = field(default_factory=dict)
+    settled: deque[str] = field(default_factory=partial(deque, maxlen=_SETTLED_PER_AGENT))
+    """Its latest launches to be forgotten, in case it has missed their last acknowledgements."""
 
     @property
     def counted(self) -> bool:

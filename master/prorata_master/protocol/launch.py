@@ -178,7 +178,9 @@ def _start(
         units=holdings.choose_units(state, agent, resources),
     )
     basket.take(resources)
-    tasks.add(state, Task(record, resources, agent, framework), basket.demand_met_by(resources))
+    launched = Task(record, resources, agent, framework)
+    tasks.add(state, launched)
+    holdings.hold(state, launched, basket.demand_met_by(resources))
     state.counters["tasks_launched"] += 1
     state.log(
         f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "

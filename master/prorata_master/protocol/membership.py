@@ -5,7 +5,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call
 from prorata_master.protocol import agents
 from prorata_master.protocol.checks import checked_seconds
-from prorata_master.protocol.entities import Agent, Presence
+from prorata_master.protocol.entities import Agent, Departure, Presence
 from prorata_master.protocol.state import State
 
 
@@ -25,7 +25,7 @@ def finish_drain(state: State, agent: Agent) -> None:
     drained = agent.drain is not None and agent.link is not None and not agent.pool.holders
     if drained and agent.drain and agent.drain.mark_gone:
         agent.drain = None
-        agents.mark_gone(state, agent)
+        agents.mark_gone(state, agent, Departure.REMOVED)
 
 
 def deactivate(state: State, call: Call.DeactivateAgent) -> None:
@@ -41,11 +41,11 @@ def mark_gone(state: State, call: Call.MarkAgentGone) -> None:
     agent = state.agent(call.agent_id.value)
     if not call.dead_node_id:
         agent.deactivated = True  # should it return, it gets no work until it is resumed
-        agents.mark_gone(state, agent)
+        agents.mark_gone(state, agent, Departure.REMOVED)
     elif call.dead_node_id == agent.info.node_id and agent.presence is not Presence.GONE:
         # A drain is of a node. The one that takes its place starts afresh.
         agent.deactivated, agent.drain = False, None
-        agents.mark_gone(state, agent, node_died=True)
+        agents.mark_gone(state, agent, Departure.NODE_DIED)
 
 
 def retire(state: State, call: Call.RetireAgent) -> None:
@@ -58,7 +58,8 @@ def retire(state: State, call: Call.RetireAgent) -> None:
         raise Conflict(
             f"agent {agent.id} holds reservations or part of a plan; release those first"
         )
-    agents.mark_gone(state, agent)
+    agent.deactivated, agent.drain = False, None
+    agents.mark_gone(state, agent, Departure.RETIRED)
 
 
 def _set_availability(

@@ -18,7 +18,14 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.protocol import conversions, holdings, offers, pools
 from prorata_master.protocol.conversions import Caller, Conversion
-from prorata_master.protocol.entities import Agent, Capability, Framework, Operation, Pool
+from prorata_master.protocol.entities import (
+    Agent,
+    Capability,
+    Departure,
+    Framework,
+    Operation,
+    Pool,
+)
 from prorata_master.protocol.state import State
 
 OperationState: TypeAlias = "pb.OperationState.ValueType"
@@ -100,8 +107,9 @@ def ended(state: State, agent: Agent, report: Report.OperationEnded) -> None:
     if outcome not in TERMINAL_OPERATION_STATES:
         raise Invalid("an operation ended in a state that is not an end")
     converted = resources_from_wire(report.status.converted_resources)
-    if info.type == _Info.DESTROY and outcome == pb.OPERATION_DROPPED:
-        # The volume has left the books, so its data must go when the provider is back.
+    if info.type == _Info.DESTROY and outcome != pb.OPERATION_FINISHED:
+        # The volume has left the books, and the next of its name must not inherit its data.
+        operation.record.latest_status.message = report.status.message
         operation.carrier = None
         state.retry_later(operation, partial(_dispatch, state, operation))
         return
@@ -135,7 +143,8 @@ def agent_gone(state: State, agent: Agent) -> None:
             and operation.order
             and operation.record.info.type != _Info.DESTROY
         ):
-            outcome = pb.OPERATION_DROPPED if agent.node_died else pb.OPERATION_GONE_BY_OPERATOR
+            removed = agent.departure is Departure.REMOVED
+            outcome = pb.OPERATION_GONE_BY_OPERATOR if removed else pb.OPERATION_DROPPED
             _finish(state, operation, outcome, "its agent is gone")
 
 
@@ -249,6 +258,7 @@ def _finish(
     operation.order, operation.carrier, operation.retry_seconds = None, None, 0
     status = operation.record.latest_status
     status.state, status.uuid.value = outcome, state.new_uuid()
+    status.ClearField("message")
     if message:
         status.message = message
         state.log(

@@ -1,13 +1,15 @@
 """The role tree as operators read it, in our terms and in Mesos's."""
 
+from collections.abc import Iterable
+
 from prorata_core.access import Principal
 from prorata_core.resources import Kind, Quantities, Resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
-from prorata_core.roles import check_role
+from prorata_core.roles import check_role, lineage
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import quota_pb2
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
-from prorata_master.allocator.model import RoleReport
+from prorata_master.allocator.model import RolePolicy, RoleReport
 from prorata_master.protocol import roles
 from prorata_master.protocol.state import State
 
@@ -26,7 +28,7 @@ def tree(state: State) -> Response.GetRoleTree:
                 due=entry.due,
                 frameworks=_ids(entry),
             )
-            for entry in report.roles
+            for entry in _with_idle_roles(state, report.roles)
         ],
         total=quantities_to_wire(report.total),
         required_headroom=quantities_to_wire(report.required_headroom),
@@ -90,6 +92,19 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
                 entry.code, entry.remedy = "recovering", "wait for them, or for agent_timeout"
                 entry.reason = f"the master has restarted, and awaits {len(state.awaited)} agents"
     return view
+
+
+def _with_idle_roles(state: State, reported: Iterable[RoleReport]) -> list[RoleReport]:
+    """The allocator forgets a role that is idle and has a default policy. Its operator has not."""
+    entries = {entry.role: entry for entry in reported}
+    nothing = Quantities()
+    for named in (*state.roles, *state.roles_from_file):
+        for role in lineage(named):
+            if role not in entries:
+                entries[role] = RoleReport(
+                    role, RolePolicy(), nothing, nothing, nothing, nothing, 0.0, 0.0, ()
+                )
+    return [entries[role] for role in sorted(entries, key=lambda role: role.split("/"))]
 
 
 def _config(state: State, entry: RoleReport) -> RoleConfig:

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Literal
 
-import re2
-
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
+from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
 from prorata_core.resources.identity import check_volume_id
 from prorata_core.resources.messages import (
@@ -35,8 +34,6 @@ _REVOCABLE: dict[int, Literal["never", "allowed", "only"]] = {
     scheduler_pb2.Demand.ALLOWED: "allowed",
     scheduler_pb2.Demand.ONLY: "only",
 }
-_QUIET = re2.Options()
-_QUIET.log_errors = False
 
 
 def capabilities_of(info: pb.FrameworkInfo) -> frozenset[int]:
@@ -187,13 +184,4 @@ def _read_constraint(message: AttributeConstraint) -> Constraint:
         return Constraint(attribute, "exists", negated=negated)
     if test.endswith("equals"):
         return Constraint(attribute, "equals", getattr(predicate, test).value, negated)
-    return Constraint(attribute, "matches", _checked_regex(getattr(predicate, test).regex), negated)
-
-
-def _checked_regex(pattern: str) -> str:
-    check_count(len(pattern), limits.REGEX_LENGTH, "characters in a regular expression")
-    try:
-        re2.compile(pattern, _QUIET)
-    except re2.error:
-        raise Invalid(f"{quoted(pattern)} is not a regular expression; use RE2's syntax") from None
-    return pattern
+    return Constraint(attribute, "matches", checked_regex(getattr(predicate, test).regex), negated)

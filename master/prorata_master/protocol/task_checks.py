@@ -73,7 +73,7 @@ def _check_command(command: pb.CommandInfo) -> None:
     if "\0" in command.value or any("\0" in argument for argument in command.arguments):
         raise Invalid("the command holds a NUL character; remove it")
     for variable in command.environment.variables:
-        if variable.type == pb.Environment.Variable.SECRET:
+        if variable.type != variable.VALUE or variable.HasField("secret"):
             raise Unsupported(f"secrets are not supported; give {quoted(variable.name)} a value")
         if not variable.name or "=" in variable.name or "\0" in variable.name + variable.value:
             raise Invalid(f"{quoted(variable.name)} cannot be set; use a name with no = or NUL")
@@ -93,6 +93,8 @@ def _check_health_check(check: pb.HealthCheck) -> None:
         _check_command(check.command)
     if check.http.scheme not in ("", "http", "https") or check.http.path[:1] not in ("", "/"):
         raise Invalid("an HTTP health check needs http or https, and a path that starts with /")
+    if pb.NetworkInfo.IPv6 in (check.http.protocol, check.tcp.protocol):
+        raise Unsupported("IPv6 health checks are not supported; listen on 127.0.0.1 too")
     if max(check.http.port, check.tcp.port) > 65_535:
         raise Invalid("a health check's port is above 65535")
     for name in ("delay", "interval", "timeout", "grace_period"):

@@ -11,6 +11,7 @@ from prorata_master.protocol.checks import checked_seconds
 from prorata_master.protocol.entities import (
     Agent,
     Capability,
+    Departure,
     Framework,
     PendingUpdate,
     Presence,
@@ -22,11 +23,10 @@ from prorata_master.protocol.updates import Reason, TaskState
 _Status = pb.TaskStatus
 
 
-def add(state: State, task: Task, demand_id: str | None = None) -> None:
+def add(state: State, task: Task) -> None:
     task.agent.tasks[task.record.launch_id] = task
     if task.framework:
         task.framework.tasks[task.id] = task
-    holdings.hold(state, task, demand_id)
     state.publish(
         lambda: master_pb2.Event(
             type=master_pb2.Event.TASK_ADDED,
@@ -42,15 +42,16 @@ def restore(state: State, _launch_id: str, record: Record) -> None:
     framework = state.frameworks.get(message.framework_id.value)
     if framework and message.task_id.value in framework.tasks:
         framework = None
-    add(state, Task(message, resources_from_wire(message.resources), agent, framework, stored=True))
+    task = Task(message, resources_from_wire(message.resources), agent, framework, stored=True)
+    add(state, task)
+    holdings.hold(state, task)
 
 
 def hear(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
     """An update from the task's agent, perhaps not for the first time."""
     task = agent.tasks.get(update.launch_id)
     if task is None:
-        acknowledgement = Order.Acknowledge(launch_id=update.launch_id, sequence=update.sequence)
-        state.order(agent, Order(acknowledge=acknowledgement))
+        updates.acknowledge_to_agent(state, agent, update.launch_id, update.sequence)
         return
     is_news = update.sequence > task.sequence and not task.ended
     task.sequence = max(task.sequence, update.sequence)
@@ -171,7 +172,7 @@ def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str)
 def _fate_of_unknown_task(state: State, agent_id: str) -> tuple[TaskState, str] | None:
     agent = state.agents.get(agent_id)
     if agent and agent.presence is Presence.GONE:
-        gone = pb.TASK_GONE if agent.node_died else pb.TASK_GONE_BY_OPERATOR
+        gone = pb.TASK_GONE_BY_OPERATOR if agent.departure is Departure.REMOVED else pb.TASK_GONE
         return gone, "its agent is gone"
     suspects = [agent] if agent else [] if agent_id else state.agents.values()
     silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}

@@ -8,7 +8,7 @@ from prorata_core.states import PARTITION_AWARE_STATES
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol.entities import Capability, Framework, PendingUpdate, Task
+from prorata_master.protocol.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state import State
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
@@ -80,7 +80,7 @@ def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> N
     sequence = task.updates.popleft().sequence
     task.retry_seconds = 0
     if task.updates:
-        _acknowledge_to_agent(state, task, sequence)
+        acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
         deliver(state, task)
     else:
         _settle(state, task, task.sequence)
@@ -98,15 +98,16 @@ def abandon(state: State, task: Task) -> None:
 def _settle(state: State, task: Task, sequence: int) -> None:
     """Nothing is left to deliver. Forget the task if it has ended."""
     state.timers.cancel(task)
-    _acknowledge_to_agent(state, task, sequence)
+    acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
     if task.ended:
         if task.agent.tasks.get(task.record.launch_id) is task:
             del task.agent.tasks[task.record.launch_id]
+            task.agent.settled.append(task.record.launch_id)
         if task.framework:
             del task.framework.tasks[task.id]
 
 
-def _acknowledge_to_agent(state: State, task: Task, sequence: int) -> None:
+def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: int) -> None:
     if sequence:
-        acknowledgement = Order.Acknowledge(launch_id=task.record.launch_id, sequence=sequence)
-        state.order(task.agent, Order(acknowledge=acknowledgement))
+        acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
+        state.order(agent, Order(acknowledge=acknowledgement))

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from prorata_core.access import Principal
+from prorata_core.provider_link import consumed_by
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.allocator.model import Grant
 from prorata_master.protocol import offers, pools
-from prorata_master.protocol.entities import Agent, Framework, Pool, Presence
+from prorata_master.protocol.entities import Agent, Framework, Operation, Pool, Presence
 from prorata_master.protocol.state import State
 
 _AgentView = Response.GetAgents.Agent
@@ -144,15 +145,13 @@ def executors(state: State, principal: Principal) -> Response.GetExecutors:
 
 
 def operations(state: State, principal: Principal) -> Response.GetOperations:
-    return Response.GetOperations(
-        operations=[
-            operation.record
-            for operation in state.operations.values()
-            if principal.may_touch(
-                operation.framework.principal.name if operation.framework else ""
-            )
-        ]
-    )
+    def is_visible(operation: Operation) -> bool:
+        if operation.framework:
+            return principal.may_touch(operation.framework.principal.name)
+        return all(principal.may_use(k.role or "") for k in consumed_by(operation.record.info))
+
+    visible = filter(is_visible, state.operations.values())
+    return Response.GetOperations(operations=[operation.record for operation in visible])
 
 
 def providers(state: State) -> Response.GetProviders:

@@ -50,9 +50,10 @@ def create_named(state: State, principal: Principal, call: Call.CreateNamedVolum
     if role == DEFAULT_ROLE or not size:
         raise Invalid("a volume needs a size and a role to be reserved to, such as --role eng")
     principal.check_role(role)
-    for _, kind in every_volume(state):
+    for pool, kind in every_volume(state):
         if kind.volume and (kind.role, kind.volume.id) == (role, volume.id):
-            if (kind.volume, kind.size, kind.provider) == (volume, size, call.provider):
+            alike = (kind.volume, kind.size, kind.provider) == (volume, size, call.provider)
+            if alike and call.agent_id.value in ("", pool.id):
                 return
             raise Conflict(f"{role} has a different volume named {volume.id}; choose another name")
     pool, disk = _roomiest_disk(state, call, role, size)
@@ -110,6 +111,9 @@ def _apply(
     state: State, pool: Pool, info: _Operation, conversion: Conversion, caller: Caller
 ) -> None:
     """Offers give way to it. Tasks do not."""
+    provider = next(iter(conversion.consumed)).provider
+    if provider and provider not in pools.providers_of(state, pool):
+        raise Conflict(f"provider {quoted(provider)} is not there; see `prorata providers`")
     conversion = operations.check(state, pool, conversion, caller)
     if missing := conversion.consumed - _not_in_use(state, pool):
         raise Conflict(f"{pool.id} is short of {format_resources(missing)}; see `prorata agents`")

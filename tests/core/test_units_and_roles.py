@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prorata_core.errors import Invalid
+from prorata_core.roles import check_role, is_within, lineage
+from prorata_core.units import format_duration, parse_amount, parse_duration
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [
+        (90, 90),
+        ("30s", 30),
+        ("1.5h", 5400),
+        ("1h30m", 5400),
+        (" 2 Days 4 h", 187_200),
+        ("250ms", 0.25),
+    ],
+)
+def test_durations(typed, seconds):
+    assert parse_duration(typed) == seconds
+
+
+@pytest.mark.parametrize("typed", ["", "-1s", "1h30", "soon", "1 fortnight", "nan", True, "1:30"])
+def test_what_is_not_a_duration(typed):
+    with pytest.raises(Invalid, match="not a duration"):
+        parse_duration(typed)
+
+
+@given(st.integers(0, 10**9))
+def test_a_duration_reads_back(milliseconds):
+    assert parse_duration(format_duration(milliseconds / 1000)) == pytest.approx(
+        milliseconds / 1000
+    )
+
+
+@pytest.mark.parametrize("typed", ["1GiB", "1 gb", "1G", "1024", 1024, "1048576KiB"])
+def test_sizes_are_in_mib(typed):
+    assert parse_amount("mem", typed) == 1_024_000
+
+
+@pytest.mark.parametrize("role", ["", "/a", "a/", "a//b", "a/*", "..", "-a", "a b", "a\0", "a(b)"])
+def test_what_is_not_a_role(role):
+    with pytest.raises(Invalid, match="write a path such as"):
+        check_role(role)
+
+
+def test_roles_nest_by_whole_parts():
+    assert list(lineage("eng/ads/web")) == ["eng/ads/web", "eng/ads", "eng"]
+    assert is_within("eng/ads", "eng")
+    assert not is_within("engine", "eng")
