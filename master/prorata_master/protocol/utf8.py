@@ -17,15 +17,15 @@ _TWINS = descriptor_pool.DescriptorPool()
 
 def check_utf8(message: Message) -> None:
     try:
-        _twin_of(type(message)).FromString(message.SerializePartialToString())
+        _twin_of(message.DESCRIPTOR).FromString(message.SerializePartialToString())
     except DecodeError:
         raise Invalid("some text in the call is not UTF-8; encode it as that") from None
 
 
 @cache
-def _twin_of(cls: type[Message]) -> type[Message]:
-    _add_file(cls.DESCRIPTOR.file)
-    return message_factory.GetMessageClass(_TWINS.FindMessageTypeByName(cls.DESCRIPTOR.full_name))
+def _twin_of(descriptor: Any) -> type[Message]:
+    _add_file(descriptor.file)
+    return message_factory.GetMessageClass(_TWINS.FindMessageTypeByName(descriptor.full_name))
 
 
 @cache
