@@ -52,9 +52,11 @@ class Declarations:
 
         # What the master has yet to hear.
         self._updated = False
+        self._joined: set[str] = set()
         self._redeclared: set[str] = set()
         self._revived: set[str] = set()
         self._newly_suppressed: set[str] = set()
+        self._unheard = self._joined, self._redeclared, self._revived, self._newly_suppressed
 
     @property
     def takes_whole_agents(self) -> bool:
@@ -135,6 +137,7 @@ class Declarations:
         dropped = demands.keys() - self._demands.keys()
         self._demands = demands | self._demands
         self._suppressed |= suppressed & dropped
+        self._joined |= dropped
         self._redeclared |= dropped
         self._become(identity)
         return True
@@ -169,6 +172,7 @@ class Declarations:
                 framework_info=self._info(),
                 suppressed_roles=sorted(self._suppressed),
                 offer_constraints=self._constraints(),
+                demands=map(self._empty_declaration, sorted(self._joined)),
             )
             calls.append(Call(type=Call.UPDATE_FRAMEWORK, update_framework=update))
         # A call for each role, so that a refusal in one does not cost the others theirs.
@@ -195,8 +199,8 @@ class Declarations:
 
     def _become(self, identity: Identity) -> None:
         kept = set(identity.roles)
-        self._redeclared |= kept - set(self._demands)
-        for roles in (self._suppressed, self._redeclared, self._revived, self._newly_suppressed):
+        self._joined |= kept - set(self._demands)
+        for roles in (self._suppressed, *self._unheard):
             roles.intersection_update(kept)
         self._demands = {role: self._demands.get(role, {}) for role in identity.roles}
         self._demand_count = sum(map(len, self._demands.values()))
@@ -205,7 +209,7 @@ class Declarations:
 
     def _forget_news(self) -> None:
         self._updated = False
-        for roles in (self._redeclared, self._revived, self._newly_suppressed):
+        for roles in self._unheard:
             roles.clear()
 
     def _empty_declaration(self, role: str) -> scheduler_pb2.RoleDemand:

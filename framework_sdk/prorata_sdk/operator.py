@@ -1,6 +1,7 @@
 """The operator API: the cluster's state, roles, agents, volumes and sandboxes."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -55,11 +56,14 @@ class Operator:
         endpoint = (
             self.endpoint if token is None else replace(self.endpoint, token=check_token(token))
         )
+        # With an id, the master knows a call that it has already carried out.
+        identified = Call(request_id=secrets.token_hex(16))
+        identified.MergeFrom(call)
         give_up_at = time.monotonic() + self._patience_seconds
         while True:
             try:
                 response: Response = await self._stub.Execute(
-                    call, metadata=endpoint.metadata, timeout=_CALL_SECONDS
+                    identified, metadata=endpoint.metadata, timeout=_CALL_SECONDS
                 )
                 return response
             except grpc.aio.AioRpcError as failure:

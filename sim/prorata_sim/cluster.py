@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import Conflict, NotFound, quoted
@@ -108,8 +108,9 @@ class Cluster:
         task = asyncio.ensure_future(work, loop=self._loop)
         self._interrupt = self._loop.create_future()
         if not self._errors:
+            either: list[asyncio.Future[Any]] = [task, self._interrupt]
             first = asyncio.wait(
-                [task, self._interrupt],
+                either,
                 timeout=timeout_seconds if timeout_seconds < math.inf else None,
                 return_when=asyncio.FIRST_COMPLETED,
             )

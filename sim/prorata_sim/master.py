@@ -80,7 +80,8 @@ class SimulatedMaster:
         if self.core is None:
             raise Unavailable("the master is down")
         number = next(self._numbers)
-        answer = self._requests[number] = self._loop.create_future()
+        self._requests[number] = self._loop.create_future()
+        answer = self._requests[number]
         copy = master_pb2.Call.FromString(call.SerializeToString())
         self._handle([events.OperatorCalled(number, principal, copy)])
         return await answer

@@ -197,10 +197,12 @@ class Node:
                 self._soon(answer(instruction.launch_id))
             case effects.Apply(order):
                 status = provider_link.finished(order.operation, order.uuid)
-                self._report(Report(operation_ended={"uuid": order.uuid, "status": status}))
+                ended = Report.OperationEnded(uuid=order.uuid, status=status)
+                self._report(Report(operation_ended=ended))
             case effects.AnswerFile(question):
                 refusal = refusal_to_wire(Unsupported("a simulated task has no files"))
-                self._report(Report(file_answer={"request": question.request, "refusal": refusal}))
+                refused = Report.FileAnswer(request=question.request, refusal=refusal)
+                self._report(Report(file_answer=refused))
             case effects.HangUp() if self._link:
                 self._link.cut()
 

@@ -23,7 +23,7 @@ RECOVERY_SECONDS = 300
 SCRATCH_MIB = 1024
 SETTINGS = parse_settings(
     {
-        "agent_timeout": 4,
+        "agent_timeout": 2.5,
         "offer_timeout": 5,
         "reclaim_grace": 2,
         "heartbeat_interval": 10,
@@ -56,7 +56,7 @@ DEMANDS = {
     "ads": Demand("cpus:1;mem:128;ports:1", 4, role="eng/ads"),
     "train": Demand("cpus:1;gpus:1", 4, role="eng/ads", gang=2),
     "build": Demand("cpus:1;mem:64", 7, role="eng/build", revocable=True),
-    "solve": Demand("cpus:1;seats:1", 4, role="sales"),
+    "solve": Demand("cpus:0.5;seats:1", 5, role="sales"),
     "report": Demand("cpus:0.5", 2, role="sales", volumes=["shared"]),
     "db": Demand("cpus:0.5", 3, role="db"),
     "quitter": Demand("cpus:0.5;mem:32", 2, role="misc"),
@@ -81,12 +81,14 @@ class Storm(Faults):
                 "node": 0.003,
                 "framework": 0.02,
                 "blow": 0.4,
+                "operator": 0.15,
             }.items()
         }
         self.checker = Checker({name: parse_resources(text) for name, text in AGENTS.items()})
         self.cluster = Cluster(SETTINGS, faults=self)
         self.cluster.on_process = self.checker.started
         self.dead_nodes: set[str] = set()
+        self.drained: list[str] = []
         self.teams = {
             name: Team(name, demand, rng, lambda: self.cluster.now, self.may_die, name == "quitter")
             for name, demand in DEMANDS.items()
@@ -163,27 +165,43 @@ class Storm(Faults):
             await asyncio.sleep(self.rng.uniform(0, 2))
             if self.strikes("blow"):
                 self.blow()
+            if self.strikes("operator"):
+                await self.interfere()
             self.cluster.validate()
         self.raging = False
+        for agent_id in self.drained:
+            await self.cluster.operator.resume(agent_id)
+        await self.cluster.operator.set_role("sales", guarantee={"cpus": 2})
 
     def blow(self) -> None:
         """A fault that falls between steps."""
         rng, cluster = self.rng, self.cluster
         agent_id, team = rng.choice([*AGENTS]), rng.choice([*self.teams.values()])
-        seconds = rng.choice([0.5, 2, 7])
-        match rng.randrange(6):
+        seconds = rng.choice([0.5, 3, 10])
+        match rng.randrange(7):
             case 0:
                 cluster.crash_master(seconds)
             case 1:
                 cluster.crash_agent(agent_id, seconds)
             case 2:
                 self.kill_node(agent_id)
-            case 3:
+            case 3 | 4:
                 cluster.cut_off(agent_id, seconds)
-            case 4 if team.worker:
-                self.crash_framework(team)
             case 5 if team.worker:
+                self.crash_framework(team)
+            case 6 if team.worker:
                 cluster.cut_off(team.worker, seconds)
+
+    async def interfere(self) -> None:
+        rng, operator = self.rng, self.cluster.operator
+        if rng.random() < 0.5:
+            await operator.set_role("sales", guarantee={"cpus": rng.randrange(1, 5)})
+        elif (agent_id := rng.choice([*AGENTS])) in self.drained:
+            self.drained.remove(agent_id)
+            await operator.resume(agent_id)
+        else:
+            self.drained.append(agent_id)
+            await operator.drain(agent_id, max_grace_seconds=0.5)
 
     def later(self, seconds: float, action, *arguments) -> None:
         asyncio.get_running_loop().call_later(seconds, action, *arguments)
@@ -218,13 +236,14 @@ class Storm(Faults):
         staying = [team for team in self.teams.values() if not team.abandons]
         cluster.advance(12)  # the longest that anything stays down
         self.checker.check_volumes(keeper.journal, self.volume_ids())
-        keeper.finishing = True
         cluster.wait(self.until(lambda: all(team.worker.done for team in staying)))
+        keeper.finishing = True
         for team in staying:
             self.checker.check_journal(team.journal)
             require(team.worker.done, "all demand is met", team.name)
         with contextlib.suppress(Conflict):  # still in use: the last check will say so
             cluster.wait(cluster.operator.destroy_volume("shared"))
+        keeper.worker.driver.revive()
         applied = -1
         while applied != len(keeper.journal.applied) and applied < 100:
             applied = len(keeper.journal.applied)

@@ -90,7 +90,9 @@ class Worker(Framework):
         rng, task_id = self.team.rng, f"{self.team.name}-{len(self.notes.launched)}"
         endless = self.team.abandons or rng.random() < 0.2
         command = (
-            "serve" if endless else f"sleep {rng.uniform(0, 6):.2f}; exit {rng.choice('0003')}"
+            "serve"
+            if endless
+            else f"sleep {rng.choice([1, 4, 15]) * rng.random():.2f}; exit {rng.choice('0003')}"
         )
         if rng.random() < 0.3:
             command = f"trap '' TERM; {command}"
@@ -150,6 +152,8 @@ class Keeper(Worker):
             else:
                 self.build(offer)
             offer.decline(3)
+        if not (self.team.finishing or self.tasks_left) and self.count("shrink"):
+            self.driver.suppress()  # offers of whole agents are most of a seed's cost
 
     async def on_operation(self, update: OperationUpdate) -> None:
         if update.ended:

@@ -1,0 +1,117 @@
+"""The production master, agent and driver under seeded faults. `__main__` runs more seeds."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from prorata_agent.core.ledger import Ledger as AgentLedger
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_master.protocol import holdings, operations, tasks, updates
+from prorata_sdk.ledger import Ledger as DriverLedger
+from prorata_sim import Cluster
+from tests.chaos.simulation.checker import Violation
+from tests.chaos.simulation.storm import simulate
+
+SEEDS = 200
+
+
+def test_every_promise_holds_on_every_seed():
+    seen = sum(map(simulate, range(SEEDS)), Counter())
+    faults = {"drop", "repeat", "delay", "master", "agent", "node", "framework", "blow", "operator"}
+    work = {"preemption", "reserve", "create", "shrink", "destroy", "disk", "destroy disk"}
+    ends = {"FINISHED", "FAILED", "KILLED", "DROPPED", "GONE", "UNKNOWN"}
+    assert {name for name in faults | work | ends if seen[name] < 20} == set()
+
+
+def test_a_seed_tells_the_same_story_in_any_process():
+    def story(hash_seed):
+        return subprocess.run(
+            [sys.executable, "-m", "tests.chaos.simulation", "--log", "7"],
+            cwd=Path(__file__).parents[3],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+
+    first = story("1")
+    assert "TASK_FINISHED" in first
+    assert story("2") == first
+
+
+def agent_takes_a_repeated_launch_for_a_new_one(patch):
+    patch(AgentLedger, "knows", lambda self, launch_id: False)
+
+
+def master_does_not_count_the_tasks_of_its_predecessor(patch):
+    hold = holdings.hold
+
+    def hold_own(state, task, *more):
+        if task.record.launch_id.startswith(state.info.id):
+            hold(state, task, *more)
+
+    patch(holdings, "hold", hold_own)
+
+
+def master_frees_a_seat_when_it_orders_the_kill(patch):
+    kill = tasks.kill
+
+    def kill_and_free(state, task, *arguments, **keywords):
+        kill(state, task, *arguments, **keywords)
+        holdings.release_task(state, task, "provider:solver")
+
+    patch(tasks, "kill", kill_and_free)
+
+
+def master_lets_the_agent_forget_an_update_before_the_framework_has_it(patch):
+    enqueue = updates.enqueue
+
+    def acknowledge_and_enqueue(state, task, update):
+        early = Order.Acknowledge(launch_id=task.record.launch_id, sequence=update.sequence)
+        state.order(task.agent, Order(acknowledge=early))
+        enqueue(state, task, update)
+
+    patch(updates, "enqueue", acknowledge_and_enqueue)
+
+
+def master_leaves_the_tasks_of_a_removed_framework_running(patch):
+    patch(tasks, "disown", lambda state, task, why: updates.abandon(state, task))
+
+
+def master_keeps_what_an_operation_held(patch):
+    patch(operations, "_release", lambda state, operation: None)
+
+
+def driver_does_not_reconcile(patch):
+    patch(DriverLedger, "doubt_all", lambda self: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "promise"),
+    [
+        (agent_takes_a_repeated_launch_for_a_new_one, "no launch runs twice"),
+        (master_does_not_count_the_tasks_of_its_predecessor, "no agent is overcommitted"),
+        (master_frees_a_seat_when_it_orders_the_kill, "no seat is held twice"),
+        (master_lets_the_agent_forget_an_update_before_the_framework_has_it, "is told is true"),
+        (master_leaves_the_tasks_of_a_removed_framework_running, "no process is orphaned"),
+        (master_keeps_what_an_operation_held, "all resources are free"),
+        (driver_does_not_reconcile, "every task reaches a terminal state"),
+    ],
+)
+def test_the_checker_catches_a_planted_bug(monkeypatch, plant, promise):
+    monkeypatch.setattr(Cluster, "validate", lambda self: None)  # the checker must do it alone
+    plant(monkeypatch.setattr)
+    caught = (verdict(seed) for seed in range(SEEDS))
+    assert any(promise in text and "; see its log" in text for text in caught)
+
+
+def verdict(seed):
+    try:
+        simulate(seed)
+    except Violation as violation:
+        return f"{violation} {violation.__notes__}"
+    return ""
