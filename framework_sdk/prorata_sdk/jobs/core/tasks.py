@@ -12,6 +12,8 @@ from prorata_sdk.task import Task
 # keeps the user's modules in the sandbox from shadowing those that start Ray.
 _RAY_NODE = ("/bin/sh", "-c", 'exec "$PRORATA_PYTHON" -P -m prorata_sdk.jobs.ray_node "$@"', "ray")
 _LOWEST_PRIORITY = -(2**31)
+# Each time that a worker is given back, the Ray tasks on it use up a retry. Ray allows them 3.
+_ELASTIC_TASK_RETRIES = 20
 
 
 def task_for(crew: Crew, launch: Launch, resources: Resources, archive: bytes | None) -> Task:
@@ -45,6 +47,8 @@ def _environment(crew: Crew, launch: Launch) -> dict[str, str]:
         facts["PRORATA_PEERS"] = ",".join(peers)
         if spec.ray:
             facts["PRORATA_RAY_TOKEN"] = job.ray_token
+            if len(job.crews) > 1:
+                defaults["RAY_TASK_MAX_RETRIES"] = str(_ELASTIC_TASK_RETRIES)
         else:
             host, _, port = peers[0].rpartition(":")
             defaults |= {"MASTER_ADDR": host.strip("[]"), "MASTER_PORT": port}
