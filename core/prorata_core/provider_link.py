@@ -36,8 +36,10 @@ def read_endpoint(work_dir: Path) -> Endpoint:
         if fields["version"] != _FORMAT:
             raise Unsupported(f"{path} is from another version of prorata; use the agent's")
         return Endpoint(fields["address"], fields["token"])
+    except FileNotFoundError:
+        raise Unavailable(f"no agent is running in {work_dir}") from None
     except (OSError, ValueError, KeyError) as error:
-        raise Unavailable(f"cannot find a running agent in {work_dir}: {error}") from None
+        raise Unavailable(f"cannot read {path}: {error}") from None
 
 
 def consumed_by(operation: _Operation) -> Resources:

@@ -141,13 +141,13 @@ async def _stay_subscribed(
 ) -> None:
     told = ""
     while True:
-        subscription = _Subscription(provider, info)
+        subscription = _Subscription(provider, info, agent_dir)
         try:
-            await subscription.run(agent_dir)
+            await subscription.run()
         # A restarted agent has a new token, and a predecessor may not have been missed yet.
         except (Unavailable, Unauthenticated, Conflict) as error:
             if subscription.accepted or str(error) != told:
-                log.warning("not offered, and trying again: %s", error)
+                log.warning("not offered on %s, and trying again: %s", agent_dir.name, error)
             told = str(error)
         await asyncio.sleep(_RECONNECT_SECONDS)
 
@@ -155,8 +155,9 @@ async def _stay_subscribed(
 class _Subscription:
     """One stream to one agent."""
 
-    def __init__(self, provider: Provider, info: pb.ResourceProviderInfo) -> None:
+    def __init__(self, provider: Provider, info: pb.ResourceProviderInfo, agent_dir: Path) -> None:
         self.accepted = False
+        self._agent_dir = agent_dir
         self._provider = provider
         self._version = pb.UUID()
         self._outbox: rpc.Outbox[Call] = rpc.Outbox()
@@ -164,8 +165,9 @@ class _Subscription:
             Call(type=Call.SUBSCRIBE, subscribe=Call.Subscribe(resource_provider_info=info))
         )
 
-    async def run(self, agent_dir: Path) -> None:
-        endpoint = provider_link.read_endpoint(agent_dir)
+    async def run(self) -> None:
+        """Ends only by raising the reason."""
+        endpoint = provider_link.read_endpoint(self._agent_dir)
         capacity = await self._capacity()
         async with rpc.open_channel(endpoint) as channel:
             stub: Any = ResourceProvidersStub(channel)  # Typed as if it were synchronous.
@@ -209,11 +211,13 @@ class _Subscription:
             async for event in events:
                 if event.type == Event.SUBSCRIBED:
                     self.accepted = True
-                    log.info("subscribed as %s", event.subscribed.provider_id.value)
+                    name = event.subscribed.provider_id.value
+                    log.info("subscribed to %s as %s", self._agent_dir.name, name)
                     continue
                 task = asyncio.create_task(self._answer(event))
                 working.add(task)
                 task.add_done_callback(working.discard)
+            raise Unavailable("the agent has stopped")
         finally:
             for task in working:
                 task.cancel()

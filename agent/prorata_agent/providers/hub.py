@@ -61,8 +61,8 @@ class ProviderHub:
         directories = []
         for settings in self._configured.values():
             if not settings.runs_on(self._labels):
-                continue
-            if settings.type == "pool":
+                log.info("provider %s is not for a node with these labels", settings.name)
+            elif settings.type == "pool":
                 Pool(settings).join(self._roster)
             elif settings.type == "directory":
                 directories.append(Directory(settings, self._work_dir.name, self._roster))

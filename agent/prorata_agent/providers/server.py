@@ -20,6 +20,7 @@ from prorata_core.wire.resource_provider_pb2 import DESCRIPTOR, Call, Event
 
 _HOST = "127.0.0.1"
 _MOST_PROVIDERS = 100
+_GRACE_SECONDS = 0.5
 
 
 class ProviderServer(service.ResourceProvidersServicer):
@@ -27,7 +28,8 @@ class ProviderServer(service.ResourceProvidersServicer):
         self._configured = configured
         self._roster = roster
         self._token = secrets.token_urlsafe()
-        self._subscribed: set[str] = set()
+        self._readers: dict[str, asyncio.Task[ProrataError | None]] = {}
+        """Of each subscribed provider's stream, by name."""
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> Endpoint:
@@ -40,8 +42,10 @@ class ProviderServer(service.ResourceProvidersServicer):
         return Endpoint(join_address(_HOST, port), self._token)
 
     async def stop(self) -> None:
+        for reader in self._readers.values():
+            reader.cancel()
         if self._server is not None:
-            await self._server.stop(grace=None)
+            await self._server.stop(_GRACE_SECONDS)
 
     async def Connect(
         self,
@@ -55,15 +59,15 @@ class ProviderServer(service.ResourceProvidersServicer):
         except ProrataError as error:
             await context.abort(rpc.status_code(error), str(error))
         provider = RemoteProvider(info, self._roster)
-        self._subscribed.add(info.name)
         # The reader, unlike this generator, is sure to notice that the stream has ended.
         reader = asyncio.create_task(self._read(request_iterator, provider))
+        self._readers[info.name] = reader
         context.add_done_callback(lambda _: reader.cancel())  # type: ignore[arg-type]
         reader.add_done_callback(lambda _: self._forget(provider))
         async for batch in provider.outbox.batches():
             for event in batch:
                 yield event
-        if refusal := await reader:
+        if not reader.cancelled() and (refusal := reader.result()):
             await context.abort(rpc.status_code(refusal), str(refusal))
 
     def _admit(self, call: Call) -> pb.ResourceProviderInfo:
@@ -74,9 +78,9 @@ class ProviderServer(service.ResourceProvidersServicer):
         check_provider_name(info.type)
         quantities_from_wire(info.smallest_unit)
         settings = self._configured.get(name)
-        if name in self._subscribed or (settings and settings.type != "command"):
+        if name in self._readers or (settings and settings.type != "command"):
             raise Conflict(f"there is already a provider named {name}; stop it, or rename one")
-        if len(self._subscribed) >= _MOST_PROVIDERS:
+        if len(self._readers) >= _MOST_PROVIDERS:
             raise OverLimit(f"an agent takes at most {_MOST_PROVIDERS} providers")
         return describe(settings, info) if settings else info
 
@@ -93,7 +97,7 @@ class ProviderServer(service.ResourceProvidersServicer):
 
     def _forget(self, provider: RemoteProvider) -> None:
         log.info("provider %s has disconnected", provider.info.name)
-        self._subscribed.remove(provider.info.name)
+        del self._readers[provider.info.name]
         provider.close()
 
 

@@ -30,6 +30,8 @@ async def providers(master: options.Master = None, as_json: options.Json = False
         map(_as_row, found),
         empty="No providers. Add them under `providers` in prorata.yaml.",
     )
+    if not all(provider.agent_ids for provider in found):
+        output.note("No agent reports a provider that is down. The agents' logs say why.")
 
 
 def _as_row(provider: _Provider) -> list[object]:

@@ -12,6 +12,7 @@ from prorata_core.resources.messages import resources_from_wire, resources_to_wi
 from prorata_core.settings import parse_settings
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
+from prorata_sdk import Provider
 
 Operation = pb.Offer.Operation
 Source = pb.Resource.DiskInfo.Source
@@ -50,6 +51,22 @@ class Rig:
         for task in self._serving:
             await cancel(task)
         await asyncio.gather(*(hub.stop() for hub in self._hubs))
+
+
+class Mine(Provider):
+    """A third party's provider, whose capacity and methods a test sets."""
+
+    name = "mine"
+    poll_seconds = 0.01
+
+    def __init__(self, has="seats:2", **methods):
+        self.has = has
+        vars(self).update(methods)
+
+    async def capacity(self):
+        if isinstance(self.has, Exception):
+            raise self.has
+        return self.has
 
 
 async def cancel(task):

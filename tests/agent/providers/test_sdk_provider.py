@@ -8,8 +8,8 @@ from prorata_core.errors import Invalid, ProrataError, Unavailable
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire import common_pb2 as pb
-from prorata_sdk import provider as sdk
 from tests.agent.providers.rig import (
+    Mine,
     cancel,
     capacities,
     create_disk,
@@ -21,25 +21,6 @@ from tests.agent.providers.rig import (
 )
 
 SEAT = parse_resources("seats@mine:1")
-
-
-@pytest.fixture(autouse=True)
-def _reconnect_quickly(monkeypatch):
-    monkeypatch.setattr(sdk, "_RECONNECT_SECONDS", 0.01)
-
-
-class Mine(sdk.Provider):
-    name = "mine"
-    poll_seconds = 0.01
-
-    def __init__(self, has="seats:2", **methods):
-        self.has = has
-        vars(self).update(methods)
-
-    async def capacity(self):
-        if isinstance(self.has, Exception):
-            raise self.has
-        return self.has
 
 
 async def subscribed(rig, provider, **settings):
