@@ -49,7 +49,7 @@ def run_as_actor(
     payload = pickled(framework)
     actor_class = _ray().remote(_Host)
     options = actor_class.options(
-        name=name and _NAME_PREFIX + name,
+        name=_NAME_PREFIX + name if name else None,
         namespace=NAMESPACE,
         lifetime="detached" if detached else None,
         num_cpus=0,

@@ -146,6 +146,7 @@ class Driver:
             await self._keep_connected()
         finally:
             self._connected = False
+            self._offers.void()
             await self._framework.on_stop()
 
     async def _keep_connected(self) -> None:
@@ -254,6 +255,7 @@ class Driver:
         self._connected = True
         self._declarations.subscribed(subscribed.framework_id.value)
         self._ledger.doubt_all()
+        self._ledger.start_listing()
         self._repeat_at, self._repeat_seconds = math.inf, _FIRST_REPEAT_SECONDS
         await self._guarded(self._framework.on_connected())
 
@@ -276,6 +278,8 @@ class Driver:
     async def _refused(self, refused: Event.Refused) -> None:
         if refused.call == Call.UPDATE_FRAMEWORK:
             self._declarations.undo_update()
+        elif refused.call == Call.ACCEPT:  # whose tasks and operations the master never took in
+            self._ledger.doubt_all()
         await self._guarded(self._framework.on_refused(refusal_from_wire(refused.refusal)))
 
     async def _offered(self, messages: Sequence[pb.Offer]) -> None:

@@ -102,11 +102,14 @@ class Ledger:
             self._new_kills[task_id] = None
 
     def doubt_all(self) -> None:
-        """On a new connection: any launch, update or kill may have been lost with the last."""
+        """Any launch, update or kill may have been lost, as with a connection."""
         self._doubted_tasks = dict.fromkeys(self.tasks)
         self._doubted_operations = dict.fromkeys(self._operations)
-        self._listing = True
         self.repeat()
+
+    def start_listing(self) -> None:
+        """Ask also for the tasks that it does not know of."""
+        self._listing = self._asking = True
 
     def repeat(self) -> None:
         self._asking = True

@@ -93,6 +93,21 @@ def test_a_launch_that_is_lost_with_the_connection_ends_as_unknown(cluster, tap)
     assert framework.driver.tasks == {"t": RUNNING}
 
 
+def test_a_late_answer_about_a_lost_launch_does_not_end_its_namesake(cluster, tap):
+    class Persistent(Recorder):
+        async def on_update(self, update):
+            await super().on_update(update)
+            if update.ended:
+                self.offers[-1].launch(SERVER)
+
+    framework = cluster.start(Persistent(demand=Demand("cpus:1")))
+    tap.delay = 0.8  # so that it asks again before the first answer is back
+    framework.driver.adopt("t", "a")
+    cluster.advance(10)
+    assert len(tap.of_type(Event, Event.UPDATE)) == 4  # the end of the list, two answers, RUNNING
+    assert framework.states("t") == [TaskState.UNKNOWN, RUNNING]
+
+
 def test_a_kill_is_repeated_until_it_gets_through(cluster, tap):
     framework = cluster.start(Recorder(Task("trap '' TERM; serve", id="t")))
     tap.lose_next(Call, Call.KILL)

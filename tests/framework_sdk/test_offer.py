@@ -5,6 +5,7 @@ import pytest
 from prorata_core import limits
 from prorata_core.errors import Conflict, Invalid, NotFound, OverLimit
 from prorata_core.resources import format_resources
+from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
 from prorata_sdk import Demand, OperationState, Task, TaskState, WholeAgents
 from prorata_sim import Cluster
@@ -140,6 +141,26 @@ def test_a_providers_own_offer_can_join_an_agents(cluster):
     assert [process.units for process in cluster.running] == [{"seats": [0, 1]}]
 
 
+def test_when_one_part_of_a_held_offer_is_rescinded_the_rest_goes_back(cluster):
+    cluster.add_agent("cpus:1", id="b")
+    framework = cluster.start(Recorder(whole_agents=WholeAgents(external=True)))
+    agent, _, solver = sorted(framework.offers, key=lambda offer: offer.agent_id)
+    agent.join(solver)
+    framework.offers.clear()
+    cluster.wait(cluster.operator.deactivate("a"))
+    cluster.advance(2)
+    assert framework.rescinded == [agent]
+    assert [offer.agent_id for offer in framework.offers] == ["provider:solver"]
+
+
+def test_the_rest_of_a_gang_that_was_launched_in_part_spoils_no_other_demand(cluster):
+    framework = cluster.start(Recorder(SERVE, demand=Demand("cpus:0.5", 2, gang=2)))
+    framework.waiting.append(SERVE)
+    framework.driver.declare(Demand("cpus:1", id="other"))
+    cluster.advance(2)
+    assert (len(cluster.running), framework.refusals) == (2, [])
+
+
 def test_a_declined_agent_stays_away_for_as_long_as_was_said(cluster, keeper):
     keeper.offers.pop().decline(60)
     cluster.advance(59)
@@ -201,6 +222,24 @@ def test_an_operation_is_acknowledged_and_a_lost_one_is_reconciled(cluster, keep
     assert len(tap.of_type(Call, Call.ACKNOWLEDGE_OPERATION_STATUS)) == 1
 
 
+def test_what_was_in_an_answer_that_the_master_refuses_still_ends(cluster, keeper, monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS_PER_FRAMEWORK", 0)
+    [offer] = keeper.offers
+    offer.reserve("cpus:1")
+    offer.launch(Task("serve", "cpus:1", id="t"))
+    cluster.advance()
+    assert [type(error) for error in keeper.refusals] == [OverLimit]
+    assert keeper.states("t") == [TaskState.UNKNOWN]
+    assert [update.state for update in keeper.operations] == [OperationState.UNKNOWN]
+
+
+def test_extra_reaches_the_agent(cluster):
+    check = pb.HealthCheck(type="TCP", tcp={"port": 80}, delay_seconds=1)
+    framework = cluster.start(Recorder(Task("serve", extra=pb.TaskInfo(health_check=check))))
+    cluster.advance(2)
+    assert framework.updates[-1].status.healthy
+
+
 def test_an_answer_never_outgrows_a_message(cluster, monkeypatch):
     monkeypatch.setattr("prorata_sdk.offer._FULL_ACCEPT_BYTES", 1500)
     tasks = [Task("serve", files={"data": bytes(1000)})] * 4
@@ -223,6 +262,11 @@ def test_an_answer_never_outgrows_a_message(cluster, monkeypatch):
             lambda o: o.launch(Task("x", "cpus:1", archive=bytes(limits.SANDBOX_FILES_BYTES + 1))),
             OverLimit,
             "32 MiB",
+        ),
+        (
+            lambda o: o.launch(Task("x", "cpus:1", extra=pb.TaskInfo(discovery={"name": "n"}))),
+            Invalid,
+            "lacks discovery.visibility",
         ),
         (lambda o: o.create_volume("v", 10), Conflict, "10 MiB of reserved disk"),
         (lambda o: o.create_disk("1TiB"), Conflict, "storage pool"),

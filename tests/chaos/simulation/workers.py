@@ -185,7 +185,7 @@ class Keeper(Worker):
         self.launch(offer, resources="cpus:0.5", volumes={volume_id: "data"})
 
     def take_down(self, offer: Offer) -> None:
-        # One at a time: what a deletion frees cannot be used until the agent has done it.
+        """One step for each offer, so that faults can fall between the steps."""
         for kind in offer.resources:
             if kind.volume and kind.role == offer.role:
                 self.note(offer, offer.destroy_volume(kind.volume.id), "destroy", kind.volume.id)
