@@ -12,8 +12,12 @@ from prorata_core.mesos_http.codec import (
 from prorata_core.mesos_http.guard import browser_guard, credentials, refusals
 from prorata_core.mesos_http.mesos_json import from_json, to_json
 
+MESOS_VERSION = "1.11.0"
+"""What we tell clients that we are, since they choose their calls by it."""
+
 __all__ = [
     "JSON",
+    "MESOS_VERSION",
     "PROTOBUF",
     "RecordStream",
     "accepted_type",

@@ -6,15 +6,13 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from prorata_core.mesos_http import MESOS_VERSION
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import scheduler_pb2
 from prorata_core.wire.master_pb2 import Response
 
 M = TypeVar("M", bound=Message)
-
-MESOS_VERSION = "1.11.0"
-"""What we tell clients that we are, since they choose their calls by it."""
 
 _FIRST_OF_OURS = 1000
 

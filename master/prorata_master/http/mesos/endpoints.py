@@ -12,10 +12,10 @@ from prorata_core import __version__
 from prorata_core.access import ADMIN
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid, Unavailable, Unsupported, quoted
+from prorata_core.mesos_http import MESOS_VERSION
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.http.auth import public
 from prorata_master.http.mesos import documents
-from prorata_master.http.mesos.dialect import MESOS_VERSION
 from prorata_master.http.site import Site
 
 _DEFAULT_TASK_LIMIT = 100

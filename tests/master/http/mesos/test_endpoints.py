@@ -1,0 +1,111 @@
+from unittest.mock import ANY
+
+from prorata_core import __version__
+from tests.mesos_client import call, launch, scalar, task
+
+NOTHING = {"cpus": 0, "gpus": 0, "mem": 0, "disk": 0}
+
+
+async def test_the_version_is_one_that_clients_know_and_names_ours(master, client):
+    version = await client.get("/version", principal=None)
+    assert (version["version"], version["git_tag"]) == ("1.11.0", f"prorata-{__version__}")
+    assert await client.ask("GET_VERSION") == {"version_info": {"version": "1.11.0"}}
+    redirect = await client.request("GET", "/master/redirect")
+    assert redirect.status == 307
+    assert redirect.headers["Location"] == f"//127.0.0.1:{master.http_port}"
+
+
+async def test_every_document_tells_of_a_busy_cluster(client, agent):
+    limit = {"role": "eng", "limits": {"cpus": {"value": 4}}}
+    await client.operate("UPDATE_QUOTA", {"quota_configs": [limit]})
+    framework = await client.subscribe("ads-team", role="eng/ads", failover_timeout="Infinity")
+    offer = await framework.offer()
+    ports = {
+        "name": "ports",
+        "type": "RANGES",
+        "ranges": {"range": [{"begin": 31001, "end": 31002}]},
+    }
+    labels = [{"key": "tier", "value": "web"}]
+    await framework.accept(
+        offer,
+        call("RESERVE", {"resources": [scalar("mem", 24, role="eng/ads", reservation={})]}),
+        launch(
+            task(offer, "a", "sleep 99", resources=[scalar("cpus", 0.1), ports]),
+            task(
+                offer, "b", "sleep 99", resources=[scalar("cpus", 0.2)], labels={"labels": labels}
+            ),
+        ),
+    )
+    await framework.running("a")
+    await framework.running("b")
+    await framework.offer()
+    used = NOTHING | {"cpus": 0.3, "ports": "[31001-31002]"}
+
+    state = await client.get("/state")
+    assert (state["leader"], state["activated_slaves"]) == (state["pid"], 1)
+    (slave,) = state["slaves"]
+    assert slave["attributes"] == {"rack": "r1"}
+    assert slave["used_resources"] == used
+    assert slave["offered_resources"]["ports"] == "[31000-31000, 31003-31009]"
+    assert slave["reserved_resources"] == {"eng/ads": NOTHING | {"mem": 24}}
+    assert slave["unreserved_resources"] == slave["resources"] | {"mem": 1000}
+
+    (listed,) = state["frameworks"]
+    assert (listed["role"], listed["principal"]) == ("eng/ads", "ads-team")
+    assert (listed["used_resources"], listed["resources"]) == (used, slave["resources"])
+    assert 1e9 < listed["failover_timeout"] < float("inf")
+    assert listed["offers"][0]["slave_id"] == slave["id"]
+    assert listed["tasks"][1] == {
+        "id": "b",
+        "name": "b",
+        "framework_id": listed["id"],
+        "executor_id": "",
+        "slave_id": slave["id"],
+        "state": "TASK_RUNNING",
+        "role": "eng/ads",
+        "resources": NOTHING | {"cpus": 0.2},
+        "labels": labels,
+        "statuses": ANY,
+    }
+    assert listed["tasks"][1]["statuses"][-1]["state"] == "TASK_RUNNING"
+    assert (await client.get("/master/frameworks/"))["frameworks"] == [listed]
+
+    (full,) = (await client.get(f"/slaves?slave_id={slave['id']}"))["slaves"]
+    assert full["reserved_resources_full"]["eng/ads"][0]["role"] == "eng/ads"
+
+    roles = {role["name"]: role for role in (await client.get("/roles"))["roles"]}
+    assert roles["eng/ads"]["frameworks"] == [listed["id"]]
+    assert roles["eng"]["quota"]["limit"] == {"cpus": 4}
+    assert roles["eng"]["allocated"] == {"cpus": 0.3}
+    assert roles["eng"]["offered"] == {"cpus": 3.7, "mem": 1024, "disk": 1000}
+    assert roles["eng"]["reserved"] == {"mem": 24}
+
+    metrics = await client.get("/metrics/snapshot")
+    assert (metrics["master/tasks_running"], metrics["master/cpus_used"]) == (2, 0.3)
+
+
+async def test_lists_are_narrowed_by_the_query_and_by_who_asks(client, agent):
+    framework = await client.subscribe("ads-team", role="eng")
+    offer = await framework.offer()
+    await framework.accept(offer, launch(*(task(offer, name, "true") for name in "abc")))
+    for name in "abc":
+        await framework.status(name)
+
+    async def task_ids(query, **options):
+        return "".join(t["id"] for t in (await client.get(f"/tasks?{query}", **options))["tasks"])
+
+    oldest_first = await task_ids("order=asc&limit=-1")
+    assert sorted(oldest_first) == ["a", "b", "c"]
+    assert await task_ids("") == oldest_first[::-1]
+    assert await task_ids("order=asc&offset=1&limit=1") == oldest_first[1]
+    assert await task_ids("task_id=b", principal="ads-team") == "b"
+    assert await task_ids("framework_id=other") == ""
+    assert await task_ids("", principal="sales-team") == ""
+    assert (await client.request("GET", "/tasks?limit=many")).status == 400
+    assert (await client.get("/state", principal="sales-team"))["frameworks"] == []
+    assert (await client.get("/frameworks?framework_id=other"))["frameworks"] == []
+    assert (await client.get("/slaves?slave_id=other"))["slaves"] == []
+
+    await framework.call("TEARDOWN")
+    (completed,) = (await client.get("/frameworks"))["completed_frameworks"]
+    assert [task["state"] for task in completed["completed_tasks"]] == ["TASK_FINISHED"] * 3
