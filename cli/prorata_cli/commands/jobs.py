@@ -65,7 +65,8 @@ async def jobs(
     filtered = states or role or owner
     jobs_view.print_table(found, "No job matches." if filtered else "No jobs. Try `prorata run`.")
     if after:
-        counts = [f"{n:,} {name}" for name in _STATES if (n := page.counts[name.upper()])]
+        listed = [name for name, each in _STATES.items() if not states or each in states]
+        counts = [f"{n:,} {name}" for name in listed if (n := page.counts[name.upper()])]
         output.note(f"The newest {len(found):,} of {', '.join(counts)}. See --state and --limit.")
 
 

@@ -10,8 +10,9 @@ from prorata_sdk.jobs import Job, JobClient, LogChunk, State
 
 # A job that starts sooner than this is not said to have waited.
 _QUIET_SECONDS = 1.0
-# The numbers in a reason can change every second.
+# The numbers in a reason can change every second, so it is repeated less and less often.
 _SAME_REASON_SECONDS = 10.0
+_TROUBLE = ("unreachable", "disconnected")
 _LONGEST_LINE_BYTES = 1 << 20
 
 
@@ -22,6 +23,7 @@ class Narrator:
         self._said = Job()
         self._pending: asyncio.TimerHandle | None = None
         self._latest = Job()
+        self._repeat_seconds = _SAME_REASON_SECONDS
 
     async def follow(self, client: JobClient, job_id: str) -> Job:
         """Returns the job as it ended."""
@@ -47,16 +49,18 @@ class Narrator:
             self._pending = None
         if not self._pending and job.reason and job.reason != self._said.reason:
             same = job.reason_code == self._said.reason_code
-            seconds = _SAME_REASON_SECONDS if same else _QUIET_SECONDS
+            seconds = self._repeat_seconds if same else _QUIET_SECONDS
             self._pending = asyncio.get_running_loop().call_later(seconds, self._say_why)
 
     def _say_why(self) -> None:
         job, self._pending = self._latest, None
         # Replicas that take turns are not held up, and an elastic job may never have them all.
-        moving = job.running and job.waiting and job.reason_code != "unreachable"
+        moving = job.running and job.waiting and job.reason_code not in _TROUBLE
         if job.reason and job.state in (State.WAITING, State.RUNNING) and not moving:
             remedy = f" ({job.remedy})" if job.remedy else ""
             output.note(f"job {job.id} is waiting: {job.reason}{remedy}")
+            same = job.reason_code == self._said.reason_code
+            self._repeat_seconds = 2 * self._repeat_seconds if same else _SAME_REASON_SECONDS
             self._said = job
 
 

@@ -94,7 +94,9 @@ def print_details(job: Job) -> None:
         "owner": job.owner,
         "replicas": f"{spec.replicas} of {output.amounts(quantities_from_wire(spec.resources))}",
         "priority": spec.priority or None,
-        "restarts": f"{job.restarts}; last, {job.restart_reason}" if job.restarts else None,
+        "restarts": f"{job.restarts}; the last time, {job.restart_reason}"
+        if job.restarts
+        else None,
         "submitted": output.moment(job.submitted_at),
     }
     output.fields({name: value for name, value in facts.items() if value not in (None, "")})

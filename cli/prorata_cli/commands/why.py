@@ -25,7 +25,7 @@ async def why(
 ) -> None:
     """Say why a job, framework or role is waiting, and what would unblock it."""
     endpoint = Endpoint.find(master)
-    if subject.isdecimal():
+    if subject.isascii() and subject.isdecimal():
         async with JobClient(endpoint) as client:
             with contextlib.suppress(NotFound):
                 _tell_of_job(await client.get(subject), as_json)
@@ -36,8 +36,8 @@ async def why(
         output.print_json(reasons)
         return
     for each in reasons:
-        who = Styled(f"{each['framework']} in {each['role']}", "bold")
-        output.say(who, f": {each['reason']}")
+        who = f"{each['framework'] or 'a framework'} in {each['role']}"
+        output.say(Styled(who, "bold"), f": {each['reason']}")
         _say_remedy(each["remedy"])
     if not reasons:
         output.say(f"Nothing is waiting in {subject}.")
@@ -58,7 +58,7 @@ def _tell_of_job(job: Job, as_json: bool) -> None:
     _say_remedy(job.remedy)
     if job.restarts:
         times = output.count(job.restarts, "time")
-        output.say(f"  It was queued again {times}; last, {job.restart_reason}")
+        output.say(f"  It was queued again {times}. The last time, {job.restart_reason}")
 
 
 def _say_remedy(remedy: str) -> None:
@@ -82,7 +82,7 @@ async def _reasons(operator: Operator, subject: str) -> list[dict[str, str]]:
         said += await operator.explain(framework_id=framework_id)
     reasons = {
         (each.framework_id.value, each.role, each.reason): {
-            "framework": names.get(each.framework_id.value, each.framework_id.value),
+            "framework": names.get(each.framework_id.value, ""),
             "framework_id": each.framework_id.value,
             "role": each.role,
             "reason": each.reason,

@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 from pathlib import Path
 from typing import Any
 
 from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError
 from prorata_core.logs import log_to
 from prorata_core.ray_glue import NAMESPACE
 
-ACTOR_NAME = "jobs"
+_log = logging.getLogger("prorata.jobs")
+
+_ACTOR_NAME = "jobs"
+_RETRY_SECONDS = 2.0
 
 
 def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_id: str) -> Any:
@@ -21,7 +26,7 @@ def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_i
 
     actor_class: Any = ray.remote(QueueActor)
     options = actor_class.options(
-        name=ACTOR_NAME,
+        name=_ACTOR_NAME,
         namespace=NAMESPACE,
         lifetime="detached",
         get_if_exists=True,
@@ -38,18 +43,32 @@ def stop_queue() -> None:
     import ray
 
     with contextlib.suppress(ValueError):
-        ray.kill(ray.get_actor(ACTOR_NAME, NAMESPACE))
+        ray.kill(ray.get_actor(_ACTOR_NAME, NAMESPACE))
 
 
 class QueueActor:
     """After a restart Ray runs only `__init__`, so that starts the server."""
 
     def __init__(self, endpoint: Endpoint, state_dir: Path, log_file: Path) -> None:
+        import ray
+
         from prorata_sdk.jobs.server import QueueServer
 
         log_to(log_file)
         self._server = QueueServer(endpoint, state_dir)
-        self._starting = asyncio.ensure_future(self._server.start())
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._starting = asyncio.ensure_future(self._start(insist=restarted))
 
     async def ready(self) -> None:
         await asyncio.shield(self._starting)
+
+    async def _start(self, *, insist: bool) -> None:
+        """After a restart nobody is waiting to be told, and a full disk or a lock may pass."""
+        while True:
+            try:
+                return await self._server.start()
+            except ProrataError as error:
+                _log.error("the job queue cannot start: %s", error)
+                if not insist:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -12,7 +12,7 @@ import grpc
 
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, Unavailable
+from prorata_core.errors import Invalid, Unavailable, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page, Spec
 from prorata_sdk.demand import Shape, several
@@ -101,7 +101,7 @@ class JobClient:
                 "the job holds text that is not UTF-8; put such input in a file"
             ) from None
         except ValueError as error:
-            raise Invalid(f"a count or the priority does not fit in 32 bits ({error})") from None
+            raise Invalid(f"a count is negative, or a number is too large ({error})") from None
         submission = jobs_pb2.Submission(spec=spec, key=key or secrets.token_hex(16))
         if working_dir is not None:
             directory = Path(working_dir).expanduser()
@@ -110,7 +110,7 @@ class JobClient:
 
     async def get(self, job_id: str) -> Job:
         """With its `launches`."""
-        return await self._unary(self._stub.Get, JobID(value=job_id))
+        return await self._unary(self._stub.Get, _id(job_id))
 
     async def list(
         self,
@@ -122,12 +122,14 @@ class JobClient:
         after: str | None = None,
     ) -> Page:
         """Up to 1,000 jobs, newest first. For the next page, pass this one's `next` as `after`."""
+        if not f"{role}{owner}".isprintable():
+            raise Invalid("the role or owner has a character that no name can; type it again")
         query = jobs_pb2.Query(states=states, role=role, owner=owner, limit=limit, after=after)
         return await self._unary(self._stub.List, query)
 
     async def kill(self, job_id: str) -> Job:
         """Returns once the order is stored. `wait` returns once it has been carried out."""
-        return await self._unary(self._stub.Kill, JobID(value=job_id))
+        return await self._unary(self._stub.Kill, _id(job_id))
 
     async def wait(self, job_id: str) -> Job:
         """The job as it ended."""
@@ -140,24 +142,23 @@ class JobClient:
 
         During a long outage it is repeated, with the `reason_code` "disconnected".
         """
-        last, give_up_at, tell_at = None, time.monotonic() + self._patience_seconds, math.inf
+        last, give_up_at = Job(), time.monotonic() + self._patience_seconds
+        lost_at: float | None = None
         while True:
-            call = self._stub.Watch(JobID(value=job_id), metadata=self.endpoint.metadata)
+            call = self._stub.Watch(_id(job_id), metadata=self.endpoint.metadata)
             try:
                 async for last in call:
-                    give_up_at = tell_at = math.inf
+                    give_up_at, lost_at = math.inf, None
                     yield last
-                    tell_at = -math.inf
                 return
             except grpc.aio.AioRpcError as failure:
                 await self._wait_or_raise(failure, give_up_at)
             finally:
                 call.cancel()
-            if tell_at == -math.inf:
-                tell_at = time.monotonic() + _QUIET_OUTAGE_SECONDS
-            elif last and time.monotonic() >= tell_at:
-                tell_at = math.inf
-                yield _disconnected(last)
+            lost_at = lost_at or time.monotonic()
+            long_enough = time.monotonic() - lost_at > _QUIET_OUTAGE_SECONDS
+            if long_enough and last.id and last.reason_code != "disconnected":
+                yield (last := _disconnected(last))
 
     async def logs(
         self,
@@ -176,7 +177,7 @@ class JobClient:
         give_up_at = time.monotonic() + patience_seconds
         while True:
             query = jobs_pb2.LogQuery(
-                job_id=job_id, rank=rank, follow=follow, tail_bytes=tail_bytes
+                job_id=_id(job_id).value, rank=rank, follow=follow, tail_bytes=tail_bytes
             )
             query.resume.extend(places.values())
             call = self._stub.Logs(query, metadata=self.endpoint.metadata)
@@ -208,6 +209,12 @@ class JobClient:
             connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
             raise (error if connected else no_master(self.endpoint)) from None
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _id(job_id: str) -> JobID:
+    if not (job_id.isascii() and job_id.isdecimal()):
+        raise Invalid(f"{quoted(job_id)} is not a job's id, which is a number; see `prorata jobs`")
+    return JobID(value=job_id)
 
 
 def _place_after(chunk: LogChunk) -> LogChunk:

@@ -30,9 +30,6 @@ class _Progress:
     failing_since: float | None = None
     done: bool = False
 
-    def chunk(self, **fields: object) -> LogChunk:
-        return LogChunk(rank=self.launch.rank, attempt=self.attempt, **fields)  # type: ignore[arg-type]
-
 
 class OutputReader:
     def __init__(self, operator: Operator, framework_id: str, job: Job, query: LogQuery) -> None:
@@ -113,7 +110,8 @@ class OutputReader:
         progress.offsets[stream] = offset + len(data)
         if last:
             progress.stops[stream] = min(size, progress.stops.get(stream, size))
-        return progress.chunk(stream=stream, data=data, end=offset + len(data))
+        rank, end = progress.launch.rank, progress.offsets[stream]
+        return LogChunk(rank=rank, attempt=progress.attempt, stream=stream, data=data, end=end)
 
     async def _fetch(
         self,
@@ -140,5 +138,6 @@ class OutputReader:
         if may_return and now - progress.failing_since < _ABSENT_AGENT_SECONDS:
             return []
         progress.done = True
-        never_ran = missing and launch.exit_code in (None, EXIT_NOT_RUN)
-        return [] if never_ran else [progress.chunk(problem=str(error))]
+        if missing and launch.exit_code in (None, EXIT_NOT_RUN):
+            return []  # It never ran.
+        return [LogChunk(rank=launch.rank, attempt=progress.attempt, problem=str(error))]

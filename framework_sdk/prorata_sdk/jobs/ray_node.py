@@ -117,8 +117,10 @@ class _Replica:
             return
         import ray
 
+        from prorata_core.ray_glue.driver import living_nodes
+
         def missing() -> set[str]:
-            joined = {node["Labels"].get(_RANK_LABEL) for node in ray.nodes() if node["Alive"]}
+            joined = {node["Labels"].get(_RANK_LABEL) for node in living_nodes()}
             return set(map(str, range(self._gang_size))) - joined
 
         ray.init(self._head, logging_level=logging.ERROR, log_to_driver=False)

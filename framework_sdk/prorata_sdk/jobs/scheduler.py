@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from prorata_core import limits
 from prorata_core.endpoint import join_address
+from prorata_core.errors import ProrataError
 from prorata_core.resources import Ranges, Resources
+from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_sdk import Demand, Framework, Offer, Update
 from prorata_sdk.jobs.core.model import Crew, Seat
@@ -17,9 +19,7 @@ from prorata_sdk.jobs.storage import Storage
 
 _log = logging.getLogger("prorata.jobs")
 
-NAME = "jobs"
-ADDRESS_LABEL = "prorata.io/jobs-address"
-
+_ADDRESS_LABEL = "prorata.io/jobs-address"
 # Each task carries a copy of the working directory, and an agent's tasks go in one message.
 _GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
 
@@ -28,11 +28,11 @@ class JobScheduler(Framework):
     def __init__(self, storage: Storage, address: str) -> None:
         """The master relays users' calls to `address`."""
         super().__init__(
-            NAME,
+            "jobs",
             roles=(),
             key="prorata.io/jobs",
             failover_seconds=limits.DURATION_SECONDS,
-            labels={ADDRESS_LABEL: address},
+            labels={_ADDRESS_LABEL: address},
         )
         self.subscribed = asyncio.Event()
         self.booking_news = asyncio.Event()
@@ -125,7 +125,13 @@ class JobScheduler(Framework):
         launches = self._queue.begin_attempt(crew, list(map(_seat, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
             _log.info("task %s takes offer %s on %s", launch.task_id, offer.id, offer.agent_id)
-            offer.launch(task_for(crew, launch, part, archive))
+            try:
+                offer.launch(task_for(crew, launch, part, archive))
+            except ProrataError as error:
+                # The driver never knew of it, so no update would ever end it.
+                status = pb.TaskStatus(state=pb.TASK_ERROR, message=str(error))
+                status.task_id.value = launch.task_id
+                self._queue.updated(Update(status), now)
 
 
 def _seat(offer: Offer, part: Resources) -> Seat:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Conflict, ProrataError, StorageError, Unavailable
+from prorata_core.errors import ProrataError, StorageError, Unavailable
 from prorata_core.wire import jobs_pb2_grpc
 from prorata_sdk import Driver, Operator
 from prorata_sdk.jobs.cluster_facts import ClusterFacts
@@ -78,7 +78,7 @@ class QueueServer:
             try:
                 await Driver(self._scheduler, self._endpoint, patience_seconds=math.inf).run()
             except ProrataError as error:
-                if not (self._scheduler.subscribed.is_set() or isinstance(error, Conflict)):
+                if not self._scheduler.subscribed.is_set():
                     raise
                 # As when an operator tears the framework down: that ends tasks, and not jobs.
                 _log.error("the subscription has ended, and will be made again: %s", error)

@@ -37,6 +37,7 @@ def test_a_replica_has_a_default_size(ray, mem):
         ({"booking": "demo", "preemptible": True}, "not borrowed"),
         ({"constraints": ["=x"]}, "cannot read the constraint"),
         ({"constraints": ["zone~("]}, "RE2"),
+        ({"constraints": ["zone=" + "a" * 100_000]}, "give fewer"),
         ({"volumes": [{"volume_id": "data", "path": "../out"}]}, "leave the sandbox"),
         ({"volumes": [{"volume_id": "a"}, {"volume_id": "b", "path": "./a/"}]}, "two volumes"),
     ],

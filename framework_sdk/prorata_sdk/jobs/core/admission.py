@@ -5,9 +5,13 @@ from collections.abc import Iterable, Mapping
 from prorata_core.access import Principal
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound, quoted
 from prorata_core.resources import Quantities
-from prorata_core.resources.messages import amounts_from_wire, resources_from_wire
+from prorata_core.resources.messages import (
+    amounts_from_wire,
+    quantities_from_wire,
+    resources_from_wire,
+)
 from prorata_core.roles import lineage, parent
-from prorata_core.units import SIZED_RESOURCES, format_amount, to_milli
+from prorata_core.units import SIZED_RESOURCES, format_amount
 from prorata_core.wire import bookings_pb2, jobs_pb2, master_pb2
 from prorata_sdk.jobs.core.model import Job
 from prorata_sdk.jobs.core.spec import Needs
@@ -58,11 +62,8 @@ def join_booking(spec: jobs_pb2.Spec, booking: _Booking, submitter: Principal) -
         )
     if is_over(booking):
         raise Conflict(f"{_ending(booking)}; make another with `prorata book create`")
-    booked = Quantities.sum(
-        Quantities({n: to_milli(amount.value, n) for n, amount in stage.shape.items()})
-        * stage.count
-        for stage in booking.definition.stages
-    )
+    stages = booking.definition.stages
+    booked = Quantities.sum(quantities_from_wire(stage.shape) * stage.count for stage in stages)
     for resource, needed in _needed_at_once(spec).items():
         if needed > booked[resource] > 0:
             raise Conflict(

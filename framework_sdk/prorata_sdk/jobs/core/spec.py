@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-import re2
-
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
+from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
 from prorata_core.resources.identity import check_sandbox_path, check_volume_id
 from prorata_core.resources.messages import (
@@ -19,7 +18,7 @@ from prorata_core.resources.messages import (
 from prorata_core.roles import check_role
 from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
-from prorata_sdk.demand import Demand, constraints_to_wire
+from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire
 
 DEFAULT_CPUS = 1 * MILLI
 DEFAULT_MEM = 256 * MILLI
@@ -71,7 +70,10 @@ def gang_size(spec: jobs_pb2.Spec) -> int:
 
 
 def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
-    """A copy with the defaults filled in, but for the role, which may come from a booking."""
+    """A copy with the defaults filled in, but for the role, which may come from a booking.
+
+    It refuses all that the master would: one bad demand would hold up every job in its role.
+    """
     if given.ByteSize() > limits.JOB_SPEC_BYTES:
         raise OverLimit(
             f"the command and environment pass {limits.JOB_SPEC_BYTES >> 10} KiB; "
@@ -84,6 +86,8 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
     _check_counts(spec)
     _check_placement(spec)
     _fill_resources(spec)
+    if demand_to_wire(Needs.of(spec).demand("", "", 1, 0)).ByteSize() > limits.DEMAND_BYTES // 2:
+        raise OverLimit("the job names too many resources, constraints and volumes; give fewer")
     return spec
 
 
@@ -154,13 +158,5 @@ def _fill_resources(spec: jobs_pb2.Spec) -> None:
 
 
 def _check_constraint(text: str) -> None:
-    """If the master refused a declaration, every job in the role would wait."""
-    if len(text.encode()) > limits.NAME_LENGTH:
-        raise OverLimit(f"a constraint is too long; use at most {limits.NAME_LENGTH} characters")
     predicate = constraints_to_wire([text]).groups[0].attribute_constraints[0].predicate
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        re2.compile(predicate.text_matches.regex or predicate.text_not_matches.regex, options)
-    except re2.error:
-        raise Invalid(f"the constraint {quoted(text)} is not a valid RE2 expression") from None
+    checked_regex(predicate.text_matches.regex or predicate.text_not_matches.regex)
