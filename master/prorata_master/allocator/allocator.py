@@ -159,9 +159,13 @@ class Allocator:
             self._clients.wake(client)
 
     def declare(self, framework_id: str, role: str, demands: Sequence[Demand] | None) -> None:
-        """Replace its demand in a role. With `None` it is offered whole agents again."""
+        """Replace its demand in a role. With `None` it is offered whole agents again.
+
+        A new demand or a higher count clears the role's filters.
+        """
         for client in self._clients.subscribed(framework_id, (role,)):
-            client.backlog.declare(demands or ())
+            if client.backlog.declare(demands or ()) and self._ledger.filters.clear_client(client):
+                self._clients.wake(client)
             client.reclaims = True
             self._clients.changed[client] = None
             self._reclaimer.consider((client,))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from prorata_core.resources import Quantities
 from prorata_core.roles import is_within
 from prorata_master.allocator.amounts import NOTHING
-from prorata_master.allocator.demand import Backlog, Want
+from prorata_master.allocator.demand import Backlog, Queue, Want
 from prorata_master.allocator.fair_order import FairOrder
 from prorata_master.allocator.model import Constraints, Subscription
 from prorata_master.allocator.role_tree import Role, RoleTree
@@ -31,7 +31,7 @@ class Client:
         "minimums",
         "parked",
         "reclaims",
-        "role",
+        "role", "searched",
         "share",
         "subscription",
         "suppressed",
@@ -48,6 +48,7 @@ class Client:
         self.declares = False
         self.backlog = Backlog()
         self.heads: Sequence[Want] = ()
+        self.searched: set[Queue] = set()  # those that are known to fit nothing that is free
         self.entries: dict[Entry, None] = {}
         self.parked = False  # at a limit that rules out every offer
         self.active = False  # in the fair order
@@ -72,6 +73,7 @@ class Clients:
         self.by_framework: dict[str, dict[str, Client]] = {}
         self.changed: dict[Client, None] = {}
         self.woken: dict[Client, None] = {}
+        self.postponed: dict[Client, None] = {}  # those that used up their part of a cycle
         self.active: dict[Client, None] = {}
         self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
         self.shapes: dict[Quantities, int] = {}  # what the others wait for
@@ -117,6 +119,7 @@ class Clients:
         self.settle(client)
         self.changed.pop(client, None)
         self.woken.pop(client, None)
+        self.postponed.pop(client, None)
         for role in client.role.path:
             if role in self.short_of_quota:
                 self.short_of_quota[role].pop(client, None)
@@ -132,6 +135,7 @@ class Clients:
     def wake(self, client: Client) -> None:
         """It may now be able to use something that was free all along."""
         client.parked = False
+        client.searched.clear()
         self.changed[client] = self.woken[client] = None
 
     def wait_for_quota(self, client: Client) -> None:
@@ -155,6 +159,7 @@ class Clients:
         before = [want.queue for want in client.heads]
         after = [want.queue for want in heads]
         if after != before:
+            client.searched.intersection_update(before, after)
             if not set(after) <= set(before):
                 client.parked = False
                 self.woken[client] = None

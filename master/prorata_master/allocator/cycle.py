@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 
 from prorata_core.resources import Kind, Resources
-from prorata_master.allocator.amounts import charge_for
+from prorata_master.allocator.amounts import Amounts, charge_for, dominant_share
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.demand import Queue, Want
@@ -18,8 +18,14 @@ from prorata_master.allocator.quota import is_owed
 from prorata_master.allocator.room import Keep, View, without_kept
 from prorata_master.allocator.whole_offers import whole_offer
 
-# Tasks are dealt one at a time, or this fraction of those that fit when they are tiny.
-_SLIVER = 256
+# Tasks are dealt one at a time unless they are tiny. Then a deal is this part of the cluster, or
+# of an even share of it, whichever is smaller.
+_DEALS = 1024
+_DEALS_PER_CLIENT = 32
+# What one client may cost a cycle, in agents tried, before the rest is left to the next.
+_EFFORT = 10_000
+_EFFORT_PER_GANG = 10
+_TASKS_PER_SEARCH = 256
 
 
 class Cycle:
@@ -44,6 +50,9 @@ class Cycle:
         self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
         self._owed_holds: dict[Keep, None] = {}  # those of the first pass bind all of the second
         self.contested: dict[Pool, None] = {}
+        self._effort: dict[Client, int] = {}
+        self._unplaceable: set[tuple[Queue, bool]] = set()  # gangs that this pass has tried
+        self.unfinished: dict[Pool, None] = {}  # dealt out without some postponed client
         # The state of one visit.
         self._passed: set[Client | Queue] = set()
         self._binding: list[Keep] = []
@@ -67,6 +76,7 @@ class Cycle:
         return [entry.grant for entry in self._offers.values()]
 
     def _pass(self, fresh: list[Pool], woken: list[Client]) -> None:
+        self._unplaceable.clear()
         for pool in fresh:
             if not self._anyone_waits():
                 return
@@ -90,13 +100,19 @@ class Cycle:
                 if self._whole_offer(client, pool):
                     self._visit(pool)
             return
-        for queue in [want.queue for want in client.heads]:
+        for queue in [want.queue for want in client.heads if want.queue not in client.searched]:
+            if client in self._clients.postponed:
+                return
+            if not self._owed_only:
+                client.searched.add(queue)
             visited: set[Pool] = set()
             while agents := self._agents_for(client, queue, visited):
                 for agent in agents:
                     visited.add(agent)
                     if client.active and next(queue.waiting(), None):
                         self._visit(agent)
+                if client in self._clients.postponed:
+                    return
 
     def _agents_for(self, client: Client, queue: Queue, visited: set[Pool]) -> list[Pool]:
         gang = queue.demand.gang
@@ -106,9 +122,11 @@ class Cycle:
         view = self._view(client, queue)
         for borrowing in self._ways(client, queue):
             trial = Trial(view, queue, borrowing)
-            tasks = queue.backlog(max(gang, len(visited), _SLIVER))
+            tasks = queue.backlog(max(gang, len(visited), _TASKS_PER_SEARCH))
             agents = (agent for agent in trial.candidates(gang) if gang > 1 or agent not in visited)
             lots = trial.spread(agents, tasks)
+            if not lots and not self._owed_only:
+                self._spend(client, trial.agents_tried)
             if trial.allowance and not trial.quota_allows(gang):
                 self._clients.wait_for_quota(client)
             if sum(lot.tasks for lot in lots) >= gang:
@@ -124,6 +142,8 @@ class Cycle:
         self._short = set()
         while self._is_wanted(pool) and self._serve_next(pool):
             pass
+        if self._clients.postponed:
+            self.unfinished[pool] = None
         if self._binding:
             self.contested[pool] = None
         while self._to_park:
@@ -135,17 +155,17 @@ class Cycle:
         """A quick test that spares a walk over every client when only crumbs are left."""
         if self._clients.undeclared:
             return bool(pool.free)
-        pools = self._ledger.pools
         if pool.reach is not None:
             return True
-        free = without_kept(pool.free, pool, self._binding).quantities.milli
-        for shape in self._clients.shapes:
-            for name, amount in shape.milli.items():
-                if free.get(name, 0) < amount and name not in pools.external_names:
-                    break
-            else:
-                return True
-        return False
+        free = without_kept(pool.free, pool, self._binding)
+        return any(self._has_room(free, shape.milli) for shape in self._clients.shapes)
+
+    def _has_room(self, free: Resources, shape: Amounts) -> bool:
+        have = free.quantities.milli
+        for name, amount in shape.items():
+            if have.get(name, 0) < amount and name not in self._ledger.pools.external_names:
+                return False
+        return True
 
     def _serve_next(self, pool: Pool) -> bool:
         """Returns whether the visit should go on."""
@@ -158,7 +178,14 @@ class Cycle:
         return any(self._serve(client, pool) for client in order.walk(self._is_eligible))
 
     def _is_eligible(self, client: Client) -> bool:
-        return client not in self._passed and (not self._owed_only or is_owed(client.role))
+        if client in self._passed or client in self._clients.postponed:
+            return False
+        return not self._owed_only or is_owed(client.role)
+
+    def _spend(self, client: Client, effort: int) -> None:
+        self._effort[client] = self._effort.get(client, 0) + effort
+        if self._effort[client] > _EFFORT:
+            self._clients.postponed[client] = None
 
     def _serve(self, client: Client, pool: Pool) -> bool:
         """Returns whether anything changed."""
@@ -191,11 +218,16 @@ class Cycle:
             queue = want.queue
             if queue in self._passed or not self._in_pass(client, queue):
                 continue
-            view = self._view(client, queue)
-            if self._place(view, want, pool):
+            roomy = pool.reach is not None or self._has_room(pool.free, queue.shape)
+            if roomy and self._place(self._view(client, queue), want, pool):
                 return True
             self._passed.add(queue)
-            keep = self._holds.passed(view, want, pool, self._now, self._short)
+            keep = self._holds.by_client.get(client)
+            if not self._holds.is_moot(client, want, pool, self._short):
+                view = self._view(client, queue)
+                keep = self._holds.passed(view, want, pool, self._now, self._short)
+            elif keep and (keep.queue is not queue or pool in keep.pools):
+                continue
             if keep and keep not in self._binding:
                 self._binding.append(keep)
                 if self._owed_only:
@@ -237,28 +269,44 @@ class Cycle:
                 name in pool.total.quantities for name in queue.shape
             )
             return self._anywhere(trial, None) if uses else []
-        alone = len(self._clients.active) == 1 and not self._owed_only
-        lot = trial.fit(pool, 1 if gang > 1 else queue.missing(want), 1 if alone else _SLIVER)
+        lot = trial.fit(pool, 1 if gang > 1 else self._deal(want))
         if not isinstance(lot, Lot):
             if lot.code == "quota":
                 self._clients.wait_for_quota(trial.view.client)
             return []
         return self._anywhere(trial, pool) if gang > 1 else [lot]
 
+    def _deal(self, want: Want) -> int:
+        missing, rivals = want.queue.missing(want), len(self._clients.active)
+        if missing == 1 or (rivals == 1 and not self._owed_only):
+            return missing
+        part = 1 / max(_DEALS, _DEALS_PER_CLIENT * rivals)
+        share = dominant_share(want.queue.shape, self._ledger.order.total)
+        return max(min(int(part / share), missing), 1) if share else missing
+
     def _anywhere(self, trial: Trial, first: Pool | None) -> list[Lot]:
         """One whole gang, on any agents."""
         gang = trial.queue.demand.gang
-        candidates = trial.candidates(gang)
-        if not candidates:
+        attempt = (trial.queue, trial.borrowing)
+        if attempt in self._unplaceable or not (candidates := trial.candidates(gang)):
             return []
         lots = trial.spread([first], gang) if first else []
         if left := gang - sum(lot.tasks for lot in lots):
             lots += trial.spread((agent for agent in candidates if agent is not first), left)
-        return lots if sum(lot.tasks for lot in lots) == gang else []
+        if sum(lot.tasks for lot in lots) == gang:
+            return lots
+        if gang > 1 and not trial.view.keeps:
+            self._unplaceable.add(attempt)
+        elif gang > 1:
+            self._spend(trial.view.client, trial.agents_tried)
+        return []
 
     def _offer_lots(self, client: Client, want: Want, lots: list[Lot], borrowing: bool) -> None:
         demand = want.demand
         gang_bundle = next(self._bundles) if demand.gang > 1 else 0
+        if gang_bundle:
+            client.searched.discard(want.queue)
+            self._spend(client, _EFFORT_PER_GANG)
         for lot in lots:
             main: Grant | None = None
             for pool, part in lot.parts.items():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from prorata_master.allocator.amounts import Tally, add
 from prorata_master.allocator.model import Demand
+
+NOT_WAITING = sys.maxsize
 
 
 class Want:
@@ -20,6 +23,10 @@ class Want:
         self.place = place
         self.queue = queue
 
+    def remaining(self) -> Demand:
+        demand = self.demand
+        return demand if self.count == demand.count else replace(demand, count=self.count)
+
 
 class Queue:
     """Demands that differ only in id, count and priority.
@@ -27,13 +34,14 @@ class Queue:
     If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
     """
 
-    __slots__ = ("_offered", "demand", "key", "shape", "wants")
+    __slots__ = ("_offered", "demand", "key", "place", "shape", "wants")
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
         self.key = key
         self.demand = demand
         self.shape = demand.shape.milli
         self.wants: dict[str, Want] = {}
+        self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
         self._offered = offered
 
     def missing(self, want: Want) -> int:
@@ -60,17 +68,22 @@ class Backlog:
         self.queues: dict[Hashable, Queue] = {}
         self._offered: Tally = {}
 
-    def declare(self, demands: Sequence[Demand]) -> None:
-        """A queue that is declared again stays the same object, and keeps what is held for it."""
+    def declare(self, demands: Sequence[Demand]) -> bool:
+        """Returns whether it asks for anything new.
+
+        A queue that is declared again stays the same object, and keeps what is held for it.
+        """
+        grown = False
         known, old_queues = self.wants, self.queues
         for queue in old_queues.values():
-            queue.wants = {}
-        self.wants = dict.fromkeys([demand.id for demand in demands if demand.count])  # type: ignore[assignment]
+            queue.wants, queue.place = {}, NOT_WAITING
+        wants: dict[str, Want] = {}
         self.queues = {}
         for place, demand in enumerate(sorted(demands, key=lambda demand: -demand.priority)):
             if not demand.count:
                 continue
             want = known.get(demand.id)
+            grown = grown or want is None or demand.count > want.count
             if want and want.demand is demand:
                 want.count, want.place, queue = demand.count, place, want.queue
             else:
@@ -81,19 +94,21 @@ class Backlog:
                 want = Want(demand, place, queue)
             if not queue.wants:
                 self.queues[queue.key] = queue
-            self.wants[demand.id] = queue.wants[demand.id] = want
+            wants[demand.id] = queue.wants[demand.id] = want
+        self.wants = {demand.id: wants[demand.id] for demand in demands if demand.count}
+        return grown
 
     def demands(self) -> list[Demand]:
-        return [
-            want.demand
-            if want.count == want.demand.count
-            else replace(want.demand, count=want.count)
-            for want in self.wants.values()
-        ]
+        return [want.remaining() for want in self.wants.values()]
 
     def heads(self) -> list[Want]:
         """The first waiting demand of each queue, in the order in which to serve them."""
-        heads = [want for queue in self.queues.values() if (want := next(queue.waiting(), None))]
+        heads = []
+        for queue in self.queues.values():
+            head = next(queue.waiting(), None)
+            queue.place = head.place if head else NOT_WAITING
+            if head:
+                heads.append(head)
         return sorted(heads, key=lambda want: want.place) if len(heads) > 1 else heads
 
     def offered(self, demand_id: str, tasks: int) -> None:
@@ -105,6 +120,7 @@ class Backlog:
             if not want.count:
                 del self.wants[demand_id], want.queue.wants[demand_id]
                 if not want.queue.wants:
+                    want.queue.place = NOT_WAITING
                     del self.queues[want.queue.key]
 
 

@@ -5,12 +5,13 @@ costs one re-insertion per level.
 
 Under `mesos` a parent's share is that of all that its subtree holds. One child's dominant resource
 can then starve its sibling. Under `hdrf` a parent is ranked for the sake of the child that would be
-served: siblings that are ahead of where that child will be after its next task are scaled down to
-that level. What is left out of the parent's share in this way is its *discount*.
+served: a sibling that is more than one of its own tasks ahead of that child counts as level with
+it. What is left out of the parent's share in this way is its *discount*.
 """
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from heapq import heappop, heappush
@@ -29,7 +30,7 @@ class Share(Generic[Owner]):
     """A node: a role, a role's own frameworks taken together, or one of those frameworks."""
 
     __slots__ = (
-        "allocated", "copies", "discount", "discounted", "entry", "line", "next_task", "owner",
+        "allocated", "copies", "discount", "entry", "line", "next_task", "owner",
         "parent", "ready", "rescales", "resting", "step", "weight",
     )  # fmt: skip
 
@@ -50,7 +51,6 @@ class Share(Generic[Owner]):
         self.step = 0.0
         self.rescales = False
         self.discount: Discount = NOTHING
-        self.discounted: dict[Share[Owner], None] = {}
 
 
 class _Turn(NamedTuple, Generic[Owner]):
@@ -63,14 +63,15 @@ class _Turn(NamedTuple, Generic[Owner]):
 
 class FairOrder(Generic[Owner]):
     def __init__(self) -> None:
-        self._turns = count()
-        self.root: Share[Owner] = Share(None, next(self._turns))
+        self._turns = count(1)
+        self._arrivals = count(-(2**60))  # among equals, those never served go first
+        self.root: Share[Owner] = Share(None, 0)
         self.total: Tally = {}
         self._agents = 0
         self._outdated = False
 
     def add(self, parent: Share[Owner], owner: Owner | None = None) -> Share[Owner]:
-        node = Share(parent, next(self._turns), owner)
+        node = Share(parent, next(self._arrivals), owner)
         insort(node.line, node.entry)
         return node
 
@@ -98,7 +99,8 @@ class FairOrder(Generic[Owner]):
         """`None` takes it out of the order."""
         if task != leaf.next_task:
             leaf.next_task = task
-            leaf.step = self._step_of(task)
+            if task is not None:
+                leaf.step = self._step_of(task)
             self._rank_upward(leaf)
 
     def charge(self, leaf: Share[Owner], amounts: Amounts, sign: int, served: bool = False) -> None:
@@ -139,13 +141,14 @@ class FairOrder(Generic[Owner]):
         self, node: Share[Owner], amounts: Amounts = NOTHING, sign: int = 1, turn: int = 0
     ) -> None:
         while (parent := node.parent) is not None:
-            add(node.allocated, amounts, sign)
+            if amounts:
+                add(node.allocated, amounts, sign)
             line = node.line
             del line[bisect_left(line, node.entry) if len(line) > 1 else 0]
             if node.ready:
                 node.step = node.ready[0][2].step
             if node.rescales or node.discount:
-                rank = self._rescaled_rank(node, parent)
+                rank = self._rescaled_rank(node)
             else:
                 rank = dominant_share(node.allocated, self.total) / node.weight
             node.entry = (rank, turn or node.entry[1], node)
@@ -158,20 +161,38 @@ class FairOrder(Generic[Owner]):
         for line in (parent.ready, parent.resting):
             for _, turn, node in line:
                 self._rank_below(node)
-                node.step = node.ready[0][2].step if node.ready else self._step_of(node.next_task)
-                node.entry = (self._rescaled_rank(node, parent), turn, node)
+                if node.ready:
+                    node.step = node.ready[0][2].step
+                elif node.next_task is not None:
+                    node.step = self._step_of(node.next_task)
+                node.entry = (self._rescaled_rank(node), turn, node)
             line[:] = sorted(node.entry for _, _, node in line)
 
-    def _rescaled_rank(self, node: Share[Owner], parent: Share[Owner]) -> float:
+    def _rescaled_rank(self, node: Share[Owner]) -> float:
         node.discount = NOTHING
         if node.rescales and node.ready:
             rank, _, head = node.ready[0]
-            node.discount = _discount(node, head, rank + head.step / head.weight, head.discount)
-        if node.discount:
-            parent.discounted[node] = None
-        elif parent.discounted:
-            parent.discounted.pop(node, None)
+            node.discount = self._discount(node, head, rank, head.discount)
         return self._rank(node, node.discount)
+
+    def _discount(
+        self, node: Share[Owner], head: Share[Owner], rank: float, own: Discount
+    ) -> Discount:
+        """What `node` leaves out if it serves `head`, which has that `rank` and `own` discount."""
+        discount = dict(own)
+        ahead = node.resting[bisect_left(node.resting, (rank, math.inf)) :]
+        for their_rank, _, child in node.ready + ahead:
+            within_a_task = (rank + child.step / child.weight) * _ROUNDING
+            if (their_rank <= within_a_task and not child.discount) or child is head:
+                continue
+            for name, held in child.allocated.items():
+                # A leaf's resources shrink together, and those of a subtree one by one.
+                whole = child.weight * self.total.get(name, 0)
+                if not child.rescales:
+                    discount[name] = discount.get(name, 0) + held * (1 - rank / their_rank)
+                elif held > within_a_task * whole:
+                    discount[name] = discount.get(name, 0) + held - rank * whole
+        return discount
 
     def _rank(self, node: Share[Owner], discount: Discount) -> float:
         held: Mapping[str, float] = node.allocated
@@ -183,7 +204,7 @@ class FairOrder(Generic[Owner]):
         self, node: Share[Owner], eligible: Callable[[Owner], bool]
     ) -> Iterator[_Turn[Owner]]:
         for child, (rank, discount, leaf) in self._merge(node, eligible):
-            discount = _discount(node, child, rank + leaf.step / child.weight, discount)
+            discount = self._discount(node, child, rank, discount)
             yield _Turn(self._rank(node, discount), discount, leaf)
 
     def _merge(
@@ -221,22 +242,3 @@ def _leaves(node: Share[Owner], eligible: Callable[[Owner], bool]) -> Iterator[S
             yield from _leaves(child, eligible)
     elif eligible(node.owner):
         yield node
-
-
-def _discount(node: Share[Owner], head: Share[Owner], level: float, own: Discount) -> Discount:
-    """What `node` leaves out when it serves `head`, whose `own` discount it takes over."""
-    discount = dict(own)
-    for child in node.discounted:
-        if child is not head:
-            for name, amount in child.discount.items():
-                discount[name] = discount.get(name, 0) + amount
-    for line in (node.ready, node.resting):
-        for rank, _, child in reversed(line):
-            if rank <= level * _ROUNDING:
-                break
-            if child is not head:
-                excess = 1 - level / rank
-                for name, held in child.allocated.items():
-                    counted = held - child.discount.get(name, 0)
-                    discount[name] = discount.get(name, 0) + counted * excess
-    return discount

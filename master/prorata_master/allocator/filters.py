@@ -66,9 +66,12 @@ class Filters:
         self._per_framework[client.framework_id] += 1
         heappush(self._timers, (new.until, next(self._serials), new))
 
-    def clear_client(self, client: Client) -> None:
-        for held in [*self._of.get(client, ())]:
+    def clear_client(self, client: Client) -> bool:
+        """Returns whether it had any."""
+        filters = [*self._of.get(client, ())]
+        for held in filters:
             self._lift(held)
+        return bool(filters)
 
     def clear_pool(self, pool: Pool) -> None:
         for held in [held for filters in self.on.get(pool, {}).values() for held in filters]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from prorata_core.resources import Quantities
 from prorata_master.allocator.amounts import dominant_share
 from prorata_master.allocator.clients import Client
-from prorata_master.allocator.demand import Queue, Want
+from prorata_master.allocator.demand import NOT_WAITING, Queue, Want
 from prorata_master.allocator.ledger import Ledger
 from prorata_master.allocator.placement import Lot, Trial, ways
 from prorata_master.allocator.pools import Pool, takeable
@@ -20,6 +20,7 @@ from prorata_master.allocator.quota import Promise, most_ever
 from prorata_master.allocator.room import Keep, View
 
 _PROGRESS = 1e-9
+_FEW = 1000
 
 
 @dataclass(slots=True)
@@ -30,13 +31,13 @@ class _Spot:
     """How many of its tasks the pool could take if it were empty."""
     ready: float
     """How many it can take now. The fraction is how much of the next one is there."""
+    kept: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class _Wait:
     """A demand's history of being passed."""
 
-    client: Client
     patience_seconds: float
     rests_until: float | None = None
     tried: set[Pool] = field(default_factory=set)
@@ -50,6 +51,26 @@ class Holds:
         self._ledger = ledger
         self.by_client: dict[Client, Keep] = {}
         self._waits: dict[Queue, _Wait] = {}
+        self._sweep_at = _FEW
+
+    def is_moot(self, client: Client, want: Want, pool: Pool, short: set[str]) -> bool:
+        """A quick test that `passed` would change nothing, as it would for most of a long queue."""
+        queue, keep = want.queue, self.by_client.get(client)
+        if keep and keep.queue is not queue:
+            return keep.queue is not None and keep.queue.place < want.place
+        if client.role.ruled or self._ledger.tree.root.need or pool.reach is not None:
+            return False
+        free, total = pool.free.quantities.milli, pool.total.quantities.milli
+        nearness = 1.0
+        for name, amount in queue.shape.items():
+            if free.get(name, 0) < amount and name not in self._ledger.pools.external_names:
+                if name in short or total.get(name, 0) < amount:
+                    return True
+                nearness = min(nearness, free.get(name, 0) / amount)
+        if keep is None or pool in keep.pools or queue.demand.gang > 1:
+            return False
+        wait = self._waits[queue]
+        return not wait.tried and all(nearness <= spot.ready for spot in wait.spots.values())
 
     def passed(
         self, view: View, want: Want, pool: Pool, now: float, short: set[str]
@@ -62,25 +83,28 @@ class Holds:
         client, queue = view.client, want.queue
         keep = self.by_client.get(client)
         if keep and keep.queue is not queue:
-            if any(head.queue is keep.queue and head.place < want.place for head in client.heads):
-                return None
-            keep = None
+            keep = None  # this one comes first, and takes the client's one hold over
         wait = self._waits.get(queue)
         if wait is None:
-            wait = self._waits[queue] = _Wait(client, self._ledger.policy.hold_seconds)
+            wait = self._waits[queue] = _Wait(self._ledger.policy.hold_seconds)
         if wait.rests_until is not None and now < wait.rests_until:
             return None
         trial = self._best_way(view, queue)
-        if trial is None or not self._could_ever_fit(trial, wait):
+        if trial is None:
             return None
 
         gang = queue.demand.gang
         if trial.quota_allows(gang) or trial.has_reservations():
-            if not self._wait_on(trial, wait, pool, short):
+            lacking = self._wait_on(trial, wait, pool, short)
+            if lacking is None:
                 return keep if keep and pool not in keep.pools else None
             keep = keep or self._begin(client, queue, now + wait.patience_seconds)
             self._arrange(keep, wait, now)
+            if pool in keep.pools:
+                short.update(lacking)
             promised = client.role.ruled
+        elif not self._could_ever_fit(trial, wait):
+            return None
         else:
             keep = keep or self._begin(client, queue, now + wait.patience_seconds)
             at_root = [c for c in trial.view.quota().ceilings(queue.shape, trial.borrowing)
@@ -102,7 +126,7 @@ class Holds:
         """End the holds that have lapsed or whose demand has gone."""
         for client, keep in [*self.by_client.items()]:
             assert keep.queue is not None
-            if not _is_waiting(client, keep.queue):
+            if keep.queue.place == NOT_WAITING or client.suppressed:
                 self.served(client, keep.queue)
             elif keep.until <= now:
                 wait = self._waits[keep.queue]
@@ -110,10 +134,10 @@ class Holds:
                 wait.rests_until = now + wait.patience_seconds
                 wait.patience_seconds *= 2
                 self._end(client)
-        if len(self._waits) > 2 * len(self._ledger.clients.shapes) + len(
-            self._ledger.clients.active
-        ):
-            self._waits = {q: w for q, w in self._waits.items() if _is_waiting(w.client, q)}
+        if len(self._waits) > self._sweep_at:
+            waiting = {want.queue for client in self._ledger.clients for want in client.heads}
+            self._waits = {queue: wait for queue, wait in self._waits.items() if queue in waiting}
+            self._sweep_at = 2 * len(self._waits) + _FEW
 
     def forget(self, pool: Pool) -> None:
         for client in [client for client, keep in self.by_client.items() if pool in keep.pools]:
@@ -141,8 +165,12 @@ class Holds:
     def _could_ever_fit(self, trial: Trial, wait: _Wait) -> bool:
         layout, gang = self._ledger.pools.layout, trial.queue.demand.gang
         if wait.feasible_in[0] != layout:
-            ideal = self._on_empty_cluster(trial)
-            fitting = sum(lot.tasks for lot in ideal.spread(ideal.candidates(gang), gang))
+            ideal, total = self._on_empty_cluster(trial), self._ledger.order.total
+            enough = all(
+                n * gang <= total.get(name, n * gang) for name, n in trial.queue.shape.items()
+            )
+            agents = ideal.candidates(gang) if enough else ()
+            fitting = sum(lot.tasks for lot in ideal.spread(agents, gang))
             wait.feasible_in = (layout, fitting == gang)
         return wait.feasible_in[1]
 
@@ -151,25 +179,24 @@ class Holds:
             View(self._ledger, trial.view.client), trial.queue, trial.borrowing, empty=True
         )
 
-    def _wait_on(self, trial: Trial, wait: _Wait, pool: Pool, short: set[str]) -> bool:
-        """Note how near `pool` is to having room. Returns whether it is worth keeping."""
+    def _wait_on(self, trial: Trial, wait: _Wait, pool: Pool, short: set[str]) -> set[str] | None:
+        """Note how near `pool` is to having room. If it is worth keeping, return what it lacks."""
         queue, gang = trial.queue, trial.queue.demand.gang
         shape = _supplied_by(pool, queue)
         room = takeable(trial.room(pool))
         if not any(name in room for name in shape) or self._declined(trial.view.client, pool):
-            return False
+            return None
         lacking = {name for name, amount in shape.items() if room.get(name, 0) < amount * gang}
         if not lacking.isdisjoint(short) or not (lacking or pool in wait.spots or gang > 1):
-            return False
+            return None
         capacity = wait.spots[pool].capacity if pool in wait.spots else self._capacity(trial, pool)
-        if not capacity:
-            return False
+        if not capacity or ((gang > 1 or pool.reach) and not self._could_ever_fit(trial, wait)):
+            return None
         ready = min(room.get(name, 0) // amount for name, amount in shape.items())
         gap = {name: amount * (ready + 1) - room.get(name, 0) for name, amount in shape.items()}
         nearness = ready + 1 - dominant_share(gap, shape.milli)
-        wait.spots[pool] = _Spot(capacity, min(nearness, capacity))
-        short.update(lacking)
-        return True
+        wait.spots.setdefault(pool, _Spot(capacity, 0)).ready = min(nearness, capacity)
+        return lacking
 
     def _declined(self, client: Client, pool: Pool) -> bool:
         return client in self._ledger.filters.on.get(pool, ())
@@ -196,12 +223,14 @@ class Holds:
             slots[pool] += more
             left -= more
         for pool, tasks in slots.items():
-            kept = _supplied_by(pool, keep.queue) * tasks
-            if not keep.pools.get(pool, kept) <= kept:
+            if tasks < spots[pool].kept:
                 self._ledger.pools.touch(pool)
-            keep.pools[pool] = kept
             if not tasks:
-                del spots[pool], keep.pools[pool]
+                del spots[pool]
+                keep.pools.pop(pool, None)
+            elif tasks != spots[pool].kept:
+                spots[pool].kept = tasks
+                keep.pools[pool] = _supplied_by(pool, keep.queue) * tasks
         progress = sum(spot.ready for spot in spots.values())
         if progress > wait.best + _PROGRESS:
             wait.best, keep.until = progress, now + wait.patience_seconds
@@ -220,10 +249,6 @@ class Holds:
             self._ledger.pools.touch(pool)
         if keep.promise:
             self._ledger.clients.quota_loosened(keep.promise.roles)
-
-
-def _is_waiting(client: Client, queue: Queue) -> bool:
-    return any(want.queue is queue for want in client.heads)
 
 
 def _supplied_by(pool: Pool, queue: Queue) -> Quantities:

@@ -9,6 +9,8 @@ from prorata_master.allocator.ledger import Ledger
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.pools import Pool
 
+_BREATH_SECONDS = 0.05  # for the master's other work, between the parts of a long cycle
+
 
 class Cycles:
     def __init__(self, ledger: Ledger, holds: Holds, claims: Claims) -> None:
@@ -16,7 +18,7 @@ class Cycles:
         self._holds = holds
         self._claims = claims
         self._bundles = count(1)
-        self._shared_due = 0.0
+        self._shared_due = self._resume_at = 0.0
         self._contested: dict[Pool, None] = {}
         self._contested_due = 0.0
 
@@ -32,6 +34,8 @@ class Cycles:
             self._shared_due = now + ledger.policy.interval_seconds
             for pool in pools.with_shared:
                 pools.touch(pool)
+        clients.woken |= clients.postponed
+        clients.postponed.clear()
         if not pools.fresh and not clients.woken:
             return []
         if self._contested and now >= self._contested_due:
@@ -40,6 +44,9 @@ class Cycles:
         cycle = Cycle(ledger, self._holds, self._claims, self._bundles, now, everything)
         offers = cycle.run()
         self._contested |= cycle.contested
+        for pool in cycle.unfinished:
+            pools.touch(pool)
+        self._resume_at = now + _BREATH_SECONDS
         return offers
 
     def reconsider_holds(self) -> None:
@@ -51,6 +58,8 @@ class Cycles:
     def next_wake(self) -> float | None:
         ledger = self._ledger
         times = [ledger.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
+        if ledger.clients.postponed:
+            times.append(self._resume_at)
         if ledger.pools.with_shared and ledger.clients.undeclared:
             times.append(self._shared_due)
         return min((time for time in times if time is not None), default=None)

@@ -41,7 +41,16 @@ def ways(client: Client, queue: Queue) -> tuple[bool, ...]:
 class Trial:
     """One attempt to place a queue's tasks. It changes nothing but itself."""
 
-    __slots__ = ("_taken", "allowance", "borrowing", "empty", "freed", "queue", "view")
+    __slots__ = (
+        "_taken",
+        "agents_tried",
+        "allowance",
+        "borrowing",
+        "empty",
+        "freed",
+        "queue",
+        "view",
+    )
 
     def __init__(
         self,
@@ -61,6 +70,7 @@ class Trial:
         self.allowance: Tally = (
             {} if empty else view.quota(freed is not None).allowance(queue.shape, borrowing)
         )
+        self.agents_tried = 0
         self._taken: dict[Pool, Resources] = {}
 
     def quota_allows(self, tasks: int) -> bool:
@@ -132,8 +142,9 @@ class Trial:
             return "constraints"
         return barred(self.view.client, agent)
 
-    def fit(self, agent: Pool, most: int, fraction: int = 1) -> Lot | Obstacle:
-        """Up to `most` tasks, and a `fraction`th of those that would fit, but at least one."""
+    def fit(self, agent: Pool, most: int) -> Lot | Obstacle:
+        """As many tasks as fit, up to `most`."""
+        self.agents_tried += 1
         if bar := self.barred(agent):
             return Obstacle(bar)
         rooms = self.rooms(agent)
@@ -141,7 +152,7 @@ class Trial:
         if isinstance(volumes, Obstacle):
             return volumes
         exclusive = volumes and any(not kind.shared for part in volumes.values() for kind in part)
-        fitting = 1 if exclusive else most * fraction
+        fitting = 1 if exclusive else most
         shapes: dict[Pool, Tally] = {}
         for name, amount in self.queue.shape.items():
             source = self._source(rooms, name, amount)
@@ -149,7 +160,7 @@ class Trial:
                 return source
             fitting = min(fitting, source[1])
             shapes.setdefault(source[0], {})[name] = amount
-        return self._cut(agent, max(fitting // fraction, 1), rooms, shapes, volumes)
+        return self._cut(agent, fitting, rooms, shapes, volumes)
 
     def _source(
         self, rooms: dict[Pool, Resources], name: str, amount: int
