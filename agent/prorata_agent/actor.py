@@ -100,9 +100,11 @@ def start_agent(
         "num_cpus": 0,
         "num_gpus": group.bundle_specs[0].get("GPU", 0),
         "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
-        # Only root could undo the niceness that Ray gives its workers, and tasks would inherit it.
-        "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}},
     }
+    if os.nice(0) > 0 or ray.get_runtime_context().get_actor_id() is None:
+        # Only root could undo the niceness that Ray gives its workers, and tasks would inherit it.
+        # Asking slows the start, so a worker that sees that there is none does not ask.
+        options["runtime_env"] = {"env_vars": {"RAY_worker_niceness": "0"}}
     actor = ray.remote(AgentActor).options(**options)
     return actor.remote(described, settings, endpoint, work_root, dict(task_environment))
 

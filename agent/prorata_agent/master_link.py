@@ -19,7 +19,8 @@ log = logging.getLogger("prorata.agent")
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 1.0
 # A master that is this far behind is hung up on. Registering again tells it all that matters.
-_BACKLOG_BYTES = 256 << 20
+_BACKLOG_BYTES = 4 << 30
+_REGISTER_PART_BYTES = 8 << 20
 
 
 class MasterLink:
@@ -43,7 +44,8 @@ class MasterLink:
 
     def send(self, reports: Iterable[link.Report]) -> None:
         if self._outbox:
-            self._outbox.extend(reports)
+            for report in reports:
+                self._outbox.extend(_in_parts(report) if report.HasField("register") else [report])
             if self._outbox.pending_bytes > _BACKLOG_BYTES:
                 self.hang_up("it is not reading")
 
@@ -89,8 +91,25 @@ class MasterLink:
             error = rpc.error_from(failure)
             unreachable = isinstance(error, errors.Unavailable)
             self._complain("it cannot be reached" if unreachable else str(error))
+        except Exception:
+            log.exception("could not obey an order; registering again")
 
     def _complain(self, reason: str) -> None:
         if reason != self._last_complaint:
             log.warning("not connected to the master at %s: %s", self._endpoint.address, reason)
             self._last_complaint = reason
+
+
+def _in_parts(whole: link.Report) -> list[link.Report]:
+    """With its tasks' unacknowledged results, a registration can be larger than a message."""
+    tasks = list(whole.register.tasks)
+    whole.register.ClearField("tasks")
+    parts, room_bytes = [whole], _REGISTER_PART_BYTES
+    for task in tasks:
+        if room_bytes < 0:
+            parts[-1].register.more = True
+            parts.append(link.Report())
+            room_bytes = _REGISTER_PART_BYTES
+        parts[-1].register.tasks.append(task)
+        room_bytes -= task.ByteSize()
+    return parts

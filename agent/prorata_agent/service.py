@@ -121,7 +121,7 @@ class AgentService:
         self._launcher = Launcher(directory.sandboxes, self._supervisor, self._hub, self._handle)
         self._prober = Prober(self._supervisor)
         self._executors = ExecutorApi(self._core, self._handle, self._step)
-        operators = OperatorApi(self._core, identity.agent_id, directory.sandboxes, self._endpoint)
+        operators = OperatorApi(self._core, directory.sandboxes, self._endpoint)
 
         self._running = True
         parts.push_async_callback(

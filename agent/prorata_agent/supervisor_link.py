@@ -18,6 +18,7 @@ from prorata_core.settings.agent import AgentSettings
 log = logging.getLogger("prorata.agent")
 
 _GREETING_SECONDS = 60.0
+_RESTART_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 
 
@@ -68,6 +69,7 @@ class SupervisorLink:
             await asyncio.wait([self._connection.lost])
             log.error("the supervisor died, and its tasks are lost; starting another")
             while self._connection.lost.done():
+                await asyncio.sleep(_RESTART_SECONDS)
                 try:
                     await self._connect()
                 except (ProrataError, OSError) as error:

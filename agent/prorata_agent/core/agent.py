@@ -119,6 +119,10 @@ class Agent:
     # Questions
 
     @property
+    def info(self) -> pb.AgentInfo:
+        return self._ledger.facts.info
+
+    @property
     def has_processes(self) -> bool:
         return any(run.supervisor is not None for run in self._ledger.runs())
 

@@ -4,6 +4,7 @@ from prorata_agent.core import commands, executors
 from prorata_agent.core.history import sandbox_name
 from prorata_agent.core.ledger import Ledger, Status, gpu_count, held_by
 from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_core import limits
 from prorata_core.errors import quoted
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
@@ -49,7 +50,7 @@ def _new_executor(ledger: Ledger, order: Launch) -> Executor:
     executor.message.CopyFrom(order.executor)
     executor.framework.CopyFrom(order.framework_info)
     if info.HasField("shutdown_grace_period"):
-        executor.grace_seconds = max(0, info.shutdown_grace_period.nanoseconds / 1e9)
+        executor.grace_seconds = _seconds(info.shutdown_grace_period)
     return executor
 
 
@@ -67,11 +68,15 @@ def _new_task(ledger: Ledger, order: Launch, item: Launch.Item, executor: Execut
     task.message.CopyFrom(item.task)
     task.message.state = pb.TASK_STAGING
     if info.kill_policy.HasField("grace_period"):
-        task.grace_seconds = max(0, info.kill_policy.grace_period.nanoseconds / 1e9)
+        task.grace_seconds = _seconds(info.kill_policy.grace_period)
     if executor and executor.custom:
         task.sandbox, task.undelivered = executor.sandbox, pb.TaskInfo()
         task.undelivered.CopyFrom(info)
     return task
+
+
+def _seconds(duration: pb.DurationInfo) -> float:
+    return max(0, min(duration.nanoseconds / 1e9, limits.DURATION_SECONDS))
 
 
 def _obstacle(order: Launch, executor: Executor | None, stopping: bool) -> Verdict | None:

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from prorata_agent.core import Agent, effects, events
 from prorata_agent.http.peer import peer_uid
-from prorata_core import mesos_http
+from prorata_core import __version__, mesos_http
 from prorata_core.errors import Denied, Invalid, NotFound
 from prorata_core.rpc import Outbox
 from prorata_core.wire.executor_pb2 import Call, Event
@@ -27,7 +27,7 @@ class ExecutorApi:
         self._streams: dict[str, tuple[Outbox[Event], web.Request]] = {}
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/api/v1/executor", self._call)]
+        return [web.post("/api/v1/executor", self._call), web.get("/state", self._state)]
 
     def tell(self, tell: effects.TellExecutor) -> None:
         if tell.launch_id not in self._streams:
@@ -39,6 +39,13 @@ class ExecutorApi:
             outbox.put(tell.event)
         elif request.transport:
             request.transport.abort()  # it is not reading, and may subscribe again
+
+    async def _state(self, request: web.Request) -> web.Response:
+        """Toil's executor reads this before it subscribes. Tasks are the master's to list."""
+        _check_peer(request)
+        info = self._core.info
+        state = {"id": info.id.value, "hostname": info.hostname, "version": __version__}
+        return web.json_response(state)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
         _check_peer(request)

@@ -28,9 +28,8 @@ _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandb
 
 
 class OperatorApi:
-    def __init__(self, core: Agent, agent_id: str, sandboxes: Path, master: Endpoint) -> None:
+    def __init__(self, core: Agent, sandboxes: Path, master: Endpoint) -> None:
         self._core = core
-        self._agent_id = agent_id
         self._sandboxes = sandboxes
         self._master = master
 
@@ -106,11 +105,11 @@ class OperatorApi:
         if subject is None or sandbox is None:
             await self._ask_master(request, master_pb2.Call(type=master_pb2.Call.GET_VERSION))
             raise NotFound(f"{quoted(asked, 200)} is in no sandbox of this agent")
-        call = master_pb2.Call(type=master_pb2.Call.READ_FILE)
-        call.read_file.path, call.read_file.offset, call.read_file.length = "stdout", 0, 0
-        call.read_file.sandbox.framework_id.value = subject.framework_id
-        call.read_file.sandbox.task_id.value = subject.id
-        call.read_file.sandbox.agent_id.value = self._agent_id
+        call = master_pb2.Call(type=master_pb2.Call.LIST_FILES)
+        call.list_files.path = path
+        call.list_files.sandbox.framework_id.value = subject.framework_id
+        call.list_files.sandbox.task_id.value = subject.id
+        call.list_files.sandbox.agent_id.value = self._core.info.id.value
         await self._ask_master(request, call)
         return f"{self._sandboxes}/{sandbox}", path
 

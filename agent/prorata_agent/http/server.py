@@ -30,7 +30,11 @@ async def serve(
     )
     application.add_routes([*executors.routes(), *operators.routes()])
     runner = web.AppRunner(
-        application, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
+        application,
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=0.1,
+        keepalive_timeout=limits.DURATION_SECONDS,  # pymesos dies if its idle connection is closed
     )
     await runner.setup()
     await web.SockSite(runner, listener).start()

@@ -182,7 +182,7 @@ class _Slot:
         self._owner = owner
         self._dialect = dialect = owner.dialect
         self._millicpus = self._enforced_millicpus = 0
-        self._memory_bytes = self._enforced_memory_bytes = 0
+        self._memory_bytes = 0
         self._out_of_memory = False
         _make(group)
         with suppress(FileNotFoundError):  # a kernel that does not account for swap
@@ -198,13 +198,13 @@ class _Slot:
 
     def limit(self, millicpus: int, memory_bytes: int) -> None:
         self._millicpus = millicpus
-        # Lowering the limit of a running tree would kill it for what it was allowed to take.
-        self._memory_bytes = memory_bytes
-        self._enforce_memory()
+        if memory_bytes != self._memory_bytes:
+            limit = memory_bytes or self._dialect.unlimited
+            _write(f"{self.group.memory}/{self._dialect.memory_limit}", limit)
+            self._memory_bytes = memory_bytes
 
     def enforce(self) -> None:
         with suppress(OSError):
-            self._enforce_memory()
             self._enforce_cpu(self._millicpus)
 
     def members(self) -> list[int]:
@@ -212,10 +212,9 @@ class _Slot:
 
     def was_out_of_memory(self) -> bool:
         if self._memory_bytes and not self._out_of_memory:
-            events = _read(f"{self.group.memory}/{self._dialect.memory_events}").split()
-            self._out_of_memory = (
-                dict(zip(events[::2], events[1::2], strict=True)).get(b"oom_kill", b"0") != b"0"
-            )
+            with suppress(OSError):
+                events = _read(f"{self.group.memory}/{self._dialect.memory_events}")
+                self._out_of_memory = b"oom_kill " in events and b"oom_kill 0" not in events
         return self._out_of_memory
 
     def close(self) -> None:
@@ -233,13 +232,6 @@ class _Slot:
 
     def _usage(self) -> int:
         return int(_read(f"{self.group.memory}/{self._dialect.memory_usage}"))
-
-    def _enforce_memory(self) -> None:
-        wanted = self._memory_bytes
-        if wanted != self._enforced_memory_bytes and not 0 < wanted < self._usage():
-            limit = wanted or self._dialect.unlimited
-            _write(f"{self.group.memory}/{self._dialect.memory_limit}", limit)
-            self._enforced_memory_bytes = wanted
 
     def _enforce_cpu(self, millicpus: int) -> None:
         if millicpus == self._enforced_millicpus:

@@ -32,7 +32,7 @@ class Isolation(Protocol):
     def open_cell(self) -> Cell: ...
 
     def patrol(self) -> None:
-        """Called about once a second while any cell is open."""
+        """Called about twice a second while any cell is open."""
 
     def leftovers(self) -> list[int]:
         """Every process of this work directory's cells, an earlier supervisor's included."""

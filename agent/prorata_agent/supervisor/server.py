@@ -11,7 +11,7 @@ from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.trees import Trees
 
-_PATROL_SECONDS = 1.0
+_PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
 _READ_BYTES = 1 << 16
 
@@ -44,7 +44,7 @@ class Server:
             while self._running:
                 self._wait()
                 if self._trees.any_live and time.monotonic() >= patrol_at:
-                    patrol_at = time.monotonic() + _PATROL_SECONDS / 2
+                    patrol_at = time.monotonic() + _PATROL_SECONDS
                     self._trees.patrol()
                 self._flush()
         finally:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
@@ -68,10 +69,10 @@ class Trees:
             return
         try:
             tree = self._start(self._placed(spawn))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # no one command may take the others down with it
             unexpected = None, getattr(error, "strerror", error)
             exit_code, cause = _USUAL_FAILURES.get(getattr(error, "errno", 0), unexpected)
-            message = f"cannot run {quoted(spawn.program)}: {cause}"
+            message = f"cannot run {quoted(os.fsdecode(spawn.program))}: {cause}"
             self._record(0, Ended(spawn.id, exit_code, error=message))
         else:
             self._live[spawn.id] = self._by_pid[tree.pid] = tree
@@ -87,8 +88,13 @@ class Trees:
         send_signal(_members(tree), signal.SIGKILL if force else signal.SIGTERM)
 
     def resize(self, resize: Resize) -> None:
+        """Its memory limit never falls, which would kill it for what it was allowed to take."""
         if tree := self._live.get(resize.id):
-            _limit(tree.cell, resize.millicpus, resize.memory_bytes)
+            had_bytes = tree.spawn.memory_bytes
+            memory_bytes = had_bytes and max(had_bytes, resize.memory_bytes)
+            tree.spawn = tree.spawn._replace(memory_bytes=memory_bytes)
+            with suppress(OSError):
+                _limit(tree.cell, resize.millicpus, memory_bytes)
 
     def forget(self, name: str) -> None:
         if self._outcomes.pop(name, None) is None and name in self._live:
