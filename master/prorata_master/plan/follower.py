@@ -59,10 +59,9 @@ class Follower:
         self._arrivals.setdefault(agent_id, set()).update(task_roles)
 
     def remove_agent(self, agent_id: str) -> None:
-        """It is gone, or about to be and draining. The allocator must still know it."""
+        """It takes no more bookings. If the allocator still has it, clear its earmarks there."""
         self._survey.set_agent(agent_id, None)
         self._arrivals.pop(agent_id, None)
-        self._allocator.set_earmarks(agent_id, [])
 
     def set_recovering(self, recovering: bool) -> None:
         """After a restart, an agent that is missing may yet return, and keeps its bookings."""
@@ -98,11 +97,15 @@ class Follower:
         if now < self.now - _SETBACK_SECONDS:
             self.now = now
             self._survey.look_again()
-            self._stale.update(self._ledger.plans)
-            for plan in self._ledger.plans.values():
-                self._ledger.refit(plan, now, "the master's clock was set back")
+            self.refit_all()
         self.now = max(self.now, now)
         return self.now
+
+    def refit_all(self) -> None:
+        """Plans are kept sound only from the present on, so a time that comes again may not be."""
+        self._stale.update(self._ledger.plans)
+        for plan in self._ledger.plans.values():
+            self._ledger.refit(plan, self.now, "the master's clock was set back")
 
     def next_wake(self) -> int | None:
         """When time alone next gives `step` something to do."""
@@ -110,17 +113,12 @@ class Follower:
         wake = min([*wakes, self._survey.next_wake()])
         return max(wake, self.now) if wake < FOREVER // 2 else None
 
-    def needed_by(self, claimant: str, agent_id: str) -> int | None:
-        """When the slot for which `claimant` holds room on an agent begins, if it has one."""
-        plan = self._ledger.plans.get(parent(claimant))
-        near = plan.table.overlapping(self.now, self.now + self.lead_seconds + 1) if plan else ()
-        name = claimant.rpartition("/")[2]
-        starts = (
-            slot.start
-            for slot in near
-            if slot.agent_id == agent_id
-            and (slot.booking == name or (name == UNBOOKED and slot.start > self.now))
-        )
+    def first_start(self, agent_id: str, since: int) -> int | None:
+        """When a slot on an agent first begins from `since`, if one does soon."""
+        soon = self.now, self.now + self.lead_seconds + 1
+        plans = (plan for plan in self._ledger.plans.values() if agent_id in plan.shares)
+        near = (slot for plan in plans for slot in plan.table.overlapping(*soon))
+        starts = (s.start for s in near if s.agent_id == agent_id and s.start >= since)
         return min(starts, default=None)
 
     # The step
