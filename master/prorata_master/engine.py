@@ -5,8 +5,8 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -76,6 +76,7 @@ class Engine:
         self._unsaved: dict[RecordKey, Record | None] = {}
         self._store_failure: str | None = None
         self._committer: asyncio.Task[None] | None = None
+        self._chores: list[asyncio.Task[None]] = []
         self._step_is_due = False
         self._alarm: asyncio.TimerHandle | None = None
         self._stopped = False
@@ -124,6 +125,17 @@ class Engine:
         """Return when the effects of every event so far have been carried out."""
         await self.execute(ADMIN, master_pb2.Call(type=master_pb2.Call.GET_HEALTH))
 
+    def every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+        """Do something now and then, until the engine stops."""
+
+        async def repeat() -> None:
+            while True:
+                with suppress(ProrataError):
+                    await chore()
+                await asyncio.sleep(seconds)
+
+        self._chores.append(asyncio.create_task(repeat()))
+
     def jobs_address(self) -> str | None:
         return self._master.jobs_address()
 
@@ -135,6 +147,8 @@ class Engine:
         self._stopped = True
         if self._alarm:
             self._alarm.cancel()
+        for chore in self._chores:
+            chore.cancel()
         if self._committer:
             await self._committer
         self._end_everything(Unavailable("the master is stopping"))

@@ -12,12 +12,14 @@ from prorata_core.endpoint import join_address
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.mesos_http import browser_guard, refusals
 from prorata_core.settings import TlsSettings
-from prorata_master.http import mesos
+from prorata_master.http import dashboard, mesos, monitoring
 from prorata_master.http.auth import credential_check
 from prorata_master.http.site import Site
 
 _ROUTES: list[Callable[[Site], Iterable[web.AbstractRouteDef]]] = [
     mesos.routes,
+    dashboard.routes,
+    monitoring.routes,
 ]
 
 

@@ -168,6 +168,14 @@ def providers(state: State) -> Response.GetProviders:
                 total_resources=resources_to_wire(_of_provider(pools.total(state, pool), name)),
                 allocated_resources=resources_to_wire(_once(_of_provider(held, name))),
             )
+    reported = {provider.info.name for provider in view.providers}
+    for expected in state.settings.providers:
+        if expected.name not in reported:
+            external = expected.scope == "external"
+            info = pb.ResourceProviderInfo(
+                name=expected.name, type=expected.type, external=external
+            )
+            view.providers.add(info=info)
     return view
 
 

@@ -1,0 +1,46 @@
+"""`prorata dashboard`."""
+
+import ssl
+
+import typer
+
+from prorata_cli import options, output
+from prorata_core.endpoint import Endpoint, split_address
+from prorata_core.errors import Unavailable
+from prorata_core.wire.master_pb2 import Call
+from prorata_sdk import Operator
+
+app = typer.Typer()
+
+
+@app.command()
+@options.blocking
+async def dashboard(master: options.Master = None, as_json: options.Json = False) -> None:
+    """Print a link to the dashboard that signs you in. It works for ten minutes."""
+    endpoint = Endpoint.find(master)
+    async with Operator(endpoint) as operator:
+        info = (await operator.execute(Call(type=Call.GET_MASTER))).get_master.master_info
+    site = (
+        f"{'https' if endpoint.ca else 'http'}://{split_address(endpoint.address)[0]}:{info.port}"
+    )
+    link = f"{site}/#code={await _sign_in_code(site, endpoint)}" if endpoint.token else f"{site}/"
+    if as_json:
+        output.print_json({"url": link})
+    else:
+        print(link)
+
+
+async def _sign_in_code(site: str, endpoint: Endpoint) -> str:
+    import aiohttp  # slow to import, and no other command needs it
+
+    trust = ssl.create_default_context(cadata=endpoint.ca.decode()) if endpoint.ca else True
+    try:
+        async with (
+            aiohttp.ClientSession(
+                headers=dict(endpoint.metadata), raise_for_status=True
+            ) as session,
+            session.post(f"{site}/dashboard/api/codes", ssl=trust) as response,
+        ):
+            return str((await response.json())["code"])
+    except aiohttp.ClientError as error:
+        raise Unavailable(f"cannot reach {site} ({error}); is the HTTP port open?") from None
