@@ -61,7 +61,10 @@ class Quantities:
 
     def __le__(self, other: Quantities) -> bool:
         theirs = other.milli
-        return all(n <= theirs.get(name, 0) for name, n in self.milli.items())
+        for name, n in self.milli.items():  # noqa: SIM110 (a generator is three times slower)
+            if n > theirs.get(name, 0):
+                return False
+        return True
 
     def __floordiv__(self, shape: Quantities) -> int:
         """How many of `shape`, which must not be empty, fit."""

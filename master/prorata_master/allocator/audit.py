@@ -51,7 +51,8 @@ def _audit_role(role: Role, entries: list[Entry], reserved: list[Resources]) -> 
         some.where(lambda kind: is_within(kind.role or "", role.name)).scalars for some in reserved
     )
     consumed = reservations + Quantities.sum(Quantities(e.charge.firm) for e in entries)
-    assert role.consumed == consumed.milli, f"{role.name} consumes {consumed}: {role.consumed}"
+    assert role.sum_consumed() == consumed.milli, f"{role.name} consumes {consumed}"
+    assert role.consumed == (consumed.milli if role in role.ruled or not role.parent else {})
     assert role.borrowed == Quantities.sum(Quantities(e.charge.revocable) for e in entries).milli
 
     below: dict[Role, list[Entry]] = {node: [] for node in (role, *role.children.values())}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 
-from prorata_core.resources import Kind, Resources
+from prorata_core.resources import Kind, Quantities, Resources
 from prorata_master.allocator.amounts import Amounts, charge_for, dominant_share
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import Client
@@ -56,6 +56,7 @@ class Cycle:
         # The state of one visit.
         self._passed: set[Client | Queue] = set()
         self._binding: list[Keep] = []
+        self._elsewhere: list[Keep] = []  # holds that bind only what reaches to other pools
         self._short: set[str] = set()
         self._to_park: list[Client] = []
 
@@ -92,7 +93,7 @@ class Cycle:
 
     def _search(self, client: Client) -> None:
         """Visit the pools that a woken client could use. Others may come first there."""
-        self._binding = []
+        self._binding, self._elsewhere = [], []
         if not client.declares:
             for pool in self._ledger.pools.stocked():
                 if not client.active:
@@ -118,7 +119,7 @@ class Cycle:
         gang = queue.demand.gang
         if not client.active or not next(queue.waiting(), None) or not self._in_pass(client, queue):
             return []
-        self._binding = []
+        self._binding, self._elsewhere = [], []
         view = self._view(client, queue)
         for borrowing in self._ways(client, queue):
             trial = Trial(view, queue, borrowing)
@@ -139,6 +140,7 @@ class Cycle:
             return
         self._passed = set()
         self._binding = [*self._owed_holds] if self._owed_holds and not self._owed_only else []
+        self._elsewhere = []
         self._short = set()
         while self._is_wanted(pool) and self._serve_next(pool):
             pass
@@ -175,7 +177,27 @@ class Cycle:
             return False
         if self._is_eligible(first) and self._serve(first, pool):
             return True
-        return any(self._serve(client, pool) for client in order.walk(self._is_eligible))
+        nearness: dict[Quantities, float] = {}
+
+        def has_business(client: Client) -> bool:
+            return self._is_eligible(client) and not self._is_bystander(client, pool, nearness)
+
+        return any(self._serve(client, pool) for client in order.walk(has_business))
+
+    def _is_bystander(self, client: Client, pool: Pool, nearness: dict[Quantities, float]) -> bool:
+        """Whether it waits on a pool that is nearer to having room. That is cheap to tell."""
+        hold = self._holds.by_client.get(client)
+        if hold is None or len(client.heads) > 1 or pool in hold.pools or pool.reach is not None:
+            return False
+        shape = client.heads[0].demand.shape
+        near = nearness.get(shape)
+        if near is None:
+            near = nearness[shape] = self._holds.nearness(pool, shape)
+        if near > hold.nearness or hold.promise:
+            return False
+        self._passed.add(client)
+        self._elsewhere.append(hold)
+        return True
 
     def _is_eligible(self, client: Client) -> bool:
         if client in self._passed or client in self._clients.postponed:
@@ -228,7 +250,9 @@ class Cycle:
                 keep = self._holds.passed(view, want, pool, self._now, self._short)
             elif keep and (keep.queue is not queue or pool in keep.pools):
                 continue
-            if keep and keep not in self._binding:
+            if keep and not keep.promise and pool not in keep.pools and not self._owed_only:
+                self._elsewhere.append(keep)
+            elif keep and keep not in self._binding:
                 self._binding.append(keep)
                 if self._owed_only:
                     self._owed_holds[keep] = None
@@ -323,6 +347,7 @@ class Cycle:
         if keep := self._holds.served(client, want.queue):
             self._owed_holds.pop(keep, None)
             self._binding = [other for other in self._binding if other is not keep]
+            self._elsewhere = [other for other in self._elsewhere if other is not keep]
         if not want.queue.missing(want):
             self._clients.settle(client)
 
@@ -344,6 +369,8 @@ class Cycle:
     def _view(self, client: Client, queue: Queue | None = None) -> View:
         claims = self._claims.by_claimant
         keeps = self._binding
+        if self._elsewhere and (self._ledger.pools.externals or (queue and _roams(queue))):
+            keeps = keeps + self._elsewhere
         if claims:  # No hold stands between a claimant and what was reclaimed for it.
             keeps = [*claims.values(), *(() if (client, queue) in claims else keeps)]
         return View(self._ledger, client, keeps, queue)
@@ -362,3 +389,8 @@ class Cycle:
         if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
             self._clients.wait_for_quota(client)
             self._to_park.append(client)
+
+
+def _roams(queue: Queue) -> bool:
+    """Whether a visit to one agent can place it on others."""
+    return queue.demand.gang > 1 or queue.demand.revocable == "allowed"

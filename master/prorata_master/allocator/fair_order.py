@@ -23,7 +23,7 @@ from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add, domin
 Owner = TypeVar("Owner")
 Discount = Mapping[str, float]
 
-_ROUNDING = 1 + 1e-9
+_ROUNDING = 1e-12
 
 
 class Share(Generic[Owner]):
@@ -140,21 +140,32 @@ class FairOrder(Generic[Owner]):
     def _rank_upward(
         self, node: Share[Owner], amounts: Amounts = NOTHING, sign: int = 1, turn: int = 0
     ) -> None:
+        total, share, ranked = self.total, 0.0, NOTHING
+        change = amounts.items() if sign > 0 else [(name, -n) for name, n in amounts.items()]
         while (parent := node.parent) is not None:
-            if amounts:
-                add(node.allocated, amounts, sign)
-            line = node.line
-            del line[bisect_left(line, node.entry) if len(line) > 1 else 0]
-            if node.ready:
-                node.step = node.ready[0][2].step
+            held, ready, line = node.allocated, node.ready, node.line
+            for name, amount in change:  # `add`, written out: this is the hottest loop of a cycle
+                if after := held.get(name, 0) + amount:
+                    held[name] = after
+                else:
+                    del held[name]
+            del line[bisect_left(line, node.entry) if line[0] is not node.entry else 0]
+            if ready:
+                node.step = ready[0][2].step
             if node.rescales or node.discount:
                 rank = self._rescaled_rank(node)
             else:
-                rank = dominant_share(node.allocated, self.total) / node.weight
-            node.entry = (rank, turn or node.entry[1], node)
-            wanting = node.ready or node.next_task is not None
-            node.line = parent.ready if wanting else parent.resting
-            insort(node.line, node.entry)
+                if held != ranked:  # a role often holds just what its one framework does
+                    share, ranked = dominant_share(held, total), held
+                rank = share / node.weight
+            entry = node.entry = (rank, turn or node.entry[1], node)
+            line = node.line = (
+                parent.ready if ready or node.next_task is not None else parent.resting
+            )
+            if not line or line[-1] < entry:
+                line.append(entry)
+            else:
+                insort(line, entry)
             node = parent
 
     def _rank_below(self, parent: Share[Owner]) -> None:
@@ -180,17 +191,22 @@ class FairOrder(Generic[Owner]):
     ) -> Discount:
         """What `node` leaves out if it serves `head`, which has that `rank` and `own` discount."""
         discount = dict(own)
-        ahead = node.resting[bisect_left(node.resting, (rank, math.inf)) :]
-        for their_rank, _, child in node.ready + ahead:
-            within_a_task = (rank + child.step / child.weight) * _ROUNDING
+        rivals, resting, level = node.ready, node.resting, rank + _ROUNDING
+        if resting and resting[-1][0] > rank:
+            rivals = rivals + resting[bisect_left(resting, (rank, math.inf)) :]
+        for their_rank, _, child in rivals:
+            within_a_task = level + child.step / child.weight
             if (their_rank <= within_a_task and not child.discount) or child is head:
                 continue
+            # A leaf's resources shrink together, and those of a subtree one by one.
+            if not child.rescales:
+                excess = 1 - rank / their_rank
+                for name, held in child.allocated.items():
+                    discount[name] = discount.get(name, 0) + held * excess
+                continue
             for name, held in child.allocated.items():
-                # A leaf's resources shrink together, and those of a subtree one by one.
                 whole = child.weight * self.total.get(name, 0)
-                if not child.rescales:
-                    discount[name] = discount.get(name, 0) + held * (1 - rank / their_rank)
-                elif held > within_a_task * whole:
+                if held > within_a_task * whole:
                     discount[name] = discount.get(name, 0) + held - rank * whole
         return discount
 

@@ -23,6 +23,12 @@ _PROGRESS = 1e-9
 _FEW = 1000
 
 
+@dataclass(eq=False, slots=True)
+class Hold(Keep):
+    nearness: float = -1.0
+    """An agent with no more of a task free than this is not worth moving to."""
+
+
 @dataclass(slots=True)
 class _Spot:
     """One pool that a demand waits on."""
@@ -49,7 +55,7 @@ class _Wait:
 class Holds:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.by_client: dict[Client, Keep] = {}
+        self.by_client: dict[Client, Hold] = {}
         self._waits: dict[Queue, _Wait] = {}
         self._sweep_at = _FEW
 
@@ -61,20 +67,24 @@ class Holds:
         if client.role.ruled or self._ledger.tree.root.need or pool.reach is not None:
             return False
         free, total = pool.free.quantities.milli, pool.total.quantities.milli
-        nearness = 1.0
         for name, amount in queue.shape.items():
-            if free.get(name, 0) < amount and name not in self._ledger.pools.external_names:
-                if name in short or total.get(name, 0) < amount:
-                    return True
-                nearness = min(nearness, free.get(name, 0) / amount)
-        if keep is None or pool in keep.pools or queue.demand.gang > 1:
+            lacks = free.get(name, 0) < amount and name not in self._ledger.pools.external_names
+            if lacks and (name in short or total.get(name, 0) < amount):
+                return True
+        if keep is None or pool in keep.pools:
             return False
-        wait = self._waits[queue]
-        return not wait.tried and all(nearness <= spot.ready for spot in wait.spots.values())
+        return self.nearness(pool, queue.demand.shape) <= keep.nearness
+
+    def nearness(self, agent: Pool, shape: Quantities) -> float:
+        """At most how much of one task the agent has free."""
+        free, external = agent.free.quantities, self._ledger.pools.external_names
+        return min(
+            (free[n] / amount for n, amount in shape.items() if n not in external), default=1
+        )
 
     def passed(
         self, view: View, want: Want, pool: Pool, now: float, short: set[str]
-    ) -> Keep | None:
+    ) -> Hold | None:
         """`want` could not be served from `pool`. Returns what those after it must leave alone.
 
         `short` are the resources that earlier holds wait for here. A second hold for the same ones
@@ -113,7 +123,7 @@ class Holds:
         keep.promise = Promise(promised, (queue.demand.shape * gang).milli) if promised else None
         return keep
 
-    def served(self, client: Client, queue: Queue) -> Keep | None:
+    def served(self, client: Client, queue: Queue) -> Hold | None:
         """Returns the hold that this ends."""
         self._waits.pop(queue, None)
         keep = self.by_client.get(client)
@@ -208,7 +218,7 @@ class Holds:
         lot = self._on_empty_cluster(trial).fit(pool, gang)
         return lot.tasks if isinstance(lot, Lot) else 0
 
-    def _arrange(self, keep: Keep, wait: _Wait, now: float) -> None:
+    def _arrange(self, keep: Hold, wait: _Wait, now: float) -> None:
         """Keep one gang's worth: first what is ready, and then the agents that are nearest."""
         assert keep.queue is not None
         gang = left = keep.queue.demand.gang
@@ -232,13 +242,15 @@ class Holds:
                 spots[pool].kept = tasks
                 keep.pools[pool] = _supplied_by(pool, keep.queue) * tasks
         progress = sum(spot.ready for spot in spots.values())
+        settled = gang == len(spots) == 1 and progress < 1 and wait.tried.isdisjoint(spots)
+        keep.nearness = progress + _PROGRESS if settled else -1.0
         if progress > wait.best + _PROGRESS:
             wait.best, keep.until = progress, now + wait.patience_seconds
 
-    def _begin(self, client: Client, queue: Queue, until: float) -> Keep:
+    def _begin(self, client: Client, queue: Queue, until: float) -> Hold:
         if client in self.by_client:
             self._end(client)
-        keep = self.by_client[client] = Keep(client, queue, until)
+        keep = self.by_client[client] = Hold(client, queue, until)
         return keep
 
     def _end(self, client: Client) -> None:

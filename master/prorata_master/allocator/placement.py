@@ -223,5 +223,5 @@ class Trial:
         """A volume that is not reserved counts toward quota as any other disk does."""
         charge = charge_for(Resources.sum(parts.values()))
         counted = Quantities(charge.firm) + Quantities(charge.revocable)
-        allowance = self.view.quota(self.freed is not None).allowance(counted, self.borrowing)
+        allowance = self.view.quota(self.freed is not None).allowance(counted.milli, self.borrowing)
         return next((name for name, most in allowance.items() if counted[name] > most), None)

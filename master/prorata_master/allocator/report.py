@@ -82,7 +82,7 @@ def _reports_below(ledger: Ledger, parent: Role, due: float) -> Iterator[RoleRep
             policy=role.policy,
             guarantee=Quantities(role.guarantee),
             allocated=Quantities(role.share.allocated),
-            consumed=Quantities(role.consumed),
+            consumed=Quantities(role.sum_consumed()),
             need=Quantities(role.need),
             share=dominant_share(role.share.allocated, ledger.order.total),
             due=part,

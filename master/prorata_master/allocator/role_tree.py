@@ -21,14 +21,14 @@ DEFAULT_POLICY = RolePolicy()
 
 
 class Role:
-    """Every tally covers the subtree.
+    """Every tally but `consumed_here` covers the subtree.
 
     need = max(guarantee - consumed, the children's need, 0), which is kept as the children's need
     plus `unmet`: the part of this role's guarantee that is open to anyone below it.
     """
 
     __slots__ = (
-        "borrowed", "children", "clients", "consumed", "name", "need", "own", "parent", "path",
+        "borrowed", "children", "clients", "consumed", "consumed_here", "name", "need", "own", "parent", "path",
         "pledged", "policy", "reserved", "ruled", "share", "unmet",
     )  # fmt: skip
 
@@ -45,7 +45,8 @@ class Role:
         # From this role up to the root, and those of them that have a quota or burst revocably.
         self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
         self.ruled: tuple[Role, ...] = parent.ruled if parent else ()
-        self.consumed: Tally = {}
+        self.consumed_here: Tally = {}
+        self.consumed: Tally = {}  # kept only on the root and where quota reads it
         self.borrowed: Tally = {}
         self.need: Tally = {}
         self.unmet: Tally = {}
@@ -56,6 +57,12 @@ class Role:
     def guarantee(self) -> Amounts:
         """As stated or, for a resource that is not, the sum of the children's."""
         return {**self.pledged, **self.policy.guarantee.milli}
+
+    def sum_consumed(self) -> Tally:
+        total: Tally = {}
+        for role in self.subtree():
+            add(total, role.consumed_here)
+        return total
 
     def subtree(self) -> Iterator[Role]:
         """Parents first, siblings by name."""
@@ -142,7 +149,8 @@ class RoleTree:
         return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
 
     def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
-        for node in role.path:
+        add(role.consumed_here, amounts, sign)
+        for node in (*role.ruled, self.root):
             add(node.consumed, amounts, sign)
         for node in role.ruled:
             self._update_need(node, node.policy.guarantee.milli)
@@ -169,6 +177,8 @@ class RoleTree:
         was_ruled = _is_ruled(role.policy)
         guarantees = [node.guarantee for node in role.path]
         role.policy = policy
+        if was_ruled != _is_ruled(policy):
+            role.consumed = {} if was_ruled else role.sum_consumed()
         self._order.set_weight(role.share, policy.weight)
         for node, before in zip(role.path, guarantees, strict=True):
             if node.parent:

@@ -57,7 +57,7 @@ def _loan(view: View, pool: Pool, free: Resources, firm: Resources, extra_only: 
     """What it may borrow beside `firm`."""
     rest = free.where(lambda kind: kind.revocable) if extra_only else free - firm
     loan = view.room(pool, rest, borrowing=True).where(lambda kind: kind.revocable)
-    allowance = view.quota().allowance(loan.scalars, borrowing=True)
+    allowance = view.quota().allowance(loan.scalars.milli, borrowing=True)
     if not allowance:
         return loan
     add(taken := dict(allowance), charge_for(firm).firm, -1)
