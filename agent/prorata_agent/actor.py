@@ -118,7 +118,7 @@ def stop_agent(node_id: str) -> None:
         if group and ray.util.placement_group_table(group)["state"] == "CREATED":
             with suppress(RayError):
                 # Retried, so that an actor which is just restarting still ends its tasks.
-                ray.get(actor.stop.options(max_task_retries=3).remote(), timeout=_STOP_SECONDS)
+                ray.get(actor.stop.options(max_task_retries=-1).remote(), timeout=_STOP_SECONDS)
         ray.kill(actor, no_restart=True)
     if group:
         ray.util.remove_placement_group(group)

@@ -16,6 +16,7 @@ from prorata_core.wire.agent_link_pb2_grpc import AgentLinkStub
 
 log = logging.getLogger("prorata.agent")
 
+_PATIENCE_SECONDS = 5.0
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 1.0
 # A master that is this far behind is hung up on. Registering again tells it all that matters.
@@ -58,10 +59,22 @@ class MasterLink:
     async def _keep_connected(self) -> None:
         async with rpc.open_channel(self._endpoint) as channel:
             while True:
-                await self._converse(AgentLinkStub(channel))
+                if await self._can_reach(channel):
+                    await self._converse(AgentLinkStub(channel))
                 # At random, so that a restarted master's agents do not all return at once.
                 await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
                 self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    async def _can_reach(self, channel: grpc.aio.Channel) -> bool:
+        """Asked first, because a registration is costly to build."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await channel.channel_ready()
+        except TimeoutError:
+            self._complain("it cannot be reached")
+            self._retry_seconds = _FIRST_RETRY_SECONDS  # the channel has a back-off of its own
+            return False
+        return True
 
     async def _converse(self, stub: Any) -> None:
         outbox = self._outbox = rpc.Outbox[link.Report]()

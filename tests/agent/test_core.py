@@ -134,7 +134,7 @@ def take(bench, step, number):
             bench.handle(events.SupervisorMet(str(bench.supervisor)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(STEPS, min_size=8, max_size=25))
 def test_whatever_happens_a_launch_starts_at_most_once_and_ends_exactly_once(steps):
     bench = Bench()

@@ -119,7 +119,6 @@ async def test_uris_are_fetched_and_a_stuck_download_can_be_killed(site, tmp_pat
                     "answered 404",
                 ),
                 ({"value": f"{tmp_path}/none"}, "no such file"),
-                ({"value": "hdfs:///data"}, "use http, https or an absolute path"),
                 (
                     {"value": f"{tmp_path}/local.gz", "output_file": "../x"},
                     "would leave the sandbox",
@@ -129,6 +128,9 @@ async def test_uris_are_fetched_and_a_stuck_download_can_be_killed(site, tmp_pat
             status = await site.run(f"bad-{number}", {"value": "true", "uris": [uri]})
             assert (status.state, cause in status.message) == (pb.TASK_FAILED, True)
             assert "secret" not in status.message
+
+        status = await site.run("hdfs", {"value": "true", "uris": [{"value": "hdfs:///data"}]})
+        assert (status.state, "hdfs: URIs" in status.message) == (pb.TASK_ERROR, True)
 
         site.send(orders.launch("stuck", {"value": "true", "uris": [{"value": f"{base}/stuck"}]}))
         await stuck.wait()

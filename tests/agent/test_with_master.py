@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
+from prorata_agent import master_link
 from prorata_agent.service import AgentService
-from prorata_core import __version__, limits
+from prorata_core import limits, mesos_http, rpc
 from prorata_sdk import Demand, Driver, Framework, Task
 from tests.agent.scripted import until
 
@@ -97,7 +98,7 @@ async def test_sandbox_files_are_served_to_their_owner_and_to_no_web_page(master
             "data": "Nzg5",
         }
         assert len((await call("LIST_FILES", path=str(real)))["file_infos"]) == 3
-        assert await call("GET_VERSION") == {"version_info": {"version": __version__}}
+        assert await call("GET_VERSION") == {"version_info": {"version": mesos_http.MESOS_VERSION}}
         assert await call("GET_HEALTH") == {"healthy": True}
 
         assert await call("GET_HEALTH", "stranger") == 401
@@ -118,9 +119,12 @@ async def test_sandbox_files_are_served_to_their_owner_and_to_no_web_page(master
 
 
 async def test_results_that_outgrow_a_message_while_the_master_is_away_all_arrive(
-    master, agent, tmp_path
+    master, agent, tmp_path, monkeypatch
 ):
-    count = limits.MESSAGE_BYTES // limits.RESULT_BYTES + 2
+    count = 4
+    small = [(name, 2 << 20 if "receive" in name else value) for name, value in rpc._SERVER_OPTIONS]
+    monkeypatch.setattr(rpc, "_SERVER_OPTIONS", small)
+    monkeypatch.setattr(master_link, "_REGISTER_PART_BYTES", 1 << 19)
     line = f"flock -s {tmp_path}/gate truncate -s {limits.RESULT_BYTES} result; touch done"
     with (tmp_path / "gate").open("w") as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)

@@ -4,8 +4,9 @@ from prorata_agent.core import commands, executors
 from prorata_agent.core.history import sandbox_name
 from prorata_agent.core.ledger import Ledger, Status, gpu_count, held_by
 from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_agent.core.uris import parse_uri
 from prorata_core import limits
-from prorata_core.errors import quoted
+from prorata_core.errors import ProrataError, Unsupported, quoted
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
@@ -91,17 +92,27 @@ def _obstacle(order: Launch, executor: Executor | None, stopping: bool) -> Verdi
 def _flaw(
     ledger: Ledger, order: Launch, executor: Executor | None, tasks: list[Task]
 ) -> Verdict | None:
-    reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
-    own = ledger.facts.user
-    users = [order.executor.info.command.user]
-    for item in order.items:
-        users += item.info.command.user, item.info.health_check.command.user
-    for user in users:
-        if user and user != own:
-            message = f"commands here run as {own}, not as {quoted(user)}; leave user unset"
-            return Verdict(pb.TASK_ERROR, message, reason)
-    if executor and executor.custom and any(gpu_count(held_by(task)) for task in tasks):
+    try:
+        _check_command(ledger, order.executor.info.command)
+        for item in order.items:
+            _check_command(ledger, item.info.command)
+            _check_command(ledger, item.info.health_check.command)
         # A process's devices are fixed when it starts, so they cannot follow its tasks.
-        message = "a custom executor's task cannot hold gpus; put them in the executor's resources"
-        return Verdict(pb.TASK_ERROR, message, reason)
+        if executor and executor.custom and any(gpu_count(held_by(task)) for task in tasks):
+            raise Unsupported(
+                "a custom executor's task cannot hold gpus; give them to the executor"
+            )
+    except ProrataError as error:
+        reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
+        return Verdict(pb.TASK_ERROR, str(error), reason)
     return None
+
+
+def _check_command(ledger: Ledger, command: pb.CommandInfo) -> None:
+    own = ledger.facts.user
+    if command.user and command.user != own:
+        raise Unsupported(
+            f"commands here run as {own}, not as {quoted(command.user)}; leave user unset"
+        )
+    for uri in command.uris:
+        parse_uri(uri.value)

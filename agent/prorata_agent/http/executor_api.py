@@ -8,7 +8,7 @@ from aiohttp import web
 
 from prorata_agent.core import Agent, effects, events
 from prorata_agent.http.peer import peer_uid
-from prorata_core import __version__, mesos_http
+from prorata_core import mesos_http
 from prorata_core.errors import Denied, Invalid, NotFound
 from prorata_core.rpc import Outbox
 from prorata_core.wire.executor_pb2 import Call, Event
@@ -44,7 +44,11 @@ class ExecutorApi:
         """Toil's executor reads this before it subscribes. Tasks are the master's to list."""
         _check_peer(request)
         info = self._core.info
-        state = {"id": info.id.value, "hostname": info.hostname, "version": __version__}
+        state = {
+            "id": info.id.value,
+            "hostname": info.hostname,
+            "version": mesos_http.MESOS_VERSION,
+        }
         return web.json_response(state)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:

@@ -13,7 +13,7 @@ from aiohttp import web
 from prorata_agent.core import Agent
 from prorata_agent.core.history import Subject
 from prorata_agent.sandboxes import reading
-from prorata_core import __version__, limits, mesos_http, rpc
+from prorata_core import limits, mesos_http, rpc
 from prorata_core.endpoint import Endpoint, check_token
 from prorata_core.errors import Invalid, NotFound, Unsupported, quoted
 from prorata_core.wire import common_pb2 as pb
@@ -49,7 +49,7 @@ class OperatorApi:
             response.get_health.healthy = True
         elif call.type == Call.GET_VERSION:
             response = Response(type=Response.GET_VERSION)
-            response.get_version.version_info.version = __version__
+            response.get_version.version_info.version = mesos_http.MESOS_VERSION
         elif call.type == Call.LIST_FILES:
             response = Response(type=Response.LIST_FILES)
             response.list_files.SetInParent()

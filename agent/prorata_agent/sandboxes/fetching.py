@@ -4,12 +4,12 @@ import asyncio
 import posixpath
 import shutil
 from pathlib import Path
-from urllib.parse import SplitResult, unquote, urlsplit
 
 import aiohttp
 
+from prorata_agent.core.uris import parse_uri
 from prorata_agent.sandboxes.unpacking import extract, place
-from prorata_core.errors import Invalid, OverLimit, Unavailable, Unsupported, quoted
+from prorata_core.errors import Invalid, OverLimit, Unavailable, quoted
 from prorata_core.wire import common_pb2 as pb
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
@@ -17,7 +17,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
-    source = _parse(uri.value)
+    source = parse_uri(uri.value)
     # Without the password and the query, which may be a signature.
     shown = quoted(f"{source.netloc.rpartition('@')[2]}{source.path}", 200)
     try:
@@ -40,20 +40,6 @@ async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
         raise Unavailable(f"cannot fetch {shown}: {cause}") from None
     if uri.extract and not uri.executable:
         await asyncio.to_thread(extract, sandbox, target)
-
-
-def _parse(value: str) -> SplitResult:
-    value = value.strip()
-    if value.startswith("/"):
-        return SplitResult("file", "", value, "", "")
-    try:
-        source = urlsplit(value)
-    except ValueError:
-        raise Invalid(f"cannot fetch {quoted(value)}: it is not a URL") from None
-    local = source.scheme == "file" and source.netloc in ("", "localhost")
-    if not local and source.scheme not in ("http", "https"):
-        raise Unsupported(f"cannot fetch {quoted(value)}; use http, https or an absolute path")
-    return source._replace(path=unquote(source.path))
 
 
 async def _download(url: str, target: Path, shown: str) -> None:
