@@ -3,6 +3,7 @@
 import asyncio
 
 from prorata_core.resources import format_resources
+from prorata_core.resources.messages import resources_from_wire
 from prorata_sdk import Demand, Task, TaskState
 from tests.agent.providers.rig import Mine, cancel, until
 from tests.agent.providers.site import is_seat
@@ -141,8 +142,8 @@ async def test_a_held_token_stays_held_through_restarts_of_master_and_agent(site
     assert await framework.output(TELL_SEATS, "cpus:1;seats:1") == "1"
     await site.agent("a", fpga="yes")
     assert await framework.output(TELL_SEATS, "cpus:1;seats:1") == "1"
-    allocated = {p.info.name: len(p.allocated_resources) for p in await site.operator.providers()}
-    assert allocated == {"fpga": 1, "scratch": 0, "solver": 1}
+    allocated = [r for p in await site.operator.providers() for r in p.allocated_resources]
+    assert format_resources(resources_from_wire(allocated)) == "fpgas@fpga:1;seats@solver:1"
 
 
 async def test_a_publish_that_fails_or_hangs_fails_only_its_own_task(site):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 
@@ -187,6 +188,16 @@ async def test_frameworks_share_a_volume_and_it_is_not_destroyed_under_them(site
     assert await site.volumes() == {}
 
 
+@pytest.mark.parametrize("master_settings", [{"agent": {"keep_sandboxes": 0}}])
+async def test_collecting_a_sandbox_leaves_its_volume_alone(site):
+    await site.agent()
+    await site.operator.create_volume("db", "eng", 100)
+    framework = await site.framework()
+    sandbox = Path(await framework.output("echo rows > db/table; pwd", volumes=["db"]))
+    await until(lambda: not sandbox.exists())
+    assert await framework.output("cat db/table", volumes=["db"]) == "rows"
+
+
 async def test_an_exclusive_volume_serves_one_task_at_a_time(site):
     await site.agent("a")
     await site.agent("b")
@@ -201,11 +212,11 @@ async def test_an_exclusive_volume_serves_one_task_at_a_time(site):
 
 
 async def test_the_commands(site, prorata):
-    assert "No providers" in await prorata("providers")
     agent_id = await site.agent(fpga="yes")
     assert [line.split() for line in (await prorata("providers")).splitlines()[1:]] == [
         ["fpga", "pool", "local", "up", agent_id, "fpgas:1", "-"],
         ["scratch", "directory", "external", "up", "1", "disk:1000MiB", "-"],
+        ["slow", "command", "local", "down", "-", "-", "-"],
         ["solver", "pool", "external", "up", "1", "seats:2", "-"],
     ]
     solver = json.loads(await prorata("providers --json"))[-1]
