@@ -38,7 +38,7 @@ class Launcher:
     def start(self, start: effects.Start) -> None:
         sandbox, command = f"{self._sandboxes}/{start.sandbox}", start.command
         try:
-            os.mkdir(sandbox)
+            os.makedirs(sandbox)
         except OSError as error:
             self._fail(start.launch_id, f"cannot make the sandbox: {error.strerror}")
             return

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from prorata_agent.supervisor import cgroups
 from prorata_core.wire import common_pb2 as pb
 from tests.agent import orders
-from tests.agent.scripted import is_dead, until
+from tests.agent.scripted import Site, is_dead, until
 from tests.agent.test_tasks import both_isolations
 
 
@@ -70,6 +71,28 @@ async def test_a_task_is_held_to_its_cpus_and_its_group_is_removed(confined):
     await site.close()
     await until(lambda: is_dead(site.agent.supervisor_pid))
     assert not any(Path(directory).parent.exists() for directory in group.directories)
+
+
+async def test_the_groups_of_a_killed_supervisor_are_removed_by_any_other(confined, tmp_path):
+    async def root_of_another_agent(name):
+        other = Site(tmp_path / name, {})
+        await other.start()
+        await other.start_agent()
+        other.send(orders.launch("task", "cat /proc/self/cgroup"))
+        await other.ended("task")
+        tables = Path("/proc/self/mountinfo").read_text(), await other.read("task")
+        return other, Path(cgroups.locate(*tables, None)[1].cpu).parent
+
+    killed, abandoned = await root_of_another_agent("killed")
+    await killed.agent.stop(keep_tasks=True)
+    os.kill(killed.agent.supervisor_pid, signal.SIGKILL)
+    await killed.close()
+    await until(lambda: is_dead(killed.agent.supervisor_pid))
+
+    later, _ = await root_of_another_agent("later")
+    await later.close()
+    assert not abandoned.exists()
+    assert (await confined.run("spared", "true", "mem:64")).state == pb.TASK_FINISHED
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def _shed_what_ray_imposed() -> None:
 def _choose_isolation(family: int, mode: str, cgroup_parent: str) -> Isolation:
     if mode == "auto":
         try:
-            return Cgroups(f"prorata-{family:08x}", cgroup_parent or None)
+            return Cgroups(family, cgroup_parent or None)
         except OSError as error:
             print(f"cannot use cgroups, so memory is watched instead: {error}", file=sys.stderr)
     return Watching(family)

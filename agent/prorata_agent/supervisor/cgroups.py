@@ -4,6 +4,7 @@ The supervisor steps into a task's group, spawns, and steps out, so the task is 
 first instruction. Groups are slow to make and remove, so empty ones are used again.
 """
 
+import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from prorata_agent.supervisor.isolation import Cell
 
+_PREFIX = "prorata."
 _PERIOD_MICROSECONDS = 100_000
 _LEAST_CAP_MILLICPUS = 100
 # CPU limits wait for a task to be this old. That spares short tasks the writes, and means that
@@ -104,7 +106,7 @@ def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, 
 
 
 class Cgroups:
-    def __init__(self, name: str, parent: str | None) -> None:
+    def __init__(self, family: int, parent: str | None) -> None:
         """Raises OSError, and leaves nothing behind, if the host does not allow it."""
         with open("/proc/self/mountinfo") as mounts, open("/proc/self/cgroup") as membership:
             tables = mounts.read(), membership.read()
@@ -112,7 +114,7 @@ class Cgroups:
         above = locate(*tables, parent)[1]
         self.name = self.dialect.name
         self.cpu_cap = True
-        self._root = above.child(name)
+        self._root = above.child(f"{_PREFIX}{family:08x}")
         self._numbers = count()
         self._busy: set[_Slot] = set()
         self._spare: list[_Slot] = []
@@ -167,8 +169,13 @@ class Cgroups:
         if self.dialect is V2:
             # Refused for a group that has processes of its own, unless it is the root.
             _write(f"{above.memory}/cgroup.subtree_control", "+cpu +memory")
-        _remove(self._root)  # as much as is empty of what an earlier supervisor left
-        _make(self._root)
+        turn = _lock(above, fcntl.LOCK_EX)
+        try:
+            _remove_abandoned(above)
+            _make(self._root)
+            _lock(self._root, fcntl.LOCK_SH)  # for life
+        finally:
+            os.close(turn)
         if self.dialect is V2:
             _write(f"{self._root.memory}/cgroup.subtree_control", "+cpu +memory")
         # Or all tasks together would weigh no more than any one process beside them.
@@ -253,6 +260,26 @@ def _members(directory: str) -> list[int]:
     except OSError:
         return []
     return [pid for pid in pids if pid > 0]  # 0 stands for one in another pid namespace
+
+
+def _lock(group: Group, how: int) -> int:
+    """Held until the descriptor is closed."""
+    descriptor = os.open(group.memory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove_abandoned(above: Group) -> None:
+    """As much as is empty of what supervisors left when they were killed."""
+    for name in os.listdir(above.memory):
+        if name.startswith(_PREFIX):
+            with suppress(OSError):
+                os.close(_lock(above.child(name), fcntl.LOCK_EX | fcntl.LOCK_NB))
+                _remove(above.child(name))
 
 
 def _make(group: Group) -> None:

@@ -70,8 +70,7 @@ class Trees:
         try:
             tree = self._start(self._placed(spawn))
         except Exception as error:  # no one command may take the others down with it
-            unexpected = None, getattr(error, "strerror", error)
-            exit_code, cause = _USUAL_FAILURES.get(getattr(error, "errno", 0), unexpected)
+            exit_code, cause = _explain(error, spawn.program)
             message = f"cannot run {quoted(os.fsdecode(spawn.program))}: {cause}"
             self._record(0, Ended(spawn.id, exit_code, error=message))
         else:
@@ -186,6 +185,12 @@ class Trees:
     def _record(self, pid: int, ended: Ended) -> None:
         self._outcomes[ended.id] = pid, ended
         self._tell(ended)
+
+
+def _explain(error: Exception, program: str) -> tuple[int | None, str]:
+    if isinstance(error, OSError) and error.filename == program:
+        return _USUAL_FAILURES.get(error.errno or 0, (None, str(error.strerror)))
+    return None, str(error)
 
 
 def _members(tree: _Tree) -> set[int]:
