@@ -101,12 +101,9 @@ class Offer:
         """Returns the task's id. From here on, the framework is sure to be told how it ends."""
         self._check_open()
         task_id = task.id or self._book.new_id()
-        info = task_to_wire(task, task_id)
-        info.agent_id.value = self.agent_id
+        info = task_to_wire(task, task_id, self.agent_id)
         part, volumes = self._part(task.resources, self.resources), self._mounted(task.volumes)
         info.resources.extend(resources_to_wire(part + volumes if volumes else part, self.role))
-        if missing := info.FindInitializationErrors():
-            raise Invalid(f"the task's `extra` lacks {missing[0]}; set it")
         self._book.launched(self, task_id)
 
         if self._set_aside and part <= self._set_aside:

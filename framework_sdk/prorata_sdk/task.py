@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeAlias
 
+from google.protobuf.message import EncodeError
+
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit
 from prorata_core.resources import Resources
@@ -43,10 +45,10 @@ class Task:
     """Merged into the message that is sent, for the rest: a health check, URIs, discovery."""
 
 
-def task_to_wire(task: Task, task_id: str) -> pb.TaskInfo:
-    """All but the agent and the resources, which the offer decides."""
+def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
+    """All but the resources, which the offer decides."""
     info = pb.TaskInfo(name=task.name or task_id, command=_command(task))
-    info.task_id.value = task_id
+    info.task_id.value, info.agent_id.value = task_id, agent_id
     if task.labels:
         info.labels.CopyFrom(labels_to_wire(task.labels))
     if task.priority:
@@ -57,6 +59,10 @@ def task_to_wire(task: Task, task_id: str) -> pb.TaskInfo:
         info.max_completion_time.nanoseconds = to_nanoseconds(task.time_limit_seconds)
     if task.extra is not None:
         info.MergeFrom(task.extra)
+        try:
+            info.SerializeToString()
+        except EncodeError as error:
+            raise Invalid(f"the task's `extra` is incomplete: {error}") from None
     return info
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from datetime import timedelta
 
 import pytest
 
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_sdk import Demand, Driver, Framework, Task, TaskState, WholeAgents, ledger
+from prorata_sdk.bookings import Booking, Bookings, define, stage
 from prorata_sdk.testing import Batch
 from prorata_sim import Cluster
 from prorata_sim.clock import VirtualLoop
@@ -363,6 +365,15 @@ def test_a_borrower_has_notice_and_knows_that_it_was_interrupted(cluster):
     [notice] = borrower.preemptions
     assert (notice.task_id, notice.deadline) == ("t", pytest.approx(cluster.now, abs=0.1))
     assert borrower.updates[-1].interrupted
+
+
+def test_it_hears_of_its_bookings(cluster):
+    cluster.wait(cluster.operator.set_role("ads", guarantee="cpus:2", bookable=True))
+    framework = cluster.start(Recorder(roles="ads"))
+    booking = define("night", stage("cpus:1", timedelta(seconds=60)), role="ads")
+    cluster.wait(Bookings(cluster.operator).create(booking))
+    cluster.advance(70)
+    assert framework.bookings[-1].state == Booking.ENDED
 
 
 def test_stop_leaves_the_tasks_and_teardown_ends_them(cluster):

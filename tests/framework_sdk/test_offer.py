@@ -266,7 +266,7 @@ def test_an_answer_never_outgrows_a_message(cluster, monkeypatch):
         (
             lambda o: o.launch(Task("x", "cpus:1", extra=pb.TaskInfo(discovery={"name": "n"}))),
             Invalid,
-            "lacks discovery.visibility",
+            "incomplete: .*discovery.visibility",
         ),
         (lambda o: o.create_volume("v", 10), Conflict, "10 MiB of reserved disk"),
         (lambda o: o.create_disk("1TiB"), Conflict, "storage pool"),
