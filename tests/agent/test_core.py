@@ -170,6 +170,16 @@ def test_a_second_kill_only_brings_sigkill_forward_and_a_restart_does_not_delay_
     assert (bench.last("a").state, bench.last("a").exit_code) == (pb.TASK_KILLED, 137)
 
 
+def test_a_signal_that_was_stored_but_not_sent_is_sent_after_the_restart():
+    bench = Bench(kill_grace=30)
+    bench.order(orders.launch("a", "run"))
+    bench.handle(events.OrderReceived(orders.kill("a")), die_after_storing=True)
+    assert bench.instructions[-1] == effects.Signal("a", force=False)
+    bench.now += 30
+    bench.handle(die_after_storing=True)
+    assert bench.last("a").state == pb.TASK_KILLED
+
+
 def test_a_task_that_ended_before_the_signal_reached_it_keeps_its_own_outcome():
     bench = Bench()
     bench.order(orders.launch("a", "run"))
