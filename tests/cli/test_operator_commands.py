@@ -5,9 +5,9 @@ import json
 import sys
 
 import pytest
+
 from prorata_agent.node import Node
 from prorata_agent.service import AgentService
-
 from prorata_cli.main import run
 from prorata_sdk import Driver
 from prorata_sdk.testing import Service

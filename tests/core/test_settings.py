@@ -125,6 +125,11 @@ def test_resources_read_as_a_mapping_or_as_text(load):
     assert mapping.agent.resources == parse_resources("mem:1024;ports:[80-81,443-443];slots:{a,b}")
 
 
+def test_none_of_a_resource_is_not_the_same_as_not_naming_it(load):
+    assert load("agent: {resources: {cpus: 2, gpus: 0}}").agent.withhold == ("gpus",)
+    assert load("agent: {resources: 'cpus:0;cpus(eng):2;mem(eng):0'}").agent.withhold == ()
+
+
 def test_a_number_can_name_a_role(load):
     assert load("roles: {2024: {weight: 2}}").roles["2024"].weight == 2
 

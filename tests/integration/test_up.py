@@ -83,12 +83,17 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     cluster.add_node("node-2")
     assert cluster.until_agent("node-2", "active")["id"] == ids["node-2"]
 
+    # When Ray drains the node, its agent leaves.
+    cluster.drain_node("node-2", notice_seconds=60)
+    cluster.until_agent("node-2", "gone")
+
     # After a power cut the home is stale, and `up` starts afresh with the stored state.
     old_directory = Path(cluster.record.ray_directory)
     kill_trees(everything_in(cluster))
     cluster.up()
     assert not old_directory.exists()
     assert {name: agent["id"] for name, agent in cluster.agents().items()} == ids
+    assert {agent["state"] for agent in cluster.agents().values()} == {"active"}
     weights = {role["role"]: role["weight"] for role in cluster.json("roles")["roles"]}
     assert (weights["eng"], weights["ops"]) == (4, 7)
 

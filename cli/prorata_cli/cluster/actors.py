@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
-from prorata_agent.actor import stop_agent
 from ray.exceptions import RayError, RayTaskError
 
+from prorata_agent.actor import stop_agent
 from prorata_cli.cluster.keeper import AgentPlan, Keeper
 from prorata_cli.cluster.keeping import CONNECTED_STATES
 from prorata_core.access import Keyring
@@ -21,7 +21,6 @@ from prorata_core.home import Home
 from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
 from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.ray_glue.record import ClusterRecord
-from prorata_core.wire.master_pb2 import Call
 from prorata_master.actor import MasterActor
 from prorata_sdk import Operator
 from prorata_sdk.jobs import start_queue, stop_queue
@@ -53,13 +52,15 @@ class Actors:
         deadline = time.monotonic() + patience_seconds
         while True:
             failures = await self._answer("keeper", self.keeper.failures.remote())
-            agents = (await operator.execute(Call(type=Call.GET_AGENTS))).get_agents.agents
-            present = {a.agent_info.node_id for a in agents if a.state in CONNECTED_STATES}
+            listing = await operator.agents()
+            present = {a.agent_info.node_id for a in listing.agents if a.state in CONNECTED_STATES}
             excused = present | private.draining_nodes().keys()
             absent = {n["NodeID"]: _name(n) for n in living_nodes() if n["NodeID"] not in excused}
             for node_id in absent.keys() & failures.keys():
                 raise Unavailable(f"no agent on {absent[node_id]}: {failures[node_id]}")
-            if not absent or time.monotonic() > deadline:
+            # Those of the last run either come back, or are marked gone by the keeper.
+            awaited = any(info.node_id for info in listing.recovered_agents)
+            if not (absent or awaited) or time.monotonic() > deadline:
                 return sorted(absent.values())
             await asyncio.sleep(_POLL_SECONDS)
 

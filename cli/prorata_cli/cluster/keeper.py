@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
-from prorata_agent.actor import start_agent, stop_agent
 from ray.autoscaler.sdk import request_resources
 
+from prorata_agent.actor import start_agent, stop_agent
 from prorata_cli.cluster import keeping
 from prorata_cli.cluster.machine import Share
 from prorata_core.endpoint import Endpoint
@@ -27,7 +27,7 @@ from prorata_sdk import Operator
 
 _log = logging.getLogger("prorata.keeper")
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 # Listing agents costs the master something, so it waits for this long unless a node changes.
 _REVIEW_SECONDS = 5.0
 _SCALING_REVIEW_SECONDS = 1.0

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 from prorata_cli import output
 from prorata_cli.cluster import network, teardown
 from prorata_cli.cluster.credentials import Credentials, checked_ca, make_credentials, read_token
-from prorata_cli.cluster.machine import Share, node_name, with_resources
+from prorata_cli.cluster.machine import Share, node_name, ray_parameters, with_resources
 from prorata_cli.cluster.role_file import apply_roles, check_roles
 from prorata_core.endpoint import Endpoint, join_address
 from prorata_core.errors import Conflict, NotFound, ProrataError, Unavailable
@@ -41,7 +42,7 @@ class Request:
     config: Path | None
     settings: Settings
     nodes: int | None = None
-    resources: Resources | None = None
+    resources: str | None = None
     ray_address: str | None = None
     bind: str | None = None
 
@@ -136,7 +137,7 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
 
 
 def _start(home: Home, request: Request) -> Outcome:
-    settings = with_resources(request.settings, request.resources or Resources())
+    settings = with_resources(request.settings, request.resources or "")
     settings = network.with_ports(settings)
     credentials = make_credentials(home, settings)
     record = ClusterRecord(request.ray_address or "", settings=request.digests())
@@ -161,16 +162,19 @@ class _Start:
         host = network.master_host(self.settings)
         endpoint = self._endpoint(host)
         names = [node_name(number + 1) for number in range(self.request.nodes or 1)]
-        share = Share.measure(len(names), self.home.path)
         embedded.create(self.home, self.record)
         head, *others = nodes = [embedded.StartingNode(self.home, self.record, n) for n in names]
-        head.begin(share.ray_parameters(self.settings, names[0]))
+        head.begin(ray_parameters(self.settings, names[0], len(names)))
         # Here, so that Ray is imported while the head starts.
         from prorata_cli.cluster import actors
+        from prorata_core.ray_glue.private import machine_memory_bytes
 
+        share = Share.of(
+            len(names), machine_memory_bytes(), shutil.disk_usage(self.home.path).total
+        )
         head.wait()
         for name, node in zip(names[1:], nodes[1:], strict=True):
-            node.begin(share.ray_parameters(self.settings, name))
+            node.begin(ray_parameters(self.settings, name, len(names)))
         # Ray's daemons have a home of their own, and tasks get the user's back.
         environment = {"HOME": os.path.expanduser("~")}
         with actors.joined(self.home, self.record):

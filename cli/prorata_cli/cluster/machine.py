@@ -2,15 +2,12 @@
 
 import math
 import os
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from prorata_core.resources import Kind, Ranges, Resources
+from prorata_core.resources import Kind, Ranges, Resources, parse_resources
 from prorata_core.settings import Settings
+from prorata_core.settings.fields import names_set_to_nothing
 from prorata_core.units import MILLI
 
 MOST_NODES = 64
@@ -29,31 +26,40 @@ def node_name(number: int) -> str:
     return f"{_NAME_PREFIX}{number}"
 
 
-def with_resources(settings: Settings, resources: Resources) -> Settings:
-    """Each name in `resources` replaces what the settings give agents for it."""
-    agent = settings.agent.model_copy(
-        update={"resources": _overlay(settings.agent.resources, resources)}
-    )
-    return settings.model_copy(update={"agent": agent})
+def with_resources(settings: Settings, typed: str) -> Settings:
+    """Each name in `--resources` replaces what the settings say of it."""
+    given = parse_resources(typed)
+    names = {kind.name for kind in given}
+    withhold = {*settings.agent.withhold, *names_set_to_nothing(typed)} - names
+    resources = _overlay(settings.agent.resources, given)
+    return _with_agent(settings, resources=resources, withhold=tuple(sorted(withhold)))
+
+
+def ray_parameters(settings: Settings, name: str, nodes: int) -> dict[str, Any]:
+    """Ray's own count for one of `nodes`. Its agent offers these CPUs and GPUs."""
+    named = settings.agent.resources.where(lambda kind: not kind.revocable).scalars
+    whole = {resource: math.ceil(milli / MILLI) for resource, milli in named.items()}
+    # Given None, Ray counts for itself.
+    cpus = max(1, len(os.sched_getaffinity(0)) // nodes) if nodes > 1 else None
+    return {
+        "num_cpus": whole.get("cpus", cpus),
+        # The machine's GPUs all go to the head, so that none is offered twice.
+        "num_gpus": whole.get("gpus", None if name == node_name(1) else 0),
+        "object_store_memory": _OBJECT_STORE_BYTES,
+    }
 
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What each node has of the machine, where the settings name nothing else."""
+    """The memory and disk of each node, where the settings name nothing else."""
 
     resources: Resources
 
     @staticmethod
-    def measure(nodes: int, disk: Path) -> "Share":
-        """A single node has it all, and its agent finds out how much that is."""
-        if nodes == 1:
-            return Share(Resources())
-        whole = {
-            "cpus": len(os.sched_getaffinity(0)),
-            "mem": psutil.virtual_memory().total * 3 // 4 // _MIB,
-            "disk": shutil.disk_usage(disk).total * 3 // 4 // _MIB,
-        }
-        return Share(Resources({Kind(k): max(1, n // nodes) * MILLI for k, n in whole.items()}))
+    def of(nodes: int, memory_bytes: int, disk_bytes: int) -> "Share":
+        """A quarter is left to the system, to Ray and to prorata itself."""
+        sizes = {Kind("mem"): memory_bytes, Kind("disk"): disk_bytes}
+        return Share(Resources({k: n * 3 // 4 // nodes // _MIB * MILLI for k, n in sizes.items()}))
 
     def agent_settings(self, settings: Settings, name: str) -> Settings:
         number = name.removeprefix(_NAME_PREFIX)
@@ -61,21 +67,13 @@ class Share:
         if number.isdecimal() and int(number) > 1:
             first = _USUAL_FIRST_PORT - (int(number) - 1) * _PORTS_PER_NODE
             own += Resources({Kind("ports"): Ranges([(first, first + _PORTS_PER_NODE - 1)])})
-        return with_resources(settings, _overlay(own, settings.agent.resources))
+        return _with_agent(settings, resources=_overlay(own, settings.agent.resources))
 
-    def ray_parameters(self, settings: Settings, name: str) -> dict[str, Any]:
-        """Ray's own count for the node, which has to cover what its agent offers."""
-        offered = self.agent_settings(settings, name).agent.resources
-        amounts = offered.where(lambda kind: not kind.revocable).scalars
-        whole = {resource: math.ceil(milli / MILLI) for resource, milli in amounts.items()}
-        return {
-            "num_cpus": whole.get("cpus"),
-            # The machine's GPUs all go to the head, so that none is offered twice.
-            "num_gpus": whole.get("gpus", None if name == node_name(1) else 0),
-            "object_store_memory": _OBJECT_STORE_BYTES,
-        }
+
+def _with_agent(settings: Settings, **changes: object) -> Settings:
+    return settings.model_copy(update={"agent": settings.agent.model_copy(update=changes)})
 
 
 def _overlay(under: Resources, over: Resources) -> Resources:
-    names = {kind.name for kind in over}
-    return under.where(lambda kind: kind.name not in names) + over
+    names = {kind.name for kind in over if not kind.revocable}
+    return under.where(lambda kind: kind.revocable or kind.name not in names) + over

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +17,13 @@ from typing import Any, Self
 from prorata_cli.cluster import teardown
 from prorata_cli.cluster.credentials import read_token
 from prorata_cli.cluster.launch import local_endpoint
-from prorata_cli.cluster.machine import Share, node_name, with_resources
+from prorata_cli.cluster.machine import node_name, ray_parameters, with_resources
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import embedded, loopback
 from prorata_core.ray_glue.processes import ProcessId, descendants
 from prorata_core.ray_glue.record import ClusterRecord
-from prorata_core.resources import parse_resources
 from prorata_core.settings import load_settings
 
 
@@ -68,7 +68,9 @@ class ScratchCluster:
             if record := ClusterRecord.load(self.home):
                 for name in record.nodes:
                     self.thaw_node(name)
-                teardown.take_down(self.home, record)
+                # Only a living agent removes its cgroups. Without any, there is no need to wait.
+                cgroups = load_settings(self.config).agent.isolation != "watch"
+                (teardown.take_down if cgroups else teardown.clear_away)(self.home, record)
             shutil.rmtree(self.directory, ignore_errors=True)
 
     @property
@@ -127,8 +129,8 @@ class ScratchCluster:
         name = name or node_name(len(record.nodes) + 1)
         if name in record.nodes:
             embedded.kill_node(record.nodes[name])
-        settings = with_resources(load_settings(self.config), parse_resources(self._resources))
-        parameters = Share.measure(self._nodes, self.directory).ray_parameters(settings, name)
+        settings = with_resources(load_settings(self.config), self._resources)
+        parameters = ray_parameters(settings, name, self._nodes)
         node = embedded.StartingNode(self.home, record, name)
         node.begin(parameters | {"labels": dict(labels or {})})
         node.wait()
@@ -150,6 +152,13 @@ class ScratchCluster:
     def thaw_node(self, name: str) -> None:
         for process in self.processes(name):
             process.send(signal.SIGCONT)
+
+    def drain_node(self, name: str, notice_seconds: float) -> None:
+        """Have Ray drain it, as on a cloud's notice that a spot machine will end."""
+        from prorata_core.ray_glue import private
+
+        with self.ray():
+            private.drain_node(self.record.nodes[name].ray_id, time.time() + notice_seconds)
 
     def processes(self, name: str) -> set[ProcessId]:
         """All that run on a node: Ray's daemons, actors, the supervisor, providers and tasks."""

@@ -8,7 +8,6 @@ import typer
 from prorata_cli import options, output
 from prorata_core.errors import Invalid
 from prorata_core.home import Home
-from prorata_core.resources import parse_resources
 
 if TYPE_CHECKING:
     from prorata_cli.cluster.launch import Outcome
@@ -49,14 +48,13 @@ def up(
         raise Invalid("--nodes starts a new Ray and --ray-address names a running one; drop one")
     if nodes is not None and not 1 <= nodes <= machine.MOST_NODES:
         raise Invalid(f"--nodes is {nodes}; use a number from 1 to {machine.MOST_NODES}")
-    offered = None if resources is None else parse_resources(resources)
     found = config is None and _DEFAULT_CONFIG.exists()
     config = _DEFAULT_CONFIG if found else config
     settings = load_settings(config) if config else parse_settings({})
     if bind is not None:
         settings = settings.bound_to(parse_settings({"bind": bind}).bind)
     options.clean_up_on_termination()
-    request = launch.Request(config, settings, nodes, offered, ray_address, bind)
+    request = launch.Request(config, settings, nodes, resources, ray_address, bind)
     outcome = launch.bring_up(Home.find(), request)
     if found:
         output.note(f"Settings are from {_DEFAULT_CONFIG.absolute()}")

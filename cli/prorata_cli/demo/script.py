@@ -27,12 +27,12 @@ class Act:
 ACTS = (
     Act(
         "All three teams want the whole cluster",
-        "eng gets 3 parts to sales's 1, and within eng, ads gets 2 parts to build's 1.",
+        "eng gets 3 parts to sales's 1. Within eng, ads gets 2 to build's 1.",
         {"eng/ads": 0.50, "eng/build": 0.25, "sales": 0.25},
     ),
     Act(
         "ads goes quiet",
-        "What ads left stays in eng: build takes it, and sales gets no more than before.",
+        "What ads left stays in eng: build takes it, and sales gets no more.",
         {"eng/ads": 0.0, "eng/build": 0.75, "sales": 0.25},
     ),
 )

@@ -20,26 +20,34 @@ class Status:
     master: Response.GetMaster
     agents: list[Response.GetAgents.Agent]
     tree: Response.GetRoleTree
+    providers: list[Response.GetProviders.Provider]
     record: ClusterRecord | None
     """If the cluster is this home's."""
 
     @staticmethod
     async def read(operator: Operator, record: ClusterRecord | None) -> "Status":
         master = await operator.master()
-        listing, tree = await asyncio.gather(operator.agents(), operator.roles())
-        return Status(operator.endpoint.address, master, agents.every(listing), tree, record)
+        listing, tree, providers = await asyncio.gather(
+            operator.agents(), operator.roles(), operator.providers()
+        )
+        address = operator.endpoint.address
+        return Status(address, master, agents.every(listing), tree, providers, record)
 
     @property
     def total(self) -> Quantities:
-        return Quantities.sum(agents.scalars(agent.total_resources) for agent in self._present)
+        return Quantities.sum(agents.scalars(pool.total_resources) for pool in self._pools)
 
     @property
     def allocated(self) -> Quantities:
-        return Quantities.sum(agents.scalars(agent.allocated_resources) for agent in self._present)
+        return Quantities.sum(agents.scalars(pool.allocated_resources) for pool in self._pools)
 
     @property
-    def _present(self) -> list[Response.GetAgents.Agent]:
-        return [agent for agent in self.agents if agent.state != "unreachable"]
+    def _pools(self) -> list[Response.GetAgents.Agent | Response.GetProviders.Provider]:
+        """A local provider is counted in its agent."""
+        return [
+            *(agent for agent in self.agents if agent.state != "unreachable"),
+            *(provider for provider in self.providers if provider.info.external),
+        ]
 
     def show(self) -> None:
         info = self.master.master_info

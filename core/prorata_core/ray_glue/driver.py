@@ -18,10 +18,10 @@ from prorata_core.ray_glue.record import ClusterRecord
 _CONNECT_TIMEOUT_SECONDS = 5.0
 
 
-def connect(record: ClusterRecord) -> None:
-    """`ray.init`, quietly, with the address and the token of the recorded cluster.
+def connect(record: ClusterRecord, *, show_output: bool = True) -> None:
+    """`ray.init` with the address and the token of the recorded cluster.
 
-    Raises `NotFound` if no Ray is there.
+    `show_output` is for what this driver's actors print. Raises `NotFound` if no Ray is there.
     """
     if record.embedded:
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -30,7 +30,9 @@ def connect(record: ClusterRecord) -> None:
     if address != "auto":
         _check_listening(address)
     try:
-        ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(
+            address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=show_output
+        )
     except AuthenticationError:
         raise Unauthenticated(
             f"the Ray at {address} wants its token; set RAY_AUTH_TOKEN_PATH as for `ray status`"
@@ -51,7 +53,7 @@ def connected(record: ClusterRecord) -> Iterator[None]:
     """For the length of the block. Ray's variables are then as they were."""
     before = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     try:
-        connect(record)
+        connect(record, show_output=False)
         yield
     finally:
         ray.shutdown()

@@ -37,6 +37,9 @@ _TUNING = {
     # Otherwise a worker starts for every CPU, and none is ever used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # A raylet's first try at its own object store is too early, and it would then sleep for 1 s.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "1500",
     "RAY_enable_metrics_collection": "0",
 }
 

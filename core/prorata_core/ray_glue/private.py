@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._common.utils import get_system_memory
 from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.node import Node
@@ -82,6 +83,11 @@ def autoscaler_is_running() -> bool:
         status = _gcs().internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
         node_types = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", [])
     return any(not name.startswith(_MADE_UP_NODE_TYPE) for name in node_types)
+
+
+def machine_memory_bytes() -> int:
+    """Or its container's."""
+    return int(get_system_memory())
 
 
 def is_head(node: Mapping[str, Any]) -> bool:

@@ -1,8 +1,14 @@
 """The keys of `prorata.yaml`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from prorata_core.access import ADMIN, AGENT
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
@@ -23,6 +29,7 @@ from prorata_core.settings.fields import (
     QuantitiesField,
     RolePath,
     Section,
+    names_set_to_nothing,
 )
 from prorata_core.settings.providers import ProviderSettings
 from prorata_core.units import MILLI, parse_amount
@@ -93,6 +100,13 @@ class AutoscalerSettings(Section):
     """If Ray keeps a node for this long after its agent has retired, the agent comes back."""
 
 
+def _zero_withholds(typed: Any, validate: ValidatorFunctionWrapHandler) -> AgentSettings:
+    """Or `gpus: 0` would read as not given, and every GPU would be offered."""
+    agent: AgentSettings = validate(typed)
+    zeros = names_set_to_nothing(typed.get("resources") or "") if isinstance(typed, dict) else []
+    return agent.model_copy(update={"withhold": (*agent.withhold, *zeros)})
+
+
 class Settings(Section):
     fairness: Literal["hdrf", "mesos"] = "hdrf"
     roles: dict[RolePath, RoleSettings] = Field(default_factory=dict)
@@ -115,7 +129,7 @@ class Settings(Section):
     principals: dict[Name, PrincipalSettings] = Field(default_factory=dict)
     tls: TlsSettings | None = None
 
-    agent: AgentSettings = AgentSettings()
+    agent: Annotated[AgentSettings, WrapValidator(_zero_withholds)] = AgentSettings()
     providers: tuple[ProviderSettings, ...] = ()
     autoscaler: AutoscalerSettings = AutoscalerSettings()
 

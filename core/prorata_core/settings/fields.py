@@ -19,7 +19,7 @@ from pydantic import (
 
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources import Quantities, Resources, parse_resources
-from prorata_core.resources.quantities import parse_amounts
+from prorata_core.resources.quantities import parse_amounts, split_items
 from prorata_core.roles import check_role
 from prorata_core.units import parse_amount, parse_duration
 
@@ -61,10 +61,21 @@ def _quantities(typed: object) -> Quantities:
 
 
 def _resources(typed: object) -> Resources:
-    if isinstance(typed, Mapping):
-        _check_values(typed)
-        typed = ";".join(f"{name}:{_in_notation(value)}" for name, value in typed.items())
-    return typed if isinstance(typed, Resources) else parse_resources(str(typed))
+    return typed if isinstance(typed, Resources) else parse_resources(_as_text(typed))
+
+
+def names_set_to_nothing(typed: object) -> list[str]:
+    """The `gpus` of `cpus:2;gpus:0`, of which `Resources` keeps no trace."""
+    kept = {kind.name for kind in _resources(typed)}
+    labels = [] if isinstance(typed, Resources) else split_items(_as_text(typed))
+    return [name for name, _ in labels if name not in kept and not set(name) & set("([{<@")]
+
+
+def _as_text(resources: object) -> str:
+    if not isinstance(resources, Mapping):
+        return str(resources)
+    _check_values(resources)
+    return ";".join(f"{name}:{_in_notation(value)}" for name, value in resources.items())
 
 
 def _in_notation(value: object) -> str:
