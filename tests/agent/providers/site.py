@@ -44,7 +44,7 @@ class Site:
     async def framework(self, role="eng", *, whole_offers=False):
         whole_agents = WholeAgents(external=True) if whole_offers else None
         framework = Steered(roles=role, whole_agents=whole_agents)
-        self._run(Driver(framework, self.master.endpoint).run())
+        self._run(Driver(framework, self.operator.endpoint).run())
         await until(lambda: framework.driver.connected)
         return framework
 
