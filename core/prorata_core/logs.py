@@ -8,12 +8,16 @@ _FILE_BYTES = 32 << 20
 _OLD_FILES = 3
 
 
+class _LogFile(RotatingFileHandler):
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        """The base class formats each record twice and stats the file, which adds up."""
+        return self.stream is not None and self.stream.tell() >= self.maxBytes
+
+
 def log_to(path: Path) -> None:
     """Send every logger below `prorata` to `path`, and nowhere else."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = RotatingFileHandler(
-        path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, encoding="utf-8"
-    )
+    handler = _LogFile(path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s %(message)s"))
     logger = logging.getLogger("prorata")
     logger.handlers = [handler]

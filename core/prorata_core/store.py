@@ -7,16 +7,11 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgpack
 
 from prorata_core.errors import Conflict, StorageError
-
-RecordKey = tuple[str, str]
-"""The kind of a record, and its id."""
-Record = dict[str, Any]
-"""Anything that msgpack can hold. Tuples come back as lists."""
+from prorata_core.records import Record, RecordKey
 
 _SCHEMA = (
     "CREATE TABLE writer (store_id TEXT NOT NULL, epoch INTEGER NOT NULL)",

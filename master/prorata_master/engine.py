@@ -13,9 +13,10 @@ from typing import Any
 from prorata_core import limits
 from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import OverLimit, ProrataError, StorageError, Unavailable
+from prorata_core.records import Record, RecordKey
 from prorata_core.rpc import Outbox
 from prorata_core.settings import Settings
-from prorata_core.store import Record, RecordKey, RecordStore, Superseded
+from prorata_core.store import RecordStore, Superseded
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, master_id

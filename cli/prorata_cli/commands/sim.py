@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from prorata_cli import options, output
+from prorata_cli.commands.sim_trace import trace
 
 app = typer.Typer()
 group = typer.Typer(help="Try the allocator on a scenario or a workload, with no cluster.")
@@ -60,3 +61,6 @@ def fairness_under_churn(
             rows.append([case.name, role, f"{mean:.1f}", fair, shortfall])
     columns = ["case", "role", "mean tasks", "fair tasks", "shortfall"]
     output.table(columns, rows, empty="No role in the file has a task.")
+
+
+group.command()(trace)

@@ -10,10 +10,10 @@ from functools import partial
 
 from prorata_core import limits
 from prorata_core.errors import Conflict, Invalid, ProrataError, Unavailable
+from prorata_core.records import Record
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import EXTERNAL_POOL_PREFIX
-from prorata_core.store import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2
 from prorata_core.wire.agent_link_pb2 import Order, Report

@@ -8,6 +8,7 @@ from prorata_master.protocol.state import State
 
 def audit(state: State) -> None:
     state.allocator.validate()
+    state.bookings.validate()
     for agent in state.agents.values():
         _audit_agent(state, agent)
     for framework in state.frameworks.values():

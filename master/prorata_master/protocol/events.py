@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError
-from prorata_core.store import Record, RecordKey
+from prorata_core.records import Record, RecordKey
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Denied, Invalid, NotFound, quoted
-from prorata_core.store import Record
+from prorata_core.records import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2
 from prorata_core.wire.scheduler_pb2 import Call, Event, OfferConstraints

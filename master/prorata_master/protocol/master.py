@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 
 from prorata_core.errors import ProrataError
+from prorata_core.records import Record, RecordKey
 from prorata_core.refusals import refusal_to_wire
 from prorata_core.settings import Settings
-from prorata_core.store import Record, RecordKey
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.allocator.model import Reclaim

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.provider_link import consumed_by
+from prorata_core.records import Record
 from prorata_core.resources import Resources, format_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.states import TERMINAL_OPERATION_STATES
-from prorata_core.store import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event

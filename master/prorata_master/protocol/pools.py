@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from prorata_core.errors import Invalid, quoted
+from prorata_core.records import Record
 from prorata_core.resources import Kind, Resources
 from prorata_core.resources.messages import (
     quantities_from_wire,
@@ -10,7 +11,6 @@ from prorata_core.resources.messages import (
     resources_to_wire,
 )
 from prorata_core.states import EXTERNAL_POOL_PREFIX
-from prorata_core.store import Record
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol import offers

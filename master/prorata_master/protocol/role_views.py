@@ -28,7 +28,7 @@ def tree(state: State) -> Response.GetRoleTree:
                 due=entry.due,
                 frameworks=_ids(entry),
             )
-            for entry in _with_idle_roles(state, report.roles)
+            for entry in _worth_listing(state, report.roles)
         ],
         total=quantities_to_wire(report.total),
         required_headroom=quantities_to_wire(report.required_headroom),
@@ -94,9 +94,15 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
     return view
 
 
-def _with_idle_roles(state: State, reported: Iterable[RoleReport]) -> list[RoleReport]:
-    """The allocator forgets a role that is idle and has a default policy. Its operator has not."""
-    entries = {entry.role: entry for entry in reported}
+def _worth_listing(state: State, reported: Iterable[RoleReport]) -> list[RoleReport]:
+    """Every role that is in use or that an operator has named, and no booking before its time."""
+    entries = {
+        entry.role: entry
+        for entry in reported
+        if entry.role in state.roles
+        or not entry.policy.burst_revocable
+        or any((entry.guarantee, entry.allocated, entry.framework_ids))
+    }
     nothing = Quantities()
     for named in (*state.roles, *state.roles_from_file):
         for role in lineage(named):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from prorata_core import limits
 from prorata_core.errors import Invalid
+from prorata_core.records import Record
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import (
     amounts_from_wire,
@@ -11,7 +12,6 @@ from prorata_core.resources.messages import (
     quantities_to_wire,
     resources_from_wire,
 )
-from prorata_core.store import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
 from prorata_master.allocator.model import RolePolicy

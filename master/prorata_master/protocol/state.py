@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import NotFound, ProrataError, StorageError, quoted
+from prorata_core.records import Record
 from prorata_core.settings import Settings
-from prorata_core.store import Record
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.allocator import Allocator

@@ -1,7 +1,7 @@
 """A task after its launch: its states, its killing, and what a framework is told when it asks."""
 
+from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
-from prorata_core.store import Record
 from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order

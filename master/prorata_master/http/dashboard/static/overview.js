@@ -87,7 +87,7 @@ function roleTree(data, resource, colours) {
       ["Holds", "number", (row) => amount(resource, row.allocated[resource])],
       ["Guarantee", "number", (row) => stated(row.guarantee[resource])],
       ["Limit", "number", (row) => stated(row.limit[resource])],
-      ["Share", "number", (row) => percent(row.share)],
+      ["Dominant share", "number", (row) => percent(row.share)],
       ["Fair share", "number", (row) => (row.due ? percent(row.due) : stated(undefined))],
     ],
     data.roles.rows,

@@ -1,0 +1,218 @@
+"""`prorata sim trace`."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from prorata_cli import options, output
+from prorata_core.errors import Invalid
+from prorata_core.resources import Quantities
+
+if TYPE_CHECKING:
+    from prorata_core.settings import Settings
+    from prorata_sim.trace.workload import Workload
+
+Format = Literal["swf", "csv", "alibaba-gpu", "alibaba-dlrm"]
+_POLICIES = ("hdrf", "mesos")
+_PROGRESS_STEPS = 5
+
+
+def trace(
+    file: Annotated[Path, typer.Argument(help="SWF or CSV, gzipped or not.")],
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A prorata.yaml whose roles to try. Repeat to compare."),
+    ] = None,
+    fairness: Annotated[
+        list[str] | None, typer.Option(metavar="hdrf|mesos", help="Repeat to compare.")
+    ] = None,
+    file_format: Annotated[
+        Format | None, typer.Option("--format", "--preset", help="Default: by its name and header.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=COLUMN",
+            help="Where a CSV has submit, duration, start, end, role, count or a resource, "
+            "as in cpus=cpu_milli/1000.",
+        ),
+    ] = None,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the files.")] = "utf-8-sig",
+    node_list: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A CSV with a row for each node.")
+    ] = None,
+    nodes: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The number of nodes.")
+    ] = None,
+    resources: Annotated[
+        str | None, typer.Option(metavar="RESOURCES", help="Of each node: 'cpus:64;mem:256GiB'.")
+    ] = None,
+    compress: Annotated[
+        float, typer.Option(metavar="FACTOR", help="Jobs arrive this many times as fast.")
+    ] = 1.0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Orders nodes, and jobs that tie.")] = 0,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Replay a workload through the master, to try weights and quota before applying them."""
+    from prorata_sim.trace.nodes import fitted, nodes_for, read_nodes
+    from prorata_sim.trace.run import Replay
+
+    if node_list and (nodes or resources):
+        raise Invalid("--node-list says what the nodes are; leave out --nodes and --resources")
+    draw = _drawer(plot)
+    policies = _policies(config or [], fairness or [])
+    workload = _compressed(_read(file, file_format, column or [], encoding), compress)
+    if node_list:
+        cluster = read_nodes(
+            node_list, encoding, sorted({n for job in workload.jobs for n in job.shape})
+        )
+    else:
+        cluster = nodes_for(workload, nodes, Quantities.parse(resources) if resources else None)
+    jobs, total = fitted(workload, cluster).jobs, Quantities.sum(cluster)
+    for remark, rows in workload.remarks.items():
+        output.warn(f"{output.count(rows, 'row')} {remark}")
+    output.note(
+        f"{output.count(len(jobs), 'job')} on {output.count(len(cluster), 'node')} "
+        f"with {output.amounts(total)}"
+    )
+
+    histories = {}
+    for name, settings in policies.items():
+        with _progress(name, len(jobs)) as advance:
+            histories[name] = Replay(jobs, cluster, settings, seed).run(advance)
+    summaries = {name: history.summary() for name, history in histories.items()}
+    if as_json:
+        facts = {"nodes": len(cluster), "resources": total.to_floats(), "remarks": workload.remarks}
+        output.print_json(next(iter(summaries.values())) | facts | {"policies": summaries})
+    else:
+        _show(summaries)
+    draw(histories)
+
+
+def _drawer(path: Path | None) -> Callable[[Any], None]:
+    """Fails now, not after a long replay."""
+    if path is None:
+        return lambda histories: None
+    try:
+        from prorata_sim.trace import plot
+    except ImportError:
+        raise Invalid("--plot needs matplotlib; run `pip install matplotlib`") from None
+    plot.check_format(path)
+    if not path.absolute().parent.is_dir():
+        raise Invalid(f"there is no directory {path.parent}; create it, or draw elsewhere")
+    return lambda histories: plot.draw(histories, path)
+
+
+def _policies(files: list[Path], fairness: list[str]) -> dict[str, "Settings"]:
+    from prorata_core.settings import Settings, load_settings
+
+    rules = [rule.strip() for listed in fairness for rule in listed.split(",")]
+    if unknown := set(rules) - set(_POLICIES):
+        raise Invalid(f"there is no fairness {min(unknown)!r}; use hdrf or mesos")
+    bases = {str(path): load_settings(path) for path in files} or {"": Settings()}
+    return {
+        f"{name} {rule}".strip(): settings.model_copy(update={"fairness": rule})
+        for name, settings in bases.items()
+        for rule in rules or [settings.fairness]
+    }
+
+
+def _read(path: Path, file_format: Format | None, columns: list[str], encoding: str) -> "Workload":
+    from prorata_sim.trace.csv_jobs import read_csv
+    from prorata_sim.trace.swf import read_swf
+
+    if file_format == "swf" or (file_format is None and ".swf" in map(str.lower, path.suffixes)):
+        if columns:
+            raise Invalid("SWF's columns are fixed; leave out --column")
+        workload = read_swf(path, encoding)
+    else:
+        workload = read_csv(path, encoding, None if file_format == "csv" else file_format, columns)
+    if not workload.jobs:
+        raise Invalid(f"{path} has no jobs that can be replayed; check that it is the right file")
+    return workload
+
+
+def _compressed(workload: "Workload", factor: float) -> "Workload":
+    """Also starts it at time 0."""
+    if not 1e-3 <= factor <= 1e12:
+        raise Invalid(f"--compress is {factor:g}; use a number such as 2, or 0.5 to slow it down")
+    first = min(job.submitted_at for job in workload.jobs)
+    workload.jobs = [
+        j._replace(submitted_at=(j.submitted_at - first) / factor) for j in workload.jobs
+    ]
+    return workload
+
+
+@contextmanager
+def _progress(policy: str, jobs: int) -> Iterator[Callable[[int], None]]:
+    """A line that updates on a terminal, and a few lines anywhere else."""
+    live = sys.stderr.isatty()
+    steps, shown = 100 if live else _PROGRESS_STEPS, 0
+
+    def advance(finished: int) -> None:
+        nonlocal shown
+        if (step := finished * steps // jobs) > shown:
+            shown = step
+            line = f"{output.safe(policy)}: {finished:,} of {jobs:,} jobs"
+            print(
+                f"\r{line}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True
+            )
+
+    try:
+        yield advance
+    finally:
+        if live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _show(summaries: Mapping[str, Any]) -> None:
+    def waits(entry: Mapping[str, Any]) -> list[str | None]:
+        return [None if s is None else output.duration(s) for s in entry["wait_seconds"].values()]
+
+    def against(share: float | None, due: float) -> str | None:
+        return None if share is None else f"{share:.1%} / {due:.1%}"
+
+    wait_columns = ["wait p50", "p90", "p99", "max"]
+    first = next(iter(summaries.values()))
+    output.table(
+        ["role", "policy", "jobs", *wait_columns, "share / due", "while waiting"],
+        [
+            [
+                role,
+                policy,
+                entry["jobs"],
+                *waits(entry),
+                against(entry["share"], entry["due"]),
+                against(entry["share_while_waiting"], entry["due_while_waiting"]),
+            ]
+            for role in first["roles"]
+            for policy, summary in summaries.items()
+            if (entry := summary["roles"][role])
+        ],
+    )
+    output.say()
+    output.table(
+        ["policy", "completed", "took", *wait_columns, "utilisation"],
+        [
+            [
+                policy,
+                f"{s['completed']} of {s['jobs']}",
+                output.duration(s["makespan_seconds"]),
+                *waits(s),
+                ", ".join(
+                    f"{name} {part:.1%}" for name, part in s["utilisation_by_resource"].items()
+                ),
+            ]
+            for policy, s in summaries.items()
+        ],
+    )
+    for policy, summary in summaries.items():
+        for reason, jobs in summary["never_started"].items():
+            output.warn(f"{policy}: {output.count(jobs, 'job')} never started: {reason}")

@@ -1,0 +1,1 @@
+"""Replaying a recorded workload through the production master, to try a policy before using it."""

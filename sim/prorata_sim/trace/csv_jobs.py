@@ -1,0 +1,156 @@
+"""Jobs from a table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, quoted
+from prorata_core.roles import DEFAULT_ROLE, check_role
+from prorata_core.units import parse_duration
+from prorata_sim.trace.columns import (
+    JOB_FIELDS,
+    RESOURCES,
+    Layout,
+    by_own_name,
+    columns_of,
+    parse_layout,
+    read_count,
+    read_shape,
+)
+from prorata_sim.trace.table import Row, Table
+from prorata_sim.trace.workload import Job, Workload
+
+_ALIBABA_TIMES = ["submit=creation_time", "start=scheduled_time", "end=deletion_time"]
+PRESETS = {
+    "alibaba-gpu": parse_layout(
+        [
+            *_ALIBABA_TIMES,
+            "role=qos",
+            "cpus=cpu_milli/1000",
+            "mem=memory_mib",
+            "gpus=num_gpu*gpu_milli/1000",
+        ]
+    ),
+    "alibaba-dlrm": parse_layout(
+        [
+            *_ALIBABA_TIMES,
+            "role=app_name",
+            "cpus=cpu_request",
+            "mem=memory_request*1024",
+            "disk=disk_request*1024",
+            "gpus=gpu_request",
+            "rdma=rdma_request",
+        ]
+    ),
+}
+
+
+def read_csv(path: Path, encoding: str, preset: str | None, columns: Sequence[str]) -> Workload:
+    """Without `preset`, one is used if the header has its columns."""
+    given = parse_layout(columns)
+    plain = parse_layout(["submit=submit"])
+    layouts = [PRESETS[preset]] if preset else [*PRESETS.values(), plain]
+    layouts = [layout | given for layout in layouts]
+    table = Table(path, encoding, [columns_of(layout) for layout in layouts])
+    layout = by_own_name((*JOB_FIELDS, *RESOURCES), table.columns) | layouts[table.layout]
+    if not layout.keys() & {"duration", "end"} or not layout.keys() - {*JOB_FIELDS}:
+        raise Invalid(
+            f"{path} needs a column for duration or end, and one for a resource such as cpus; "
+            "name them with --column"
+        )
+    reader = _Reader(layout, Counter(), open_ended=table.layout < len(layouts) - 1 or bool(preset))
+    entries = table.read(columns_of(layout), reader.read)
+    if table.rows_above_header:
+        reader.remarks["above the header, and taken for a title"] = table.rows_above_header
+    return Workload(_close_ends([e for e in entries if e]), remarks=reader.remarks)
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A job whose times may lie outside the trace."""
+
+    job: Job
+    submit: float | None
+    start: float | None
+    end: float | None
+    duration: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Reader:
+    layout: Layout
+    remarks: Counter[str]
+    open_ended: bool
+    """An empty submit or end means before or after the trace, as in the presets' traces."""
+
+    def read(self, row: Row) -> _Entry | None:
+        layout = self.layout
+        submit, start, end = (self._time(row, field) for field in ("submit", "start", "end"))
+        duration = self._duration(row)
+        self._check_times(submit, start, end, duration)
+        shape = read_shape(row, {name: s for name, s in layout.items() if name not in JOB_FIELDS})
+        if not shape:
+            self.remarks["left out, asking for no resources"] += 1
+            return None
+        role = (
+            check_role(layout["role"].text(row) or DEFAULT_ROLE)
+            if "role" in layout
+            else DEFAULT_ROLE
+        )
+        count = read_count(row, layout.get("count"), limits.GANG_SIZE)
+        return _Entry(Job(0, 0, role, shape, count), submit, start, end, duration)
+
+    def _check_times(
+        self, submit: float | None, start: float | None, end: float | None, duration: float | None
+    ) -> None:
+        no_end = end is None and duration is None
+        if not self.open_ended and (submit is None or no_end):
+            raise Invalid(
+                "it needs a submit time, and a duration or an end; fill it in or remove it"
+            )
+        known = [time for time in (submit, start, end) if time is not None]
+        if known != sorted(known):
+            raise Invalid("its times are out of order; they must go submit, start, end")
+        if submit is None:
+            self.remarks["with no submit time, taken to be there from the start"] += 1
+        elif start is None and duration is None and "start" in self.layout:
+            self.remarks["with no start time, taken to have run from their submission"] += 1
+        if no_end:
+            self.remarks["with no end, taken to run until the trace's"] += 1
+
+    def _time(self, row: Row, field: str) -> float | None:
+        source = self.layout.get(field)
+        if source is None:
+            return None
+        seconds = source.number(row)
+        time = row.time(source.columns[0]) if seconds is None else seconds
+        if time is not None and not 0 <= time <= 2 * limits.DURATION_SECONDS:
+            raise Invalid(
+                f"{field} is {quoted(source.text(row))}, which is out of range for seconds; "
+                f"if it is milliseconds, use --column {field}={source.columns[0]}/1000"
+            )
+        return time
+
+    def _duration(self, row: Row) -> float | None:
+        source = self.layout.get("duration")
+        if source is None or not source.text(row):
+            return None
+        seconds = source.number(row)
+        return parse_duration(source.text(row) if seconds is None else f"{seconds:f}")
+
+
+def _close_ends(entries: list[_Entry]) -> list[Job]:
+    times = [
+        t for entry in entries for t in (entry.submit, entry.start, entry.end) if t is not None
+    ]
+    first, last = min(times, default=0.0), max(times, default=0.0)
+    jobs = []
+    for entry in entries:
+        submit = first if entry.submit is None else entry.submit
+        began = submit if entry.start is None else entry.start
+        ended = last if entry.end is None else entry.end
+        duration = ended - began if entry.duration is None else entry.duration
+        jobs.append(entry.job._replace(submitted_at=submit, duration_seconds=duration))
+    return jobs

@@ -1,0 +1,110 @@
+"""CSV as spreadsheets save it, and the numbers and times in its cells."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from prorata_core.errors import Invalid, ProrataError, quoted
+from prorata_sim.trace.lines import read_text
+
+T = TypeVar("T")
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_ROWS = 20
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+
+def normal(heading: str) -> str:
+    return "_".join(heading.casefold().split())
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    cells: dict[str, str]
+    semicolons: bool
+    """Spreadsheets use them where the comma is the decimal mark."""
+
+    def text(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def number(self, column: str) -> float | None:
+        """None if the cell is empty or is not a plain number."""
+        text = self.text(column)
+        if _MAYBE_THOUSANDS.fullmatch(text) and ("," in text or self.semicolons):
+            raise Invalid(
+                f"{column} is {quoted(text)}, in which the mark may or may not group thousands; "
+                "save the file with commas between cells and no thousands separators"
+            )
+        if _DECIMAL_COMMA.fullmatch(text):
+            text = text.replace(",", ".")
+        return float(text) if _NUMBER.fullmatch(text) else None
+
+    def time(self, column: str) -> float | None:
+        """Seconds, or ISO 8601 in UTC unless it says otherwise. None if the cell is empty."""
+        if (seconds := self.number(column)) is not None or not self.text(column):
+            return seconds
+        try:
+            moment = datetime.fromisoformat(self.text(column))
+        except ValueError:
+            raise Invalid(
+                f"{column} is {quoted(self.text(column))}; "
+                "write seconds, or a time such as 2026-03-01 14:30:00"
+            ) from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+class Table:
+    def __init__(self, path: Path, encoding: str, layouts: Sequence[Collection[str]]) -> None:
+        """Its header is the first row that has all the columns of one of `layouts`."""
+        self._path = path
+        self._text = read_text(path, encoding)
+        for delimiter in _DELIMITERS:
+            for index, (_, cells) in enumerate(
+                islice(self._records(delimiter), _HEADER_SEARCH_ROWS)
+            ):
+                self.columns = [normal(cell) for cell in cells]
+                fitting = [n for n, layout in enumerate(layouts) if {*layout} <= {*self.columns}]
+                if fitting:
+                    self.layout, self.rows_above_header = fitting[0], index
+                    self._delimiter = delimiter
+                    return
+        wanted = ", ".join(layouts[-1])
+        raise Invalid(f"{path} has no header with the columns {wanted}; name yours with --column")
+
+    def read(self, used: Collection[str], convert: Callable[[Row], T]) -> list[T]:
+        """A refusal from `convert` gets the line's number."""
+        if repeated := [column for column in used if self.columns.count(column) > 1]:
+            raise Invalid(f"{self._path} has two columns named {repeated[0]}; rename one")
+        width = max(index for index, column in enumerate(self.columns) if column) + 1
+        converted = []
+        for line, cells in islice(self._records(self._delimiter), self.rows_above_header + 1, None):
+            try:
+                if len(cells) < width or any(cells[len(self.columns) :]):
+                    raise Invalid(f"it has {len(cells)} cells, and the header has {width}; mend it")
+                row = Row(dict(zip(self.columns, cells, strict=False)), self._delimiter == ";")
+                converted.append(convert(row))
+            except ProrataError as error:
+                raise Invalid(f"{self._path}, line {line}: {error}") from None
+        return converted
+
+    def _records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        """Those that are not blank, each with the line on which it ends."""
+        reader = csv.reader(
+            io.StringIO(self._text, newline=""), delimiter=delimiter, skipinitialspace=True
+        )
+        try:
+            for record in reader:
+                if any(cells := [cell.strip() for cell in record]):
+                    yield reader.line_num, cells
+        except csv.Error as error:
+            raise Invalid(
+                f"{self._path}, line {reader.line_num}: {error}; check its quotes"
+            ) from None
