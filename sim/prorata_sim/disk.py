@@ -5,7 +5,7 @@ from typing import Any
 
 import msgpack
 
-from prorata_core.store import Record, RecordKey
+from prorata_core.records import Record, RecordKey
 
 
 class Disk:
