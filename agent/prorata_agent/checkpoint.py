@@ -13,8 +13,8 @@ from typing import Any
 
 import msgpack
 
-from prorata_agent.core.effects import Record, RecordKey
 from prorata_core.errors import StorageError
+from prorata_core.records import Record, RecordKey
 
 VERSION = 1
 

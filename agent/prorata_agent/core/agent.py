@@ -9,8 +9,6 @@ from prorata_agent.core.effects import (
     Effects,
     Forget,
     HangUp,
-    Record,
-    RecordKey,
     Resize,
     Signal,
 )
@@ -19,6 +17,7 @@ from prorata_agent.core.ledger import Facts, Ledger, Status, held_by, subject
 from prorata_agent.core.runs import Executor, Task, Verdict
 from prorata_core import __version__
 from prorata_core.errors import NotFound
+from prorata_core.records import Record, RecordKey
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 

@@ -2,17 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from prorata_core.records import Record, RecordKey
 from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import executor_pb2
-
-RecordKey: TypeAlias = tuple[str, str]
-"""The kind of a record, and its id."""
-Record: TypeAlias = Mapping[str, Any]
-"""Anything that msgpack can hold."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from prorata_agent.core.effects import Effects, Record, RemoveSandbox
+from prorata_agent.core.effects import Effects, RemoveSandbox
+from prorata_core.records import Record
 
 KIND = "past"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from prorata_agent.core.effects import Record
+from prorata_core.records import Record
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
