@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
+from prorata_core.records import Record, RecordKey
 from prorata_core.wire import bookings_pb2, jobs_pb2
 from prorata_sdk.demand import Demand
 from prorata_sdk.jobs.core import records, verdicts
@@ -36,7 +37,7 @@ class Changes:
 
 
 class JobQueue:
-    def __init__(self, store_id: str, stored: Mapping[records.Key, records.Record]) -> None:
+    def __init__(self, store_id: str, stored: Mapping[RecordKey, Record]) -> None:
         self.jobs: dict[str, Job] = {}
         """Oldest first."""
         self.lines: dict[str, Line] = {}

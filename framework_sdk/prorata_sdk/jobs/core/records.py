@@ -1,16 +1,14 @@
 """How jobs are stored. A crew has a record of its own once something has happened to it."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from prorata_core.records import Record, RecordKey
 from prorata_core.wire import jobs_pb2
 from prorata_sdk.jobs.core.model import Attempt, Crew, Job, Launch, Result
 
 VERSION = 1
 
-Key = tuple[str, str]
-Record = dict[str, Any]
-Writes = dict[Key, Record | None]
+Writes = dict[RecordKey, Record | None]
 
 COUNTER_KEY = ("counter", "jobs")
 
@@ -42,11 +40,11 @@ _LAUNCH_FIELDS = (
 )
 
 
-def job_key(job: Job) -> Key:
+def job_key(job: Job) -> RecordKey:
     return "job", job.id
 
 
-def crew_key(crew: Crew) -> Key:
+def crew_key(crew: Crew) -> RecordKey:
     return "crew", f"{crew.job.id}/{crew.ranks.start}"
 
 
@@ -67,7 +65,7 @@ def crew_record(crew: Crew) -> Record:
     return {"attempts": attempts, "failures": crew.failures, "result": crew.result}
 
 
-def read_jobs(records: Mapping[Key, Record]) -> list[Job]:
+def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
     """Oldest first."""
     jobs = [_read_job(record) for (kind, _), record in records.items() if kind == "job"]
     for job in jobs:
