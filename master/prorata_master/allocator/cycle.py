@@ -25,6 +25,7 @@ _DEALS_PER_CLIENT = 32
 # What one client may cost a cycle, in agents tried, before the rest is left to the next.
 _EFFORT = 10_000
 _EFFORT_PER_GANG = 10
+_EFFORTLESS_QUEUES = 100
 _TASKS_PER_SEARCH = 256
 
 
@@ -142,9 +143,10 @@ class Cycle:
         self._binding = [*self._owed_holds] if self._owed_holds and not self._owed_only else []
         self._elsewhere = []
         self._short = set()
+        short_handed, revision = bool(self._clients.postponed), self._ledger.revision
         while self._is_wanted(pool) and self._serve_next(pool):
             pass
-        if self._clients.postponed:
+        if short_handed or (self._clients.postponed and self._ledger.revision != revision):
             self.unfinished[pool] = None
         if self._binding:
             self.contested[pool] = None
@@ -213,8 +215,9 @@ class Cycle:
         """Returns whether anything changed."""
         if client.declares:
             return self._serve_demand(client, pool)
-        self._passed.add(client)
         offer = self._whole_offer(client, pool)
+        if offer is None or not pool.earmarks:  # using its earmark can leave it more to borrow
+            self._passed.add(client)
         if offer is None:
             return False
         entry = self._grant((client, pool), client, pool, offer)
@@ -259,6 +262,8 @@ class Cycle:
                 if pool in keep.pools:
                     return True
         self._passed.add(client)
+        if len(client.heads) > _EFFORTLESS_QUEUES:
+            self._spend(client, len(client.heads))
         if client.role.ruled:
             self._park_if_at_limit(client)
         return False

@@ -95,3 +95,11 @@ def test_earmarkable_leaves_out_reservations_and_firm_tasks_outside_the_earmarks
     cluster.join("offered")
     cluster.allocate()
     assert cluster.allocator.earmarkable("a0") == q("cpus:5")
+
+
+def test_a_booking_that_fills_its_earmark_may_borrow_the_rest_of_the_agent():
+    cluster = Cluster("cpus:4")
+    plan(cluster, 2, 2, active=True)
+    cluster.allocator.set_earmarks("a0", [earmark(BOOKING, "cpus:2")])
+    cluster.join(BOOKING, takes_revocable=True)
+    assert shown(cluster.allocate()) == [(BOOKING, "a0", "cpus:2;cpus{REV}:2")]
