@@ -15,7 +15,8 @@ from ray._private.parameter import RayParams
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 
 # Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
-_MADE_UP_NODE_TYPE = "node_"
+# The launcher's `local` provider has one, but its machines are there whether used or not.
+_FIXED_NODE_TYPES = ("node_", "local.cluster.node")
 
 
 class _QuietNode(Node):
@@ -82,7 +83,7 @@ def autoscaler_is_running() -> bool:
     else:
         status = _gcs().internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
         node_types = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", [])
-    return any(not name.startswith(_MADE_UP_NODE_TYPE) for name in node_types)
+    return any(not name.startswith(_FIXED_NODE_TYPES) for name in node_types)
 
 
 def machine_memory_bytes() -> int:
