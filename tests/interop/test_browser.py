@@ -1,26 +1,13 @@
 """With `auth: none`, a page in a real browser tries every way that it has to launch a task."""
 
 import json
-import shutil
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from playwright.async_api import async_playwright
 
+from tests.browser import chromium
 from tests.mesos_client import SCHEDULER, call, launch, subscribe, task
-
-# `rebound.test` stands for a name that its owner has pointed at this machine. No other resolves.
-FLAGS = [
-    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--no-proxy-server",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
 
 POST = """async ([url, body, options]) => {
     try {
@@ -51,12 +38,8 @@ def auth():
 
 @pytest.fixture
 async def page():
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=FLAGS
-        )
+    async with chromium() as browser:
         yield await browser.new_page()
-        await browser.close()
 
 
 @pytest.fixture
@@ -97,6 +80,7 @@ async def test_only_a_page_of_the_master_itself_can_launch(
             assert (await response.value).status == 403
         await page.wait_for_url(url)
 
+    # It stands for a name that its owner has pointed at this machine.
     await page.goto(f"http://rebound.test:{master.http_port}/version")
     assert await page.evaluate(POST, [SCHEDULER, launching, with_stream]) == 403
     assert await page.evaluate(POST, [SCHEDULER, subscribing, {"headers": AS_JSON}]) == 403

@@ -1,5 +1,6 @@
 """The JSON of the GET endpoints. It is older than the v1 messages, and flatter."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -219,7 +220,7 @@ def _framework(view: _Framework) -> Json:
         "principal": info.principal,
         "hostname": info.hostname,
         "webui_url": info.webui_url,
-        "failover_timeout": min(info.failover_timeout, sys.float_info.max),  # JSON has no infinity
+        "failover_timeout": _finite(info.failover_timeout),
         "checkpoint": info.checkpoint,
         "capabilities": capabilities,
         **({"roles": list(info.roles)} if "MULTI_ROLE" in capabilities else {"role": info.role}),
@@ -282,7 +283,7 @@ def _task(task: pb.Task) -> Json:
 def _status(status: pb.TaskStatus) -> Json:
     return {
         "state": pb.TaskState.Name(status.state),
-        "timestamp": status.timestamp,
+        "timestamp": _finite(status.timestamp),
         **_if_set(status, labels=_labels, container_status=to_json, healthy=bool),
     }
 
@@ -325,6 +326,11 @@ def _labels(labels: pb.Labels) -> list[Json]:
 
 def _each(messages: Iterable[Message]) -> list[Json]:
     return [to_json(message) for message in messages]
+
+
+def _finite(seconds: float) -> float:
+    """JSON has no other numbers, and one framework must not spoil a document for everyone."""
+    return seconds if math.isfinite(seconds) else sys.float_info.max
 
 
 def _seconds(time: pb.TimeInfo) -> float:

@@ -19,6 +19,8 @@ from prorata_master.http.mesos import documents
 from prorata_master.http.site import Site
 
 _DEFAULT_TASK_LIMIT = 100
+# proto2 lets a string that is not UTF-8 through, as bytes.
+_ENCODE = partial(json.dumps, separators=(",", ":"), default=lambda b: b.decode(errors="replace"))
 
 # A key that Mesos lacks could break a strict client, so our own version goes in `git_tag`.
 _VERSION = {
@@ -125,8 +127,7 @@ class Endpoints:
 
 async def _write(make_document: Callable[[], object]) -> web.Response:
     """A large state takes long to write, and offers must go on meanwhile."""
-    text = await asyncio.to_thread(lambda: json.dumps(make_document(), separators=(",", ":")))
-    return web.json_response(text=text)
+    return web.json_response(text=await asyncio.to_thread(lambda: _ENCODE(make_document())))
 
 
 async def _refuse(path: str, request: web.Request) -> web.Response:

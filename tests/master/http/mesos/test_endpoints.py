@@ -1,7 +1,8 @@
 from unittest.mock import ANY
 
 from prorata_core import __version__
-from tests.mesos_client import call, launch, scalar, task
+from prorata_core.wire import scheduler_pb2
+from tests.mesos_client import SCHEDULER, call, launch, scalar, task
 
 NOTHING = {"cpus": 0, "gpus": 0, "mem": 0, "disk": 0}
 
@@ -109,3 +110,13 @@ async def test_lists_are_narrowed_by_the_query_and_by_who_asks(client, agent):
     await framework.call("TEARDOWN")
     (completed,) = (await client.get("/frameworks"))["completed_frameworks"]
     assert [task["state"] for task in completed["completed_tasks"]] == ["TASK_FINISHED"] * 3
+
+
+async def test_text_that_is_not_utf_8_spoils_no_document(client):
+    message = scheduler_pb2.Call(type="SUBSCRIBE")
+    info = message.subscribe.framework_info
+    info.name, info.user = "reports", "caf?"
+    body = message.SerializeToString().replace(b"caf?", b"caf\xe9")
+    headers = {"Content-Type": "application/x-protobuf"}
+    async with await client.open("POST", SCHEDULER, data=body, headers=headers):
+        assert (await client.get("/state"))["frameworks"][0]["user"] == "caf\ufffd"
