@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
+from operator import add, or_
 from typing import Any, TypeAlias
 
 from prorata_core.errors import Invalid
@@ -40,7 +41,7 @@ class Resources:
             elif type(held) is not type(amount):
                 raise Invalid(f"{kind.name} is given as two types; use one of scalar, ranges, set")
             else:
-                amounts[kind] = held + amount if type(held) is int else held | amount
+                amounts[kind] = (add if type(held) is int else or_)(held, amount)
         return Resources(amounts)
 
     @staticmethod

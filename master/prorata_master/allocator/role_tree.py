@@ -28,8 +28,8 @@ class Role:
     """
 
     __slots__ = (
-        "borrowed", "children", "clients", "consumed", "consumed_here", "name", "need", "own", "parent", "path",
-        "pledged", "policy", "reserved", "ruled", "share", "unmet",
+        "borrowed", "children", "clients", "consumed", "consumed_here", "name", "need", "own",
+        "parent", "path", "pledged", "policy", "reserved", "ruled", "share", "unmet",
     )  # fmt: skip
 
     def __init__(

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid
+from prorata_core.records import Record, RecordKey
 from prorata_core.resources import Quantities
 from prorata_core.roles import is_within, parent
-from prorata_core.store import Record, RecordKey
 from prorata_core.units import format_duration
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from prorata_core.records import Record
 from prorata_core.resources import Quantities
-from prorata_core.store import Record
 from prorata_master.plan.model import Booking, Definition, Notice, Recurrence, Slot, Stage
 from prorata_master.plan.plan import Plan
 

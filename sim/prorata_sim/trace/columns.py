@@ -42,7 +42,8 @@ def parse_layout(assignments: Iterable[str]) -> Layout:
     layout = {}
     for assignment in assignments:
         field, _, expression = (part.strip() for part in assignment.partition("="))
-        columns, scale = [], 1.0
+        columns: list[str] = []
+        scale = 1.0
         for operator, term in re.findall(r"([*/]?)\s*([^*/]+)", expression):
             if _FACTOR.fullmatch(term.strip()) and float(term):
                 scale *= 1 / float(term) if operator == "/" else float(term)
