@@ -20,6 +20,10 @@ class Principal:
     def may_use(self, role: str) -> bool:
         return self.operator or any(is_within(role, subtree) for subtree in self.roles)
 
+    def may_draw_on(self, role: str) -> bool:
+        """What is reserved to a role also serves the roles below it."""
+        return self.may_use(role) or any(is_within(own, role) for own in self.roles)
+
     def may_touch(self, owner: str) -> bool:
         return self.operator or owner == self.name
 

@@ -7,6 +7,7 @@ import copy
 import inspect
 import math
 import pickle
+import warnings
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -112,7 +113,9 @@ class _Host:
     """The actor. After a restart Ray runs only `__init__`, so that starts the driver."""
 
     def __init__(self, payload: bytes, endpoint: Endpoint) -> None:
-        restarted = _ray().get_runtime_context().was_current_actor_reconstructed
+        # Ray calls it deprecated, in every user's terminal, and has nothing in its place.
+        with warnings.catch_warnings(action="ignore"):
+            restarted = _ray().get_runtime_context().was_current_actor_reconstructed
         self._framework: Framework = pickle.loads(payload)
         patience_seconds = math.inf if restarted else _PATIENCE_SECONDS
         self._driver = Driver(self._framework, endpoint, patience_seconds=patience_seconds)

@@ -12,6 +12,7 @@ from prorata_core.errors import Invalid, ProrataError
 from prorata_core.roles import DEFAULT_ROLE
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_sdk.declarations import checked_roles
+from prorata_sdk.callables import TaskFailed
 from prorata_sdk.demand import WholeAgents
 from prorata_sdk.driver import Driver
 from prorata_sdk.offer import Offer
@@ -76,8 +77,14 @@ class Framework:
         """Block until it stops. In a coroutine, use `await Driver(framework).run()`.
 
         Ctrl-C ends its tasks too, unless it has a key or an id by which to take them over.
+        It is meant for a script, so a refusal or a missing master exits with one line.
         """
-        asyncio.run(self._run_until_interrupted(endpoint))
+        try:
+            asyncio.run(self._run_until_interrupted(endpoint))
+        except TaskFailed:
+            raise
+        except ProrataError as error:
+            raise SystemExit(f"error: {error}") from None
 
     async def _run_until_interrupted(self, endpoint: Endpoint | None) -> None:
         driver = Driver(self, endpoint)

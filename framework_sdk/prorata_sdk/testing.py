@@ -87,7 +87,7 @@ class Batch(_Launcher):
         self._left = count
         self._quiet = False
 
-    def go_quiet(self) -> None:
+    def pause(self) -> None:
         """Want nothing more, and let what is running finish."""
         self._quiet = True
         self._adjust()

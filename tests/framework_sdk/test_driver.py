@@ -412,7 +412,7 @@ def test_what_it_keeps_does_not_grow_with_the_tasks_that_it_has_run(cluster, mon
     for _ in range(2):
         batch.resume()
         cluster.advance(30)
-        batch.go_quiet()
+        batch.pause()
         cluster.advance(2)
         sizes.append(size(batch.driver))
     assert batch.ended[FINISHED] > 100

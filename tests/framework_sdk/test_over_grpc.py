@@ -17,6 +17,7 @@ from prorata_core.errors import Conflict, Denied, Invalid, Unauthenticated, Unav
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Event
 from prorata_sdk import Demand, Driver, Operator, Task, TaskFailed, TaskState
+from prorata_sdk.testing import Batch
 from tests.framework_sdk.recorder import Recorder
 
 ROOT = Path(__file__).parents[2]
@@ -226,6 +227,11 @@ async def test_ctrl_c_ends_the_tasks_of_a_framework_that_nobody_could_take_over(
     script.send_signal(signal.SIGINT)
     await script.communicate()
     assert not (await operator.frameworks()).frameworks
+
+
+async def test_a_script_that_is_refused_exits_with_one_line(master):
+    with pytest.raises(SystemExit, match=r"^error: ads-team may not use the role sales"):
+        await asyncio.to_thread(Batch("true", role="sales").run, master.endpoint_of("ads-team"))
 
 
 async def test_the_operator_reads_a_tasks_sandbox_and_ends_its_framework(agent, start, operator):

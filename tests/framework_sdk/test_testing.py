@@ -30,7 +30,7 @@ def test_endless_batches_share_by_weight_until_one_goes_quiet(cluster):
     eng, sales = (cluster.start(Batch("sleep 7", role=role)) for role in ("eng", "sales"))
     cluster.advance(30)
     assert (eng.running(), sales.running()) == (3, 1)
-    eng.go_quiet()
+    eng.pause()
     cluster.advance(8)
     assert (eng.running(), sales.running()) == (0, 4)
 

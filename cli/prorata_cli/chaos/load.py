@@ -97,7 +97,7 @@ class Seats(Provider):
         return f"seats:{SEATS}"
 
     async def publish(self, grant: Grant) -> None:
-        grant.environment["SEAT"] = str(grant.units["seats"][0])
+        grant.env["SEAT"] = str(grant.units["seats"][0])
 
 
 if __name__ == "__main__":

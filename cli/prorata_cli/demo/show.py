@@ -51,7 +51,7 @@ def _play(console: Console, cluster: ScratchCluster) -> list[dict[str, float]]:
     results = []
     for number, act in enumerate(ACTS, start=1):
         for team, due in act.due.items():
-            actors[team].call("resume" if due else "go_quiet")
+            actors[team].call("resume" if due else "pause")
         console.print(Text(f"{number}. {act.title}\n", "bold"))
         shares = _watch(console, act, sheet, names)
         moral = "These shares are wrong." if act.misses(shares) else act.moral

@@ -157,6 +157,8 @@ def operations(state: State, principal: Principal) -> Response.GetOperations:
 def providers(state: State) -> Response.GetProviders:
     view = Response.GetProviders()
     for pool in state.pools.values():
+        if pool.external and not (pool.reporters or pool.converted or pool.holders):
+            continue  # it is listed below, if the settings still name it
         for name, info in _provider_infos(state, pool).items():
             held = Resources.sum(grant.resources for grant in pool.holders)
             view.providers.add(
@@ -183,7 +185,7 @@ def volumes(state: State, principal: Principal) -> Response.GetVolumes:
     view = Response.GetVolumes()
     for pool in state.pools.values():
         for kind in pool.converted:
-            if kind.volume and principal.may_use(kind.role or ""):
+            if kind.volume and principal.may_draw_on(kind.role or ""):
                 view.volumes.add(
                     resource=resources_to_wire(Resources({kind: kind.size}))[0],
                     agent_id=pb.AgentID(value=pool.id),

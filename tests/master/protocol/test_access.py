@@ -68,6 +68,12 @@ def test_others_work_is_not_shown(world):
         assert len(state.get_tasks.tasks) == len(state.get_frameworks.frameworks) == count
 
 
+@pytest.mark.parametrize(("role", "seen"), [("eng/ads", 1), ("eng", 1), ("engine", 0)])
+def test_a_volume_is_shown_to_whoever_can_mount_it(world, role, seen):
+    world.ask("create_named_volume", id="logs", role="eng", size=10)
+    assert len(world.ask("get_volumes", Principal("team", (role,))).volumes) == seen
+
+
 def test_a_volume_is_destroyed_only_by_its_owner_or_an_operator(world):
     world.ask("create_named_volume", ADS, id="logs", role="eng", size=10)
     with pytest.raises(Denied):
