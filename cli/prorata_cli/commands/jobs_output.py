@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import sys
 from typing import BinaryIO
 
@@ -14,6 +15,7 @@ _QUIET_SECONDS = 1.0
 _SAME_REASON_SECONDS = 10.0
 _TROUBLE = ("unreachable", "disconnected")
 _LONGEST_LINE_BYTES = 1 << 20
+_EXIT_NOT_FOUND = 127
 
 
 class Narrator:
@@ -39,6 +41,9 @@ class Narrator:
         if job.reason:
             what = "ended" if job.state == State.KILLED else "failed"
             output.note(f"job {job.id} {what}: {job.reason}")
+        program, *arguments = job.spec.command
+        if job.exit_code == _EXIT_NOT_FOUND and " " in program and not arguments:
+            output.note(f"To have a shell read it: sh -c {shlex.quote(program)}")
 
     def _heard(self, job: Job) -> None:
         before, self._latest = self._latest, job

@@ -1,6 +1,7 @@
 """`prorata run`."""
 
 import asyncio
+import difflib
 import os
 from collections.abc import Awaitable, Sequence
 from pathlib import Path
@@ -13,10 +14,16 @@ from prorata_cli.commands.jobs_output import Narrator, print_logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.quantities import split_items
+from prorata_core.roles import is_within
 from prorata_core.units import parse_duration
+from prorata_core.wire.master_pb2 import RoleConfig
+from prorata_sdk import Operator
 from prorata_sdk.jobs import Job, JobClient
 
 app = typer.Typer()
+
+# eng/adds is this much like eng/ads, and team-b is not this much like team-a.
+_LIKENESS = 0.85
 
 
 def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
@@ -73,7 +80,10 @@ async def run(
     """Run a command on the cluster, show its output, and exit with its code."""
     if exclude and working_dir is None:
         raise Invalid("--exclude leaves files out of --working-dir; add that, or drop --exclude")
-    async with JobClient(Endpoint.find(master)) as client:
+    endpoint = Endpoint.find(master)
+    if role:
+        await _warn_if_misspelt(endpoint, role)
+    async with JobClient(endpoint) as client:
         submitting = client.submit(
             command,
             _resources({"cpus": cpus, "mem": mem, "gpus": gpus}, resource or ()),
@@ -100,6 +110,22 @@ async def run(
             raise typer.Exit(await _run_attached(client, submitting))
 
 
+async def _warn_if_misspelt(endpoint: Endpoint, role: str) -> None:
+    """Any name is a role, so a slip would run outside the weight and quota that were meant."""
+    async with Operator(endpoint) as operator:
+        configs = [each.config for each in (await operator.roles()).roles]
+    known = [config.role for config in configs if _has_settings(config)]
+    if any(is_within(other, role) for other in known):
+        return
+    others = [other for other in known if not is_within(role, other)]
+    for close in difflib.get_close_matches(role, others, n=1, cutoff=_LIKENESS):
+        output.warn(f"the role {role} has no settings; did you mean {close}?")
+
+
+def _has_settings(config: RoleConfig) -> bool:
+    return bool(config.weight != 1 or config.guarantee.amounts or config.limit.amounts)
+
+
 async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
     # Shielded, so that a job which Ctrl-C catches on its way is known, and stopped too.
     submitted = asyncio.ensure_future(submitting)
@@ -111,7 +137,8 @@ async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
         if submitted.done() and not submitted.exception():
             job_id = submitted.result().id
             await client.kill(job_id)
-            output.note(f"stopping job {job_id}; press Ctrl-C again not to wait for that")
+            if not following.done():
+                output.note(f"stopping job {job_id}; press Ctrl-C again not to wait for that")
             await asyncio.wait([following])
         raise
     except BrokenPipeError:

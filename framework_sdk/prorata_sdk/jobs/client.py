@@ -10,7 +10,7 @@ from typing import Self, TypeVar, cast
 
 import grpc
 
-from prorata_core import rpc
+from prorata_core import limits, rpc
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, Unavailable, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
@@ -76,6 +76,7 @@ class JobClient:
         """
         if isinstance(command, str):
             raise Invalid(f"give the command as a list, such as ['sh', '-c', {command[:40]!r}]")
+        _check_ranges(replicas, min_replicas, retries, priority)
         amounts = amounts_to_wire(resources)
         try:
             spec = Spec(
@@ -100,8 +101,6 @@ class JobClient:
             raise Invalid(
                 "the job holds text that is not UTF-8; put such input in a file"
             ) from None
-        except ValueError as error:
-            raise Invalid(f"a count is negative, or a number is too large ({error})") from None
         submission = jobs_pb2.Submission(spec=spec, key=key or secrets.token_hex(16))
         if working_dir is not None:
             directory = Path(working_dir).expanduser()
@@ -209,6 +208,18 @@ class JobClient:
             connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
             raise (error if connected else no_master(self.endpoint)) from None
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _check_ranges(replicas: int, min_replicas: int | None, retries: int, priority: int) -> None:
+    """Protobuf would refuse some of these, without saying which."""
+    for name, value, least, most in (
+        ("replicas", replicas, 1, limits.JOB_REPLICAS),
+        ("min replicas", min_replicas, 1, limits.JOB_REPLICAS),
+        ("retries", retries, 0, limits.JOB_RETRIES),
+        ("priority", priority, -(2**31), 2**31 - 1),
+    ):
+        if value is not None and not least <= value <= most:
+            raise Invalid(f"{name} is {value}; use {least:,} to {most:,}")
 
 
 def _id(job_id: str) -> JobID:

@@ -16,7 +16,7 @@ from prorata_core.resources.messages import (
     quantities_to_wire,
 )
 from prorata_core.roles import check_role
-from prorata_core.units import MILLI
+from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import jobs_pb2
 from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire
 
@@ -151,7 +151,10 @@ def _fill_resources(spec: jobs_pb2.Spec) -> None:
         raise Invalid("the job asks for no resources; give it some, as with --cpus 0.1")
     for name in ("gpus", "ports", *(["cpus"] if spec.ray else [])):
         if shape[name] % MILLI:
-            raise Invalid(f"this job cannot take part of one of the {name}; use a whole number")
+            raise Invalid(
+                f"{name} is {format_amount(shape[name])}, and this job cannot share one; "
+                "use a whole number"
+            )
     if spec.ray and shape["mem"] < LEAST_RAY_MEM:
         raise Invalid(f"Ray needs more memory; use --mem {LEAST_RAY_MEM // MILLI}MiB or more")
     spec.resources.CopyFrom(quantities_to_wire(shape))

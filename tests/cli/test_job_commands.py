@@ -1,0 +1,53 @@
+"""What `run` says to those who mistype, against a real master, agent and queue."""
+
+import asyncio
+
+import pytest
+
+from prorata_cli.main import run
+from tests.framework_sdk.jobs.conftest import cluster, master_settings  # noqa: F401
+
+
+@pytest.fixture
+def prorata(master, monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("PRORATA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PRORATA_MASTER", master.address)
+    monkeypatch.setenv("PRORATA_TOKEN", master.token("admin"))
+
+    async def code_and_stderr(*arguments):
+        return await asyncio.to_thread(run, arguments), capsys.readouterr().err
+
+    return code_and_stderr
+
+
+async def test_a_role_that_looks_misspelt_gets_a_warning_and_its_job(cluster, prorata):  # noqa: F811
+    for role in ("eng/ads", "research", "team-a"):
+        await cluster.operator.set_role(role, weight=2)
+    warning = "warning: the role eng/adds has no settings; did you mean eng/ads?\n"
+    for _ in range(2):  # The first job makes the role exist.
+        assert await prorata("run", "-d", "--role", "eng/adds", "true") == (0, warning)
+    for role in ("eng/ads", "eng", "research/x", "team-b"):
+        assert await prorata("run", "-d", "--role", role, "true") == (0, "")
+
+
+async def test_a_quoted_command_line_is_told_that_it_needs_a_shell(cluster, prorata):  # noqa: F811
+    await cluster.add_agents()
+    code, said = await prorata("run", "--", "echo a | wc")
+    assert (code, said.splitlines()[-1]) == (127, "To have a shell read it: sh -c 'echo a | wc'")
+    code, said = await prorata("run", "--", "sh", "-c", "exit 127")
+    assert (code, "shell" in said) == (127, False)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--replicas=-1", "replicas is -1; use 1 to 10,000"),
+        ("--retries=-1", "retries is -1; use 0 to "),
+        ("--min-replicas=-1", "min replicas is -1; use 1 to "),
+        ("--priority=3000000000", "priority is 3000000000; use -2,147,483,648 to "),
+    ],
+)
+def test_a_number_out_of_range_is_named(capsys, monkeypatch, tmp_path, option, message):
+    monkeypatch.setenv("PRORATA_HOME", str(tmp_path))
+    assert run(["run", "--master", "127.0.0.1", option, "true"]) == 1
+    assert message in capsys.readouterr().err
