@@ -1,7 +1,8 @@
 """Running totals by resource name. They are plain dicts because every offer updates several."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TypeVar
 
 from prorata_core.resources import Kind, Resources
 
@@ -10,6 +11,8 @@ Tally = dict[str, int]
 """Thousandths by name, with no zeros."""
 
 NOTHING: Amounts = {}
+
+Member = TypeVar("Member")
 
 
 def add(tally: Tally, amounts: Amounts, times: int = 1) -> None:
@@ -20,6 +23,14 @@ def add(tally: Tally, amounts: Amounts, times: int = 1) -> None:
             tally.pop(name, None)
 
 
+def file_under(members: dict[Member, None], member: Member, belongs: bool) -> None:
+    """A dict stands in for a set wherever the order must not depend on hashes."""
+    if belongs:
+        members[member] = None
+    else:
+        members.pop(member, None)
+
+
 def dominant_share(amounts: Mapping[str, float], total: Amounts) -> float:
     largest = 0.0
     for name, amount in amounts.items():
@@ -28,14 +39,15 @@ def dominant_share(amounts: Mapping[str, float], total: Amounts) -> float:
     return largest
 
 
-class Charge(NamedTuple):
+@dataclass(slots=True)
+class Charge:
     """What holding some resources counts for."""
 
     exclusive: Amounts
     """Toward fair share: every scalar but shared volumes."""
     firm: Amounts
     """Toward guarantees, headroom and limits: unreserved scalars. Reserved ones count anyway."""
-    revocable: Amounts = NOTHING
+    revocable: Amounts
     """Toward limits."""
     shared: tuple[Kind, ...] = ()
     """Toward fair share, once at each node however many copies are held below it."""
@@ -44,7 +56,7 @@ class Charge(NamedTuple):
 def charge_for(resources: Resources) -> Charge:
     if resources.is_plain:
         scalars = resources.scalars.milli
-        return Charge(scalars, scalars)
+        return Charge(scalars, scalars, NOTHING)
     exclusive = resources.where(lambda kind: not kind.shared)
     return Charge(
         exclusive.scalars.milli,

@@ -1,5 +1,6 @@
 """Recomputes every derived total from the grants, the slow and obvious way."""
 
+import math
 from collections import Counter
 
 from prorata_core.resources import Quantities, Resources
@@ -12,6 +13,7 @@ from prorata_master.allocator.role_tree import Role
 
 
 def audit(ledger: Ledger) -> None:
+    ledger.order.refresh()
     entries = [*ledger.entries.values()]
     for entry in entries:
         assert entry.charge == charge_for(entry.grant.resources), entry.grant
@@ -52,7 +54,8 @@ def _audit_role(role: Role, entries: list[Entry], reserved: list[Resources]) -> 
     )
     consumed = reservations + Quantities.sum(Quantities(e.charge.firm) for e in entries)
     assert role.sum_consumed() == consumed.milli, f"{role.name} consumes {consumed}"
-    assert role.consumed == (consumed.milli if role in role.ruled or not role.parent else {})
+    is_kept = role in role.ruled or (role.pledged and not role.parent)
+    assert role.consumed == (consumed.milli if is_kept else {})
     assert role.borrowed == Quantities.sum(Quantities(e.charge.revocable) for e in entries).milli
 
     below: dict[Role, list[Entry]] = {node: [] for node in (role, *role.children.values())}
@@ -93,3 +96,6 @@ def _audit_share(share: Share[Client], entries: list[Entry]) -> None:
     assert share.allocated == held.milli, f"{share.allocated} is not {held}"
     assert share.entry in share.line
     assert share.ready == sorted(share.ready)
+    for _, _, child in share.ready if share.rescales else ():
+        least = -math.inf if child.discount else child.step / child.weight
+        assert share.least_step <= least + 1e-12

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from prorata_core.resources import Quantities
 from prorata_core.roles import is_within
-from prorata_master.allocator.amounts import NOTHING
-from prorata_master.allocator.demand import Backlog, Queue, Want
+from prorata_master.allocator.amounts import NOTHING, file_under
+from prorata_master.allocator.demand import Backlog, Queue, Size, Want
 from prorata_master.allocator.fair_order import FairOrder
 from prorata_master.allocator.model import Constraints, Subscription
 from prorata_master.allocator.role_tree import Role, RoleTree
@@ -47,7 +47,7 @@ class Client:
         self.suppressed = True
         self.declares = False
         self.backlog = Backlog()
-        self.heads: Sequence[Want] = ()
+        self.heads: Sequence[Want] = []
         self.searched: set[Queue] = set()  # those that are known to fit nothing that is free
         self.entries: dict[Entry, None] = {}
         self.parked = False  # at a limit that rules out every offer
@@ -76,7 +76,7 @@ class Clients:
         self.postponed: dict[Client, None] = {}  # those that used up their part of a cycle
         self.active: dict[Client, None] = {}
         self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
-        self.shapes: dict[Quantities, int] = {}  # what the others wait for
+        self.sizes: dict[Size, int] = {}  # what the others wait for
         self.short_of_quota: dict[Role, dict[Client, None]] = {}
 
     def __iter__(self) -> Iterator[Client]:
@@ -155,28 +155,28 @@ class Clients:
 
     def settle(self, client: Client) -> None:
         """Bring its place in the fair order in line with what it wants."""
-        heads = () if client.suppressed else client.backlog.heads()
+        heads = [] if client.suppressed else client.backlog.heads()
+        if heads != client.heads:
+            self._set_heads(client, heads)
+        wanting = bool(heads) if client.declares else not client.suppressed
+        client.active = active = wanting and not client.parked
+        file_under(self.active, client, active)
+        file_under(self.undeclared, client, active and not client.declares)
+        task = heads[0].queue.shape if heads else NOTHING
+        self._order.set_next_task(client.share, task if active else None)
+
+    def _set_heads(self, client: Client, heads: Sequence[Want]) -> None:
         before = [want.queue for want in client.heads]
         after = [want.queue for want in heads]
-        if after != before:
-            client.searched.intersection_update(before, after)
-            if not set(after) <= set(before):
-                client.parked = False
-                self.woken[client] = None
-            for queues, sign in ((after, 1), (before, -1)):
-                for queue in queues:
-                    shape = queue.demand.shape
-                    self.shapes[shape] = self.shapes.get(shape, 0) + sign
-                    if not self.shapes[shape]:
-                        del self.shapes[shape]
         client.heads = heads
-        wanting = bool(heads) if client.declares else not client.suppressed
-        client.active = wanting and not client.parked
-        self.active.pop(client, None)
-        self.undeclared.pop(client, None)
-        if client.active:
-            self.active[client] = None
-            if not client.declares:
-                self.undeclared[client] = None
-        task = heads[0].queue.shape if heads else NOTHING
-        self._order.set_next_task(client.share, task if client.active else None)
+        if after == before:
+            return
+        client.searched.intersection_update(before, after)
+        if not set(after) <= set(before):
+            client.parked = False
+            self.woken[client] = None
+        for queues, sign in ((after, 1), (before, -1)):
+            for queue in queues:
+                self.sizes[queue.size] = self.sizes.get(queue.size, 0) + sign
+                if not self.sizes[queue.size]:
+                    del self.sizes[queue.size]

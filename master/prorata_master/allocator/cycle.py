@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from prorata_core.resources import Kind, Quantities, Resources
-from prorata_master.allocator.amounts import Amounts, charge_for, dominant_share
+from prorata_core.resources import Kind, Resources
+from prorata_master.allocator.amounts import charge_for, dominant_share
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import Client
-from prorata_master.allocator.demand import Queue, Want
+from prorata_master.allocator.demand import Queue, Size, Want
 from prorata_master.allocator.holds import Holds
 from prorata_master.allocator.ledger import Entry, Ledger
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement import Lot, Trial, ways
 from prorata_master.allocator.pools import Pool
 from prorata_master.allocator.quota import is_owed
-from prorata_master.allocator.room import Keep, View, without_kept
-from prorata_master.allocator.whole_offers import whole_offer
+from prorata_master.allocator.room import Keep, View, barred, without_kept
+from prorata_master.allocator.whole_offers import is_large_enough, whole_offer
 
 # Tasks are dealt one at a time unless they are tiny. Then a deal is this part of the cluster, or
 # of an even share of it, whichever is smaller.
@@ -67,18 +67,22 @@ class Cycle:
         while pools.fresh or clients.woken or clients.changed:
             clients.settle_changed()
             # External pools go first: what they have is shared among all of their agents.
-            fresh = [pool for pool in pools.externals if pool in pools.fresh]
-            fresh += [pool for pool in pools.fresh if pool.reach is None]
+            fresh = [*pools.fresh]
+            if pools.externals:
+                fresh.sort(key=lambda pool: pool.reach is None)
             woken = [*clients.woken]
             pools.fresh.clear()
             clients.woken.clear()
-            for self._owed_only in (True, False):
+            passes = (True, False) if self._ledger.tree.owed else (False,)
+            for self._owed_only in passes:
                 self._pass(fresh, woken)
         pools.reshelve()
         return [entry.grant for entry in self._offers.values()]
 
-    def _pass(self, fresh: list[Pool], woken: list[Client]) -> None:
+    def _pass(self, fresh: Iterable[Pool], woken: list[Client]) -> None:
         self._unplaceable.clear()
+        if self._clients.undeclared and not self._owed_only:
+            fresh = self._hand_out_whole(fresh)
         for pool in fresh:
             if not self._anyone_waits():
                 return
@@ -86,6 +90,36 @@ class Cycle:
         for client in woken:
             if client.active and (not self._owed_only or is_owed(client.role)):
                 self._search(client)
+
+    def _hand_out_whole(self, pools: Iterable[Pool]) -> Iterator[Pool]:
+        """A shortcut for agents that go whole to whoever is next. Yields the rest, to visit."""
+        ledger, order, filters = self._ledger, self._ledger.order, self._ledger.filters
+        if ledger.tree.root.need or ledger.earmarked or self._claims.by_claimant:
+            yield from pools
+            return
+        for pool in pools:
+            free = pool.free
+            if not free.is_plain or pool.reach is not None or self._clients.postponed:
+                yield pool
+                continue
+            client = order.first()
+            if pool in filters.on:
+                client = next(order.walk(filters.unless_refused(pool)), None)
+            if (
+                client is None
+                or client.declares
+                or client.role.ruled
+                or barred(client, pool)
+                or not is_large_enough(free, client.minimums)
+                or (pool.entries and (client, pool) in self._offers)
+                or self._owed_holds
+            ):
+                yield pool
+                continue
+            grant = Grant(client.framework_id, client.role.name, pool.id, free)
+            entry = Entry(grant, client, pool, free, charge_for(free), True, self._now)
+            self._offers[grant] = entry
+            ledger.enter(entry)
 
     def _anyone_waits(self) -> bool:
         if self._owed_only:
@@ -161,12 +195,15 @@ class Cycle:
             return bool(pool.free)
         if pool.reach is not None:
             return True
-        free = without_kept(pool.free, pool, self._binding)
-        return any(self._has_room(free, shape.milli) for shape in self._clients.shapes)
+        free = without_kept(pool.free, pool, self._binding) if self._binding else pool.free
+        for size in self._clients.sizes:  # noqa: SIM110 (a generator is slower)
+            if self._has_room(free, size):
+                return True
+        return False
 
-    def _has_room(self, free: Resources, shape: Amounts) -> bool:
+    def _has_room(self, free: Resources, size: Size) -> bool:
         have = free.quantities.milli
-        for name, amount in shape.items():
+        for name, amount in size:
             if have.get(name, 0) < amount and name not in self._ledger.pools.external_names:
                 return False
         return True
@@ -177,29 +214,37 @@ class Cycle:
         first = order.first()
         if first is None:
             return False
-        if self._is_eligible(first) and self._serve(first, pool):
+        has_business = self._business_test(pool)
+        if has_business(first) and self._serve(first, pool):
             return True
-        nearness: dict[Quantities, float] = {}
-
-        def has_business(client: Client) -> bool:
-            return self._is_eligible(client) and not self._is_bystander(client, pool, nearness)
-
         return any(self._serve(client, pool) for client in order.walk(has_business))
 
-    def _is_bystander(self, client: Client, pool: Pool, nearness: dict[Quantities, float]) -> bool:
-        """Whether it waits on a pool that is nearer to having room. That is cheap to tell."""
-        hold = self._holds.by_client.get(client)
-        if hold is None or len(client.heads) > 1 or pool in hold.pools or pool.reach is not None:
+    def _business_test(self, pool: Pool) -> Callable[[Client], bool]:
+        """Eligibility, less those who wait on an agent that is nearer to having room.
+
+        Large tasks gather at the front of the order, so most visits pass many of them.
+        """
+        holds, passed, elsewhere = self._holds.by_client, self._passed, self._elsewhere
+        if not holds or pool.reach is not None:
+            return self._is_eligible
+        nearness: dict[Size, float] = {}
+
+        def has_business(client: Client) -> bool:
+            hold = holds.get(client)
+            if hold is None or client in passed or self._owed_only or self._clients.postponed:
+                return self._is_eligible(client)
+            if len(client.heads) != 1 or hold.promise or pool in hold.pools:
+                return True
+            queue = client.heads[0].queue
+            if (near := nearness.get(queue.size)) is None:
+                near = nearness[queue.size] = self._holds.nearness(pool, queue.shape)
+            if near > hold.nearness:
+                return True
+            passed.add(client)
+            elsewhere.append(hold)
             return False
-        shape = client.heads[0].demand.shape
-        near = nearness.get(shape)
-        if near is None:
-            near = nearness[shape] = self._holds.nearness(pool, shape)
-        if near > hold.nearness or hold.promise:
-            return False
-        self._passed.add(client)
-        self._elsewhere.append(hold)
-        return True
+
+        return has_business
 
     def _is_eligible(self, client: Client) -> bool:
         if client in self._passed or client in self._clients.postponed:
@@ -243,7 +288,7 @@ class Cycle:
             queue = want.queue
             if queue in self._passed or not self._in_pass(client, queue):
                 continue
-            roomy = pool.reach is not None or self._has_room(pool.free, queue.shape)
+            roomy = pool.reach is not None or self._has_room(pool.free, queue.size)
             if roomy and self._place(self._view(client, queue), want, pool):
                 return True
             self._passed.add(queue)
@@ -274,7 +319,8 @@ class Cycle:
         return any(name in role.unmet for role in client.role.ruled for name in queue.shape)
 
     def _ways(self, client: Client, queue: Queue) -> Iterable[bool]:
-        return [way for way in ways(client, queue) if not (way and self._owed_only)]
+        possible = ways(client, queue)
+        return [way for way in possible if not way] if self._owed_only else possible
 
     def _place(self, view: View, want: Want, pool: Pool) -> bool:
         queue = want.queue

@@ -6,10 +6,13 @@ import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from prorata_core.resources import Kind, Resources
 from prorata_master.allocator.amounts import Tally, add
 from prorata_master.allocator.model import Demand
 
 NOT_WAITING = sys.maxsize
+
+Size = frozenset[tuple[str, int]]
 
 
 class Want:
@@ -34,20 +37,25 @@ class Queue:
     If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
     """
 
-    __slots__ = ("_offered", "demand", "key", "place", "shape", "wants")
+    __slots__ = ("_offered", "demand", "key", "one_task", "place", "shape", "size", "wants")
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
         self.key = key
         self.demand = demand
         self.shape = demand.shape.milli
+        self.size = frozenset(self.shape.items())  # the shape, as a key that is quick to look up
+        self.one_task = self.as_scalars(1)
         self.wants: dict[str, Want] = {}
         self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
         self._offered = offered
 
+    def as_scalars(self, tasks: int) -> Resources:
+        return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
+
     def missing(self, want: Want) -> int:
         """Its tasks that no offer covers, in whole gangs."""
-        tasks = max(want.count - self._offered.get(want.demand.id, 0), 0)
-        return tasks - tasks % want.demand.gang
+        tasks = want.count - self._offered.get(want.demand.id, 0)
+        return tasks - tasks % want.demand.gang if tasks > 0 else 0
 
     def waiting(self) -> Iterator[Want]:
         return filter(self.missing, self.wants.values())

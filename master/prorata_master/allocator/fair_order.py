@@ -1,7 +1,7 @@
 """Who is next: weighted dominant resource fairness over a tree.
 
 Each node keeps its children sorted by rank, their dominant share over their weight, so a change
-costs one re-insertion per level.
+costs one re-insertion per level that has siblings.
 
 Under `mesos` a parent's share is that of all that its subtree holds. One child's dominant resource
 can then starve its sibling. Under `hdrf` a parent is ranked for the sake of the child that would be
@@ -30,8 +30,8 @@ class Share(Generic[Owner]):
     """A node: a role, a role's own frameworks taken together, or one of those frameworks."""
 
     __slots__ = (
-        "allocated", "copies", "discount", "entry", "line", "next_task", "owner",
-        "parent", "ready", "rescales", "resting", "step", "weight",
+        "allocated", "copies", "discount", "entry", "is_sole", "least_step", "line", "next_task",
+        "owner", "parent", "ready", "rescales", "resting", "step", "weight",
     )  # fmt: skip
 
     def __init__(self, parent: Share[Owner] | None, turn: int, owner: Owner | None = None) -> None:
@@ -40,6 +40,8 @@ class Share(Generic[Owner]):
         self.weight = 1.0
         self.allocated: Tally = {}
         self.copies: dict[Hashable, int] = {}
+        # One that has never had a sibling uses its parent's two tallies, and needs no rank.
+        self.is_sole = False
         # Rank, then when it was last served, so that equals take turns.
         self.entry = (0.0, turn, self)
         # Children that want something, and those that do not. `line` is the one that this is in.
@@ -49,8 +51,14 @@ class Share(Generic[Owner]):
         # On a framework that wants something: its next task, or NOTHING if it does not say.
         self.next_task: Amounts | None = None
         self.step = 0.0
+        # No ready child's weighted step is below this, and it is -inf if one may have a discount.
+        self.least_step = -math.inf
         self.rescales = False
         self.discount: Discount = NOTHING
+
+    def sole_child(self) -> Share[Owner] | None:
+        children = self.ready or self.resting
+        return children[0][2] if children and children[0][2].is_sole else None
 
 
 class _Turn(NamedTuple, Generic[Owner]):
@@ -69,14 +77,21 @@ class FairOrder(Generic[Owner]):
         self.total: Tally = {}
         self._agents = 0
         self._outdated = False
+        self._pending: dict[Share[Owner], Tally] = {}
 
     def add(self, parent: Share[Owner], owner: Owner | None = None) -> Share[Owner]:
         node = Share(parent, next(self._arrivals), owner)
+        if sole := parent.sole_child():
+            self._separate(sole)
+        elif parent is not self.root and not parent.ready and not parent.resting:
+            node.is_sole, node.allocated, node.copies = True, parent.allocated, parent.copies
         insort(node.line, node.entry)
         return node
 
     def remove(self, node: Share[Owner]) -> None:
         """It holds and wants nothing."""
+        if node in self._pending:
+            self._rank_upward(node, self._pending.pop(node))
         del node.line[bisect_left(node.line, node.entry)]
 
     def resize(self, amounts: Amounts, agents: int) -> None:
@@ -86,6 +101,12 @@ class FairOrder(Generic[Owner]):
         self._outdated = self._outdated or bool(amounts)
 
     def refresh(self) -> None:
+        """Call it before reading the order or any node."""
+        if self._pending:
+            for leaf, amounts in self._pending.items():
+                if amounts:
+                    self._rank_upward(leaf, amounts)
+            self._pending.clear()
         if self._outdated:
             self._outdated = False
             self._rank_below(self.root)
@@ -103,18 +124,26 @@ class FairOrder(Generic[Owner]):
                 leaf.step = self._step_of(task)
             self._rank_upward(leaf)
 
-    def charge(self, leaf: Share[Owner], amounts: Amounts, sign: int, served: bool = False) -> None:
-        self._rank_upward(leaf, amounts, sign, next(self._turns) if served else 0)
+    def serve(self, leaf: Share[Owner], amounts: Amounts) -> None:
+        """An offer. It takes effect at once, and the leaf goes behind its equals."""
+        while leaf.is_sole and leaf.parent:
+            leaf = leaf.parent
+        self._rank_upward(leaf, amounts, next(self._turns))
+
+    def charge(self, leaf: Share[Owner], amounts: Amounts, sign: int) -> None:
+        """Left to `refresh`, since an offer that ends and the task that it becomes cancel out."""
+        add(self._pending.setdefault(leaf, {}), amounts, sign)
 
     def charge_copy(self, leaf: Share[Owner], key: Hashable, amounts: Amounts, sign: int) -> None:
         """A copy of something shared. Only the first below each node counts there."""
         node = leaf
         while node.parent is not None:
-            before = node.copies.pop(key, 0)
-            if after := before + sign:
-                node.copies[key] = after
-            if not before or not after:
-                add(node.allocated, amounts, sign)
+            if not node.is_sole:
+                before = node.copies.pop(key, 0)
+                if after := before + sign:
+                    node.copies[key] = after
+                if not before or not after:
+                    add(node.allocated, amounts, sign)
             node = node.parent
         self._rank_upward(leaf)
 
@@ -137,54 +166,85 @@ class FairOrder(Generic[Owner]):
         """The share that one more task adds. An average agent stands in for an unknown one."""
         return dominant_share(task, self.total) if task else 1 / max(self._agents, 1)
 
-    def _rank_upward(
-        self, node: Share[Owner], amounts: Amounts = NOTHING, sign: int = 1, turn: int = 0
-    ) -> None:
-        total, share, ranked = self.total, 0.0, NOTHING
-        change = amounts.items() if sign > 0 else [(name, -n) for name, n in amounts.items()]
+    def _separate(self, sole: Share[Owner]) -> None:
+        """It is getting a sibling, so it needs tallies and a rank of its own."""
+        top = sole
+        while top.is_sole and top.parent:
+            top = top.parent
+        sole.is_sole = False
+        allocated, copies = dict(sole.allocated), dict(sole.copies)
+        node: Share[Owner] | None = sole
+        while node:
+            node.allocated, node.copies = allocated, copies
+            node = node.sole_child()
+        sole.line[0] = sole.entry = (self._rank(sole, NOTHING), top.entry[1], sole)
+
+    def _rank_upward(self, node: Share[Owner], amounts: Amounts = NOTHING, turn: int = 0) -> None:
+        """The hottest loop of a cycle, so `add` and `dominant_share` are written out in it."""
+        total = self.total
         while (parent := node.parent) is not None:
-            held, ready, line = node.allocated, node.ready, node.line
-            for name, amount in change:  # `add`, written out: this is the hottest loop of a cycle
-                if after := held.get(name, 0) + amount:
-                    held[name] = after
-                else:
-                    del held[name]
-            del line[bisect_left(line, node.entry) if line[0] is not node.entry else 0]
+            ready, line = node.ready, node.line
             if ready:
                 node.step = ready[0][2].step
-            if node.rescales or node.discount:
-                rank = self._rescaled_rank(node)
+            if node.is_sole:
+                entry = node.entry
             else:
-                if held != ranked:  # a role often holds just what its one framework does
-                    share, ranked = dominant_share(held, total), held
-                rank = share / node.weight
-            entry = node.entry = (rank, turn or node.entry[1], node)
-            line = node.line = (
-                parent.ready if ready or node.next_task is not None else parent.resting
-            )
+                held, share, counted = node.allocated, 0.0, 0
+                for name, amount in amounts.items():
+                    if after := held.get(name, 0) + amount:
+                        held[name] = after
+                        counted += 1
+                        if (part := after / total.get(name, math.inf)) > share:
+                            share = part
+                    else:
+                        del held[name]
+                if (node.rescales or node.discount) and self._rescale(node):
+                    rank, parent.least_step = self._rank(node, node.discount), -math.inf
+                else:
+                    if counted != len(held):
+                        share = dominant_share(held, total)
+                    rank = share / node.weight
+                    if node.step < parent.least_step * node.weight:
+                        parent.least_step = node.step / node.weight
+                entry = (rank, turn or node.entry[1], node)
+            del line[0 if line[0] is node.entry else bisect_left(line, node.entry)]
+            line = parent.ready if ready or node.next_task is not None else parent.resting
             if not line or line[-1] < entry:
                 line.append(entry)
             else:
                 insort(line, entry)
+            node.entry, node.line = entry, line
             node = parent
 
     def _rank_below(self, parent: Share[Owner]) -> None:
         for line in (parent.ready, parent.resting):
             for _, turn, node in line:
-                self._rank_below(node)
+                if node.owner is None:
+                    self._rank_below(node)
                 if node.ready:
                     node.step = node.ready[0][2].step
                 elif node.next_task is not None:
                     node.step = self._step_of(node.next_task)
-                node.entry = (self._rescaled_rank(node), turn, node)
-            line[:] = sorted(node.entry for _, _, node in line)
+                node.entry = (self._rank(node, self._rescale(node)), turn, node)
+            line[:] = sorted([node.entry for _, _, node in line])
+        parent.least_step = -math.inf
 
-    def _rescaled_rank(self, node: Share[Owner]) -> float:
-        node.discount = NOTHING
-        if node.rescales and node.ready:
-            rank, _, head = node.ready[0]
-            node.discount = self._discount(node, head, rank, head.discount)
-        return self._rank(node, node.discount)
+    def _rescale(self, node: Share[Owner]) -> Discount:
+        """Bring its discount up to date."""
+        discount: Discount = NOTHING
+        ready, resting = node.ready, node.resting
+        if node.rescales and ready:
+            rank, _, head = ready[0]
+            if ready[-1][0] > rank + _ROUNDING + node.least_step or (
+                resting and resting[-1][0] > rank
+            ):
+                discount = self._discount(node, head, rank, head.discount)
+                if not discount:
+                    node.least_step = min(
+                        [-math.inf if c.discount else c.step / c.weight for _, _, c in ready]
+                    )
+        node.discount = discount
+        return discount
 
     def _discount(
         self, node: Share[Owner], head: Share[Owner], rank: float, own: Discount
@@ -211,10 +271,11 @@ class FairOrder(Generic[Owner]):
         return discount
 
     def _rank(self, node: Share[Owner], discount: Discount) -> float:
-        held: Mapping[str, float] = node.allocated
-        if discount:
-            held = {name: amount - discount.get(name, 0) for name, amount in held.items()}
-        return dominant_share(held, self.total) / node.weight
+        total, largest = self.total, 0.0
+        for name, held in node.allocated.items():
+            if name in total and (share := (held - discount.get(name, 0)) / total[name]) > largest:
+                largest = share
+        return largest / node.weight
 
     def _turns_of(
         self, node: Share[Owner], eligible: Callable[[Owner], bool]

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.amounts import dominant_share
+from prorata_master.allocator.amounts import Amounts, dominant_share
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.demand import NOT_WAITING, Queue, Want
 from prorata_master.allocator.ledger import Ledger
@@ -73,14 +73,13 @@ class Holds:
                 return True
         if keep is None or pool in keep.pools:
             return False
-        return self.nearness(pool, queue.demand.shape) <= keep.nearness
+        return self.nearness(pool, queue.shape) <= keep.nearness
 
-    def nearness(self, agent: Pool, shape: Quantities) -> float:
+    def nearness(self, agent: Pool, shape: Amounts) -> float:
         """At most how much of one task the agent has free."""
-        free, external = agent.free.quantities, self._ledger.pools.external_names
-        return min(
-            (free[n] / amount for n, amount in shape.items() if n not in external), default=1
-        )
+        free, external = agent.free.quantities.milli, self._ledger.pools.external_names
+        parts = [free.get(name, 0) / n for name, n in shape.items() if name not in external]
+        return min(parts, default=1)
 
     def passed(
         self, view: View, want: Want, pool: Pool, now: float, short: set[str]

@@ -85,6 +85,7 @@ class Ledger:
             self.clients.changed[client] = None
         pool.restore(entry.drawn)
         self.pools.touch(pool)
+        self.order.charge(client.share, entry.charge.exclusive, -1)
         self._charge(entry, entry.charge, -1)
         if self.clients.short_of_quota:
             self.clients.quota_loosened(client.role.ruled)
@@ -107,12 +108,15 @@ class Ledger:
     def _draw(self, entry: Entry, drawn: Resources, charge: Charge) -> None:
         entry.pool.draw(drawn)
         self.pools.moved[entry.pool] = None
+        if entry.is_offer:
+            self.order.serve(entry.client.share, charge.exclusive)
+        else:
+            self.order.charge(entry.client.share, charge.exclusive, 1)
         self._charge(entry, charge, 1)
 
     def _charge(self, entry: Entry, charge: Charge, sign: int) -> None:
         client = entry.client
         self.revision += 1
         self.tree.charge(client.role, charge, sign)
-        self.order.charge(client.share, charge.exclusive, sign, served=entry.is_offer and sign > 0)
         for kind in charge.shared:
             self.order.charge_copy(client.share, (entry.pool, kind), {kind.name: kind.size}, sign)

@@ -67,9 +67,9 @@ class Trial:
         self.borrowing = borrowing
         self.freed = freed
         self.empty = empty
-        self.allowance: Tally = (
-            {} if empty else view.quota(freed is not None).allowance(queue.shape, borrowing)
-        )
+        self.allowance: Tally = {}
+        if not empty and (view.client.role.ruled or view.ledger.tree.root.need):
+            self.allowance = view.quota(freed is not None).allowance(queue.shape, borrowing)
         self.agents_tried = 0
         self._taken: dict[Pool, Resources] = {}
 
@@ -147,6 +147,8 @@ class Trial:
         self.agents_tried += 1
         if bar := self.barred(agent):
             return Obstacle(bar)
+        if lot := self._plain_fit(agent, most):
+            return lot
         rooms = self.rooms(agent)
         volumes = self._volumes(rooms)
         if isinstance(volumes, Obstacle):
@@ -161,6 +163,25 @@ class Trial:
             fitting = min(fitting, source[1])
             shapes.setdefault(source[0], {})[name] = amount
         return self._cut(agent, fitting, rooms, shapes, volumes)
+
+    def _plain_fit(self, agent: Pool, most: int) -> Lot | None:
+        """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""
+        queue, ledger, free = self.queue, self.view.ledger, agent.free
+        supposing = self.empty or self.freed or self._taken
+        if supposing or self.borrowing or queue.demand.volumes or ledger.earmarked:
+            return None
+        if not free.is_plain or agent in ledger.filters.on:
+            return None
+        for keep in self.view.keeps:
+            if agent in keep.pools:
+                return None
+        have, allowance = free.scalars.milli, self.allowance
+        for name, amount in queue.shape.items():
+            room = have.get(name, 0)
+            most = min(most, room // amount, allowance.get(name, room) // amount)
+        if most < 1:
+            return None
+        return Lot(agent, most, {agent: queue.one_task if most == 1 else queue.as_scalars(most)})
 
     def _source(
         self, rooms: dict[Pool, Resources], name: str, amount: int

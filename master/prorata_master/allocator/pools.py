@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
-from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add
+from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add, file_under
 from prorata_master.allocator.model import Earmark
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ EMPTY = Resources()
 
 class Pool:
     __slots__ = (
-        "active", "attributes", "earmarks", "entries", "free", "has_gpus", "hostname", "id",
-        "overdrawn", "reach", "shelves", "total",
+        "_undo", "active", "attributes", "earmarks", "entries", "free", "has_gpus", "hostname",
+        "id", "overdrawn", "reach", "shelves", "total",
     )  # fmt: skip
 
     def __init__(
@@ -35,6 +35,8 @@ class Pool:
         self.entries: dict[Entry, None] = {}
         self.earmarks: Sequence[Earmark] = ()
         self.shelves: Amounts = NOTHING
+        # What came back last, and `free` before it did. Mostly the same goes out again.
+        self._undo: tuple[Resources, Resources] | None = None
 
     def source_of(self, resources: Resources) -> Resources:
         """What holding `resources` takes out of `free`.
@@ -57,19 +59,23 @@ class Pool:
     def draw(self, drawn: Resources) -> None:
         if drawn is self.free:
             self.free = EMPTY
+        elif (undo := self._undo) and undo[0] == drawn:
+            self.free = undo[1]
         else:
             self.overdrawn = self.overdrawn or not drawn <= self.free
             self.free -= drawn
+        self._undo = None
 
     def restore(self, drawn: Resources) -> None:
         """Its entry has been removed."""
         if self.overdrawn:
             self.recount()
         else:
+            self._undo = (drawn, self.free)
             self.free = self.free + drawn if self.entries else self.total
 
     def recount(self) -> None:
-        self.free, self.overdrawn = self.total, False
+        self.free, self.overdrawn, self._undo = self.total, False, None
         for entry in self.entries:
             self.draw(entry.drawn)
 
@@ -104,9 +110,9 @@ class Pools:
         for volume_id in _volume_ids(total):
             self.with_volume.setdefault(volume_id, {})[pool] = None
         special = () if total.is_plain else total
-        _file(self.with_shared, pool, any(kind.shared for kind in special))
-        _file(self.with_providers, pool, any(kind.provider for kind in special))
-        _file(self.with_reservations, pool, any(kind.reservations for kind in special))
+        file_under(self.with_shared, pool, any(kind.shared for kind in special))
+        file_under(self.with_providers, pool, any(kind.provider for kind in special))
+        file_under(self.with_reservations, pool, any(kind.reservations for kind in special))
         pool.total = total
         pool.has_gpus = pool.reach is None and "gpus" in total.scalars
         pool.recount()
@@ -163,8 +169,9 @@ class Pools:
     def reshelve(self) -> None:
         for pool in self.moved:
             stocked = pool.active and pool.reach is None and pool.free is not EMPTY
-            if stocked or pool.shelves:
-                self._shelve(pool, pool.free.quantities.milli if stocked else NOTHING)
+            free = pool.free.quantities.milli if stocked else NOTHING
+            if free != pool.shelves:
+                self._shelve(pool, free)
         self.moved.clear()
 
     def _shelve(self, pool: Pool, free: Amounts) -> None:
@@ -176,7 +183,7 @@ class Pools:
         add(self._free, pool.shelves, -1)
         add(self._free, free)
         pool.shelves = free
-        _file(self._stocked, pool, bool(free))
+        file_under(self._stocked, pool, bool(free))
 
 
 def takeable(resources: Resources) -> Amounts:
@@ -188,10 +195,3 @@ def takeable(resources: Resources) -> Amounts:
 
 def _volume_ids(resources: Resources) -> dict[str, None]:
     return {kind.volume.id: None for kind in resources if kind.volume}
-
-
-def _file(pools: dict[Pool, None], pool: Pool, belongs: bool) -> None:
-    if belongs:
-        pools[pool] = None
-    else:
-        pools.pop(pool, None)

@@ -68,6 +68,7 @@ class Reclaimer:
     def _claimants(self, now: float) -> list[Client]:
         ledger = self._ledger
         ledger.clients.settle_changed()
+        ledger.order.refresh()
         if now >= self._due and ledger.revision != self._seen_revision:
             self._due = now + ledger.policy.interval_seconds
             self._seen_revision = ledger.revision

@@ -16,12 +16,13 @@ from prorata_master.allocator.role_tree import Role
 
 def tree_report(ledger: Ledger) -> TreeReport:
     ledger.clients.settle_changed()
+    ledger.order.refresh()
     tree = ledger.tree
     return TreeReport(
         roles=tuple(_reports_below(ledger, tree.root, due=1.0)),
         total=Quantities(ledger.order.total),
         required_headroom=Quantities(tree.root.need),
-        available_headroom=Quantities({name: tree.available(name) for name in tree.capacity}),
+        available_headroom=Quantities(tree.capacity) - Quantities(tree.root.sum_consumed()),
         shortfall=Quantities(tree.root.pledged) - Quantities(tree.capacity),
     )
 

@@ -10,7 +10,7 @@ from prorata_core import limits, roles
 from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.units import format_amount
-from prorata_master.allocator.amounts import Amounts, Charge, Tally, add
+from prorata_master.allocator.amounts import NOTHING, Amounts, Charge, Tally, add
 from prorata_master.allocator.fair_order import FairOrder, Share
 from prorata_master.allocator.model import RolePolicy
 
@@ -46,7 +46,7 @@ class Role:
         self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
         self.ruled: tuple[Role, ...] = parent.ruled if parent else ()
         self.consumed_here: Tally = {}
-        self.consumed: Tally = {}  # kept only on the root and where quota reads it
+        self.consumed: Tally = {}  # kept only where quota reads it
         self.borrowed: Tally = {}
         self.need: Tally = {}
         self.unmet: Tally = {}
@@ -127,7 +127,9 @@ class RoleTree:
         return bool(changes)
 
     def charge(self, role: Role, charge: Charge, sign: int) -> None:
-        self._consume(role, charge.firm, sign)
+        add(role.consumed_here, charge.firm, sign)
+        if role.ruled or self.root.pledged:
+            self._consume(role, charge.firm, sign)
         if charge.revocable:
             for node in role.path:
                 add(node.borrowed, charge.revocable, sign)
@@ -139,20 +141,21 @@ class RoleTree:
             if kind.role is not None:
                 role = self.ensure(kind.role)
                 role.reserved += sign
-                self._consume(role, counted, sign)
+                self.charge(role, Charge(counted, counted, NOTHING), sign)
                 self.prune(role)
             if kind.role is not None or not kind.shared:
                 add(self.capacity, counted, sign)
 
     def available(self, name: str) -> int:
         """Available headroom. What is lent counts as available, since it can be taken back."""
+        assert self.root.pledged, "it is kept only while there is a guarantee"
         return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
 
     def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
-        add(role.consumed_here, amounts, sign)
-        for node in (*role.ruled, self.root):
-            add(node.consumed, amounts, sign)
+        if self.root.pledged:
+            add(self.root.consumed, amounts, sign)
         for node in role.ruled:
+            add(node.consumed, amounts, sign)
             self._update_need(node, node.policy.guarantee.milli)
 
     def _update_need(self, role: Role, names: Iterable[str]) -> None:
@@ -174,7 +177,7 @@ class RoleTree:
                 del self.owed[role]
 
     def _set_policy(self, role: Role, policy: RolePolicy) -> None:
-        was_ruled = _is_ruled(role.policy)
+        was_ruled, had_headroom = _is_ruled(role.policy), bool(self.root.pledged)
         guarantees = [node.guarantee for node in role.path]
         role.policy = policy
         if was_ruled != _is_ruled(policy):
@@ -185,6 +188,8 @@ class RoleTree:
                 add(node.parent.pledged, before, -1)
                 add(node.parent.pledged, node.guarantee)
             self._update_need(node, [*{**node.unmet, **node.policy.guarantee.milli}])
+        if had_headroom != bool(self.root.pledged):
+            self.root.consumed = {} if had_headroom else self.root.sum_consumed()
         if was_ruled != _is_ruled(policy):
             for node in role.subtree():
                 node.ruled = tuple(above for above in node.path if _is_ruled(above.policy))

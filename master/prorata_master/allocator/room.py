@@ -39,10 +39,12 @@ class View:
     ) -> None:
         self.ledger = ledger
         self.client = client
-        self.keeps = [k for k in keeps if k.client is not client or k.queue is not queue]
+        self.keeps = (
+            [k for k in keeps if k.client is not client or k.queue is not queue] if keeps else []
+        )
 
     def quota(self, after_reclaim: bool = False) -> Quota:
-        promises = [keep.promise for keep in self.keeps if keep.promise]
+        promises = [keep.promise for keep in self.keeps if keep.promise] if self.keeps else ()
         return Quota(self.ledger.tree, self.client.role, promises, after_reclaim)
 
     def room(self, pool: Pool, free: Resources, borrowing: bool, empty: bool = False) -> Resources:

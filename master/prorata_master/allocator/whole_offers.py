@@ -84,7 +84,7 @@ def _chop(resources: Resources, allowance: Amounts) -> Resources:
 def _worth_sending(view: View, offer: Resources) -> Resources:
     """The agent's own resources and those of each provider are each judged by their own minimum."""
     if offer.is_plain:
-        return offer if _contains_one(offer, view.client.minimums) else Resources()
+        return offer if is_large_enough(offer, view.client.minimums) else Resources()
     for provider in {kind.provider for kind in offer}:
         part = Resources({k: amount for k, amount in offer.items() if k.provider == provider})
         if provider:
@@ -96,13 +96,13 @@ def _worth_sending(view: View, offer: Resources) -> Resources:
                     if part.quantities[k.name] < unit[k.name] and not k.size
                 }
             )
-        elif not _contains_one(part, view.client.minimums):
+        elif not is_large_enough(part, view.client.minimums):
             offer -= part
     return offer
 
 
-def _contains_one(offer: Resources, minimums: tuple[Quantities, ...]) -> bool:
+def is_large_enough(offer: Resources, minimums: tuple[Quantities, ...]) -> bool:
     for minimum in minimums:
         if minimum <= offer.scalars or minimum <= offer.quantities:
             return True
-    return not minimums
+    return bool(offer) and not minimums
