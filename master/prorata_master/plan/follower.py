@@ -63,10 +63,11 @@ class Follower:
         self._survey.set_agent(agent_id, None)
         self._arrivals.pop(agent_id, None)
 
-    def set_recovering(self, recovering: bool) -> None:
-        """After a restart, an agent that is missing may yet return, and keeps its bookings."""
-        self._survey.trusts_absent = recovering
-        self._survey.look_again()
+    def set_expected(self, agent_ids: Iterable[str]) -> None:
+        """These missing agents may yet return, and until then keep their bookings."""
+        if (expected := set(agent_ids)) != self._survey.expected:
+            self._survey.expected = expected
+            self._survey.look_again()
 
     def stand_aside(self) -> None:
         """Withdraw the plans' guarantees until the next step, so that role policies can change."""

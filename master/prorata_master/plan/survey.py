@@ -16,8 +16,8 @@ class Survey:
         self._allocator = allocator
         self.sizes: dict[str, Quantities] = {}
         """For each agent that can take bookings, its own unreserved scalars."""
-        self.trusts_absent = False
-        """Whether a plan's agents that have not been seen count as they were stored."""
+        self.expected: set[str] = set()
+        """Agents that are missing and may soon be back. They count as they were."""
         self._rooms: dict[str, Quantities] | None = None
         self._due = FOREVER
         self._last = -FOREVER
@@ -67,8 +67,8 @@ class Survey:
             for agent_id in other.shares.keys() & rooms.keys() if other is not plan else ():
                 rooms[agent_id] -= other.shares[agent_id]
         sizes = self.sizes
-        if self.trusts_absent:
-            rooms, sizes = plan.table.capacity | rooms, plan.table.capacity | sizes
+        if absent := {a: plan.table.capacity[a] for a in plan.shares if a in self.expected}:
+            rooms, sizes = absent | rooms, absent | sizes
         booked = {agent: plan.table.load(agent).peak(now, FOREVER) for agent in plan.shares}
         shares = choose_shares(target, rooms, plan.shares, booked)
         capacity = {

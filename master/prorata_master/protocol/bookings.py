@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid
@@ -22,6 +23,7 @@ from prorata_master.protocol import bookings_roles as roles
 from prorata_master.protocol import offers
 from prorata_master.protocol.bookings_listing import listing
 from prorata_master.protocol.bookings_wire import booking_to_wire, definition_from_wire
+from prorata_master.protocol.entities import Agent, Departure, Presence
 from prorata_master.protocol.state import State
 
 
@@ -32,7 +34,7 @@ class Bookings:
         grace_seconds = state.settings.reclaim_grace
         self._follower = Follower(self._ledger, state.allocator, grace_seconds, self._expire)
         self._changed_agents: dict[str, None] = {}
-        self._recovering = False
+        self._expected: set[str] = set()
         self._previous_step = self._follower.read_clock(state.now)
         self._overstaying: dict[Grant, int] = {}
         """Tasks that have just outlived their room, and since when, oldest first."""
@@ -47,6 +49,8 @@ class Bookings:
         saved = (record for (kind, _), record in stored.items() if kind == records.BOOKING)
         ledger.restore(map(records.booking_from_record, saved))
         self._follower.fence([*ledger.live.values(), *ledger.finished.values()])
+        for plan in ledger.plans.values():
+            self._changed_agents |= dict.fromkeys(plan.shares)
         self._read_agents()
         self._follower.set_terms(terms)
         self._follower.refit_all()
@@ -100,7 +104,8 @@ class Bookings:
         state, now = self._state, self._follower.now
         grace_seconds = state.settings.reclaim_grace
         soon = {s.agent_id for s in booking.slots if s.end > now > s.start - grace_seconds}
-        holders = (grant for agent_id in soon for grant in state.pools[agent_id].holders)
+        pools = (state.pools[agent_id] for agent_id in soon if agent_id in state.pools)
+        holders = (grant for pool in pools for grant in pool.holders)
         if any(kind.revocable for grant in holders for kind in grant.resources):
             yield (
                 "it starts at short notice: borrowers that are in its way have "
@@ -183,6 +188,8 @@ class Bookings:
         return any(agent_id in plan.shares for plan in self._ledger.plans.values())
 
     def _read_agents(self) -> None:
+        if not self._changed_agents and not self._expected:
+            return
         state, changed, self._changed_agents = self._state, self._changed_agents, {}
         for agent_id in changed:
             agent = state.agents.get(agent_id)
@@ -193,9 +200,16 @@ class Bookings:
             self._follower.remove_agent(agent_id)
             if agent and agent.counted:
                 state.allocator.set_earmarks(agent_id, [])
-        if self._recovering != state.recovering:
-            self._recovering = state.recovering
-            self._follower.set_recovering(state.recovering)
+            elif agent_id not in self._expected and self.needs(agent_id):
+                self._expected.add(agent_id)
+                give_up = partial(self._give_up_on, agent_id)
+                state.after(state.settings.agent_timeout, ("booked agent", agent_id), give_up)
+        self._expected = {a for a in self._expected if _may_return(state.agents.get(a))}
+        self._follower.set_expected(self._expected)
+
+    def _give_up_on(self, agent_id: str) -> None:
+        self._expected.discard(agent_id)
+        self._follower.set_expected(self._expected)
 
     # Roles
 
@@ -233,3 +247,10 @@ class Bookings:
 
     def validate(self) -> None:
         self._ledger.validate()
+
+
+def _may_return(agent: Agent | None) -> bool:
+    """A node that is started again is a new one to Ray, and brings the same agent back."""
+    return agent is not None and (
+        agent.presence is Presence.RECOVERING or agent.departure is Departure.NODE_DIED
+    )

@@ -248,6 +248,46 @@ def test_an_agent_that_misses_a_restart_costs_its_bookings_only_after_the_timeou
     assert cluster.booking("x").state == pb.Booking.DROPPED
 
 
+def node_dies(cluster, name):
+    cluster.ask("mark_agent_gone", agent_id={"value": name}, dead_node_id=f"node-{name}")
+
+
+@pytest.mark.parametrize("master_restarts", ["never", "before", "after"])
+def test_agents_that_come_back_one_by_one_on_new_nodes_drop_nothing(master_restarts):
+    cluster = Cluster(4, 4)
+    before = [cluster.book("now", 8), cluster.book("later", 8, start=600)]
+    if master_restarts == "before":
+        cluster.restart()
+    for name in cluster.agents:
+        node_dies(cluster, name)
+    if master_restarts == "after":
+        cluster.restart()
+    for name in cluster.agents:
+        cluster.advance(14)
+        cluster.agent("cpus:4;mem:9999", name, node_id=f"new-{name}")
+    cluster.at(90)
+    assert [cluster.booking("now"), cluster.booking("later")] == before
+    assert offered_tasks(cluster.user("now", 9)) == 8
+
+
+def test_a_dead_node_is_waited_for_until_the_timeout_or_an_operators_word():
+    cluster = Cluster(4, 4, 4)
+    for name in "xyz":
+        cluster.book(name, 4, start=600)
+
+    def live():
+        return [name for name in "xyz" if cluster.booking(name).state == pb.Booking.PENDING]
+
+    node_dies(cluster, "a0")
+    node_dies(cluster, "a1")
+    cluster.at(29)
+    assert live() == ["x", "y", "z"]
+    cluster.ask("mark_agent_gone", agent_id={"value": "a1"})
+    assert live() == ["x", "y"]
+    cluster.at(30)
+    assert live() == ["x"]
+
+
 def test_a_repeated_create_without_a_start_is_the_same_booking():
     cluster = Cluster(4)
     first = cluster.book("x", 4, start=None)
