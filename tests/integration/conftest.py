@@ -3,13 +3,20 @@
 They keep Ray on loopback by their own settings, and have homes and ports of their own.
 """
 
+import contextlib
+import io
+import json
+import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from prorata_cli.cluster.scratch import ScratchCluster
+from prorata_cli.main import run
 
 SHARED_SETTINGS = {
     "reclaim_grace": "2s",
@@ -60,6 +67,18 @@ class Cluster(ScratchCluster):
         assert result.returncode != 0, result.stdout
         [line] = result.stderr.splitlines()
         return line
+
+    def json(self, *arguments: str):
+        """In this process, except for `up`: tests poll with it, and starting Python is slow."""
+        if arguments[0] == "up":
+            return super().json(*arguments)
+        with (
+            mock.patch.dict(os.environ, self.environment, clear=True),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            ThreadPoolExecutor() as thread,  # A command runs an event loop, and so may the test.
+        ):
+            assert thread.submit(run, [*arguments, "--json"]).result() == 0
+        return json.loads(printed.getvalue())
 
     def agents(self) -> dict[str, dict]:
         """What `prorata agents --all` says of each, by node name."""

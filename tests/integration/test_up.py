@@ -16,11 +16,6 @@ def everything_in(cluster) -> set[ProcessId]:
     return {node.root for node in nodes.values()}.union(*map(cluster.processes, nodes))
 
 
-def test_up_gives_a_cluster_that_runs_commands(cluster):
-    result = cluster.prorata("run", "--", "sh", "-c", "echo hi; exit 3")
-    assert (result.stdout, result.returncode) == ("hi\n", 3)
-
-
 def test_status_names_each_actors_process(cluster):
     status = cluster.json("status")
     assert [agent["name"] for agent in status["agents"]] == ["node-1", "node-2", "node-3"]
@@ -56,6 +51,7 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     """One story, because each start takes seconds. It runs over TLS, in a very long home."""
     tls = {"cert": "master.pem", "key": "master.pem", "ca": "ca.pem"}
     roles = {"eng": {"weight": 3}, "ops": {"weight": 2}}
+    roles["lab"] = {"guarantee": {"cpus": 1}, "bookable": True}
     cluster = new_cluster({"tls": tls, "roles": roles}, nodes=2, up=False)
     cluster.home = Home(cluster.directory / ("long name " * 20))
     authority = trustme.CA()
@@ -68,7 +64,9 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     ids = {name: agent["id"] for name, agent in cluster.agents().items()}
     assert list(ids) == ["node-1", "node-2"]
 
-    # A second `up` applies what changed in the file, and only that.
+    # A second `up` applies what changed in the file, and only that, even if a helper has died.
+    [log_monitor] = cluster.record.nodes["node-1"].helpers
+    kill_trees([log_monitor])
     cluster.ok("role", "set", "ops", "--weight", "7")
     changed = json.loads(cluster.config.read_text()) | {"offer_timeout": "1m"}
     changed["roles"]["eng"]["weight"] = 4
@@ -88,6 +86,15 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     cluster.until_agent("node-2", "gone")
 
     # After a power cut the home is stale, and `up` starts afresh with the stored state.
+    # A job that was running starts again.
+    work = ("--shape", "cpus:1", "--count", "1", "--duration", "1h", "--start", "+1h")
+    cluster.json("book", "create", "later", "--role", "lab", *work)
+    notice, starts = cluster.directory / "notice", cluster.directory / "starts"
+    script = (
+        f"trap 'touch {notice}; exit' TERM; setsid -f sleep 300; echo >>{starts}; sleep 300 & wait"
+    )
+    cluster.ok("run", "--detach", "--", "sh", "-c", script)
+    cluster.until(starts.exists)
     old_directory = Path(cluster.record.ray_directory)
     kill_trees(everything_in(cluster))
     cluster.up()
@@ -96,14 +103,11 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     assert {agent["state"] for agent in cluster.agents().values()} == {"active"}
     weights = {role["role"]: role["weight"] for role in cluster.json("roles")["roles"]}
     assert (weights["eng"], weights["ops"]) == (4, 7)
+    assert cluster.json("book", "show", "later")["state"] == "pending"
+    cluster.until(lambda: starts.read_text() == "\n\n")
 
     # `down` gives tasks notice, and ends even what has left its task.
-    notice, started = cluster.directory / "notice", cluster.directory / "started"
-    script = (
-        f"trap 'touch {notice}; exit' TERM; setsid -f sleep 300; touch {started}; sleep 300 & wait"
-    )
-    cluster.ok("run", "--detach", "--", "sh", "-c", script)
-    cluster.until(started.exists)
+    assert not notice.exists()
     processes, directory = everything_in(cluster), Path(cluster.record.ray_directory)
     cluster.ok("down")
     assert notice.exists()

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from prorata_agent.actor import stop_agent
-from prorata_cli.cluster.keeper import AgentPlan, Keeper
+from prorata_cli.cluster.keeper import AgentPlan, Keeper, mark_gone
 from prorata_cli.cluster.keeping import CONNECTED_STATES
 from prorata_core.access import Keyring
 from prorata_core.endpoint import Endpoint
@@ -58,9 +58,7 @@ class Actors:
             absent = {n["NodeID"]: _name(n) for n in living_nodes() if n["NodeID"] not in excused}
             for node_id in absent.keys() & failures.keys():
                 raise Unavailable(f"no agent on {absent[node_id]}: {failures[node_id]}")
-            # Those of the last run either come back, or are marked gone by the keeper.
-            awaited = any(info.node_id for info in listing.recovered_agents)
-            if not (absent or awaited) or time.monotonic() > deadline:
+            if not absent or time.monotonic() > deadline:
                 return sorted(absent.values())
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -72,6 +70,13 @@ class Actors:
                 raise error.cause from None
             cause = (str(error).strip() or "it gave no answer").splitlines()[-1]
             raise Unavailable(f"the {part} did not start: {cause}; see {self.home.logs}") from None
+
+
+async def stop_awaiting_agents(operator: Operator) -> None:
+    """Once every node is there, those of the last run that have not come back never will."""
+    for info in (await operator.agents()).recovered_agents:
+        if info.node_id:
+            await mark_gone(operator, info.id.value, info.node_id)
 
 
 def node_ips() -> list[str]:

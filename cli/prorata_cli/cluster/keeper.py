@@ -99,7 +99,9 @@ class Keeper:
         self._forget_all_but(entries)
         settled = [node.id not in self._stopping for node in nodes]
         scaling = autoscaler if on else None
-        for action in keeping.decide(nodes, agents, demand, self._memory, scaling, time.time()):
+        dead = {node["NodeID"] for node in driver.all_nodes() if not node["Alive"]}
+        now = time.time()
+        for action in keeping.decide(nodes, dead, agents, demand, self._memory, scaling, now):
             try:
                 await self._carry_out(action, operator, entries)
             except ProrataError as error:
@@ -118,8 +120,7 @@ class Keeper:
                 self._start(entries[node_id], action.spare_seconds)
             case keeping.MarkGone(agent):
                 _log.info("node %s is dead; agent %s is gone", agent.node_id, agent.id)
-                gone = Call.MarkAgentGone(agent_id=_id(agent), dead_node_id=agent.node_id)
-                await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
+                await mark_gone(operator, agent.id, agent.node_id)
             case keeping.Drain(agent, grace_seconds):
                 _log.info("Ray is draining node %s; draining agent %s", agent.node_id, agent.id)
                 await operator.execute(_drain_call(agent, grace_seconds))
@@ -184,6 +185,11 @@ class Keeper:
             # Its placement group would wait for the node for ever.
             if node_id not in self._stopping:
                 self._stopping[node_id] = asyncio.create_task(self._stop(node_id))
+
+
+async def mark_gone(operator: Operator, agent_id: str, dead_node_id: str) -> None:
+    gone = Call.MarkAgentGone(agent_id=AgentID(value=agent_id), dead_node_id=dead_node_id)
+    await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
 
 
 def _look_at_ray() -> tuple[list[keeping.Node], dict[str, dict[str, Any]]]:

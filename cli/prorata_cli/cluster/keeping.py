@@ -1,6 +1,6 @@
 """What the keeper does about Ray's nodes and the master's agents. Pure: no Ray, no clock."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
@@ -89,6 +89,7 @@ Action = Start | MarkGone | Drain | Retire
 
 def decide(
     nodes: Sequence[Node],
+    dead_node_ids: Container[str],
     agents: Sequence[Agent] | None,
     demand: Demand,
     memory: Memory,
@@ -101,9 +102,7 @@ def decide(
         return [Start(node.id) for node in nodes if node.id not in known and not node.draining]
     living = {node.id for node in nodes}
     actions: list[Action] = [
-        MarkGone(agent)
-        for agent in agents
-        if agent.node_id and agent.node_id not in living and agent.state != "gone"
+        MarkGone(agent) for agent in agents if _is_lost(agent, living, dead_node_ids)
     ]
     connected = {agent.node_id: agent for agent in agents if agent.state in CONNECTED_STATES}
     for node in nodes:
@@ -140,6 +139,13 @@ def floor(agents: Sequence[Agent], demand: Demand) -> list[Quantities]:
     for shape, count in waiting.items():
         bundles += [shape] * min(count, max(1, MOST_BUNDLES // len(waiting)))
     return [bundle for bundle in map(_for_ray, bundles) if bundle]
+
+
+def _is_lost(agent: Agent, living: Container[str], dead: Container[str]) -> bool:
+    if not agent.node_id or agent.node_id in living or agent.state == "gone":
+        return False
+    # After `down` and `up` it is on its way to a new node. Giving up on it would drop bookings.
+    return agent.state != "recovered" or agent.node_id in dead
 
 
 def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:

@@ -223,6 +223,8 @@ class _Start:
         return actors.place(self.home, plan, self.credentials.keyring, admin, host)
 
     async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:
+        from prorata_cli.cluster.actors import stop_awaiting_agents
+
         ours = self.record.embedded
         await placed.master_ready()
         async with Operator(endpoint) as operator:
@@ -233,6 +235,8 @@ class _Start:
                 if ours:
                     raise ProrataError(f"no agent started on {absent}; see {self.home.logs}")
                 output.warn(f"no agent yet on {absent}; it starts once Ray's work there ends")
+            if ours:
+                await stop_awaiting_agents(operator)
             await placed.queue_ready()
         self._publish(endpoint, host)
         return Outcome(self.record, endpoint, True, roles, [])

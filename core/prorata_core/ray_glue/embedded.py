@@ -100,13 +100,14 @@ class StartingNode:
         if not answer:
             raise Unavailable(f"Ray did not start {self._name}; see {self._output_file}")
         node = self._record.nodes[self._name]
-        self._record.ray_address, node.ray_id, pids = json.loads(answer)
-        node.daemons = [ProcessId.of(pid) for pid in pids]
+        self._record.ray_address, node.ray_id, daemon_pids, helper_pids = json.loads(answer)
+        node.daemons = [ProcessId.of(pid) for pid in daemon_pids]
+        node.helpers = [ProcessId.of(pid) for pid in helper_pids]
         self._record.save(self._home)
 
 
 def kill_node(node: EmbeddedNode) -> None:
-    kill_trees([node.root] if node.root.alive else node.daemons)
+    kill_trees([node.root] if node.root.alive else [*node.daemons, *node.helpers])
 
 
 def destroy(home: Home, record: ClusterRecord) -> None:

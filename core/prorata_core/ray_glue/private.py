@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._common.utils import get_system_memory
@@ -17,6 +17,15 @@ from ray.autoscaler.v2.utils import is_autoscaler_v2
 # Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
 # The launcher's `local` provider has one, but its machines are there whether used or not.
 _FIXED_NODE_TYPES = ("node_", "local.cluster.node")
+_VITAL_PROCESSES = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
+
+
+class StartedNode(NamedTuple):
+    cluster_address: str
+    id: str
+    daemon_pids: list[int]
+    helper_pids: list[int]
+    """The node lives on without these, such as the log monitor."""
 
 
 class _QuietNode(Node):
@@ -26,11 +35,11 @@ class _QuietNode(Node):
 
 def start_node(
     directory: Path, head_address: str | None, parameters: Mapping[str, Any]
-) -> tuple[str, str, list[int]]:
+) -> StartedNode:
     """Start a head, or a node that joins one, as children of this process that outlive it.
 
     `parameters` are those of `RayParams`, such as `num_cpus` and `labels`. `directory` must be
-    short, because sockets go in it. Returns the cluster's address, the node's id and the pids.
+    short, because sockets go in it.
     """
     head = head_address is None
     defaults = {
@@ -50,8 +59,11 @@ def start_node(
         shutdown_at_exit=False,
         spawn_reaper=False,
     )
-    pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
-    return node.gcs_address, node.node_id, pids
+    started = StartedNode(node.gcs_address, node.node_id, [], [])
+    for kind, infos in node.all_processes.items():
+        pids = started.daemon_pids if kind in _VITAL_PROCESSES else started.helper_pids
+        pids += [info.process.pid for info in infos]
+    return started
 
 
 def adopt_environment(variables: Mapping[str, str]) -> None:

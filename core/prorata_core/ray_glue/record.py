@@ -17,8 +17,10 @@ class EmbeddedNode:
     root: ProcessId
     """Every process of the node is below it."""
     daemons: list[ProcessId] = field(default_factory=list)
-    """By which the node is still found if its root is killed."""
+    """Those that it cannot live without."""
     ray_id: str = ""
+    helpers: list[ProcessId] = field(default_factory=list)
+    """Ray's other processes. By these and the daemons it is still found if its root is killed."""
 
     @property
     def alive(self) -> bool:
@@ -55,6 +57,7 @@ class ClusterRecord:
                     ProcessId(**node["root"]),
                     [ProcessId(**daemon) for daemon in node["daemons"]],
                     node["ray_id"],
+                    [ProcessId(**helper) for helper in node.get("helpers", ())],
                 )
                 for name, node in stored.pop("nodes").items()
             }

@@ -109,7 +109,8 @@ class _Replica:
             "include_log_monitor": True,
         }
         head = self._head if self._rank else None
-        return [ProcessId.of(p) for p in private.start_node(self._directory, head, parameters)[2]]
+        started = private.start_node(self._directory, head, parameters)
+        return [ProcessId.of(pid) for pid in started.daemon_pids]
 
     def _gather(self) -> None:
         """So that the script's first look at `ray.cluster_resources()` shows the whole grant."""

@@ -31,8 +31,8 @@ def waiting(shape: str, count: int = 1, **headroom: str) -> Demand:
     return Demand({q(shape): count}, **{f"{k}_headroom": q(v) for k, v in headroom.items()})
 
 
-def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, **memory):
-    return decide(nodes, agents, demand or Demand(), Memory(**memory), scaling, NOW)
+def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, dead=(), **memory):
+    return decide(nodes, dead, agents, demand or Demand(), Memory(**memory), scaling, NOW)
 
 
 def test_a_node_gets_an_agent_and_another_try_if_none_registers():
@@ -50,7 +50,13 @@ def test_while_the_master_is_away_new_nodes_get_agents_and_nothing_else_happens(
 @pytest.mark.parametrize("state", ["active", "disconnected", "unreachable", "recovered"])
 def test_an_agent_is_gone_when_its_node_is(state):
     agent = replace(IDLE, state=state)
-    assert decided([], [agent]) == [MarkGone(agent)]
+    assert decided([], [agent], dead={"n"}) == [MarkGone(agent)]
+
+
+def test_an_agent_of_an_earlier_ray_has_until_the_masters_timeout_to_come_back():
+    awaited, late = replace(IDLE, state="recovered"), replace(IDLE, state="unreachable")
+    assert decided([], [awaited]) == []
+    assert decided([], [late]) == [MarkGone(late)]
 
 
 def test_an_agent_is_not_gone_for_being_silent_or_for_running_without_ray():
