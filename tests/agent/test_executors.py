@@ -89,8 +89,10 @@ async def test_an_executor_is_handed_tasks_reports_on_them_and_is_shut_down(site
         "MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD=0.200000secs",
     } <= set(variables)
 
+    assert await executor.post("HEARTBEAT", {}) == 202
     subscribed = await executor.subscribe()
     assert subscribed["agent_info"]["id"] == {"value": site.agent.info.id.value}
+    assert "isolation" not in subscribed["agent_info"]  # a field that Mesos lacks
     assert subscribed["framework_info"]["id"] == IDS["framework_id"]
     assert (await executor.expect("LAUNCH"))["task"]["data"] == "am9i"
     running = status("a", "TASK_RUNNING")
@@ -197,6 +199,19 @@ async def test_bad_calls_are_refused_and_protobuf_is_spoken(site, executor, monk
     assert await executor.post("HEARTBEAT", {}) == 403
     assert (await executor.session.get(state_url)).status == 403
     assert site.states("a") == []
+
+
+async def test_text_that_is_not_utf_8_is_mended(site, executor):
+    """The master would refuse the report, and drop the agent's link each time that it came."""
+    await executor.start("a")
+    await executor.subscribe()
+    sent = Status(task_id={"value": "a"}, state="TASK_FAILED", uuid=b"u" * 16, message="caf?")
+    call = executor_pb2.Call(type="UPDATE", update={"status": sent}, **IDS)
+    body = call.SerializeToString().replace(b"caf?", b"caf\xe9")
+    headers = {"Content-Type": "application/x-protobuf"}
+    async with executor.session.post(executor.url, data=body, headers=headers) as response:
+        assert response.status == 202
+    assert (await site.ended("a")).message == "caf\ufffd"
 
 
 def test_the_kernel_names_the_user_at_the_other_end():

@@ -201,6 +201,8 @@ def _tell(ledger: Ledger, executor: Executor, event: Event) -> None:
 def on_call(ledger: Ledger, executor: Executor, call: Call) -> None:
     if call.type == Call.SUBSCRIBE:
         _subscribe(ledger, executor, call.subscribe)
+    elif call.type == Call.HEARTBEAT:
+        pass
     elif not executor.has_subscribed:
         raise Denied("the executor is not subscribed; send SUBSCRIBE first")
     elif call.type == Call.UPDATE and call.HasField("update"):
@@ -211,7 +213,7 @@ def on_call(ledger: Ledger, executor: Executor, call: Call) -> None:
             raise OverLimit(f"a message holds at most {limits.SANDBOX_FILES_BYTES >> 20} MiB")
         sent = link.Report.ExecutorMessage(launch_id=executor.launch_id, data=call.message.data)
         ledger.report(link.Report(executor_message=sent))
-    elif call.type != Call.HEARTBEAT:
+    else:
         raise Invalid("the call needs a known type, and the field that goes with that type")
 
 

@@ -14,6 +14,7 @@ from prorata_core.rpc import Outbox
 from prorata_core.wire.executor_pb2 import Call, Event
 
 _BACKLOG_BYTES = 128 << 20
+_DIALECT = mesos_http.Dialect({})
 
 
 class ExecutorApi:
@@ -54,6 +55,8 @@ class ExecutorApi:
     async def _call(self, request: web.Request) -> web.StreamResponse:
         _check_peer(request)
         call = await mesos_http.read_message(request, Call)
+        if request.content_type == mesos_http.PROTOBUF:
+            call = mesos_http.mended(call)
         try:
             launch_id = self._core.executor_launch(call.framework_id.value, call.executor_id.value)
         except NotFound as error:
@@ -77,7 +80,7 @@ class ExecutorApi:
         try:
             with suppress(ConnectionError):
                 async for batch in outbox.batches():
-                    await stream.send(batch)
+                    await stream.send(map(_DIALECT.translate, batch))
         finally:
             if self._streams.get(launch_id, (None,))[0] is outbox:
                 del self._streams[launch_id]

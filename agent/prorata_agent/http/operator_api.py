@@ -15,7 +15,7 @@ from prorata_agent.core.history import Subject
 from prorata_agent.sandboxes import reading
 from prorata_core import limits, mesos_http, rpc
 from prorata_core.endpoint import Endpoint, check_token
-from prorata_core.errors import Invalid, NotFound, Unsupported, quoted
+from prorata_core.errors import Invalid, NotFound, Unauthenticated, Unsupported, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2
 from prorata_core.wire.agent_pb2 import Call, Response
@@ -129,7 +129,9 @@ class OperatorApi:
                 execute: Any = OperatorStub(channel).Execute
                 await execute(call, metadata=caller.metadata, timeout=_MASTER_TIMEOUT_SECONDS)
         except grpc.aio.AioRpcError as failure:
-            raise rpc.error_from(failure) from None
+            error = rpc.error_from(failure)
+            unknown = isinstance(error, Unauthenticated)
+            raise mesos_http.token_refusal(token) if unknown else error from None
 
 
 def _number(request: web.Request, name: str) -> int:

@@ -9,8 +9,9 @@ from prorata_core.mesos_http.codec import (
     record,
     respond,
 )
-from prorata_core.mesos_http.guard import browser_guard, credentials, refusals
-from prorata_core.mesos_http.mesos_json import from_json, to_json
+from prorata_core.mesos_http.dialect import Dialect, is_ours
+from prorata_core.mesos_http.guard import browser_guard, credentials, refusals, token_refusal
+from prorata_core.mesos_http.mesos_json import from_json, mended, to_json
 
 MESOS_VERSION = "1.11.0"
 """What we tell clients that we are, since they choose their calls by it."""
@@ -19,14 +20,18 @@ __all__ = [
     "JSON",
     "MESOS_VERSION",
     "PROTOBUF",
+    "Dialect",
     "RecordStream",
     "accepted_type",
     "browser_guard",
     "credentials",
     "from_json",
+    "is_ours",
+    "mended",
     "read_message",
     "record",
     "refusals",
     "respond",
     "to_json",
+    "token_refusal",
 ]

@@ -79,6 +79,13 @@ def credentials(request: web.Request) -> tuple[str, str]:
     return name, token.strip()
 
 
+def token_refusal(token: str) -> Unauthenticated:
+    """In the terms of HTTP, where the keyring's own advice is for the command line."""
+    if token:
+        return Unauthenticated("the token is not this cluster's; ask the operator for one")
+    return Unauthenticated("no token was given; send one as the Basic password, or as Bearer")
+
+
 def _is_ours(host: str, allowed: Collection[str]) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""

@@ -39,6 +39,11 @@ def from_json(value: object, cls: type[M]) -> M:
     return message
 
 
+def mended(message: M) -> M:
+    """A copy in which text that is not UTF-8, which the master would refuse, has been replaced."""
+    return from_json(to_json(message), type(message))
+
+
 @cache
 def _defaults(descriptor: Any) -> dict[str, Any]:
     return {

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from prorata_core.access import Keyring, Principal
 from prorata_core.errors import Unauthenticated, quoted
-from prorata_core.mesos_http import credentials
+from prorata_core.mesos_http import credentials, token_refusal
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -25,12 +25,10 @@ def authenticate(keyring: Keyring, request: web.Request) -> Principal:
     if keyring.open:
         return keyring.authenticate("")
     name, token = credentials(request)
-    if not token:
-        raise Unauthenticated("no token was given; send one as the Basic password, or as Bearer")
     try:
         principal = keyring.authenticate(token)
     except Unauthenticated:
-        raise Unauthenticated("the token is not this cluster's; ask the operator for one") from None
+        raise token_refusal(token) from None
     if name not in ("", principal.name):
         raise Unauthenticated(f"the token is {principal.name}'s, not {quoted(name)}'s; change one")
     return principal

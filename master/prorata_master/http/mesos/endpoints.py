@@ -19,8 +19,7 @@ from prorata_master.http.mesos import documents
 from prorata_master.http.site import Site
 
 _DEFAULT_TASK_LIMIT = 100
-# proto2 lets a string that is not UTF-8 through, as bytes.
-_ENCODE = partial(json.dumps, separators=(",", ":"), default=lambda b: b.decode(errors="replace"))
+_ENCODE = partial(json.dumps, separators=(",", ":"))
 
 # A key that Mesos lacks could break a strict client, so our own version goes in `git_tag`.
 _VERSION = {

@@ -6,10 +6,10 @@ from aiohttp import web
 
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid, NotFound
-from prorata_core.mesos_http import RecordStream, accepted_type, read_message, respond
+from prorata_core.mesos_http import RecordStream, accepted_type, is_ours, read_message, respond
 from prorata_core.wire.master_pb2 import Call
 from prorata_master.http.mesos import streams
-from prorata_master.http.mesos.dialect import as_mesos, is_ours
+from prorata_master.http.mesos.dialect import as_mesos
 from prorata_master.http.site import Site
 from prorata_master.protocol.events import OperatorCalled
 

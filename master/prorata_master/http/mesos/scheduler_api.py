@@ -8,6 +8,7 @@ from aiohttp import web
 from prorata_core.access import Principal
 from prorata_core.errors import Denied, Invalid, ProrataError, StorageError, Unavailable, quoted
 from prorata_core.mesos_http import RecordStream, read_message
+from prorata_core.wire import master_pb2
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.engine import Link
 from prorata_master.http.mesos import streams
@@ -36,24 +37,31 @@ class SchedulerApi:
         if call.type == Call.SUBSCRIBE:
             return await self._subscribe(request, principal, call)
         try:
-            await self._site.engine.call(await self._link_of(request, call), principal, call)
+            link = await self._link_of(request, principal, call)
+            await self._site.engine.call(link, principal, call)
         except Unavailable:
             # Clients take a lost connection for a failover and retry, but die of an error status.
             streams.hang_up(request)
             raise
         return web.Response(status=200 if call.type == Call.UPDATE_FRAMEWORK else 202)
 
-    async def _link_of(self, request: web.Request, call: Call) -> Link:
+    async def _link_of(self, request: web.Request, principal: Principal, call: Call) -> Link:
         if not call.HasField("framework_id"):
             raise Invalid("every call but SUBSCRIBE needs a framework_id")
         framework_id = call.framework_id.value
         subscription = self._by_framework.get(framework_id)
         if subscription is None:
-            await self._site.engine.settled()  # raises if the master is stopping
+            if not await self._is_known(principal, framework_id):
+                raise Invalid(f"there is no framework {quoted(framework_id)}; send SUBSCRIBE")
             raise Denied(f"framework {quoted(framework_id)} is not subscribed; send SUBSCRIBE")
         if request.headers.get(_STREAM_ID) != subscription.stream_id:
             raise Invalid(f"send the {_STREAM_ID} header that came with the latest subscription")
         return subscription.link
+
+    async def _is_known(self, principal: Principal, framework_id: str) -> bool:
+        question = master_pb2.Call(type=master_pb2.Call.GET_FRAMEWORKS)
+        known = (await self._site.engine.execute(principal, question)).get_frameworks.frameworks
+        return any(framework.framework_info.id.value == framework_id for framework in known)
 
     async def _subscribe(
         self, request: web.Request, principal: Principal, call: Call

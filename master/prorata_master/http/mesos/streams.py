@@ -8,9 +8,9 @@ from typing import Any
 from aiohttp import web
 
 from prorata_core.errors import ProrataError
-from prorata_core.mesos_http import RecordStream
+from prorata_core.mesos_http import RecordStream, is_ours
 from prorata_master.engine import Link
-from prorata_master.http.mesos.dialect import as_mesos, is_ours
+from prorata_master.http.mesos.dialect import as_mesos
 
 LAST_WORDS_SECONDS = 5.0
 

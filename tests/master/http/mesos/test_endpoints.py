@@ -112,11 +112,12 @@ async def test_lists_are_narrowed_by_the_query_and_by_who_asks(client, agent):
     assert [task["state"] for task in completed["completed_tasks"]] == ["TASK_FINISHED"] * 3
 
 
-async def test_text_that_is_not_utf_8_spoils_no_document(client):
+async def test_text_that_is_not_utf_8_is_refused_and_spoils_no_document(client):
     message = scheduler_pb2.Call(type="SUBSCRIBE")
     info = message.subscribe.framework_info
     info.name, info.user = "reports", "caf?"
     body = message.SerializeToString().replace(b"caf?", b"caf\xe9")
     headers = {"Content-Type": "application/x-protobuf"}
-    async with await client.open("POST", SCHEDULER, data=body, headers=headers):
-        assert (await client.get("/state"))["frameworks"][0]["user"] == "caf\ufffd"
+    answer = await client.request("POST", SCHEDULER, data=body, headers=headers)
+    assert "not UTF-8" in answer.text
+    assert (await client.get("/state"))["frameworks"] == []

@@ -35,10 +35,11 @@ async def test_a_framework_subscribes_runs_a_task_and_tears_down(client, agent):
     assert status["state"] == "TASK_FAILED"
     assert "3" in status["message"]
     assert "exit_code" not in status
+    assert status["executor_id"] == {"value": "t"}
 
     assert (await framework.call("TEARDOWN")).status == 202
     assert "ERROR" not in [event["type"] for event in await framework.rest()]
-    assert (await framework.call("REVIVE")).status == 403
+    assert (await framework.call("REVIVE")).status == 400
 
 
 async def test_an_old_framework_gets_the_old_reservations_and_task_lost(client, agent):
@@ -50,7 +51,8 @@ async def test_an_old_framework_gets_the_old_reservations_and_task_lost(client, 
     offered = reserved | {"allocation_info": {"role": "eng"}}
     await framework.next("OFFERS", lambda body: offered in body["offers"][0]["resources"])
     await framework.accept(stale, launch(task(stale, "t", "true")))
-    assert (await framework.status("t"))["state"] == "TASK_LOST"
+    lost = await framework.status("t")
+    assert (lost["state"], lost.get("executor_id")) == ("TASK_LOST", None)
 
 
 async def test_protobuf_works_in_both_directions(client):
