@@ -48,10 +48,13 @@ def conversion_of(operation: Operation, caller: Caller) -> Conversion:
 
 
 def checked_against(
-    conversion: Conversion, total: Resources, busy_ids: set[tuple[str | None, str]], caller: Caller
+    conversion: Conversion, made: Resources, busy_ids: set[tuple[str | None, str]], caller: Caller
 ) -> Conversion:
-    """`total` is the pool's. `busy_ids` are the roles and ids of volumes still being destroyed."""
-    existing = {(kind.role, kind.volume.id): kind.volume for kind in total if kind.volume}
+    """`made` has all the pool's volumes, even those whose provider is away.
+
+    `busy_ids` are the roles and ids of volumes that are still being destroyed.
+    """
+    existing = {(kind.role, kind.volume.id): kind.volume for kind in made if kind.volume}
     replaced = {(kind.role, kind.volume.id) for kind in conversion.consumed if kind.volume}
     for role, volume_id in sorted(replaced & existing.keys(), key=str):
         caller.principal.check_owner(existing[role, volume_id].principal, f"volume {volume_id}")

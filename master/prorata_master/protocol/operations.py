@@ -43,7 +43,7 @@ def check(state: State, pool: Pool, conversion: Conversion, caller: Caller) -> C
         for kind in consumed_by(operation.record.info)
         if kind.volume
     }
-    conversion = conversions.checked_against(conversion, total, being_destroyed, caller)
+    conversion = conversions.checked_against(conversion, pool.converted, being_destroyed, caller)
     for kind in conversion.consumed:
         if kind.volume and any(kind in grant.resources for grant in pool.holders):
             raise Conflict(f"volume {kind.volume.id} is in use; end the tasks that use it first")

@@ -252,3 +252,25 @@ def test_a_providers_reservations_wait_while_it_is_away_and_shrink_with_it(world
     assert world.free() == "cpus:1;slots(db)@fpga:2"
     agent.set_providers(provider("fpga", "slots:4"))
     assert world.free() == "cpus:1;slots(db)@fpga:3;slots@fpga:1"
+
+
+def test_a_volumes_id_stays_taken_while_its_provider_is_away(world):
+    """Or whoever took the id could pass for the owner of the first volume."""
+    raw = Resources({Kind("disk", source=STORAGE_POOL): 1_000_000})
+    agent = world.agent("cpus:4;disk:1000", providers=[provider("scratch", raw)])
+    world.ask("create_named_volume", id="logs", role="db", size=10, provider="scratch")
+    agent.set_providers()
+    framework = world.framework("db")
+    framework.accept(
+        operation("reserve", resources="disk(db):300"), operation("create", "op", volumes=LOGS)
+    )
+    assert outcomes(framework) == ["ERROR"]
+    assert "volume logs of db exists" in framework.operation_statuses[0].message
+
+
+def test_an_external_provider_that_has_left_for_good_is_not_listed():
+    world = World()
+    agent = world.agent(providers=[provider("solver", "seats:2", external=True)])
+    assert len(world.ask("get_providers").providers) == 1
+    agent.set_providers()
+    assert not world.ask("get_providers").providers
