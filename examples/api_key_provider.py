@@ -1,12 +1,13 @@
 """Lends each task an API key that no other task is using: `python api_key_provider.py FILE`.
 
-FILE has one key on each line. Append a line, and the cluster has one more within a second.
+FILE has one key on each line. Append a line, and the cluster has one more within a second. Keys
+are lent by line number, so remove lines only from the end.
 """
 
 import sys
 from pathlib import Path
 
-from prorata_sdk.provider import Grant, Provider
+from prorata_sdk import Grant, Provider
 
 
 class ApiKeys(Provider):
@@ -25,8 +26,10 @@ class ApiKeys(Provider):
 
     async def publish(self, grant: Grant) -> None:
         keys = self.keys()
-        grant.environment["API_KEYS"] = ",".join(keys[n] for n in grant.units["api_keys"])
+        grant.env["API_KEYS"] = ",".join(keys[n] for n in grant.units["api_keys"])
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python api_key_provider.py FILE")
     ApiKeys(Path(sys.argv[1])).run()

@@ -12,14 +12,14 @@ import grpc
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint, check_token
 from prorata_core.errors import ProrataError, Unavailable
-from prorata_core.resources import Quantities, Resources, parse_resources
+from prorata_core.resources import Kind, Quantities, Resources, parse_resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
 from prorata_core.resources.quantities import parse_amounts
 from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2_grpc
 from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
-from prorata_sdk.demand import Shape
+from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
 from prorata_sdk.task import to_nanoseconds
 from prorata_sdk.transport import no_master
@@ -37,16 +37,24 @@ class Operator:
         """A master that is absent, as during a restart, is retried for `patience_seconds`."""
         self.endpoint = endpoint or Endpoint.find()
         self._patience_seconds = patience_seconds
+        self._open: master_pb2_grpc.OperatorAsyncStub | None = None
 
     async def __aenter__(self) -> Self:
         self._channel = rpc.open_channel(self.endpoint)
-        self._stub = cast(
+        self._open = cast(
             "master_pb2_grpc.OperatorAsyncStub", master_pb2_grpc.OperatorStub(self._channel)
         )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._open = None
         await self._channel.close()
+
+    @property
+    def _stub(self) -> "master_pb2_grpc.OperatorAsyncStub":
+        if self._open is None:
+            raise RuntimeError("the client is not open; use `async with Operator() as operator`")
+        return self._open
 
     async def execute(self, call: Call, *, token: str | None = None) -> Response:
         """Any call. One whose answer is lost in a restart of the master is sent again.
@@ -92,6 +100,7 @@ class Operator:
             give_up_at = time.monotonic() + self._patience_seconds
 
     async def master(self) -> Response.GetMaster:
+        """Its address, version and start time, and whether it is still recovering."""
         return (await self.execute(Call(type=Call.GET_MASTER))).get_master
 
     async def principal(self) -> Response.GetPrincipal:
@@ -99,31 +108,37 @@ class Operator:
         return (await self.execute(Call(type=Call.GET_PRINCIPAL))).get_principal
 
     async def metrics(self) -> dict[str, float]:
+        """By name, such as `master/cpus_total`."""
         response = await self.execute(Call(type=Call.GET_METRICS))
         return {metric.name: metric.value for metric in response.get_metrics.metrics}
 
     async def agents(self) -> Response.GetAgents:
+        """In `agents`, `lost_agents`, and `recovered_agents` while a new master awaits them."""
         return (await self.execute(Call(type=Call.GET_AGENTS))).get_agents
 
     async def frameworks(self) -> Response.GetFrameworks:
+        """In `frameworks` and `completed_frameworks`. Only an operator sees those of others."""
         return (await self.execute(Call(type=Call.GET_FRAMEWORKS))).get_frameworks
 
     async def tasks(
         self, framework_id: str | None = None, *, completed: bool = True, limit: int | None = None
     ) -> Response.GetTasks:
-        """`limit` keeps the newest of each list."""
+        """In `tasks`, `unreachable_tasks` and `completed_tasks`: the newest `limit` of each."""
         which = Call.GetTasks(
             framework_id=_framework(framework_id), completed=completed, limit=limit
         )
         return (await self.execute(Call(type=Call.GET_TASKS, get_tasks=which))).get_tasks
 
     async def roles(self) -> Response.GetRoleTree:
+        """Each role's settings and use in `roles`, and the cluster's `total`."""
         return (await self.execute(Call(type=Call.GET_ROLE_TREE))).get_role_tree
 
     async def providers(self) -> list[Response.GetProviders.Provider]:
+        """An external one once, and a local one once for each agent that runs it."""
         return list((await self.execute(Call(type=Call.GET_PROVIDERS))).get_providers.providers)
 
     async def volumes(self) -> list[Response.GetVolumes.Volume]:
+        """Those of the caller's roles, including any whose agent or provider is away."""
         return list((await self.execute(Call(type=Call.GET_VOLUMES))).get_volumes.volumes)
 
     async def explain(
@@ -160,14 +175,14 @@ class Operator:
         call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles))
         return (await self.execute(call)).update_roles
 
-    async def reserve(self, agent_id: str, role: str, resources: str | Resources) -> None:
+    async def reserve(self, agent_id: str, role: str, resources: Shape | Resources) -> None:
         """Keep unreserved `resources`, such as `cpus:2;ports:[80-80]`, on an agent for `role`."""
         reserve = Call.ReserveResources(
             agent_id=pb.AgentID(value=agent_id), resources=_reserved(resources, role)
         )
         await self.execute(Call(type=Call.RESERVE_RESOURCES, reserve_resources=reserve))
 
-    async def unreserve(self, agent_id: str, role: str, resources: str | Resources) -> None:
+    async def unreserve(self, agent_id: str, role: str, resources: Shape | Resources) -> None:
         """Undo `reserve`."""
         unreserve = Call.UnreserveResources(
             agent_id=pb.AgentID(value=agent_id), resources=_reserved(resources, role)
@@ -227,6 +242,7 @@ class Operator:
     async def list_files(
         self, framework_id: str, task_id: str, path: str = ".", *, agent_id: str | None = None
     ) -> list[pb.FileInfo]:
+        """A directory of a task's sandbox. `agent_id` is as for `read_file`."""
         which = Call.ListFiles(path=path, sandbox=_sandbox(framework_id, task_id, agent_id))
         response = await self.execute(Call(type=Call.LIST_FILES, list_files=which))
         return list(response.list_files.file_infos)
@@ -268,9 +284,12 @@ def amounts_to_wire(amounts: _Amounts) -> pb.Quantities | None:
     )
 
 
-def _reserved(resources: str | Resources, role: str) -> list[pb.Resource]:
-    plain = parse_resources(resources) if isinstance(resources, str) else resources
-    return resources_to_wire(reserved_to(plain, role))
+def _reserved(resources: Shape | Resources, role: str) -> list[pb.Resource]:
+    if isinstance(resources, str):
+        resources = parse_resources(resources)
+    elif not isinstance(resources, Resources):
+        resources = Resources.of((Kind(name), n) for name, n in to_quantities(resources).items())
+    return resources_to_wire(reserved_to(resources, role))
 
 
 def _framework(framework_id: str | None) -> pb.FrameworkID | None:

@@ -40,13 +40,14 @@ _Published = Call.UpdatePublishResourcesStatus
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """What one task holds of this provider. Fill in `environment` and `links` for it."""
+    """What one task holds of this provider. Fill in `env` and `links` for it."""
 
     resources: Resources
     units: Mapping[str, tuple[int, ...]]
     """By resource, the numbers that no other task holds. Only if the provider is `numbered`."""
     sandbox: Path
-    environment: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables for the task."""
     links: dict[str, Path] = field(default_factory=dict)
     """Paths in the sandbox, each with the absolute path that the agent is to link it to."""
 
@@ -60,7 +61,6 @@ class Provider:
 
     name = ""
     """An agent that starts it gives it the name in `prorata.yaml` instead."""
-    type = "custom"
     external = False
     """Belongs to no agent, and is counted once however many instances run."""
     numbered = False
@@ -68,6 +68,7 @@ class Provider:
     smallest_unit = ""
     """The least that is worth offering, as in `"disk:1GiB"`."""
     poll_seconds = 1.0
+    """Between one call of `capacity` and the next."""
 
     async def capacity(self) -> str | Resources:
         """All that it has, in use or not, as in `"seats:4"`. Asked every `poll_seconds`.
@@ -86,6 +87,7 @@ class Provider:
         raise Unsupported("it does not make disks")
 
     async def destroy_disk(self, disk: Kind) -> None:
+        """Delete the data of the disk whose id is `disk.source.id`."""
         raise Unsupported("it does not destroy disks")
 
     async def destroy_volume(self, volume: Kind) -> None:
@@ -109,7 +111,7 @@ class Provider:
         """
         info = pb.ResourceProviderInfo(
             name=os.environ.get(provider_link.NAME_VARIABLE) or self.name,
-            type=self.type,
+            type="custom",
             external=self.external,
             numbered=self.numbered,
             smallest_unit=quantities_to_wire(Quantities.parse(self.smallest_unit)),
@@ -191,7 +193,9 @@ class _Subscription:
             raise
         except Exception as error:
             raise Unavailable(f"capacity() raised {error!r}") from error
-        return capacity if isinstance(capacity, Resources) else parse_resources(capacity)
+        if not isinstance(capacity, str | Resources):
+            raise Invalid(f'capacity() returned {capacity!r}; return text such as "seats:4"')
+        return parse_resources(capacity) if isinstance(capacity, str) else capacity
 
     async def _report_capacity(self, capacity: Resources) -> None:
         while True:
@@ -245,7 +249,7 @@ class _Subscription:
             await self._provider.publish(grant)
             links = {place: str(target) for place, target in grant.links.items()}
             return _Published(
-                uuid=request.uuid, status=_Published.OK, environment=grant.environment, links=links
+                uuid=request.uuid, status=_Published.OK, environment=grant.env, links=links
             )
         except Exception as error:
             return _Published(uuid=request.uuid, status=_Published.FAILED, message=_reason(error))

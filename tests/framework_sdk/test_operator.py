@@ -5,6 +5,7 @@ import pytest
 from prorata_core.errors import Invalid
 from prorata_core.resources import format_resources
 from prorata_core.resources.messages import resources_from_wire
+from prorata_sdk import Endpoint, Operator
 from prorata_sdk.testing import Service
 
 
@@ -48,7 +49,7 @@ def test_reservations_and_volumes_come_and_go(cluster):
     assert {"cpus(db):1", "disk(db)[logs]:256"} <= set(total().split(";"))
     assert [volume.agent_id.value for volume in cluster.wait(operator.volumes())] == ["a"]
     cluster.wait(operator.destroy_volume("logs"))
-    cluster.wait(operator.unreserve("a", "db", "cpus:1"))
+    cluster.wait(operator.unreserve("a", "db", {"cpus": 1}))
     assert total() == before
 
 
@@ -69,3 +70,8 @@ def test_deactivating_spares_tasks_and_draining_does_not(cluster):
 def test_providers_and_metrics(cluster):
     assert [p.info.name for p in cluster.wait(cluster.operator.providers())] == ["solver"]
     assert cluster.wait(cluster.operator.metrics())["master/cpus_total"] == 2
+
+
+async def test_a_call_outside_async_with_says_what_is_missing():
+    with pytest.raises(RuntimeError, match="async with Operator"):
+        await Operator(Endpoint("127.0.0.1:5052")).agents()

@@ -30,7 +30,9 @@ class Directory:
 
     async def check(self) -> None:
         try:
-            await asyncio.wait_for(self._thread.run(self._touch), _CHECK_TIMEOUT_SECONDS)
+            # Not `wait_for`, which in Python 3.11 can swallow a cancellation.
+            async with asyncio.timeout(_CHECK_TIMEOUT_SECONDS):
+                await self._thread.run(self._touch)
         except (StorageError, TimeoutError) as error:
             problem = str(error) or f"{self._storage.root} does not answer"
             if problem != self._problem:

@@ -159,7 +159,8 @@ class ProviderHub:
             return await self._own_disk.apply(order.operation, order.uuid)
         for _ in range(_ATTEMPTS):
             try:
-                await asyncio.wait_for(self._roster.wait_for(name), self._timeout_seconds(name))
+                async with asyncio.timeout(self._timeout_seconds(name)):
+                    await self._roster.wait_for(name)
             except TimeoutError:
                 break
             provider = self._roster.find(name)

@@ -43,10 +43,11 @@ def describe(
     settings: ProviderSettings, own: pb.ResourceProviderInfo | None = None
 ) -> pb.ResourceProviderInfo:
     """What the provider says of itself, overruled by whatever the operator has stated."""
-    info = pb.ResourceProviderInfo(type=settings.type)
+    info = pb.ResourceProviderInfo()
     if own is not None:
         info.MergeFrom(own)
     info.name = info.id.value = settings.name
+    info.type = settings.type
     if settings.scope:
         info.external = settings.scope == "external"
     if settings.smallest_unit:

@@ -11,6 +11,7 @@ from prorata_agent.providers.roster import Roster, describe, log
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint, join_address
 from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError, Unauthenticated
+from prorata_core.mesos_http import mended
 from prorata_core.provider_link import ENDPOINT_FILE
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.settings.providers import ProviderSettings, check_provider_name
@@ -73,7 +74,7 @@ class ProviderServer(service.ResourceProvidersServicer):
     def _admit(self, call: Call) -> pb.ResourceProviderInfo:
         if call.type != Call.SUBSCRIBE or not call.HasField("subscribe"):
             raise Invalid("the first call must be SUBSCRIBE")
-        info = _complete(call).subscribe.resource_provider_info
+        info = _checked(call).subscribe.resource_provider_info
         name = info.id.value = check_provider_name(info.name)
         check_provider_name(info.type)
         quantities_from_wire(info.smallest_unit)
@@ -89,7 +90,7 @@ class ProviderServer(service.ResourceProvidersServicer):
     ) -> ProrataError | None:
         try:
             async for call in calls:
-                provider.receive(_complete(call))
+                provider.receive(_checked(call))
         except ProrataError as error:
             log.warning("provider %s is refused: %s", provider.info.name, error)
             return error
@@ -101,7 +102,7 @@ class ProviderServer(service.ResourceProvidersServicer):
         provider.close()
 
 
-def _complete(call: Call) -> Call:
+def _checked(call: Call) -> Call:
     if missing := call.FindInitializationErrors():  # type: ignore[attr-defined]
         raise Invalid(f"the call lacks {missing[0]}; set it")
-    return call
+    return mended(call)

@@ -1,21 +1,24 @@
 """`prorata volumes`: list, create and destroy."""
 
 import asyncio
+import itertools
 from typing import Annotated, Any
 
 import typer
 
 from prorata_cli import options, output
+from prorata_cli.views import agents
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import StorageError
 from prorata_core.resources.messages import resources_from_wire
-from prorata_core.states import TERMINAL_OPERATION_STATES
+from prorata_core.states import EXTERNAL_POOL_PREFIX, TERMINAL_OPERATION_STATES
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
 
 _POLL_SECONDS = 0.1
+_QUIET_POLLS = 30
 
 app = typer.Typer()
 group = typer.Typer(help="Show, create and destroy persistent volumes.")
@@ -62,13 +65,14 @@ async def create(
         str | None, typer.Option(metavar="NAME", help="Default: an agent's own disk.")
     ] = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="ID", help="Default: the one with the most free disk.")
+        str | None, typer.Option(metavar="NAME", help="Default: the one with the most free disk.")
     ] = None,
     master: options.Master = None,
     as_json: options.Json = False,
 ) -> None:
     """Reserve disk for a role and make a volume of it. Repeating this changes nothing."""
     async with Operator(Endpoint.find(master)) as operator:
+        agent = await _agent_id(operator, agent)
         await operator.create_volume(
             volume_id, role, size, shared=shared, agent_id=agent, provider=provider
         )
@@ -88,21 +92,32 @@ async def destroy(
     volume_id: VolumeId,
     role: Annotated[str | None, typer.Option(help="Needed only if ids repeat.")] = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="ID", help="Needed only if ids repeat.")
+        str | None, typer.Option(metavar="NAME", help="Needed only if ids repeat.")
     ] = None,
     master: options.Master = None,
 ) -> None:
     """Delete a volume and its data, for good. One that is in use is refused."""
     async with Operator(Endpoint.find(master)) as operator:
+        agent = await _agent_id(operator, agent)
         await operator.destroy_volume(volume_id, role=role, agent_id=agent)
+        polls = itertools.count()
         while deletion := await _deletion_of(operator, volume_id, role, agent):
             if problem := deletion.latest_status.message:
                 raise StorageError(
                     f"the data of {volume_id} is not deleted yet, and the master goes on trying: "
                     f"{problem}"
                 )
+            if next(polls) == _QUIET_POLLS:
+                output.note("Waiting for the data to be deleted. That goes on after Ctrl-C too.")
             await asyncio.sleep(_POLL_SECONDS)
     output.say(f"Destroyed volume {volume_id}.")
+
+
+async def _agent_id(operator: Operator, typed: str | None) -> str | None:
+    if typed is None or typed.startswith(EXTERNAL_POOL_PREFIX):
+        return typed
+    known = agents.every(await operator.agents(), gone=True)
+    return agents.find(known, typed).agent_info.id.value
 
 
 async def _deletion_of(

@@ -1,12 +1,17 @@
 """`pool` and `directory`."""
 
+import asyncio
+
 import pytest
 
 from prorata_agent.providers import directory
+from prorata_agent.providers.file_threads import FileThreads
+from prorata_agent.providers.roster import Roster
 from prorata_core.errors import Conflict, Unavailable
 from prorata_core.provider_link import STORAGE_POOL
 from prorata_core.resources import DiskSource, parse_resources
 from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
+from prorata_core.settings import parse_settings
 from prorata_core.wire import common_pb2 as pb
 from tests.agent.providers.rig import (
     Source,
@@ -151,3 +156,20 @@ async def test_a_path_that_cannot_be_made_does_not_stop_the_agent(rig, caplog):
     (rig.root / "share").touch()
     assert capacities(await rig.hub(SCRATCH, SOLVER)) == ["solver-seats@solver:3"]
     assert "provider scratch is not offered: [Errno 20] Not a directory" in caplog.text
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_check_can_be_cancelled_at_any_turn(tmp_path, monkeypatch, turns):
+    """A lost cancellation would keep the agent from stopping."""
+
+    async def at_once(threads, work):
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(FileThreads, "run", at_once)
+    (settings,) = parse_settings({"providers": [SCRATCH]}, tmp_path).providers
+    check = asyncio.create_task(directory.Directory(settings, "a", Roster(print)).check())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    was_running = check.cancel()
+    await asyncio.wait([check])
+    assert check.cancelled() == was_running

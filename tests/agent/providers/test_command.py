@@ -1,6 +1,8 @@
 """Providers that the agent starts, with the one in examples/ among them."""
 
 import asyncio
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,6 +50,21 @@ async def test_the_example_is_started_follows_its_file_and_is_restarted(rig):
     keys.write_text("k-one\nk-two\nk-three\n")
     await until(lambda: capacities(hub) == ["api_keys@mine:3"])
     assert [len(reports) for reports in rig.changes] == [1, 0, 1]
+
+
+def test_the_example_says_how_to_start_it():
+    result = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "usage: python api_key_provider.py FILE\n")
+
+
+async def test_the_provider_of_the_manual_runs_as_written(rig):
+    manual = (EXAMPLE.parents[1] / "docs/providers.md").read_text()
+    source = re.search(r"```python\n(.*?)```", manual, re.S)[1]
+    hub = await rig.hub(provider(["python", "-c", source]))
+    await until(lambda: capacities(hub) == ["test_dbs@mine:8"])
+    units = [pb.Units(provider="mine", resource="test_dbs", numbers=[5])]
+    environment = await hub.publish(parse_resources("test_dbs@mine:1"), units, rig.sandbox())
+    assert environment == {"DATABASE": "test_5"}
 
 
 async def test_one_that_keeps_failing_is_restarted_ever_more_slowly(rig, monkeypatch, caplog):

@@ -76,11 +76,18 @@ async def test_a_refusal_that_would_only_come_again_ends_it(rig, provider, reaso
         await rig.serve(provider)
 
 
+async def test_a_capacity_of_the_wrong_type_ends_it_with_the_fix(rig):
+    await rig.hub()
+    with pytest.raises(Invalid, match='returned 4; return text such as "seats:4"'):
+        await rig.serve(Mine(4))
+
+
 async def test_the_operators_settings_overrule_the_providers(rig):
     provider = Mine(external=True, smallest_unit="seats:1")
     hub, _ = await subscribed(rig, provider, scope="local", smallest_unit={"seats": 2})
     info = hub.providers[0].info
     assert (info.external, dict(info.smallest_unit.amounts)) == (False, {"seats": 2})
+    assert info.type == "command"
 
 
 async def test_started_by_hand_it_finds_the_local_clusters_agents(rig, monkeypatch):
@@ -99,7 +106,7 @@ async def test_started_by_hand_it_finds_the_local_clusters_agents(rig, monkeypat
 
 async def test_publish_gives_the_task_environment_and_links(rig):
     async def publish(grant):
-        grant.environment["SEAT"] = f"{grant.units['seats']} of {len(grant.resources)}"
+        grant.env["SEAT"] = f"{grant.units['seats']} of {len(grant.resources)}"
         grant.links["licence/file"] = grant.sandbox.parent
 
     hub, _ = await subscribed(rig, Mine(publish=publish))
@@ -113,8 +120,8 @@ async def test_publish_gives_the_task_environment_and_links(rig):
     ("act", "reason"),
     [
         (lambda grant: 1 / 0, "ZeroDivisionError: division by zero"),
-        (lambda grant: grant.environment.update(SEAT=1), "TypeError"),
-        (lambda grant: grant.environment.update({"A=B": ""}), "no environment can hold"),
+        (lambda grant: grant.env.update(SEAT=1), "TypeError"),
+        (lambda grant: grant.env.update({"A=B": ""}), "no environment can hold"),
         (lambda grant: grant.links.update({"../out": "/"}), "would leave the sandbox"),
         (lambda grant: grant.links.update(data="../elsewhere"), "not an absolute path"),
     ],

@@ -141,3 +141,8 @@ async def test_an_operation_ends_with_the_first_status_that_is_final(rig, hub, c
     assert await twice == [failed, failed]
     await stream.done_writing()
     assert await stream.read() is grpc.aio.EOF
+
+
+async def test_text_that_is_not_utf_8_gets_an_ordinary_refusal(connect):
+    garbled = Call.FromString(subscribe("caf?").SerializeToString().replace(b"?", b"\xe9"))
+    assert "is not a provider's name" in str(await refusal_of(connect(garbled)))

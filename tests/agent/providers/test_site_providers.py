@@ -12,7 +12,7 @@ TELL_SEATS = "echo $PRORATA_UNITS_SEATS"
 
 
 async def tell_keys(grant):
-    grant.environment["KEYS"] = ",".join(map(str, grant.units["keys"]))
+    grant.env["KEYS"] = ",".join(map(str, grant.units["keys"]))
 
 
 def keys(count, **overrides):

@@ -260,7 +260,10 @@ async def test_the_commands_refuse_in_one_line(site, prorata):
     assert await site.volumes() == {"theirs": 1}
 
 
-async def test_a_deletion_that_fails_is_told_and_tried_again_and_nobody_inherits(site, prorata):
+async def test_a_deletion_that_fails_is_told_and_tried_again_and_nobody_inherits(
+    site, prorata, monkeypatch
+):
+    monkeypatch.setattr("prorata_master.protocol.state._LONGEST_RETRY_SECONDS", 0.2)
     await site.agent()
     create = "volumes create db --role eng/ads --size 1"
     await prorata(create, principal="ads-team")
@@ -280,3 +283,15 @@ async def test_a_deletion_that_fails_is_told_and_tried_again_and_nobody_inherits
 
     await eventually(has_ended)
     assert not (link / "eng,ads/db").exists()
+
+
+async def test_an_agent_may_be_named_as_prorata_agents_shows_it(site, prorata):
+    first, second = await site.agent("one"), await site.agent("two")
+    for name, agent_id in [("one", first), ("two", second)]:
+        made = await prorata(f"volumes create {name} --role eng --size 1 --agent {name}")
+        assert made == f"Volume {name} has 1MiB on {agent_id}.\n"
+    assert "no volume 'one'" in await prorata("volumes destroy one --agent two", fails=True)
+    await prorata("volumes destroy one --agent one")
+    await prorata("volumes create far --role eng --size 1 --provider scratch")
+    await prorata("volumes destroy far --agent provider:scratch")
+    assert await site.volumes() == {"two": 1}
