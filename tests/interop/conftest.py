@@ -70,6 +70,6 @@ async def agent(client, tmp_path):
 
 
 @pytest.fixture
-async def run(agent, tmp_path):
+async def run(tmp_path):
     async with AsyncExitStack() as stack:
         yield Runner(tmp_path, stack)

@@ -1,7 +1,7 @@
 import json
 
 
-async def test_it_lists_agents_frameworks_and_tasks(master, client, run, tmp_path):
+async def test_it_lists_agents_frameworks_and_tasks(master, client, agent, run, tmp_path):
     config = tmp_path / "config.toml"
     config.write_text(
         f'[master]\naddress = "http://127.0.0.1:{master.http_port}"\n'

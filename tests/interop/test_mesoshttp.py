@@ -1,7 +1,7 @@
 from tests.interop.clients import PROGRAMS
 
 
-async def test_it_launches_commands_kills_one_and_tears_down(master, client, run, tmp_path):
+async def test_it_launches_commands_kills_one_and_tears_down(master, client, agent, run, tmp_path):
     # mesoshttp has no setting for Basic authentication, but `requests` reads it from the URL.
     url = f"http://ads-team:{master.token('ads-team')}@127.0.0.1:{master.http_port}"
     greeting = tmp_path / "greeting"

@@ -35,7 +35,7 @@ async def test_a_scheduler_and_its_executor_talk_on_after_a_restart(
 
 
 @pytest.mark.parametrize("auth", ["none"])  # its operator driver cannot send a credential
-async def test_its_operator_driver_reads_changes_and_watches(master, client, run):
+async def test_its_operator_driver_reads_changes_and_watches(master, client, agent, run):
     address = f"127.0.0.1:{master.http_port}"
     operator = await run("frameworks", "python", PROGRAMS / "pymesos_operator.py", address)
 
@@ -47,8 +47,8 @@ async def test_its_operator_driver_reads_changes_and_watches(master, client, run
     assert answers["GET_WEIGHTS"] == {"weight_infos": [{"role": "eng", "weight": 3}]}
     assert "eng" in [role["name"] for role in answers["GET_ROLES"]["roles"]]
     assert answers["GET_QUOTA"]["status"]["configs"][0]["guarantees"] == {"cpus": {"value": 1}}
-    (agent,) = answers["GET_STATE"]["get_agents"]["agents"]
-    (volume,) = (resource for resource in agent["total_resources"] if "disk" in resource)
+    (listed,) = answers["GET_STATE"]["get_agents"]["agents"]
+    (volume,) = (resource for resource in listed["total_resources"] if "disk" in resource)
     assert (volume["role"], volume["disk"]["persistence"]["id"]) == ("eng", "v")
 
     framework = await client.subscribe()

@@ -1,12 +1,22 @@
+import os
+
 import pytest
 
-from tests.interop.clients import PROGRAMS
+from tests.interop.clients import PROGRAMS, bin_directory
+from tests.interop.real_cluster import RealCluster
+from tests.mesos_client import Client
 
 
 # Whatever its options, Toil looks up this machine's public address and listens there for logs.
-@pytest.mark.usefixtures("confined")
-@pytest.mark.parametrize("auth", ["none"])  # Toil cannot send a credential
-async def test_it_completes_a_workflow_of_dependent_jobs(master, client, run, tmp_path):
+@pytest.fixture
+def cluster(confined):
+    """As docs/mesos.md says: Toil sends no credential, and names its executor without a path."""
+    path = f"{bin_directory('frameworks')}:{os.defpath}"
+    with RealCluster({"auth": "none", "agent": {"environment": {"PATH": path}}}) as cluster:
+        yield cluster
+
+
+async def test_it_completes_a_workflow_of_dependent_jobs(cluster, run, tmp_path):
     (tmp_path / "work").mkdir()
     toil = await run(
         "frameworks",
@@ -14,7 +24,7 @@ async def test_it_completes_a_workflow_of_dependent_jobs(master, client, run, tm
         PROGRAMS / "toil_workflow.py",
         f"file:{tmp_path}/jobs",
         "--batchSystem=mesos",
-        f"--mesosEndpoint=127.0.0.1:{master.http_port}",
+        f"--mesosEndpoint=127.0.0.1:{cluster.http_port}",
         "--publishWorkflowMetrics=no",
         "--mesosRole=eng",
         "--retryCount=0",
@@ -26,7 +36,8 @@ async def test_it_completes_a_workflow_of_dependent_jobs(master, client, run, tm
     result = await toil.report()
     await toil.output()
 
-    (framework,) = (await client.get("/frameworks"))["completed_frameworks"]
+    async with Client(cluster) as client:
+        (framework,) = (await client.get("/frameworks", principal=None))["completed_frameworks"]
     assert result == {"sums": [10, 30, 100], "frameworks": [framework["id"]]}
     states = [task["state"] for task in framework["completed_tasks"]]
     assert len(states) >= 5
