@@ -28,6 +28,7 @@ from prorata_agent.supervisor_link import SupervisorLink
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError
+from prorata_core.logs import log_lines
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.settings import Settings
 from prorata_core.wire import agent_link_pb2 as link
@@ -212,8 +213,7 @@ class AgentService:
             self._carry_out(instruction)
         self._supervisor.flush()
         self._master.send(done.reports)
-        for line in done.log:
-            log.info("%s", line)
+        log_lines(log, done.log)
         self._set_timer(now + _STORE_RETRY_SECONDS if self._storage_error else None, now)
 
     def _store(self, done: effects.Effects) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from prorata_agent.supervisor import messages
 from prorata_core.errors import Conflict, ProrataError, Unavailable
+from prorata_core.linger import Linger
 from prorata_core.settings.agent import AgentSettings
 
 log = logging.getLogger("prorata.agent")
@@ -60,7 +61,7 @@ class SupervisorLink:
         if connection := self._connection:
             if end_supervisor:
                 connection.send(messages.Exit())  # it hangs up once all is cleared away
-            connection.flush()
+            connection.write()
             await asyncio.wait([connection.lost], timeout=_GREETING_SECONDS * end_supervisor)
             connection.close()
 
@@ -141,6 +142,8 @@ class _Connection(asyncio.Protocol):
         self._transport: asyncio.WriteTransport | None = None
         self._received: list[messages.Message] = []
         self._unsent = [self._codec.encode(first)]
+        self._urgent = True
+        self._linger = Linger(self.write)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.WriteTransport)
@@ -168,11 +171,19 @@ class _Connection(asyncio.Protocol):
     def send(self, message: messages.Message) -> None:
         if self.greeted.done() and not self.lost.done():
             self._unsent.append(self._codec.encode(message))
+            self._urgent |= not isinstance(message, messages.Forget)
 
     def flush(self) -> None:
+        if self._urgent:
+            self.write()
+        elif self._unsent:
+            self._linger.start()
+
+    def write(self) -> None:
         if self._unsent and self._transport and self.greeted.done() and not self.lost.done():
             self._transport.write(b"".join(self._unsent))
             self._unsent.clear()
+            self._urgent = False
 
     def close(self) -> None:
         if self._transport:

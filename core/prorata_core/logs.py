@@ -1,6 +1,7 @@
 """The log file of a long-lived process."""
 
 import logging
+from collections.abc import Sequence
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -14,11 +15,24 @@ class _LogFile(RotatingFileHandler):
         return self.stream is not None and self.stream.tell() >= self.maxBytes
 
 
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """Every line can be found by its time and source, also in a record of several."""
+        prefix = f"{self.formatTime(record)} {record.levelname} {record.name} "
+        return prefix + record.message.replace("\n", "\n" + prefix)
+
+
+def log_lines(logger: logging.Logger, lines: Sequence[str]) -> None:
+    """As one record, since each costs about as much as the deciding of a launch."""
+    if lines:
+        logger.info("\n".join(lines))
+
+
 def log_to(path: Path) -> None:
     """Send every logger below `prorata` to `path`, and nowhere else."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _LogFile(path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s %(message)s"))
+    handler.setFormatter(_Formatter())
     logger = logging.getLogger("prorata")
     logger.handlers = [handler]
     logger.propagate = False

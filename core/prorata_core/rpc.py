@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from prorata_core import errors, limits
 from prorata_core.endpoint import Endpoint, join_address
+from prorata_core.linger import Linger
 
 M = TypeVar("M", bound=Message)
 
@@ -108,13 +109,18 @@ class Outbox(Generic[M]):
         self.pending_bytes = 0
         self._pending: deque[tuple[M, int]] = deque()
         self._news = asyncio.Event()
+        self._linger = Linger(self._wake)
         self._closed = False
 
-    def put(self, message: M) -> None:
+    def put(self, message: M, *, can_wait: bool = False) -> None:
+        """One that `can_wait` goes out with the next that cannot, or else after a moment."""
         size = message.ByteSize()
         self._pending.append((message, size))
         self.pending_bytes += size
-        self._news.set()
+        if can_wait:
+            self._linger.start()
+        else:
+            self._news.set()
 
     def extend(self, messages: Iterable[M]) -> None:
         for message in messages:
@@ -130,11 +136,15 @@ class Outbox(Generic[M]):
 
     async def batches(self) -> AsyncIterator[list[M]]:
         while self._pending or not self._closed:
+            await self._news.wait()
             if self._pending:
                 yield self._next_batch()
             else:
                 self._news.clear()
-                await self._news.wait()
+
+    def _wake(self) -> None:
+        if self._pending:
+            self._news.set()
 
     def _next_batch(self) -> list[M]:
         batch: list[M] = []
@@ -144,6 +154,8 @@ class Outbox(Generic[M]):
             batch.append(message)
             room -= size
             self.pending_bytes -= size
+        if not (self._pending or self._closed):
+            self._news.clear()
         return batch
 
 

@@ -27,6 +27,7 @@ _CAPABILITIES = (
     _Capability.GPU_RESOURCES,
     _Capability.SHARED_RESOURCES,
     _Capability.RESERVATION_REFINEMENT,
+    _Capability.PIPELINED_UPDATES,
 )
 _UNDOABLE_UPDATES = 8
 

@@ -17,8 +17,8 @@ class Deliveries:
         self._handle = handle
         self._handled = Recent[bytes]()
         self._stuck: dict[tuple[type, str], deque[News]] = {}
-        """By subject, the update whose handler raised and those behind it. The master sends a
-        subject's next update only when the last is acknowledged, so they stay few."""
+        """By subject, the update whose handler raised and those behind it. An agent holds
+        back a task's changes of health while many are unacknowledged, so they stay few."""
         self._acknowledgements: list[Call] = []
 
     @property

@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import grpc
 
 from prorata_core import rpc
-from prorata_core.endpoint import Endpoint
+from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, Endpoint
 from prorata_core.errors import Unavailable
 from prorata_core.wire import scheduler_pb2, scheduler_pb2_grpc
 from prorata_core.wire.scheduler_pb2 import Call, Event
@@ -52,7 +52,8 @@ class _GrpcStream:
         self._call = stub.Connect(self._batches(), metadata=endpoint.metadata)
 
     def send(self, calls: Iterable[Call]) -> None:
-        self._outbox.extend(calls)
+        for call in calls:
+            self._outbox.put(call, can_wait=call.type == Call.ACKNOWLEDGE)
 
     def finish(self) -> None:
         self._outbox.close()
@@ -71,6 +72,11 @@ class _GrpcStream:
 
 
 def no_master(endpoint: Endpoint) -> Unavailable:
+    if endpoint.address.endswith(f":{DEFAULT_HTTP_PORT}"):
+        return Unavailable(
+            f"no master answers gRPC at {endpoint.address}; that is the default HTTP port, "
+            f"so try {DEFAULT_GRPC_PORT}"
+        )
     return Unavailable(
         f"no master answers at {endpoint.address}; start one with `prorata up`, "
         "or name another with --master or PRORATA_MASTER"

@@ -13,6 +13,7 @@ from typing import Any
 from prorata_core import limits
 from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import OverLimit, ProrataError, StorageError, Unavailable
+from prorata_core.logs import log_lines
 from prorata_core.records import Record, RecordKey
 from prorata_core.rpc import Outbox
 from prorata_core.settings import Settings
@@ -253,16 +254,15 @@ class Engine:
                 self.submit(StoreChanged(None))
 
     def _carry_out(self, effects: Effects) -> None:
-        for line in effects.log:
-            log.info("%s", line)
+        log_lines(log, effects.log)
         for output in effects.outputs:
             self._output(output)
 
     def _output(self, output: Output) -> None:
         match output:
-            case Send(link_id, message):
+            case Send(link_id, message, can_wait):
                 if link := self._links.get(link_id):
-                    link.outbox.put(message)
+                    link.outbox.put(message, can_wait=can_wait)
                     if link.outbox.pending_bytes > limits.BACKLOG_BYTES:
                         self.drop(link, OverLimit("cut off for not reading what the master sends"))
             case Close(link_id, error):

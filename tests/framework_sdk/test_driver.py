@@ -209,7 +209,7 @@ def test_an_update_comes_again_if_the_framework_dies_in_its_handler(cluster):
 
     cluster.start(Dying(Task("true", id="t"), key="k"))
     successor = cluster.start(Recorder(*(Task("serve", id=name) for name in "xyz"), key="k"))
-    assert successor.states("t") == [FINISHED]
+    assert successor.states("t") == [RUNNING, FINISHED]  # they came, and were lost, together
     assert len(cluster.running) == 2  # its CPU was freed, and only once
 
 

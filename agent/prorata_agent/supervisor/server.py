@@ -1,5 +1,6 @@
 """The supervisor's loop: one thread that waits on the agent, its children and the node."""
 
+import math
 import os
 import select
 import signal
@@ -13,6 +14,8 @@ from prorata_agent.supervisor.trees import Trees
 
 _PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
+# The start of a process that ends within this time is told together with its end.
+_BRIEF_SECONDS = 0.002
 _READ_BYTES = 1 << 16
 
 
@@ -27,6 +30,7 @@ class Server:
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
         self._unsent = bytearray()
+        self._send_at = math.inf
         self._node: int | None = None
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -54,6 +58,7 @@ class Server:
 
     def _wait(self) -> None:
         timeout_seconds = _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS
+        timeout_seconds = max(0, min(timeout_seconds, self._send_at - time.monotonic()))
         ready = self._poll.poll(timeout_seconds * 1000 if self._trees.any_live else None)
         for descriptor, _ in ready:
             if handler := self._handlers.get(descriptor):
@@ -111,6 +116,10 @@ class Server:
             data = b""
         for message in self._codec.decode(data):
             self._obey(message)
+            if time.monotonic() >= self._send_at:
+                # Or the first of a large batch would hold their resources until the last start.
+                self._trees.reap()
+                self._flush()
         if not data:
             self._unwatch(self._agent.fileno())
             self._agent.close()
@@ -139,8 +148,13 @@ class Server:
         """At most two messages for each process that the agent asked for can be waiting."""
         if self._agent:
             self._unsent += self._codec.encode(message)
+            patience_seconds = _BRIEF_SECONDS if isinstance(message, messages.Started) else 0
+            self._send_at = min(self._send_at, time.monotonic() + patience_seconds)
 
     def _flush(self) -> None:
+        if time.monotonic() < self._send_at < math.inf:
+            return
+        self._send_at = math.inf
         if not self._agent or not self._unsent:
             return
         try:

@@ -912,6 +912,8 @@ class FrameworkInfo(google.protobuf.message.Message):
             REGION_AWARE: FrameworkInfo.Capability._Type.ValueType  # 8
             EXTERNAL_RESOURCES: FrameworkInfo.Capability._Type.ValueType  # 1000
             """Accepts offers from providers that belong to no agent."""
+            PIPELINED_UPDATES: FrameworkInfo.Capability._Type.ValueType  # 1001
+            """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
 
         class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
         UNKNOWN: FrameworkInfo.Capability.Type.ValueType  # 0
@@ -925,6 +927,8 @@ class FrameworkInfo(google.protobuf.message.Message):
         REGION_AWARE: FrameworkInfo.Capability.Type.ValueType  # 8
         EXTERNAL_RESOURCES: FrameworkInfo.Capability.Type.ValueType  # 1000
         """Accepts offers from providers that belong to no agent."""
+        PIPELINED_UPDATES: FrameworkInfo.Capability.Type.ValueType  # 1001
+        """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
 
         TYPE_FIELD_NUMBER: builtins.int
         type: global___FrameworkInfo.Capability.Type.ValueType

@@ -136,10 +136,12 @@ class Offer:
     pool: Pool
 
 
-class PendingUpdate(NamedTuple):
+@dataclass(slots=True)
+class PendingUpdate:
     sequence: int
     """The agent's number for it, or 0 if the master made it."""
     status: pb.TaskStatus
+    sent: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -54,6 +54,8 @@ Event = FrameworkCalled | AgentReported | OperatorCalled | LinkClosed | StoreCha
 class Send:
     link: int
     message: scheduler_pb2.Event | agent_link_pb2.Order | master_pb2.Event
+    can_wait: bool = False
+    """For a moment, to share a write with the link's next message."""
 
 
 @dataclass(frozen=True, slots=True)

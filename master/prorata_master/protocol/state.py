@@ -166,9 +166,9 @@ class State:
         if framework and framework.link is not None:
             self.effects.outputs.append(Send(framework.link, event))
 
-    def order(self, agent: Agent, order: agent_link_pb2.Order) -> None:
+    def order(self, agent: Agent, order: agent_link_pb2.Order, *, can_wait: bool = False) -> None:
         if agent.link is not None:
-            self.effects.outputs.append(Send(agent.link, order))
+            self.effects.outputs.append(Send(agent.link, order, can_wait))
 
     def publish(self, make_event: Callable[[], master_pb2.Event], owner: str | None = None) -> None:
         """To the operator streams that may see it: all of them, if it has no owner."""

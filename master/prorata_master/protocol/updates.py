@@ -1,6 +1,7 @@
 """Delivering a task's updates: at least once, in order, each until it is acknowledged."""
 
 from functools import partial
+from itertools import islice
 from typing import TypeAlias
 
 from prorata_core import limits
@@ -48,15 +49,14 @@ def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
 
 
 def enqueue(state: State, task: Task, update: PendingUpdate) -> None:
-    """Send it when all before it are acknowledged."""
+    """Send it in its turn."""
     if task.framework is None:
         _settle(state, task, update.sequence)
         return
     if len(task.updates) >= limits.UPDATES_PER_TASK:
         del task.updates[1]  # the first may be on its way, and the latest matter most
     task.updates.append(update)
-    if len(task.updates) == 1:
-        deliver(state, task)
+    _send_unsent(state, task)
 
 
 def skip(state: State, task: Task, sequence: int) -> None:
@@ -66,10 +66,24 @@ def skip(state: State, task: Task, sequence: int) -> None:
 
 
 def deliver(state: State, task: Task) -> None:
-    """Send the oldest update, and again later. A framework that is away gets it on its return."""
-    if task.updates and task.framework and task.framework.link is not None:
-        send(state, task.framework, task.updates[0].status)
-        state.retry_later(task, partial(deliver, state, task))
+    """Start over from the oldest update."""
+    for update in task.updates:
+        update.sent = False
+    _send_unsent(state, task)
+
+
+def _send_unsent(state: State, task: Task) -> None:
+    """A framework that is away gets them on its return."""
+    framework = task.framework
+    if framework is None or framework.link is None:
+        return
+    window = None if framework.can(Capability.PIPELINED_UPDATES) else 1
+    for update in islice(task.updates, window):
+        if not update.sent:
+            update.sent = True
+            send(state, framework, update.status)
+            if update is task.updates[0]:
+                state.retry_later(task, partial(deliver, state, task))
 
 
 def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> None:
@@ -81,7 +95,7 @@ def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> N
     task.retry_seconds = 0
     if task.updates:
         acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
-        deliver(state, task)
+        _send_unsent(state, task)
     else:
         _settle(state, task, task.sequence)
 
@@ -110,4 +124,4 @@ def _settle(state: State, task: Task, sequence: int) -> None:
 def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: int) -> None:
     if sequence:
         acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
-        state.order(agent, Order(acknowledge=acknowledgement))
+        state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)

@@ -41,7 +41,8 @@ async def test_the_log_follows_a_task_from_offer_to_exit(cluster, caplog):  # no
     job_id = await cluster.sh("exit 3")
     await cluster.output(job_id)
     (launch,) = (await cluster.jobs.get(job_id)).launches
-    lines = [line for line in caplog.messages if line.startswith(f"task {launch.task_id} of")]
+    logged = "\n".join(caplog.messages).splitlines()
+    lines = [line for line in logged if line.startswith(f"task {launch.task_id} of")]
     assert "from offer" in lines[0]
     assert "TASK_RUNNING" in lines[1]
     assert "TASK_FAILED" in lines[2]

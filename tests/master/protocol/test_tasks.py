@@ -23,6 +23,25 @@ def test_updates_come_one_at_a_time_and_in_order(world):
     assert framework.reconcile("t") == ["UNKNOWN"]
 
 
+def test_a_framework_that_asks_gets_updates_at_once_and_again_from_the_oldest(world):
+    agent = world.agent()
+    framework = world.framework(can=["PIPELINED_UPDATES"], failover_timeout=60)
+    framework.launch(task())
+    agent.update("t", "RUNNING", "FINISHED")
+    assert framework.states == ["RUNNING", "FINISHED"]
+    framework.disconnect()
+    framework.subscribe()
+    assert framework.states == ["RUNNING", "FINISHED"] * 2
+
+    first = framework.statuses[0]
+    framework.call("acknowledge", agent_id=first.agent_id, task_id=first.task_id, uuid=first.uuid)
+    assert len(framework.states) == 4
+    world.advance(30)
+    assert set(framework.states[4:]) == {"FINISHED"}
+    framework.acknowledge()
+    assert not agent.tasks
+
+
 def test_an_unacknowledged_update_is_repeated_ever_less_often(world):
     agent, framework = world.agent(), world.framework()
     framework.launch(task())
