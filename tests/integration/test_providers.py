@@ -9,8 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from prorata_core.errors import Invalid
 from prorata_core.resources import format_resources
 from prorata_sdk import Demand, Operator, Task
+from prorata_sdk.jobs import JobClient
 from tests.agent.providers.rig import Mine, until
 from tests.agent.providers.site import Site, is_seat
 from tests.integration.conftest import Cluster
@@ -25,7 +27,7 @@ SETTINGS = {
         {"name": "scratch", "type": "directory", "path": "share", "capacity": "1GiB", **EXTERNAL},
         {"name": "keys", "type": "command", "command": ["python", str(EXAMPLE), "keys.txt"]},
         # Only for its timeout: a test starts the provider itself.
-        {"name": "slow", "type": "command", "command": "sleep 600", "timeout": "200ms"},
+        {"name": "slow", "type": "command", "command": "sleep 600", "timeout": "1s"},
     ],
 }
 
@@ -50,7 +52,7 @@ async def site(own):
                 await operator.teardown(framework.framework_info.id.value)
 
 
-def test_six_jobs_take_turns_on_two_seats_that_three_agents_report(cluster, tmp_path):
+async def test_six_jobs_take_turns_on_two_seats_that_three_agents_report(cluster, tmp_path):
     (solver,) = [p for p in cluster.json("providers") if p["name"] == "solver"]
     assert (len(solver["agents"]), solver["total"]) == (3, {"solver_seats": 2})
     assert cluster.json("status")["total"]["solver_seats"] == 2
@@ -62,12 +64,14 @@ def test_six_jobs_take_turns_on_two_seats_that_three_agents_report(cluster, tmp_
         until [ -e go ]; do sleep 0.02; done
         echo -1 >> log; rmdir seat-$PRORATA_UNITS_SOLVER_SEATS
     """
-    submit = ("run", "--detach", "--resource", "solver_seats:1", "--", "sh", "-c", script)
-    jobs = [cluster.ok(*submit).strip() for _ in range(6)]
-    cluster.until(lambda: {path.name for path in tmp_path.glob("seat-*")} == {"seat-0", "seat-1"})
-    (tmp_path / "go").touch()
-    for job in jobs:
-        cluster.ok("wait", job)
+    async with JobClient(cluster.endpoint()) as queue:
+        jobs = [
+            await queue.submit(["sh", "-c", script], resources="cpus:1;mem:32;solver_seats:1")
+            for _ in range(6)
+        ]
+        await until(lambda: {path.name for path in tmp_path.glob("seat-*")} == {"seat-0", "seat-1"})
+        (tmp_path / "go").touch()
+        assert [(await queue.wait(job.id)).exit_code for job in jobs] == [0] * 6
     running = list(accumulate(map(int, (tmp_path / "log").read_text().split())))
     assert (len(running), max(running)) == (12, 2)
 
@@ -110,14 +114,43 @@ async def test_a_task_outlives_its_provider_and_is_counted_when_that_returns(sit
     assert (await site.total("api_keys"), list(worker.driver.tasks)) == (2, [running])
 
 
-async def test_a_publish_that_hangs_fails_its_task_and_the_agent_goes_on(site, own):
+async def test_a_publish_that_fails_or_hangs_fails_its_task_and_the_agent_goes_on(site, own):
+    async def refuse(grant):
+        raise ValueError("the lock server is full")
+
     agents = [path.name for path in own.home.agents.iterdir()]
-    hangs = Mine("locks:1", name="slow", external=True, publish=lambda _: asyncio.Event().wait())
-    site.serve(hangs, *agents)
+    provider = Mine("locks:1", name="slow", external=True)
+    site.serve(provider, *agents)
     framework = await site.framework()
-    failed = await framework.outcome(await framework.start("true", "cpus:1;mem:32;locks:1"))
-    assert "provider slow did not publish within 0.2s" in failed.message
+    for provider.publish, reason in [
+        (refuse, "provider slow could not publish: ValueError: the lock server is full"),
+        (lambda _: asyncio.Event().wait(), "provider slow did not publish within 1s"),
+    ]:
+        failed = await framework.outcome(await framework.start("true", "cpus:1;mem:32;locks:1"))
+        assert (failed.state.name, reason in failed.message) == ("FAILED", True), failed
     assert await framework.output("echo on", "cpus:1;mem:32", agent_id=failed.agent_id) == "on"
+
+
+async def test_no_volume_leads_out_of_its_root(site, own, tmp_path):
+    for volume_id in ("..", "../up", str(tmp_path)):
+        with pytest.raises(Invalid, match="is not a volume or disk id"):
+            await site.operator.create_volume(volume_id, "sales", 1, provider="scratch")
+
+    (tmp_path / "precious").touch()
+    await site.operator.create_volume("trap", "sales", 1, provider="scratch")
+    framework = await site.framework("sales")
+    await framework.output(f"ln -s '{tmp_path}' trap/link", "cpus:1;mem:32", volumes=["trap"])
+    directory = own.directory / "share/scratch/volumes/sales/trap"
+    aside = directory.rename(own.directory / "aside")
+    directory.symlink_to(tmp_path)
+    task_id = await framework.start("rm trap/precious", "cpus:1;mem:32", volumes=["trap"])
+    assert "is a symbolic link" in (await framework.outcome(task_id)).message
+
+    directory.unlink()
+    aside.rename(directory)
+    await site.operator.destroy_volume("trap")
+    await until(lambda: not directory.exists())
+    assert (tmp_path / "precious").exists()
 
 
 def test_data_and_providers_outlive_a_killed_node(own):
