@@ -191,3 +191,21 @@ async def test_a_stream_that_is_never_read_is_cut_off(master, client, monkeypatc
     await eventually(cut_off)
     with pytest.raises(ConnectionError):
         await writer.wait_closed()
+
+
+async def test_an_operations_status_is_kept_until_it_is_acknowledged(client, agent):
+    framework = await client.subscribe(role="eng")
+    reserved = scalar("cpus", 1, role="eng", reservation={})
+    named = {"operation_id": {"value": "op"}}
+
+    async def reconciled():
+        await framework.call("RECONCILE_OPERATIONS", {"operations": [named]})
+        return (await framework.next("UPDATE_OPERATION_STATUS"))["status"]["state"]
+
+    reserve = call("RESERVE", {"resources": [reserved]}) | {"id": named["operation_id"]}
+    await framework.accept(await framework.offer(), reserve)
+    status = (await framework.next("UPDATE_OPERATION_STATUS"))["status"]
+    assert status["converted_resources"] == [reserved | {"allocation_info": {"role": "eng"}}]
+    assert await reconciled() == "OPERATION_FINISHED"
+    await framework.call("ACKNOWLEDGE_OPERATION_STATUS", named | {"uuid": status["uuid"]["value"]})
+    assert await reconciled() == "OPERATION_UNKNOWN"
