@@ -59,6 +59,22 @@ async def test_a_refusal_names_a_start_in_local_time_that_can_be_pasted(book):
     assert (await book("create", "eval", *EIGHT_GPUS, "--start", refusal.split()[-1]))[0] == 0
 
 
+async def test_a_command_with_relative_times_can_be_repeated(book, monkeypatch):
+    command = ("create", "train", *EIGHT_GPUS, "--deadline", "+5h", "--start")
+    first = await book(*command, "+10m")
+
+    class AMinuteLater(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(minutes=1)
+
+    monkeypatch.setattr("prorata_cli.commands.book.datetime", AMinuteLater)
+    assert (first[0], await book(*command, "+10m")) == (0, first)
+    for different in (("+11m",), ("+10m", "--priority", "1")):
+        code, refusal = await book(*command, *different)
+        assert (code, "a different booking named train exists" in refusal) == (1, True)
+
+
 async def test_an_update_changes_only_what_is_given_and_a_default_deadline_follows(book):
     await book("create", "x", *EIGHT_GPUS, "--start", NINE, "--repeat", "weekly", "--priority", "2")
     before = json.loads((await book("show", "x", "--json"))[1])

@@ -13,7 +13,7 @@ from prorata_cli.commands import book_request as typed
 from prorata_cli.commands import book_view as view
 from prorata_cli.commands.book_times import localized, parse_time
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, ProrataError
+from prorata_core.errors import Conflict, Denied, Invalid, NotFound, ProrataError
 from prorata_sdk.bookings import Booking, Bookings, Definition
 from prorata_sdk.operator import Operator
 
@@ -22,6 +22,7 @@ group = typer.Typer(help="Book capacity for a time, and see the plan.")
 app.add_typer(group, name="book")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The booking's name.")]
+_SKEW_SECONDS = 3  # between reading this machine's clock and the master's accepting
 
 
 @group.command()
@@ -48,9 +49,15 @@ async def create(
     """Book capacity, or learn why it does not fit and when it would."""
     work = (shape, count, duration, gang, stages, combine)
     request = typed.Request(*work, start, deadline, placement, priority, repeat, times, time_zone)
-    definition = request.applied_to(Definition(name=name, role=role), datetime.now(UTC))
+    blank = Definition(name=name, role=role)
+    definition = request.applied_to(blank, datetime.now(UTC))
     async with _connected(master) as bookings:
-        booking = await bookings.create(definition)
+        try:
+            booking = await bookings.create(definition)
+        except Conflict:
+            if not (repeated := await _as_first_typed(bookings, request, blank)):
+                raise
+            booking = await bookings.create(repeated)
     _show_promise(booking, as_json)
     if not as_json:
         output.note(f"Use it with: prorata run --booking {name} -- COMMAND")
@@ -132,6 +139,27 @@ async def cancel(name: Name, master: options.Master = None, as_json: options.Jso
         output.say(f"Cancelled {name}")
     else:
         output.say(f"{name} was already over ({view.state_of(booking)})")
+
+
+async def _as_first_typed(
+    bookings: Bookings, request: typed.Request, blank: Definition
+) -> Definition | None:
+    """What `+10m` meant when the booking of this name was made, if that gives its window."""
+    try:
+        existing = await bookings.get(blank.name)
+    except (NotFound, Denied):
+        return None
+    if existing.state not in (Booking.PENDING, Booking.ACTIVE):
+        return None
+    made = existing.definition
+    for seconds in range(-_SKEW_SECONDS, _SKEW_SECONDS + 1):
+        then = request.applied_to(
+            blank, datetime.fromtimestamp(existing.accepted_at + seconds, UTC)
+        )
+        given = [field for field in ("start", "deadline") if getattr(then, field)]
+        if all(getattr(then, field) == getattr(made, field) for field in given):
+            return then
+    return None
 
 
 def _show_promise(booking: Booking, as_json: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from prorata_core.resources import Resources
+from prorata_core.roles import parent
 from prorata_core.units import MILLI, SIZED_RESOURCES, format_amount, format_duration
 from prorata_master.allocator.amounts import charge_for
 from prorata_master.allocator.claims import Claims
@@ -14,7 +15,7 @@ from prorata_master.allocator.clients import Client
 from prorata_master.allocator.demand import Queue, Want
 from prorata_master.allocator.holds import Holds
 from prorata_master.allocator.ledger import Ledger
-from prorata_master.allocator.model import Explanation
+from prorata_master.allocator.model import UNBOOKED, Explanation
 from prorata_master.allocator.placement import Lot, Obstacle, Trial, ways
 from prorata_master.allocator.pools import Pool
 from prorata_master.allocator.quota import Ceiling
@@ -102,13 +103,32 @@ class Explainer:
         ceiling = None if allowed else self._binding_ceiling(trials[-1])
         if ceiling and ceiling.rule == "burst" and not client.role.guarantee:
             return self._quota(ceiling, client, 0)  # a booking that has not begun has no agents yet
-        if why := self._never(Trial(view, queue, borrowing, empty=True)):
+        unbooked = View(self._ledger, client)
+        unbooked.heeds_earmarks = False
+        if why := self._never(Trial(unbooked, queue, borrowing, empty=True)):
             return why
         if ceiling:
             return self._quota(ceiling, client, queue.shape[ceiling.name] * queue.demand.gang)
-        if why := self._no_room(Trial(view, queue, borrowing)):
-            return why
-        return self._kept_for_others(client, queue)
+        why = self._never(Trial(view, queue, borrowing, empty=True)) or self._no_room(
+            Trial(view, queue, borrowing)
+        )
+        if (
+            why
+            and self._ledger.earmarked
+            and (why.code == "never_fits" or not self._no_room(Trial(unbooked, queue, borrowing)))
+        ):
+            return self._set_aside(client, borrowing)
+        return why or self._kept_for_others(client, queue)
+
+    def _set_aside(self, client: Client, borrowing: bool) -> Why:
+        """Only earmarks are in its way."""
+        earmarked = self._ledger.earmarked
+        if own := next((role.name for role in client.role.path if role.name in earmarked), None):
+            reason = f"it fits none of the agents that have room booked for {own}"
+            return Why("booked", reason, "book a shape that has all that its tasks need")
+        plans = _listed([parent(role) for role in earmarked])
+        remedy = "wait, or book it" if borrowing else "let the task be preempted, or book it"
+        return Why("booked", f"the room that it needs is set aside for bookings in {plans}", remedy)
 
     def _binding_ceiling(self, trial: Trial) -> Ceiling | None:
         shape, gang = trial.queue.shape, trial.queue.demand.gang
@@ -133,7 +153,7 @@ class Explainer:
     def _never(self, ideal: Trial) -> Why | None:
         """Why it would not fit even if nothing were running."""
         gang, shape = ideal.queue.demand.gang, ideal.queue.shape
-        fitting, obstacle = self._survey(ideal)
+        fitting, obstacle, _ = self._survey(ideal)
         if fitting >= gang:
             return None
         if fitting:
@@ -157,7 +177,7 @@ class Explainer:
 
     def _no_room(self, trial: Trial) -> Why | None:
         gang, shape = trial.queue.demand.gang, trial.queue.shape
-        fitting, obstacle = self._survey(trial)
+        fitting, obstacle, lacking = self._survey(trial)
         if fitting >= gang:
             return None
         if fitting or obstacle is None:
@@ -177,10 +197,13 @@ class Explainer:
         if obstacle.pool and obstacle.pool.reach is not None:
             reason = f"{obstacle.pool.id} has {part} needed"
             return Why("no_room", reason, "wait for the tasks that hold them to end")
-        return Why("no_room", f"the largest free agent has {part} needed", _WAIT)
+        reason = f"the largest free agent has {part} needed"
+        if others := [*lacking - {obstacle.name}]:
+            reason = f"the nearest agent has {part} needed, and others lack {_listed(others)}"
+        return Why("no_room", reason, _WAIT)
 
-    def _survey(self, trial: Trial) -> tuple[int, Obstacle | None]:
-        """How many tasks of one gang fit, and the obstacle on the agent that came nearest."""
+    def _survey(self, trial: Trial) -> tuple[int, Obstacle | None, set[str]]:
+        """How many tasks of one gang fit, the nearest agent's obstacle, and what any lacks."""
         shape, gang = trial.queue.shape, trial.queue.demand.gang
         stages = ["constraints", "needs_gpu_capability", "inactive", "volume", "no_room", "quota"]
         ideal = Trial(trial.view, trial.queue, trial.borrowing, empty=True)
@@ -198,7 +221,8 @@ class Explainer:
             stage = stages.index(obstacle.code) if obstacle.code in stages else len(stages)
             return stage, obstacle.have / shape.get(obstacle.name, 1)
 
-        return fitting, max(obstacles, key=nearness, default=None)
+        lacking = {obstacle.name for obstacle in obstacles if obstacle.code == "no_room"}
+        return fitting, max(obstacles, key=nearness, default=None), lacking
 
     def _volume(self, volume_id: str, client: Client) -> Why:
         if volume_id not in self._ledger.pools.with_volume:
@@ -252,9 +276,10 @@ class Explainer:
         if kept <= 0 or (not role.parent and self._ledger.tree.available(name) < needed):
             free = _part(max(self._ledger.tree.available(name), 0), needed, name)
             return Why("no_room", f"the cluster has {free} needed", _WAIT)
-        whose = f"{owed[0].name}'s guarantee"
-        if len(owed) > 1:
-            whose = f"the guarantees of {_listed([other.name for other in owed])}"
+        names = [other.name.removesuffix(f"/{UNBOOKED}") for other in owed]
+        whose = f"{names[0]}'s guarantee"
+        if len(set(names)) > 1:
+            whose = f"the guarantees of {_listed(names)}"
         verb = "is" if name in SIZED_RESOURCES or kept == MILLI else "are"
         reason = f"{_amount(kept, name)} {verb} held for {whose}"
         return Why("guarantees", reason, "let the task be preempted, so that it can borrow them")

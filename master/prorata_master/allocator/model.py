@@ -8,6 +8,9 @@ from typing import Literal, NamedTuple
 
 from prorata_core.resources import Quantities, Resources
 
+UNBOOKED = ".unbooked"
+"""The child of a bookable role that stands for the capacity that no booking is using."""
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:

@@ -32,13 +32,14 @@ class Keep:
 class View:
     """The cluster with some room kept for others."""
 
-    __slots__ = ("client", "keeps", "ledger")
+    __slots__ = ("client", "heeds_earmarks", "keeps", "ledger")
 
     def __init__(
         self, ledger: Ledger, client: Client, keeps: Iterable[Keep] = (), queue: Queue | None = None
     ) -> None:
         self.ledger = ledger
         self.client = client
+        self.heeds_earmarks = True
         self.keeps = (
             [k for k in keeps if k.client is not client or k.queue is not queue] if keeps else []
         )
@@ -52,7 +53,7 @@ class View:
         if self.keeps:
             free = without_kept(free, pool, self.keeps)
         client = self.client
-        if self.ledger.earmarked and pool.reach is None:
+        if self.ledger.earmarked and self.heeds_earmarks and pool.reach is None:
             free -= earmarks.withheld(self.ledger, pool, client.role, free, borrowing, empty)
         if not free.is_plain:
             free = free.where(lambda kind: _can_take(client, kind, borrowing))

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from prorata_core.resources import Quantities
 from prorata_core.roles import parent
 from prorata_master.allocator.allocator import Allocator
-from prorata_master.allocator.model import RolePolicy
+from prorata_master.allocator.model import UNBOOKED, RolePolicy
 from prorata_master.plan.ledger import Ledger
 from prorata_master.plan.model import FOREVER, Booking, Terms
 from prorata_master.plan.plan import Plan
-from prorata_master.plan.snapshot import UNBOOKED, Snapshot, take_snapshot
+from prorata_master.plan.snapshot import Snapshot, take_snapshot
 from prorata_master.plan.survey import Survey
 
 # Time for a killed borrower's end to reach the master.

@@ -60,6 +60,9 @@ class _Refusal:
         unbooked = Allowance(self._allowance.terms, Skyline())
         with Draft(Timetable(self._table.capacity), alone, alone.start, unbooked) as draft:
             if admit(draft):
+                sizes = self._table.capacity.values()
+                if not all(any(s.shape <= size for size in sizes) for s in alone.stages):
+                    return "no start would fit, so ask for a smaller shape"
                 return "no start would fit, so ask for less or allow a longer window"
         try:
             start, fits = self._earliest_start(misfit)

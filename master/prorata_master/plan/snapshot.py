@@ -7,12 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.model import Earmark
+from prorata_master.allocator.model import UNBOOKED, Earmark
 from prorata_master.plan.model import FOREVER, Slot, only
 from prorata_master.plan.plan import Plan
-
-UNBOOKED = ".unbooked"
-"""The child of a bookable role that stands for the capacity that no booking is using."""
 
 
 @dataclass(frozen=True, slots=True)

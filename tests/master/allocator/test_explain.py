@@ -3,7 +3,7 @@
 import pytest
 
 from prorata_master.allocator.model import Constraint
-from tests.master.allocator.cluster import Cluster, quota
+from tests.master.allocator.cluster import Cluster, earmark, quota
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,36 @@ def test_a_waiting_demand(roles, shape, more, code, reason):
     cluster.want("eng/ads", shape, more.get("gang", 1), **more)
     assert cluster.allocate() == []
     assert cluster.why("eng/ads") == (code, reason)
+
+
+def test_room_that_is_set_aside_for_bookings_is_named_as_such():
+    cluster = Cluster("cpus:4;gpus:2", "cpus:2", roles={"ml/.unbooked": quota("cpus:3;gpus:2")})
+    cluster.allocator.set_earmarks("a0", [earmark("ml/.unbooked", "cpus:3;gpus:2", lendable=True)])
+    cluster.want("a", "gpus:1")
+    cluster.want("b", "cpus:3")
+    assert cluster.allocate() == []
+    assert cluster.why("a") == ("guarantees", "2 gpus are held for ml's guarantee")
+    assert cluster.why("b") == ("booked", "the room that it needs is set aside for bookings in ml")
+
+
+def test_a_booked_task_is_told_that_it_cannot_leave_its_booking():
+    cluster = Cluster("cpus:4", "cpus:4;gpus:2", roles={"ml/x": quota("cpus:2")})
+    cluster.allocator.set_earmarks("a0", [earmark("ml/x", "cpus:2")])
+    cluster.want("ml/x", "cpus:1;gpus:1")
+    assert cluster.allocate() == []
+    reason = "it fits none of the agents that have room booked for ml/x"
+    assert cluster.why("ml/x") == ("booked", reason)
+
+
+def test_agents_that_lack_different_resources():
+    cluster = Cluster("cpus:4;gpus:2", "cpus:4;gpus:2")
+    cluster.want("other", "gpus:1", agent_id="a0")
+    cluster.want("other", "cpus:4", agent_id="a1")
+    cluster.run()
+    cluster.want("a", "cpus:1;gpus:2")
+    assert cluster.allocate() == []
+    reason = "the nearest agent has 1 of the 2 gpus needed, and others lack cpus"
+    assert cluster.why("a") == ("no_room", reason)
 
 
 def test_a_claimant_is_told_how_long():
