@@ -12,8 +12,9 @@ import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from statistics import median
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
@@ -48,6 +49,21 @@ WORKLOADS = {
     "W5": Workload(1_000, 200, 1.084, cycles=20),
     "W6": Workload(50_000, 5_000, None),
     "W6b": Workload(50_000, 5_000, 4.348, lambda i: f"role{i % 50}"),
+}
+
+
+# By figure: whether it should be at least or at most, and what.
+TARGETS: dict[str, dict[str, tuple[Literal["at least", "at most"], float]]] = {
+    "W1": {"times_faster_than_mesos": ("at least", 1)},
+    "W2": {"times_faster_than_mesos": ("at least", 3), "peak_mib": ("at most", 300)},
+    "W3": {"times_faster_than_mesos": ("at least", 3)},
+    "W4": {"times_faster_than_mesos": ("at least", 3)},
+    "W5": {"times_faster_than_mesos": ("at least", 1)},
+    "W6": {"peak_mib": ("at most", 1024)},
+    "W6b": {"times_faster_than_mesos": ("at least", 1)},
+    "one_task_ends": {"growth": ("at most", 2)},
+    "task_turnover": {"growth": ("at most", 2)},
+    "mixed_turnover": {"growth": ("at most", 2)},
 }
 
 
@@ -86,7 +102,7 @@ def run_cycles(name: str) -> dict[str, float]:
         seconds += time.process_time() - started
     return {
         "cpu_seconds": seconds,
-        "over_calibration": seconds / calibration,
+        "calibration_seconds": (calibration + calibrate()) / 2,
         "offers": len(offers),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
@@ -107,15 +123,19 @@ def one_task_ends(agents: int, tasks: int = 2_000) -> float:
     return seconds / tasks * 1e6
 
 
-def task_turnover(agents: int, tasks: int = 4_000) -> float:
-    """Microseconds for all that one task costs in a full cluster of 100 declaring frameworks."""
+def task_turnover(agents: int, cpus: tuple[int, ...] = (1,), tasks: int = 4_000) -> float:
+    """Microseconds for all that one task costs in a full cluster of 100 declaring frameworks.
+
+    With several sizes of task, the large ones hold room, and each event is weighed against those
+    holds. There is at most one for each framework, however many agents there are.
+    """
     allocator = Allocator(Policy())
     for number in range(agents):
         allocator.add_agent(f"agent{number}", parse_resources("cpus:8;mem:32768"), "host", {})
     shapes = {}
     for number in range(100):
         name, role = f"framework{number}", f"team{number // 10}/job{number % 10}"
-        shapes[name] = parse_resources(f"cpus:{(1, 1, 2, 4)[number % 4]};mem:1024")
+        shapes[name] = parse_resources(f"cpus:{cpus[number % len(cpus)]};mem:1024")
         allocator.set_framework(name, Subscription(frozenset([role])))
         allocator.declare(name, role, [Demand("d", shapes[name].scalars, 1_000_000)])
     running: list[Grant] = []
@@ -150,6 +170,7 @@ def in_fresh_processes(runs: int, measure: Callable[..., Result], argument: obje
 def measure_workload(name: str, runs: int) -> dict[str, float]:
     results = in_fresh_processes(runs, run_cycles, name)
     figures = {key: median(result[key] for result in results) for key in results[0]}
+    figures["over_calibration"] = figures["cpu_seconds"] / figures["calibration_seconds"]
     if mesos := WORKLOADS[name].mesos_over_calibration:
         figures["times_faster_than_mesos"] = mesos / figures["over_calibration"]
     return figures
@@ -163,10 +184,22 @@ def measure_growth(
     return figures | {"growth": costs[large] / costs[small]}
 
 
-GROWTH = {
+GROWTH: dict[str, tuple[Callable[[int], float], int, int]] = {
     "one_task_ends": (one_task_ends, 1_000, 10_000),
     "task_turnover": (task_turnover, 200, 2_000),
+    "mixed_turnover": (partial(task_turnover, cpus=(1, 1, 2, 4)), 200, 2_000),
 }
+
+
+def show(name: str, figures: dict[str, float]) -> None:
+    print(name)
+    for key, value in figures.items():
+        verdict = ""
+        if key in TARGETS[name]:
+            bound, target = TARGETS[name][key]
+            met = value >= target if bound == "at least" else value <= target
+            verdict = f"   target {bound} {target:,}: {'met' if met else 'MISSED'}"
+        print(f"  {key:<32}{value:>10.5g}{verdict}", flush=True)
 
 
 def main(argv: list[str]) -> None:
@@ -185,7 +218,6 @@ def main(argv: list[str]) -> None:
         else:
             results[name] = measure_growth(*GROWTH[name], options.runs)
         if not options.json:
-            figures = ", ".join(f"{key} {value:.5g}" for key, value in results[name].items())
-            print(f"{name}: {figures}", flush=True)
+            show(name, results[name])
     if options.json:
         print(json.dumps(results, indent=2))

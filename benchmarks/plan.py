@@ -24,6 +24,8 @@ OWNERS = 20
 HOUR = 3600
 SECONDS_PER_BOOKING = 900
 SAMPLES = 300
+# The most that each may grow for ten times the bookings. An idle step gets an allowance for noise.
+TARGET_RATIOS = {"admission_us": 3.0, "idle_step_us": 1.5}
 
 
 class Cluster:
@@ -136,4 +138,8 @@ def main(argv: list[str]) -> None:
     for name in list(results[0])[1:]:
         values = [result[name] for result in results]
         cells = "".join(f"{value:>12,.2f}" for value in [*values, values[-1] / values[0]])
-        print(f"{name:<16}{cells}")
+        verdict = ""
+        if most := TARGET_RATIOS.get(name):
+            met = values[-1] / values[0] <= most
+            verdict = f"   target at most {most:g}: {'met' if met else 'MISSED'}"
+        print(f"{name:<16}{cells}{verdict}")

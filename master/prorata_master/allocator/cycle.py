@@ -104,7 +104,7 @@ class Cycle:
                 continue
             client = order.first()
             if pool in filters.on:
-                client = next(order.walk(filters.unless_refused(pool)), None)
+                client = order.first_of(filters.unless_refused(pool))
             if (
                 client is None
                 or client.declares
@@ -117,7 +117,8 @@ class Cycle:
                 yield pool
                 continue
             grant = Grant(client.framework_id, client.role.name, pool.id, free)
-            entry = Entry(grant, client, pool, free, charge_for(free), True, self._now)
+            charge = pool.charge if free is pool.total else charge_for(free)
+            entry = Entry(grant, client, pool, free, charge, True, self._now)
             self._offers[grant] = entry
             ledger.enter(entry)
 
@@ -211,13 +212,15 @@ class Cycle:
     def _serve_next(self, pool: Pool) -> bool:
         """Returns whether the visit should go on."""
         order = self._ledger.order
+        has_business = self._business_test(pool)
         first = order.first()
+        if first and not has_business(first):
+            first = order.first_of(has_business)
         if first is None:
             return False
-        has_business = self._business_test(pool)
-        if has_business(first) and self._serve(first, pool):
-            return True
-        return any(self._serve(client, pool) for client in order.walk(has_business))
+        return self._serve(first, pool) or any(
+            self._serve(client, pool) for client in order.walk(has_business)
+        )
 
     def _business_test(self, pool: Pool) -> Callable[[Client], bool]:
         """Eligibility, less those who wait on an agent that is nearer to having room.

@@ -153,6 +153,11 @@ class FairOrder(Generic[Owner]):
             node = node.ready[0][2]
         return node.owner
 
+    def first_of(self, eligible: Callable[[Owner], bool]) -> Owner | None:
+        """Where `walk` would begin, for a fraction of its cost."""
+        best = self._best_below(self.root, eligible)
+        return best[3].owner if best else None
+
     def walk(self, eligible: Callable[[Owner], bool]) -> Iterator[Owner]:
         """Frameworks in order, each on the premise that those before it could not be served.
 
@@ -276,6 +281,30 @@ class FairOrder(Generic[Owner]):
             if name in total and (share := (held - discount.get(name, 0)) / total[name]) > largest:
                 largest = share
         return largest / node.weight
+
+    def _best_below(
+        self, node: Share[Owner], eligible: Callable[[Owner], bool]
+    ) -> tuple[float, Discount, Share[Owner], Share[Owner]] | None:
+        """The rank and discount of the child to serve, that child, and its leaf."""
+        best, to_beat = None, (math.inf, 0)
+        for entry in node.ready:
+            if best and to_beat < entry:  # passing over a leaf never lowers a stored rank
+                break
+            rank, last_served, child = entry
+            if not child.rescales:
+                leaf = child
+                while len(leaf.ready) == 1:
+                    leaf = leaf.ready[0][2]
+                if leaf.owner is not None:
+                    if eligible(leaf.owner):
+                        return rank, NOTHING, child, leaf
+                elif below := self._best_below(leaf, eligible):
+                    return rank, NOTHING, child, below[3]
+            elif below := self._best_below(child, eligible):
+                discount = self._discount(child, below[2], below[0], below[1])
+                if (turn := (self._rank(child, discount), last_served)) < to_beat:
+                    best, to_beat = (turn[0], discount, child, below[3]), turn
+        return best
 
     def _turns_of(
         self, node: Share[Owner], eligible: Callable[[Owner], bool]

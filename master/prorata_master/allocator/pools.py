@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
-from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add, file_under
+from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add, charge_for, file_under
 from prorata_master.allocator.model import Earmark
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ EMPTY = Resources()
 
 class Pool:
     __slots__ = (
-        "_undo", "active", "attributes", "earmarks", "entries", "free", "has_gpus", "hostname",
-        "id", "overdrawn", "reach", "shelves", "total",
+        "_undo", "active", "attributes", "charge", "earmarks", "entries", "free", "has_gpus",
+        "hostname", "id", "overdrawn", "reach", "shelves", "total",
     )  # fmt: skip
 
     def __init__(
@@ -30,6 +30,7 @@ class Pool:
         self.reach: dict[str, None] | None = {} if external else None
         self.active = True
         self.total = self.free = EMPTY
+        self.charge = charge_for(EMPTY)  # for all of `total`
         self.has_gpus = False
         self.overdrawn = False  # whether more is held than there is
         self.entries: dict[Entry, None] = {}
@@ -113,7 +114,7 @@ class Pools:
         file_under(self.with_shared, pool, any(kind.shared for kind in special))
         file_under(self.with_providers, pool, any(kind.provider for kind in special))
         file_under(self.with_reservations, pool, any(kind.reservations for kind in special))
-        pool.total = total
+        pool.total, pool.charge = total, charge_for(total)
         pool.has_gpus = pool.reach is None and "gpus" in total.scalars
         pool.recount()
         if pool.reach is not None:
