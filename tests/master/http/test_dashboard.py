@@ -76,10 +76,14 @@ async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluste
     assert "code=" not in page.url
     await expect(page.get_by_role("row").filter(has_text="<b>")).to_contain_text("50%")
     await expect(page.locator(".plot polygon title")).to_have_text(["eng/<b>"])
-    await expect(page.locator(".slot.active")).to_have_text("1 cpus")
+    await expect(page.locator(".slot.active")).to_have_text("1 cpu")
 
     await cluster.sh("true", role="eng")
+    await cluster.operator.set_role("ops", limit="mem:64")
+    await cluster.sh("sleep 600", "cpus:0;mem:64", role="ops", replicas=3)
     await expect(page.get_by_text("eng is at its limit of 1 cpus")).to_be_visible()
+    partly_running = page.get_by_role("row").filter(has_text="ops is at its limit")
+    await expect(partly_running).to_contain_text("2 of 3")
 
     await page.get_by_role("link", name="Jobs", exact=True).click()
     await page.get_by_role("link", name=f"{first} {HOSTILE}").click()

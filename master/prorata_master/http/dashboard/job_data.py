@@ -92,6 +92,7 @@ def _summary(job: jobs_pb2.Job) -> Json:
         "resources": dict(spec.resources.amounts),
         "replicas": spec.replicas,
         "running": job.running,
+        "waiting": job.waiting,
         "restarts": job.restarts,
         "traits": [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)],
         "submitted_at": job.submitted_at,

@@ -26,6 +26,8 @@ class UsageHistory:
         self._count = 0
 
     def record(self, now: float, tree: Response.GetRoleTree) -> None:
+        if not (self._count or tree.total.amounts):
+            return  # The agents have yet to register.
         sample = now, quantities_from_wire(tree.total), _split(tree)
         self._fine.append(sample)
         if self._count % _COARSE_EVERY == 0:

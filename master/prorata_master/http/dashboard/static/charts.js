@@ -6,6 +6,8 @@ import { along, badge, empty } from "./parts.js";
 
 const STEPS = [10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200, 86400, 604800, 2419200];
 const COLOURS = 9;
+// A tick in this last part of an axis would have its label cut off.
+const LABEL_ROOM = 0.1;
 
 export const colourOf = (index) => `var(--series-${index % COLOURS})`;
 
@@ -14,7 +16,7 @@ function timeAxis(start, end) {
   const step = STEPS.find((seconds) => (end - start) / seconds <= 7) ?? (end - start) / 6;
   const offset = new Date().getTimezoneOffset() * 60;
   const ticks = [];
-  for (let time = Math.ceil((start - offset) / step) * step + offset; time < end; time += step) {
+  for (let time = Math.ceil((start - offset) / step) * step + offset; time < end - LABEL_ROOM * (end - start); time += step) {
     ticks.push(h("span", { style: { left: along(time - start, end - start) } }, clock(time, step)));
   }
   return h("div.axis", ticks);

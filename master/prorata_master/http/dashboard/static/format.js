@@ -19,9 +19,11 @@ export function inOrder(amounts) {
   return Object.keys(amounts).sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
 }
 
+const unit = (name, value) => (value === 1 && /^[cg]pus$/.test(name) ? name.slice(0, -1) : name);
+
 export const amounts = (all) =>
   inOrder(all)
-    .map((name) => `${amount(name, all[name])}\u00a0${name}`)
+    .map((name) => `${amount(name, all[name])}\u00a0${unit(name, all[name])}`)
     .join(", ");
 
 export function duration(seconds) {

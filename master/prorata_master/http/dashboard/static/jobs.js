@@ -17,8 +17,12 @@ export const jobLink = (job) =>
 
 export const why = (job) => [job.reason, job.remedy && h("span.muted", ` – ${job.remedy}`)];
 
-const status = (job) => badge(job.state, job.exit_code ? `${job.state} (${job.exit_code})` : job.state);
-export const size = (job) => (job.replicas > 1 ? `${job.replicas} × ` : "") + amounts(job.resources);
+function status(job) {
+  if (job.running && job.waiting) return badge(job.state, `${count(job.running)} ${job.state}, ${count(job.waiting)} waiting`);
+  return badge(job.state, job.exit_code ? `${job.state} (${job.exit_code})` : job.state);
+}
+
+const size = (job) => (job.replicas > 1 ? `${job.replicas} × ` : "") + amounts(job.resources);
 const elapsed = (item, now) => duration((item.ended_at || now) - (item.started_at || item.submitted_at));
 
 export async function jobs(get, { state = "", after = "" }) {

@@ -3,7 +3,7 @@
 import { colourOf, timeline, usageChart } from "./charts.js";
 import { h } from "./dom.js";
 import { amount, amounts, count, duration, inOrder, percent, plural, zone } from "./format.js";
-import { jobLink, size, why } from "./jobs.js";
+import { jobLink, why } from "./jobs.js";
 import { along, bar, card, choice, empty, here, table, tags } from "./parts.js";
 
 const WINDOWS = [["900", "15 min"], ["3600", "1 hour"], ["86400", "1 day"]];
@@ -13,7 +13,7 @@ const WAITING_ROWS = 5;
 export async function overview(get, { resource = "cpus", seconds = "900", filter = "" }) {
   const [data, waiting] = await Promise.all([
     get("overview", { resource, seconds, filter }),
-    get("jobs", { state: "waiting" }).catch((error) => ({ error })),
+    whoWaits(get).catch((error) => ({ error })),
   ]);
   const charted = [...new Set(data.usage.flatMap((sample) => Object.keys(sample.roles)))].sort();
   const colours = (role) => (role && charted.includes(role) ? colourOf(charted.indexOf(role)) : "var(--faint)");
@@ -28,6 +28,13 @@ export async function overview(get, { resource = "cpus", seconds = "900", filter
     ),
     card("Waiting jobs", waitingCount(waiting), waitingJobs(waiting)),
   ];
+}
+
+/** Jobs that run some of their replicas may be waiting with the rest. */
+async function whoWaits(get) {
+  const [page, running] = await Promise.all(["waiting", "running"].map((state) => get("jobs", { state })));
+  const jobs = [...page.jobs, ...running.jobs.filter((job) => job.waiting)];
+  return { ...page, jobs: jobs.sort((a, b) => b.id - a.id) };
 }
 
 function warnings(data) {
@@ -117,7 +124,7 @@ function bookings(data) {
 }
 
 const waitingCount = ({ counts }) =>
-  counts?.waiting > 0 && h("a.aside", { href: "#/jobs?state=waiting" }, `All ${count(counts.waiting)}`);
+  counts?.waiting > 0 && h("a.aside", { href: "#/jobs?state=waiting" }, `${plural(counts.waiting, "job")} yet to start`);
 
 function waitingJobs({ error, jobs, now }) {
   if (error) return empty(error.message);
@@ -126,7 +133,8 @@ function waitingJobs({ error, jobs, now }) {
     [
       ["Job", "", jobLink],
       ["Role", "", (job) => job.role],
-      ["Needs", "", size],
+      ["Replicas", "number", (job) => (job.running ? `${count(job.waiting)} of ${count(job.replicas)}` : count(job.waiting))],
+      ["Each needs", "", (job) => amounts(job.resources)],
       ["For", "number", (job) => duration(now - job.submitted_at)],
       ["Why", "wide", why],
     ],
