@@ -113,4 +113,5 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     assert notice.exists()
     assert not any(process.alive for process in processes)
     assert not directory.exists()
+    assert not list(cluster.home.state.glob("*.db-wal"))
     assert "no cluster is up" in cluster.refused("status")

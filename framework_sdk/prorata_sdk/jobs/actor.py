@@ -15,6 +15,7 @@ _log = logging.getLogger("prorata.jobs")
 
 _ACTOR_NAME = "jobs"
 _RETRY_SECONDS = 2.0
+_STOP_SECONDS = 5.0
 
 
 def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_id: str) -> Any:
@@ -39,11 +40,15 @@ def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_i
 
 
 def stop_queue() -> None:
-    """All that it has promised is stored, so it needs no warning."""
+    """Have it close its store, so that the one file holds every job, and then end it."""
     import ray
+    from ray.exceptions import RayError
 
     with contextlib.suppress(ValueError):
-        ray.kill(ray.get_actor(_ACTOR_NAME, NAMESPACE))
+        actor = ray.get_actor(_ACTOR_NAME, NAMESPACE)
+        with contextlib.suppress(RayError):
+            ray.get(actor.stop.remote(), timeout=_STOP_SECONDS)
+        ray.kill(actor)
 
 
 class QueueActor:
@@ -61,6 +66,11 @@ class QueueActor:
 
     async def ready(self) -> None:
         await asyncio.shield(self._starting)
+
+    async def stop(self) -> None:
+        self._starting.cancel()
+        await asyncio.wait([self._starting])
+        await self._server.stop()
 
     async def _start(self, *, insist: bool) -> None:
         """After a restart nobody is waiting to be told, and a full disk or a lock may pass."""
