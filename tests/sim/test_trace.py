@@ -150,6 +150,16 @@ def test_a_file_as_it_is_really_saved_gives_the_same_result(replay, saved, optio
     assert replay(saved, *options) == replay(CLEAN)
 
 
+def test_slips_that_change_the_result_are_mentioned(replay):
+    rows = ["sales,1,8", "sales,1,", "Sales.,1,8", "caf\u00e9,1,8", "cafe\u0301,1,8"]
+    result = replay("submit,duration,role,cpus,mem\n" + "".join(f"0,9,{row}\n" for row in rows))
+    assert result["roles"]["caf\u00e9"]["jobs"] == 2
+    assert result["remarks"] == {
+        "in the role 'Sales.', which is kept apart from 'sales'": 1,
+        "with no mem, taken as 0": 1,
+    }
+
+
 def test_a_title_above_the_header_is_mentioned(replay):
     result = replay("March jobs\n\n" + CLEAN)
     assert (result["completed"], list(result["remarks"].values())) == (3, [1])
@@ -164,6 +174,7 @@ def test_a_title_above_the_header_is_mentioned(replay):
         ("1,5,a,lots", "cpus is 'lots'"),
         ("1,5,a b,1", "role 'a b'"),
         ("1,,a,1", "a duration or an end"),
+        ("Total,300,,5.5", "a row of totals"),
         ("1,5,a", "3 cells"),
         ("1,5,a,1,5", "5 cells"),
         ("1,5,caf\xe9,1", "not utf-8"),

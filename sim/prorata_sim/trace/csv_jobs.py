@@ -1,7 +1,8 @@
 """Jobs from a table."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +65,8 @@ def read_csv(path: Path, encoding: str, preset: str | None, columns: Sequence[st
     entries = table.read(columns_of(layout), reader.read)
     if table.rows_above_header:
         reader.remarks["above the header, and taken for a title"] = table.rows_above_header
-    return Workload(_close_ends([e for e in entries if e]), remarks=reader.remarks)
+    jobs = _close_ends([entry for entry in entries if entry])
+    return Workload(jobs, remarks=reader.remarks + _look_alikes(job.role for job in jobs))
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,15 +92,16 @@ class _Reader:
         submit, start, end = (self._time(row, field) for field in ("submit", "start", "end"))
         duration = self._duration(row)
         self._check_times(submit, start, end, duration)
-        shape = read_shape(row, {name: s for name, s in layout.items() if name not in JOB_FIELDS})
+        amounts = {name: source for name, source in layout.items() if name not in JOB_FIELDS}
+        shape = read_shape(row, amounts)
         if not shape:
             self.remarks["left out, asking for no resources"] += 1
             return None
-        role = (
-            check_role(layout["role"].text(row) or DEFAULT_ROLE)
-            if "role" in layout
-            else DEFAULT_ROLE
+        self.remarks.update(
+            f"with no {name}, taken as 0" for name, s in amounts.items() if not s.text(row)
         )
+        typed = layout["role"].text(row) if "role" in layout else ""
+        role = check_role(unicodedata.normalize("NFC", typed) or DEFAULT_ROLE)
         count = read_count(row, layout.get("count"), limits.GANG_SIZE)
         return _Entry(Job(0, 0, role, shape, count), submit, start, end, duration)
 
@@ -139,6 +142,17 @@ class _Reader:
             return None
         seconds = source.number(row)
         return parse_duration(source.text(row) if seconds is None else f"{seconds:f}")
+
+
+def _look_alikes(roles: Iterable[str]) -> Counter[str]:
+    """Roles are told apart as the master does, but `Sales` beside `sales` is probably a slip."""
+    usual: dict[str, str] = {}
+    remarks: Counter[str] = Counter()
+    for role, rows in Counter(roles).most_common():
+        letters = unicodedata.normalize("NFKC", role).casefold().rstrip(".")
+        if (twin := usual.setdefault(letters, role)) != role:
+            remarks[f"in the role {quoted(role)}, which is kept apart from {quoted(twin)}"] = rows
+    return remarks
 
 
 def _close_ends(entries: list[_Entry]) -> list[Job]:

@@ -15,6 +15,7 @@ from prorata_sim.trace.lines import read_text
 
 T = TypeVar("T")
 
+_TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 20
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
@@ -89,6 +90,8 @@ class Table:
             try:
                 if len(cells) < width or any(cells[len(self.columns) :]):
                     raise Invalid(f"it has {len(cells)} cells, and the header has {width}; mend it")
+                if cells[0].casefold().rstrip(":") in _TOTALS:
+                    raise Invalid(f"{quoted(cells[0])} marks a row of totals; remove it")
                 row = Row(dict(zip(self.columns, cells, strict=False)), self._delimiter == ";")
                 converted.append(convert(row))
             except ProrataError as error:
