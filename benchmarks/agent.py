@@ -1,11 +1,10 @@
-"""What one agent spends on each task, and while idle, under a master that only launches.
+"""What one agent spends on each task, under a master that only launches.
 
 The agent has a process of its own, so that its CPU time can be told from the master's.
 """
 
 import argparse
 import asyncio
-import json
 import multiprocessing
 import os
 import statistics
@@ -15,8 +14,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks.processes import cpu_seconds, resident_mib
+from benchmarks.report import report
 from prorata_agent.service import AgentService
 from prorata_core import logs, rpc
 from prorata_core.endpoint import Endpoint
@@ -56,13 +55,11 @@ class _Master:
 
     async def _read(self, batches: AsyncIterator[Reports]) -> None:
         async for batch in batches:
-            for report in batch.reports:
-                if report.HasField("register"):
-                    self.registered.set_result(report.register.agent_info)
-                elif report.HasField("update"):
-                    self._hear(
-                        report.update.launch_id, report.update.sequence, report.update.status
-                    )
+            for told in batch.reports:
+                if told.HasField("register"):
+                    self.registered.set_result(told.register.agent_info)
+                elif told.HasField("update"):
+                    self._hear(told.update.launch_id, told.update.sequence, told.update.status)
 
     def _hear(self, name: str, sequence: int, status: pb.TaskStatus) -> None:
         self._outbox.put(Order(acknowledge=Order.Acknowledge(launch_id=name, sequence=sequence)))
@@ -106,14 +103,6 @@ def _serve_agent(address: str, directory: Path, isolation: str, pipe: Any) -> No
     asyncio.run(serve())
 
 
-def _cpu_seconds(pid: int) -> float:
-    """Its threads' own, from the scheduler, which counts in nanoseconds."""
-    return (
-        sum(int(f.read_text().split()[0]) for f in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-        / 1e9
-    )
-
-
 def _spawn_seconds(count: int = 500) -> float:
     """What a parent spends on posix_spawn and waitpid alone."""
     began = time.process_time()
@@ -153,23 +142,15 @@ async def _figures(
     await master.run(200, at_once=1)
     figures["order_to_running_ms"] = 1e3 * statistics.median(master.latencies)
 
-    before, began = {name: _cpu_seconds(pid) for name, pid in pids.items()}, time.perf_counter()
+    before, began = {name: cpu_seconds(pid) for name, pid in pids.items()}, time.perf_counter()
     for half in "halfway", "at_end":
         await master.run(options.tasks // 2, options.at_once)
-        resident = sum(psutil.Process(pid).memory_info().rss for pid in pids.values())
-        figures[f"memory_{half}_mib"] = resident / 2**20
+        figures[f"memory_{half}_mib"] = sum(map(resident_mib, pids.values()))
     figures["tasks_per_second"] = options.tasks / (time.perf_counter() - began)
     for name, pid in pids.items():
-        figures[f"{name}_cpu_ms_per_task"] = (
-            1e3 * (_cpu_seconds(pid) - before[name]) / options.tasks
-        )
+        figures[f"{name}_cpu_ms_per_task"] = 1e3 * (cpu_seconds(pid) - before[name]) / options.tasks
     figures["bare_spawn_cpu_ms"] = 1e3 * _spawn_seconds()
-
-    await asyncio.sleep(1)
-    busy_seconds = sum(map(_cpu_seconds, pids.values()))
-    await asyncio.sleep(options.idle_seconds)
-    idle_seconds = sum(map(_cpu_seconds, pids.values())) - busy_seconds
-    return figures | {"idle_percent_of_a_core": 100 * idle_seconds / options.idle_seconds}
+    return figures
 
 
 def main(argv: list[str]) -> None:
@@ -177,8 +158,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--tasks", type=int, default=4_000)
     parser.add_argument("--at-once", type=int, default=16)
     parser.add_argument("--isolation", choices=["auto", "watch"], default="auto")
-    parser.add_argument("--idle-seconds", type=float, default=5)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as directory:
-        figures = asyncio.run(_measure(parser.parse_args(argv), Path(directory)))
-    rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
-    print(json.dumps(rounded, indent=2))
+        figures = asyncio.run(_measure(options, Path(directory)))
+    report(figures, as_json=options.json)

@@ -6,12 +6,12 @@ A script plays the master, on encoded messages. Its time is included, so the fig
 import argparse
 import asyncio
 import contextlib
-import json
 import resource
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Self
 
+from benchmarks.report import report
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
@@ -80,6 +80,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks driver", description=__doc__)
     parser.add_argument("--tasks", type=int, default=100_000)
     parser.add_argument("--per-offer", type=int, default=8)
+    parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     began = time.process_time()
     driver = Driver(Batch("true", options.tasks), transport=ScriptedMaster(options.per_offer))
@@ -88,4 +89,4 @@ def main(argv: list[str]) -> None:
         "tasks_per_cpu_second": round(options.tasks / (time.process_time() - began)),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
-    print(json.dumps(figures))
+    report(figures, as_json=options.json)
