@@ -295,3 +295,20 @@ async def test_an_agent_may_be_named_as_prorata_agents_shows_it(site, prorata):
     await prorata("volumes create far --role eng --size 1 --provider scratch")
     await prorata("volumes destroy far --agent provider:scratch")
     assert await site.volumes() == {"two": 1}
+
+
+async def test_a_slow_deletion_is_waited_for_with_a_word(site, prorata, monkeypatch):
+    released, notes = asyncio.Event(), []
+    monkeypatch.setattr("prorata_cli.commands.volumes._QUIET_POLLS", 0)
+    monkeypatch.setattr("prorata_cli.output.note", notes.append)
+    await site.agent()
+    site.serve(Mine("disk:10", destroy_volume=lambda _: released.wait()))
+    await site.until_total("disk", 2010)
+    await prorata("volumes create db --role eng --size 1 --provider mine")
+
+    destroying = asyncio.create_task(prorata("volumes destroy db"))
+    await until(lambda: notes)
+    assert "Waiting for the data" in notes[0]
+    assert not destroying.done()
+    released.set()
+    assert await destroying == "Destroyed volume db.\n"
