@@ -61,10 +61,9 @@ TARGETS: dict[str, dict[str, tuple[Literal["at least", "at most"], float]]] = {
     "W5": {"times_faster_than_mesos": ("at least", 1)},
     "W6": {"peak_mib": ("at most", 1024)},
     "W6b": {"times_faster_than_mesos": ("at least", 1)},
-    "one_task_ends": {"growth": ("at most", 2)},
-    "task_turnover": {"growth": ("at most", 2)},
-    "mixed_turnover": {"growth": ("at most", 2)},
 }
+MOST_GROWTH = 2
+"""In the cost of one task, from 1,000 to 10,000 agents."""
 
 
 def calibrate() -> float:
@@ -123,13 +122,24 @@ def one_task_ends(agents: int, tasks: int = 2_000) -> float:
     return seconds / tasks * 1e6
 
 
-def task_turnover(agents: int, cpus: tuple[int, ...] = (1,), tasks: int = 4_000) -> float:
+def task_turnover(
+    agents: int,
+    cpus: tuple[int, ...] = (1,),
+    quota: Literal["guarantee", "limits"] | None = None,
+    tasks: int = 4_000,
+) -> float:
     """Microseconds for all that one task costs in a full cluster of 100 declaring frameworks.
 
     With several sizes of task, the large ones hold room, and each event is weighed against those
     holds. There is at most one for each framework, however many agents there are.
+    Either `quota` keeps a quarter of the CPUs idle, so that quota and not room stops everyone.
     """
     allocator = Allocator(Policy())
+    if quota == "guarantee":
+        allocator.set_roles({"idle": RolePolicy(guarantee=Quantities.parse(f"cpus:{2 * agents}"))})
+    elif quota == "limits":
+        limited = RolePolicy(limit=Quantities.parse(f"cpus:{0.6 * agents}").milli)
+        allocator.set_roles({f"team{number}": limited for number in range(10)})
     for number in range(agents):
         allocator.add_agent(f"agent{number}", parse_resources("cpus:8;mem:32768"), "host", {})
     shapes = {}
@@ -176,19 +186,20 @@ def measure_workload(name: str, runs: int) -> dict[str, float]:
     return figures
 
 
-def measure_growth(
-    measure: Callable[[int], float], small: int, large: int, runs: int
-) -> dict[str, float]:
-    costs = {n: median(in_fresh_processes(runs, measure, n)) for n in (small, large)}
+def measure_growth(measure: Callable[[int], float], runs: int) -> dict[str, float]:
+    costs = {n: median(in_fresh_processes(runs, measure, n)) for n in (200, 1_000, 10_000)}
     figures = {f"microseconds_at_{agents}_agents": cost for agents, cost in costs.items()}
-    return figures | {"growth": costs[large] / costs[small]}
+    return figures | {"growth": costs[10_000] / costs[1_000]}
 
 
-GROWTH: dict[str, tuple[Callable[[int], float], int, int]] = {
-    "one_task_ends": (one_task_ends, 1_000, 10_000),
-    "task_turnover": (task_turnover, 200, 2_000),
-    "mixed_turnover": (partial(task_turnover, cpus=(1, 1, 2, 4)), 200, 2_000),
+GROWTH: dict[str, Callable[[int], float]] = {
+    "one_task_ends": one_task_ends,
+    "task_turnover": task_turnover,
+    "mixed_turnover": partial(task_turnover, cpus=(1, 1, 2, 4)),
+    "turnover_beside_a_guarantee": partial(task_turnover, quota="guarantee"),
+    "turnover_at_limits": partial(task_turnover, quota="limits"),
 }
+TARGETS |= {name: {"growth": ("at most", MOST_GROWTH)} for name in GROWTH}
 
 
 def show(name: str, figures: dict[str, float]) -> None:
@@ -216,7 +227,7 @@ def main(argv: list[str]) -> None:
         if name in WORKLOADS:
             results[name] = measure_workload(name, options.runs)
         else:
-            results[name] = measure_growth(*GROWTH[name], options.runs)
+            results[name] = measure_growth(GROWTH[name], options.runs)
         if not options.json:
             show(name, results[name])
     if options.json:

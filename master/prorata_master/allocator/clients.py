@@ -76,8 +76,10 @@ class Clients:
         self.postponed: dict[Client, None] = {}  # those that used up their part of a cycle
         self.active: dict[Client, None] = {}
         self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
-        self.sizes: dict[Size, int] = {}  # what the others wait for
+        self.sizes: dict[tuple[Size, bool], int] = {}  # the others' tasks, and if they may borrow
         self.short_of_quota: dict[Role, dict[Client, None]] = {}
+        # Those who declare demand and wait for headroom are not listed: it is often all of them.
+        self.short_of_headroom = self.headroom_grew = False
 
     def __iter__(self) -> Iterator[Client]:
         return (client for roles in self.by_framework.values() for client in roles.values())
@@ -139,13 +141,30 @@ class Clients:
         self.changed[client] = self.woken[client] = None
 
     def wait_for_quota(self, client: Client) -> None:
-        for role in (*client.role.ruled, self._tree.root):
+        roles, root = client.role.ruled, self._tree.root
+        if not client.declares or any(role.reserved for role in client.role.path):
+            roles = (*roles, root)
+        elif root.need:
+            self.short_of_headroom = True
+        for role in roles:
             self.short_of_quota.setdefault(role, {})[client] = None
 
     def quota_loosened(self, roles: Iterable[Role]) -> None:
         for role in roles:
+            if role is self._tree.root and self.short_of_headroom:
+                self.headroom_grew = True
             for client in self.short_of_quota.pop(role, ()):
                 self.wake(client)
+
+    def all_quota_loosened(self) -> None:
+        self.quota_loosened([self._tree.root, *self.short_of_quota])
+
+    def wake_for_headroom(self) -> None:
+        self.short_of_headroom = self.headroom_grew = False
+        for client in self.active:
+            if client.declares:
+                client.searched.clear()
+                self.woken[client] = None
 
     def settle_changed(self) -> None:
         """Done once a cycle, since an accept takes a client into the order and out again."""
@@ -177,6 +196,7 @@ class Clients:
             self.woken[client] = None
         for queues, sign in ((after, 1), (before, -1)):
             for queue in queues:
-                self.sizes[queue.size] = self.sizes.get(queue.size, 0) + sign
-                if not self.sizes[queue.size]:
-                    del self.sizes[queue.size]
+                key = (queue.size, queue.demand.revocable != "never")
+                self.sizes[key] = self.sizes.get(key, 0) + sign
+                if not self.sizes[key]:
+                    del self.sizes[key]

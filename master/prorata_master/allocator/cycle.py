@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from prorata_core.resources import Kind, Resources
-from prorata_master.allocator.amounts import charge_for, dominant_share
+from prorata_master.allocator.amounts import Amounts, charge_for, dominant_share
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.demand import Queue, Size, Want
+from prorata_master.allocator.earmarks import withheld_from_all
 from prorata_master.allocator.holds import Holds
 from prorata_master.allocator.ledger import Entry, Ledger
 from prorata_master.allocator.model import Grant
@@ -51,6 +52,8 @@ class Cycle:
         self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
         self._owed_holds: dict[Keep, None] = {}  # those of the first pass bind all of the second
         self.contested: dict[Pool, None] = {}
+        self.quota_contested = False
+        self._out_of_quota: dict[tuple[Queue, bool], int] = {}  # as of which revision
         self._effort: dict[Client, int] = {}
         self._unplaceable: set[tuple[Queue, bool]] = set()  # gangs that this pass has tried
         self.unfinished: dict[Pool, None] = {}  # dealt out without some postponed client
@@ -64,8 +67,10 @@ class Cycle:
     def run(self) -> list[Grant]:
         pools, clients = self._ledger.pools, self._clients
         # A hold or a claim that ends during one round frees room for another.
-        while pools.fresh or clients.woken or clients.changed:
+        while pools.fresh or clients.woken or clients.changed or clients.headroom_grew:
             clients.settle_changed()
+            if clients.headroom_grew and self._ledger.tree.is_owed_to_anyone():
+                clients.wake_for_headroom()
             # External pools go first: what they have is shared among all of their agents.
             fresh = [*pools.fresh]
             if pools.externals:
@@ -76,11 +81,19 @@ class Cycle:
             passes = (True, False) if self._ledger.tree.owed else (False,)
             for self._owed_only in passes:
                 self._pass(fresh, woken)
+            # Mostly the task that takes an ended one's place has used the headroom up again.
+            if clients.headroom_grew:
+                clients.headroom_grew, spare = False, self._ledger.tree.spare()
+                if self._ledger.tree.is_owed_to_anyone() or any(
+                    _is_within(size, spare) for size, _ in clients.sizes
+                ):
+                    clients.wake_for_headroom()
         pools.reshelve()
         return [entry.grant for entry in self._offers.values()]
 
     def _pass(self, fresh: Iterable[Pool], woken: list[Client]) -> None:
         self._unplaceable.clear()
+        self._out_of_quota.clear()
         if self._clients.undeclared and not self._owed_only:
             fresh = self._hand_out_whole(fresh)
         for pool in fresh:
@@ -124,7 +137,7 @@ class Cycle:
 
     def _anyone_waits(self) -> bool:
         if self._owed_only:
-            return any(role.share.ready for role in self._ledger.tree.owed)
+            return self._ledger.tree.is_owed_to_anyone()
         return bool(self._clients.active)
 
     def _search(self, client: Client) -> None:
@@ -146,18 +159,20 @@ class Cycle:
             while agents := self._agents_for(client, queue, visited):
                 for agent in agents:
                     visited.add(agent)
-                    if client.active and next(queue.waiting(), None):
+                    if client.active and queue.head():
                         self._visit(agent)
                 if client in self._clients.postponed:
                     return
 
     def _agents_for(self, client: Client, queue: Queue, visited: set[Pool]) -> list[Pool]:
         gang = queue.demand.gang
-        if not client.active or not next(queue.waiting(), None) or not self._in_pass(client, queue):
+        if not client.active or not queue.head() or not self._in_pass(client, queue):
             return []
         self._binding, self._elsewhere = [], []
         view = self._view(client, queue)
         for borrowing in self._ways(client, queue):
+            if self._out_of_quota.get((queue, borrowing)) == self._ledger.revision:
+                continue
             trial = Trial(view, queue, borrowing)
             tasks = queue.backlog(max(gang, len(visited), _TASKS_PER_SEARCH))
             agents = (agent for agent in trial.candidates(gang) if gang > 1 or agent not in visited)
@@ -183,8 +198,10 @@ class Cycle:
             pass
         if short_handed or (self._clients.postponed and self._ledger.revision != revision):
             self.unfinished[pool] = None
-        if self._binding:
-            self.contested[pool] = None
+        for keep in self._binding:
+            self.quota_contested |= keep.promise is not None
+            if pool in keep.pools:
+                self.contested[pool] = None
         while self._to_park:
             client = self._to_park.pop()
             client.parked = True
@@ -197,9 +214,16 @@ class Cycle:
         if pool.reach is not None:
             return True
         free = without_kept(pool.free, pool, self._binding) if self._binding else pool.free
-        for size in self._clients.sizes:  # noqa: SIM110 (a generator is slower)
-            if self._has_room(free, size):
+        tree = self._ledger.tree
+        firm = free - withheld_from_all(self._ledger, pool, free) if pool.earmarks else free
+        for size, borrows in self._clients.sizes:
+            if not self._has_room(free if borrows else firm, size):
+                continue
+            if borrows or not tree.root.need or not free.is_plain or self._ledger.pools.externals:
                 return True
+            if _is_within(size, tree.spare()) or tree.is_owed_to_anyone():
+                return True
+            self._clients.short_of_headroom = True
         return False
 
     def _has_room(self, free: Resources, size: Size) -> bool:
@@ -289,7 +313,8 @@ class Cycle:
     def _serve_demand(self, client: Client, pool: Pool) -> bool:
         for want in client.heads:
             queue = want.queue
-            if queue in self._passed or not self._in_pass(client, queue):
+            due = queue not in self._passed and self._in_pass(client, queue)
+            if not due or self._pass_if_stalled(client, queue):
                 continue
             roomy = pool.reach is not None or self._has_room(pool.free, queue.size)
             if roomy and self._place(self._view(client, queue), want, pool):
@@ -316,6 +341,21 @@ class Cycle:
             self._park_if_at_limit(client)
         return False
 
+    def _pass_if_stalled(self, client: Client, queue: Queue) -> bool:
+        """If quota has stopped it since the last offer, it needs no trial, and its hold stands."""
+        if not self._out_of_quota or not all(
+            self._out_of_quota.get((queue, borrowing)) == self._ledger.revision
+            for borrowing in self._ways(client, queue)
+        ):
+            return False
+        keep = self._holds.by_client.get(client)
+        if keep and keep.queue is queue:
+            if keep.pools or self._owed_only:
+                return False
+            self._binding.append(keep)
+        self._passed.add(queue)
+        return True
+
     def _in_pass(self, client: Client, queue: Queue) -> bool:
         if not self._owed_only:
             return True
@@ -341,6 +381,7 @@ class Cycle:
         if not trial.quota_allows(gang):
             self._clients.wait_for_quota(trial.view.client)
             if not trial.has_reservations():
+                self._out_of_quota[queue, trial.borrowing] = self._ledger.revision
                 return []
         if pool.reach is not None:
             uses = queue.demand.volumes or any(
@@ -443,6 +484,10 @@ class Cycle:
         if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
             self._clients.wait_for_quota(client)
             self._to_park.append(client)
+
+
+def _is_within(size: Size, spare: Amounts) -> bool:
+    return all(amount <= spare.get(name, amount) for name, amount in size)
 
 
 def _roams(queue: Queue) -> bool:

@@ -37,7 +37,10 @@ class Queue:
     If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
     """
 
-    __slots__ = ("_offered", "demand", "key", "one_task", "place", "shape", "size", "wants")
+    __slots__ = (
+        "_head", "_offered", "_rest",
+        "demand", "key", "one_task", "place", "shape", "size", "wants",
+    )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
         self.key = key
@@ -48,6 +51,8 @@ class Queue:
         self.wants: dict[str, Want] = {}
         self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
         self._offered = offered
+        self._head: Want | None = None
+        self._rest: Iterator[Want] | None = None
 
     def as_scalars(self, tasks: int) -> Resources:
         return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
@@ -57,8 +62,18 @@ class Queue:
         tasks = want.count - self._offered.get(want.demand.id, 0)
         return tasks - tasks % want.demand.gang if tasks > 0 else 0
 
-    def waiting(self) -> Iterator[Want]:
-        return filter(self.missing, self.wants.values())
+    def head(self) -> Want | None:
+        """The first that is waiting. It goes on from the last answer, until `rewind`."""
+        if self._rest is None:
+            self._rest = iter(self.wants.values())
+            self._head = next(self._rest, None)
+        while self._head and not self.missing(self._head):
+            self._head = next(self._rest, None)
+        return self._head
+
+    def rewind(self) -> None:
+        """`wants` has changed, or one of them may be waiting again."""
+        self._head = self._rest = None
 
     def backlog(self, at_most: int) -> int:
         tasks = 0
@@ -85,6 +100,7 @@ class Backlog:
         known, old_queues = self.wants, self.queues
         for queue in old_queues.values():
             queue.wants, queue.place = {}, NOT_WAITING
+            queue.rewind()
         wants: dict[str, Want] = {}
         self.queues = {}
         for place, demand in enumerate(sorted(demands, key=lambda demand: -demand.priority)):
@@ -113,7 +129,7 @@ class Backlog:
         """The first waiting demand of each queue, in the order in which to serve them."""
         heads = []
         for queue in self.queues.values():
-            head = next(queue.waiting(), None)
+            head = queue.head()
             queue.place = head.place if head else NOT_WAITING
             if head:
                 heads.append(head)
@@ -121,12 +137,15 @@ class Backlog:
 
     def offered(self, demand_id: str, tasks: int) -> None:
         add(self._offered, {demand_id: tasks})
+        if tasks < 0 and (want := self.wants.get(demand_id)):
+            want.queue.rewind()
 
     def launched(self, demand_id: str) -> None:
         if want := self.wants.get(demand_id):
             want.count -= 1
             if not want.count:
                 del self.wants[demand_id], want.queue.wants[demand_id]
+                want.queue.rewind()
                 if not want.queue.wants:
                     want.queue.place = NOT_WAITING
                     del self.queues[want.queue.key]

@@ -89,6 +89,14 @@ def total_of(earmarks: Iterable[Earmark]) -> Quantities:
     return Quantities.sum(earmark.quantities for earmark in earmarks)
 
 
+def withheld_from_all(ledger: Ledger, agent: Pool, free: Resources) -> Resources:
+    """The part of `free` that earmarks keep from the firm work of everyone who wants something."""
+    owners = (ledger.tree.by_name.get(earmark.role) for earmark in agent.earmarks)
+    if any(owner and owner.share.ready for owner in owners):
+        return Resources()
+    return withheld(ledger, agent, ledger.tree.root, free, borrowing=False)
+
+
 def withheld(
     ledger: Ledger, agent: Pool, role: Role, free: Resources, borrowing: bool, empty: bool = False
 ) -> Resources:

@@ -87,7 +87,7 @@ class Ledger:
         self.pools.touch(pool)
         self.order.charge(client.share, entry.charge.exclusive, -1)
         self._charge(entry, entry.charge, -1)
-        if self.clients.short_of_quota:
+        if self.clients.short_of_quota or self.clients.short_of_headroom:
             self.clients.quota_loosened(client.role.ruled)
             if self.tree.root.need:
                 self.clients.quota_loosened((self.tree.root,))
@@ -103,7 +103,7 @@ class Ledger:
 
     def loosen_quota(self) -> None:
         self.revision += 1
-        self.clients.quota_loosened([*self.clients.short_of_quota])
+        self.clients.all_quota_loosened()
 
     def _draw(self, entry: Entry, drawn: Resources, charge: Charge) -> None:
         entry.pool.draw(drawn)

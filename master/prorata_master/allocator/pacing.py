@@ -20,6 +20,7 @@ class Cycles:
         self._bundles = count(1)
         self._shared_due = self._resume_at = 0.0
         self._contested: dict[Pool, None] = {}
+        self._quota_contested = False
         self._contested_due = 0.0
 
     def run(self, now: float, everything: bool) -> list[Grant]:
@@ -36,14 +37,15 @@ class Cycles:
                 pools.touch(pool)
         clients.woken |= clients.postponed
         clients.postponed.clear()
-        if not pools.fresh and not clients.woken:
+        if not (pools.fresh or clients.woken or clients.headroom_grew):
             return []
-        if self._contested and now >= self._contested_due:
+        if (self._contested or self._quota_contested) and now >= self._contested_due:
             self._contested_due = now + ledger.policy.interval_seconds
             self.reconsider_holds()
         cycle = Cycle(ledger, self._holds, self._claims, self._bundles, now, everything)
         offers = cycle.run()
         self._contested |= cycle.contested
+        self._quota_contested |= cycle.quota_contested
         for pool in cycle.unfinished:
             pools.touch(pool)
         self._resume_at = now + _BREATH_SECONDS
@@ -54,6 +56,9 @@ class Cycles:
         for pool in self._contested:
             self._ledger.pools.touch(pool)
         self._contested.clear()
+        if self._quota_contested:
+            self._quota_contested = False
+            self._ledger.clients.all_quota_loosened()
 
     def next_wake(self) -> float | None:
         ledger = self._ledger

@@ -151,6 +151,14 @@ class RoleTree:
         assert self.root.pledged, "it is kept only while there is a guarantee"
         return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
 
+    def spare(self) -> Tally:
+        """Of each resource that a guarantee still needs, the headroom that none does."""
+        return {name: self.available(name) - need for name, need in self.root.need.items()}
+
+    def is_owed_to_anyone(self) -> bool:
+        """Whether a client that wants something is under a guarantee that is unmet."""
+        return any(role.share.ready for role in self.owed)
+
     def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
         if self.root.pledged:
             add(self.root.consumed, amounts, sign)
