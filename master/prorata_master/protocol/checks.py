@@ -6,7 +6,7 @@ from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.roles import check_role
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.plan.snapshot import UNBOOKED
+from prorata_master.allocator.model import UNBOOKED
 from prorata_master.protocol.utf8 import check_utf8
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from prorata_core.resources import Quantities
+from prorata_core.resources import Quantities, Resources
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
@@ -67,7 +67,9 @@ def _tasks(state: State) -> dict[str, float]:
 
 def _resources(state: State) -> dict[str, float]:
     total = state.allocator.report().total
-    used = Quantities.sum(g.resources.scalars for p in state.pools.values() for g in p.holders)
+    # Summed pool by pool, so that a shared volume counts once.
+    held = (Resources.sum(g.resources for g in pool.holders) for pool in state.pools.values())
+    used = Quantities.sum(resources.scalars for resources in held)
     values = {}
     for name in {*_ALWAYS_REPORTED, *total}:
         values[f"{name}_total"] = total[name] / MILLI

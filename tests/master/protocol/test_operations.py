@@ -156,6 +156,7 @@ def test_a_shared_volume_is_charged_once_and_destroyed_only_when_idle(world):
     first.decline()
     (db,) = world.ask("get_role_tree").roles
     assert db.allocated.amounts["disk"] == 300
+    assert {m.name: m.value for m in world.ask("get_metrics").metrics}["master/disk_used"] == 300
     with pytest.raises(Conflict, match="in use"):
         world.ask("destroy_named_volume", id="logs")
     for n in range(3):
