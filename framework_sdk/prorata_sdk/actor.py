@@ -7,8 +7,8 @@ import copy
 import inspect
 import math
 import pickle
-import warnings
 import secrets
+import warnings
 from dataclasses import replace
 from typing import Any
 

@@ -11,8 +11,8 @@ from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, ProrataError
 from prorata_core.roles import DEFAULT_ROLE
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_sdk.declarations import checked_roles
 from prorata_sdk.callables import TaskFailed
+from prorata_sdk.declarations import checked_roles
 from prorata_sdk.demand import WholeAgents
 from prorata_sdk.driver import Driver
 from prorata_sdk.offer import Offer
