@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: install demo test test-interop lint protos check-protos constraints
@@ -9,7 +10,7 @@ demo: install
 	$(BIN)/prorata demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
 
 test-interop: install
 	tests/interop/setup

@@ -116,7 +116,11 @@ def new_cluster() -> Iterator[Callable[..., Cluster]]:
         own.close()
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker("ray")
+            # Tests that share a cluster run in one worker, so that it is started once.
+            group = "shared" if "cluster" in item.fixturenames else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
