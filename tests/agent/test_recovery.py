@@ -58,6 +58,17 @@ async def test_a_killed_agent_comes_back_with_its_id_its_tasks_and_their_true_en
     assert site.states("long") == ["RUNNING", "FINISHED"]
 
 
+async def test_what_an_agent_asked_for_just_before_it_left_is_started_and_adopted(site):
+    names = [f"task-{number}" for number in range(100)]
+    os.kill(site.agent.supervisor_pid, signal.SIGSTOP)
+    site.send(*(orders.launch(name, "true") for name in names))
+    await until(lambda: len(os.listdir(site.work_dir / "sandboxes")) == len(names))
+    await site.agent.stop(keep_tasks=True)
+    os.kill(site.agent.supervisor_pid, signal.SIGCONT)
+    await site.start_agent()
+    assert {(await site.ended(name)).state for name in names} == {pb.TASK_FINISHED}
+
+
 async def test_no_launch_runs_twice(site, tmp_path):
     launch = orders.launch("once", f"echo ran >> {tmp_path}/evidence")
     site.send(launch, launch)

@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from prorata_agent.supervisor import messages
@@ -16,6 +17,9 @@ _PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
 # The start of a process that ends within this time is told together with its end.
 _BRIEF_SECONDS = 0.002
+# While spawns are waiting, news gathers for up to this long: each batch costs the agent, the master
+# and a framework more than each message in it does.
+_BUSY_SECONDS = 0.025
 _READ_BYTES = 1 << 16
 
 
@@ -29,6 +33,8 @@ class Server:
         self._handlers: dict[int, Callable[[], None]] = {}
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
+        self._orders: deque[messages.Message] = deque()
+        self._spawns_waiting = self._ends_unsent = 0
         self._unsent = bytearray()
         self._send_at = math.inf
         self._node: int | None = None
@@ -47,6 +53,7 @@ class Server:
             patrol_at = 0.0
             while self._running:
                 self._wait()
+                self._obey_up_to_a_spawn()
                 if self._trees.any_live and time.monotonic() >= patrol_at:
                     patrol_at = time.monotonic() + _PATROL_SECONDS
                     self._trees.patrol()
@@ -59,8 +66,8 @@ class Server:
     def _wait(self) -> None:
         timeout_seconds = _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS
         timeout_seconds = max(0, min(timeout_seconds, self._send_at - time.monotonic()))
-        ready = self._poll.poll(timeout_seconds * 1000 if self._trees.any_live else None)
-        for descriptor, _ in ready:
+        timeout_ms = timeout_seconds * 1000 if self._trees.any_live else None
+        for descriptor, _ in self._poll.poll(0 if self._orders else timeout_ms):
             if handler := self._handlers.get(descriptor):
                 handler()
         if self._trees.any_draining:
@@ -115,17 +122,24 @@ class Server:
         except ConnectionError:
             data = b""
         for message in self._codec.decode(data):
-            self._obey(message)
-            if time.monotonic() >= self._send_at:
-                # Or the first of a large batch would hold their resources until the last start.
-                self._trees.reap()
-                self._flush()
+            self._orders.append(message)
+            self._spawns_waiting += isinstance(message, messages.Spawn)
         if not data:
+            while self._orders:
+                self._obey_up_to_a_spawn()
             self._unwatch(self._agent.fileno())
             self._agent.close()
             self._agent = None
             self._unsent.clear()
             self._watch(self._listener.fileno(), self._accept)
+
+    def _obey_up_to_a_spawn(self) -> None:
+        """Spawns are slow, and those that end meanwhile should not wait for a whole batch."""
+        while self._orders:
+            self._obey(message := self._orders.popleft())
+            if isinstance(message, messages.Spawn):
+                self._spawns_waiting -= 1
+                return
 
     def _obey(self, message: messages.Message) -> None:
         match message:
@@ -148,13 +162,16 @@ class Server:
         """At most two messages for each process that the agent asked for can be waiting."""
         if self._agent:
             self._unsent += self._codec.encode(message)
+            self._ends_unsent += isinstance(message, messages.Ended)
             patience_seconds = _BRIEF_SECONDS if isinstance(message, messages.Started) else 0
             self._send_at = min(self._send_at, time.monotonic() + patience_seconds)
 
     def _flush(self) -> None:
-        if time.monotonic() < self._send_at < math.inf:
+        # Ends bring the next spawns, so they go out while there is still as much work in hand.
+        busy = self._spawns_waiting > self._ends_unsent
+        if time.monotonic() < self._send_at + busy * _BUSY_SECONDS < math.inf:
             return
-        self._send_at = math.inf
+        self._send_at, self._ends_unsent = math.inf, 0
         if not self._agent or not self._unsent:
             return
         try:
