@@ -19,6 +19,7 @@ from prorata_agent.work_directory import directory_for
 from prorata_core import logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
+from prorata_core.garbage import collect_seldom
 from prorata_core.ray_glue import NAMESPACE
 from prorata_core.settings import Settings
 
@@ -37,6 +38,7 @@ class AgentActor:
         task_environment: Mapping[str, str],
     ) -> None:
         """This is all that Ray runs again after a restart, so it starts the service."""
+        collect_seldom()
         devices = [str(device) for device in ray.get_gpu_ids()]
         raylet = int(os.environ["RAY_RAYLET_PID"])
         self._node = dataclasses.replace(node, gpu_devices=devices, pid=raylet)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prorata_core.access import Keyring
 from prorata_core.errors import Conflict, ProrataError
+from prorata_core.garbage import collect_seldom
 from prorata_core.logs import log_to
 from prorata_core.settings import Settings
 from prorata_core.wire import common_pb2 as pb
@@ -23,6 +24,7 @@ class MasterActor:
         self, settings: Settings, keyring: Keyring, state_dir: Path, log_file: Path, host: str
     ) -> None:
         log_to(log_file)
+        collect_seldom()
         self._server = MasterServer(settings, keyring, state_dir, host)
         self._failure: ProrataError | None = None
         self._settled = asyncio.Event()
