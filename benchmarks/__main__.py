@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import os
 from pathlib import Path
+
+os.environ.setdefault("RAY_USE_UVLOOP", "0")  # only the tests' extra installs it
 
 names = [p.stem for p in Path(__file__).parent.glob("*.py") if "\ndef main(" in p.read_text()]
 
