@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -18,6 +19,8 @@ hypothesis_settings.load_profile("prorata")
 
 # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Ray runs actors on uvloop where that is installed. It is here for the one cluster that asks.
+os.environ.setdefault("RAY_USE_UVLOOP", "0")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from prorata_agent.supervisor import messages
 from prorata_core.errors import Conflict, ProrataError, Unavailable
@@ -146,8 +146,8 @@ class _Connection(asyncio.Protocol):
         self._linger = Linger(self.write)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.WriteTransport)
-        self._transport = transport
+        # Ray runs actors on uvloop where that is installed, and its transports are no subclass.
+        self._transport = cast("asyncio.WriteTransport", transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.close()

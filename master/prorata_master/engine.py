@@ -81,6 +81,7 @@ class Engine:
         self._chores: list[asyncio.Task[None]] = []
         self._step_is_due = False
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_due = 0.0
         self._stopped = False
         self._master = self._load()
         self._step_soon()
@@ -210,10 +211,10 @@ class Engine:
         loop = asyncio.get_running_loop()
         delay = _LONGEST_SLEEP_SECONDS if wake is None else wake - time.time()
         due = loop.time() + min(max(delay, 0.001), _LONGEST_SLEEP_SECONDS)
-        if self._alarm is None or due < self._alarm.when() - 0.001:
+        if self._alarm is None or due < self._alarm_due - 0.001:
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = loop.call_at(due, self._ring)
+            self._alarm, self._alarm_due = loop.call_at(due, self._ring), due
 
     def _ring(self) -> None:
         self._alarm = None

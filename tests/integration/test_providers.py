@@ -34,11 +34,13 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def own():
-    """Two nodes of 2 CPUs, on which things may be killed."""
+    """Two nodes of 2 CPUs, on which things may be killed. Its actors run on uvloop."""
     cluster = Cluster(SETTINGS, nodes=2)
     (cluster.directory / "keys.txt").write_text("first\nsecond\n")
-    with cluster:
-        yield cluster
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USE_UVLOOP", "1")
+        with cluster:
+            yield cluster
 
 
 @pytest.fixture

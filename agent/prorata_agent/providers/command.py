@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -61,22 +62,30 @@ class Command:
     async def _run(self) -> int:
         theirs, ours = os.pipe()
         try:
-            process = await self._start(theirs)
+            process = self._start(theirs)
             try:
-                return await process.wait()
+                return await _exit_code(process)
             finally:
                 await _end_group(process)
         finally:
             os.close(theirs)
             os.close(ours)
 
-    async def _start(self, tether: int) -> asyncio.subprocess.Process:
+    def _start(self, tether: int) -> subprocess.Popen[bytes]:
+        """Not through the event loop: uvloop would fork, which is unsafe beside gRPC."""
         if self._log_file.exists() and self._log_file.stat().st_size > _LOG_BYTES:
             self._log_file.replace(f"{self._log_file}.1")
         with self._log_file.open("ab") as output:
-            return await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _TETHER, "sh", self._settings.workdir, str(_GRACE_SECONDS)),
-                *self._settings.command,
+            shell = [
+                "/bin/sh",
+                "-c",
+                _TETHER,
+                "sh",
+                str(self._settings.workdir),
+                str(_GRACE_SECONDS),
+            ]
+            return subprocess.Popen(
+                [*shell, *self._settings.command],
                 stdin=tether,
                 stdout=output,
                 stderr=output,
@@ -86,11 +95,24 @@ class Command:
             )
 
 
-async def _end_group(process: asyncio.subprocess.Process) -> None:
+async def _exit_code(process: subprocess.Popen[bytes]) -> int:
+    if process.poll() is None:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        descriptor = os.pidfd_open(process.pid)
+        loop.add_reader(descriptor, ended.set)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
+    return process.wait()
+
+
+async def _end_group(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE_SECONDS):
-                await process.wait()
+                await _exit_code(process)
         os.killpg(process.pid, signal.SIGKILL)
-    await process.wait()
+    await _exit_code(process)
