@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
@@ -153,9 +154,8 @@ class Pools:
         self.reshelve()
         best: list[dict[Pool, None]] | None = None
         fewest = 0
-        for name, amount in shape.items():
-            if name in self.external_names:
-                continue
+        own = [(name, amount) for name, amount in shape.items() if name not in self.external_names]
+        for name, amount in own:
             if self._free.get(name, 0) < amount * tasks:
                 return ()
             least = amount.bit_length()
@@ -165,7 +165,7 @@ class Pools:
             pools = sum(map(len, shelves))
             if best is None or pools < fewest:
                 best, fewest = shelves, pools
-        return self.agents() if best is None else (pool for shelf in best for pool in shelf)
+        return self.agents() if best is None else _stocking(chain.from_iterable(best), own)
 
     def reshelve(self) -> None:
         for pool in self.moved:
@@ -192,6 +192,17 @@ def takeable(resources: Resources) -> Amounts:
     if not resources.is_plain:
         resources = resources.where(lambda kind: kind.volume is None and kind.source is None)
     return resources.quantities.milli
+
+
+def _stocking(pools: Iterable[Pool], amounts: list[tuple[str, int]]) -> Iterator[Pool]:
+    """Most agents of a fragmented cluster lack one thing or another. A trial costs far more."""
+    for pool in pools:
+        free = pool.shelves
+        for name, amount in amounts:
+            if free.get(name, 0) < amount:
+                break
+        else:
+            yield pool
 
 
 def _volume_ids(resources: Resources) -> dict[str, None]:
