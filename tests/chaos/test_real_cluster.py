@@ -14,7 +14,7 @@ SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 
 @pytest.mark.ray
 @pytest.mark.timeout(600)
-async def test_every_promise_holds_through_every_fault():
+async def test_every_promise_holds_through_every_fault(capsys):
     print(f"PRORATA_CHAOS_SEED={SEED}")
     async with storm(SEED) as running:
         # A frozen agent takes long to be given up on, so the other node is struck meanwhile.
@@ -34,6 +34,7 @@ async def test_every_promise_holds_through_every_fault():
         assert await running.verdict() == []
         outcomes = checker.outcomes(running.evidence.entries())
     assert outcomes.keys() >= {"FINISHED", "FAILED", "GONE"}
+    assert "raylet" not in capsys.readouterr().out  # where `prorata chaos --json` prints
 
 
 GOOD = "0 launched t a r | 1 started t a 0 | 3 exited t 0 | 4 told-end t FINISHED 0"

@@ -50,10 +50,11 @@ def connect(record: ClusterRecord, *, show_output: bool = True) -> None:
 
 @contextlib.contextmanager
 def connected(record: ClusterRecord) -> Iterator[None]:
-    """For the length of the block. Ray's variables are then as they were."""
+    """For the length of the block, in silence. Ray's variables are then as they were."""
     before = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     try:
         connect(record, show_output=False)
+        private.mute_notices()
         yield
     finally:
         ray.shutdown()

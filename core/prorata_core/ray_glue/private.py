@@ -74,6 +74,13 @@ def adopt_environment(variables: Mapping[str, str]) -> None:
     reset_auth_token_state()
 
 
+def mute_notices() -> None:
+    """Until this driver disconnects. Ray prints news of dead nodes and workers to its stdout."""
+    driver = worker.global_worker
+    driver.threads_stopped.set()
+    driver.gcs_error_subscriber.close()  # type: ignore[attr-defined]
+
+
 def draining_nodes() -> dict[str, float | None]:
     """The nodes that Ray is draining, each with the time at which it will end, if there is one."""
     return {
