@@ -154,7 +154,8 @@ async def test_a_booked_job_waits_for_its_booking_and_displaces_one_borrower(clu
     await cluster.add_agents()
     await cluster.operator.set_role("eng", guarantee="cpus:2", bookable=True)
     borrower = await cluster.sh(UNTIL_RELEASED, replicas=2, preemptible=True)
-    await cluster.until(borrower, lambda job: job.running == 2)
+    # Not `running`, which also counts launches that the master has yet to take in.
+    await cluster.until(borrower, lambda job: [a.state for a in job.launches] == ["running"] * 2)
     bookings, one_cpu = Bookings(cluster.operator), stage("cpus:1", timedelta(minutes=5))
     start = int(time.time()) + 2
     for name, at in {"soon": start, "later": start + 3600}.items():
