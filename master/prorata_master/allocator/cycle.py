@@ -28,6 +28,8 @@ _EFFORT = 10_000
 _EFFORT_PER_GANG = 10
 _EFFORTLESS_QUEUES = 100
 _TASKS_PER_SEARCH = 256
+# Holds settle in a few rounds. If they ever push one another about, the master must not hang.
+_IDLE_ROUNDS = 16
 
 
 class Cycle:
@@ -65,31 +67,37 @@ class Cycle:
         self._to_park: list[Client] = []
 
     def run(self) -> list[Grant]:
-        pools, clients = self._ledger.pools, self._clients
-        # A hold or a claim that ends during one round frees room for another.
-        while pools.fresh or clients.woken or clients.changed or clients.headroom_grew:
-            clients.settle_changed()
-            if clients.headroom_grew and self._ledger.tree.is_owed_to_anyone():
-                clients.wake_for_headroom()
-            # External pools go first: what they have is shared among all of their agents.
-            fresh = [*pools.fresh]
-            if pools.externals:
-                fresh.sort(key=lambda pool: pool.reach is None)
-            woken = [*clients.woken]
-            pools.fresh.clear()
-            clients.woken.clear()
-            passes = (True, False) if self._ledger.tree.owed else (False,)
-            for self._owed_only in passes:
-                self._pass(fresh, woken)
-            # Mostly the task that takes an ended one's place has used the headroom up again.
-            if clients.headroom_grew:
-                clients.headroom_grew, spare = False, self._ledger.tree.spare()
-                if self._ledger.tree.is_owed_to_anyone() or any(
-                    _is_within(size, spare) for size, _ in clients.sizes
-                ):
-                    clients.wake_for_headroom()
-        pools.reshelve()
+        # A hold or a claim that moves or ends during one round frees room for another.
+        idle_rounds = 0
+        while self._ledger.has_news and idle_rounds < _IDLE_ROUNDS:
+            revision = self._ledger.revision
+            self._round()
+            idle_rounds += self._ledger.revision == revision
+        self._ledger.pools.reshelve()
         return [entry.grant for entry in self._offers.values()]
+
+    def _round(self) -> None:
+        pools, clients = self._ledger.pools, self._clients
+        clients.settle_changed()
+        if clients.headroom_grew and self._ledger.tree.is_owed_to_anyone():
+            clients.wake_for_headroom()
+        # External pools go first: what they have is shared among all of their agents.
+        fresh = [*pools.fresh]
+        if pools.externals:
+            fresh.sort(key=lambda pool: pool.reach is None)
+        woken = [*clients.woken]
+        pools.fresh.clear()
+        clients.woken.clear()
+        passes = (True, False) if self._ledger.tree.owed else (False,)
+        for self._owed_only in passes:
+            self._pass(fresh, woken)
+        # Mostly the task that takes an ended one's place has used the headroom up again.
+        if clients.headroom_grew:
+            clients.headroom_grew, spare = False, self._ledger.tree.spare()
+            if self._ledger.tree.is_owed_to_anyone() or any(
+                _is_within(size, spare) for size, _ in clients.sizes
+            ):
+                clients.wake_for_headroom()
 
     def _pass(self, fresh: Iterable[Pool], woken: list[Client]) -> None:
         self._unplaceable.clear()
@@ -320,25 +328,32 @@ class Cycle:
             if roomy and self._place(self._view(client, queue), want, pool):
                 return True
             self._passed.add(queue)
-            keep = self._holds.by_client.get(client)
-            if not self._holds.is_moot(client, want, pool, self._short):
-                view = self._view(client, queue)
-                keep = self._holds.passed(view, want, pool, self._now, self._short)
-            elif keep and (keep.queue is not queue or pool in keep.pools):
-                continue
-            if keep and not keep.promise and pool not in keep.pools and not self._owed_only:
-                self._elsewhere.append(keep)
-            elif keep and keep not in self._binding:
-                self._binding.append(keep)
-                if self._owed_only:
-                    self._owed_holds[keep] = None
-                if pool in keep.pools:
-                    return True
+            if self._hold(client, want, pool):
+                return True
         self._passed.add(client)
         if len(client.heads) > _EFFORTLESS_QUEUES:
             self._spend(client, len(client.heads))
         if client.role.ruled:
             self._park_if_at_limit(client)
+        return False
+
+    def _hold(self, client: Client, want: Want, pool: Pool) -> bool:
+        """Keep room for a demand that was passed. Returns whether that leaves less of `pool`."""
+        keep = self._holds.by_client.get(client)
+        if keep and keep.queue is want.queue and not self._owed_only and keep in self._owed_holds:
+            return False  # the first pass placed it; here, later holds would hide its room from it
+        if not self._holds.is_moot(client, want, pool, self._short):
+            view = self._view(client, want.queue)
+            keep = self._holds.passed(view, want, pool, self._now, self._short)
+        elif keep and (keep.queue is not want.queue or pool in keep.pools):
+            return False
+        if keep and not keep.promise and pool not in keep.pools and not self._owed_only:
+            self._elsewhere.append(keep)
+        elif keep and keep not in self._binding:
+            self._binding.append(keep)
+            if self._owed_only:
+                self._owed_holds[keep] = None
+            return pool in keep.pools
         return False
 
     def _pass_if_stalled(self, client: Client, queue: Queue) -> bool:

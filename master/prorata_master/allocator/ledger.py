@@ -46,6 +46,12 @@ class Ledger:
         self.earmarked: dict[str, Tally] = {}  # by role, over all agents
         self.revision = 0
 
+    @property
+    def has_news(self) -> bool:
+        """Whether a cycle has anything to look at."""
+        clients = self.clients
+        return bool(self.pools.fresh or clients.woken or clients.changed or clients.headroom_grew)
+
     def enter(self, entry: Entry) -> None:
         grant, client = entry.grant, entry.client
         self.entries[grant] = entry

@@ -19,6 +19,7 @@ class Cycles:
         self._claims = claims
         self._bundles = count(1)
         self._shared_due = self._resume_at = 0.0
+        self._cut_short = False
         self._contested: dict[Pool, None] = {}
         self._quota_contested = False
         self._contested_due = 0.0
@@ -37,13 +38,15 @@ class Cycles:
                 pools.touch(pool)
         clients.woken |= clients.postponed
         clients.postponed.clear()
-        if not (pools.fresh or clients.woken or clients.headroom_grew):
+        self._cut_short = False
+        if not ledger.has_news:
             return []
         if (self._contested or self._quota_contested) and now >= self._contested_due:
             self._contested_due = now + ledger.policy.interval_seconds
             self.reconsider_holds()
         cycle = Cycle(ledger, self._holds, self._claims, self._bundles, now, everything)
         offers = cycle.run()
+        self._cut_short = ledger.has_news
         self._contested |= cycle.contested
         self._quota_contested |= cycle.quota_contested
         for pool in cycle.unfinished:
@@ -63,7 +66,7 @@ class Cycles:
     def next_wake(self) -> float | None:
         ledger = self._ledger
         times = [ledger.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
-        if ledger.clients.postponed:
+        if ledger.clients.postponed or self._cut_short:
             times.append(self._resume_at)
         if ledger.pools.with_shared and ledger.clients.undeclared:
             times.append(self._shared_due)

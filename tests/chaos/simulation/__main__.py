@@ -2,12 +2,19 @@
 
 import argparse
 import logging
+import signal
 import sys
 import time
 import traceback
 from collections import Counter
 
 from tests.chaos.simulation.storm import Storm, simulate
+
+_PATIENCE_SECONDS = 60  # of CPU, where a seed takes a quarter of one
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError(f"still running after {_PATIENCE_SECONDS} CPU s")
 
 
 def show_log(seed: int) -> None:
@@ -36,7 +43,9 @@ def main() -> int:
         return 0
     seen: Counter[str] = Counter()
     failed = 0
+    signal.signal(signal.SIGVTALRM, give_up)
     for seed in range(options.first, options.first + options.seeds):
+        signal.setitimer(signal.ITIMER_VIRTUAL, _PATIENCE_SECONDS)
         try:
             seen += simulate(seed)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_master.allocator.cycle import Cycle
 from tests.master.allocator.cluster import Cluster, q, quota, shown
 
 
@@ -179,6 +180,57 @@ def test_two_gangs_do_not_deadlock_on_half_of_the_cluster_each():
             cluster.finish(task)
             cluster.run()
     assert ran == [{"small"}, {"a"}, {"b"}]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Those that cycles make. It fails where they would go on for ever."""
+    made, make = [], Cycle._pass
+
+    def counted(cycle, fresh, woken):
+        made.append(fresh)
+        assert len(made) < 1000
+        make(cycle, fresh, woken)
+
+    monkeypatch.setattr(Cycle, "_pass", counted)
+    return made
+
+
+def test_a_guarantees_hold_stays_put_in_front_of_a_gangs(passes):
+    roles = {"gang": quota("mem:4"), "single": quota("mem:2")}
+    cluster = Cluster("cpus:2;mem:8", "cpus:2;mem:8", roles=roles)
+    cluster.want("gang", "mem:1")
+    cluster.want("bystander", "mem:1", agent_id="a1")
+    cluster.want("picky", "mem:1", agent_id="elsewhere")  # so that the second pass has work
+    cluster.want("small", "cpus:1", 99)
+    cluster.run()
+    cluster.want("gang", "cpus:2;mem:1", 2, gang=2)
+    for agent in ("a0", "a1"):
+        cluster.finish(next(task for task in cluster.of("small") if task.pool_id == agent))
+    cluster.run()
+    cluster.want("single", "cpus:2;mem:1")
+    cluster.run(2)
+    passes.clear()
+    cluster.finish(*cluster.of("bystander"))
+    cluster.run()
+    assert len(passes) == 2
+    cluster.finish(cluster.of("small")[0])
+    cluster.run()
+    assert cluster.holds("single") == 2
+
+
+def test_a_cycle_that_never_settles_ends_all_the_same_and_soon_goes_on(passes, monkeypatch):
+    cluster = Cluster("cpus:2")
+    cluster.want("a", "cpus:1", 3)
+    visit = Cycle._visit
+
+    def restless(cycle, pool):
+        visit(cycle, pool)
+        cycle._ledger.pools.touch(pool)
+
+    monkeypatch.setattr(Cycle, "_visit", restless)
+    assert shown(cluster.allocate()) == [("a", "a0", "cpus:2")]
+    assert cluster.allocator.next_wake() < 1
 
 
 def test_unmet_demand_leaves_out_what_is_offered_and_what_no_new_agent_could_meet():
