@@ -10,16 +10,12 @@ from collections import deque
 from collections.abc import Callable
 
 from prorata_agent.supervisor import messages
+from prorata_agent.supervisor.gathering import Gathering
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.trees import Trees
 
 _PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
-# The start of a process that ends within this time is told together with its end.
-_BRIEF_SECONDS = 0.002
-# While spawns are waiting, news gathers for up to this long: each batch costs the agent, the master
-# and a framework more than each message in it does.
-_BUSY_SECONDS = 0.025
 _READ_BYTES = 1 << 16
 
 
@@ -34,9 +30,8 @@ class Server:
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
         self._orders: deque[messages.Message] = deque()
-        self._spawns_waiting = self._ends_unsent = 0
         self._unsent = bytearray()
-        self._send_at = math.inf
+        self._gathering = Gathering()
         self._node: int | None = None
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -64,9 +59,10 @@ class Server:
             self._isolation.close()
 
     def _wait(self) -> None:
-        timeout_seconds = _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS
-        timeout_seconds = max(0, min(timeout_seconds, self._send_at - time.monotonic()))
-        timeout_ms = timeout_seconds * 1000 if self._trees.any_live else None
+        seconds = self._gathering.send_at - time.monotonic()
+        if self._trees.any_live:
+            seconds = min(seconds, _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS)
+        timeout_ms = max(0, seconds * 1000) if seconds < math.inf else None
         for descriptor, _ in self._poll.poll(0 if self._orders else timeout_ms):
             if handler := self._handlers.get(descriptor):
                 handler()
@@ -123,7 +119,8 @@ class Server:
             data = b""
         for message in self._codec.decode(data):
             self._orders.append(message)
-            self._spawns_waiting += isinstance(message, messages.Spawn)
+            if isinstance(message, messages.Spawn):
+                self._gathering.spawn_ordered()
         if not data:
             while self._orders:
                 self._obey_up_to_a_spawn()
@@ -138,7 +135,7 @@ class Server:
         while self._orders:
             self._obey(message := self._orders.popleft())
             if isinstance(message, messages.Spawn):
-                self._spawns_waiting -= 1
+                self._gathering.spawn_done()
                 return
 
     def _obey(self, message: messages.Message) -> None:
@@ -162,16 +159,16 @@ class Server:
         """At most two messages for each process that the agent asked for can be waiting."""
         if self._agent:
             self._unsent += self._codec.encode(message)
-            self._ends_unsent += isinstance(message, messages.Ended)
-            patience_seconds = _BRIEF_SECONDS if isinstance(message, messages.Started) else 0
-            self._send_at = min(self._send_at, time.monotonic() + patience_seconds)
+            if isinstance(message, messages.Ended):
+                self._gathering.ended(time.monotonic())
+            else:
+                self._gathering.started(time.monotonic())
 
     def _flush(self) -> None:
-        # Ends bring the next spawns, so they go out while there is still as much work in hand.
-        busy = self._spawns_waiting > self._ends_unsent
-        if time.monotonic() < self._send_at + busy * _BUSY_SECONDS < math.inf:
+        now = time.monotonic()
+        if now < self._gathering.send_at < math.inf:
             return
-        self._send_at, self._ends_unsent = math.inf, 0
+        self._gathering.sent(now)
         if not self._agent or not self._unsent:
             return
         try:
