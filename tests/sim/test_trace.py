@@ -193,7 +193,7 @@ def test_a_bad_row_is_named_with_its_line(replay, row, complaint):
         ("submit,duration,cpus\n", "t.csv", "no jobs"),
         ("submit,duration,cpus,cpus\n0,1,1,2\n", "t.csv", "two columns named cpus"),
         (swf((0, 1, 1, 1, 1)) + "1 2 3\n", "t.swf", "line 3: it has 3 columns"),
-        (gzip.compress(CLEAN.encode())[:30], "t.csv.gz", "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:30], "t.csv.gz", "cannot read"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(replay, content, name, complaint):
