@@ -108,6 +108,7 @@ class Launcher:
             "PRORATA_SANDBOX": sandbox,
             "MESOS_SANDBOX": sandbox,
             "MESOS_DIRECTORY": sandbox,
+            "PRORATA_PRIVATE_DIR": f"{os.path.dirname(self._sandboxes)}/private/{start.sandbox}",
             **start.variables,
             **published,
             **own_variables(start.command),

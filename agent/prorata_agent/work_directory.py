@@ -63,6 +63,7 @@ class WorkDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.sandboxes = self.path / "sandboxes"
+        self.private = self.path / "private"
         self.checkpoint = self.path / "checkpoint"
         self._identity = self.path / "identity"
         self._lock: int | None = None
@@ -71,6 +72,7 @@ class WorkDirectory:
         try:
             self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
             self.sandboxes.mkdir(exist_ok=True)
+            self.private.mkdir(exist_ok=True)
             self._lock = os.open(self.path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise StorageError(f"cannot work in {self.path}: {error.strerror}") from None

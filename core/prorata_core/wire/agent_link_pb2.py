@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from prorata_core.wire import common_pb2 as prorata_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprorata/v1/agent_link.proto\x12\x15prorata.v1.agent_link\x1a\x17prorata/v1/common.proto\"9\n\x07Reports\x12.\n\x07reports\x18\x01 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Report\"6\n\x06Orders\x12,\n\x06orders\x18\x01 \x03(\x0b\x32\x1c.prorata.v1.agent_link.Order\"t\n\x08Provider\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .prorata.v1.ResourceProviderInfo\x12\'\n\tresources\x18\x02 \x03(\x0b\x32\x14.prorata.v1.Resource\x12\x0f\n\x07version\x18\x03 \x01(\x0c\"S\n\x08\x45xecutor\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.prorata.v1.ExecutorInfo\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\"U\n\x06Update\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.prorata.v1.TaskStatus\"\xf2\t\n\x06Report\x12:\n\x08register\x18\x01 \x01(\x0b\x32&.prorata.v1.agent_link.Report.RegisterH\x00\x12<\n\tproviders\x18\x02 \x01(\x0b\x32\'.prorata.v1.agent_link.Report.ProvidersH\x00\x12/\n\x06update\x18\x03 \x01(\x0b\x32\x1d.prorata.v1.agent_link.UpdateH\x00\x12G\n\x0foperation_ended\x18\x04 \x01(\x0b\x32,.prorata.v1.agent_link.Report.OperationEndedH\x00\x12\x45\n\x0e\x65xecutor_ended\x18\x05 \x01(\x0b\x32+.prorata.v1.agent_link.Report.ExecutorEndedH\x00\x12I\n\x10\x65xecutor_message\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Report.ExecutorMessageH\x00\x12?\n\x0b\x66ile_answer\x18\x07 \x01(\x0b\x32(.prorata.v1.agent_link.Report.FileAnswerH\x00\x1a\x94\x03\n\x08Register\x12)\n\nagent_info\x18\x01 \x01(\x0b\x32\x15.prorata.v1.AgentInfo\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x32\n\tproviders\x18\x04 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x12?\n\x05tasks\x18\x05 \x03(\x0b\x32\x30.prorata.v1.agent_link.Report.Register.KnownTask\x12\x32\n\texecutors\x18\x06 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x10\n\x08store_id\x18\x07 \x01(\t\x12\x0c\n\x04more\x18\x08 \x01(\x08\x1at\n\tKnownTask\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.prorata.v1.Task\x12\x35\n\x0eunacknowledged\x18\x02 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Update\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x1a?\n\tProviders\x12\x32\n\tproviders\x18\x01 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x1aK\n\x0eOperationEnded\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12+\n\x06status\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.OperationStatus\x1a\x35\n\rExecutorEnded\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\x05\x1a\x32\n\x0f\x45xecutorMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x86\x01\n\nFileAnswer\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x13.prorata.v1.Refusal\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12%\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x14.prorata.v1.FileInfoB\x08\n\x06report\"\xe4\n\n\x05Order\x12=\n\nregistered\x18\x01 \x01(\x0b\x32\'.prorata.v1.agent_link.Order.RegisteredH\x00\x12\x35\n\x06launch\x18\x02 \x01(\x0b\x32#.prorata.v1.agent_link.Order.LaunchH\x00\x12\x31\n\x04kill\x18\x03 \x01(\x0b\x32!.prorata.v1.agent_link.Order.KillH\x00\x12?\n\x0b\x61\x63knowledge\x18\x04 \x01(\x0b\x32(.prorata.v1.agent_link.Order.AcknowledgeH\x00\x12\x33\n\x05\x61pply\x18\x05 \x01(\x0b\x32\".prorata.v1.agent_link.Order.ApplyH\x00\x12J\n\x11shutdown_executor\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Order.ShutdownExecutorH\x00\x12J\n\x11\x66ramework_message\x18\x07 \x01(\x0b\x32-.prorata.v1.agent_link.Order.FrameworkMessageH\x00\x12\x42\n\rfile_question\x18\x08 \x01(\x0b\x32).prorata.v1.agent_link.Order.FileQuestionH\x00\x1a-\n\nRegistered\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08store_id\x18\x02 \x01(\t\x1a\x9a\x02\n\x06Launch\x12\x37\n\x05items\x18\x01 \x03(\x0b\x32(.prorata.v1.agent_link.Order.Launch.Item\x12\r\n\x05group\x18\x02 \x01(\x08\x12\x31\n\x08\x65xecutor\x18\x03 \x01(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x16\n\x0estart_executor\x18\x04 \x01(\x08\x12\x31\n\x0e\x66ramework_info\x18\x05 \x01(\x0b\x32\x19.prorata.v1.FrameworkInfo\x1aJ\n\x04Item\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.prorata.v1.TaskInfo\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.prorata.v1.Task\x1a\x8b\x01\n\x04Kill\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x19\n\x11max_grace_seconds\x18\x03 \x01(\x01\x12-\n\x06reason\x18\x04 \x01(\x0e\x32\x1d.prorata.v1.TaskStatus.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x1a\x32\n\x0b\x41\x63knowledge\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x1ah\n\x05\x41pply\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12.\n\toperation\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.Offer.Operation\x12\x10\n\x08provider\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x0c\x1a%\n\x10ShutdownExecutor\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x1a\x33\n\x10\x46rameworkMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x82\x01\n\x0c\x46ileQuestion\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04list\x18\x05 \x01(\x08\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0e\n\x06length\x18\x07 \x01(\x04\x42\x07\n\x05order2Y\n\tAgentLink\x12L\n\x07\x43onnect\x12\x1e.prorata.v1.agent_link.Reports\x1a\x1d.prorata.v1.agent_link.Orders(\x01\x30\x01')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprorata/v1/agent_link.proto\x12\x15prorata.v1.agent_link\x1a\x17prorata/v1/common.proto\"9\n\x07Reports\x12.\n\x07reports\x18\x01 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Report\"6\n\x06Orders\x12,\n\x06orders\x18\x01 \x03(\x0b\x32\x1c.prorata.v1.agent_link.Order\"t\n\x08Provider\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .prorata.v1.ResourceProviderInfo\x12\'\n\tresources\x18\x02 \x03(\x0b\x32\x14.prorata.v1.Resource\x12\x0f\n\x07version\x18\x03 \x01(\x0c\"S\n\x08\x45xecutor\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.prorata.v1.ExecutorInfo\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\"U\n\x06Update\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.prorata.v1.TaskStatus\"\x80\x0b\n\x06Report\x12:\n\x08register\x18\x01 \x01(\x0b\x32&.prorata.v1.agent_link.Report.RegisterH\x00\x12<\n\tproviders\x18\x02 \x01(\x0b\x32\'.prorata.v1.agent_link.Report.ProvidersH\x00\x12/\n\x06update\x18\x03 \x01(\x0b\x32\x1d.prorata.v1.agent_link.UpdateH\x00\x12G\n\x0foperation_ended\x18\x04 \x01(\x0b\x32,.prorata.v1.agent_link.Report.OperationEndedH\x00\x12\x45\n\x0e\x65xecutor_ended\x18\x05 \x01(\x0b\x32+.prorata.v1.agent_link.Report.ExecutorEndedH\x00\x12I\n\x10\x65xecutor_message\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Report.ExecutorMessageH\x00\x12?\n\x0b\x66ile_answer\x18\x07 \x01(\x0b\x32(.prorata.v1.agent_link.Report.FileAnswerH\x00\x12\x36\n\x06output\x18\x08 \x01(\x0b\x32$.prorata.v1.agent_link.Report.OutputH\x00\x1a\x94\x03\n\x08Register\x12)\n\nagent_info\x18\x01 \x01(\x0b\x32\x15.prorata.v1.AgentInfo\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x32\n\tproviders\x18\x04 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x12?\n\x05tasks\x18\x05 \x03(\x0b\x32\x30.prorata.v1.agent_link.Report.Register.KnownTask\x12\x32\n\texecutors\x18\x06 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x10\n\x08store_id\x18\x07 \x01(\t\x12\x0c\n\x04more\x18\x08 \x01(\x08\x1at\n\tKnownTask\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.prorata.v1.Task\x12\x35\n\x0eunacknowledged\x18\x02 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Update\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x1a?\n\tProviders\x12\x32\n\tproviders\x18\x01 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x1aK\n\x0eOperationEnded\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12+\n\x06status\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.OperationStatus\x1a\x35\n\rExecutorEnded\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\x05\x1a\x32\n\x0f\x45xecutorMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x97\x01\n\nFileAnswer\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x13.prorata.v1.Refusal\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12%\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x14.prorata.v1.FileInfo\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x1a\x43\n\x06Output\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12&\n\x05sizes\x18\x02 \x01(\x0b\x32\x17.prorata.v1.OutputSizesB\x08\n\x06report\"\xf8\n\n\x05Order\x12=\n\nregistered\x18\x01 \x01(\x0b\x32\'.prorata.v1.agent_link.Order.RegisteredH\x00\x12\x35\n\x06launch\x18\x02 \x01(\x0b\x32#.prorata.v1.agent_link.Order.LaunchH\x00\x12\x31\n\x04kill\x18\x03 \x01(\x0b\x32!.prorata.v1.agent_link.Order.KillH\x00\x12?\n\x0b\x61\x63knowledge\x18\x04 \x01(\x0b\x32(.prorata.v1.agent_link.Order.AcknowledgeH\x00\x12\x33\n\x05\x61pply\x18\x05 \x01(\x0b\x32\".prorata.v1.agent_link.Order.ApplyH\x00\x12J\n\x11shutdown_executor\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Order.ShutdownExecutorH\x00\x12J\n\x11\x66ramework_message\x18\x07 \x01(\x0b\x32-.prorata.v1.agent_link.Order.FrameworkMessageH\x00\x12\x42\n\rfile_question\x18\x08 \x01(\x0b\x32).prorata.v1.agent_link.Order.FileQuestionH\x00\x1a-\n\nRegistered\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08store_id\x18\x02 \x01(\t\x1a\x9a\x02\n\x06Launch\x12\x37\n\x05items\x18\x01 \x03(\x0b\x32(.prorata.v1.agent_link.Order.Launch.Item\x12\r\n\x05group\x18\x02 \x01(\x08\x12\x31\n\x08\x65xecutor\x18\x03 \x01(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x16\n\x0estart_executor\x18\x04 \x01(\x08\x12\x31\n\x0e\x66ramework_info\x18\x05 \x01(\x0b\x32\x19.prorata.v1.FrameworkInfo\x1aJ\n\x04Item\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.prorata.v1.TaskInfo\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.prorata.v1.Task\x1a\x8b\x01\n\x04Kill\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x19\n\x11max_grace_seconds\x18\x03 \x01(\x01\x12-\n\x06reason\x18\x04 \x01(\x0e\x32\x1d.prorata.v1.TaskStatus.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x1a\x32\n\x0b\x41\x63knowledge\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x1ah\n\x05\x41pply\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12.\n\toperation\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.Offer.Operation\x12\x10\n\x08provider\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x0c\x1a%\n\x10ShutdownExecutor\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x1a\x33\n\x10\x46rameworkMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x96\x01\n\x0c\x46ileQuestion\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04list\x18\x05 \x01(\x08\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0e\n\x06length\x18\x07 \x01(\x04\x12\x12\n\nas_written\x18\x08 \x01(\x08\x42\x07\n\x05order2Y\n\tAgentLink\x12L\n\x07\x43onnect\x12\x1e.prorata.v1.agent_link.Reports\x1a\x1d.prorata.v1.agent_link.Orders(\x01\x30\x01')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,41 +43,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATE']._serialized_start=397
   _globals['_UPDATE']._serialized_end=482
   _globals['_REPORT']._serialized_start=485
-  _globals['_REPORT']._serialized_end=1751
-  _globals['_REPORT_REGISTER']._serialized_start=951
-  _globals['_REPORT_REGISTER']._serialized_end=1355
-  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_start=1239
-  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_end=1355
-  _globals['_REPORT_PROVIDERS']._serialized_start=1357
-  _globals['_REPORT_PROVIDERS']._serialized_end=1420
-  _globals['_REPORT_OPERATIONENDED']._serialized_start=1422
-  _globals['_REPORT_OPERATIONENDED']._serialized_end=1497
-  _globals['_REPORT_EXECUTORENDED']._serialized_start=1499
-  _globals['_REPORT_EXECUTORENDED']._serialized_end=1552
-  _globals['_REPORT_EXECUTORMESSAGE']._serialized_start=1554
-  _globals['_REPORT_EXECUTORMESSAGE']._serialized_end=1604
-  _globals['_REPORT_FILEANSWER']._serialized_start=1607
-  _globals['_REPORT_FILEANSWER']._serialized_end=1741
-  _globals['_ORDER']._serialized_start=1754
-  _globals['_ORDER']._serialized_end=3134
-  _globals['_ORDER_REGISTERED']._serialized_start=2270
-  _globals['_ORDER_REGISTERED']._serialized_end=2315
-  _globals['_ORDER_LAUNCH']._serialized_start=2318
-  _globals['_ORDER_LAUNCH']._serialized_end=2600
-  _globals['_ORDER_LAUNCH_ITEM']._serialized_start=2526
-  _globals['_ORDER_LAUNCH_ITEM']._serialized_end=2600
-  _globals['_ORDER_KILL']._serialized_start=2603
-  _globals['_ORDER_KILL']._serialized_end=2742
-  _globals['_ORDER_ACKNOWLEDGE']._serialized_start=2744
-  _globals['_ORDER_ACKNOWLEDGE']._serialized_end=2794
-  _globals['_ORDER_APPLY']._serialized_start=2796
-  _globals['_ORDER_APPLY']._serialized_end=2900
-  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_start=2902
-  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_end=2939
-  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_start=2941
-  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_end=2992
-  _globals['_ORDER_FILEQUESTION']._serialized_start=2995
-  _globals['_ORDER_FILEQUESTION']._serialized_end=3125
-  _globals['_AGENTLINK']._serialized_start=3136
-  _globals['_AGENTLINK']._serialized_end=3225
+  _globals['_REPORT']._serialized_end=1893
+  _globals['_REPORT_REGISTER']._serialized_start=1007
+  _globals['_REPORT_REGISTER']._serialized_end=1411
+  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_start=1295
+  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_end=1411
+  _globals['_REPORT_PROVIDERS']._serialized_start=1413
+  _globals['_REPORT_PROVIDERS']._serialized_end=1476
+  _globals['_REPORT_OPERATIONENDED']._serialized_start=1478
+  _globals['_REPORT_OPERATIONENDED']._serialized_end=1553
+  _globals['_REPORT_EXECUTORENDED']._serialized_start=1555
+  _globals['_REPORT_EXECUTORENDED']._serialized_end=1608
+  _globals['_REPORT_EXECUTORMESSAGE']._serialized_start=1610
+  _globals['_REPORT_EXECUTORMESSAGE']._serialized_end=1660
+  _globals['_REPORT_FILEANSWER']._serialized_start=1663
+  _globals['_REPORT_FILEANSWER']._serialized_end=1814
+  _globals['_REPORT_OUTPUT']._serialized_start=1816
+  _globals['_REPORT_OUTPUT']._serialized_end=1883
+  _globals['_ORDER']._serialized_start=1896
+  _globals['_ORDER']._serialized_end=3296
+  _globals['_ORDER_REGISTERED']._serialized_start=2412
+  _globals['_ORDER_REGISTERED']._serialized_end=2457
+  _globals['_ORDER_LAUNCH']._serialized_start=2460
+  _globals['_ORDER_LAUNCH']._serialized_end=2742
+  _globals['_ORDER_LAUNCH_ITEM']._serialized_start=2668
+  _globals['_ORDER_LAUNCH_ITEM']._serialized_end=2742
+  _globals['_ORDER_KILL']._serialized_start=2745
+  _globals['_ORDER_KILL']._serialized_end=2884
+  _globals['_ORDER_ACKNOWLEDGE']._serialized_start=2886
+  _globals['_ORDER_ACKNOWLEDGE']._serialized_end=2936
+  _globals['_ORDER_APPLY']._serialized_start=2938
+  _globals['_ORDER_APPLY']._serialized_end=3042
+  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_start=3044
+  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_end=3081
+  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_start=3083
+  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_end=3134
+  _globals['_ORDER_FILEQUESTION']._serialized_start=3137
+  _globals['_ORDER_FILEQUESTION']._serialized_end=3287
+  _globals['_AGENTLINK']._serialized_start=3298
+  _globals['_AGENTLINK']._serialized_end=3387
 # @@protoc_insertion_point(module_scope)

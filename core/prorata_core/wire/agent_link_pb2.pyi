@@ -281,9 +281,11 @@ class Report(google.protobuf.message.Message):
         SIZE_FIELD_NUMBER: builtins.int
         DATA_FIELD_NUMBER: builtins.int
         ENTRIES_FIELD_NUMBER: builtins.int
+        SKIPPED_FIELD_NUMBER: builtins.int
         request: builtins.int
         size: builtins.int
         data: builtins.bytes
+        skipped: builtins.int
         @property
         def refusal(self) -> prorata_core.wire.common_pb2.Refusal: ...
         @property
@@ -296,9 +298,30 @@ class Report(google.protobuf.message.Message):
             size: builtins.int | None = ...,
             data: builtins.bytes | None = ...,
             entries: collections.abc.Iterable[prorata_core.wire.common_pb2.FileInfo] | None = ...,
+            skipped: builtins.int | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["data", b"data", "refusal", b"refusal", "request", b"request", "size", b"size"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["data", b"data", "entries", b"entries", "refusal", b"refusal", "request", b"request", "size", b"size"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["data", b"data", "refusal", b"refusal", "request", b"request", "size", b"size", "skipped", b"skipped"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["data", b"data", "entries", b"entries", "refusal", b"refusal", "request", b"request", "size", b"size", "skipped", b"skipped"]) -> None: ...
+
+    @typing.final
+    class Output(google.protobuf.message.Message):
+        """A running task has written more. It is repeated after each registration."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LAUNCH_ID_FIELD_NUMBER: builtins.int
+        SIZES_FIELD_NUMBER: builtins.int
+        launch_id: builtins.str
+        @property
+        def sizes(self) -> prorata_core.wire.common_pb2.OutputSizes: ...
+        def __init__(
+            self,
+            *,
+            launch_id: builtins.str | None = ...,
+            sizes: prorata_core.wire.common_pb2.OutputSizes | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["launch_id", b"launch_id", "sizes", b"sizes"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id", "sizes", b"sizes"]) -> None: ...
 
     REGISTER_FIELD_NUMBER: builtins.int
     PROVIDERS_FIELD_NUMBER: builtins.int
@@ -307,6 +330,7 @@ class Report(google.protobuf.message.Message):
     EXECUTOR_ENDED_FIELD_NUMBER: builtins.int
     EXECUTOR_MESSAGE_FIELD_NUMBER: builtins.int
     FILE_ANSWER_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     @property
     def register(self) -> global___Report.Register: ...
     @property
@@ -321,6 +345,8 @@ class Report(google.protobuf.message.Message):
     def executor_message(self) -> global___Report.ExecutorMessage: ...
     @property
     def file_answer(self) -> global___Report.FileAnswer: ...
+    @property
+    def output(self) -> global___Report.Output: ...
     def __init__(
         self,
         *,
@@ -331,10 +357,11 @@ class Report(google.protobuf.message.Message):
         executor_ended: global___Report.ExecutorEnded | None = ...,
         executor_message: global___Report.ExecutorMessage | None = ...,
         file_answer: global___Report.FileAnswer | None = ...,
+        output: global___Report.Output | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer"] | None: ...
+    def HasField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output"] | None: ...
 
 global___Report = Report
 
@@ -538,6 +565,7 @@ class Order(google.protobuf.message.Message):
         LIST_FIELD_NUMBER: builtins.int
         OFFSET_FIELD_NUMBER: builtins.int
         LENGTH_FIELD_NUMBER: builtins.int
+        AS_WRITTEN_FIELD_NUMBER: builtins.int
         request: builtins.int
         framework_id: builtins.str
         task_id: builtins.str
@@ -545,6 +573,7 @@ class Order(google.protobuf.message.Message):
         list: builtins.bool
         offset: builtins.int
         length: builtins.int
+        as_written: builtins.bool
         def __init__(
             self,
             *,
@@ -555,9 +584,10 @@ class Order(google.protobuf.message.Message):
             list: builtins.bool | None = ...,
             offset: builtins.int | None = ...,
             length: builtins.int | None = ...,
+            as_written: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["as_written", b"as_written", "framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["as_written", b"as_written", "framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> None: ...
 
     REGISTERED_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int

@@ -914,6 +914,8 @@ class FrameworkInfo(google.protobuf.message.Message):
             """Accepts offers from providers that belong to no agent."""
             PIPELINED_UPDATES: FrameworkInfo.Capability._Type.ValueType  # 1001
             """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
+            OUTPUT_EVENTS: FrameworkInfo.Capability._Type.ValueType  # 1002
+            """Is sent OUTPUT events."""
 
         class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
         UNKNOWN: FrameworkInfo.Capability.Type.ValueType  # 0
@@ -929,6 +931,8 @@ class FrameworkInfo(google.protobuf.message.Message):
         """Accepts offers from providers that belong to no agent."""
         PIPELINED_UPDATES: FrameworkInfo.Capability.Type.ValueType  # 1001
         """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
+        OUTPUT_EVENTS: FrameworkInfo.Capability.Type.ValueType  # 1002
+        """Is sent OUTPUT events."""
 
         TYPE_FIELD_NUMBER: builtins.int
         type: global___FrameworkInfo.Capability.Type.ValueType
@@ -2497,6 +2501,27 @@ class TaskResourceLimitation(google.protobuf.message.Message):
 global___TaskResourceLimitation = TaskResourceLimitation
 
 @typing.final
+class OutputSizes(google.protobuf.message.Message):
+    """How many bytes a process has written to each stream, whether or not all of them are kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STDOUT_FIELD_NUMBER: builtins.int
+    STDERR_FIELD_NUMBER: builtins.int
+    stdout: builtins.int
+    stderr: builtins.int
+    def __init__(
+        self,
+        *,
+        stdout: builtins.int | None = ...,
+        stderr: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["stderr", b"stderr", "stdout", b"stdout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["stderr", b"stderr", "stdout", b"stdout"]) -> None: ...
+
+global___OutputSizes = OutputSizes
+
+@typing.final
 class TaskStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -2535,6 +2560,7 @@ class TaskStatus(google.protobuf.message.Message):
         REASON_TASK_UNAUTHORIZED: TaskStatus._Reason.ValueType  # 15
         REASON_TASK_UNKNOWN: TaskStatus._Reason.ValueType  # 16
         REASON_CONTAINER_PREEMPTED: TaskStatus._Reason.ValueType  # 17
+        REASON_CONTAINER_LIMITATION_DISK: TaskStatus._Reason.ValueType  # 20
         REASON_CONTAINER_LAUNCH_FAILED: TaskStatus._Reason.ValueType  # 21
         REASON_EXECUTOR_REGISTRATION_TIMEOUT: TaskStatus._Reason.ValueType  # 23
         REASON_EXECUTOR_REREGISTRATION_TIMEOUT: TaskStatus._Reason.ValueType  # 24
@@ -2561,6 +2587,7 @@ class TaskStatus(google.protobuf.message.Message):
     REASON_TASK_UNAUTHORIZED: TaskStatus.Reason.ValueType  # 15
     REASON_TASK_UNKNOWN: TaskStatus.Reason.ValueType  # 16
     REASON_CONTAINER_PREEMPTED: TaskStatus.Reason.ValueType  # 17
+    REASON_CONTAINER_LIMITATION_DISK: TaskStatus.Reason.ValueType  # 20
     REASON_CONTAINER_LAUNCH_FAILED: TaskStatus.Reason.ValueType  # 21
     REASON_EXECUTOR_REGISTRATION_TIMEOUT: TaskStatus.Reason.ValueType  # 23
     REASON_EXECUTOR_REREGISTRATION_TIMEOUT: TaskStatus.Reason.ValueType  # 24
@@ -2588,6 +2615,8 @@ class TaskStatus(google.protobuf.message.Message):
     UNREACHABLE_TIME_FIELD_NUMBER: builtins.int
     LIMITATION_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
+    NODE_FAULT_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     state: global___TaskState.ValueType
     data: builtins.bytes
     message: builtins.str
@@ -2599,6 +2628,8 @@ class TaskStatus(google.protobuf.message.Message):
     """If set, the status is sent again until it is acknowledged, and the task's next one waits."""
     exit_code: builtins.int
     """Of a command that has ended. As in a shell, death by signal N reads 128 + N."""
+    node_fault: builtins.bool
+    """It failed for a reason that lies with the node, such as a full disk, and may well run elsewhere."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2613,6 +2644,10 @@ class TaskStatus(google.protobuf.message.Message):
     def unreachable_time(self) -> global___TimeInfo: ...
     @property
     def limitation(self) -> global___TaskResourceLimitation: ...
+    @property
+    def output(self) -> global___OutputSizes:
+        """Of a command that has ended. It is not set if the count was lost with the command's supervisor."""
+
     def __init__(
         self,
         *,
@@ -2632,9 +2667,11 @@ class TaskStatus(google.protobuf.message.Message):
         unreachable_time: global___TimeInfo | None = ...,
         limitation: global___TaskResourceLimitation | None = ...,
         exit_code: builtins.int | None = ...,
+        node_fault: builtins.bool | None = ...,
+        output: global___OutputSizes | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> None: ...
 
 global___TaskStatus = TaskStatus
 

@@ -291,9 +291,14 @@ class Call(google.protobuf.message.Message):
         OFFSET_FIELD_NUMBER: builtins.int
         LENGTH_FIELD_NUMBER: builtins.int
         SANDBOX_FIELD_NUMBER: builtins.int
+        AS_WRITTEN_FIELD_NUMBER: builtins.int
         path: builtins.str
         offset: builtins.int
         length: builtins.int
+        as_written: builtins.bool
+        """For `stdout` and `stderr`: count offsets in all that was written. Without it they count in
+        what is kept, where a note stands for each part that was cut.
+        """
         @property
         def sandbox(self) -> global___Call.Sandbox: ...
         def __init__(
@@ -303,9 +308,10 @@ class Call(google.protobuf.message.Message):
             offset: builtins.int | None = ...,
             length: builtins.int | None = ...,
             sandbox: global___Call.Sandbox | None = ...,
+            as_written: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["as_written", b"as_written", "length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["as_written", b"as_written", "length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> None: ...
 
     @typing.final
     class UpdateWeights(google.protobuf.message.Message):
@@ -975,16 +981,20 @@ class Response(google.protobuf.message.Message):
 
         SIZE_FIELD_NUMBER: builtins.int
         DATA_FIELD_NUMBER: builtins.int
+        SKIPPED_FIELD_NUMBER: builtins.int
         size: builtins.int
         data: builtins.bytes
+        skipped: builtins.int
+        """With `as_written`: how many bytes were cut between the offset and `data`."""
         def __init__(
             self,
             *,
             size: builtins.int | None = ...,
             data: builtins.bytes | None = ...,
+            skipped: builtins.int | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["data", b"data", "size", b"size"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["data", b"data", "size", b"size"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["data", b"data", "size", b"size", "skipped", b"skipped"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["data", b"data", "size", b"size", "skipped", b"skipped"]) -> None: ...
 
     @typing.final
     class GetState(google.protobuf.message.Message):

@@ -888,6 +888,7 @@ class Event(google.protobuf.message.Message):
         REFUSED: Event._Type.ValueType  # 1000
         PREEMPTION: Event._Type.ValueType  # 1001
         BOOKING_UPDATED: Event._Type.ValueType  # 1002
+        OUTPUT: Event._Type.ValueType  # 1003
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Event.Type.ValueType  # 0
@@ -903,6 +904,7 @@ class Event(google.protobuf.message.Message):
     REFUSED: Event.Type.ValueType  # 1000
     PREEMPTION: Event.Type.ValueType  # 1001
     BOOKING_UPDATED: Event.Type.ValueType  # 1002
+    OUTPUT: Event.Type.ValueType  # 1003
 
     @typing.final
     class Subscribed(google.protobuf.message.Message):
@@ -1088,6 +1090,27 @@ class Event(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["deadline", b"deadline", "reason", b"reason", "task_id", b"task_id"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["deadline", b"deadline", "reason", b"reason", "task_id", b"task_id"]) -> None: ...
 
+    @typing.final
+    class Output(google.protobuf.message.Message):
+        """A running task has written more, for READ_FILE to fetch. One that is missed is not sent again."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TASK_ID_FIELD_NUMBER: builtins.int
+        SIZES_FIELD_NUMBER: builtins.int
+        @property
+        def task_id(self) -> prorata_core.wire.common_pb2.TaskID: ...
+        @property
+        def sizes(self) -> prorata_core.wire.common_pb2.OutputSizes: ...
+        def __init__(
+            self,
+            *,
+            task_id: prorata_core.wire.common_pb2.TaskID | None = ...,
+            sizes: prorata_core.wire.common_pb2.OutputSizes | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["sizes", b"sizes", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["sizes", b"sizes", "task_id", b"task_id"]) -> None: ...
+
     TYPE_FIELD_NUMBER: builtins.int
     SUBSCRIBED_FIELD_NUMBER: builtins.int
     OFFERS_FIELD_NUMBER: builtins.int
@@ -1100,6 +1123,7 @@ class Event(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     PREEMPTION_FIELD_NUMBER: builtins.int
     BOOKING_UPDATED_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     type: global___Event.Type.ValueType
     @property
     def subscribed(self) -> global___Event.Subscribed: ...
@@ -1123,6 +1147,8 @@ class Event(google.protobuf.message.Message):
     def preemption(self) -> global___Event.Preemption: ...
     @property
     def booking_updated(self) -> prorata_core.wire.bookings_pb2.Booking: ...
+    @property
+    def output(self) -> global___Event.Output: ...
     def __init__(
         self,
         *,
@@ -1138,8 +1164,9 @@ class Event(google.protobuf.message.Message):
         refused: global___Event.Refused | None = ...,
         preemption: global___Event.Preemption | None = ...,
         booking_updated: prorata_core.wire.bookings_pb2.Booking | None = ...,
+        output: global___Event.Output | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking_updated", b"booking_updated", "error", b"error", "failure", b"failure", "message", b"message", "offers", b"offers", "preemption", b"preemption", "refused", b"refused", "rescind", b"rescind", "subscribed", b"subscribed", "type", b"type", "update", b"update", "update_operation_status", b"update_operation_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["booking_updated", b"booking_updated", "error", b"error", "failure", b"failure", "message", b"message", "offers", b"offers", "preemption", b"preemption", "refused", b"refused", "rescind", b"rescind", "subscribed", b"subscribed", "type", b"type", "update", b"update", "update_operation_status", b"update_operation_status"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking_updated", b"booking_updated", "error", b"error", "failure", b"failure", "message", b"message", "offers", b"offers", "output", b"output", "preemption", b"preemption", "refused", b"refused", "rescind", b"rescind", "subscribed", b"subscribed", "type", b"type", "update", b"update", "update_operation_status", b"update_operation_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["booking_updated", b"booking_updated", "error", b"error", "failure", b"failure", "message", b"message", "offers", b"offers", "output", b"output", "preemption", b"preemption", "refused", b"refused", "rescind", b"rescind", "subscribed", b"subscribed", "type", b"type", "update", b"update", "update_operation_status", b"update_operation_status"]) -> None: ...
 
 global___Event = Event
