@@ -195,6 +195,15 @@ def launch(*tasks):
     return call("LAUNCH", {"task_infos": tasks})
 
 
+def group(*tasks):
+    executor = {
+        "type": "DEFAULT",
+        "executor_id": {"value": "pod"},
+        "resources": [scalar("mem", 32)],
+    }
+    return call("LAUNCH_GROUP", {"executor": executor, "task_group": {"tasks": tasks}})
+
+
 async def eventually(probe):
     """The first true value of the coroutine function `probe`."""
     async with asyncio.timeout(PATIENCE_SECONDS):

@@ -11,10 +11,10 @@ async def test_it_launches_commands_kills_one_and_tears_down(master, client, age
 
     states = await scheduler.report()
     await scheduler.output()
-    assert {name: seen[-2:] for name, seen in states.items()} == {
-        "works": ["TASK_RUNNING", "TASK_FINISHED"],
-        "fails": ["TASK_RUNNING", "TASK_FAILED"],
-        "endless": ["TASK_RUNNING", "TASK_KILLED"],
+    assert states == {
+        "works": ["TASK_STARTING", "TASK_RUNNING", "TASK_FINISHED"],
+        "fails": ["TASK_STARTING", "TASK_RUNNING", "TASK_FAILED"],
+        "endless": ["TASK_STARTING", "TASK_RUNNING", "TASK_KILLED"],
     }
     assert greeting.read_text() == "hello\n"
     listed = await client.get("/frameworks")

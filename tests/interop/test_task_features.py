@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer, unused_port
 
-from tests.mesos_client import call, launch, scalar, task
+from tests.mesos_client import call, group, launch, scalar, task
 
 QUICKLY = {"delay_seconds": 0, "interval_seconds": 0.05, "grace_period_seconds": 60}
 
@@ -18,15 +18,6 @@ QUICKLY = {"delay_seconds": 0, "interval_seconds": 0.05, "grace_period_seconds":
 @pytest.fixture
 async def framework(client, agent):
     return await client.subscribe()
-
-
-def group(*tasks):
-    executor = {
-        "type": "DEFAULT",
-        "executor_id": {"value": "pod"},
-        "resources": [scalar("mem", 32)],
-    }
-    return call("LAUNCH_GROUP", {"executor": executor, "task_group": {"tasks": tasks}})
 
 
 async def test_a_group_runs_together_and_one_failure_ends_it(framework, tmp_path):

@@ -36,6 +36,8 @@ def on_started(ledger: Ledger, task: Task, pid: int) -> None:
     ledger.log(task, f"started as process {pid} in {task.sandbox}")
     ledger.changed(task)
     if not task.verdict:
+        if task.message.sends_starting:
+            ledger.update(task, Status(state=pb.TASK_STARTING, source=Status.SOURCE_EXECUTOR))
         ledger.update(task, Status(state=pb.TASK_RUNNING, source=Status.SOURCE_EXECUTOR))
         resume_probing(ledger, task)
 

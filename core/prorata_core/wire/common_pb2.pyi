@@ -913,7 +913,9 @@ class FrameworkInfo(google.protobuf.message.Message):
             EXTERNAL_RESOURCES: FrameworkInfo.Capability._Type.ValueType  # 1000
             """Accepts offers from providers that belong to no agent."""
             PIPELINED_UPDATES: FrameworkInfo.Capability._Type.ValueType  # 1001
-            """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
+            """Is sent a task's next update before it has acknowledged the last. It acknowledges in order.
+            It is spared a command's TASK_STARTING, which says nothing that TASK_RUNNING does not.
+            """
             OUTPUT_EVENTS: FrameworkInfo.Capability._Type.ValueType  # 1002
             """Is sent OUTPUT events."""
 
@@ -930,7 +932,9 @@ class FrameworkInfo(google.protobuf.message.Message):
         EXTERNAL_RESOURCES: FrameworkInfo.Capability.Type.ValueType  # 1000
         """Accepts offers from providers that belong to no agent."""
         PIPELINED_UPDATES: FrameworkInfo.Capability.Type.ValueType  # 1001
-        """Is sent a task's next update before it has acknowledged the last. It acknowledges in order."""
+        """Is sent a task's next update before it has acknowledged the last. It acknowledges in order.
+        It is spared a command's TASK_STARTING, which says nothing that TASK_RUNNING does not.
+        """
         OUTPUT_EVENTS: FrameworkInfo.Capability.Type.ValueType  # 1002
         """Is sent OUTPUT events."""
 
@@ -2721,6 +2725,7 @@ class Task(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     LAUNCHED_AT_FIELD_NUMBER: builtins.int
     UNITS_FIELD_NUMBER: builtins.int
+    SENDS_STARTING_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
     launch_id: builtins.str
@@ -2728,6 +2733,8 @@ class Task(google.protobuf.message.Message):
     role: builtins.str
     priority: builtins.int
     launched_at: builtins.float
+    sends_starting: builtins.bool
+    """If it is a command, TASK_STARTING comes before TASK_RUNNING."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2766,9 +2773,10 @@ class Task(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         launched_at: builtins.float | None = ...,
         units: collections.abc.Iterable[global___Units] | None = ...,
+        sends_starting: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "role", b"role", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "resources", b"resources", "role", b"role", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

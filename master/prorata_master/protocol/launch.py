@@ -12,7 +12,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_master.protocol import executors, holdings, pools, tasks, updates
 from prorata_master.protocol.basket import Basket
-from prorata_master.protocol.entities import Agent, Executor, Framework, Task
+from prorata_master.protocol.entities import Agent, Capability, Executor, Framework, Task
 from prorata_master.protocol.state import State
 from prorata_master.protocol.task_checks import check_executor, check_task
 
@@ -176,6 +176,7 @@ def _start(
         priority=info.priority,
         launched_at=state.now,
         units=holdings.choose_units(state, agent, resources),
+        sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
     )
     basket.take(resources)
     launched = Task(record, resources, agent, framework)

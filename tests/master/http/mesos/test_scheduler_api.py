@@ -13,6 +13,7 @@ from tests.mesos_client import (
     call,
     capabilities,
     eventually,
+    group,
     launch,
     scalar,
     subscribe,
@@ -40,6 +41,21 @@ async def test_a_framework_subscribes_runs_a_task_and_tears_down(client, agent):
     assert (await framework.call("TEARDOWN")).status == 202
     assert "ERROR" not in [event["type"] for event in await framework.rest()]
     assert (await framework.call("REVIVE")).status == 400
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+@pytest.mark.parametrize(("can", "first"), [((), ["TASK_STARTING"]), (("PIPELINED_UPDATES",), [])])
+async def test_a_command_is_starting_and_then_running(client, agent, in_group, can, first):
+    framework = await client.subscribe(capabilities=capabilities(*can))
+    offer = await framework.offer()
+    await framework.accept(offer, (group if in_group else launch)(task(offer, "t", "true")))
+    await framework.status("t")
+
+    seen = [event["update"]["status"] for event in framework.seen if "update" in event]
+    assert [status["state"] for status in seen] == [*first, "TASK_RUNNING", "TASK_FINISHED"]
+    assert len({status["uuid"] for status in seen}) == len(seen)
+    assert seen[0]["source"] == "SOURCE_EXECUTOR"
+    assert seen[0]["executor_id"] == {"value": "pod" if in_group else "t"}
 
 
 async def test_an_old_framework_gets_the_old_reservations_and_task_lost(client, agent):
