@@ -48,14 +48,23 @@ class Driver:
         *,
         patience_seconds: float = 30,
         transport: Transport | None = None,
+        carry_on_unsaved: bool = False,
     ) -> None:
-        """`patience_seconds` bounds the wait for the first connection, and for no later one."""
+        """`patience_seconds` bounds the wait for the first connection, and for no later one.
+
+        With `carry_on_unsaved`, a `checkpoint` that raises `StorageError` holds up nothing, so that
+        tasks can still be killed. Its launches are dropped, and end as lost ones do, and a task's
+        last update is acknowledged after the next `checkpoint` that returns.
+        """
         if not hasattr(framework, "_identity"):
             raise Invalid(f"{type(framework).__name__}.__init__ must call super().__init__()")
         framework.driver = self
         self._framework = framework
         self._transport = transport or GrpcTransport(endpoint or Endpoint.find())
         self._patience_seconds = patience_seconds
+        self._carry_on_unsaved = carry_on_unsaved
+        self._unsaved_ends: dict[bytes, Call] = {}
+        """Acknowledgements that wait for a checkpoint, by the update's uuid."""
         self._news = asyncio.Event()
         self._declarations = Declarations(framework._identity)
         self._ledger = Ledger()
@@ -211,7 +220,7 @@ class Driver:
             *self._ledger.calls(),
         ]
         if calls or self._handled_since_checkpoint:
-            while not await self._guarded(self._framework.checkpoint()):
+            while not await self._guarded(self._checkpoint(calls)):
                 if self._stopping:
                     await link.finish()
                     return
@@ -222,6 +231,30 @@ class Driver:
             link.send([Call(type=Call.TEARDOWN)])
         if stopping or tearing_down:
             await link.finish()
+
+    async def _checkpoint(self, calls: list[Call]) -> None:
+        """Leave in `calls` what may be sent now."""
+        try:
+            await self._framework.checkpoint()
+        except StorageError:
+            if not self._carry_on_unsaved:
+                raise
+            calls[:] = filter(None, map(self._without_saving, calls))
+        else:
+            calls[:0] = self._unsaved_ends.values()
+            self._unsaved_ends = {}
+
+    def _without_saving(self, call: Call) -> Call | None:
+        """What is sent in place of a call that follows from state that has not been saved."""
+        if call.type == Call.ACCEPT:
+            self._ledger.doubt_all()
+            self._news.set()
+            decline = Call.Decline(offer_ids=call.accept.offer_ids, filters=call.accept.filters)
+            return Call(type=Call.DECLINE, decline=decline)
+        if call.type == Call.ACKNOWLEDGE and call.acknowledge.task_id.value not in self.tasks:
+            self._unsaved_ends[call.acknowledge.uuid] = call
+            return None
+        return call
 
     async def _handle(self, event: Event) -> None:
         framework = self._framework

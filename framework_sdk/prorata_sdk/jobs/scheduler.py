@@ -20,6 +20,7 @@ from prorata_sdk.jobs.storage import Storage
 _log = logging.getLogger("prorata.jobs")
 
 _ADDRESS_LABEL = "prorata.io/jobs-address"
+_PROBLEM_LABEL = "prorata.io/jobs-problem"
 # Each task carries a copy of the working directory, and an agent's tasks go in one message.
 _GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
 
@@ -36,12 +37,14 @@ class JobScheduler(Framework):
         )
         self.subscribed = asyncio.Event()
         self.booking_news = asyncio.Event()
+        self._address = address
+        self._problem = ""
         self._storage = storage
         self._queue = storage.queue
         self._declared: dict[str, list[str]] = {}
 
     def pass_on_orders(self) -> None:
-        """The driver sends none of them until `checkpoint` has returned."""
+        """The driver sends them after the next `checkpoint`."""
         orders = self._queue.take_orders()
         if orders.demands and set(self.driver.roles) != self._queue.lines.keys():
             self.driver.update(roles=list(self._queue.lines))
@@ -53,7 +56,15 @@ class JobScheduler(Framework):
         for task_id in orders.kills:
             self.driver.kill(task_id)
 
+    def report_problem(self, problem: str) -> None:
+        """Tell the master, which answers for the cluster's health, what is wrong with the store."""
+        if problem != self._problem:
+            self._problem = problem
+            labels = {_ADDRESS_LABEL: self._address, _PROBLEM_LABEL: problem}
+            self.driver.update(labels={key: value for key, value in labels.items() if value})
+
     async def on_start(self) -> None:
+        self._problem = ""  # A new driver has only the first labels.
         for launch in self._queue.live_launches():
             self.driver.adopt(launch.task_id, launch.agent_id)
         self._queue.restate()
@@ -99,6 +110,8 @@ class JobScheduler(Framework):
         """Launch on offers that were cut to one demand, a whole crew at a time."""
         role, demand = offers[0].role, offers[0].demand
         assert demand
+        if self._storage.failure:
+            return  # A launch that is not stored could be made twice.
         while crew := self._queue.next_for(role, demand.id):
             size = len(crew.ranks)
             places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]

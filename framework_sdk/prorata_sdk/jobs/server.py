@@ -23,6 +23,7 @@ _log = logging.getLogger("prorata.jobs")
 _LOOPBACK = "127.0.0.1"
 _RESUBSCRIBE_SECONDS = 1.0
 _BOOKING_POLL_SECONDS = 2.0
+_TEND_SECONDS = 0.5
 
 
 class QueueServer:
@@ -66,6 +67,7 @@ class QueueServer:
         if driving.done():
             driving.result()
         self._spawn(self._follow_bookings())
+        self._spawn(self._tend_store())
 
     def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
         task = asyncio.create_task(work)
@@ -76,13 +78,23 @@ class QueueServer:
     async def _drive(self) -> None:
         while True:
             try:
-                await Driver(self._scheduler, self._endpoint, patience_seconds=math.inf).run()
+                await Driver(
+                    self._scheduler,
+                    self._endpoint,
+                    patience_seconds=math.inf,
+                    carry_on_unsaved=True,
+                ).run()
             except ProrataError as error:
                 if not self._scheduler.subscribed.is_set():
                     raise
                 # As when an operator tears the framework down: that ends tasks, and not jobs.
                 _log.error("the subscription has ended, and will be made again: %s", error)
             await asyncio.sleep(_RESUBSCRIBE_SECONDS)
+
+    async def _tend_store(self) -> None:
+        while True:
+            self._scheduler.report_problem(await self._storage.tend())
+            await asyncio.sleep(_TEND_SECONDS)
 
     async def _follow_bookings(self) -> None:
         """News can be lost with a connection, so it only hastens the next look."""

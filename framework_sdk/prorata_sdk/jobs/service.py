@@ -11,7 +11,7 @@ import grpc
 
 from prorata_core import rpc
 from prorata_core.access import Principal
-from prorata_core.errors import ProrataError
+from prorata_core.errors import ProrataError, StorageError
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_sdk import Operator
 from prorata_sdk.jobs.cluster_facts import ClusterFacts
@@ -66,7 +66,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             _log.info("%s kills job %s", caller.name, job.id)
             self._queue.kill(job, caller.name, time.time())
             self._scheduler.pass_on_orders()
-            await self._storage.save()
+            # A full disk is when a kill matters most. It is carried out now, and stored later.
+            with contextlib.suppress(StorageError):
+                await self._storage.save()
             return views.summary(self._queue, job, views.Outlook(time.time()))
 
     async def Watch(

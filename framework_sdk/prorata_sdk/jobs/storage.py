@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,18 +14,23 @@ from prorata_sdk.jobs.core import records
 from prorata_sdk.jobs.core.model import Job
 from prorata_sdk.jobs.core.queue import Changes, JobQueue
 
+_log = logging.getLogger("prorata.jobs")
+
 
 class Storage:
     def __init__(self, state_dir: Path) -> None:
         self._store = RecordStore(state_dir / "jobs.db", records.VERSION)
-        self.queue = JobQueue(self._store.store_id, self._store.load())
+        # Tasks' ids differ with each start, since a restored store would make earlier ones again.
+        self.queue = JobQueue(secrets.token_hex(2), self._store.load())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
         self.archives = Archives(state_dir / "working-dirs", digests)
         self._writing = asyncio.Lock()
         self._unsaved = Changes()
         self._arriving: list[Job] = []
-        self._failure = ""
+        self.failure = ""
+        """Why the last write failed, if it did."""
+        self._refusal = ""
         self._watchers: dict[Job, set[asyncio.Event]] = {}
 
     async def save(self) -> None:
@@ -37,11 +44,18 @@ class Storage:
         with contextlib.suppress(StorageError):
             await self.save()
         if job.id not in self.queue.jobs:
-            raise StorageError(self._failure)
+            raise StorageError(self._refusal)
+
+    async def tend(self) -> str:
+        """Store what could not be stored before. Returns what is wrong with the store, or ""."""
+        if self.failure:
+            with contextlib.suppress(StorageError):
+                await self.save()
+        return self.failure
 
     @contextlib.contextmanager
     def watching(self, job: Job) -> Iterator[asyncio.Event]:
-        """An event that is set whenever a change to the job has been stored."""
+        """An event that is set whenever a change to the job has been stored, or cannot be."""
         event = asyncio.Event()
         events = self._watchers.setdefault(job, set())
         events.add(event)
@@ -53,6 +67,7 @@ class Storage:
                 del self._watchers[job]
 
     async def close(self) -> None:
+        await self.tend()
         async with self._writing:
             self._store.close()
 
@@ -68,14 +83,21 @@ class Storage:
                 if writes := self._unsaved.writes | new:
                     await asyncio.to_thread(self._store.commit, writes)
             except StorageError as error:
-                self._failure = str(error)
+                if not self.failure:
+                    _log.error("%s; starting nothing until it can be written", error)
+                self.failure = self._refusal = str(error)
+                self._wake_watchers(changes)
                 raise
+            self.failure = ""
             saved, self._unsaved = self._unsaved, Changes()
             for job in arriving:
                 self.queue.add(job)
             for job in ended:
                 if job.working_dir:
                     self.archives.release(job.working_dir)
-            for job in saved.jobs:
-                for event in self._watchers.get(job, ()):
-                    event.set()
+            self._wake_watchers(saved)
+
+    def _wake_watchers(self, changes: Changes) -> None:
+        for job in changes.jobs:
+            for event in self._watchers.get(job, ()):
+                event.set()

@@ -6,8 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Conflict, Denied, NotFound, StorageError, Unauthenticated
-from prorata_core.store import RecordStore
+from prorata_core.errors import Conflict, Denied, NotFound, Unauthenticated
 from prorata_sdk.bookings import Bookings, define, stage
 from prorata_sdk.jobs import JobClient, LogChunk, State
 
@@ -72,28 +71,6 @@ async def test_replicas_whose_files_would_not_fit_in_one_message_all_start(clust
     assert ((job := await cluster.jobs.wait(apart)).exit_code, job.restarts) == (0, 0)
     gang = await cluster.jobs.wait(await cluster.sh("true", "cpus:0.1", gang=True, **options))
     assert (gang.exit_code, "use --exclude" in gang.reason) == (125, True)
-
-
-async def test_nothing_is_promised_or_launched_while_the_disk_is_full(cluster, monkeypatch):
-    waiting = await cluster.sh("echo ran >> $T/ran")
-    commit, refusals = RecordStore.commit, []
-
-    def full(store, writes):
-        if store.path.name != "jobs.db":
-            return commit(store, writes)
-        refusals.extend(kind for kind, _ in writes)
-        raise StorageError("the disk is full")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RecordStore, "commit", full)
-        with pytest.raises(StorageError, match="full"):
-            await cluster.sh("true")
-        await cluster.add_agents()
-        await cluster.until(waiting, lambda _: "crew" in refusals)
-        assert not (await cluster.operator.tasks()).tasks
-    assert (await cluster.jobs.wait(waiting)).exit_code == 0
-    assert [job.id for job in (await cluster.jobs.list()).jobs] == [waiting]
-    assert (cluster.directory / "ran").read_text() == "ran\n"
 
 
 async def test_a_job_has_its_submitters_rights_and_is_hidden_from_others(cluster):

@@ -1,0 +1,80 @@
+"""The queue when nothing at all can be stored."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from prorata_core.errors import StorageError
+from prorata_core.store import RecordStore
+from prorata_sdk.jobs import State
+
+
+@contextlib.contextmanager
+def failing_writes(after=lambda kinds: True):
+    """Every write of the queue's fails, from the first for which `after` holds."""
+    commit, refused = RecordStore.commit, []
+
+    def fail(store, writes, **options):
+        kinds = [kind for kind, _ in writes]
+        if store.path.name != "jobs.db" or not (refused or after(kinds)):
+            return commit(store, writes, **options)
+        refused.extend(kinds)
+        raise StorageError("the disk is full")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RecordStore, "commit", fail)
+        yield refused
+
+
+async def test_nothing_is_promised_or_launched(cluster):
+    waiting = await cluster.sh("echo ran >> $T/ran")
+    with failing_writes() as refused:
+        await cluster.add_agents()
+        await cluster.until(waiting, lambda job: "crew" in refused and job.state == State.WAITING)
+        with pytest.raises(StorageError, match="full"):
+            await cluster.sh("true")
+        assert not (await cluster.operator.tasks()).tasks
+    assert (await cluster.jobs.wait(waiting)).exit_code == 0
+    assert [job.id for job in (await cluster.jobs.list()).jobs] == [waiting]
+    assert (cluster.directory / "ran").read_text() == "ran\n"
+
+
+async def test_kill_ends_running_and_waiting_jobs_and_is_stored_later(cluster):
+    await cluster.add_agents()
+    running = await cluster.sh("echo started; sleep 600", retries=3)
+    waiting = await cluster.sh("true", "cpus:8")
+    await anext(cluster.jobs.logs(running, follow=True))
+    with failing_writes():
+        async with asyncio.timeout(30):
+            for job in (running, waiting):
+                await cluster.jobs.kill(job)
+                assert (await cluster.jobs.wait(job)).state == State.KILLED
+        assert [job.state for job in (await cluster.jobs.list()).jobs] == 2 * [State.KILLED]
+    await cluster.restart_queue()
+    assert [job.state for job in (await cluster.jobs.list()).jobs] == 2 * [State.KILLED]
+
+
+async def test_a_job_that_is_killed_while_its_launch_cannot_be_stored_never_starts(cluster):
+    await cluster.add_agents()
+    with failing_writes(after=lambda kinds: "crew" in kinds) as refused:
+        job = await cluster.sh("touch $T/ran")
+        await cluster.until(job, lambda _: refused)
+        await cluster.jobs.kill(job)
+        async with asyncio.timeout(30):
+            assert (await cluster.jobs.wait(job)).state == State.KILLED
+    await cluster.jobs.wait(await cluster.sh("true"))
+    assert not (cluster.directory / "ran").exists()
+
+
+async def test_an_end_that_was_never_stored_is_told_to_the_next_queue(cluster):
+    await cluster.add_agents()
+    job = await cluster.sh("echo started; until [ -e $T/go ]; do sleep 0.02; done; exit 7")
+    await anext(cluster.jobs.logs(job, follow=True))
+    with failing_writes():
+        (cluster.directory / "go").touch()
+        await cluster.jobs.wait(job)
+        await cluster.queue.stop()
+    await cluster.restart_queue()
+    ended = await cluster.jobs.wait(job)
+    assert (ended.exit_code, ended.restarts) == (7, 0)
