@@ -13,6 +13,7 @@ from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.gathering import Gathering
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.trees import Trees
+from prorata_core.pidfd import pidfd_open
 
 _PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
@@ -89,7 +90,7 @@ class Server:
             self._unwatch(self._node)
             os.close(self._node)
         try:
-            self._node = os.pidfd_open(pid)
+            self._node = pidfd_open(pid)
         except ProcessLookupError:
             self._stop()
         else:
