@@ -20,7 +20,7 @@ from prorata_core import logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
 from prorata_core.garbage import collect_seldom
-from prorata_core.ray_glue import NAMESPACE
+from prorata_core.ray_glue import NAMESPACE, private
 from prorata_core.settings import Settings
 
 log = logging.getLogger("prorata.agent")
@@ -39,9 +39,10 @@ class AgentActor:
     ) -> None:
         """This is all that Ray runs again after a restart, so it starts the service."""
         collect_seldom()
-        devices = [str(device) for device in ray.get_gpu_ids()]
+        devices = ray.get_runtime_context().get_accelerator_ids()
+        devices["gpus"] = devices.pop("GPU")
         raylet = int(os.environ["RAY_RAYLET_PID"])
-        self._node = dataclasses.replace(node, gpu_devices=devices, pid=raylet)
+        self._node = dataclasses.replace(node, device_ids=devices, pid=raylet)
         self._settings = settings
         self._endpoint = endpoint
         self._work_root = work_root
@@ -101,6 +102,8 @@ def start_agent(
         "max_restarts": -1,
         "num_cpus": 0,
         "num_gpus": group.bundle_specs[0].get("GPU", 0),
+        # Ray tells an actor the ids of only those accelerators that it asks for.
+        "resources": private.requestable_accelerators(group.bundle_specs[0]),
         "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
     }
     if os.nice(0) > 0 or ray.get_runtime_context().get_actor_id() is None:

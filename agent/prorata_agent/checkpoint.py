@@ -16,7 +16,7 @@ import msgpack
 from prorata_core.errors import StorageError
 from prorata_core.records import Record, RecordKey
 
-VERSION = 1
+VERSION = 2
 
 _FRAME = struct.Struct("<III")
 """The body's length, a checksum of that length, and one of the body."""
@@ -99,12 +99,21 @@ class Checkpoint:
             )
         for body in bodies:
             if body is not None:
-                yield from body
+                yield from map(_from_version_1, body) if header["version"] == 1 else body
             elif header["boot"] == self._header["boot"]:
                 raise self._damaged()
 
     def _damaged(self) -> StorageError:
         return StorageError(f"{self._path} is damaged; remove it, which gives up the node's tasks")
+
+
+def _from_version_1(change: Any) -> Any:
+    """GPUs were the only accelerators that had ids."""
+    *_, record = change
+    if record and "gpus" in record:
+        gpus = record.pop("gpus")
+        record["devices"] = {"gpus": gpus} if gpus else {}
+    return change
 
 
 def _frame(body: bytes) -> bytes:

@@ -12,6 +12,7 @@ from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor_link import SupervisorLink
+from prorata_core import accelerators
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Resources
 from prorata_core.units import MILLI
@@ -130,9 +131,9 @@ def program_and_argv(command: pb.CommandInfo) -> tuple[str, list[str]]:
 
 
 def own_variables(command: pb.CommandInfo) -> dict[str, str]:
-    """A command may set any variable but the one that keeps it off other tasks' GPUs."""
+    """A command may set any variable but those that keep it off other tasks' accelerators."""
     variables = command.environment.variables
-    return {v.name: v.value for v in variables if v.name != "CUDA_VISIBLE_DEVICES"}
+    return {v.name: v.value for v in variables if v.name not in accelerators.ALL_VARIABLES}
 
 
 def _limits(resources: Resources) -> tuple[int, int]:

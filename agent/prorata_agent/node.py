@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from prorata_core import accelerators
 from prorata_core.errors import Invalid
 from prorata_core.resources import Amount, Kind, Ranges, Resources
 from prorata_core.resources.identity import check_resource_name
@@ -42,7 +43,8 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, float] = field(default_factory=_this_machine)
     """In Ray's names and units."""
-    gpu_devices: Sequence[str] = ()
+    device_ids: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Those that Ray has set aside for the agent, by our name for the accelerator."""
     pid: int = field(default_factory=os.getpid)
     """The process that tasks die with."""
 
@@ -71,11 +73,21 @@ class Node:
             if firm[ours]
         }
 
-    def devices(self, offered: Resources) -> list[str]:
-        """One name for each GPU that is offered. Settings may offer more than Ray knows of."""
-        count = offered.where(lambda kind: not kind.revocable).scalars["gpus"] // MILLI
-        numbered = (str(n) for n in range(2 * count) if str(n) not in self.gpu_devices)
-        return [*self.gpu_devices, *numbered][:count]
+    def devices(self, offered: Resources) -> dict[str, list[str]]:
+        """One id for each accelerator that is offered. A kind that is withheld has none."""
+        firm = offered.where(lambda kind: not kind.revocable).scalars
+        present = {ours for _, ours, _ in self._names()} | {kind.name for kind in offered}
+        return {
+            name: self._ids(name, firm[name] // MILLI)
+            for name in accelerators.NAMES
+            if name in present
+        }
+
+    def _ids(self, name: str, count: int) -> list[str]:
+        """Settings may offer more than Ray knows of."""
+        known = sorted(self.device_ids.get(name, ()), key=lambda device: (len(device), device))
+        numbered = (str(n) for n in range(2 * count) if str(n) not in known)
+        return [*known, *numbered][:count]
 
     def _offered(self, settings: AgentSettings, local: Mapping[str, Amount]) -> Resources:
         detected: dict[str, Amount] = {}

@@ -145,6 +145,7 @@ class AgentService:
     def _facts(self, agent_id: str, port: int) -> Facts:
         node = self._node
         offered = node.offered(self._settings.agent, self._directory.path)
+        devices = node.devices(offered)
         self.info = pb.AgentInfo(
             id=pb.AgentID(value=agent_id),
             hostname=node.hostname,
@@ -153,12 +154,12 @@ class AgentService:
             node_id=node.id or None,
             ip=node.ip,
             process_id=os.getpid(),
-            whole_units=["gpus"],
+            whole_units=sorted({"gpus", *devices}),
         )
         for name, value in sorted(node.labels.items()):
             self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
         user = psutil.Process().username()
-        return Facts(self.info, self._settings.agent, user, node.devices(offered))
+        return Facts(self.info, self._settings.agent, user, devices)
 
     def _halt(self) -> None:
         self._step()

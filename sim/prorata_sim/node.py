@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from prorata_agent.core import Agent, Facts, effects, events
 from prorata_agent.providers.pool import Pool
 from prorata_agent.providers.roster import Roster, describe
-from prorata_core import provider_link
+from prorata_core import accelerators, provider_link
 from prorata_core.access import AGENT
 from prorata_core.errors import ProrataError, Unsupported
 from prorata_core.refusals import refusal_to_wire
@@ -107,18 +107,22 @@ class Node:
         self._hang_up()
 
     def _facts(self) -> Facts:
+        devices = {
+            name: [str(number) for number in range(count)]
+            for name in accelerators.NAMES
+            if (count := self.resources.scalars[name] // MILLI)
+        }
         info = pb.AgentInfo(
             id=pb.AgentID(value=self.agent_id),
             hostname=self.agent_id,
             ip="127.0.0.1",
             node_id=self.node_id,
             resources=resources_to_wire(self.resources),
-            whole_units=["gpus"],
+            whole_units=sorted({"gpus", *devices}),
         )
         for name, value in self._labels.items():
             info.attributes.add(name=name, type=pb.Value.TEXT, text=pb.Value.Text(value=value))
-        devices = [str(number) for number in range(self.resources.scalars["gpus"] // MILLI)]
-        return Facts(info, self._settings.agent, gpu_devices=devices)
+        return Facts(info, self._settings.agent, devices=devices)
 
     # The stream to the master
 

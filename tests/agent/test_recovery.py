@@ -208,5 +208,5 @@ class TestCheckpoint:
 
     def test_a_newer_version_is_refused(self, path, monkeypatch):
         monkeypatch.setattr("prorata_agent.checkpoint.VERSION", 0)
-        with pytest.raises(StorageError, match=r"has version 1.*upgrade prorata"):
+        with pytest.raises(StorageError, match=r"has version 2.*upgrade prorata"):
             Checkpoint(path).load()

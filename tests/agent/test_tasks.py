@@ -94,7 +94,7 @@ async def test_a_task_inherits_no_credential_and_nothing_that_ray_imposed(idle_s
 
 async def test_each_task_sees_only_its_own_gpus_also_after_a_restart(idle_site):
     site = idle_site
-    site.node = Node(resources={"CPU": 4, "GPU": 3}, gpu_devices=["4", "5", "7"])
+    site.node = Node(resources={"CPU": 4, "GPU": 3}, device_ids={"gpus": ["4", "5", "7"]})
     await site.start_agent()
     show = "echo $CUDA_VISIBLE_DEVICES; sleep 600"
     greedy = {"variables": [{"name": "CUDA_VISIBLE_DEVICES", "value": "4,5,7"}]}

@@ -106,7 +106,7 @@ class Agent:
             if task.ended:
                 assert waiting
                 assert task.supervisor is None
-                assert not task.gpus
+                assert not task.devices
             else:
                 assert (task.supervisor is None) == (self._custom_executor(task) is not None)
         for executor in ledger.executors.values():

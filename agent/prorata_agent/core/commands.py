@@ -26,7 +26,7 @@ def start(ledger: Ledger, task: Task, info: pb.TaskInfo) -> None:
         task.health_check.CopyFrom(info.health_check)
     resources = held_by(task)
     ledger.claim_process(task, resources)
-    variables = task_variables(task, resources, ledger.facts.info)
+    variables = task_variables(task, resources, ledger.facts)
     units = task.message.units
     ledger.instruct(Start(task.launch_id, task.sandbox, info.command, resources, units, variables))
 

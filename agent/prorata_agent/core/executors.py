@@ -23,7 +23,7 @@ def start(ledger: Ledger, executor: Executor) -> None:
     """Its first tasks must be known, since they count toward its limits."""
     facts, resources = ledger.facts, held_by(executor)
     ledger.claim_process(executor, resources)
-    variables = executor_variables(executor, resources, facts.info, facts.settings.executor_timeout)
+    variables = executor_variables(executor, resources, facts, facts.settings.executor_timeout)
     command = executor.message.info.command
     units = [units for task in executor.tasks.values() for units in task.message.units]
     ledger.instruct(

@@ -1,12 +1,14 @@
 """Taking in a launch: refusing what this agent cannot run, and starting the rest."""
 
 from prorata_agent.core import commands, executors
+from prorata_agent.core.devices import device_counts
 from prorata_agent.core.history import sandbox_name
-from prorata_agent.core.ledger import Ledger, Status, gpu_count, held_by
+from prorata_agent.core.ledger import Ledger, Status, held_by
 from prorata_agent.core.runs import Executor, Task, Verdict
 from prorata_agent.core.uris import parse_uri
 from prorata_core import limits
 from prorata_core.errors import ProrataError, Unsupported, quoted
+from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
@@ -98,10 +100,11 @@ def _flaw(
             _check_command(ledger, item.info.command)
             _check_command(ledger, item.info.health_check.command)
         # A process's devices are fixed when it starts, so they cannot follow its tasks.
-        if executor and executor.custom and any(gpu_count(held_by(task)) for task in tasks):
-            raise Unsupported(
-                "a custom executor's task cannot hold gpus; give them to the executor"
-            )
+        if executor and executor.custom:
+            for name in device_counts(Resources.sum(map(held_by, tasks))):
+                raise Unsupported(
+                    f"a custom executor's task cannot hold {name}; give them to the executor"
+                )
     except ProrataError as error:
         reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
         return Verdict(pb.TASK_ERROR, str(error), reason)

@@ -1,11 +1,10 @@
 """The agent's state, and the few ways in which it changes that tasks and executors share."""
 
 import hashlib
-import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from prorata_agent.core.devices import choose_devices, device_counts
 from prorata_agent.core.effects import Effects, Forget, Instruction, Signal
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.history import History, Subject
@@ -14,7 +13,7 @@ from prorata_core.errors import quoted
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.settings.agent import AgentSettings
-from prorata_core.units import MILLI, format_amount
+from prorata_core.units import format_amount
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
@@ -28,8 +27,8 @@ class Facts:
     info: pb.AgentInfo
     settings: AgentSettings
     user: str = ""
-    gpu_devices: Sequence[str] = ()
-    """As CUDA_VISIBLE_DEVICES names them."""
+    devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The ids that are offered, for each kind of accelerator that the node has."""
 
 
 class Ledger:
@@ -111,7 +110,7 @@ class Ledger:
             status.executor_id.value = task.message.executor_id.value
         status.timestamp = status.timestamp or self.now
         status.uuid = status.uuid or _uuid(task)
-        if status.state == pb.TASK_RUNNING:
+        if status.state in (pb.TASK_STARTING, pb.TASK_RUNNING):
             self._locate(task, status.container_status)
         update = link.Update(launch_id=task.launch_id, sequence=task.sequence, status=status)
         task.unacknowledged.append(update)
@@ -156,14 +155,12 @@ class Ledger:
 
     def claim_process(self, run: Run, resources: Resources) -> None:
         run.supervisor = self.supervisor
-        count = gpu_count(resources)
-        if count:
-            # Free devices come first. Only oversubscription makes two tasks share one.
-            users = Counter(device for other in self.runs() for device in other.gpus)
-            run.gpus = sorted(self.facts.gpu_devices, key=users.__getitem__)[:count]
+        for name, count in device_counts(resources).items():
+            in_use = (device for other in self.runs() for device in other.devices.get(name, ()))
+            run.devices[name] = choose_devices(self.facts.devices.get(name, ()), in_use, count)
 
     def release_process(self, run: Run) -> None:
-        run.supervisor, run.gpus = None, []
+        run.supervisor, run.devices = None, {}
         self.instruct(Forget(run.launch_id))
 
     def doom(self, run: Task | Executor, verdict: Verdict, grace_seconds: float) -> bool:
@@ -198,15 +195,6 @@ def held_by(run: Task | Executor) -> Resources:
         return resources_from_wire(run.message.resources)
     own = resources_from_wire(run.message.info.resources)
     return Resources.sum([own, *map(held_by, run.tasks.values())])
-
-
-def gpu_count(resources: Resources) -> int:
-    milli = sum(
-        amount
-        for kind, amount in resources.items()
-        if kind.name == "gpus" and not kind.provider and isinstance(amount, int)
-    )
-    return math.ceil(milli / MILLI)
 
 
 def imposed_verdict(run: Task | Executor, ended: ProcessEnded) -> Verdict | None:

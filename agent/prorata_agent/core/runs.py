@@ -31,7 +31,8 @@ class Run:
     supervisor: str | None = None
     """The one that was asked to start its process, until that has ended."""
     pid: int = 0
-    gpus: list[str] = field(default_factory=list)
+    devices: dict[str, list[str]] = field(default_factory=dict)
+    """The ids of its accelerators, by resource name."""
     verdict: Verdict | None = None
     """Set once it is being killed."""
     force_at: float | None = None
@@ -43,7 +44,7 @@ class Run:
             "grace_seconds": self.grace_seconds,
             "supervisor": self.supervisor,
             "pid": self.pid,
-            "gpus": list(self.gpus),
+            "devices": {name: list(ids) for name, ids in self.devices.items()},
             "verdict": self.verdict and list(self.verdict),
             "force_at": self.force_at,
         }
@@ -159,4 +160,5 @@ class Executor(Run):
 
 def _common_fields(launch_id: str, record: Record) -> dict[str, Any]:
     verdict = record["verdict"] and Verdict(*record["verdict"])
-    return {**record, "launch_id": launch_id, "gpus": list(record["gpus"]), "verdict": verdict}
+    devices = {name: list(ids) for name, ids in record["devices"].items()}
+    return {**record, "launch_id": launch_id, "devices": devices, "verdict": verdict}

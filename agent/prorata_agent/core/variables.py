@@ -2,26 +2,27 @@
 
 from itertools import islice
 
+from prorata_agent.core.ledger import Facts
 from prorata_agent.core.runs import Executor, Run, Task
+from prorata_core import accelerators
 from prorata_core.resources import Ranges, Resources
-from prorata_core.wire import common_pb2 as pb
 
 # The kernel limits the size of an environment, and a task may hold every port there is.
 _LISTED_PORTS = 1024
 
 
-def task_variables(task: Task, resources: Resources, agent: pb.AgentInfo) -> dict[str, str]:
+def task_variables(task: Task, resources: Resources, facts: Facts) -> dict[str, str]:
     message = task.message
-    variables = _shared(task, message.framework_id.value, message.role, resources, agent)
+    variables = _shared(task, message.framework_id.value, message.role, resources, facts)
     variables["PRORATA_TASK_ID"] = message.task_id.value
     return variables
 
 
 def executor_variables(
-    executor: Executor, resources: Resources, agent: pb.AgentInfo, timeout_seconds: float
+    executor: Executor, resources: Resources, facts: Facts, timeout_seconds: float
 ) -> dict[str, str]:
-    info = executor.message.info
-    return _shared(executor, info.framework_id.value, executor.message.role, resources, agent) | {
+    info, agent = executor.message.info, facts.info
+    return _shared(executor, info.framework_id.value, executor.message.role, resources, facts) | {
         "MESOS_FRAMEWORK_ID": info.framework_id.value,
         "MESOS_EXECUTOR_ID": info.executor_id.value,
         "MESOS_AGENT_ID": agent.id.value,
@@ -37,17 +38,19 @@ def executor_variables(
 
 
 def _shared(
-    run: Run, framework_id: str, role: str, resources: Resources, agent: pb.AgentInfo
+    run: Run, framework_id: str, role: str, resources: Resources, facts: Facts
 ) -> dict[str, str]:
-    ports = _ports(resources)
+    agent, ports = facts.info, _ports(resources)
     variables = {
         "PRORATA_FRAMEWORK_ID": framework_id,
         "PRORATA_AGENT_ID": agent.id.value,
         "PRORATA_ROLE": role,
         "PRORATA_HOST_IP": agent.ip,
         "PRORATA_PORTS": ",".join(ports),
-        "CUDA_VISIBLE_DEVICES": ",".join(run.gpus),
     }
+    # GPUs are hidden even where none is known, since Ray does not detect them all.
+    for name in {"gpus", *facts.devices}:
+        variables |= accelerators.visibility(name, run.devices.get(name, ()))
     for index, port in enumerate(ports):
         variables[f"PORT{index}"] = port
     return variables

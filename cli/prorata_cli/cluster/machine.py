@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from prorata_core import accelerators
 from prorata_core.resources import Kind, Ranges, Resources, parse_resources
 from prorata_core.settings import Settings
 from prorata_core.settings.fields import names_set_to_nothing
@@ -41,10 +42,12 @@ def ray_parameters(settings: Settings, name: str, nodes: int) -> dict[str, Any]:
     whole = {resource: math.ceil(milli / MILLI) for resource, milli in named.items()}
     # Given None, Ray counts for itself.
     cpus = max(1, len(os.sched_getaffinity(0)) // nodes) if nodes > 1 else None
+    # The machine's accelerators all go to the head, so that none is offered twice.
+    hidden = {} if name == node_name(1) else dict.fromkeys(accelerators.NAMES, 0)
     return {
         "num_cpus": whole.get("cpus", cpus),
-        # The machine's GPUs all go to the head, so that none is offered twice.
-        "num_gpus": whole.get("gpus", None if name == node_name(1) else 0),
+        "num_gpus": whole.get("gpus", hidden.pop("gpus", None)),
+        "resources": hidden,
         "object_store_memory": _OBJECT_STORE_BYTES,
     }
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._common.utils import get_system_memory
-from ray._private import ray_constants, state, worker
+from ray._private import accelerators, ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -105,6 +105,16 @@ def autoscaler_is_running() -> bool:
     return any(not name.startswith(_FIXED_NODE_TYPES) for name in node_types)
 
 
+def requestable_accelerators(bundle: Mapping[str, float]) -> dict[str, float]:
+    """Those in it, besides GPUs, in amounts that an actor may ask for. Three TPUs is not one."""
+    return {
+        name: amount
+        for name, amount in bundle.items()
+        if name in accelerators.get_all_accelerator_resource_names() - {"GPU"}
+        and _accelerator(name).validate_resource_request_quantity(amount)[0]
+    }
+
+
 def machine_memory_bytes() -> int:
     """Or its container's."""
     return int(get_system_memory())
@@ -113,6 +123,10 @@ def machine_memory_bytes() -> int:
 def is_head(node: Mapping[str, Any]) -> bool:
     """Of an entry of `ray.nodes()`."""
     return HEAD_NODE_RESOURCE_NAME in node["Resources"]
+
+
+def _accelerator(name: str) -> Any:
+    return accelerators.get_accelerator_manager_for_resource(name)
 
 
 def _gcs() -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from prorata_core import limits
+from prorata_core import accelerators, limits
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -149,7 +149,7 @@ def _fill_resources(spec: jobs_pb2.Spec) -> None:
     shape = Quantities(defaults | amounts_from_wire(spec.resources.amounts))
     if not shape:
         raise Invalid("the job asks for no resources; give it some, as with --cpus 0.1")
-    for name in ("gpus", "ports", *(["cpus"] if spec.ray else [])):
+    for name in (*accelerators.NAMES, "ports", *(["cpus"] if spec.ray else [])):
         if shape[name] % MILLI:
             raise Invalid(
                 f"{name} is {format_amount(shape[name])}, and this job cannot share one; "
