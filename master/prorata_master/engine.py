@@ -22,6 +22,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, master_id
 from prorata_master.protocol.events import (
+    ClockStepped,
     Close,
     Effects,
     Event,
@@ -38,6 +39,7 @@ log = logging.getLogger("prorata.master")
 
 _STORE_RETRY_SECONDS = 1.0
 _LONGEST_SLEEP_SECONDS = 1.0  # so that a jump of the wall clock is noticed
+_LEAST_CLOCK_STEP_SECONDS = 0.1
 _PROBE: RecordKey = ("probe", "")
 
 
@@ -106,7 +108,7 @@ class Engine:
         if self._stopped:
             return
         try:
-            self._master.handle(event, time.time())
+            self._master.handle(event, self._now())
         except Exception:
             log.exception("failed on a %s", type(event).__name__)
             self._recover_from_bug(event)
@@ -172,13 +174,22 @@ class Engine:
         self.info.id = master_id(self._store.store_id, secrets.token_hex(3))
         stored = self._store.load() | self._unsaved
         records = {key: record for key, record in stored.items() if record is not None}
+        now, self._clock_offset = _read_clocks()
         try:
-            master = Master(self.settings, self.info, self._store.store_id, records, time.time())
+            master = Master(self.settings, self.info, self._store.store_id, records, now)
         except Exception as error:
             log.exception("the store's records do not fit together")
             raise self._store.damaged(f"its records do not fit together: {error!r}") from None
-        master.handle(StoreChanged(self._store_failure), time.time())
+        master.handle(StoreChanged(self._store_failure), now)
         return master
+
+    def _now(self) -> float:
+        """The wall clock. The master first hears of any step in it, which no timeout counts."""
+        now, offset = _read_clocks()
+        if abs(step := offset - self._clock_offset) >= _LEAST_CLOCK_STEP_SECONDS:
+            self._clock_offset = offset
+            self._master.handle(ClockStepped(step), now)
+        return now
 
     def _step_soon(self) -> None:
         """After whatever else has arrived, so that one step and one commit serve it all."""
@@ -191,7 +202,7 @@ class Engine:
         if self._stopped:
             return
         try:
-            effects = self._master.step(time.time())
+            effects = self._master.step(self._now())
             self._set_alarm(self._master.next_wake())
         except Exception:
             log.exception("failed in a step")
@@ -305,3 +316,12 @@ class Engine:
         for answer in self._requests.values():
             if not answer.done():
                 answer.set_exception(error)
+
+
+def _read_clocks() -> tuple[float, float]:
+    """The wall clock, and how far it is ahead of the monotonic one."""
+    while True:
+        before, now, after = time.monotonic(), time.time(), time.monotonic()
+        # A thread that is paused between two readings would take the pause for a step.
+        if after - before < _LEAST_CLOCK_STEP_SECONDS / 10:
+            return now, now - after

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ class Keeper:
         autoscaler = self._plan.settings.autoscaler
         on = private.autoscaler_is_running() if autoscaler.enabled is None else autoscaler.enabled
         try:
-            agents = await _agents(operator)
+            agents = keeping.time_idleness(await _agents(operator), self._memory, time.monotonic())
             demand = await _demand(operator) if on else keeping.Demand()
         except Unavailable:
             agents, demand = None, keeping.Demand()
@@ -100,7 +100,7 @@ class Keeper:
         settled = [node.id not in self._stopping for node in nodes]
         scaling = autoscaler if on else None
         dead = {node["NodeID"] for node in driver.all_nodes() if not node["Alive"]}
-        now = time.time()
+        nodes, now = [*map(_on_monotonic_clock, nodes)], time.monotonic()
         for action in keeping.decide(nodes, dead, agents, demand, self._memory, scaling, now):
             try:
                 await self._carry_out(action, operator, entries)
@@ -128,7 +128,7 @@ class Keeper:
                 await self._retire(action, operator)
 
     def _start(self, node: dict[str, Any], spare_seconds: float) -> None:
-        node_id, now = node["NodeID"], time.time()
+        node_id, now = node["NodeID"], time.monotonic()
         self._memory.started[node_id] = now
         self._memory.spared_until[node_id] = now + spare_seconds
         self._memory.retired.pop(node_id, None)
@@ -148,7 +148,7 @@ class Keeper:
                 self._failures[node["NodeID"]] = str(cause)
 
     async def _retire(self, action: keeping.Retire, operator: Operator) -> None:
-        agent, now = action.agent, time.time()
+        agent, now = action.agent, time.monotonic()
         retire = Call.RetireAgent(agent_id=_id(agent))
         try:
             await operator.execute(Call(type=Call.RETIRE_AGENT, retire_agent=retire))
@@ -200,6 +200,13 @@ def _look_at_ray() -> tuple[list[keeping.Node], dict[str, dict[str, Any]]]:
         keeping.Node(node_id, private.is_head(node), node_id in draining, draining.get(node_id))
         for node_id, node in sorted(entries.items())
     ], entries
+
+
+def _on_monotonic_clock(node: keeping.Node) -> keeping.Node:
+    """Ray gives a drain's deadline on the wall clock."""
+    if node.drain_deadline is None:
+        return node
+    return replace(node, drain_deadline=node.drain_deadline - time.time() + time.monotonic())
 
 
 async def _agents(operator: Operator) -> list[keeping.Agent]:

@@ -1,7 +1,10 @@
-"""What the keeper does about Ray's nodes and the master's agents. Pure: no Ray, no clock."""
+"""What the keeper does about Ray's nodes and the master's agents. Pure: no Ray, no clock.
+
+Its times are on the keeper's monotonic clock.
+"""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prorata_core.resources import Quantities
 from prorata_core.settings.cluster import AutoscalerSettings
@@ -57,6 +60,8 @@ class Memory:
     retired: dict[str, tuple[float, Quantities]] = field(default_factory=dict)
     """With what its agent had."""
     spared_until: dict[str, float] = field(default_factory=dict)
+    idle: dict[tuple[str, float], float] = field(default_factory=dict)
+    """When each spell of idleness was first seen, by its agent's id and the master's timestamp."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +90,14 @@ class Retire:
 
 
 Action = Start | MarkGone | Drain | Retire
+
+
+def time_idleness(agents: Sequence[Agent], memory: Memory, now: float) -> list[Agent]:
+    """Replace the master's `idle_since`, which is on a wall clock, by when it was first seen."""
+    spells = [(agent.id, agent.idle_since) for agent in agents if agent.idle_since is not None]
+    memory.idle = {spell: memory.idle.get(spell, now) for spell in spells}
+    since = {agent_id: seen_at for (agent_id, _), seen_at in memory.idle.items()}
+    return [replace(agent, idle_since=since.get(agent.id)) for agent in agents]
 
 
 def decide(

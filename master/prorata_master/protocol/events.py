@@ -47,7 +47,14 @@ class StoreChanged:
     """Why it cannot be written, or None now that it can."""
 
 
-Event = FrameworkCalled | AgentReported | OperatorCalled | LinkClosed | StoreChanged
+@dataclass(frozen=True, slots=True)
+class ClockStepped:
+    """The wall clock was set, so this much of its change is not time that has passed."""
+
+    seconds: float
+
+
+Event = FrameworkCalled | AgentReported | OperatorCalled | LinkClosed | StoreChanged | ClockStepped
 
 
 @dataclass(frozen=True, slots=True)

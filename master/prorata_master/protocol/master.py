@@ -26,6 +26,7 @@ from prorata_master.protocol.bookings import Bookings
 from prorata_master.protocol.entities import Executor, Offer, Task
 from prorata_master.protocol.events import (
     AgentReported,
+    ClockStepped,
     Effects,
     Event,
     FrameworkCalled,
@@ -77,6 +78,9 @@ class Master:
         self._beat()
 
     def handle(self, event: Event, now: float) -> None:
+        if isinstance(event, ClockStepped):
+            self.state.step_clock(event.seconds)
+            self.state.log(f"the clock was set by {event.seconds:+.1f}s")
         self.state.advance(now)
         try:
             match event:

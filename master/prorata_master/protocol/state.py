@@ -47,7 +47,7 @@ class State:
         self.now = now
         """The wall clock, for bookings and timestamps."""
         self.steady = now
-        """The same, but it never goes back. Timers and the allocator run on it."""
+        """The same, less its steps. It never goes back. Timers and the allocator run on it."""
         self._seconds_lost = 0.0
         self.timers = Timers()
         self.effects = Effects()
@@ -103,6 +103,11 @@ class State:
     def advance(self, now: float) -> None:
         self._seconds_lost += max(0.0, self.now - now)
         self.now, self.steady = now, now + self._seconds_lost
+
+    def step_clock(self, seconds: float) -> None:
+        """Move the wall clock, and leave the steady one where it is."""
+        self.now += seconds
+        self._seconds_lost -= seconds
 
     def to_wall_clock(self, steady: float) -> float:
         return steady - self._seconds_lost

@@ -14,6 +14,7 @@ from prorata_cli.cluster.keeping import (
     Start,
     decide,
     floor,
+    time_idleness,
 )
 from prorata_core.resources import Quantities
 from prorata_core.settings.cluster import AutoscalerSettings
@@ -78,6 +79,20 @@ def test_a_drain_by_ray_is_followed_to_the_end():
 def test_an_idle_agent_retires():
     assert decided(agents=[IDLE], scaling=SCALING) == [Retire(IDLE)]
     assert decided(agents=[IDLE], demand=waiting("gpus:1"), scaling=SCALING) == [Retire(IDLE)]
+
+
+@pytest.mark.parametrize("stamp", [NOW - 3600, NOW + 3600])
+def test_idleness_is_timed_by_the_keeper_whatever_the_masters_clock_says(stamp):
+    memory = Memory()
+
+    def retires(at, idle_since):
+        agents = time_idleness([replace(IDLE, idle_since=idle_since)], memory, NOW + at)
+        return bool(decide([NODE], (), agents, Demand(), memory, SCALING, NOW + at))
+
+    assert [retires(at, stamp) for at in (0, 59, 60)] == [False, False, True]
+    # Another stamp means that a task came and went between two looks.
+    assert [retires(at, stamp + 1) for at in (61, 120, 121)] == [False, False, True]
+    assert not retires(500, None)
 
 
 STAYS = {
