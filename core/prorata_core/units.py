@@ -15,6 +15,12 @@ SIZED_RESOURCES = frozenset({"mem", "disk"})
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
 _AMOUNT = re.compile(rf"(?P<number>{_NUMBER}(?:e[+-]?[0-9]{{1,3}})?)\s*(?P<unit>[a-z]*)")
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]*)\s*")
+# Slurm's forms: [HH:]MM:SS and D-HH[:MM[:SS]].
+_SLURM_DURATIONS = (
+    re.compile(r"(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-9]+(?:\.[0-9]+)?)"),
+    re.compile(r"(?P<d>[0-9]+)-(?P<h>[0-9]+)(?::(?P<m>[0-9]+)(?::(?P<s>[0-9]+(?:\.[0-9]+)?))?)?"),
+)
+_TWO_FIELDS = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
 
 # As in Mesos, GB and GiB both mean 1024 MiB.
 _MIB_PER_UNIT = {"b": Decimal(1) / 1024**2} | {
@@ -64,17 +70,39 @@ def format_amount(milli: int) -> str:
 
 
 def parse_duration(text: str | float) -> float:
-    """Seconds in `90`, `30s`, `1.5h` or `1h30m`."""
-    typed = str(text).strip().lower()[: limits.NAME_LENGTH]
-    parts = _DURATION_PART.findall(typed)
-    if len(parts) == 1 and not parts[0][1]:
-        parts = [(parts[0][0], "s")]
-    if not parts or _DURATION_PART.sub("", typed) or {u for _, u in parts} - {*_SECONDS_PER_UNIT}:
-        raise Invalid(f"{quoted(str(text))} is not a duration; write it like 30s, 10m or 1h30m")
+    """Seconds in `90`, `30s`, `1.5h` or `1h30m`, or in Slurm's `1:30:00`, `30:00` or `2-12`.
+
+    A bare number is seconds, where Slurm would read minutes.
+    """
+    parts = _duration_parts(str(text).strip().lower()[: limits.NAME_LENGTH])
+    if not parts or {unit for _, unit in parts} - {*_SECONDS_PER_UNIT}:
+        raise Invalid(
+            f"{quoted(str(text))} is not a duration; write it like 30s, 10m, 1h30m or 1:30:00"
+        )
     seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
     if seconds > limits.DURATION_SECONDS:
         raise OverLimit(f"{quoted(str(text))} is too long; use at most 100 years")
     return seconds
+
+
+def parse_duration_beside_times(text: str) -> float:
+    """For where `09:00` is a time of day, so that `1:30` may not mean what it does to Slurm."""
+    if match := _TWO_FIELDS.fullmatch(text.strip()):
+        first, second = map(int, match.groups())
+        raise Invalid(
+            f"{quoted(text)} could be hours and minutes, or minutes and seconds; "
+            f"write {first}h{second}m or {first}m{second}s"
+        )
+    return parse_duration(text)
+
+
+def _duration_parts(typed: str) -> list[tuple[str, str]]:
+    """Each number with its unit, or nothing if there is anything else."""
+    for form in _SLURM_DURATIONS:
+        if match := form.fullmatch(typed):
+            return [(number, unit) for unit, number in match.groupdict("0").items()]
+    parts = [] if _DURATION_PART.sub("", typed) else _DURATION_PART.findall(typed)
+    return [(parts[0][0], "s")] if len(parts) == 1 and not parts[0][1] else parts
 
 
 def format_duration(seconds: float) -> str:

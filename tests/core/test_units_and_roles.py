@@ -16,13 +16,37 @@ from prorata_core.units import format_duration, parse_amount, parse_duration
         ("1h30m", 5400),
         (" 2 Days 4 h", 187_200),
         ("250ms", 0.25),
+        ("1:30:00", 5400),
+        ("100:00:00", 360_000),
+        ("90:30", 5430),
+        ("00:00:01.5", 1.5),
+        ("2-12", 216_000),
+        ("2-12:30", 217_800),
+        ("2-12:30:15", 217_815),
     ],
 )
 def test_durations(typed, seconds):
     assert parse_duration(typed) == seconds
 
 
-@pytest.mark.parametrize("typed", ["", "-1s", "1h30", "soon", "1 fortnight", "nan", True, "1:30"])
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "",
+        "-1s",
+        "1h30",
+        "soon",
+        "1 fortnight",
+        "nan",
+        True,
+        "1:",
+        "1:2:3:4",
+        "1-",
+        "1:30h",
+        "-1:30:00",
+        "2026-03-01",
+    ],
+)
 def test_what_is_not_a_duration(typed):
     with pytest.raises(Invalid, match="not a duration"):
         parse_duration(typed)
