@@ -150,3 +150,43 @@ async def test_the_sdk_books_and_raises_typed_refusals(book, master):
             await bookings.create(define("eval", work, role="ml"))
     with pytest.raises(Invalid, match="no time zone"):
         define("x", work, role="ml", start=datetime(2030, 1, 1))
+
+
+async def spans(book, name):
+    """Its slots by the local clock."""
+    slots = json.loads((await book("show", name, "--json"))[1])["slots"]
+    return [f"{slot['start'][8:16]} {slot['end'][8:16]}" for slot in slots]
+
+
+DAILY = ("--role", "ml", "--shape", "gpus:1", "--count", "8", "--repeat", "daily", "--times", "2")
+
+
+@pytest.mark.parametrize("with_deadline", [False, True])
+@pytest.mark.parametrize(("month", "eve"), [("2090-03", 25), ("2090-10", 28)])
+async def test_a_series_may_begin_on_the_night_that_the_clocks_change(
+    book, month, eve, with_deadline
+):
+    night = ["--start", f"{month}-{eve}T20:00", "--duration", "12:00:00"]
+    night += ["--deadline", f"{month}-{eve + 1}T08:00"] * with_deadline
+    day = ("--start", f"{month}-{eve}T08:00", "--duration", "12h")
+    assert (await book("create", "night", *DAILY, *night))[0] == 0
+    assert (await book("create", "night", *DAILY, *night))[0] == 0
+    assert (await book("create", "day", *DAILY, *day))[0] == 0
+    assert (await book("update", "night", "--priority", "1"))[0] == 0
+    assert await spans(book, "night") == [f"{d}T20:00 {d + 1}T08:00" for d in (eve, eve + 1)]
+    assert await spans(book, "day") == [f"{d}T08:00 {d}T20:00" for d in (eve, eve + 1)]
+    assert (await book("update", "night", "--duration", "1h"))[0] == 0
+    shown = json.loads((await book("show", "night", "--json"))[1])
+    assert shown["deadline"].startswith(f"{month}-{eve}T21:00")
+
+
+async def test_a_deadline_as_a_time_of_day_is_the_next_after_the_start(book):
+    window = ("--start", "2090-01-10T20:00", "--deadline", "08:00", "--duration", "12h")
+    assert (await book("create", "night", *DAILY, *window))[0] == 0
+    assert await spans(book, "night") == ["10T20:00 11T08:00", "11T20:00 12T08:00"]
+
+
+@pytest.mark.parametrize("typed", [("--duration", "1:30"), ("--start", "+1:30")])
+async def test_two_fields_are_no_duration_beside_times_of_day(book, typed):
+    code, refusal = await book("create", "train", *EIGHT_GPUS, *typed)
+    assert (code, refusal.split("; ")[-1]) == (1, "write 1h30m or 1m30s\n")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
 import typer
@@ -12,9 +12,9 @@ from prorata_cli.commands.book_times import find_zone, local_zone_name, parse_ti
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.messages import quantities_from_wire
-from prorata_core.units import parse_duration
+from prorata_core.units import parse_duration_beside_times
 from prorata_core.wire import bookings_pb2 as pb
-from prorata_master.protocol.bookings_wire import shortest_window_of
+from prorata_master.protocol.bookings_wire import default_deadline
 from prorata_sdk.bookings import stage
 
 Shape = Annotated[
@@ -131,7 +131,11 @@ class Request:
         if not old and (self.shape is None or self.duration is None):
             raise Invalid("say what to book, such as --shape 'gpus:1' --count 8 --duration 2h")
         was = old[0] if old else pb.Stage()
-        seconds = was.duration_seconds if self.duration is None else parse_duration(self.duration)
+        seconds = (
+            was.duration_seconds
+            if self.duration is None
+            else parse_duration_beside_times(self.duration)
+        )
         return [
             stage(
                 quantities_from_wire(was.shape) if self.shape is None else self.shape,
@@ -146,7 +150,8 @@ class Request:
         if self.start is not None:
             definition.start = int(parse_time(self.start, now, zone).timestamp())
         if self.deadline is not None:
-            definition.deadline = int(parse_time(self.deadline, now, zone).timestamp())
+            start = datetime.fromtimestamp(definition.start, UTC)
+            definition.deadline = int(parse_time(self.deadline, now, zone, start).timestamp())
 
     def _set_recurrence(self, definition: pb.Definition) -> None:
         if self.repeat == "never":
@@ -166,9 +171,7 @@ class Request:
 
 def _deadline_is_default(definition: pb.Definition) -> bool:
     """If so it follows the start and the durations, when an update changes them."""
-    return bool(definition.stages) and (
-        definition.deadline == definition.start + shortest_window_of(definition)
-    )
+    return bool(definition.stages) and definition.deadline == default_deadline(definition)
 
 
 def _parse_stage(text: str) -> pb.Stage:
@@ -184,5 +187,5 @@ def _parse_stage(text: str) -> pb.Stage:
             f"cannot read the stage {quoted(text)}; write it like "
             "'shape=gpus:1;cpus:4,count=8,duration=2h', with gang=N if need be"
         )
-    duration = timedelta(seconds=parse_duration(values["duration"]))
+    duration = timedelta(seconds=parse_duration_beside_times(values["duration"]))
     return stage(values["shape"], duration, count=int(count), gang=int(gang))

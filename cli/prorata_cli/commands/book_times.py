@@ -7,21 +7,26 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import tzlocal
 
 from prorata_core.errors import Invalid, quoted
-from prorata_core.units import parse_duration
+from prorata_core.units import parse_duration_beside_times
 
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
 
 
-def parse_time(text: str, now: datetime, zone: tzinfo | None) -> datetime:
-    """`now`, `+10m`, the next `09:00`, or ISO 8601. `zone`, or the local one, is the default."""
+def parse_time(
+    text: str, now: datetime, zone: tzinfo | None, after: datetime | None = None
+) -> datetime:
+    """`now`, `+10m`, the next `09:00` that is also `after`, or ISO 8601.
+
+    `zone`, or the local one, is the default.
+    """
     typed = text.strip().upper()
     if typed == "NOW":
         return now
     if typed.startswith("+"):
-        return now + timedelta(seconds=parse_duration(text.strip()[1:]))
+        return now + timedelta(seconds=parse_duration_beside_times(text.strip()[1:]))
     if match := _TIME_OF_DAY.fullmatch(typed):
-        here = now.astimezone(zone).replace(tzinfo=None)
+        here = max(now, after or now).astimezone(zone).replace(tzinfo=None)
         today = datetime.combine(here, time(int(match[1]), int(match[2])))
         return _in_zone(today if today > here else today + timedelta(days=1), zone)
     try:

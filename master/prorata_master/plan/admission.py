@@ -38,7 +38,9 @@ def admit(draft: Draft, old: Booking | None = None) -> Misfit | None:
         kept = unchanged.get((window.start, window.end), [])
         draft.add(slot._replace(occurrence=window.occurrence) for slot in kept)
     for window in windows:
-        draft.occurrence = window.occurrence
+        if window.start == window.end:
+            continue
+        draft.turn_to(window.occurrence)
         span = window.start, window.end
         if span not in unchanged:
             if misfit := _redo(draft, window, old.slots if old else ()):

@@ -7,8 +7,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from prorata_core.resources import Quantities
-from prorata_master.plan.model import FOREVER, Slot, Terms
+from prorata_master.plan.model import FOREVER, Recurrence, Slot, Terms
 from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.windows import clock_change
 
 
 class Breach(NamedTuple):
@@ -42,7 +43,7 @@ class Allowance:
             if name in target
         )
 
-    def breach(self, slots: Sequence[Slot]) -> Breach | None:
+    def breach(self, slots: Sequence[Slot], recurrence: Recurrence | None) -> Breach | None:
         """The average cap's worst breach by `slots`, which `held` already includes."""
         caps = self.terms.caps
         if caps.average >= 1 or not slots:
@@ -53,11 +54,19 @@ class Allowance:
             breach
             for name, most in new.peak(start, end).items()
             if name in self.terms.target
-            for breach in self._breaches(name, most, new, start, end)
+            for breach in self._breaches(name, most, new, start, end, recurrence)
         ]
         return max(breaches, default=None)
 
-    def _breaches(self, name: str, most: int, new: Skyline, start: int, end: int) -> list[Breach]:
+    def _breaches(
+        self,
+        name: str,
+        most: int,
+        new: Skyline,
+        start: int,
+        end: int,
+        recurrence: Recurrence | None,
+    ) -> list[Breach]:
         length = self.terms.caps.window_seconds
         allowed = round(self.terms.target[name] * self.terms.caps.average * length)
         held = _Integral(self.held, name, start - length, end + length)
@@ -69,10 +78,14 @@ class Allowance:
             if not start - length < opens < end or not added.between(opens, closes):
                 continue
             total = held.between(opens, closes)
-            if total > allowed:
+            excess = total - allowed
+            if excess > 0 and (change := clock_change(recurrence, opens, closes)):
+                # A change of the clocks stretches a series or crowds it, which is not hoarding.
+                excess -= abs(change) * self.held.peak(opens, closes)[name]
+            if excess > 0:
                 # Moving later helps only once the slots stick out of the window, or if they
                 # already do; and then by at most their height each second.
-                delay = max(0, closes - end) - (allowed - total) // most
+                delay = max(0, closes - end) - (-excess // most)
                 breaches.append(Breach(delay, name, opens, total / length))
         return breaches
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
 from prorata_master.plan.caps import Allowance, Breach
 from prorata_master.plan.model import Definition, Slot
 from prorata_master.plan.timetable import Timetable
+from prorata_master.plan.windows import stages_of
 
 
 class Draft:
@@ -19,7 +21,9 @@ class Draft:
         self, table: Timetable, definition: Definition, now: int, allowance: Allowance | None = None
     ) -> None:
         self.table = table
+        self._series = definition
         self.definition = definition
+        """With the durations of the occurrence in hand."""
         self.now = now
         self.allowance = allowance
         self.occurrence = 0
@@ -30,6 +34,11 @@ class Draft:
 
     def __exit__(self, *_: object) -> None:
         self.undo_to(0)
+
+    def turn_to(self, occurrence: int) -> None:
+        self.occurrence = occurrence
+        if self._series.recurrence:
+            self.definition = replace(self._series, stages=stages_of(self._series, occurrence))
 
     def take(self, stage: int, start: int, most: int, agents: Mapping[str, int] = {}) -> int:
         """Take room at `start` for as many whole gangs as fit, up to `most` tasks.
@@ -77,7 +86,7 @@ class Draft:
 
     def breach(self, slots: Sequence[Slot]) -> Breach | None:
         """How these of its slots pass the owner's average cap, if they do."""
-        return self.allowance.breach(slots) if self.allowance else None
+        return self.allowance.breach(slots, self._series.recurrence) if self.allowance else None
 
     def result(self) -> tuple[Slot, ...]:
         """Its slots in order, with those that differ only in their number of tasks merged."""

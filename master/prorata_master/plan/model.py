@@ -39,6 +39,7 @@ class Definition:
     stages: tuple[Stage, ...]
     start: int
     deadline: int
+    """For a series, it is as if the clocks did not change. `window_of` gives the true one."""
     combination: Combination = "all"
     placement: Placement = "earliest"
     priority: int = 0
@@ -49,12 +50,16 @@ class Definition:
         return f"{self.role}/{self.name}"
 
     @property
+    def window_seconds(self) -> int:
+        return self.deadline - self.start
+
+    @property
     def is_ordered(self) -> bool:
         return self.combination in ("order", "order_no_gap")
 
     def starting_at(self, start: int) -> Definition:
         """The same, with its window moved."""
-        return replace(self, start=start, deadline=start + self.deadline - self.start)
+        return replace(self, start=start, deadline=start + self.window_seconds)
 
 
 def shortest_window(stages: Iterable[Stage], combination: Combination) -> int:

@@ -1,11 +1,12 @@
 """One bookable role's plan: its agents, its load, and what each owner holds of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import Quantities
+from prorata_core.units import format_duration
 from prorata_master.plan.admission import Misfit, admit
 from prorata_master.plan.caps import Allowance
 from prorata_master.plan.draft import Draft
@@ -13,7 +14,7 @@ from prorata_master.plan.model import Booking, Definition, Slot, Terms, format_t
 from prorata_master.plan.refusal import explain
 from prorata_master.plan.skyline import Skyline
 from prorata_master.plan.timetable import Timetable
-from prorata_master.plan.windows import window_of
+from prorata_master.plan.windows import stages_of, window_of, windows_of
 
 
 class Plan:
@@ -123,7 +124,21 @@ class Plan:
                 for name in sorted(target)
                 if name not in shapes
             ),
+            *_cut_by_the_clocks(definition),
         )
+
+
+def _cut_by_the_clocks(definition: Definition) -> Iterator[str]:
+    for occurrence, start, end in windows_of(definition):
+        if end - start >= definition.window_seconds:
+            continue
+        if start == end:
+            yield f"the clocks skip the whole occurrence at {format_time(start)}"
+        elif stages_of(definition, occurrence) != definition.stages:
+            yield (
+                f"the clocks go forward, so the occurrence from {format_time(start)} "
+                f"lasts only {format_duration(end - start)}"
+            )
 
 
 def _given_up(old: Iterable[Slot], new: Iterable[Slot], now: int) -> list[Slot]:

@@ -18,7 +18,7 @@ from prorata_master.plan.model import (
 )
 from prorata_master.plan.skyline import Run, Skyline
 from prorata_master.plan.timetable import Timetable
-from prorata_master.plan.windows import Window
+from prorata_master.plan.windows import Window, window_of
 
 # The search for a start that fits gives up after trying this many windows.
 _SEARCH_WINDOWS = 400
@@ -29,7 +29,10 @@ def explain(
 ) -> str:
     """One line: what is short and when, then what to do about it."""
     refusal = _Refusal(table, allowance, definition, now)
-    return f"{refusal.cause(misfit)}; {refusal.remedy(misfit)}"
+    cause, window = refusal.cause(misfit), window_of(definition, misfit.window.occurrence)
+    if (length := window.end - window.start) != definition.window_seconds:
+        cause += f" (the clocks change then, so that window lasts {format_duration(length)})"
+    return f"{cause}; {refusal.remedy(misfit)}"
 
 
 class _Refusal:
@@ -45,6 +48,7 @@ class _Refusal:
         if problem := self._too_large():
             return problem
         with Draft(self._table, self._definition, self._now) as uncapped:
+            uncapped.turn_to(misfit.window.occurrence)
             if not misfit.begun and not fit(uncapped, misfit.window):
                 return self._cap_at_once(misfit.window)
         if shortage := self._shortage(misfit.window):
@@ -153,12 +157,13 @@ class _Refusal:
             for stage in self._definition.stages
         )
         choices = [(s,) for s in stages] if self._definition.combination == "any" else [stages]
-        length = self._definition.deadline - self._definition.start
+        length = self._definition.window_seconds
         ends = []
         for choice in choices:
             unhurried = replace(self._definition, stages=choice, placement="earliest")
             if shortest_window(choice, unhurried.combination) <= length:
                 with Draft(self._table, unhurried, self._now, self._allowance) as draft:
+                    draft.turn_to(window.occurrence)
                     if not fit(draft, window._replace(end=FOREVER // 2)):
                         ends.append(max(slot.end for slot in draft.slots))
         delay = min(ends, default=0) - window.end
@@ -170,7 +175,7 @@ class _Refusal:
     def _is_tight(self, stage: Stage) -> bool:
         """Whether the window leaves the stage's tasks no choice but to run together."""
         definition = self._definition
-        length = definition.deadline - definition.start
+        length = definition.window_seconds
         if definition.is_ordered:
             return length == shortest_window(definition.stages, definition.combination)
         return length == stage.duration_seconds

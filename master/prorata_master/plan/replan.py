@@ -93,7 +93,7 @@ class _Replanner:
         begun = [slot for slot in slots if slot.start <= self._now]
         definition, found = self._bookings[occurrence.name].definition, Slots()
         with suppress(OverLimit), Draft(self._table, definition, self._now) as draft:
-            draft.occurrence = occurrence.number
+            draft.turn_to(occurrence.number)
             if retake(draft, slots) or resume(draft, window, begun, pinned=False):
                 found = draft.result()
         self._seat(occurrence, found)

@@ -11,6 +11,7 @@ from prorata_core.roles import check_role
 from prorata_core.units import format_duration
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_master.plan.model import (
+    FOREVER,
     Booking,
     Combination,
     Definition,
@@ -21,7 +22,7 @@ from prorata_master.plan.model import (
     shortest_window,
 )
 from prorata_master.plan.plan import Plan
-from prorata_master.plan.windows import PERIOD_DAYS
+from prorata_master.plan.windows import PERIOD_DAYS, clock_change, window_of
 
 _DAY_SECONDS = 86_400
 _DEFAULT_SERIES_DAYS = 90
@@ -54,12 +55,23 @@ def definition_from_wire(message: pb.Definition, default_start: int, now: int) -
     deadline = message.deadline if message.HasField("deadline") else start + shortest
     if not all(0 <= time <= now + limits.DURATION_SECONDS for time in (start, deadline)):
         raise Invalid("a booking lies between 1970 and 100 years from now; times are in seconds")
+    recurs = message.HasField("recurrence")
+    recurrence = _recurrence_from_wire(message.recurrence) if recurs else None
+    longest = PERIOD_DAYS[recurrence.period] * _DAY_SECONDS if recurrence else FOREVER
+    if message.HasField("deadline"):
+        # The first window of a series may be the odd one, in which the clocks change.
+        usual = deadline - start + clock_change(recurrence, start, deadline)
+        deadline = start + usual if shortest <= usual <= longest else deadline
     if deadline - start < shortest:
         raise Invalid(
             f"the deadline leaves {format_duration(max(0, deadline - start))} after the start, "
             f"and the tasks need {format_duration(shortest)}; move the deadline or the start"
         )
-    recurs = message.HasField("recurrence")
+    if deadline - start > longest:
+        raise Invalid(
+            f"a window of {format_duration(deadline - start)} would overlap the next one, "
+            f"{format_duration(longest)} later; shorten it"
+        )
     return Definition(
         message.name,
         message.role,
@@ -69,14 +81,16 @@ def definition_from_wire(message: pb.Definition, default_start: int, now: int) -
         combination,
         _PLACEMENTS[message.placement],
         message.priority,
-        _recurrence_from_wire(message.recurrence, deadline - start) if recurs else None,
+        recurrence,
     )
 
 
-def shortest_window_of(message: pb.Definition) -> int:
-    """How long after the start the deadline is, if none is given."""
-    stages = map(_stage_from_wire, message.stages)
-    return shortest_window(stages, _COMBINATIONS[message.combination])
+def default_deadline(message: pb.Definition) -> int:
+    """The deadline that an accepted definition would have got, had it given none."""
+    bare = pb.Definition()
+    bare.CopyFrom(message)
+    bare.ClearField("deadline")
+    return window_of(definition_from_wire(bare, message.start, message.start), 0).end
 
 
 def _check_names(name: str, role: str) -> None:
@@ -113,15 +127,10 @@ def _stage_from_wire(message: pb.Stage) -> Stage:
     return Stage(shape, message.count, message.duration_seconds, message.gang)
 
 
-def _recurrence_from_wire(message: pb.Recurrence, window_seconds: int) -> Recurrence:
+def _recurrence_from_wire(message: pb.Recurrence) -> Recurrence:
     if message.period == pb.Recurrence.UNKNOWN:
         raise Invalid("a recurrence needs a period: daily or weekly")
     days = PERIOD_DAYS["daily" if message.period == pb.Recurrence.DAILY else "weekly"]
-    if window_seconds > days * _DAY_SECONDS:
-        raise Invalid(
-            f"a window of {format_duration(window_seconds)} would overlap the next one, "
-            f"{days}d later; shorten it"
-        )
     times = message.times if message.HasField("times") else -(-_DEFAULT_SERIES_DAYS // days)
     if not 1 <= times <= limits.OCCURRENCES_PER_BOOKING:
         raise OverLimit(
@@ -152,7 +161,7 @@ def definition_to_wire(definition: Definition) -> pb.Definition:
         ],
         combination=pb.Definition.Combination.Value(definition.combination.upper()),
         start=definition.start,
-        deadline=definition.deadline,
+        deadline=window_of(definition, 0).end,
         placement=pb.Definition.Placement.Value(definition.placement.upper()),
         priority=definition.priority,
         recurrence=pb.Recurrence(
