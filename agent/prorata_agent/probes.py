@@ -8,6 +8,7 @@ import aiohttp
 from prorata_agent.launcher import own_variables, program_and_argv
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor_link import SupervisorLink
+from prorata_agent.urls import as_given
 from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
 
@@ -70,7 +71,7 @@ async def _connect(port: int) -> str:
 async def _get(check: pb.HealthCheck.HTTPCheckInfo) -> str:
     """A redirect counts as health and is not followed, so a check never leaves the machine."""
     scheme = "https" if check.scheme == "https" else "http"
-    url = f"{scheme}://{_HOST}:{check.port}/{check.path.removeprefix('/')}"
+    url = as_given(f"{scheme}://{_HOST}:{check.port}/{check.path.removeprefix('/')}")
     # The task's certificate would not name this address, and nothing secret is sent.
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,

@@ -4,16 +4,20 @@ import asyncio
 import posixpath
 import shutil
 from pathlib import Path
+from urllib.parse import urljoin
 
 import aiohttp
 
 from prorata_agent.core.uris import parse_uri
 from prorata_agent.sandboxes.unpacking import extract, place
+from prorata_agent.urls import as_given
 from prorata_core.errors import Invalid, OverLimit, Unavailable, quoted
 from prorata_core.wire import common_pb2 as pb
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
 _CHUNK_BYTES = 1 << 20
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
 
 
 async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
@@ -33,7 +37,7 @@ async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
             raise Invalid(f"cannot fetch {shown}: there is no such file on the agent")
         if uri.executable:
             target.chmod(0o755)
-    except aiohttp.InvalidURL:
+    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
         raise Invalid(f"cannot fetch {shown}: it is not a URL") from None
     except (aiohttp.ClientError, OSError) as error:
         cause = getattr(error, "strerror", None) or type(error).__name__
@@ -46,7 +50,7 @@ async def _download(url: str, target: Path, shown: str) -> None:
     room_bytes = shutil.disk_usage(target.parent).free // 2
     # An archive that is served with Content-Encoding must still arrive as the archive.
     session = aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True, auto_decompress=False)
-    async with session, session.get(url, headers={"Accept-Encoding": "identity"}) as response:
+    async with session, await _get(session, url) as response:
         if response.status != 200:
             raise Unavailable(f"cannot fetch {shown}: the server answered {response.status}")
         with target.open("wb") as file:
@@ -54,3 +58,20 @@ async def _download(url: str, target: Path, shown: str) -> None:
                 room_bytes -= await asyncio.to_thread(file.write, chunk)
                 if room_bytes < 0:
                     raise OverLimit(f"cannot fetch {shown}: it would fill the agent's disk")
+
+
+async def _get(session: aiohttp.ClientSession, url: str) -> aiohttp.ClientResponse:
+    """Redirects are followed here, since aiohttp either encodes a Location anew or not at all."""
+    headers, location = {"Accept-Encoding": "identity"}, ""
+    for _ in range(_MOST_REDIRECTS):
+        try:
+            url = urljoin(url, location)
+            target = as_given(url)
+        except ValueError:
+            raise aiohttp.InvalidURL(url) from None
+        response = await session.get(target, headers=headers, allow_redirects=False)
+        if response.status not in _REDIRECTS or "Location" not in response.headers:
+            break
+        response.close()
+        location = response.headers["Location"]
+    return response
