@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from prorata_agent.core import events
-from prorata_core import errors, rpc
+from prorata_core import errors, rpc, tls
 from prorata_core.endpoint import Endpoint
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire.agent_link_pb2_grpc import AgentLinkStub
@@ -71,7 +71,7 @@ class MasterLink:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await channel.channel_ready()
         except TimeoutError:
-            self._complain("it cannot be reached")
+            self._complain(str(await tls.find_mismatch(self._endpoint) or "it cannot be reached"))
             self._retry_seconds = _FIRST_RETRY_SECONDS  # the channel has a back-off of its own
             return False
         return True

@@ -41,6 +41,10 @@ class Unavailable(ProrataError):
     """The other side cannot be reached now. Trying again may work."""
 
 
+class TlsMismatch(Unavailable):
+    """The other side is there, but TLS fails until a setting or a certificate is changed."""
+
+
 class StorageError(ProrataError):
     """Stored state cannot be read or written."""
 

@@ -11,7 +11,14 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unavailable
+from prorata_core.errors import (
+    Conflict,
+    Invalid,
+    ProrataError,
+    StorageError,
+    TlsMismatch,
+    Unavailable,
+)
 from prorata_core.refusals import refusal_from_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
@@ -161,7 +168,7 @@ class Driver:
     async def _keep_connected(self) -> None:
         clock = asyncio.get_running_loop().time
         give_up_at = clock() + self._patience_seconds
-        pause_seconds = _FIRST_RECONNECT_SECONDS
+        pause_seconds, told = _FIRST_RECONNECT_SECONDS, ""
         while not self._stopping:
             async with self._transport.open() as stream, Connection(stream, self._news) as link:
                 link.send([self._declarations.subscribe_call()])
@@ -171,6 +178,13 @@ class Driver:
             if self._connected:
                 give_up_at, pause_seconds = math.inf, _FIRST_RECONNECT_SECONDS
                 await self._disconnected(link.error)
+            elif isinstance(link.error, TlsMismatch):
+                # A framework that has run must outlast the renewal of the master's certificate.
+                if give_up_at < math.inf:
+                    raise link.error
+                if str(link.error) != told:
+                    told = str(link.error)
+                    _log.warning("framework %s cannot connect: %s", self.id, told)
             elif type(link.error) not in _PASSING:
                 await self._subscription_refused(link.error)
             elif clock() >= give_up_at:

@@ -11,7 +11,6 @@ import grpc
 
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint, check_token
-from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.resources import Kind, Quantities, Resources, parse_resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
 from prorata_core.resources.quantities import parse_amounts
@@ -22,9 +21,8 @@ from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
 from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
 from prorata_sdk.task import to_nanoseconds
-from prorata_sdk.transport import no_master
+from prorata_sdk.transport import RETRY_SECONDS, wait_or_raise
 
-_RETRY_SECONDS = 0.1
 _CALL_SECONDS = 120.0
 
 _Amounts: TypeAlias = Shape | None
@@ -75,7 +73,7 @@ class Operator:
                 )
                 return response
             except grpc.aio.AioRpcError as failure:
-                await self._wait_or_raise(failure, give_up_at)
+                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
 
     async def events(self) -> AsyncIterator[Event]:
         """SUBSCRIBED with the whole state, then its changes. A reconnection starts over."""
@@ -92,11 +90,11 @@ class Operator:
                         yield event
             except grpc.aio.AioRpcError as failure:
                 if not heard:
-                    await self._wait_or_raise(failure, give_up_at)
+                    await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
                     continue
             finally:
                 stream.cancel()
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
             give_up_at = time.monotonic() + self._patience_seconds
 
     async def master(self) -> Response.GetMaster:
@@ -264,15 +262,6 @@ class Operator:
         sandbox = _sandbox(framework_id, task_id, agent_id)
         which = Call.ReadFile(path=path, offset=offset, length=length, sandbox=sandbox)
         return (await self.execute(Call(type=Call.READ_FILE, read_file=which))).read_file
-
-    async def _wait_or_raise(self, failure: grpc.aio.AioRpcError, give_up_at: float) -> None:
-        error: ProrataError = rpc.error_from(failure)
-        connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
-        if not isinstance(error, Unavailable):
-            raise error from None
-        if time.monotonic() >= give_up_at:
-            raise (error if connected else no_master(self.endpoint)) from None
-        await asyncio.sleep(_RETRY_SECONDS)
 
 
 def amounts_to_wire(amounts: _Amounts) -> pb.Quantities | None:

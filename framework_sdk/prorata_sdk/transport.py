@@ -1,16 +1,20 @@
 """A framework's stream to the master. The simulator puts its own in the place of gRPC."""
 
+import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Protocol, cast
 
 import grpc
 
-from prorata_core import rpc
+from prorata_core import rpc, tls
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, Endpoint
 from prorata_core.errors import Unavailable
 from prorata_core.wire import scheduler_pb2, scheduler_pb2_grpc
 from prorata_core.wire.scheduler_pb2 import Call, Event
+
+RETRY_SECONDS = 0.1
 
 
 class Stream(Protocol):
@@ -45,6 +49,7 @@ class GrpcTransport:
 class _GrpcStream:
     def __init__(self, channel: grpc.aio.Channel, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._heard = False
         self._outbox = rpc.Outbox[Call]()
         stub = cast(
             "scheduler_pb2_grpc.SchedulerAsyncStub", scheduler_pb2_grpc.SchedulerStub(channel)
@@ -63,7 +68,11 @@ class _GrpcStream:
             batch = await self._call.read()
         except grpc.aio.AioRpcError as failure:
             error = rpc.error_from(failure)
-            raise (no_master(self._endpoint) if type(error) is Unavailable else error) from failure
+            if type(error) is Unavailable:
+                mismatch = None if self._heard else await tls.find_mismatch(self._endpoint)
+                error = mismatch or _no_master(self._endpoint)
+            raise error from failure
+        self._heard = True
         return batch.events if isinstance(batch, scheduler_pb2.Events) else None
 
     async def _batches(self) -> AsyncIterator[scheduler_pb2.Calls]:
@@ -71,7 +80,22 @@ class _GrpcStream:
             yield scheduler_pb2.Calls(calls=calls)
 
 
-def no_master(endpoint: Endpoint) -> Unavailable:
+async def wait_or_raise(
+    failure: grpc.aio.AioRpcError, channel: grpc.aio.Channel, endpoint: Endpoint, give_up_at: float
+) -> None:
+    """Pause before a failed call is made again, unless that cannot help or it is too late."""
+    error = rpc.error_from(failure)
+    if not isinstance(error, Unavailable):
+        raise error from None
+    connected = channel.get_state() is grpc.ChannelConnectivity.READY
+    if not connected and (mismatch := await tls.find_mismatch(endpoint)):
+        raise mismatch from None
+    if time.monotonic() >= give_up_at:
+        raise (error if connected else _no_master(endpoint)) from None
+    await asyncio.sleep(RETRY_SECONDS)
+
+
+def _no_master(endpoint: Endpoint) -> Unavailable:
     if endpoint.address.endswith(f":{DEFAULT_HTTP_PORT}"):
         return Unavailable(
             f"no master answers gRPC at {endpoint.address}; that is the default HTTP port, "

@@ -11,6 +11,7 @@ from prorata_core.endpoint import check_token
 from prorata_core.errors import Invalid
 from prorata_core.home import Home, write_private
 from prorata_core.settings import Settings, TlsSettings
+from prorata_core.tls import client_context
 
 _SHORTEST_TOKEN = 16
 
@@ -56,8 +57,7 @@ def checked_ca(tls: TlsSettings, host: str) -> bytes:
         if not path.is_file():
             raise Invalid(f"tls: there is no file {path}; check the path")
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    client.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    client = client_context()
     try:
         server.load_cert_chain(tls.cert, tls.key, password=lambda: "")
         client.load_verify_locations(ca)

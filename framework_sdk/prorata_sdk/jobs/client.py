@@ -12,17 +12,16 @@ import grpc
 
 from prorata_core import limits, rpc
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, Unavailable, quoted
+from prorata_core.errors import Invalid, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page, Spec
 from prorata_sdk.demand import Shape, several
 from prorata_sdk.jobs.working_dir import pack
 from prorata_sdk.operator import amounts_to_wire
-from prorata_sdk.transport import no_master
+from prorata_sdk.transport import wait_or_raise
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = 0.1
 _CALL_SECONDS = 120.0
 _QUIET_OUTAGE_SECONDS = 5.0
 
@@ -151,7 +150,7 @@ class JobClient:
                     yield last
                 return
             except grpc.aio.AioRpcError as failure:
-                await self._wait_or_raise(failure, give_up_at)
+                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
             finally:
                 call.cancel()
             lost_at = lost_at or time.monotonic()
@@ -188,7 +187,7 @@ class JobClient:
                     give_up_at = time.monotonic() + patience_seconds
                 return
             except grpc.aio.AioRpcError as failure:
-                await self._wait_or_raise(failure, give_up_at)
+                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
             finally:
                 call.cancel()
 
@@ -198,16 +197,7 @@ class JobClient:
             try:
                 return await method(request, metadata=self.endpoint.metadata, timeout=_CALL_SECONDS)
             except grpc.aio.AioRpcError as failure:
-                await self._wait_or_raise(failure, give_up_at)
-
-    async def _wait_or_raise(self, failure: grpc.aio.AioRpcError, give_up_at: float) -> None:
-        error = rpc.error_from(failure)
-        if not isinstance(error, Unavailable):
-            raise error from None
-        if time.monotonic() >= give_up_at:
-            connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
-            raise (error if connected else no_master(self.endpoint)) from None
-        await asyncio.sleep(_RETRY_SECONDS)
+                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
 
 
 def _check_ranges(replicas: int, min_replicas: int | None, retries: int, priority: int) -> None:
