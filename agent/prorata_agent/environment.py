@@ -3,6 +3,7 @@
 It is built from a list of what is harmless, so no credential gets in by having a new name.
 """
 
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -23,4 +24,8 @@ def base_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[s
         for name, value in own.items()
         if _INHERITED.fullmatch(name) or loopback.VARIABLES.get(name) == value
     }
+    # What is installed beside prorata, such as torchrun, is found even if nobody activated it.
+    path, beside = inherited.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    if beside not in path.split(os.pathsep):
+        inherited["PATH"] = f"{path}{os.pathsep}{beside}"
     return {**inherited, **added, "PRORATA_PYTHON": sys.executable}

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from prorata_agent.providers.roster import log
+from prorata_core.pidfd import pidfd_open
 from prorata_core.provider_link import AGENT_VARIABLE, ENDPOINT_FILE, NAME_VARIABLE
 from prorata_core.settings.providers import ProviderSettings
 
@@ -98,7 +99,7 @@ class Command:
 async def _exit_code(process: subprocess.Popen[bytes]) -> int:
     if process.poll() is None:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        descriptor = os.pidfd_open(process.pid)
+        descriptor = pidfd_open(process.pid)
         loop.add_reader(descriptor, ended.set)
         try:
             await ended.wait()

@@ -4,10 +4,12 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from prorata_core.access import Principal
 from prorata_core.errors import NotFound, ProrataError
+from prorata_core.resources import Resources
+from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
@@ -19,6 +21,17 @@ T = TypeVar("T")
 
 _PRINCIPAL_SECONDS = 5.0
 _PRINCIPALS_KEPT = 1_000
+# Listing the agents costs the master time for each, so a longer list is kept for longer.
+_NODES_SECONDS = 1.0
+_NODES_SECONDS_PER_AGENT = 0.01
+
+
+class NodeTypes(NamedTuple):
+    """The distinct totals of the agents."""
+
+    present: set[Resources]
+    past: set[Resources]
+    """An autoscaler may bring these back."""
 
 
 class _Shared(Generic[T]):
@@ -47,6 +60,8 @@ class ClusterFacts:
         self._operator = operator
         self._framework_id = framework_id
         self._explanations = _Shared(self._explain)
+        self._node_types = _Shared(self._list_node_types)
+        self._node_types_seconds = 0.0
         self._principals: dict[str, tuple[Principal, float]] = {}
 
     async def principal(self, token: str) -> Principal:
@@ -66,6 +81,9 @@ class ClusterFacts:
         except NotFound:
             return None
 
+    async def node_types(self) -> NodeTypes:
+        return await self._node_types.get(self._node_types_seconds)
+
     async def outlook(self, age_seconds: float) -> Outlook:
         try:
             explanations = await self._explanations.get(age_seconds)
@@ -75,6 +93,16 @@ class ClusterFacts:
 
     async def _role_configs(self) -> RoleConfigs:
         return {role.config.role: role.config for role in (await self._operator.roles()).roles}
+
+    async def _list_node_types(self) -> NodeTypes:
+        said = await self._operator.agents()
+        present = [*(agent.agent_info for agent in said.agents), *said.recovered_agents]
+        past = [agent.agent_info for agent in said.lost_agents]
+        seconds = _NODES_SECONDS + _NODES_SECONDS_PER_AGENT * len(present)
+        self._node_types_seconds = seconds if present else 0.0
+        return NodeTypes(
+            *({resources_from_wire(info.resources) for info in infos} for infos in (present, past))
+        )
 
     async def _explain(self) -> Explanations:
         said = await self._operator.explain(framework_id=self._framework_id())

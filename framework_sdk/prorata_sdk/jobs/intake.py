@@ -9,16 +9,19 @@ from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid, NotFound, ProrataError, quoted
 from prorata_core.roles import DEFAULT_ROLE, is_within
+from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_sdk.jobs.cluster_facts import ClusterFacts
-from prorata_sdk.jobs.core import admission
+from prorata_sdk.jobs.core import admission, memory
 from prorata_sdk.jobs.core.model import Job
 from prorata_sdk.jobs.core.spec import checked_spec
 from prorata_sdk.jobs.scheduler import JobScheduler
 from prorata_sdk.jobs.storage import Storage
 
 _log = logging.getLogger("prorata.jobs")
+
+_JUST_ASKED_SECONDS = 5.0
 
 
 class Intake:
@@ -44,6 +47,8 @@ class Intake:
     async def _take_in(self, submission: jobs_pb2.Submission, caller: Principal, key: str) -> Job:
         spec = checked_spec(submission.spec)
         booking = await self._admit(spec, caller)
+        if "mem" not in submission.spec.resources.amounts:
+            await self._choose_memory(spec, booking)
         archives = self._storage.archives
         digest = await archives.keep(submission.working_dir) if submission.working_dir else ""
         try:
@@ -80,6 +85,13 @@ class Intake:
         if spec.volumes:
             admission.check_volumes(spec, await self._facts.volumes.get())
         return booking
+
+    async def _choose_memory(self, spec: jobs_pb2.Spec, booking: Booking | None) -> None:
+        configs = await self._facts.role_configs.get(_JUST_ASKED_SECONDS)
+        present, past = await self._facts.node_types()
+        nodes = memory.nodes_for(spec, present) or memory.nodes_for(spec, past)
+        ceilings = memory.ceilings_of(spec, configs, booking)
+        spec.resources.amounts["mem"] = memory.default_memory(spec, nodes, ceilings) / MILLI
 
     async def _booking_of(
         self, spec: jobs_pb2.Spec, configs: admission.RoleConfigs

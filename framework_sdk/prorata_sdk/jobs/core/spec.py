@@ -21,8 +21,6 @@ from prorata_core.wire import jobs_pb2
 from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire
 
 DEFAULT_CPUS = 1 * MILLI
-DEFAULT_MEM = 256 * MILLI
-DEFAULT_RAY_MEM = 1536 * MILLI
 LEAST_RAY_MEM = 1024 * MILLI
 
 
@@ -67,6 +65,11 @@ class Needs:
 def gang_size(spec: jobs_pb2.Spec) -> int:
     """How many replicas must start at once."""
     return (spec.min_replicas or spec.replicas) if spec.gang else 1
+
+
+def least_default_memory(spec: jobs_pb2.Spec) -> int:
+    """A replica has this until `memory.default_memory` has seen what the nodes can spare."""
+    return (1536 if spec.ray else 256) * MILLI
 
 
 def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
@@ -145,7 +148,7 @@ def _check_placement(spec: jobs_pb2.Spec) -> None:
 
 
 def _fill_resources(spec: jobs_pb2.Spec) -> None:
-    defaults = {"cpus": DEFAULT_CPUS, "mem": DEFAULT_RAY_MEM if spec.ray else DEFAULT_MEM}
+    defaults = {"cpus": DEFAULT_CPUS, "mem": least_default_memory(spec)}
     shape = Quantities(defaults | amounts_from_wire(spec.resources.amounts))
     if not shape:
         raise Invalid("the job asks for no resources; give it some, as with --cpus 0.1")
