@@ -28,7 +28,7 @@ class ExecutorApi:
         self._streams: dict[str, tuple[Outbox[Event], web.Request]] = {}
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/api/v1/executor", self._call), web.get("/state", self._state)]
+        return [web.post("/api/v1/executor", self._call), web.route("*", "/state", self._state)]
 
     def tell(self, tell: effects.TellExecutor) -> None:
         if tell.launch_id not in self._streams:

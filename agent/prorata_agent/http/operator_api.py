@@ -36,9 +36,11 @@ class OperatorApi:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/api/v1", self._call),
-            web.get("/files/read", self._read),
-            web.get("/files/browse", self._browse),
-            web.get("/files/download", self._download, allow_head=False),
+            web.route("*", "/health", _health),
+            web.route("*", "/version", _version),
+            web.route("*", "/files/read", self._read),
+            web.route("*", "/files/browse", self._browse),
+            web.route("*", "/files/download", self._download),
         ]
 
     async def _call(self, request: web.Request) -> web.Response:
@@ -87,6 +89,8 @@ class OperatorApi:
         response.content_type = "application/octet-stream"
         with closing(reading.open_file(sandbox, path)) as file:
             await response.prepare(request)
+            if request.method == "HEAD":
+                return response
             while chunk := await asyncio.to_thread(file.read, limits.FILE_READ_BYTES):
                 await response.write(chunk)
         return response
@@ -132,6 +136,14 @@ class OperatorApi:
             error = rpc.error_from(failure)
             unknown = isinstance(error, Unauthenticated)
             raise mesos_http.token_refusal(token) if unknown else error from None
+
+
+async def _health(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def _version(request: web.Request) -> web.Response:
+    return web.json_response({"version": mesos_http.MESOS_VERSION})
 
 
 def _number(request: web.Request, name: str) -> int:

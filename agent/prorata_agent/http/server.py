@@ -28,7 +28,8 @@ async def serve(
         middlewares=[mesos_http.refusals, mesos_http.browser_guard()],
         client_max_size=limits.MESSAGE_BYTES,
     )
-    application.add_routes([*executors.routes(), *operators.routes()])
+    routes = [*executors.routes(), *operators.routes()]
+    application.add_routes(mesos_http.with_aliases(routes, "slave(1)"))
     runner = web.AppRunner(
         application,
         handler_cancellation=True,

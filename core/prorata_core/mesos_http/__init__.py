@@ -12,6 +12,7 @@ from prorata_core.mesos_http.codec import (
 from prorata_core.mesos_http.dialect import Dialect, is_ours
 from prorata_core.mesos_http.guard import browser_guard, credentials, refusals, token_refusal
 from prorata_core.mesos_http.mesos_json import from_json, mended, to_json
+from prorata_core.mesos_http.routing import with_aliases
 
 MESOS_VERSION = "1.11.0"
 """What we tell clients that we are, since they choose their calls by it."""
@@ -34,4 +35,5 @@ __all__ = [
     "respond",
     "to_json",
     "token_refusal",
+    "with_aliases",
 ]

@@ -30,15 +30,22 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
     """Turns a `ProrataError` into its status code and one line of text. List it first."""
     try:
         return await handler(request)
+    except web.HTTPRequestEntityTooLarge:
+        limit = f"{request.client_max_size / 2**20:g} MiB"
+        return _refusal(errors.OverLimit(f"the body is over the limit of {limit}; send less"))
     except ProrataError as error:
-        status = next(code for cls, code in _STATUS_CODES.items() if isinstance(error, cls))
-        headers = {"X-Content-Type-Options": "nosniff"}
-        if isinstance(error, Unauthenticated):
-            headers["WWW-Authenticate"] = 'Basic realm="prorata"'
-        body = f"{error}\n".encode(errors="replace")
-        return web.Response(
-            status=status, body=body, content_type="text/plain", charset="utf-8", headers=headers
-        )
+        return _refusal(error)
+
+
+def _refusal(error: ProrataError) -> web.Response:
+    status = next(code for cls, code in _STATUS_CODES.items() if isinstance(error, cls))
+    headers = {"X-Content-Type-Options": "nosniff"}
+    if isinstance(error, Unauthenticated):
+        headers["WWW-Authenticate"] = 'Basic realm="prorata"'
+    body = f"{error}\n".encode(errors="replace")
+    return web.Response(
+        status=status, body=body, content_type="text/plain", charset="utf-8", headers=headers
+    )
 
 
 def browser_guard(names: Collection[str] | None = ()) -> Middleware:

@@ -1,3 +1,6 @@
+import gzip
+import io
+
 import pytest
 from aiohttp import test_utils, web
 
@@ -51,3 +54,16 @@ async def test_the_answer_is_in_the_encoding_that_the_client_prefers(client):
     headers = {"Accept": f"{JSON};q=0.5, */*", "Authorization": "Basic YWRzOnRvOmtlbg=="}
     response = await post(client, headers)
     assert pb.Label.FromString(await response.read()).value == "ads:to:ken"
+
+
+async def test_a_body_over_the_limit_is_a_bad_request_however_it_comes(client):
+    body = b" " * (2 << 20)
+
+    async def in_chunks():
+        yield body
+
+    zipped = {"Content-Encoding": "gzip"}
+    for headers, data in [({}, io.BytesIO(body)), ({}, in_chunks()), (zipped, gzip.compress(body))]:
+        response = await post(client, headers, data)
+        assert response.status == 400
+        assert await response.text() == "the body is over the limit of 1 MiB; send less\n"

@@ -37,8 +37,7 @@ class OperatorApi:
         self._site = site
 
     def routes(self) -> list[web.RouteDef]:
-        # pymesos uses the second, which works in Mesos because it routes by prefix.
-        return [web.post(path, self._post) for path in ("/api/v1", "/api/v1/operator")]
+        return [web.post("/api/v1", self._post)]
 
     async def _post(self, request: web.Request) -> web.StreamResponse:
         principal = self._site.principal(request)

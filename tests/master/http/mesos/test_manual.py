@@ -47,6 +47,6 @@ async def test_endpoints(master, client):
     refused = {
         path: (await client.request(method, path)).status == 501
         for path, method in methods.items()
-        if not path.endswith("/") and (path == "/master/health" or not path.startswith("/master/"))
+        if "{" not in path and (path == "/master/health" or not path.startswith("/master/"))
     }
     assert is_refused_by_row("The master's endpoints") == refused
