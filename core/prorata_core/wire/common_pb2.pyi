@@ -918,6 +918,11 @@ class FrameworkInfo(google.protobuf.message.Message):
             """
             OUTPUT_EVENTS: FrameworkInfo.Capability._Type.ValueType  # 1002
             """Is sent OUTPUT events."""
+            EXACT_RECONCILIATION: FrameworkInfo.Capability._Type.ValueType  # 1003
+            """On reconciling, it is told UNKNOWN just when a task or operation cannot exist, and is sent
+            in full an update that it has not acknowledged. Others get Mesos's answers, which go by the
+            state of the agent that they name.
+            """
 
         class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
         UNKNOWN: FrameworkInfo.Capability.Type.ValueType  # 0
@@ -937,6 +942,11 @@ class FrameworkInfo(google.protobuf.message.Message):
         """
         OUTPUT_EVENTS: FrameworkInfo.Capability.Type.ValueType  # 1002
         """Is sent OUTPUT events."""
+        EXACT_RECONCILIATION: FrameworkInfo.Capability.Type.ValueType  # 1003
+        """On reconciling, it is told UNKNOWN just when a task or operation cannot exist, and is sent
+        in full an update that it has not acknowledged. Others get Mesos's answers, which go by the
+        state of the agent that they name.
+        """
 
         TYPE_FIELD_NUMBER: builtins.int
         type: global___FrameworkInfo.Capability.Type.ValueType
@@ -1895,19 +1905,39 @@ class NetworkInfo(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["ip_address", b"ip_address"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["ip_address", b"ip_address"]) -> None: ...
 
+    @typing.final
+    class PortMapping(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    GROUPS_FIELD_NUMBER: builtins.int
     IP_ADDRESSES_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    PORT_MAPPINGS_FIELD_NUMBER: builtins.int
     name: builtins.str
     @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Refused."""
+
+    @property
     def ip_addresses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NetworkInfo.IPAddress]: ...
+    @property
+    def port_mappings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NetworkInfo.PortMapping]:
+        """Refused."""
+
     def __init__(
         self,
         *,
+        groups: collections.abc.Iterable[builtins.str] | None = ...,
         ip_addresses: collections.abc.Iterable[global___NetworkInfo.IPAddress] | None = ...,
         name: builtins.str | None = ...,
+        port_mappings: collections.abc.Iterable[global___NetworkInfo.PortMapping] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["name", b"name"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ip_addresses", b"ip_addresses", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "ip_addresses", b"ip_addresses", "name", b"name", "port_mappings", b"port_mappings"]) -> None: ...
 
 global___NetworkInfo = NetworkInfo
 
@@ -1924,12 +1954,81 @@ class Image(google.protobuf.message.Message):
 global___Image = Image
 
 @typing.final
-class LinuxInfo(google.protobuf.message.Message):
+class CapabilityInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+global___CapabilityInfo = CapabilityInfo
+
+@typing.final
+class SeccompInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROFILE_NAME_FIELD_NUMBER: builtins.int
+    profile_name: builtins.str
+    def __init__(
+        self,
+        *,
+        profile_name: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["profile_name", b"profile_name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["profile_name", b"profile_name"]) -> None: ...
+
+global___SeccompInfo = SeccompInfo
+
+@typing.final
+class LinuxInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _IpcMode:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _IpcModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[LinuxInfo._IpcMode.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        UNKNOWN: LinuxInfo._IpcMode.ValueType  # 0
+        PRIVATE: LinuxInfo._IpcMode.ValueType  # 1
+        SHARE_PARENT: LinuxInfo._IpcMode.ValueType  # 2
+
+    class IpcMode(_IpcMode, metaclass=_IpcModeEnumTypeWrapper): ...
+    UNKNOWN: LinuxInfo.IpcMode.ValueType  # 0
+    PRIVATE: LinuxInfo.IpcMode.ValueType  # 1
+    SHARE_PARENT: LinuxInfo.IpcMode.ValueType  # 2
+
+    CAPABILITY_INFO_FIELD_NUMBER: builtins.int
+    BOUNDING_CAPABILITIES_FIELD_NUMBER: builtins.int
+    EFFECTIVE_CAPABILITIES_FIELD_NUMBER: builtins.int
+    SHARE_PID_NAMESPACE_FIELD_NUMBER: builtins.int
+    SECCOMP_FIELD_NUMBER: builtins.int
+    IPC_MODE_FIELD_NUMBER: builtins.int
+    SHM_SIZE_FIELD_NUMBER: builtins.int
+    share_pid_namespace: builtins.bool
+    ipc_mode: global___LinuxInfo.IpcMode.ValueType
+    shm_size: builtins.int
+    @property
+    def capability_info(self) -> global___CapabilityInfo: ...
+    @property
+    def bounding_capabilities(self) -> global___CapabilityInfo: ...
+    @property
+    def effective_capabilities(self) -> global___CapabilityInfo: ...
+    @property
+    def seccomp(self) -> global___SeccompInfo: ...
+    def __init__(
+        self,
+        *,
+        capability_info: global___CapabilityInfo | None = ...,
+        bounding_capabilities: global___CapabilityInfo | None = ...,
+        effective_capabilities: global___CapabilityInfo | None = ...,
+        share_pid_namespace: builtins.bool | None = ...,
+        seccomp: global___SeccompInfo | None = ...,
+        ipc_mode: global___LinuxInfo.IpcMode.ValueType | None = ...,
+        shm_size: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["bounding_capabilities", b"bounding_capabilities", "capability_info", b"capability_info", "effective_capabilities", b"effective_capabilities", "ipc_mode", b"ipc_mode", "seccomp", b"seccomp", "share_pid_namespace", b"share_pid_namespace", "shm_size", b"shm_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bounding_capabilities", b"bounding_capabilities", "capability_info", b"capability_info", "effective_capabilities", b"effective_capabilities", "ipc_mode", b"ipc_mode", "seccomp", b"seccomp", "share_pid_namespace", b"share_pid_namespace", "shm_size", b"shm_size"]) -> None: ...
 
 global___LinuxInfo = LinuxInfo
 
@@ -1937,9 +2036,23 @@ global___LinuxInfo = LinuxInfo
 class RLimitInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class RLimit(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    RLIMITS_FIELD_NUMBER: builtins.int
+    @property
+    def rlimits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RLimitInfo.RLimit]: ...
     def __init__(
         self,
+        *,
+        rlimits: collections.abc.Iterable[global___RLimitInfo.RLimit] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rlimits", b"rlimits"]) -> None: ...
 
 global___RLimitInfo = RLimitInfo
 

@@ -232,7 +232,7 @@ def _lose(state: State, agent: Agent, presence: Presence) -> None:
     is_news = agent.presence not in (Presence.UNREACHABLE, Presence.GONE)
     if agent.counted:
         _leave_allocator(state, agent)
-    agent.presence = presence
+    agent.presence, agent.lost_at = presence, state.now
     state.timers.cancel(agent)
     state.awaited.discard(agent.id)
     state.log(f"agent {agent.id} is {presence}")

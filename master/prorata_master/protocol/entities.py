@@ -100,6 +100,8 @@ class Agent:
     presence: Presence
     registered_at: float
     reregistered_at: float | None = None
+    lost_at: float | None = None
+    """When this master last found it unreachable or gone."""
     version: str = ""
     url: pb.URL = field(default_factory=pb.URL)
     link: int | None = None

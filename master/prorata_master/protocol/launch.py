@@ -10,11 +10,11 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol import executors, holdings, pools, tasks, updates
+from prorata_master.protocol import executors, holdings, pools, reconciliation, tasks, updates
 from prorata_master.protocol.basket import Basket
 from prorata_master.protocol.entities import Agent, Capability, Executor, Framework, Task
 from prorata_master.protocol.state import State
-from prorata_master.protocol.task_checks import check_executor, check_task
+from prorata_master.protocol.task_checks import check_executor, check_same_executor, check_task
 
 _Status = pb.TaskStatus
 
@@ -43,7 +43,7 @@ def group(state: State, basket: Basket, operation: pb.Offer.Operation.LaunchGrou
 def drop(state: State, framework: Framework, info: pb.TaskInfo, why: str) -> None:
     if info.task_id.value in framework.tasks:
         # A repeated accept must not announce the end of the task that the first one launched.
-        tasks.tell_latest(state, framework, info.task_id.value, info.agent_id.value)
+        reconciliation.tell_latest(state, framework, info.task_id.value, info.agent_id.value)
     else:
         _refuse(state, framework, info, pb.TASK_DROPPED, _Status.REASON_INVALID_OFFERS, why)
 
@@ -72,8 +72,18 @@ def _launch(
         order.launch.framework_info.CopyFrom(basket.framework.info)
     for info, resources in launch.tasks:
         record = _start(state, basket, launch, info, resources)
-        order.launch.items.add(info=info, task=record)
+        item = order.launch.items.add(info=info, task=record)
+        if launch.executor_info:
+            _fill_in(item.info, record)
     state.order(launch.agent, order)
+
+
+def _fill_in(info: pb.TaskInfo, record: pb.Task) -> None:
+    """An executor may count on what Mesos's master adds to a task, whatever its framework sent."""
+    del info.resources[:]
+    info.resources.extend(record.resources)
+    if info.HasField("executor"):
+        info.executor.framework_id.CopyFrom(record.framework_id)
 
 
 def _checked(
@@ -89,6 +99,8 @@ def _checked(
     task_ids = {info.task_id.value for info in infos}
     for info in infos:
         check_task(info, in_group=in_group)
+        if in_group and executor_info and info.HasField("executor"):
+            check_same_executor(info, executor_info, basket.framework.id)
         if info.task_id.value in basket.framework.tasks or len(task_ids) < len(infos):
             raise Conflict(f"the task id {quoted(info.task_id.value)} is in use; choose another")
         if info.agent_id.value != launch.agent.id:
@@ -151,6 +163,8 @@ def _executor_for(state: State, basket: Basket, launch: _Launch) -> Executor:
     if launch.executor_resources is None:
         return basket.framework.executors[launch.agent.id, launch.executor_info.executor_id.value]
     basket.take(launch.executor_resources)
+    del launch.executor_info.resources[:]
+    launch.executor_info.resources.extend(resources_to_wire(launch.executor_resources, basket.role))
     record = agent_link_pb2.Executor(
         info=launch.executor_info, launch_id=state.new_id("E"), role=basket.role
     )

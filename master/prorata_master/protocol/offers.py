@@ -33,7 +33,10 @@ def make(state: State, grants: list[Grant]) -> None:
             ):
                 state.tell(framework, event)
                 event = Event(type=Event.OFFERS)
-            describe(state, offer, event.offers.offers.add())
+            message = event.offers.offers.add()
+            describe(state, offer, message)
+            if not framework.can(Capability.MULTI_ROLE):
+                _strip_allocation_info(message)
             bundle = offer.grant.bundle
         state.tell(framework, event)
 
@@ -116,6 +119,13 @@ def rescind(state: State, offers: Iterable[Offer]) -> list[Offer]:
 
 def rescind_grants(state: State, grants: Iterable[Grant]) -> None:
     rescind(state, [state.offers[grant] for grant in grants if grant in state.offers])
+
+
+def _strip_allocation_info(message: pb.Offer) -> None:
+    """A framework from before MULTI_ROLE compares whole resources, and would find none it wants."""
+    message.ClearField("allocation_info")
+    for resource in message.resources:
+        resource.ClearField("allocation_info")
 
 
 def _add(state: State, grant: Grant) -> Offer:

@@ -25,6 +25,7 @@ from prorata_master.protocol.entities import (
     Framework,
     Operation,
     Pool,
+    Presence,
 )
 from prorata_master.protocol.state import State
 
@@ -175,20 +176,43 @@ def abandon(state: State, operation: Operation) -> None:
 
 
 def reconcile(state: State, framework: Framework, call: Call.ReconcileOperations) -> None:
-    for operation_id in [o.operation_id.value for o in call.operations] or framework.operations:
-        tell_latest(state, framework, operation_id)
+    exact = framework.can(Capability.EXACT_RECONCILIATION)
+    asked = [(each.operation_id.value, each.agent_id.value) for each in call.operations]
+    for operation_id, agent_id in asked or [(each, "") for each in framework.operations]:
+        if operation := framework.operations.get(operation_id):
+            status = _latest_status(state, operation)
+            if not exact:
+                status.ClearField("uuid")  # Mesos's answers are not to be acknowledged
+        else:
+            status = pb.OperationStatus(
+                operation_id=pb.OperationID(value=operation_id),
+                agent_id=pb.AgentID(value=agent_id) if agent_id else None,
+                state=pb.OPERATION_UNKNOWN if exact else _going_by(state.agents.get(agent_id)),
+            )
+        _send(state, framework, status)
 
 
 def tell_latest(state: State, framework: Framework, operation_id: str) -> None:
-    operation = framework.operations.get(operation_id)
-    status = pb.OperationStatus(
-        operation_id=pb.OperationID(value=operation_id), state=pb.OPERATION_UNKNOWN
-    )
-    if operation:
-        status.CopyFrom(operation.record.latest_status)
-        if operation.order and operation.carrier is None:
-            status.state = pb.OPERATION_RECOVERING if state.recovering else pb.OPERATION_UNREACHABLE
-    _send(state, framework, status)
+    _send(state, framework, _latest_status(state, framework.operations[operation_id]))
+
+
+def _latest_status(state: State, operation: Operation) -> pb.OperationStatus:
+    status = pb.OperationStatus()
+    status.CopyFrom(operation.record.latest_status)
+    if operation.order and operation.carrier is None:
+        status.state = pb.OPERATION_RECOVERING if state.recovering else pb.OPERATION_UNREACHABLE
+    return status
+
+
+def _going_by(agent: Agent | None) -> OperationState:
+    """What Mesos says of an operation that it does not know, on this agent."""
+    if agent and agent.presence is Presence.RECOVERING:
+        return pb.OPERATION_RECOVERING
+    if agent and agent.departure is Departure.REMOVED:
+        return pb.OPERATION_GONE_BY_OPERATOR
+    if agent and agent.presence is Presence.UNREACHABLE:
+        return pb.OPERATION_UNREACHABLE
+    return pb.OPERATION_UNKNOWN
 
 
 def restore(state: State, _uuid: str, record: Record) -> None:

@@ -5,25 +5,19 @@ import math
 from prorata_core import limits
 from prorata_core.errors import Invalid, Unsupported, quoted
 from prorata_core.resources.identity import check_sandbox_path
+from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol.checks import check_count, checked_id, checked_seconds
 
-_CONTAINER_FEATURES = {
-    "docker": "container images (Docker)",
-    "mesos": "container images",
-    "volumes": "container volumes",
-    "hostname": "container host names",
-    "network_infos": "container networks",
-    "linux_info": "container capabilities (linux_info)",
-    "rlimit_info": "container rlimits",
-    "tty_info": "container terminals",
+_PROBES = {
+    pb.HealthCheck.COMMAND: "command",
+    pb.HealthCheck.HTTP: "http",
+    pb.HealthCheck.TCP: "tcp",
 }
 
 
 def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
     checked_id(task.task_id.value, "task")
-    if in_group and task.HasField("executor"):
-        raise Invalid("a task in a group runs under the group's executor, and names none itself")
     if not in_group and task.HasField("executor") == task.HasField("command"):
         raise Invalid("a task needs a command or an executor, and not both")
     if task.HasField("check"):
@@ -56,15 +50,59 @@ def check_executor(executor: pb.ExecutorInfo, framework_id: str, *, of_group: bo
         raise Invalid("a DEFAULT executor is for LAUNCH_GROUP, and has no command")
 
 
+def check_same_executor(task: pb.TaskInfo, of_group: pb.ExecutorInfo, framework_id: str) -> None:
+    """A group's task may repeat the group's executor."""
+    ours = task.executor.framework_id.value in ("", framework_id)
+    if not ours or _essence(task.executor) != _essence(of_group):
+        raise Invalid(
+            f"task {quoted(task.task_id.value)} names another executor than its group's; "
+            "repeat that one, or name none"
+        )
+
+
+def _essence(executor: pb.ExecutorInfo) -> tuple[object, ...]:
+    """What Mesos compares of two executors."""
+    return (
+        executor.type,
+        executor.executor_id,
+        executor.name,
+        executor.source,
+        executor.data,
+        executor.command,
+        executor.container,
+        executor.discovery,
+        resources_from_wire(executor.resources),
+    )
+
+
 def _check_container(container: pb.ContainerInfo) -> None:
-    asked = [field.name for field, _ in container.ListFields()]
-    if container.type == pb.ContainerInfo.DOCKER:
-        asked.append("docker")
-    if not container.mesos.HasField("image") and "mesos" in asked:
-        asked.remove("mesos")
-    for field, feature in _CONTAINER_FEATURES.items():
-        if field in asked:
+    """A part that is there but asks for nothing is valid: many clients always send it."""
+    is_asked_for = {
+        "container images (Docker)": container.type == container.DOCKER
+        or container.HasField("docker"),
+        "container images": container.mesos.HasField("image"),
+        "container volumes": container.volumes,
+        "container host names": container.hostname,
+        "container networks": any(map(_leaves_host_network, container.network_infos)),
+        "container capabilities and namespaces (linux_info)": _isolates(container.linux_info),
+        "container rlimits": container.rlimit_info.rlimits,
+        "container terminals": container.HasField("tty_info"),
+    }
+    for feature, asked in is_asked_for.items():
+        if asked:
             raise Unsupported(f"{feature} are not supported; tasks run as plain processes")
+
+
+def _leaves_host_network(network: pb.NetworkInfo) -> bool:
+    addresses = [address for address in network.ip_addresses if address.ip_address]
+    return bool(network.name or network.groups or network.port_mappings or addresses)
+
+
+def _isolates(linux: pb.LinuxInfo) -> bool:
+    # An empty set of capabilities asks for all of them to be dropped.
+    sets = ("capability_info", "bounding_capabilities", "effective_capabilities")
+    others = (linux.share_pid_namespace, linux.seccomp.profile_name, linux.ipc_mode, linux.shm_size)
+    return any(field.name in sets for field, _ in linux.ListFields()) or any(others)
 
 
 def _check_command(command: pb.CommandInfo) -> None:
@@ -86,10 +124,15 @@ def _check_command(command: pb.CommandInfo) -> None:
 
 
 def _check_health_check(check: pb.HealthCheck) -> None:
-    kinds = [kind for kind in ("command", "http", "tcp") if check.HasField(kind)]
-    if len(kinds) != 1 or check.type not in (check.UNKNOWN, check.Type.Value(kinds[0].upper())):
+    given = {field.name for field, _ in check.ListFields()}
+    kinds = [
+        kind
+        for kind, name in _PROBES.items()
+        if name in given and check.type in (check.UNKNOWN, kind)
+    ]
+    if len(kinds) != 1:
         raise Invalid("a health check needs the one of command, http and tcp that its type names")
-    if check.HasField("command"):
+    if kinds == [check.COMMAND]:
         _check_command(check.command)
     if check.http.scheme not in ("", "http", "https") or check.http.path[:1] not in ("", "/"):
         raise Invalid("an HTTP health check needs http or https, and a path that starts with /")

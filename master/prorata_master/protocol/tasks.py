@@ -1,4 +1,4 @@
-"""A task after its launch: its states, its killing, and what a framework is told when it asks."""
+"""A task after its launch: its states and its killing."""
 
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
@@ -6,21 +6,20 @@ from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol import holdings, updates
+from prorata_master.protocol import holdings, reconciliation, updates
 from prorata_master.protocol.checks import checked_seconds
 from prorata_master.protocol.entities import (
     Agent,
     Capability,
-    Departure,
     Framework,
     PendingUpdate,
-    Presence,
     Task,
 )
 from prorata_master.protocol.state import State
 from prorata_master.protocol.updates import Reason, TaskState
 
 _Status = pb.TaskStatus
+reconcile = reconciliation.reconcile
 
 
 def add(state: State, task: Task) -> None:
@@ -139,56 +138,7 @@ def kill_on_request(state: State, framework: Framework, call: Call.Kill) -> None
     if task:
         kill(state, task, "killed by its framework", grace_seconds=grace_seconds)
     if task is None or task.record.state == pb.TASK_UNREACHABLE:
-        tell_latest(state, framework, call.task_id.value, call.agent_id.value)
-
-
-def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> None:
-    asked = [(task.task_id.value, task.agent_id.value) for task in call.tasks]
-    for task_id, agent_id in asked or [(task_id, "") for task_id in framework.tasks]:
-        tell_latest(state, framework, task_id, agent_id)
-
-
-def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:
-    """Say nothing while the answer could still change."""
-    task = framework.tasks.get(task_id)
-    if task and task.updates:
-        # The latest state would overtake the updates that are waiting.
-        updates.send(state, framework, task.updates[0].status)
-        return
-    if task:
-        known = task.agent.presence is not Presence.RECOVERING
-        answer = (task.record.state, "its latest state") if known else None
-        agent_id = task.agent.id
-    else:
-        answer = _fate_of_unknown_task(state, agent_id)
-    if answer:
-        reason = _Status.REASON_RECONCILIATION
-        status = updates.master_status(state, task_id, agent_id, answer[0], reason, answer[1])
-        if task and task.record.statuses:
-            _copy_details(task.record.statuses[-1], status)
-        updates.send(state, framework, status)
-
-
-def _fate_of_unknown_task(state: State, agent_id: str) -> tuple[TaskState, str] | None:
-    agent = state.agents.get(agent_id)
-    if agent and agent.presence is Presence.GONE:
-        gone = pb.TASK_GONE_BY_OPERATOR if agent.departure is Departure.REMOVED else pb.TASK_GONE
-        return gone, "its agent is gone"
-    suspects = [agent] if agent else [] if agent_id else state.agents.values()
-    silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}
-    if Presence.RECOVERING in silent:
-        return None
-    if Presence.UNREACHABLE in silent:
-        return pb.TASK_UNREACHABLE, "an agent that may have it is unreachable"
-    return pb.TASK_UNKNOWN, "no agent has this task"
-
-
-def _copy_details(latest: pb.TaskStatus, status: pb.TaskStatus) -> None:
-    if latest.HasField("healthy"):
-        status.healthy = latest.healthy
-    for name in ("executor_id", "labels", "container_status"):
-        if latest.HasField(name):
-            getattr(status, name).CopyFrom(getattr(latest, name))
+        reconciliation.tell_latest(state, framework, call.task_id.value, call.agent_id.value)
 
 
 def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:

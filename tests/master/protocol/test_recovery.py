@@ -160,7 +160,7 @@ def test_after_a_restart_a_silent_agents_tasks_are_unreachable_and_then_gone(wor
     world.restart()
     framework.subscribe()
     world.advance(30)
-    assert framework.reconcile("t", "a1") == framework.reconcile("t") == ["UNREACHABLE"]
+    assert framework.reconcile("t", "a1") == ["UNREACHABLE"]
     mark_node_dead(world, agent)
     assert framework.reconcile("t", "a1") == ["GONE"]
 

@@ -109,7 +109,7 @@ def command(**fields):
         (task(command=None), "a command or an executor"),
         (task(container={"type": "DOCKER"}), "container images"),
         (task(container={"type": "MESOS", "mesos": {"image": {}}}), "container images"),
-        (task(container={"type": "MESOS", "network_infos": [{}]}), "container networks"),
+        (task(container={"type": "MESOS", "network_infos": [{"name": "n"}]}), "networks"),
         (task(health_check={"tcp": {"port": 1, "protocol": "IPv6"}}), "IPv6"),
         (command(environment={"variables": [{"name": "K", "secret": {}}]}), "secrets"),
         (task(check={}), "`check` is not supported"),

@@ -321,8 +321,8 @@ class FakeFramework(Peer):
     def acknowledge(self):
         """Until no more updates come."""
         done = None
-        while self.statuses and self.statuses[-1] is not done and self.statuses[-1].uuid:
-            done = self.statuses[-1]
+        while (last := next((s for s in reversed(self.statuses) if s.uuid), None)) is not done:
+            done = last
             self.call("acknowledge", agent_id=done.agent_id, task_id=done.task_id, uuid=done.uuid)
 
     def reconcile(self, task_id, agent_id=None):

@@ -31,7 +31,7 @@ async def test_a_framework_subscribes_runs_a_task_and_tears_down(client, agent):
 
     offer = await framework.launch("t", "exit 3")
     assert [event["type"] for event in framework.seen] == ["SUBSCRIBED", "HEARTBEAT", "OFFERS"]
-    assert scalar("cpus", 4, role="*", allocation_info={"role": "*"}) in offer["resources"]
+    assert scalar("cpus", 4, role="*") in offer["resources"]
     status = await framework.status("t")
     assert status["state"] == "TASK_FAILED"
     assert "3" in status["message"]
@@ -54,6 +54,7 @@ async def test_a_command_is_starting_and_then_running(client, agent, in_group, c
     seen = [event["update"]["status"] for event in framework.seen if "update" in event]
     assert [status["state"] for status in seen] == [*first, "TASK_RUNNING", "TASK_FINISHED"]
     assert len({status["uuid"] for status in seen}) == len(seen)
+    assert seen[0]["container_status"] == seen[-2]["container_status"]
     assert seen[0]["source"] == "SOURCE_EXECUTOR"
     assert seen[0]["executor_id"] == {"value": "pod" if in_group else "t"}
 
@@ -64,8 +65,7 @@ async def test_an_old_framework_gets_the_old_reservations_and_task_lost(client, 
     stale = await framework.offer()
     await framework.accept(stale, call("RESERVE", {"resources": [reserved]}))
 
-    offered = reserved | {"allocation_info": {"role": "eng"}}
-    await framework.next("OFFERS", lambda body: offered in body["offers"][0]["resources"])
+    await framework.next("OFFERS", lambda body: reserved in body["offers"][0]["resources"])
     await framework.accept(stale, launch(task(stale, "t", "true")))
     lost = await framework.status("t")
     assert (lost["state"], lost.get("executor_id")) == ("TASK_LOST", None)
