@@ -2,12 +2,14 @@
 
 It has to outlive the agent's process, not the machine, since a reboot ends the tasks too. So
 nothing waits for the disk, and a log that an earlier boot left torn is read as far as it goes.
+An agent that stops in good order leaves one synced frame, in which any loss is noticed.
 """
 
 import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +38,19 @@ class Checkpoint:
     def load(self) -> dict[RecordKey, Record]:
         """In the order of their first writing. A log that is refused is left as it is."""
         try:
-            data = self._path.read_bytes() if self._path.exists() else b""
+            data = self._path.read_bytes() if self._path.exists() else None
         except OSError as error:
             raise StorageError(f"cannot read {self._path}: {error.strerror}") from None
         records: dict[RecordKey, Record] = {}
-        for kind, name, record in self._changes(data):
+        for kind, name, record in self._changes(data) if data is not None else ():
             if record is None:
                 records.pop((kind, name), None)
             else:
                 records[kind, name] = record
         self._packed = {key: self._packer.pack((*key, r)) for key, r in records.items()}
-        self.commit({})
+        # On a full disk it still has tasks to take over. Its next commit tries again.
+        with suppress(StorageError):
+            self.commit({})
         return records
 
     def commit(self, writes: Mapping[RecordKey, Record | None]) -> None:
@@ -65,16 +69,22 @@ class Checkpoint:
             if appending is None or os.write(appending, frame) < len(frame):
                 self._rewrite()
         except OSError as error:
-            self.close()
+            self._stop_appending()
             raise StorageError(f"cannot write {self._path}: {error.strerror}") from None
 
     def close(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):  # The log says the same.
+                self._rewrite()
+        self._stop_appending()
+
+    def _stop_appending(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
     def _rewrite(self) -> None:
-        self.close()
+        self._stop_appending()
         body = self._packer.pack_array_header(len(self._packed)) + b"".join(self._packed.values())
         fresh = self._path.with_suffix(".new")
         with fresh.open("wb") as file:
@@ -86,8 +96,6 @@ class Checkpoint:
         self._room_bytes = max(_LEAST_REWRITE_BYTES, 3 * len(body))
 
     def _changes(self, data: bytes) -> Iterator[Any]:
-        if not data:
-            return
         bodies = _bodies(data)
         header = next(bodies, None)
         if not isinstance(header, dict):
@@ -97,14 +105,24 @@ class Checkpoint:
                 f"{self._path} has version {header['version']}, and this prorata reads up to "
                 f"{VERSION}; upgrade prorata"
             )
-        for body in bodies:
+        # The first frame was synced, so that neither a crash nor a power cut can have torn it.
+        if (first := next(bodies, None)) is None:
+            raise self._damaged()
+        for body in (first, *bodies):
             if body is not None:
                 yield from map(_from_version_1, body) if header["version"] == 1 else body
             elif header["boot"] == self._header["boot"]:
                 raise self._damaged()
 
     def _damaged(self) -> StorageError:
-        return StorageError(f"{self._path} is damaged; remove it, which gives up the node's tasks")
+        return unusable(self._path, "is damaged")
+
+
+def unusable(checkpoint: Path, state: str) -> StorageError:
+    return StorageError(
+        f"{checkpoint} {state}; to give up the node's tasks and their files, remove it and "
+        f"{checkpoint.with_name('sandboxes')}"
+    )
 
 
 def _from_version_1(change: Any) -> Any:

@@ -5,17 +5,21 @@ import fcntl
 import os
 import re
 import uuid
+import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import msgpack
 
+from prorata_agent import checkpoint
 from prorata_agent.node import Node
+from prorata_core.disk import replacing
 from prorata_core.errors import Conflict, StorageError
 from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.ray_glue.processes import ProcessId
 
-_IDENTITY_VERSION = 1
+_IDENTITY_VERSION = 2
 _NAMESAKES = 1_000
 # An agent that was just killed may take a moment to let go.
 _LOCK_ATTEMPTS = 40
@@ -27,6 +31,10 @@ class Identity:
     agent_id: str
     http_port: int = 0
     """Executors that outlive the agent look for it there."""
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(f"{self.agent_id} {self.http_port}".encode())
 
 
 def directory_for(node: Node, work_root: Path) -> Path:
@@ -90,27 +98,49 @@ class WorkDirectory:
             self._lock = None
 
     def read_identity(self) -> Identity:
-        """A new directory has a new one, which lasts once it is written."""
-        if not self._identity.exists():
+        """A new directory has a new one, which lasts once it is written.
+
+        A directory that has lost its checkpoint is refused, or its sandboxes would be swept away.
+        """
+        used = any(self.sandboxes.iterdir())
+        if self._identity.exists():
+            identity = self._stored_identity()
+        elif used:
+            raise self._lost_identity("is missing")
+        else:
             name = re.sub(r"[^A-Za-z0-9_-]+", "-", self.path.name)[:40].strip("-") or "agent"
-            return Identity(f"{name}-{uuid.uuid4().hex[:8]}")
-        try:
-            stored = msgpack.unpackb(self._identity.read_bytes())
-            if stored["version"] <= _IDENTITY_VERSION:
-                return Identity(str(stored["agent_id"]), int(stored["http_port"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            raise StorageError(
-                f"{self._identity} is damaged; restore it, or remove it to join as a new agent"
-            ) from None
-        raise StorageError(f"{self._identity} was written by a newer prorata; upgrade prorata")
+            identity = Identity(f"{name}-{uuid.uuid4().hex[:8]}")
+        if used and not self.checkpoint.exists():
+            raise checkpoint.unusable(self.checkpoint, "is missing")
+        return identity
 
     def write_identity(self, identity: Identity) -> None:
-        fresh = self._identity.with_suffix(".new")
+        stored = {"version": _IDENTITY_VERSION, **asdict(identity), "checksum": identity.checksum}
         try:
-            with fresh.open("wb") as file:
-                file.write(msgpack.packb({"version": _IDENTITY_VERSION, **asdict(identity)}))
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.replace(self._identity)
+            with replacing(self._identity) as file:
+                file.write(msgpack.packb(stored))
         except OSError as error:
             raise StorageError(f"cannot write {self._identity}: {error.strerror}") from None
+
+    def _stored_identity(self) -> Identity:
+        try:
+            stored = msgpack.unpackb(self._identity.read_bytes())
+            if stored["version"] > _IDENTITY_VERSION:
+                raise StorageError(
+                    f"{self._identity} was written by a newer prorata; upgrade prorata"
+                )
+            identity = Identity(str(stored["agent_id"]), int(stored["http_port"]))
+        except (OSError, ValueError, LookupError, TypeError):
+            raise self._lost_identity("is damaged") from None
+        if stored["version"] == 1 and "checksum" not in stored:
+            with suppress(StorageError):  # A full disk can wait for the next start.
+                self.write_identity(identity)
+        elif stored.get("checksum") != identity.checksum:
+            raise self._lost_identity("is damaged")
+        return identity
+
+    def _lost_identity(self, state: str) -> StorageError:
+        return StorageError(
+            f"{self._identity} {state}; put back a copy, or move {self.path} away to join as a "
+            "new agent"
+        )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from prorata_core.disk import replacing
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,11 @@ class Home:
     @property
     def state(self) -> Path:
         return self.path / "state"
+
+    @property
+    def reserve(self) -> Path:
+        """Room on the disk that is kept for the next `up`."""
+        return self.path / "reserve"
 
     @property
     def logs(self) -> Path:
@@ -67,10 +73,5 @@ class Home:
 
 def write_private(path: Path, text: str) -> None:
     """Replace `path` at one stroke with a file that only its owner can read."""
-    with tempfile.NamedTemporaryFile(
-        "w", encoding="utf-8", dir=path.parent, prefix=".", delete=False
-    ) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -38,6 +38,7 @@ from prorata_master.protocol.events import (
 log = logging.getLogger("prorata.master")
 
 _STORE_RETRY_SECONDS = 1.0
+_TEND_SECONDS = 0.5
 _LONGEST_SLEEP_SECONDS = 1.0  # so that a jump of the wall clock is noticed
 _LEAST_CLOCK_STEP_SECONDS = 0.1
 _PROBE: RecordKey = ("probe", "")
@@ -79,6 +80,7 @@ class Engine:
         self._uncommitted: deque[Effects] = deque()
         self._unsaved: dict[RecordKey, Record | None] = {}
         self._store_failure: str | None = None
+        self._store_warning: str | None = None
         self._committer: asyncio.Task[None] | None = None
         self._chores: list[asyncio.Task[None]] = []
         self._step_is_due = False
@@ -87,6 +89,7 @@ class Engine:
         self._stopped = False
         self._master = self._load()
         self._step_soon()
+        self.every(_TEND_SECONDS, self._tend_store)
 
     @contextmanager
     def link(self) -> Iterator[Link]:
@@ -180,7 +183,7 @@ class Engine:
         except Exception as error:
             log.exception("the store's records do not fit together")
             raise self._store.damaged(f"its records do not fit together: {error!r}") from None
-        master.handle(StoreChanged(self._store_failure), now)
+        master.handle(StoreChanged(self._store_failure, self._store_warning), now)
         return master
 
     def _now(self) -> float:
@@ -263,7 +266,14 @@ class Engine:
             else:
                 log.info("the store can be written again")
                 self._unsaved, self._store_failure = {}, None
-                self.submit(StoreChanged(None))
+                self.submit(StoreChanged(None, self._store_warning))
+
+    async def _tend_store(self) -> None:
+        warning = await asyncio.to_thread(self._store.tend)
+        if warning != self._store_warning:
+            log.warning("%s", warning or "the store has its reserve again")
+            self._store_warning = warning
+            self.submit(StoreChanged(self._store_failure, warning))
 
     def _carry_out(self, effects: Effects) -> None:
         log_lines(log, effects.log)

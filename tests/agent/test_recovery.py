@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -176,6 +177,33 @@ async def test_a_directory_that_is_taken_or_damaged_is_refused_by_name(site, mon
         assert (site.work_dir / name).read_bytes() == b"not what was written here"
 
 
+async def test_a_lost_checkpoint_or_identity_costs_no_sandbox(site):
+    await site.run("done", "true")
+    await site.agent.stop()
+    [sandbox] = (site.work_dir / "sandboxes").iterdir()
+
+    async def refused(complaint):
+        with pytest.raises(StorageError, match=complaint):
+            await AgentService(site.settings, site.endpoint, site.work_dir).start()
+        assert sandbox.exists()
+
+    identity = site.work_dir / "identity"
+    whole = identity.read_bytes()
+    for index in range(len(whole)):
+        identity.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+        await refused("identity (is damaged|was written by a newer)")
+    identity.unlink()
+    await refused("identity is missing")
+    identity.write_bytes(whole)
+    (site.work_dir / "checkpoint").unlink()
+    await refused("checkpoint is missing.*remove it and .*sandboxes")
+    shutil.rmtree(site.work_dir / "sandboxes")
+    agent = AgentService(site.settings, site.endpoint, site.work_dir)
+    await agent.start()
+    await agent.stop()
+    assert agent.info.id == site.agent.info.id
+
+
 class TestCheckpoint:
     @pytest.fixture
     def path(self, tmp_path):
@@ -183,8 +211,20 @@ class TestCheckpoint:
         checkpoint.load()
         checkpoint.commit({("task", "a"): {"n": 1}, ("task", "b"): {"n": 1}})
         checkpoint.commit({("task", "a"): {"n": 2}, ("task", "b"): None})
+        (tmp_path / "as a crash leaves it").write_bytes((tmp_path / "checkpoint").read_bytes())
         checkpoint.close()
-        return tmp_path / "checkpoint"
+        return (tmp_path / "as a crash leaves it").rename(tmp_path / "checkpoint")
+
+    def test_after_an_orderly_stop_any_loss_is_noticed(self, path):
+        checkpoint = Checkpoint(path)
+        checkpoint.load()
+        checkpoint.commit({("task", "c"): {"n": 3}})
+        checkpoint.close()
+        whole = path.read_bytes()
+        for length in range(len(whole)):
+            path.write_bytes(whole[:length])
+            with pytest.raises(StorageError, match="checkpoint is damaged"):
+                Checkpoint(path).load()
 
     def test_a_commit_that_a_crash_cut_short_counts_for_nothing(self, path):
         whole = path.read_bytes()

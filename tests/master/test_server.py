@@ -145,14 +145,14 @@ async def test_a_stop_is_not_taken_for_frameworks_leaving(master):
     assert [framework.recovered for framework in response.get_frameworks.frameworks] == [True]
 
 
-async def test_a_full_disk_refuses_the_write_until_there_is_room(master):
+async def test_a_write_that_fails_is_refused_and_a_later_one_is_taken(master):
     await execute(master.endpoint, set_weights("kept"))
     database = master.engine._store._db
-    database.execute("PRAGMA max_page_count = 1")  # SQLite reports this as a full disk
-    with pytest.raises(StorageError, match="disk is full"):
-        await execute(master.endpoint, set_weights(*(f"r{n}" for n in range(500))))
+    database.execute("PRAGMA query_only = ON")
+    with pytest.raises(StorageError, match="cannot write"):
+        await execute(master.endpoint, set_weights("refused"))
     assert await weighted_roles(master) == ["kept"]
-    database.execute("PRAGMA max_page_count = 100000")
+    database.execute("PRAGMA query_only = OFF")
     while not (await execute(master.endpoint, Call(type="GET_HEALTH"))).get_health.healthy:
         await asyncio.sleep(0.05)
     await execute(master.endpoint, set_weights("later"))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from prorata_cli import output
-from prorata_cli.cluster import network, teardown
+from prorata_cli.cluster import network, reserve, stores, teardown
 from prorata_cli.cluster.credentials import Credentials, checked_ca, make_credentials, read_token
 from prorata_cli.cluster.machine import Share, node_name, ray_parameters, with_resources
 from prorata_cli.cluster.role_file import apply_roles, check_roles
@@ -92,7 +92,8 @@ def bring_up(home: Home, request: Request) -> Outcome:
         if record:
             output.note("The last cluster here did not end with `prorata down`; clearing it away")
             teardown.take_down(home, record)
-        return _start(home, request)
+        with reserve.drawn_on(home):
+            return _start(home, request)
 
 
 def local_endpoint(home: Home) -> Endpoint:
@@ -139,6 +140,7 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
 def _start(home: Home, request: Request) -> Outcome:
     settings = with_resources(request.settings, request.resources or "")
     settings = network.with_ports(settings)
+    stores.prepare(home)
     credentials = make_credentials(home, settings)
     record = ClusterRecord(request.ray_address or "", settings=request.digests())
     home.logs.mkdir(exist_ok=True)

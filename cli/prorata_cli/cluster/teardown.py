@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from prorata_cli import output
+from prorata_cli.cluster import reserve
 from prorata_core.errors import Invalid, NotFound
 from prorata_core.home import Home
 from prorata_core.ray_glue import embedded
@@ -59,6 +60,7 @@ def clear_away(home: Home, record: ClusterRecord) -> None:
         embedded.destroy(home, record)
     home.address_file.unlink(missing_ok=True)
     home.cluster_file.unlink(missing_ok=True)
+    reserve.replenish(home)
 
 
 def head_is_alive(record: ClusterRecord) -> bool:

@@ -84,6 +84,8 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
             f" at {status.address}, with {output.count(len(status.agents), 'agent')}: ",
             output.amounts(status.total),
         )
+    for problem in status.master.problems:
+        output.warn(problem)
     roles.warn_of_problems(status.tree)
     if outcome.needs_restart:
         output.warn(

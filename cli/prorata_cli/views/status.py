@@ -57,6 +57,7 @@ class Status:
         total, used = self.total, self.allocated
         facts: dict[str, object] = {
             "Master": f"{self.address}, version {info.version}, pid {info.process_id}, up {uptime}",
+            "Health": "unhealthy" if self.master.problems else "ok",
             "Agents": ", ".join(f"{count} {state}" for state, count in states.most_common()),
             "Tasks": sum(agent.task_count for agent in self.agents),
             "In use": ", ".join(f"{r} {agents.usage(used, total, r)}" for r in sorted(total)),
@@ -68,8 +69,8 @@ class Status:
         output.fields(facts)
         if self.master.recovering:
             output.warn("the master has restarted, and is waiting for its agents to come back")
-        if self.master.store_failure:
-            output.warn(f"the master cannot store changes: {self.master.store_failure}")
+        for problem in self.master.problems:
+            output.warn(problem)
         roles.warn_of_problems(self.tree)
 
     def to_json(self) -> dict[str, object]:
@@ -85,6 +86,7 @@ class Status:
                 "recovering": self.master.recovering,
                 "store_failure": self.master.store_failure or None,
             },
+            "problems": list(self.master.problems),
             "ray": record and {"address": record.ray_address, "embedded": record.embedded},
             "agents": [agents.to_json(agent) for agent in self.agents],
             "total": self.total.to_floats(),

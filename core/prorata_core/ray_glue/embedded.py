@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from prorata_core.disk import free_bytes
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import NODE_LABEL, loopback
@@ -41,6 +42,9 @@ _TUNING = {
     "RAY_raylet_client_connect_timeout_milliseconds": "20",
     "RAY_raylet_client_num_connect_attempts": "1500",
     "RAY_enable_metrics_collection": "0",
+    # Ray would let each of its logs grow to 3 GiB.
+    "RAY_ROTATION_MAX_BYTES": str(32 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
 }
 
 
@@ -111,7 +115,7 @@ def kill_node(node: EmbeddedNode) -> None:
 
 
 def destroy(home: Home, record: ClusterRecord) -> None:
-    """End every process, keep Ray's logs in the home, and remove its other files."""
+    """End every process, keep Ray's logs if the home has ample room, and remove the rest."""
     for node in reversed(record.nodes.values()):
         kill_node(node)
     for name in record.nodes:
@@ -120,7 +124,9 @@ def destroy(home: Home, record: ClusterRecord) -> None:
             logs = link.readlink()
             link.unlink()
             with contextlib.suppress(OSError):
-                shutil.move(logs, link)
+                size = sum(path.lstat().st_size for path in logs.rglob("*"))
+                if 4 * size < free_bytes(home.path):
+                    shutil.move(logs, link)
     if Path(record.ray_directory).name.startswith(_DIRECTORY_PREFIX):
         _clear(Path(record.ray_directory))
 

@@ -1328,6 +1328,7 @@ class Response(google.protobuf.message.Message):
         ELECTED_TIME_FIELD_NUMBER: builtins.int
         RECOVERING_FIELD_NUMBER: builtins.int
         STORE_FAILURE_FIELD_NUMBER: builtins.int
+        PROBLEMS_FIELD_NUMBER: builtins.int
         start_time: builtins.float
         elected_time: builtins.float
         recovering: builtins.bool
@@ -1336,6 +1337,10 @@ class Response(google.protobuf.message.Message):
         """Why the store cannot be written, while it cannot."""
         @property
         def master_info(self) -> prorata_core.wire.common_pb2.MasterInfo: ...
+        @property
+        def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Why GET_HEALTH says no, a line for each cause."""
+
         def __init__(
             self,
             *,
@@ -1344,9 +1349,10 @@ class Response(google.protobuf.message.Message):
             elected_time: builtins.float | None = ...,
             recovering: builtins.bool | None = ...,
             store_failure: builtins.str | None = ...,
+            problems: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["elected_time", b"elected_time", "master_info", b"master_info", "recovering", b"recovering", "start_time", b"start_time", "store_failure", b"store_failure"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["elected_time", b"elected_time", "master_info", b"master_info", "recovering", b"recovering", "start_time", b"start_time", "store_failure", b"store_failure"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["elected_time", b"elected_time", "master_info", b"master_info", "problems", b"problems", "recovering", b"recovering", "start_time", b"start_time", "store_failure", b"store_failure"]) -> None: ...
 
     @typing.final
     class GetRoleTree(google.protobuf.message.Message):

@@ -3,14 +3,13 @@
 import asyncio
 import hashlib
 import io
-import os
-import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from prorata_core import limits
+from prorata_core.disk import replacing, sync_directory
 from prorata_core.errors import Invalid, OverLimit, StorageError
 from prorata_sdk.jobs.working_dir import MOST_BYTES, too_large
 
@@ -21,6 +20,8 @@ class Archives:
         self._directory = directory
         self._users = Counter(in_use)
         self._sizes: dict[str, int] = {}
+        self._last_read = "", b""
+        """A job's replicas are launched one after another, and share one reading and check."""
         directory.mkdir(exist_ok=True, mode=0o700)
         for path in directory.iterdir():
             if path.name in self._users:
@@ -34,7 +35,7 @@ class Archives:
             raise too_large()
         if not zipfile.is_zipfile(io.BytesIO(data)):
             raise Invalid("the working directory is not a zip archive")
-        digest = hashlib.sha256(data).hexdigest()
+        digest = digest_of(data)
         if sum((self._sizes | {digest: len(data)}).values()) > limits.WORKING_DIRS_BYTES:
             raise OverLimit(
                 f"unfinished jobs have {limits.WORKING_DIRS_BYTES >> 30} GiB of working "
@@ -52,26 +53,32 @@ class Archives:
         return digest
 
     def read(self, digest: str) -> bytes:
-        return (self._directory / digest).read_bytes()
+        """Raises `OSError` if it is missing, or no longer what was submitted."""
+        if self._last_read[0] != digest:
+            path = self._directory / digest
+            if digest_of(data := path.read_bytes()) != digest:
+                raise OSError(f"{path} is damaged; submit the job again")
+            self._last_read = digest, data
+        return self._last_read[1]
 
     def release(self, digest: str) -> None:
         self._users[digest] -= 1
         if self._users[digest] <= 0:
             del self._users[digest]
             self._sizes.pop(digest, None)
+            self._last_read = "", b""
             (self._directory / digest).unlink(missing_ok=True)
 
     def _write(self, digest: str, data: bytes) -> None:
+        """A copy that is there already is kept, unless it has been damaged."""
         path = self._directory / digest
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=self._directory.parent) as scratch:
-                with open(Path(scratch, digest), "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(file.name, path)
-        directory = os.open(self._directory, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        if path.exists() and path.read_bytes() == data:
+            sync_directory(self._directory)  # Another submission may be about to.
+            return
+        with replacing(path) as file:
+            file.write(data)
+
+
+def digest_of(data: bytes) -> str:
+    """The name under which an archive is kept."""
+    return hashlib.sha256(data).hexdigest()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from prorata_core import limits
 from prorata_core.endpoint import join_address
 from prorata_core.errors import ProrataError
+from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
 from prorata_core.resources import Ranges, Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking
@@ -19,8 +20,6 @@ from prorata_sdk.jobs.storage import Storage
 
 _log = logging.getLogger("prorata.jobs")
 
-_ADDRESS_LABEL = "prorata.io/jobs-address"
-_PROBLEM_LABEL = "prorata.io/jobs-problem"
 # Each task carries a copy of the working directory, and an agent's tasks go in one message.
 _GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
 
@@ -31,9 +30,9 @@ class JobScheduler(Framework):
         super().__init__(
             "jobs",
             roles=(),
-            key="prorata.io/jobs",
+            key=FRAMEWORK_KEY,
             failover_seconds=limits.DURATION_SECONDS,
-            labels={_ADDRESS_LABEL: address},
+            labels={ADDRESS_LABEL: address},
         )
         self.subscribed = asyncio.Event()
         self.booking_news = asyncio.Event()
@@ -60,7 +59,7 @@ class JobScheduler(Framework):
         """Tell the master, which answers for the cluster's health, what is wrong with the store."""
         if problem != self._problem:
             self._problem = problem
-            labels = {_ADDRESS_LABEL: self._address, _PROBLEM_LABEL: problem}
+            labels = {ADDRESS_LABEL: self._address, PROBLEM_LABEL: problem}
             self.driver.update(labels={key: value for key, value in labels.items() if value})
 
     async def on_start(self) -> None:

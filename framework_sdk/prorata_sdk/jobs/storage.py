@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prorata_core.errors import StorageError
+from prorata_core.records import Record, RecordKey
 from prorata_core.store import RecordStore
 from prorata_sdk.jobs.archives import Archives
 from prorata_sdk.jobs.core import records
@@ -16,15 +17,18 @@ from prorata_sdk.jobs.core.queue import Changes, JobQueue
 
 _log = logging.getLogger("prorata.jobs")
 
+STORE_FILE = "jobs.db"
+ARCHIVES_DIRECTORY = "working-dirs"
+
 
 class Storage:
     def __init__(self, state_dir: Path) -> None:
-        self._store = RecordStore(state_dir / "jobs.db", records.VERSION)
+        self._store = RecordStore(state_dir / STORE_FILE, records.VERSION)
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
-        self.queue = JobQueue(secrets.token_hex(2), self._store.load())
+        self.queue = JobQueue(secrets.token_hex(2), self._load())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
-        self.archives = Archives(state_dir / "working-dirs", digests)
+        self.archives = Archives(state_dir / ARCHIVES_DIRECTORY, digests)
         self._writing = asyncio.Lock()
         self._unsaved = Changes()
         self._arriving: list[Job] = []
@@ -48,10 +52,9 @@ class Storage:
 
     async def tend(self) -> str:
         """Store what could not be stored before. Returns what is wrong with the store, or ""."""
-        if self.failure:
-            with contextlib.suppress(StorageError):
-                await self.save()
-        return self.failure
+        await self._catch_up()
+        warning = await asyncio.to_thread(self._store.tend)
+        return self.failure or warning or ""
 
     @contextlib.contextmanager
     def watching(self, job: Job) -> Iterator[asyncio.Event]:
@@ -67,9 +70,22 @@ class Storage:
                 del self._watchers[job]
 
     async def close(self) -> None:
-        await self.tend()
+        await self._catch_up()
         async with self._writing:
             self._store.close()
+
+    async def _catch_up(self) -> None:
+        if self.failure:
+            with contextlib.suppress(StorageError):
+                await self.save()
+
+    def _load(self) -> dict[RecordKey, Record]:
+        """A store that was put back has not counted the jobs that came after its backup."""
+        stored = self._store.load()
+        counted = stored.get(records.COUNTER_KEY, {}).get("last", 0)
+        if counted > self._store.last_id:
+            self._store.commit({}, last_id=counted)
+        return stored | {records.COUNTER_KEY: {"last": self._store.last_id}}
 
     async def _save(self) -> None:
         async with self._writing:
@@ -81,7 +97,8 @@ class Storage:
             new: records.Writes = {records.job_key(j): records.job_record(j) for j in arriving}
             try:
                 if writes := self._unsaved.writes | new:
-                    await asyncio.to_thread(self._store.commit, writes)
+                    last_id = max((job.number for job in arriving), default=0)
+                    await asyncio.to_thread(self._store.commit, writes, last_id=last_id)
             except StorageError as error:
                 if not self.failure:
                     _log.error("%s; starting nothing until it can be written", error)

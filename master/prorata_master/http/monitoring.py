@@ -39,7 +39,7 @@ def routes(site: Site) -> list[web.RouteDef]:
     async def health(_: web.Request) -> web.Response:
         if (await ask(Call.GET_HEALTH)).get_health.healthy:
             return web.Response(text="ok\n")
-        return web.Response(status=503, text="the store cannot be written\n")
+        return web.Response(status=503, text="unhealthy; `prorata status` says why\n")
 
     async def metrics(_: web.Request) -> web.Response:
         registry = CollectorRegistry()
@@ -73,7 +73,7 @@ class _Snapshot(Collector):
     def _master(self) -> Iterator[Metric]:
         master, values = self.master, self.values
         yield GaugeMetricFamily(
-            "prorata_epoch", "Starts of a master on this store.", master.master_info.epoch
+            "prorata_epoch", "Grows with each start of a master.", master.master_info.epoch
         )
         yield GaugeMetricFamily(
             "prorata_recovering", "1 while agents are awaited.", master.recovering
@@ -81,6 +81,7 @@ class _Snapshot(Collector):
         yield GaugeMetricFamily(
             "prorata_store_writable", "0 while writes fail.", not master.store_failure
         )
+        yield GaugeMetricFamily("prorata_healthy", "1 while /health is 200.", not master.problems)
         yield GaugeMetricFamily(
             "prorata_offers", "Unanswered offers.", values["master/outstanding_offers"]
         )

@@ -17,6 +17,7 @@ from prorata_master.protocol import (
     executors,
     files,
     frameworks,
+    health,
     membership,
     metrics,
     offers,
@@ -57,7 +58,7 @@ _BODY_OPTIONAL = {_Scheduler.REVIVE, _Scheduler.SUPPRESS}
 
 # Anyone with a credential may ask. The answer is the Response field that is named like the type.
 _QUESTIONS: dict[int, Callable[[State, Principal, _Operator], Message]] = {
-    _Operator.GET_HEALTH: lambda s, p, c: Response.GetHealth(healthy=s.store_failure is None),
+    _Operator.GET_HEALTH: lambda s, p, c: Response.GetHealth(healthy=not health.problems(s)),
     _Operator.GET_VERSION: lambda s, p, c: Response.GetVersion(
         version_info=pb.VersionInfo(version=__version__)
     ),

@@ -45,6 +45,8 @@ class LinkClosed:
 class StoreChanged:
     failure: str | None
     """Why it cannot be written, or None now that it can."""
+    warning: str | None = None
+    """What may soon keep it from being written."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from prorata_master.protocol import (
     calls,
     executors,
     frameworks,
+    health,
     offers,
     operations,
     pools,
@@ -38,7 +39,6 @@ from prorata_master.protocol.state import State
 
 STORE_VERSION = 1
 """Of the records that this code writes. Raise it, and add a migration, when one changes shape."""
-JOBS_ADDRESS_LABEL = "prorata.io/jobs-address"
 
 # In the order in which they depend on one another.
 _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
@@ -96,6 +96,7 @@ class Master:
                     self._forget_link(event.link)
                 case StoreChanged():
                     self.state.store_failure = event.failure
+                    self.state.store_warning = event.warning
         except ProrataError as error:
             self.refuse(event, error)
 
@@ -143,13 +144,8 @@ class Master:
         return min([*times, state.bookings.next_wake() or math.inf])
 
     def jobs_address(self) -> str | None:
-        """Where the job queue listens. Callers' tokens go there, so only an operator may say."""
-        for framework in self.state.framework_links.values():
-            if framework.principal.operator:
-                for label in framework.info.labels.labels:
-                    if label.key == JOBS_ADDRESS_LABEL:
-                        return label.value
-        return None
+        """Where the job queue listens."""
+        return health.jobs_address(self.state)
 
     def validate(self) -> None:
         """Assert that every index and total agrees with the facts that it is derived from."""

@@ -52,6 +52,7 @@ class State:
         self.timers = Timers()
         self.effects = Effects()
         self.store_failure: str | None = None
+        self.store_warning: str | None = None
 
         self.allocator = Allocator(
             Policy(

@@ -9,7 +9,7 @@ from prorata_core.resources.messages import quantities_to_wire, resources_to_wir
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.allocator.model import Grant
-from prorata_master.protocol import offers, pools
+from prorata_master.protocol import health, offers, pools
 from prorata_master.protocol.entities import Agent, Framework, Operation, Pool, Presence
 from prorata_master.protocol.state import State
 
@@ -33,6 +33,7 @@ def master(state: State) -> Response.GetMaster:
         elected_time=state.started_at,
         recovering=state.recovering,
         store_failure=state.store_failure,
+        problems=health.problems(state),
     )
 
 

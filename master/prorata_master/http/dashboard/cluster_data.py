@@ -46,7 +46,7 @@ class ClusterData:
             "principal": self._site.principal(request).name,
             "version": master.master_info.version,
             "recovering": master.recovering,
-            "store_failure": master.store_failure,
+            "problems": list(master.problems),
             "agents": values["slaves_connected"],
             "agents_away": values["slaves_disconnected"] + values["slaves_unreachable"],
             "frameworks": values["frameworks_connected"],

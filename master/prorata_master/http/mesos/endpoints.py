@@ -78,7 +78,7 @@ class Endpoints:
     async def _health(self, request: web.Request) -> web.Response:
         response = await self._site.engine.execute(ADMIN, Call(type=Call.GET_HEALTH))
         if not response.get_health.healthy:
-            raise Unavailable("the master cannot write its store; see its log")
+            raise Unavailable("the cluster is unhealthy; `prorata status` says why")
         return web.Response()
 
     async def _state(self, request: web.Request) -> web.Response:

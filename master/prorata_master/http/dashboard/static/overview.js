@@ -39,7 +39,7 @@ async function whoWaits(get) {
 
 function warnings(data) {
   return [
-    data.store_failure && `Changes are being refused: ${data.store_failure}`,
+    ...data.problems.map((problem) => `Unhealthy: ${problem}.`),
     data.recovering && "The master has restarted, and is waiting for its agents.",
     Object.keys(data.shortfall).length && `Guarantees exceed the cluster by ${amounts(data.shortfall)}.`,
   ].filter(Boolean);

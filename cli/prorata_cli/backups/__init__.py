@@ -1,0 +1,1 @@
+"""One file that holds a cluster's stores, working directories and credentials."""

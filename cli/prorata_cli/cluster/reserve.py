@@ -1,0 +1,33 @@
+"""Room that a home keeps on its disk, for the small files of the next `up`."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from prorata_core.disk import free_bytes
+from prorata_core.home import Home
+
+# In many files, so that inodes are kept too, and a part is regained where the whole is not.
+_FILES = 32
+_FILE_BYTES = 64 << 10
+
+
+@contextlib.contextmanager
+def drawn_on(home: Home) -> Iterator[None]:
+    """Give the block the reserve if the disk is short of room, and take back what it leaves."""
+    if free_bytes(home.path) < _FILES * _FILE_BYTES:
+        shutil.rmtree(home.reserve, ignore_errors=True)
+    try:
+        yield
+    finally:
+        replenish(home)
+
+
+def replenish(home: Home) -> None:
+    """As far as there is room."""
+    with contextlib.suppress(OSError):
+        home.reserve.mkdir(exist_ok=True)
+        for number in range(_FILES):
+            with (home.reserve / str(number)).open("ab") as file:
+                os.posix_fallocate(file.fileno(), 0, _FILE_BYTES)

@@ -1,0 +1,59 @@
+"""`prorata backup`, `restore` and `reset-store`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from prorata_cli import options, output
+from prorata_core.errors import Invalid, NotFound, quoted
+from prorata_core.home import Home
+
+app = typer.Typer()
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")],
+) -> None:
+    """Copy the stores, working directories and credentials into one file."""
+    from prorata_cli.backups import taking
+
+    options.clean_up_on_termination()
+    taking.back_up(home := Home.find(), file)
+    output.say(f"Backed up {home.path} to {file}, which holds its tokens")
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `prorata backup` wrote.")],
+) -> None:
+    """Put a backup into a home that is down, keeping aside what it replaces."""
+    from prorata_cli.backups import restoring
+
+    options.clean_up_on_termination()
+    done = restoring.restore(home := Home.find(), file)
+    output.say(f"Restored {home.path} as it was at {output.moment(done.taken_at)}")
+    if done.aside:
+        output.say(f"What it replaced is in {done.aside}")
+    if done.unfinished_jobs:
+        jobs = output.count(done.unfinished_jobs, "job")
+        output.say(f"{jobs} had not ended by then, and will be run after `prorata up`")
+    output.say(f"The next job's id is {done.next_job_id}")
+
+
+@app.command("reset-store")
+def reset_store(
+    name: Annotated[str, typer.Argument(metavar="STORE", help="master or jobs.")],
+) -> None:
+    """Give up a store that is lost or damaged, and start it empty. Its files are kept aside."""
+    from prorata_cli.cluster import stores, teardown
+
+    home = Home.find()
+    if name not in stores.STORES:
+        raise Invalid(f"there is no store {quoted(name)}; name {' or '.join(stores.STORES)}")
+    if not home.path.exists():
+        raise NotFound(f"{home.path} holds no cluster; check PRORATA_HOME")
+    with teardown.locked(home):
+        aside = stores.reset(home, stores.STORES[name])
+    output.say(f"The {name} store is empty; its old files are in {aside}")

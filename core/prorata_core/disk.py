@@ -1,0 +1,47 @@
+"""Writing that survives a crash, and the room that is left to write in."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+FULL_BELOW_BYTES = 1 << 20
+"""A disk with less than this free counts as full."""
+
+
+def free_bytes(path: Path) -> int:
+    """On the file system of `path`. Without an inode to spare, it is 0."""
+    found = os.statvfs(path)
+    if found.f_files and not found.f_favail:
+        return 0
+    # A file system that states no size, such as ramfs, has no limit to keep to.
+    return found.f_bavail * found.f_frsize if found.f_blocks else sys.maxsize
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that only its owner can read, which takes the place of `path` once it is whole."""
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+    os.close(descriptor)
+    try:
+        with open(name, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(name, path)
+    except BaseException:
+        os.unlink(name)
+        raise
+    sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    """Make the names in it outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

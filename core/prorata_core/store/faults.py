@@ -1,0 +1,49 @@
+"""What is said of a store that cannot be used."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prorata_core.errors import StorageError
+
+# The faults of a file's surroundings. Any other is in its content.
+_PASSING = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+}
+
+
+def unusable(path: Path, state: str) -> StorageError:
+    return StorageError(
+        f"{path} {state}; put back a backup with `prorata restore FILE`, "
+        f"or give up what it held with `prorata reset-store {path.stem}`"
+    )
+
+
+def damaged(path: Path, cause: str) -> StorageError:
+    return unusable(path, f"is damaged ({cause})")
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise StorageError(
+            f"{path} has format version {found}, and this prorata reads up to {newest}; "
+            "upgrade prorata"
+        )
+
+
+@contextmanager
+def explained(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, OSError, UnicodeError) as error:
+        if isinstance(error, OSError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING:
+            raise StorageError(
+                f"cannot {verb} {path} ({error}); check its disk's free space and permissions"
+            ) from None
+        raise damaged(path, " ".join(str(error).split())) from None

@@ -1,0 +1,46 @@
+"""Room that a store sets aside, to go on working when its disk is full.
+
+It is inside the store's own files, as free pages and as the journal's length. Room that was
+handed back to the file system when needed would go to whatever is filling the disk.
+"""
+
+import os
+import sqlite3
+from contextlib import suppress
+from pathlib import Path
+
+from prorata_core.disk import FULL_BELOW_BYTES, free_bytes
+from prorata_core.store.file import companion
+
+_PAGES_BYTES = 4 << 20
+_JOURNAL_BYTES = 2 << 20
+
+
+def replenish(path: Path, db: sqlite3.Connection) -> str | None:
+    """Regain what has been used. If the disk has no room to spare, say so."""
+    journal = companion(path, "journal")
+    with suppress(OSError, sqlite3.OperationalError):
+        journal_lacks = _JOURNAL_BYTES - (journal.stat().st_size if journal.exists() else 0)
+        pages_lack = _PAGES_BYTES - _bytes_left(db)
+        if free_bytes(path) >= FULL_BELOW_BYTES + max(journal_lacks, 0) + max(pages_lack, 0):
+            if journal_lacks > 0:
+                _lengthen(journal)
+            if pages_lack > _PAGES_BYTES // 4:
+                # Two commits, since SQLite need not write pages that one both fills and frees.
+                db.execute("INSERT INTO reserve VALUES (zeroblob(?))", (_PAGES_BYTES,))
+                db.execute("DELETE FROM reserve")
+            return None
+    return f"the disk of {path} is full, and the store is living on its reserve; free some space"
+
+
+def _bytes_left(db: sqlite3.Connection) -> int:
+    query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+    return int(db.execute(query).fetchone()[0])
+
+
+def _lengthen(journal: Path) -> None:
+    descriptor = os.open(journal, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.posix_fallocate(descriptor, 0, _JOURNAL_BYTES)
+    finally:
+        os.close(descriptor)

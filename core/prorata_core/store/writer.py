@@ -1,0 +1,174 @@
+"""A store that is open, for one writer at a time."""
+
+import fcntl
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgpack
+
+from prorata_core.errors import Conflict, StorageError
+from prorata_core.records import Record, RecordKey
+from prorata_core.store import faults, file, reserve
+from prorata_core.store.faults import explained
+from prorata_core.store.file import Contents
+from prorata_core.store.witness import Witness
+
+
+class Superseded(StorageError):
+    """Another process has opened the store since this one did."""
+
+
+class RecordStore:
+    """A lock keeps a second writer out and, where locks fail, the epoch fences out the first.
+
+    It may be used from any thread.
+    """
+
+    _witness: Witness
+
+    def __init__(self, path: Path, version: int) -> None:
+        """Open or create it. `version` is that of the records' format."""
+        self.path = path
+        self._version = version
+        self._in_use = threading.Lock()
+        with ExitStack() as stack, explained(path, "open"):
+            stack.enter_context(locked(path))
+            contents = inspect(path, version)
+            if contents is None:
+                file.create(path, contents := Contents())
+            elif contents.layout < file.LAYOUT:
+                file.migrate(path, contents)
+            self._db = stack.enter_context(closing(file.connect(path)))
+            self._take_over(contents)
+            reserve.replenish(path, self._db)
+            self._resources = stack.pop_all()
+
+    @property
+    def store_id(self) -> str:
+        return self._witness.store_id
+
+    @property
+    def epoch(self) -> int:
+        """Higher than that of any earlier writer, also if an older copy has been put back."""
+        return self._witness.epoch
+
+    @property
+    def last_id(self) -> int:
+        """The highest that `commit` has been told of, also if an older copy has been put back."""
+        return self._witness.last_id
+
+    def load(self) -> dict[RecordKey, Record]:
+        """Every record, in the order in which they were first written."""
+        with self._in_use, explained(self.path, "read"):
+            contents = file.read(self.path, self._db, file.LAYOUT)
+        return contents.records(self.path, self._version)
+
+    def commit(self, writes: Mapping[RecordKey, Record | None], *, last_id: int = 0) -> None:
+        """Write all or nothing, to disk, before returning. None erases a record.
+
+        `last_id` is the highest number that these writes give out, and that must not be used again.
+        """
+        bodies = {k: msgpack.packb([self._version, r]) for k, r in writes.items() if r is not None}
+        kept = [(*key, file.checksum(*key, body), body) for key, body in bodies.items()]
+        erased = [key for key, record in writes.items() if record is None]
+        with self._in_use, explained(self.path, "write"):
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                self._write(kept, erased)
+            if last_id > self.last_id:
+                self._witness = replace(self._witness, last_id=last_id)
+                with suppress(OSError):  # The commit stands, and the next one catches up.
+                    self._witness.update(self.path)
+
+    def tend(self) -> str | None:
+        """Call it now and then, to regain the reserve. Returns what an operator should be told."""
+        if not os.access(self.path, os.W_OK):
+            return f"{self.path} cannot be written; check that it is there, and its permissions"
+        try:
+            with self._in_use, explained(self.path, "write"):
+                return reserve.replenish(self.path, self._db)
+        except StorageError as error:
+            return str(error)
+
+    def close(self) -> None:
+        with self._in_use:
+            self._resources.close()
+
+    def damaged(self, cause: str) -> StorageError:
+        return faults.damaged(self.path, cause)
+
+    def _take_over(self, contents: Contents) -> None:
+        # The journal keeps its length between commits, and is part of the reserve.
+        self._db.execute("PRAGMA journal_mode = PERSIST")
+        self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA secure_delete = FAST")
+        witness = Witness.of(self.path)
+        known = witness or Witness(contents.store_id)
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            store_id, last, seal = self._db.execute("SELECT * FROM writer").fetchone()
+            epoch = max(last, known.epoch) + 1
+            seal ^= file.checksum(store_id, last) ^ file.checksum(store_id, epoch)
+            self._db.execute("UPDATE writer SET epoch = ?, seal = ?", (epoch, seal))
+            self._db.execute("DELETE FROM reserve")  # A crash may have left it filled.
+        self._witness = replace(known, epoch=epoch)
+        if witness:
+            self._witness.update(self.path)
+        else:
+            self._witness.create(self.path)
+
+    def _write(self, kept: list[tuple[str, str, int, bytes]], erased: list[RecordKey]) -> None:
+        db = self._db
+        epoch, seal = db.execute("SELECT epoch, seal FROM writer").fetchone()
+        if epoch != self.epoch:
+            raise Superseded(f"another process has taken over {self.path}")
+        for key in [*(row[:2] for row in kept), *erased]:
+            for (old,) in db.execute("SELECT checksum FROM records WHERE kind = ? AND id = ?", key):
+                seal ^= old
+        for _, _, new, _ in kept:
+            seal ^= new
+        db.executemany(
+            "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (kind, id) "
+            "DO UPDATE SET checksum = excluded.checksum, body = excluded.body",
+            kept,
+        )
+        db.executemany("DELETE FROM records WHERE kind = ? AND id = ?", erased)
+        db.execute("UPDATE writer SET seal = ?", (seal,))
+
+
+def inspect(path: Path, version: int) -> Contents | None:
+    """What opening it would find, or None if it would be new. This changes nothing."""
+    contents = None
+    if path.exists():
+        with file.frozen(path) as contents:
+            contents.records(path, version)
+    if witness := Witness.of(path):
+        witness.check(path, contents.store_id if contents else None)
+    elif not contents and any(file.companion(path, k).exists() for k in ("journal", "wal")):
+        raise faults.unusable(path, "is missing")
+    return contents
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep every other writer out of the store, whether or not it exists."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    lock = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(lock, 20).decode(errors="replace").strip() or "?"
+            raise Conflict(
+                f"{path} is in use by process {holder}; "
+                "stop it with `prorata down`, or use another PRORATA_HOME"
+            ) from None
+        with suppress(OSError):  # It only serves that message, and the disk may be full.
+            os.write(lock, b"%-20d" % os.getpid())
+        yield
+    finally:
+        os.close(lock)
