@@ -8,8 +8,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prorata_core import limits
 from prorata_core.errors import Invalid, Unavailable, quoted
 from prorata_core.home import Home
+from prorata_core.user_files import read_user_file
 
 DEFAULT_HTTP_PORT = 5050
 DEFAULT_GRPC_PORT = 5052
@@ -87,7 +89,8 @@ def check_token(token: str) -> str:
 
 
 def _read(path: Path) -> str:
+    content = read_user_file(path, limits.CREDENTIAL_FILE_BYTES, "the right file")
     try:
-        return path.read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
+        return content.decode("utf-8-sig").strip()
+    except UnicodeError as error:
         raise Invalid(f"cannot read {path}: {error}") from None

@@ -8,16 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit
+from prorata_core.user_files import read_user_file
 
 Model = TypeVar("Model")
 
 
 def read_json(path: Path, model: TypeAdapter[Model], what: str) -> Model:
     """`what` says what the file should be, such as "a scenario"."""
-    with path.open("rb") as file:
-        content = file.read(limits.MESSAGE_BYTES + 1)
-    if len(content) > limits.MESSAGE_BYTES:
-        raise OverLimit(f"{path} is too large; keep it under {limits.MESSAGE_BYTES >> 20} MiB")
+    content = read_user_file(path, limits.MESSAGE_BYTES, what)
+    if content.count(b",") >= limits.JSON_FILE_VALUES:
+        raise OverLimit(f"{path} has over {limits.JSON_FILE_VALUES:,} values; is it {what}?")
     try:
         return model.validate_python(json.loads(content, object_pairs_hook=_without_repeats))
     except ValidationError as error:

@@ -58,6 +58,8 @@ SAME = {
     "a quoted number": CLEAN.replace("weight: 3", "weight: '3'"),
     "the text notation": CLEAN.replace("{cpus: 0.5, mem: 4096}", "cpus:0.5;mem:4GiB"),
     "minutes and seconds": CLEAN.replace("90s", "1m 30s"),
+    "Slurm's form": CLEAN.replace("90s", "0:01:30"),
+    "a merge": CLEAN.replace("{cpus: 0.5, mem: 4096}", "{<<: [&c {cpus: 0.5}, *c], mem: 4096}"),
     "yes": CLEAN.replace("true", "yes"),
     "a percentage": CLEAN.replace("at_once: 0.5", "at_once: 50%"),
     "one role with no list": CLEAN.replace("[eng/ads]", "eng/ads"),
@@ -89,7 +91,7 @@ def test_a_file_as_people_type_it_reads_the_same(load, typed):
         ("roles:\n  eng: {limit: {mem: 4 gigs}}", "use a size such as"),
         ("agent: {resources: {cpus:4}}", "'cpus:4' has no amount"),
         ("fairness: drf", "fairness: should be 'hdrf' or 'mesos', not 'drf'"),
-        ("reclaim_grace: 1:30", "is not a duration"),
+        ("reclaim_grace: 1h30", "is not a duration"),
         ("bind: 0.0.0.0:5050", "with no port"),
         ("{auth: none, bind: 0.0.0.0}", "would let anyone who reaches 0.0.0.0 run commands"),
         ("http_port: 5052", "both 5052"),
@@ -100,6 +102,7 @@ def test_a_file_as_people_type_it_reads_the_same(load, typed):
         ("a: 1\n---\nb: 2", "line 2: found another document"),
         ("```yaml\nauth: none\n```", "remove the ``` lines"),
         ("- fairness", "should be keys with values"),
+        pytest.param("fairness: 0x" + "f" * 5000, "a number is too long", id="0xfff"),
         ("roles: &a {eng: *a}", "nested too deeply"),
         (b"fairness: caf\xe9", "save it as plain YAML in UTF-8"),
     ],
@@ -118,6 +121,28 @@ def test_what_is_too_large_is_refused(load):
     doubling = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60))
     with pytest.raises(OverLimit, match="aliases"):
         load("k0: &k0 []\n" + doubling)
+
+
+BOMBS = {
+    "merges": "k0: &k0 {a: 1}\n"
+    + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(40)),
+    "keys": "k0: &k0 [a]\n" + "".join(f"? &k{n + 1} [*k{n}, *k{n}]\n: 1\n" for n in range(40)),
+    "long text": f"fairness: [&a {'x' * 20_000}{', *a' * 1000}]",
+}
+
+
+@pytest.mark.parametrize("typed", BOMBS.values(), ids=BOMBS)
+def test_a_small_file_that_stands_for_a_vast_one_is_refused(load, typed):
+    with pytest.raises(OverLimit, match=r"line \d+: with its aliases and merges"):
+        load(typed)
+
+
+@pytest.mark.parametrize(
+    "typed", ["- " * 5000, "{a: " * 5000, "[" * 5000, "&a {<<: *a}"], ids=range(4)
+)
+def test_endless_nesting_is_refused(load, typed):
+    with pytest.raises(Invalid, match="nested too deeply"):
+        load(typed)
 
 
 def test_resources_read_as_a_mapping_or_as_text(load):

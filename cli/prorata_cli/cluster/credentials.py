@@ -6,12 +6,14 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
+from prorata_core import limits
 from prorata_core.access import ADMIN, AGENT, Keyring, Principal
 from prorata_core.endpoint import check_token
 from prorata_core.errors import Invalid
 from prorata_core.home import Home, write_private
 from prorata_core.settings import Settings, TlsSettings
 from prorata_core.tls import client_context
+from prorata_core.user_files import read_user_file
 
 _SHORTEST_TOKEN = 16
 
@@ -39,10 +41,9 @@ def make_credentials(home: Home, settings: Settings) -> Credentials:
 
 
 def read_token(path: Path) -> str:
+    content = read_user_file(path, limits.CREDENTIAL_FILE_BYTES, "a token")
     try:
-        token = check_token(path.read_text(encoding="utf-8-sig").strip())
-    except OSError as error:
-        raise Invalid(f"cannot read the token in {path}: {error.strerror}; check it") from None
+        token = check_token(content.decode("utf-8-sig").strip())
     except (UnicodeError, Invalid):
         raise Invalid(f"{path} is not a token; put one word of ASCII in it") from None
     if len(token) < _SHORTEST_TOKEN:
@@ -56,6 +57,7 @@ def checked_ca(tls: TlsSettings, host: str) -> bytes:
     for path in (tls.cert, tls.key, ca):
         if not path.is_file():
             raise Invalid(f"tls: there is no file {path}; check the path")
+        read_user_file(path, limits.CREDENTIAL_FILE_BYTES, "a PEM file")
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     client = client_context()
     try:
