@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from prorata_cli.main import run
+from prorata_core import limits
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "traces" / "jobs.csv"
 CLEAN = "submit,duration,role,cpus\n0,100,a,1.5\n0,100,b,2\n50,100,a,2\n"
@@ -52,6 +53,25 @@ def test_a_small_log_comes_out_as_worked_by_hand(replay):
 def test_a_job_wider_than_a_node_runs_as_a_gang(replay):
     result = replay(swf((0, 100, 1, 1, 1), (1, 100, 4, 1, 1)), "--nodes", 2, name="log.swf")
     assert (result["completed"], result["makespan_seconds"]) == (2, 200)
+
+
+SPREAD = "larger than any node, and spread over several as a gang"
+
+
+@pytest.mark.parametrize("nodes", ["8,64,2", "8,64,1\n4,32,2", "8,16,5"])
+def test_a_csv_job_larger_than_any_node_runs_as_a_gang(replay, nodes):
+    jobs = "submit,duration,gpus,cpus\n0,100,16,64\n0,100,8,1\n"
+    result = replay(jobs, "--node-list", "n.csv", **{"n.csv": f"gpus,cpus,count\n{nodes}\n"})
+    assert (result["completed"], result["remarks"]) == (2, {SPREAD: 1})
+    work = result["utilisation_by_resource"]["gpus"] * result["resources"]["gpus"]
+    assert work * result["makespan_seconds"] == pytest.approx(100 * (16 + 8))
+
+
+def test_a_job_larger_than_the_cluster_is_not_said_to_be_spread(replay):
+    jobs = "submit,duration,gpus,count\n0,100,16,1\n0,100,16,2\n"
+    result = replay(jobs, "--nodes", 2, "--resources", "gpus:8")
+    assert (result["completed"], result["remarks"]) == (1, {SPREAD: 1})
+    assert sum(result["never_started"].values()) == 1
 
 
 def test_compression_moves_arrivals_and_not_run_times(replay):
@@ -135,6 +155,9 @@ def test_the_dlrm_preset_takes_empty_times_as_outside_the_trace(replay):
             [],
         ),
         (CLEAN.replace(",100,", ",1m40s,"), []),
+        (CLEAN.replace(",100,", ",0:01:40,"), []),
+        (CLEAN.replace("\n50,", "\nsubmit,duration,role,cpus\n50,"), []),
+        ("JobID,Elapsed," + CLEAN.replace("\n", "\n1.0,7,", 3), []),
         (
             "Team,Sent,Took,milli\na,0,100,1500\nb,0,100,2000\na,50,100,2000\n",
             [
@@ -160,6 +183,11 @@ def test_slips_that_change_the_result_are_mentioned(replay):
     }
 
 
+def test_dates_that_a_spreadsheet_made_into_numbers_are_mentioned(replay):
+    [remark] = replay("submit,duration,cpus\n46082.4167,60,1\n46083.5,60,1\n")["remarks"]
+    assert "a spreadsheet's date" in remark
+
+
 def test_a_title_above_the_header_is_mentioned(replay):
     result = replay("March jobs\n\n" + CLEAN)
     assert (result["completed"], list(result["remarks"].values())) == (3, [1])
@@ -171,6 +199,7 @@ def test_a_title_above_the_header_is_mentioned(replay):
         ('"1,234",1,a,1', "may or may not group thousands"),
         ("01/02/2026,1,a,1", "a time such as"),
         ("1,-5,a,1", "not a duration"),
+        ("1,1:30,a,1", "write 1h30m or 1m30s"),
         ("1,5,a,lots", "cpus is 'lots'"),
         ("1,5,a b,1", "role 'a b'"),
         ("1,,a,1", "a duration or an end"),
@@ -198,6 +227,22 @@ def test_a_bad_row_is_named_with_its_line(replay, row, complaint):
 )
 def test_a_bad_file_is_refused_with_the_cause(replay, content, name, complaint):
     assert complaint in replay(content, name=name)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.swf.gz"])
+@pytest.mark.parametrize(
+    ("repeated", "complaint"),
+    [(b"1 ", "line 2: it is over 1 MiB long"), (b"\n\n", "lines"), (b"\r\r", "lines")],
+)
+def test_a_file_that_unpacks_to_no_end_is_refused_before_its_end(replay, name, repeated, complaint):
+    mebibyte = gzip.compress(repeated * (1 << 19))
+    assert complaint in replay(gzip.compress(b"\n") + mebibyte * 300 + b"damage", name=name)
+
+
+def test_a_line_may_be_as_long_as_the_limit_and_no_longer(replay):
+    log = swf((0, 1, 1, 1, 1)) + ";" * limits.TRACE_LINE_BYTES
+    assert replay(log + "\n", name="t.swf")["completed"] == 1
+    assert "line 3: it is over 1 MiB" in replay(log + ";\n", name="t.swf")
 
 
 def test_the_example_is_shown_and_drawn(tmp_path, capsys):

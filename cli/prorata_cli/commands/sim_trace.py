@@ -22,7 +22,9 @@ _PROGRESS_STEPS = 5
 
 
 def trace(
-    file: Annotated[Path, typer.Argument(help="SWF or CSV, gzipped or not.")],
+    file: Annotated[
+        Path, typer.Argument(help="SWF, CSV or the output of sacct -P, gzipped or not.")
+    ],
     config: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="A prorata.yaml whose roles to try. Repeat to compare."),
@@ -75,7 +77,8 @@ def trace(
         )
     else:
         cluster = nodes_for(workload, nodes, Quantities.parse(resources) if resources else None)
-    jobs, total = fitted(workload, cluster).jobs, Quantities.sum(cluster)
+    workload = fitted(workload, cluster)
+    jobs, total = workload.jobs, Quantities.sum(cluster)
     for remark, rows in workload.remarks.items():
         output.warn(f"{output.count(rows, 'row')} {remark}")
     output.note(

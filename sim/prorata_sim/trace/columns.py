@@ -2,12 +2,14 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources import Quantities
 from prorata_core.resources.identity import check_resource_name
+from prorata_core.roles import DEFAULT_ROLE, check_role
 from prorata_core.units import parse_amount, to_milli
 from prorata_sim.trace.table import Row, normal
 
@@ -81,6 +83,10 @@ def read_shape(row: Row, resources: Mapping[str, Source]) -> Quantities:
             cells = " * ".join(map(row.text, source.columns))
             raise Invalid(f"{name} is {quoted(cells)}; use a plain number")
     return Quantities(milli)
+
+
+def read_role(typed: str) -> str:
+    return check_role(unicodedata.normalize("NFC", typed) or DEFAULT_ROLE)
 
 
 def read_count(row: Row, source: Source | None, most: int) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
-from prorata_core.roles import DEFAULT_ROLE, check_role
-from prorata_core.units import parse_duration
+from prorata_core.units import parse_duration_beside_times
+from prorata_sim.trace import sacct
 from prorata_sim.trace.columns import (
     JOB_FIELDS,
     RESOURCES,
@@ -18,11 +18,14 @@ from prorata_sim.trace.columns import (
     columns_of,
     parse_layout,
     read_count,
+    read_role,
     read_shape,
 )
 from prorata_sim.trace.table import Row, Table
 from prorata_sim.trace.workload import Job, Workload
 
+# The years 2000 to 2049, in days since 1900.
+_SPREADSHEET_DAYS = range(36_526, 54_789)
 _ALIBABA_TIMES = ["submit=creation_time", "start=scheduled_time", "end=deletion_time"]
 PRESETS = {
     "alibaba-gpu": parse_layout(
@@ -49,24 +52,40 @@ PRESETS = {
 
 
 def read_csv(path: Path, encoding: str, preset: str | None, columns: Sequence[str]) -> Workload:
-    """Without `preset`, one is used if the header has its columns."""
+    """Without `preset`, the header says whether it is sacct's output or fits a preset."""
     given = parse_layout(columns)
     plain = parse_layout(["submit=submit"])
     layouts = [PRESETS[preset]] if preset else [*PRESETS.values(), plain]
     layouts = [layout | given for layout in layouts]
-    table = Table(path, encoding, [columns_of(layout) for layout in layouts])
-    layout = by_own_name((*JOB_FIELDS, *RESOURCES), table.columns) | layouts[table.layout]
+    headers = [columns_of(layout) for layout in layouts]
+    table = Table(path, encoding, [*sacct.HEADERS, *headers])
+    if sacct.is_sacct(table.columns) and not preset and given.keys() <= {"role"}:
+        workload = sacct.read_sacct(path, table, given.get("role"))
+    else:
+        chosen = table.first_fit(headers)
+        open_ended = chosen < len(layouts) - 1 or bool(preset)
+        workload = _read_jobs(path, table, layouts[chosen], open_ended)
+    if table.rows_above_header:
+        workload.remarks["above the header, and taken for a title"] = table.rows_above_header
+    workload.remarks += _look_alikes(job.role for job in workload.jobs)
+    return workload
+
+
+def _read_jobs(path: Path, table: Table, named: Layout, open_ended: bool) -> Workload:
+    layout = by_own_name((*JOB_FIELDS, *RESOURCES), table.columns) | named
     if not layout.keys() & {"duration", "end"} or not layout.keys() - {*JOB_FIELDS}:
         raise Invalid(
             f"{path} needs a column for duration or end, and one for a resource such as cpus; "
             "name them with --column"
         )
-    reader = _Reader(layout, Counter(), open_ended=table.layout < len(layouts) - 1 or bool(preset))
+    reader = _Reader(layout, Counter(), open_ended, has_steps=sacct.is_sacct(table.columns))
     entries = table.read(columns_of(layout), reader.read)
-    if table.rows_above_header:
-        reader.remarks["above the header, and taken for a title"] = table.rows_above_header
     jobs = _close_ends([entry for entry in entries if entry])
-    return Workload(jobs, remarks=reader.remarks + _look_alikes(job.role for job in jobs))
+    submits = [job.submitted_at for job in jobs]
+    if all(int(time) in _SPREADSHEET_DAYS for time in submits) and any(t % 1 for t in submits):
+        remark = "with a submit time that looks like a spreadsheet's date, taken as seconds"
+        reader.remarks[remark] = len(jobs)
+    return Workload(jobs, remarks=reader.remarks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +105,13 @@ class _Reader:
     remarks: Counter[str]
     open_ended: bool
     """An empty submit or end means before or after the trace, as in the presets' traces."""
+    has_steps: bool
+    """It is sacct's output, though the user has said what its columns mean."""
 
     def read(self, row: Row) -> _Entry | None:
+        if self.has_steps and sacct.is_step(row):
+            self.remarks[sacct.STEPS_REMARK] += 1
+            return None
         layout = self.layout
         submit, start, end = (self._time(row, field) for field in ("submit", "start", "end"))
         duration = self._duration(row)
@@ -100,8 +124,7 @@ class _Reader:
         self.remarks.update(
             f"with no {name}, taken as 0" for name, s in amounts.items() if not s.text(row)
         )
-        typed = layout["role"].text(row) if "role" in layout else ""
-        role = check_role(unicodedata.normalize("NFC", typed) or DEFAULT_ROLE)
+        role = read_role(layout["role"].text(row) if "role" in layout else "")
         count = read_count(row, layout.get("count"), limits.GANG_SIZE)
         return _Entry(Job(0, 0, role, shape, count), submit, start, end, duration)
 
@@ -141,7 +164,7 @@ class _Reader:
         if source is None or not source.text(row):
             return None
         seconds = source.number(row)
-        return parse_duration(source.text(row) if seconds is None else f"{seconds:f}")
+        return parse_duration_beside_times(source.text(row) if seconds is None else f"{seconds:f}")
 
 
 def _look_alikes(roles: Iterable[str]) -> Counter[str]:

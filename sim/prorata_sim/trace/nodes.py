@@ -1,9 +1,10 @@
 """The cluster that a workload is replayed on."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from pathlib import Path
 
@@ -29,8 +30,11 @@ _ALIBABA = parse_layout(["cpus=cpu_milli/1000", "mem=memory_mib", "gpus=gpu"])
 def read_nodes(path: Path, encoding: str, resources: Sequence[str]) -> list[Quantities]:
     """A row for each node, or with `count` for each kind. `resources` are those that jobs use."""
     layouts = [_ALIBABA, *({name: Source((name,))} for name in (*resources, "cpus"))]
-    table = Table(path, encoding, [columns_of(layout) for layout in layouts])
-    layout = by_own_name((*RESOURCES, *resources), table.columns) | layouts[table.layout]
+    headers = [columns_of(layout) for layout in layouts]
+    table = Table(path, encoding, headers)
+    layout = (
+        by_own_name((*RESOURCES, *resources), table.columns) | layouts[table.first_fit(headers)]
+    )
 
     def read(row: Row) -> tuple[Quantities, int]:
         shape = read_shape(row, layout)
@@ -61,16 +65,29 @@ def nodes_for(workload: Workload, count: int | None, each: Quantities | None) ->
 
 
 def fitted(workload: Workload, nodes: Sequence[Quantities]) -> Workload:
-    """Spread each job that may be, and is wider than any node, over as few as will hold it."""
-    widest = max(node["cpus"] for node in nodes)
-    if not workload.splittable or not widest:
-        return workload
-    jobs = []
+    """Make a gang of each job whose tasks are larger than any node, over as few as will hold it."""
+    kinds = Counter(nodes)
+    split = cache(lambda shape, tasks: _split(shape, tasks, kinds))
+    jobs, remarks = [], workload.remarks.copy()
     for job in workload.jobs:
-        parts = min(math.ceil(job.shape["cpus"] / widest), limits.GANG_SIZE)
-        shape = Quantities({"cpus": job.shape["cpus"] // parts})
-        jobs.append(job._replace(shape=shape, tasks=parts) if parts > 1 else job)
-    return replace(workload, jobs=jobs)
+        shape, tasks = split(job.shape, job.tasks)
+        jobs.append(job._replace(shape=shape, tasks=tasks))
+        if tasks != job.tasks:
+            remarks["larger than any node, and spread over several as a gang"] += 1
+    return replace(workload, jobs=jobs, remarks=remarks)
+
+
+def _split(shape: Quantities, tasks: int, kinds: Counter[Quantities]) -> tuple[Quantities, int]:
+    """Equal parts, sized for some kind of node. What no such gang would fit is left as it is."""
+    if any(shape <= node for node in kinds):
+        return shape, tasks
+    usable = [node for node in kinds if all(name in node for name in shape)]
+    needed = {max(math.ceil(n / node[name]) for name, n in shape.items()) for node in usable}
+    for parts in sorted(n for n in needed if n * tasks <= limits.GANG_SIZE):
+        part = Quantities({name: max(1, milli // parts) for name, milli in shape.items()})
+        if sum(kinds[node] * (node // part) for node in usable) >= parts * tasks:
+            return part, parts * tasks
+    return shape, tasks
 
 
 def check_size(count: int) -> int:

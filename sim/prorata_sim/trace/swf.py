@@ -1,5 +1,6 @@
 """The Standard Workload Format of the Parallel Workloads Archive."""
 
+import io
 import re
 from pathlib import Path
 
@@ -16,8 +17,8 @@ _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECAS
 
 
 def read_swf(path: Path, encoding: str) -> Workload:
-    workload, sizes = Workload(splittable=True), {}
-    for number, line in enumerate(read_text(path, encoding).splitlines(), start=1):
+    workload, sizes = Workload(), {}
+    for number, line in enumerate(io.StringIO(read_text(path, encoding), newline=None), start=1):
         if size := _SIZE.match(line.strip()):
             sizes[size[1].lower()] = int(size[2])
         elif cells := line.partition(";")[0].split():

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from prorata_core import limits
 from prorata_core.errors import Invalid, ProrataError, quoted
 from prorata_sim.trace.lines import read_text
 
@@ -68,29 +69,45 @@ class Table:
         self._path = path
         self._text = read_text(path, encoding)
         for delimiter in _DELIMITERS:
-            for index, (_, cells) in enumerate(
-                islice(self._records(delimiter), _HEADER_SEARCH_ROWS)
-            ):
-                self.columns = [normal(cell) for cell in cells]
-                fitting = [n for n, layout in enumerate(layouts) if {*layout} <= {*self.columns}]
-                if fitting:
-                    self.layout, self.rows_above_header = fitting[0], index
-                    self._delimiter = delimiter
+            self._delimiter = delimiter
+            top = self._records(self._text[: limits.TRACE_LINE_BYTES])
+            for index, (_, cells) in enumerate(islice(top, _HEADER_SEARCH_ROWS)):
+                self.columns, self.rows_above_header = [*map(normal, cells)], index
+                if self._fitting(layouts):
                     return
-        wanted = ", ".join(layouts[-1])
-        raise Invalid(f"{path} has no header with the columns {wanted}; name yours with --column")
+        raise self._no_header(layouts)
 
-    def read(self, used: Collection[str], convert: Callable[[Row], T]) -> list[T]:
-        """A refusal from `convert` gets the line's number."""
+    def first_fit(self, layouts: Sequence[Collection[str]]) -> int:
+        """The index of the first layout whose columns the header has."""
+        if fitting := self._fitting(layouts):
+            return fitting[0]
+        raise self._no_header(layouts)
+
+    def read(
+        self, used: Collection[str], convert: Callable[[Row], T], unquoted: Collection[str] = ()
+    ) -> list[T]:
+        """A refusal from `convert` gets the line's number.
+
+        `unquoted` are columns of free text, whose writer does not escape bars or quotes.
+        """
         if repeated := [column for column in used if self.columns.count(column) > 1]:
             raise Invalid(f"{self._path} has two columns named {repeated[0]}; rename one")
         width = max(index for index, column in enumerate(self.columns) if column) + 1
+        free = [index for index, column in enumerate(self.columns) if column in unquoted]
+        raw = bool(free) and self._delimiter == "|" and not self._text.startswith('"')
+        records = self._records(self._text, raw=raw)
+        # Surplus cells come from the free text, and what lies outside all of it is still in place.
+        mendable = raw and not any(column in used for column in self.columns[free[0] : free[-1]])
         converted = []
-        for line, cells in islice(self._records(self._delimiter), self.rows_above_header + 1, None):
+        for line, cells in islice(records, self.rows_above_header + 1, None):
+            if normal(cells[0]) == self.columns[0] and [*map(normal, cells)] == self.columns:
+                continue  # Two files were joined.
+            if mendable:
+                del cells[free[0] : free[0] + max(0, len(cells) - len(self.columns))]
             try:
                 if len(cells) < width or any(cells[len(self.columns) :]):
                     raise Invalid(f"it has {len(cells)} cells, and the header has {width}; mend it")
-                if cells[0].casefold().rstrip(":") in _TOTALS:
+                if cells[0].casefold().rstrip(":") in _TOTALS and 0 not in free:
                     raise Invalid(f"{quoted(cells[0])} marks a row of totals; remove it")
                 row = Row(dict(zip(self.columns, cells, strict=False)), self._delimiter == ";")
                 converted.append(convert(row))
@@ -98,13 +115,27 @@ class Table:
                 raise Invalid(f"{self._path}, line {line}: {error}") from None
         return converted
 
-    def _records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    def _fitting(self, layouts: Sequence[Collection[str]]) -> list[int]:
+        columns = {*self.columns}
+        return [index for index, layout in enumerate(layouts) if columns.issuperset(layout)]
+
+    def _no_header(self, layouts: Sequence[Collection[str]]) -> Invalid:
+        wanted = ", ".join(layouts[-1])
+        return Invalid(
+            f"{self._path} has no header with the columns {wanted}; name yours with --column"
+        )
+
+    def _records(self, text: str, *, raw: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Those that are not blank, each with the line on which it ends."""
+        lines = io.StringIO(text, newline="")
         reader = csv.reader(
-            io.StringIO(self._text, newline=""), delimiter=delimiter, skipinitialspace=True
+            lines,
+            delimiter=self._delimiter,
+            quoting=csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL,
+            skipinitialspace=True,
         )
         try:
-            for record in reader:
+            for record in filter(any, reader):
                 if any(cells := [cell.strip() for cell in record]):
                     yield reader.line_num, cells
         except csv.Error as error:

@@ -21,7 +21,5 @@ class Workload:
     jobs: list[Job] = field(default_factory=list)
     processors: int | None = None
     """The size of the machine, if the file states one."""
-    splittable: bool = False
-    """A job's CPUs may be spread over several nodes."""
     remarks: Counter[str] = field(default_factory=Counter)
     """Everything that was assumed or left out, with the number of rows that it concerns."""
