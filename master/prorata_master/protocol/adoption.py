@@ -9,7 +9,7 @@ from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
-from prorata_master.protocol import executors, holdings, tasks, updates
+from prorata_master.protocol import demotions, executors, holdings, tasks, updates
 from prorata_master.protocol.entities import Agent, Framework, Task
 from prorata_master.protocol.state import State
 
@@ -56,6 +56,8 @@ def adopt(state: State, agent: Agent, running: Running) -> None:
             executor = executors.add(state, agent, framework, record, resources)
         if executor.framework is None:
             executors.shut_down(state, executor)
+    ended = agent.demoted.keys() - agent.tasks.keys() - agent.executors.keys()
+    demotions.forget(state, agent, sorted(ended))
 
 
 def _write_off(state: State, task: Task) -> None:

@@ -20,6 +20,7 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Event
 from prorata_master.protocol import (
     adoption,
+    demotions,
     executors,
     files,
     holdings,
@@ -129,6 +130,7 @@ def mark_gone(state: State, agent: Agent, departure: Departure) -> None:
             reason, why = _Status.REASON_AGENT_REMOVED_BY_OPERATOR, "an operator removed its agent"
             tasks.declare(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
     operations.agent_gone(state, agent)
+    demotions.forget(state, agent, agent.demoted)
     save(state, agent)
     _forget_long_gone(state)
 

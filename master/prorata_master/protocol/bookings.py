@@ -20,7 +20,7 @@ from prorata_master.plan.model import Booking
 from prorata_master.protocol import bookings_expiry as expiry
 from prorata_master.protocol import bookings_records as records
 from prorata_master.protocol import bookings_roles as roles
-from prorata_master.protocol import offers
+from prorata_master.protocol import demotions, offers
 from prorata_master.protocol.bookings_listing import listing
 from prorata_master.protocol.bookings_wire import booking_to_wire, definition_from_wire
 from prorata_master.protocol.entities import Agent, Departure, Presence
@@ -41,6 +41,9 @@ class Bookings:
 
     def restore(self, stored: Mapping[RecordKey, Record]) -> None:
         """Called once with every stored record, after the rest of the state is restored."""
+        for (kind, launch_id), demotion in stored.items():
+            if kind == demotions.KIND:
+                demotions.restore(self._state, launch_id, demotion)
         ledger, terms = self._ledger, roles.terms_of(self._state.roles)
         ledger.set_terms(terms)
         for role, plan in ledger.plans.items():

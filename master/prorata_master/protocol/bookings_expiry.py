@@ -6,7 +6,7 @@ from prorata_core.wire.master_pb2 import RoleConfig
 from prorata_master.allocator.model import Grant
 from prorata_master.plan.follower import Rooms
 from prorata_master.plan.model import only
-from prorata_master.protocol import executors, offers, tasks
+from prorata_master.protocol import demotions, executors, offers, tasks
 from prorata_master.protocol.entities import Executor, Task
 from prorata_master.protocol.roles import config_of
 from prorata_master.protocol.state import State
@@ -33,10 +33,7 @@ def expire(state: State, task_role: str, rooms: Rooms, promised: Quantities) -> 
         if rooms and used <= room:
             left[grant.pool_id] = room - used
             continue
-        if isinstance(holder, Task):
-            tasks.make_revocable(state, holder, parent(task_role))
-        else:
-            state.allocator.make_revocable(grant, parent(task_role))
+        demotions.demote(state, holder, parent(task_role))
         expired.append(grant)
     return expired
 

@@ -112,6 +112,8 @@ class Agent:
     departure: Departure | None = None
     disowned: frozenset[str] = frozenset()
     """Launches that it still had when it came back, after their frameworks were told otherwise."""
+    demoted: dict[str, str] = field(default_factory=dict)
+    """By launch id, the role in which it now borrows."""
     resources: Resources = field(default_factory=Resources)
     providers: dict[str, Provider] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol import holdings
+from prorata_master.protocol import demotions, holdings
 from prorata_master.protocol.entities import Agent, Executor, Framework
 from prorata_master.protocol.state import State
 
@@ -16,6 +16,7 @@ def add(
     record: agent_link_pb2.Executor,
     resources: Resources,
 ) -> Executor:
+    resources = demotions.apply_to_executor(agent, record) or resources
     framework_id = record.info.framework_id.value
     grant = state.allocator.hold(framework_id, record.role, agent.id, resources, now=state.steady)
     executor = Executor(record, agent, framework, grant)
@@ -35,6 +36,7 @@ def remove(state: State, executor: Executor) -> None:
 def ended(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:
     if executor := agent.executors.get(report.launch_id):
         remove(state, executor)
+        demotions.forget(state, agent, [report.launch_id])
         failure = Event.Failure(
             agent_id=agent.info.id, executor_id=executor.record.info.executor_id
         )

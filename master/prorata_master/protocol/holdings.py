@@ -34,8 +34,12 @@ def hold(state: State, task: Task, demand_id: str | None = None) -> None:
             )
         if pool.external and not task.stored:
             # Its agent may not return after a restart, and others must not get what it holds.
-            task.stored = True
-            state.store("task", record.launch_id, {"task": record.SerializeToString()})
+            store(state, task)
+
+
+def store(state: State, task: Task) -> None:
+    task.stored = True
+    state.store("task", task.record.launch_id, {"task": task.record.SerializeToString()})
 
 
 def release_task(state: State, task: Task, pool_id: str | None = None) -> None:

@@ -6,7 +6,7 @@ from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol import holdings, reconciliation, updates
+from prorata_master.protocol import demotions, holdings, reconciliation, updates
 from prorata_master.protocol.checks import checked_seconds
 from prorata_master.protocol.entities import (
     Agent,
@@ -23,6 +23,7 @@ reconcile = reconciliation.reconcile
 
 
 def add(state: State, task: Task) -> None:
+    demotions.apply_to_task(task)
     task.agent.tasks[task.record.launch_id] = task
     if task.framework:
         task.framework.tasks[task.id] = task
@@ -120,14 +121,6 @@ def preempt(state: State, task: Task, grace_seconds: float, why: str) -> None:
     kill(state, task, why, reason=_Status.REASON_CONTAINER_PREEMPTED, grace_seconds=grace_seconds)
     state.counters["tasks_preempted"] += 1
     state.log(f"task {task.id} of {task.record.framework_id.value} is preempted: {why}")
-
-
-def make_revocable(state: State, task: Task, role: str) -> None:
-    """Let it run on in `role`, as borrowed."""
-    for grant in task.grants.values():
-        state.allocator.make_revocable(grant, role)
-    task.record.role = role
-    task.resources = task.resources.relabel(lambda kind: kind._replace(revocable=not kind.size))
 
 
 def kill_on_request(state: State, framework: Framework, call: Call.Kill) -> None:

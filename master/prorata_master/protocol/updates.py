@@ -9,6 +9,7 @@ from prorata_core.states import PARTITION_AWARE_STATES
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol import demotions
 from prorata_master.protocol.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state import State
 
@@ -117,6 +118,7 @@ def _settle(state: State, task: Task, sequence: int) -> None:
         if task.agent.tasks.get(task.record.launch_id) is task:
             del task.agent.tasks[task.record.launch_id]
             task.agent.settled.append(task.record.launch_id)
+            demotions.forget(state, task.agent, [task.record.launch_id])
         if task.framework:
             del task.framework.tasks[task.id]
 

@@ -7,7 +7,7 @@ from prorata_core.errors import Conflict, Denied, Invalid, NotFound, OverLimit, 
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import common_pb2
 from prorata_master.protocol.events import StoreChanged
-from tests.master.protocol.world import Watcher, World, demand, operation, task
+from tests.master.protocol.world import Watcher, World, demand, operation, task, wire
 
 SALES = Principal("sales-team", roles=("sales",))
 RIVAL = Principal("field-team", roles=("sales",))
@@ -160,6 +160,46 @@ def test_when_a_booking_ends_its_tasks_borrow_or_die(on_expiry, deadlines):
     assert [deadline - cluster.origin for deadline in preempted(user).values()] == deadlines
     assert not user.offers
     assert news(user) == ["ENDED"]
+
+
+@pytest.mark.parametrize("mishap", ["none", "agent restarts", "agent is away", "master restarts"])
+def test_what_outlives_its_booking_is_listed_as_borrowed_from_then_on(mishap):
+    cluster = Cluster(4)
+    agent = cluster.agents["a0"]
+    cluster.book("x", 2)
+    user = cluster.framework("sales/x", principal=SALES, failover_timeout=3600)
+    custom = {"executor_id": {"value": "e"}, "command": {"value": "e"}, "resources": wire("cpus:1")}
+    user.launch(task(agent="a0", executor=custom))
+    agent.update("t", "RUNNING")
+    user.acknowledge()
+    cluster.at(200)
+    # A new booking of the same name must not take the old one's tasks for its own.
+    cluster.book("x", 2, start=200, duration=1000)
+    if mishap == "master restarts":
+        cluster.restart()
+        user.subscribe()
+    elif mishap != "none":
+        agent.disconnect()
+        cluster.advance(cluster.settings.agent_timeout if mishap == "agent is away" else 1)
+    if mishap != "none":
+        agent.register()
+    user.acknowledge()
+
+    def listed(resources):
+        return [(each.allocation_info.role, each.HasField("revocable")) for each in resources]
+
+    state, borrowed = cluster.ask("get_state"), [("sales", True)]
+    ((running,), (executor,)) = state.get_tasks.tasks, state.get_executors.executors
+    assert running.role == "sales"
+    assert listed(running.resources) == listed(executor.executor_info.resources) == borrowed
+    assert listed(state.get_agents.agents[0].allocated_resources) == borrowed
+
+    agent.update("t", "FINISHED")
+    user.acknowledge()
+    agent.report(executor_ended={"launch_id": agent.executors.popitem()[0]})
+    (ended,) = cluster.ask("get_tasks", completed=True).completed_tasks
+    assert listed(ended.resources) == borrowed
+    assert "demotion" not in {kind for kind, _ in cluster.records}
 
 
 def test_shrinking_a_booking_expires_only_the_excess_and_cancelling_takes_back_offers():
