@@ -55,7 +55,7 @@ def routes(site: Site) -> list[web.RouteDef]:
             body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )
 
-    return [web.get("/health", health), web.get("/metrics", metrics)]
+    return [web.route("*", "/health", health), web.get("/metrics", metrics)]
 
 
 @dataclass(frozen=True, eq=False)

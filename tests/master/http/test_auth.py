@@ -23,7 +23,7 @@ async def test_only_the_routes_that_tell_nothing_go_without_a_credential(master,
     for route in mesos.routes(site):
         answer = await client.request(route.method.replace("*", "PUT"), route.path, principal=None)
         if answer.status != 401:
-            open_paths.add(route.path.removeprefix("/master").rstrip("/"))
+            open_paths.add(route.path.removeprefix("/master").partition("/{")[0])
     assert open_paths == {"/version", "/redirect", "/health"}
 
 

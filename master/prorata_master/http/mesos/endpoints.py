@@ -1,4 +1,4 @@
-"""The GET endpoints from before the v1 API, each answered from the operator calls."""
+"""The endpoints from before the v1 API. They only read, and as in Mesos they take any method."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from aiohttp import web
 from prorata_core import __version__
 from prorata_core.access import ADMIN
 from prorata_core.endpoint import join_address
-from prorata_core.errors import Invalid, Unavailable, Unsupported, quoted
+from prorata_core.errors import Invalid, NotFound, Unavailable, Unsupported, quoted
 from prorata_core.mesos_http import MESOS_VERSION
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.http.auth import public
@@ -53,15 +53,15 @@ class Endpoints:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/version", self._version),
-            web.get("/redirect", self._redirect),
-            web.get("/master/health", self._health),
-            web.get("/state", self._state),
-            web.get("/slaves", self._slaves),
-            web.get("/frameworks", self._frameworks),
-            web.get("/tasks", self._tasks),
-            web.get("/roles", self._roles),
-            web.get("/metrics/snapshot", self._metrics),
+            web.route("*", "/version", self._version),
+            web.route("*", "/redirect", self._redirect),
+            web.route("*", "/master/health", self._health),
+            web.route("*", "/state", self._state),
+            web.route("*", "/slaves", self._slaves),
+            web.route("*", "/frameworks", self._frameworks),
+            web.route("*", "/tasks", self._tasks),
+            web.route("*", "/roles", self._roles),
+            web.route("*", "/metrics/snapshot", self._metrics),
             *(web.route("*", path, partial(_refuse, path)) for path in _REFUSED),
         ]
 
@@ -71,6 +71,8 @@ class Endpoints:
 
     @public
     async def _redirect(self, request: web.Request) -> web.Response:
+        if request.match_info.get("below"):
+            raise NotFound("there is nothing below /redirect")
         leader = join_address(self._site.host, self._site.engine.info.port)
         return web.Response(status=307, headers={"Location": f"//{leader}"})
 

@@ -1,5 +1,7 @@
 from unittest.mock import ANY
 
+import aiohttp
+
 from prorata_core import __version__
 from prorata_core.wire import scheduler_pb2
 from tests.mesos_client import SCHEDULER, call, launch, scalar, task
@@ -14,6 +16,49 @@ async def test_the_version_is_one_that_clients_know_and_names_ours(master, clien
     redirect = await client.request("GET", "/master/redirect")
     assert redirect.status == 307
     assert redirect.headers["Location"] == f"//127.0.0.1:{master.http_port}"
+
+
+async def test_an_endpoint_takes_any_method_and_any_path_below_it(client, agent):
+    for path in "/version", "/state", "/slaves", "/frameworks", "/tasks", "/roles":
+        document = await client.get(path)
+        for method, alias in [("POST", path), ("PUT", f"/master{path}/"), ("GET", f"{path}/a/b")]:
+            assert (await client.request(method, alias)).json == document, (method, alias)
+        assert (await client.request("HEAD", path)).status == 200
+    for status, method, path, options in [
+        (200, "POST", "/health", {}),
+        (200, "POST", "/master/health/a", {}),
+        (200, "POST", "/metrics/snapshot", {}),
+        (307, "POST", "/redirect", {}),
+        (404, "GET", "/redirect/a", {}),
+        (404, "GET", "/tasksa", {}),
+        (501, "DELETE", "/quota/eng", {}),
+        (200, "POST", "/api/v1/a", {"json": call("GET_HEALTH")}),
+        (400, "POST", "/api/v1/scheduler/a", {"json": call("GET_HEALTH")}),
+        (405, "GET", "/api/v1/a", {}),
+        (401, "POST", "/slaves/a", {"principal": None}),
+        (403, "POST", "/tasks", {"headers": {"Origin": "http://elsewhere.test"}}),
+    ]:
+        assert (await client.request(method, path, **options)).status == status, path
+
+
+async def test_an_agents_endpoints_do_too(master, client, agent):
+    framework = await client.subscribe()
+    offer = await framework.launch("t", "echo hi > out")
+    await framework.status("t")
+    query = {"path": f"/frameworks/{framework.id['value']}/executors/t/runs/latest/out"}
+    url = f"http://127.0.0.1:{offer['url']['address']['port']}"
+    credential = {"Authorization": f"Bearer {master.token('admin')}"}
+    async with aiohttp.ClientSession(url, headers=credential) as session:
+        for method, path, words in [
+            ("HEAD", "/files/download", ""),
+            ("POST", "/files/download/", "hi\n"),
+            ("POST", "/files/read", '"offset": 3'),
+            ("POST", "/slave(1)/state/a", offer["agent_id"]["value"]),
+            ("GET", "/slave(1)/health", ""),
+            ("GET", "/version", "1.11.0"),
+        ]:
+            async with session.request(method, path, params=query) as response:
+                assert (response.status, words in await response.text()) == (200, True), path
 
 
 async def test_every_document_tells_of_a_busy_cluster(client, agent):
