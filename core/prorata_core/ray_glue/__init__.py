@@ -1,4 +1,4 @@
-"""Starting, finding and ending Ray. Only `private`, `driver` and `node_process` import it."""
+"""Starting, finding and ending Ray. Only `private*`, `driver` and `node_process` import it."""
 
 NAMESPACE = "prorata"
 """Of every actor and placement group of ours."""

@@ -101,10 +101,11 @@ class StartingNode:
         answer = b""
         with self._link, self._link.makefile("rb") as link, contextlib.suppress(ConnectionError):
             answer = link.read()
-        if not answer:
+        started = json.loads(answer or b"null")
+        if not isinstance(started, list):
             raise Unavailable(f"Ray did not start {self._name}; see {self._output_file}")
         node = self._record.nodes[self._name]
-        self._record.ray_address, node.ray_id, daemon_pids, helper_pids = json.loads(answer)
+        self._record.ray_address, node.ray_id, daemon_pids, helper_pids = started
         node.daemons = [ProcessId.of(pid) for pid in daemon_pids]
         node.helpers = [ProcessId.of(pid) for pid in helper_pids]
         self._record.save(self._home)

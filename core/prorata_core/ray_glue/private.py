@@ -1,69 +1,19 @@
-"""Every call to a part of Ray that is not public. The version of Ray is bounded for their sake."""
+"""Ray's private calls, but for those in `private_node`. Its version is bounded for their sake."""
 
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 
 # Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
 # The launcher's `local` provider has one, but its machines are there whether used or not.
 _FIXED_NODE_TYPES = ("node_", "local.cluster.node")
-_VITAL_PROCESSES = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
-
-
-class StartedNode(NamedTuple):
-    cluster_address: str
-    id: str
-    daemon_pids: list[int]
-    helper_pids: list[int]
-    """The node lives on without these, such as the log monitor."""
-
-
-class _QuietNode(Node):
-    def start_api_server(self, **_: Any) -> None:
-        """Even with its dashboard off this starts a process, whose one job is the usage report."""
-
-
-def start_node(
-    directory: Path, head_address: str | None, parameters: Mapping[str, Any]
-) -> StartedNode:
-    """Start a head, or a node that joins one, as children of this process that outlive it.
-
-    `parameters` are those of `RayParams`, such as `num_cpus` and `labels`. `directory` must be
-    short, because sockets go in it.
-    """
-    head = head_address is None
-    defaults = {
-        "temp_dir": str(directory),
-        "gcs_address": head_address,
-        "session_name": "session" if head else None,
-        "no_monitor": True,
-        "include_log_monitor": head,
-        "node_manager_port": 0,
-        "min_worker_port": 0,
-        "max_worker_port": 0,
-        "dashboard_agent_listen_port": 0,
-    }
-    node = _QuietNode(
-        RayParams(**defaults | dict(parameters)),  # type: ignore[arg-type]
-        head=head,
-        shutdown_at_exit=False,
-        spawn_reaper=False,
-    )
-    started = StartedNode(node.gcs_address, node.node_id, [], [])
-    for kind, infos in node.all_processes.items():
-        pids = started.daemon_pids if kind in _VITAL_PROCESSES else started.helper_pids
-        pids += [info.process.pid for info in infos]
-    return started
 
 
 def adopt_environment(variables: Mapping[str, str]) -> None:
