@@ -93,6 +93,18 @@ def test_a_newer_or_damaged_store_is_refused_by_name_and_left_as_it_is(path, spo
     assert files(path.parent.parent) == before
 
 
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [(Path.unlink, "cannot be written"), (lambda path: os.truncate(path, 0), "is damaged")],
+)
+def test_a_store_that_is_lost_while_open_says_so_and_takes_no_write(path, spoil, complaint):
+    with closing(RecordStore(path, 1)) as store:
+        spoil(path)
+        assert complaint in store.tend()
+        with pytest.raises(StorageError):
+            store.commit({("role", "late"): {}})
+
+
 def test_a_record_of_a_newer_version_is_refused(path):
     with pytest.raises(StorageError, match="format version 1"):
         RecordStore(path, 0)

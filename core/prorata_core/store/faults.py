@@ -7,7 +7,6 @@ from pathlib import Path
 
 from prorata_core.errors import StorageError
 
-# The faults of a file's surroundings. Any other is in its content.
 _PASSING = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
@@ -37,12 +36,17 @@ def check_version(path: Path, found: int, newest: int) -> None:
         )
 
 
+def is_passing(error: Exception) -> bool:
+    """Whether the fault is in the file's surroundings, and not in its content."""
+    return isinstance(error, OSError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
+
+
 @contextmanager
 def explained(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except (sqlite3.DatabaseError, OSError, UnicodeError) as error:
-        if isinstance(error, OSError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING:
+        if is_passing(error):
             raise StorageError(
                 f"cannot {verb} {path} ({error}); check its disk's free space and permissions"
             ) from None

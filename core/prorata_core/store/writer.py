@@ -114,7 +114,6 @@ class RecordStore:
             epoch = max(last, known.epoch) + 1
             seal ^= file.checksum(store_id, last) ^ file.checksum(store_id, epoch)
             self._db.execute("UPDATE writer SET epoch = ?, seal = ?", (epoch, seal))
-            self._db.execute("DELETE FROM reserve")  # A crash may have left it filled.
         self._witness = replace(known, epoch=epoch)
         if witness:
             self._witness.update(self.path)

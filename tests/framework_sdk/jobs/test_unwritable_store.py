@@ -11,13 +11,13 @@ from prorata_sdk.jobs import State
 
 
 @contextlib.contextmanager
-def failing_writes(after=lambda kinds: True):
-    """Every write of the queue's fails, from the first for which `after` holds."""
+def failing_writes(after=lambda kinds: True, stores=("jobs.db",)):
+    """Every write to these stores fails, from the first for which `after` holds."""
     commit, refused = RecordStore.commit, []
 
     def fail(store, writes, **options):
         kinds = [kind for kind, _ in writes]
-        if store.path.name != "jobs.db" or not (refused or after(kinds)):
+        if store.path.name not in stores or not (refused or after(kinds)):
             return commit(store, writes, **options)
         refused.extend(kinds)
         raise StorageError("the disk is full")
@@ -40,12 +40,13 @@ async def test_nothing_is_promised_or_launched(cluster):
     assert (cluster.directory / "ran").read_text() == "ran\n"
 
 
-async def test_kill_ends_running_and_waiting_jobs_and_is_stored_later(cluster):
+@pytest.mark.parametrize("stores", [("jobs.db",), ("jobs.db", "master.db")])
+async def test_kill_ends_running_and_waiting_jobs_and_is_stored_later(cluster, stores):
     await cluster.add_agents()
     running = await cluster.sh("echo started; sleep 600", retries=3)
     waiting = await cluster.sh("true", "cpus:8")
     await anext(cluster.jobs.logs(running, follow=True))
-    with failing_writes():
+    with failing_writes(stores=stores):
         async with asyncio.timeout(30):
             for job in (running, waiting):
                 await cluster.jobs.kill(job)
