@@ -8,7 +8,6 @@ import (
 
 	"github.com/gogo/protobuf/proto"
 	mesos "github.com/mesos/mesos-go/api/v1/lib"
-	"github.com/mesos/mesos-go/api/v1/lib/extras/scheduler/offers"
 	"github.com/mesos/mesos-go/api/v1/lib/httpcli"
 	"github.com/mesos/mesos-go/api/v1/lib/httpcli/httpmaster"
 	"github.com/mesos/mesos-go/api/v1/lib/httpcli/httpsched"
@@ -73,7 +72,11 @@ func schedule(address, principal, token string) {
 
 // launches are a command, a task of a custom executor, and a group.
 func launches(offer mesos.Offer) calls.OfferOperations {
-	if !offers.ContainsResources(share).Accept(&offer) {
+	// Later versions of the library compare this too, and then find nothing in such an offer.
+	if offer.Resources[0].AllocationInfo != nil {
+		log.Fatal("the offer has allocation_info")
+	}
+	if !resources.ContainsAll(resources.Flatten(offer.Resources), share) {
 		log.Fatalf("the library finds no %v in %v", share, offer.Resources)
 	}
 	task := func(name string, executor *mesos.ExecutorInfo) mesos.TaskInfo {
