@@ -49,6 +49,12 @@ class Demand:
     agent_id: str | None = None
     volumes: Sequence[str] = ()
     """Ids of the persistent volumes that each task needs beside its shape."""
+    avoid: Sequence[str] = ()
+    """Ids of agents that are offered only if no others could hold it, even with nothing running."""
+    owner: str = ""
+    """Whose work it is, if its tasks say so in `TaskInfo.provenance`."""
+    retry: bool = False
+    """Its tasks have failed before, so they are not used to try a quarantined agent."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,7 +101,11 @@ def demand_to_wire(demand: Demand) -> scheduler_pb2.Demand:
         priority=demand.priority,
         revocable=_REVOCABLE[demand.revocable],
         volumes=map(check_volume_id, several(demand.volumes)),
+        owner=demand.owner or None,
+        retry=demand.retry or None,
     )
+    for agent_id in several(demand.avoid):
+        message.avoid.add(value=agent_id)
     if demand.constraints:
         message.constraints.CopyFrom(constraints_to_wire(demand.constraints))
     if demand.agent_id:

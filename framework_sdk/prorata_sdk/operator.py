@@ -173,6 +173,11 @@ class Operator:
         call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles))
         return (await self.execute(call)).update_roles
 
+    async def reset_role(self, role: str) -> Response.UpdateRoles:
+        """Clear its settings. Unless the settings file names it, it no longer counts as set."""
+        call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(reset=[role]))
+        return (await self.execute(call)).update_roles
+
     async def reserve(self, agent_id: str, role: str, resources: Shape | Resources) -> None:
         """Keep unreserved `resources`, such as `cpus:2;ports:[80-80]`, on an agent for `role`."""
         reserve = Call.ReserveResources(

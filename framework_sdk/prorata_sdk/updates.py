@@ -81,6 +81,11 @@ class Update:
         return self.ended and self.status.state not in _OWN_ENDS
 
     @property
+    def node_fault(self) -> bool:
+        """Whether it failed for a reason that lies with its node, and may well run elsewhere."""
+        return self.status.state == pb.TASK_FAILED and self.status.node_fault
+
+    @property
     def message(self) -> str:
         return self.status.message
 

@@ -26,8 +26,25 @@ async def test_a_role_that_looks_misspelt_gets_a_warning_and_its_job(cluster, pr
     warning = "warning: the role eng/adds has no settings; did you mean eng/ads?\n"
     for _ in range(2):  # The first job makes the role exist.
         assert await prorata("run", "-d", "--role", "eng/adds", "true") == (0, warning)
-    for role in ("eng/ads", "eng", "research/x", "team-b"):
+    for role in ("eng/ads", "eng", "research/x", "team-a/b"):
         assert await prorata("run", "-d", "--role", role, "true") == (0, "")
+
+
+async def test_an_unknown_role_is_refused_in_one_line_until_it_is_set(cluster, prorata):  # noqa: F811
+    await cluster.operator.set_role("eng", limit="cpus:1")
+    code, said = await prorata("run", "-d", "--role", "Eng/ads", "true")
+    assert (code, said.count("\n"), "did you mean eng/ads?" in said) == (1, 1, True)
+    assert await prorata("role", "set", "Eng", "--weight", "1") == (0, "")
+    assert await prorata("run", "-d", "--role", "Eng/ads", "true") == (0, "")
+    assert await prorata("role", "reset", "Eng") == (0, "")
+    assert (await prorata("run", "-d", "--role", "Eng/ads", "true"))[0] == 1
+
+
+async def test_disk_is_a_resource_like_memory(cluster, prorata):  # noqa: F811
+    assert await prorata("run", "-d", "--disk", "2GiB", "true") == (0, "")
+    assert (await cluster.jobs.get("1")).spec.resources.amounts["disk"] == 2048
+    code, said = await prorata("run", "--disk", "1GiB", "--resource", "disk:1", "true")
+    assert (code, "given twice" in said) == (1, True)
 
 
 async def test_a_quoted_command_line_is_told_that_it_needs_a_shell(cluster, prorata):  # noqa: F811

@@ -13,7 +13,8 @@ from prorata_core.units import MILLI
 START_AGAIN_SECONDS = 10.0
 MOST_BUNDLES = 10_000
 
-CONNECTED_STATES = frozenset({"active", "deactivated", "draining", "drained"})
+_SERVING_STATES = frozenset({"active", "quarantined"})
+CONNECTED_STATES = _SERVING_STATES | {"deactivated", "draining", "drained"}
 
 # Ray's node types do not count these as agents do, or at all.
 _UNKNOWN_TO_RAY = frozenset({"mem", "disk", "ports"})
@@ -162,12 +163,12 @@ def _is_lost(agent: Agent, living: Container[str], dead: Container[str]) -> bool
 
 
 def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:
-    if agent.state != "active" and agent.idle_since is not None:
+    if agent.state not in _SERVING_STATES and agent.idle_since is not None:
         # Ray finishes draining a node only once no actor is left on it.
         yield Retire(agent, even_if_needed=True)
-    elif node.drain_deadline is not None and agent.state in ("active", "deactivated"):
+    elif node.drain_deadline is not None and agent.state in (*_SERVING_STATES, "deactivated"):
         yield Drain(agent, max(0.0, node.drain_deadline - now))
-    elif agent.state == "active":
+    elif agent.state in _SERVING_STATES:
         yield Drain(agent, None)
 
 
@@ -196,7 +197,7 @@ def _is_surplus(
 ) -> bool:
     return (
         not node.head
-        and agent.state == "active"
+        and agent.state in _SERVING_STATES
         and agent.idle_since is not None
         and now >= agent.idle_since + scaling.retire_after
         and now >= memory.spared_until.get(node.id, 0.0)

@@ -66,7 +66,7 @@ async def drain(
         else:
             await operator.drain(agent_id, max_grace_seconds=grace_seconds)
         while (found := await _find(operator, agent_id)).task_count and wait:
-            if found.state == "active":
+            if not found.deactivated:
                 raise Conflict(f"{view.name(found)} was resumed while it drained")
             await asyncio.sleep(_POLL_SECONDS)
     _report(found, as_json)
@@ -75,7 +75,7 @@ async def drain(
 @group.command()
 @options.blocking
 async def resume(agent: Name, master: options.Master = None, as_json: options.Json = False) -> None:
-    """Offer a drained agent again."""
+    """Offer a drained or quarantined agent again."""
     async with Operator(Endpoint.find(master)) as operator:
         agent_id = (await _find(operator, agent)).agent_info.id.value
         await operator.resume(agent_id)

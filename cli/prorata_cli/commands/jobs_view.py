@@ -9,7 +9,13 @@ from prorata_cli.output import Styled
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_sdk.jobs import Job, State
 
-_STYLES = {"waiting": "yellow", "running": "green", "stopping": "yellow", "failed": "red"}
+_STYLES = {
+    "waiting": "yellow",
+    "running": "green",
+    "stopping": "yellow",
+    "failed": "red",
+    "node_failed": "red",
+}
 _NAME_WIDTH = 40
 
 

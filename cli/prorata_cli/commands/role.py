@@ -13,7 +13,7 @@ from prorata_core.resources.messages import quantities_to_wire
 from prorata_core.resources.quantities import parse_amounts
 from prorata_core.roles import check_role
 from prorata_core.wire.common_pb2 import Quantities
-from prorata_core.wire.master_pb2 import RoleConfig
+from prorata_core.wire.master_pb2 import Response, RoleConfig
 from prorata_sdk import Operator
 
 app = typer.Typer()
@@ -69,16 +69,17 @@ async def set_role(
     )
     if config == RoleConfig(role=role):
         raise Invalid(f"nothing to set on {role}; give --weight, --guarantee or --limit")
-    await _update(config, master, as_json)
+    async with Operator(Endpoint.find(master)) as operator:
+        await _report(operator, role, await operator.update_roles(config), as_json)
 
 
 @group.command()
 @options.blocking
 async def reset(role: Role, master: options.Master = None, as_json: options.Json = False) -> None:
     """Clear all of a role's settings: weight 1, no guarantee, no limit."""
-    from prorata_core.settings import RoleSettings
-
-    await _update(RoleSettings().to_wire(check_role(role)), master, as_json)
+    check_role(role)
+    async with Operator(Endpoint.find(master)) as operator:
+        await _report(operator, role, await operator.reset_role(role), as_json)
 
 
 def _amounts(typed: list[str] | None) -> Quantities | None:
@@ -89,15 +90,15 @@ def _amounts(typed: list[str] | None) -> Quantities | None:
     return quantities_to_wire({} if text.strip().lower() == "none" else parse_amounts(text))
 
 
-async def _update(config: RoleConfig, master: str | None, as_json: bool) -> None:
-    async with Operator(Endpoint.find(master)) as operator:
-        answer = await operator.update_roles(config)
-        tree = await operator.roles()
+async def _report(
+    operator: Operator, role: str, answer: Response.UpdateRoles, as_json: bool
+) -> None:
+    tree = await operator.roles()
     if as_json:
-        changed = [view.config_json(role) for role in answer.changed]
+        changed = [view.config_json(config) for config in answer.changed]
         output.print_json({"changed": changed, "warnings": list(answer.warnings)})
     elif answer.changed:
         output.say("Set ", view.describe(answer.changed[0]))
     else:
-        output.say(f"{config.role} is that way already")
+        output.say(f"{role} is that way already")
     view.warn_of_problems(tree)

@@ -16,7 +16,6 @@ from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.quantities import split_items
 from prorata_core.roles import is_within
 from prorata_core.units import parse_duration
-from prorata_core.wire.master_pb2 import RoleConfig
 from prorata_sdk import Operator
 from prorata_sdk.jobs import Job, JobClient
 
@@ -45,8 +44,9 @@ async def run(
     role: Annotated[Text, _option("ROLE", "Whose share it runs on. Default: *.", "--role")] = None,
     name: Annotated[Text, _option("NAME", "To know it by in `prorata jobs`.", "--name")] = None,
     cpus: Annotated[Text, _option("N", "For each replica. Default: 1.")] = None,
-    mem: Annotated[Text, _option("SIZE", "Default: 256MiB, or 1.5GiB with --ray.")] = None,
+    mem: Annotated[Text, _option("SIZE", "Default: its share of a node's memory.")] = None,
     gpus: Annotated[Text, _option("N", "For each replica.")] = None,
+    disk: Annotated[Text, _option("SIZE", "For each replica's sandbox.")] = None,
     resource: Annotated[Texts, _option("NAME:N", "Any other resource. Repeatable.")] = None,
     volume: Annotated[Texts, _option("ID[:PATH]", "A volume, in the sandbox. Repeatable.")] = None,
     replicas: Annotated[int, _option("N", "Copies to run, each told its PRORATA_RANK.")] = 1,
@@ -81,12 +81,12 @@ async def run(
     if exclude and working_dir is None:
         raise Invalid("--exclude leaves files out of --working-dir; add that, or drop --exclude")
     endpoint = Endpoint.find(master)
-    if role:
+    if role and "/" in role:
         await _warn_if_misspelt(endpoint, role)
     async with JobClient(endpoint) as client:
         submitting = client.submit(
             command,
-            _resources({"cpus": cpus, "mem": mem, "gpus": gpus}, resource or ()),
+            _resources({"cpus": cpus, "mem": mem, "gpus": gpus, "disk": disk}, resource or ()),
             name=name,
             role=role,
             booking=booking,
@@ -111,19 +111,16 @@ async def run(
 
 
 async def _warn_if_misspelt(endpoint: Endpoint, role: str) -> None:
-    """Any name is a role, so a slip would run outside the weight and quota that were meant."""
+    """The queue refuses an unknown top-level role. Below one, any name is a role."""
     async with Operator(endpoint) as operator:
-        configs = [each.config for each in (await operator.roles()).roles]
-    known = [config.role for config in configs if _has_settings(config)]
+        roles = (await operator.roles()).roles
+    top = role.partition("/")[0]
+    known = [each.config.role for each in roles if each.is_set and is_within(each.config.role, top)]
     if any(is_within(other, role) for other in known):
         return
     others = [other for other in known if not is_within(role, other)]
     for close in difflib.get_close_matches(role, others, n=1, cutoff=_LIKENESS):
         output.warn(f"the role {role} has no settings; did you mean {close}?")
-
-
-def _has_settings(config: RoleConfig) -> bool:
-    return bool(config.weight != 1 or config.guarantee.amounts or config.limit.amounts)
 
 
 async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:

@@ -1,5 +1,6 @@
 """Agents, with what they have and what of it is in use."""
 
+import time
 from collections.abc import Iterable, Sequence
 
 from prorata_cli import output
@@ -12,7 +13,7 @@ from prorata_core.wire.master_pb2 import Response
 
 Agent = Response.GetAgents.Agent
 
-_STATE_STYLES = {"active": "green", "unreachable": "red", "gone": "dim"}
+_STATE_STYLES = {"active": "green", "quarantined": "red", "unreachable": "red", "gone": "dim"}
 
 
 def every(listing: Response.GetAgents, *, gone: bool = False) -> list[Agent]:
@@ -70,6 +71,22 @@ def show(agents: Sequence[Agent]) -> None:
             ]
         )
     output.table(["node", "agent", "state", "tasks", *usual, "other"], rows, "No agents")
+    warn_of_quarantines(agents)
+
+
+def warn_of_quarantines(agents: Sequence[Agent]) -> None:
+    for agent in agents:
+        shared = [each for each in agent.quarantines if not each.owner]
+        for quarantine in shared[:1] or agent.quarantines:
+            whose = f" for {quarantine.owner}" if quarantine.owner else ""
+            left = quarantine.trial_at - time.time()
+            trial = (
+                f"It is tried again in {output.duration(left)}" if left > 0 else "It is on trial"
+            )
+            output.warn(
+                f"{name(agent)} is quarantined{whose}: {quarantine.reason}. {trial}; "
+                f"`prorata agents resume {name(agent)}` puts it back at once"
+            )
 
 
 def to_json(agent: Agent) -> dict[str, object]:
@@ -78,6 +95,10 @@ def to_json(agent: Agent) -> dict[str, object]:
         "id": info.id.value,
         "pid": info.process_id,
         "state": agent.state,
+        "quarantines": [
+            {"owner": each.owner or None, "reason": each.reason, "trial_at": each.trial_at}
+            for each in agent.quarantines
+        ],
         "name": name(agent),
         "hostname": info.hostname,
         "ip": info.ip,

@@ -2500,6 +2500,7 @@ class TaskInfo(google.protobuf.message.Message):
     MAX_COMPLETION_TIME_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     data: builtins.bytes
     priority: builtins.int
@@ -2534,6 +2535,10 @@ class TaskInfo(google.protobuf.message.Message):
     def limits(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Value.Scalar]:
         """Refused."""
 
+    @property
+    def provenance(self) -> global___Provenance:
+        """With it, a command that fails at once counts toward its agent's quarantine."""
+
     def __init__(
         self,
         *,
@@ -2553,11 +2558,38 @@ class TaskInfo(google.protobuf.message.Message):
         max_completion_time: global___DurationInfo | None = ...,
         limits: collections.abc.Mapping[builtins.str, global___Value.Scalar] | None = ...,
         priority: builtins.int | None = ...,
+        provenance: global___Provenance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "resources", b"resources", "task_id", b"task_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "resources", b"resources", "task_id", b"task_id"]) -> None: ...
 
 global___TaskInfo = TaskInfo
+
+@typing.final
+class Provenance(google.protobuf.message.Message):
+    """Ours. Whose work a task is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """A principal. Only an operator's framework may name one other than its own."""
+    work: builtins.str
+    """The same for every attempt at one piece of work, and for all tasks of a gang."""
+    attempt: builtins.int
+    def __init__(
+        self,
+        *,
+        owner: builtins.str | None = ...,
+        work: builtins.str | None = ...,
+        attempt: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "owner", b"owner", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "owner", b"owner", "work", b"work"]) -> None: ...
+
+global___Provenance = Provenance
 
 @typing.final
 class TaskGroupInfo(google.protobuf.message.Message):

@@ -237,7 +237,7 @@ class Job(google.protobuf.message.Message):
         agent_id: builtins.str
         hostname: builtins.str
         state: builtins.str
-        """starting, running, unreachable, succeeded, failed, lost or stopped."""
+        """starting, running, unreachable, succeeded, failed, node_failed, lost or stopped."""
         exit_code: builtins.int
         message: builtins.str
         started_at: builtins.float

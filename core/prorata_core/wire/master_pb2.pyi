@@ -498,6 +498,8 @@ class Call(google.protobuf.message.Message):
 
     @typing.final
     class ReactivateAgent(google.protobuf.message.Message):
+        """Also ends its quarantines."""
+
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         AGENT_ID_FIELD_NUMBER: builtins.int
@@ -621,20 +623,26 @@ class Call(google.protobuf.message.Message):
 
         ROLES_FIELD_NUMBER: builtins.int
         FROM_FILE_FIELD_NUMBER: builtins.int
+        RESET_FIELD_NUMBER: builtins.int
         from_file: builtins.bool
         """`roles` is the whole of a settings file. Only the entries that differ from the file last
         applied take effect, each replacing the role's settings; one that has gone resets its role.
         """
         @property
         def roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RoleConfig]: ...
+        @property
+        def reset(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Roles whose settings are cleared, and which then no longer count as set."""
+
         def __init__(
             self,
             *,
             roles: collections.abc.Iterable[global___RoleConfig] | None = ...,
             from_file: builtins.bool | None = ...,
+            reset: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["from_file", b"from_file"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["from_file", b"from_file", "roles", b"roles"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["from_file", b"from_file", "reset", b"reset", "roles", b"roles"]) -> None: ...
 
     @typing.final
     class Explain(google.protobuf.message.Message):
@@ -1050,6 +1058,30 @@ class Response(google.protobuf.message.Message):
                 def HasField(self, field_name: typing.Literal["resource_provider_info", b"resource_provider_info"]) -> builtins.bool: ...
                 def ClearField(self, field_name: typing.Literal["resource_provider_info", b"resource_provider_info", "total_resources", b"total_resources"]) -> None: ...
 
+            @typing.final
+            class Quarantine(google.protobuf.message.Message):
+                """Ours. Work is kept off the agent because so much has failed there."""
+
+                DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+                OWNER_FIELD_NUMBER: builtins.int
+                REASON_FIELD_NUMBER: builtins.int
+                TRIAL_AT_FIELD_NUMBER: builtins.int
+                owner: builtins.str
+                """Whose work. Not set if everyone's."""
+                reason: builtins.str
+                trial_at: builtins.float
+                """From when it is given one task at a time, until one does well."""
+                def __init__(
+                    self,
+                    *,
+                    owner: builtins.str | None = ...,
+                    reason: builtins.str | None = ...,
+                    trial_at: builtins.float | None = ...,
+                ) -> None: ...
+                def HasField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "trial_at", b"trial_at"]) -> builtins.bool: ...
+                def ClearField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "trial_at", b"trial_at"]) -> None: ...
+
             AGENT_INFO_FIELD_NUMBER: builtins.int
             ACTIVE_FIELD_NUMBER: builtins.int
             VERSION_FIELD_NUMBER: builtins.int
@@ -1065,13 +1097,14 @@ class Response(google.protobuf.message.Message):
             STATE_FIELD_NUMBER: builtins.int
             TASK_COUNT_FIELD_NUMBER: builtins.int
             IDLE_SINCE_FIELD_NUMBER: builtins.int
+            QUARANTINES_FIELD_NUMBER: builtins.int
             active: builtins.bool
             """Connected, and being offered."""
             version: builtins.str
             pid: builtins.str
             deactivated: builtins.bool
             state: builtins.str
-            """active, deactivated, draining, drained, disconnected, unreachable or gone."""
+            """active, quarantined, deactivated, draining, drained, disconnected, unreachable or gone."""
             task_count: builtins.int
             idle_since: builtins.float
             """When its last task ended, if it has none."""
@@ -1093,6 +1126,8 @@ class Response(google.protobuf.message.Message):
 
             @property
             def drain_info(self) -> prorata_core.wire.common_pb2.DrainInfo: ...
+            @property
+            def quarantines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetAgents.Agent.Quarantine]: ...
             def __init__(
                 self,
                 *,
@@ -1111,9 +1146,10 @@ class Response(google.protobuf.message.Message):
                 state: builtins.str | None = ...,
                 task_count: builtins.int | None = ...,
                 idle_since: builtins.float | None = ...,
+                quarantines: collections.abc.Iterable[global___Response.GetAgents.Agent.Quarantine] | None = ...,
             ) -> None: ...
             def HasField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "state", b"state", "task_count", b"task_count", "version", b"version"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "allocated_resources", b"allocated_resources", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "offered_resources", b"offered_resources", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "resource_providers", b"resource_providers", "state", b"state", "task_count", b"task_count", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
+            def ClearField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "allocated_resources", b"allocated_resources", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "offered_resources", b"offered_resources", "pid", b"pid", "quarantines", b"quarantines", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "resource_providers", b"resource_providers", "state", b"state", "task_count", b"task_count", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
 
         AGENTS_FIELD_NUMBER: builtins.int
         RECOVERED_AGENTS_FIELD_NUMBER: builtins.int
@@ -1370,9 +1406,12 @@ class Response(google.protobuf.message.Message):
             SHARE_FIELD_NUMBER: builtins.int
             DUE_FIELD_NUMBER: builtins.int
             FRAMEWORKS_FIELD_NUMBER: builtins.int
+            IS_SET_FIELD_NUMBER: builtins.int
             share: builtins.float
             """Of the cluster, from 0 to 1: what it holds of its dominant resource, and what weights give."""
             due: builtins.float
+            is_set: builtins.bool
+            """An operator has set it, even if only to the defaults."""
             @property
             def config(self) -> global___RoleConfig: ...
             @property
@@ -1400,15 +1439,17 @@ class Response(google.protobuf.message.Message):
                 share: builtins.float | None = ...,
                 due: builtins.float | None = ...,
                 frameworks: collections.abc.Iterable[prorata_core.wire.common_pb2.FrameworkID] | None = ...,
+                is_set: builtins.bool | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "guarantee", b"guarantee", "need", b"need", "share", b"share"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "frameworks", b"frameworks", "guarantee", b"guarantee", "need", b"need", "share", b"share"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "frameworks", b"frameworks", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> None: ...
 
         ROLES_FIELD_NUMBER: builtins.int
         TOTAL_FIELD_NUMBER: builtins.int
         REQUIRED_HEADROOM_FIELD_NUMBER: builtins.int
         AVAILABLE_HEADROOM_FIELD_NUMBER: builtins.int
         SHORTFALL_FIELD_NUMBER: builtins.int
+        GRANTED_FIELD_NUMBER: builtins.int
         @property
         def roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetRoleTree.Role]:
             """Parents before their children."""
@@ -1423,6 +1464,10 @@ class Response(google.protobuf.message.Message):
         def shortfall(self) -> prorata_core.wire.common_pb2.Quantities:
             """By how much the guarantees exceed the cluster."""
 
+        @property
+        def granted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The subtrees that the settings grant to principals, of those that the caller may use."""
+
         def __init__(
             self,
             *,
@@ -1431,9 +1476,10 @@ class Response(google.protobuf.message.Message):
             required_headroom: prorata_core.wire.common_pb2.Quantities | None = ...,
             available_headroom: prorata_core.wire.common_pb2.Quantities | None = ...,
             shortfall: prorata_core.wire.common_pb2.Quantities | None = ...,
+            granted: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "required_headroom", b"required_headroom", "shortfall", b"shortfall", "total", b"total"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "required_headroom", b"required_headroom", "roles", b"roles", "shortfall", b"shortfall", "total", b"total"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "granted", b"granted", "required_headroom", b"required_headroom", "roles", b"roles", "shortfall", b"shortfall", "total", b"total"]) -> None: ...
 
     @typing.final
     class UpdateRoles(google.protobuf.message.Message):

@@ -321,6 +321,9 @@ class Demand(google.protobuf.message.Message):
     CONSTRAINTS_FIELD_NUMBER: builtins.int
     AGENT_ID_FIELD_NUMBER: builtins.int
     VOLUMES_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    AVOID_FIELD_NUMBER: builtins.int
+    RETRY_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the role. Offers cut to this demand carry it."""
     count: builtins.int
@@ -332,6 +335,10 @@ class Demand(google.protobuf.message.Message):
     priority: builtins.int
     """Orders the framework's own demands within the role, highest first."""
     revocable: global___Demand.Revocable.ValueType
+    owner: builtins.str
+    """The `Provenance.owner` of its tasks. They keep off agents that are quarantined for that owner."""
+    retry: builtins.bool
+    """Its tasks have failed before, so they are not used to try a quarantined agent."""
     @property
     def shape(self) -> prorata_core.wire.common_pb2.Quantities:
         """A ranges or set resource is asked for by number: ports 2."""
@@ -343,6 +350,10 @@ class Demand(google.protobuf.message.Message):
     @property
     def volumes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ids of persistent volumes that each task needs beside its shape."""
+
+    @property
+    def avoid(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[prorata_core.wire.common_pb2.AgentID]:
+        """These are offered only if no other agent could hold the tasks, even with nothing running."""
 
     def __init__(
         self,
@@ -356,9 +367,12 @@ class Demand(google.protobuf.message.Message):
         constraints: global___OfferConstraints.RoleConstraints | None = ...,
         agent_id: prorata_core.wire.common_pb2.AgentID | None = ...,
         volumes: collections.abc.Iterable[builtins.str] | None = ...,
+        owner: builtins.str | None = ...,
+        avoid: collections.abc.Iterable[prorata_core.wire.common_pb2.AgentID] | None = ...,
+        retry: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "priority", b"priority", "revocable", b"revocable", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "priority", b"priority", "revocable", b"revocable", "shape", b"shape", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "shape", b"shape"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "avoid", b"avoid", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "shape", b"shape", "volumes", b"volumes"]) -> None: ...
 
 global___Demand = Demand
 

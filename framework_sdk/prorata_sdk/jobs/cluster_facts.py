@@ -14,7 +14,6 @@ from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Bookings
-from prorata_sdk.jobs.core.admission import RoleConfigs
 from prorata_sdk.jobs.core.views import Explanations, Outlook
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ class ClusterFacts:
         self.awaited_bookings: dict[str, Booking] = {}
         """As last seen, by the role in which their jobs run."""
         self.volumes = _Shared(operator.volumes)
-        self.role_configs = _Shared(self._role_configs)
+        self.role_tree = _Shared(operator.roles)
         self._operator = operator
         self._framework_id = framework_id
         self._explanations = _Shared(self._explain)
@@ -90,9 +89,6 @@ class ClusterFacts:
         except ProrataError:
             explanations = {}  # A job can be shown without the master's reason.
         return Outlook(time.time(), explanations, self.awaited_bookings)
-
-    async def _role_configs(self) -> RoleConfigs:
-        return {role.config.role: role.config for role in (await self._operator.roles()).roles}
 
     async def _list_node_types(self) -> NodeTypes:
         said = await self._operator.agents()

@@ -75,19 +75,21 @@ class Intake:
 
     async def _admit(self, spec: jobs_pb2.Spec, caller: Principal) -> Booking | None:
         """Settle the job's role, and return its booking if it has one."""
-        configs = await self._facts.role_configs.get()
+        tree = await self._facts.role_tree.get()
+        configs = admission.configs_in(tree)
         booking = await self._booking_of(spec, configs)
         if booking:
             admission.join_booking(spec, booking, caller)
         spec.role = spec.role or DEFAULT_ROLE
         caller.check_role(spec.role)
+        admission.check_role_is_known(spec.role, tree)
         admission.check_limits(spec, configs)
         if spec.volumes:
             admission.check_volumes(spec, await self._facts.volumes.get())
         return booking
 
     async def _choose_memory(self, spec: jobs_pb2.Spec, booking: Booking | None) -> None:
-        configs = await self._facts.role_configs.get(_JUST_ASKED_SECONDS)
+        configs = admission.configs_in(await self._facts.role_tree.get(_JUST_ASKED_SECONDS))
         present, past = await self._facts.node_types()
         nodes = memory.nodes_for(spec, present) or memory.nodes_for(spec, past)
         ceilings = memory.ceilings_of(spec, configs, booking)

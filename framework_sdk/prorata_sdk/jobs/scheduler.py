@@ -41,9 +41,11 @@ class JobScheduler(Framework):
         self._storage = storage
         self._queue = storage.queue
         self._declared: dict[str, list[str]] = {}
+        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
 
     def pass_on_orders(self) -> None:
         """The driver sends them after the next `checkpoint`."""
+        self._set_alarm(self._queue.next_wake())
         orders = self._queue.take_orders()
         if orders.demands and set(self.driver.roles) != self._queue.lines.keys():
             self.driver.update(roles=list(self._queue.lines))
@@ -68,6 +70,9 @@ class JobScheduler(Framework):
             self.driver.adopt(launch.task_id, launch.agent_id)
         self._queue.restate()
         self.pass_on_orders()
+
+    async def on_stop(self) -> None:
+        self._set_alarm(None)
 
     async def on_connected(self) -> None:
         _log.info("subscribed as %s", self.driver.id)
@@ -94,6 +99,19 @@ class JobScheduler(Framework):
 
     async def checkpoint(self) -> None:
         await self._storage.save()
+
+    def _set_alarm(self, at: float | None) -> None:
+        if self._alarm and self._alarm[0] != at:
+            self._alarm[1].cancel()
+            self._alarm = None
+        if at is not None and self._alarm is None:
+            loop = asyncio.get_running_loop()
+            self._alarm = at, loop.call_later(at - time.time(), self._wake, at)
+
+    def _wake(self, at: float) -> None:
+        self._alarm = None
+        self._queue.advance(max(at, time.time()))  # The clock may have been set back since.
+        self.pass_on_orders()
 
     def _declare(self, role: str, demands: list[Demand]) -> None:
         ids = [demand.id for demand in demands]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from prorata_core.resources import Quantities, Resources
-from prorata_master.allocator.amounts import charge_for
+from prorata_master.allocator.amounts import charge_for, file_under
 from prorata_master.allocator.audit import audit
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import UNSUBSCRIBED
@@ -18,6 +18,7 @@ from prorata_master.allocator.model import (
     Explanation,
     Grant,
     Policy,
+    Quarantine,
     Reclaim,
     RolePolicy,
     Subscription,
@@ -111,11 +112,23 @@ class Allocator:
             self._holds.forget(pool)
             self._claims.forget(pool)
 
+    def set_quarantine(self, agent_id: str, quarantine: Quarantine | None) -> None:
+        """The agent still counts in the totals. The caller rescinds the offers that are out."""
+        agent = self._pools.by_id[agent_id]
+        if quarantine != agent.quarantine:
+            agent.quarantine = quarantine
+            file_under(self._pools.quarantined, agent, quarantine is not None)
+            self._pools.rearranged(agent)
+            self._holds.forget(agent)
+            self._claims.forget(agent)
+            self._reclaimer.reconsider()
+
     def remove_pool(self, pool_id: str) -> None:
         """The caller has released its grants. Its filters and earmarks go with it."""
         pool = self._pools.by_id[pool_id]
         assert not pool.entries, f"{pool_id} still has grants"
         self.set_active(pool_id, False)
+        self.set_quarantine(pool_id, None)
         self.set_earmarks(pool_id, ())
         self._ledger.filters.clear_pool(pool)
         self._ledger.set_total(pool, Resources(), agents=-(pool.reach is None))
@@ -271,6 +284,8 @@ class Allocator:
         agent = self._pools.by_id[agent_id]
         if tuple(earmarks) != agent.earmarks:
             set_earmarks(self._ledger, agent, earmarks)
+            if self._pools.shunned:
+                self._pools.rearranged(agent)
             self._claims.forget(agent)
             self._reclaimer.check_earmarks(agent)
             self._reclaimer.reconsider()

@@ -39,7 +39,7 @@ class Queue:
 
     __slots__ = (
         "_head", "_offered", "_rest",
-        "demand", "key", "one_task", "place", "shape", "size", "wants",
+        "demand", "key", "one_task", "place", "shape", "size", "tolerances", "wants",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -50,6 +50,8 @@ class Queue:
         self.one_task = self.as_scalars(1)
         self.wants: dict[str, Want] = {}
         self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
+        # By whether it borrows: a layout of the pools, and the `Aversion` it puts up with there.
+        self.tolerances: dict[bool, tuple[int, int]] = {}
         self._offered = offered
         self._head: Want | None = None
         self._rest: Iterator[Want] | None = None
@@ -159,4 +161,7 @@ def _likeness(demand: Demand) -> Hashable:
         demand.constraints,
         demand.agent_id,
         demand.volumes,
+        demand.owner,
+        demand.avoid,
+        demand.retry,
     )

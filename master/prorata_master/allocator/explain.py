@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.resources import Resources
 from prorata_core.roles import parent
 from prorata_core.units import MILLI, SIZED_RESOURCES, format_amount, format_duration
 from prorata_master.allocator.amounts import charge_for
+from prorata_master.allocator.avoidance import Aversion, reason_to_avoid
 from prorata_master.allocator.claims import Claims
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.demand import Queue, Want
@@ -24,6 +26,7 @@ from prorata_master.allocator.whole_offers import whole_offer
 
 _NAMES_SHOWN = 3
 _WAIT = "wait for running tasks to end, or add agents"
+_MEND = "wait for another agent or a trial of that one, or mend it and run `prorata agents resume`"
 
 
 class Why(NamedTuple):
@@ -39,6 +42,7 @@ _FIXED = {
         Why("offered", "offers are waiting for the framework's answer", "accept or decline them"),
         Why("no_agents", "the cluster has no agents", "add an agent"),
         Why("inactive", "the agents that could run it are draining or away", "resume or add one"),
+        Why("quarantined", "the agents that could run it are quarantined", _MEND),
         Why("constraints", "no agent meets its constraints", "relax them, or add such an agent"),
         Why(
             "fair_order", "others are ahead of it in fair order", "wait, or raise its role's weight"
@@ -105,6 +109,8 @@ class Explainer:
             return self._quota(ceiling, client, 0)  # a booking that has not begun has no agents yet
         unbooked = View(self._ledger, client)
         unbooked.heeds_earmarks = False
+        if not ceiling and (why := self._avoiding(Trial(view, queue, borrowing))):
+            return why
         if why := self._never(Trial(unbooked, queue, borrowing, empty=True)):
             return why
         if ceiling:
@@ -119,6 +125,22 @@ class Explainer:
         ):
             return self._set_aside(client, borrowing)
         return why or self._kept_for_others(client, queue)
+
+    def _avoiding(self, trial: Trial) -> Why | None:
+        """It has room only on agents that it keeps off."""
+        pools, demand = self._ledger.pools, trial.queue.demand
+        failed_on = filter(None, map(pools.by_id.get, sorted(demand.avoid)))
+        heedless = Trial(trial.view, trial.queue, trial.borrowing, tolerance=Aversion.LAUNCHES_FAIL)
+        for agent in (*pools.quarantined, *failed_on):
+            if trial.barred(agent) != "quarantined" or not isinstance(heedless.fit(agent, 1), Lot):
+                continue
+            if not self._no_room(trial):
+                return None
+            name = agent.attributes.get(NODE_LABEL, agent.hostname)
+            if cause := reason_to_avoid(agent, demand):
+                return Why("quarantined", f"{name} has room, but is quarantined: {cause}", _MEND)
+            return Why("avoiding", f"it failed on {name}, and the other agents are busy", _WAIT)
+        return None
 
     def _set_aside(self, client: Client, borrowing: bool) -> Why:
         """Only earmarks are in its way."""

@@ -77,6 +77,27 @@ class Demand:
     agent_id: str | None = None
     volumes: tuple[str, ...] = ()
     """Ids of persistent volumes that each task needs beside its shape."""
+    owner: str = ""
+    avoid: frozenset[str] = frozenset()
+    """Ids of agents that it is offered only if no others could hold it."""
+    retry: bool = False
+    """Its tasks have failed before, so they are not used to try a quarantined agent."""
+
+
+class Caution(NamedTuple):
+    on_trial: bool
+    """Whether the agent may be given one task, or one gang."""
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Quarantine:
+    """What keeps work off an agent."""
+
+    launches: Caution | None = None
+    """It cannot launch tasks. The other two do not stop a demand that fits no other agent."""
+    everyone: Caution | None = None
+    owners: Mapping[str, Caution] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

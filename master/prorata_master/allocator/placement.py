@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.amounts import Tally, charge_for
+from prorata_master.allocator.avoidance import Aversion, aversion, is_on_offer, may_try
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.constraints import satisfies
 from prorata_master.allocator.demand import Queue
@@ -43,6 +44,7 @@ class Trial:
 
     __slots__ = (
         "_taken",
+        "_tolerance",
         "agents_tried",
         "allowance",
         "borrowing",
@@ -60,8 +62,13 @@ class Trial:
         *,
         freed: Mapping[Pool, Resources] | None = None,
         empty: bool = False,
+        tolerance: Aversion | None = None,
     ) -> None:
-        """It can suppose that `freed` has been reclaimed, or that the cluster is `empty`."""
+        """It can suppose that `freed` has been reclaimed, or that the cluster is `empty`.
+
+        With `tolerance` it uses exactly the agents to which its aversion is no greater.
+        """
+        self._tolerance = tolerance
         self.view = view
         self.queue = queue
         self.borrowing = borrowing
@@ -140,13 +147,23 @@ class Trial:
         demand = self.queue.demand
         if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
             return "constraints"
-        return barred(self.view.client, agent)
+        bar = barred(self.view.client, agent)
+        if bar == "quarantined" and self._tolerance is Aversion.LAUNCHES_FAIL:
+            return None
+        if bar or not (agent.quarantine or demand.avoid) or not self._shuns(agent):
+            return bar
+        if self._tolerance is None and may_try(agent, demand) and not is_on_offer(agent):
+            return None
+        self.view.ledger.pools.shunned[agent] = None
+        return "quarantined"
 
     def fit(self, agent: Pool, most: int) -> Lot | Obstacle:
         """As many tasks as fit, up to `most`."""
         self.agents_tried += 1
         if bar := self.barred(agent):
             return Obstacle(bar)
+        if agent.quarantine and (agent.quarantine.launches or self._shuns(agent)):
+            most = min(most, self.queue.demand.gang)  # It is on trial.
         if lot := self._plain_fit(agent, most):
             return lot
         rooms = self.rooms(agent)
@@ -163,6 +180,21 @@ class Trial:
             fitting = min(fitting, source[1])
             shapes.setdefault(source[0], {})[name] = amount
         return self._cut(agent, fitting, rooms, shapes, volumes)
+
+    def _shuns(self, agent: Pool) -> bool:
+        averse = aversion(agent, self.queue.demand)
+        if self._tolerance is not None or not averse:
+            return averse > (self._tolerance or Aversion.NONE)
+        layout, known = self.view.ledger.pools.layout, self.queue.tolerances
+        if self.borrowing not in known or known[self.borrowing][0] != layout:
+            enough = filter(self._could_ever_fit, (Aversion.NONE, Aversion.FAILED_THERE))
+            known[self.borrowing] = layout, next(enough, Aversion.COMMANDS_FAIL)
+        return averse > known[self.borrowing][1]
+
+    def _could_ever_fit(self, tolerance: Aversion) -> bool:
+        view, gang = View(self.view.ledger, self.view.client), self.queue.demand.gang
+        ideal = Trial(view, self.queue, self.borrowing, empty=True, tolerance=tolerance)
+        return sum(lot.tasks for lot in ideal.spread(ideal.candidates(gang), gang)) == gang
 
     def _plain_fit(self, agent: Pool, most: int) -> Lot | None:
         """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""

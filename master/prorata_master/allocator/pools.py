@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 from prorata_master.allocator.amounts import NOTHING, Amounts, Tally, add, charge_for, file_under
-from prorata_master.allocator.model import Earmark
+from prorata_master.allocator.model import Earmark, Quarantine
 
 if TYPE_CHECKING:
     from prorata_master.allocator.ledger import Entry
@@ -19,7 +19,7 @@ EMPTY = Resources()
 class Pool:
     __slots__ = (
         "_undo", "active", "attributes", "charge", "earmarks", "entries", "free", "has_gpus",
-        "hostname", "id", "overdrawn", "reach", "shelves", "total",
+        "hostname", "id", "overdrawn", "quarantine", "reach", "shelves", "total",
     )  # fmt: skip
 
     def __init__(
@@ -30,6 +30,7 @@ class Pool:
         self.attributes = attributes
         self.reach: dict[str, None] | None = {} if external else None
         self.active = True
+        self.quarantine: Quarantine | None = None
         self.total = self.free = EMPTY
         self.charge = charge_for(EMPTY)  # for all of `total`
         self.has_gpus = False
@@ -96,6 +97,8 @@ class Pools:
         self.with_volume: dict[str, dict[Pool, None]] = {}
         self.fresh: dict[Pool, None] = {}  # those that the next cycle must visit
         self.moved: dict[Pool, None] = {}  # those that may be on the wrong shelves
+        self.quarantined: dict[Pool, None] = {}
+        self.shunned: dict[Pool, None] = {}  # passed over for others, in the present layout
         self.layout = 0  # counts changes in what could ever fit where
         self._stocked: dict[Pool, None] = {}
         self._shelves: dict[str, dict[int, dict[Pool, None]]] = {}
@@ -130,6 +133,8 @@ class Pools:
         self.touch(pool)
         for external in self.reached_by(pool):
             self.touch(external)
+        while self.shunned:  # What they were passed over for may be gone.
+            self.touch(self.shunned.popitem()[0])
 
     def reached_by(self, agent: Pool) -> list[Pool]:
         return [pool for pool in self.externals if agent.id in (pool.reach or ())]

@@ -8,6 +8,7 @@ from typing import Literal
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 from prorata_master.allocator import earmarks
+from prorata_master.allocator.avoidance import is_on_offer
 from prorata_master.allocator.clients import Client
 from prorata_master.allocator.constraints import satisfies
 from prorata_master.allocator.demand import Queue
@@ -15,7 +16,7 @@ from prorata_master.allocator.ledger import Ledger
 from prorata_master.allocator.pools import Pool
 from prorata_master.allocator.quota import Promise, Quota
 
-Bar = Literal["inactive", "needs_gpu_capability", "constraints"]
+Bar = Literal["inactive", "needs_gpu_capability", "constraints", "quarantined"]
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +68,9 @@ def barred(client: Client, agent: Pool) -> Bar | None:
         return "needs_gpu_capability"
     if client.constraints and not satisfies(agent, client.constraints):
         return "constraints"
+    launches = agent.quarantine and agent.quarantine.launches
+    if launches and (not launches.on_trial or is_on_offer(agent)):
+        return "quarantined"
     return None
 
 

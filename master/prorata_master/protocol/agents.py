@@ -27,6 +27,7 @@ from prorata_master.protocol import (
     offers,
     operations,
     pools,
+    quarantine,
     tasks,
     views,
 )
@@ -123,6 +124,7 @@ def mark_gone(state: State, agent: Agent, departure: Departure) -> None:
     cut_off(state, agent, Unavailable("the agent has been marked gone"))
     _lose(state, agent, Presence.GONE)
     agent.departure = departure
+    quarantine.lift(state, agent)
     for task in list(agent.tasks.values()):
         if departure is Departure.NODE_DIED:
             tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died")
@@ -202,6 +204,7 @@ def _join_allocator(state: State, agent: Agent) -> None:
     if not agent.counted:
         state.allocator.add_agent(agent.id, Resources(), *_attributes(agent.info))
     agent.presence = Presence.CONNECTED
+    quarantine.tell_allocator(state, agent)
     state.timers.cancel(agent)
 
 

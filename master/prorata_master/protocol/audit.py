@@ -9,6 +9,7 @@ from prorata_master.protocol.state import State
 def audit(state: State) -> None:
     state.allocator.validate()
     state.bookings.validate()
+    state.suspicions.validate()
     for agent in state.agents.values():
         _audit_agent(state, agent)
     for framework in state.frameworks.values():

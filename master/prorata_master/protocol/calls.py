@@ -76,7 +76,7 @@ _QUESTIONS: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_PROVIDERS: lambda s, p, c: views.providers(s),
     _Operator.GET_VOLUMES: lambda s, p, c: views.volumes(s, p),
     _Operator.GET_DEMAND: lambda s, p, c: views.demand(s),
-    _Operator.GET_ROLE_TREE: lambda s, p, c: role_views.tree(s),
+    _Operator.GET_ROLE_TREE: lambda s, p, c: role_views.tree(s, p),
     _Operator.GET_ROLES: lambda s, p, c: role_views.mesos_roles(s),
     _Operator.GET_WEIGHTS: lambda s, p, c: role_views.weights(s),
     _Operator.GET_QUOTA: lambda s, p, c: role_views.quota(s),

@@ -10,7 +10,15 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol import executors, holdings, pools, reconciliation, tasks, updates
+from prorata_master.protocol import (
+    executors,
+    holdings,
+    pools,
+    quarantine,
+    reconciliation,
+    tasks,
+    updates,
+)
 from prorata_master.protocol.basket import Basket
 from prorata_master.protocol.entities import Agent, Capability, Executor, Framework, Task
 from prorata_master.protocol.state import State
@@ -196,6 +204,7 @@ def _start(
     launched = Task(record, resources, agent, framework)
     tasks.add(state, launched)
     holdings.hold(state, launched, basket.demand_met_by(resources))
+    quarantine.launched(state, launched, framework, info.provenance)
     state.counters["tasks_launched"] += 1
     state.log(
         f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "

@@ -20,6 +20,7 @@ from prorata_master.protocol import (
     offers,
     operations,
     pools,
+    quarantine,
     roles,
     tasks,
 )
@@ -44,6 +45,7 @@ STORE_VERSION = 1
 _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
     "framework": frameworks.restore,
     "agent": agents.restore,
+    "quarantine": quarantine.restore,
     "pool": pools.restore,
     "task": tasks.restore,
     "operation": operations.restore,

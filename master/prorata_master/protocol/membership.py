@@ -3,7 +3,7 @@
 from prorata_core.errors import Conflict
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call
-from prorata_master.protocol import agents
+from prorata_master.protocol import agents, quarantine
 from prorata_master.protocol.checks import checked_seconds
 from prorata_master.protocol.entities import Agent, Departure, Presence
 from prorata_master.protocol.state import State
@@ -34,7 +34,9 @@ def deactivate(state: State, call: Call.DeactivateAgent) -> None:
 
 
 def reactivate(state: State, call: Call.ReactivateAgent) -> None:
-    _set_availability(state, state.agent(call.agent_id.value), deactivated=False, drain=None)
+    agent = state.agent(call.agent_id.value)
+    _set_availability(state, agent, deactivated=False, drain=None)
+    quarantine.lift(state, agent)
 
 
 def mark_gone(state: State, call: Call.MarkAgentGone) -> None:

@@ -14,8 +14,9 @@ from prorata_master.protocol import roles
 from prorata_master.protocol.state import State
 
 
-def tree(state: State) -> Response.GetRoleTree:
+def tree(state: State, principal: Principal) -> Response.GetRoleTree:
     report = state.allocator.report()
+    granted = {role for each in state.settings.principals.values() for role in each.roles}
     return Response.GetRoleTree(
         roles=[
             Response.GetRoleTree.Role(
@@ -26,6 +27,7 @@ def tree(state: State) -> Response.GetRoleTree:
                 need=quantities_to_wire(entry.need),
                 share=entry.share,
                 due=entry.due,
+                is_set=entry.role in state.roles or entry.role in state.roles_from_file,
                 frameworks=_ids(entry),
             )
             for entry in _worth_listing(state, report.roles)
@@ -34,6 +36,7 @@ def tree(state: State) -> Response.GetRoleTree:
         required_headroom=quantities_to_wire(report.required_headroom),
         available_headroom=quantities_to_wire(report.available_headroom),
         shortfall=quantities_to_wire(report.shortfall),
+        granted=sorted(filter(principal.may_use, granted)),
     )
 
 

@@ -1,6 +1,6 @@
 """What operators set on roles. Every form of the call ends in one atomic change of the tree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from prorata_core import limits
 from prorata_core.errors import Invalid
@@ -23,7 +23,12 @@ _WEIGHTS = (1e-6, 1e6)
 
 
 def update(state: State, call: Call.UpdateRoles) -> Response.UpdateRoles:
-    changed = _apply_file(state, call.roles) if call.from_file else _patch(state, call.roles)
+    if call.from_file:
+        changed = _apply_file(state, call.roles)
+    else:
+        resets = [_complete(RoleConfig(role=role)) for role in call.reset]
+        named = {config.role for config in call.roles}
+        changed = _patch(state, [*call.roles, *resets], named, set(call.reset))
     warnings = []
     if shortfall := state.allocator.report().shortfall:
         warnings.append(f"guarantees exceed what the cluster has now by {shortfall}")
@@ -80,7 +85,13 @@ def policy_of(config: RoleConfig) -> RolePolicy:
     )
 
 
-def _patch(state: State, patches: Iterable[RoleConfig]) -> list[RoleConfig]:
+def _patch(
+    state: State,
+    patches: Iterable[RoleConfig],
+    named: Collection[str] = (),
+    reset: Collection[str] = (),
+) -> list[RoleConfig]:
+    """Roles that are `named` count as set even with the defaults, until they are `reset`."""
     configs = {}
     for role, patch in _by_role(patches).items():
         merged = RoleConfig.FromString(config_of(state, role).SerializeToString())
@@ -89,7 +100,16 @@ def _patch(state: State, patches: Iterable[RoleConfig]) -> list[RoleConfig]:
                 merged.ClearField(field)
         merged.MergeFrom(patch)
         configs[role] = _complete(merged)
-    return _set(state, configs)
+    check_count(len(state.roles.keys() | named), limits.ROLES, "roles")
+    changed = {config.role: config for config in _set(state, configs)}
+    for role, config in configs.items():
+        if role in named and role not in state.roles:
+            state.roles[role] = changed[role] = config
+            _save(state, role)
+        elif role in reset and role in state.roles:
+            changed[role] = state.roles.pop(role)
+            _save(state, role)
+    return list(changed.values())
 
 
 def _apply_file(state: State, entries: Iterable[RoleConfig]) -> list[RoleConfig]:

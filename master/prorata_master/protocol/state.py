@@ -27,6 +27,7 @@ from prorata_master.protocol.entities import (
     Task,
 )
 from prorata_master.protocol.events import Close, Effects, Reply, Send
+from prorata_master.protocol.suspicion import Suspicions
 from prorata_master.protocol.timers import Timers
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class State:
         self.agents: dict[str, Agent] = {}
         self.awaited: set[str] = set()
         """Agents in the store that have not come back since this master started."""
+        self.suspicions = Suspicions()
+        self.stored_quarantines: dict[str, Record] = {}
         self.pools: dict[str, Pool] = {}
         self.offers: dict[Grant, Offer] = {}
         self.bundles: dict[int, dict[str, Offer]] = {}

@@ -143,6 +143,9 @@ def _read_demand(encoded: bytes) -> Demand:
         constraints=_read_constraints(message.constraints),
         agent_id=message.agent_id.value or None,
         volumes=tuple(dict.fromkeys(map(check_volume_id, message.volumes))),
+        owner=message.owner,
+        avoid=frozenset(agent_id.value for agent_id in message.avoid),
+        retry=message.retry,
     )
 
 

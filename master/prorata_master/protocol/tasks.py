@@ -6,7 +6,7 @@ from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol import demotions, holdings, reconciliation, updates
+from prorata_master.protocol import demotions, holdings, quarantine, reconciliation, updates
 from prorata_master.protocol.checks import checked_seconds
 from prorata_master.protocol.entities import (
     Agent,
@@ -152,6 +152,7 @@ def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
         holdings.release_task(state, task)
         state.counters[name.lower()] += 1
         state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
+    quarantine.heard(state, task, status)
     state.publish(
         lambda: master_pb2.Event(
             type=master_pb2.Event.TASK_UPDATED,

@@ -37,6 +37,9 @@ class Timers:
             _, action = self._live.pop(key)
             action()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._live
+
     def __len__(self) -> int:
         return len(self._heap)
 

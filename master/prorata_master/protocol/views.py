@@ -9,7 +9,7 @@ from prorata_core.resources.messages import quantities_to_wire, resources_to_wir
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.allocator.model import Grant
-from prorata_master.protocol import health, offers, pools
+from prorata_master.protocol import health, offers, pools, quarantine
 from prorata_master.protocol.entities import Agent, Framework, Operation, Pool, Presence
 from prorata_master.protocol.state import State
 
@@ -50,6 +50,7 @@ def agents(state: State) -> Response.GetAgents:
 def agent(state: State, subject: Agent) -> _AgentView:
     pool, info = subject.pool, subject.info
     total = pools.total(state, pool)
+    quarantines = quarantine.views(state, subject)
     view = _AgentView(
         agent_info=info,
         active=subject.active,
@@ -61,7 +62,8 @@ def agent(state: State, subject: Agent) -> _AgentView:
         total_resources=resources_to_wire(total),
         allocated_resources=_held(pool.holders),
         offered_resources=_held(offer.grant for offer in pool.offers.values()),
-        state=agent_state(subject),
+        state=agent_state(subject, quarantined=any(not each.owner for each in quarantines)),
+        quarantines=quarantines,
         task_count=sum(not task.ended for task in subject.tasks.values()),
         idle_since=None if pool.holders else pool.idle_since,
     )
@@ -76,12 +78,14 @@ def agent(state: State, subject: Agent) -> _AgentView:
     return view
 
 
-def agent_state(subject: Agent) -> str:
+def agent_state(subject: Agent, *, quarantined: bool) -> str:
     if subject.presence is not Presence.CONNECTED:
         return subject.presence.value
     if subject.drain is not None:
         return "draining" if subject.pool.holders else "drained"
-    return "deactivated" if subject.deactivated else "active"
+    if subject.deactivated:
+        return "deactivated"
+    return "quarantined" if quarantined else "active"
 
 
 def frameworks(state: State, principal: Principal) -> Response.GetFrameworks:

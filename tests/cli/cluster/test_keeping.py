@@ -43,6 +43,13 @@ def test_a_node_gets_an_agent_and_another_try_if_none_registers():
     assert decided(agents=[IDLE], started={"n": 0}) == []
 
 
+def test_a_quarantined_agent_is_drained_and_retired_as_an_active_one_is():
+    quarantined = replace(IDLE, state="quarantined")
+    assert decided(agents=[quarantined]) == []
+    assert decided([Node("n", draining=True)], [quarantined]) == [Drain(quarantined, None)]
+    assert decided(agents=[quarantined], scaling=SCALING) == [Retire(quarantined)]
+
+
 def test_while_the_master_is_away_new_nodes_get_agents_and_nothing_else_happens():
     nodes = [NODE, Node("new"), Node("leaving", draining=True)]
     assert decided(nodes, None, scaling=SCALING, started={"n": 0}) == [Start("new")]

@@ -13,7 +13,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking, Definition
 from prorata_core.wire.jobs_pb2 import Query, Spec, State
 from prorata_sdk import Update
-from prorata_sdk.jobs.core import records, views
+from prorata_sdk.jobs.core import records, retries, views
 from prorata_sdk.jobs.core.model import Job, Seat
 from prorata_sdk.jobs.core.queue import JobQueue
 from prorata_sdk.jobs.core.spec import checked_spec
@@ -23,6 +23,13 @@ Status = pb.TaskStatus
 ENDS = {
     "ok": {"state": pb.TASK_FINISHED, "exit_code": 0},
     "failed": {"state": pb.TASK_FAILED, "exit_code": 3},
+    "fault": {"state": pb.TASK_FAILED, "node_fault": True, "message": "the disk is full"},
+    "too big": {
+        "state": pb.TASK_FAILED,
+        "exit_code": 137,
+        "reason": Status.REASON_CONTAINER_LIMITATION_DISK,
+        "message": "it passed its disk",
+    },
     "killed": {"state": pb.TASK_KILLED, "exit_code": 143},
     "preempted": {"state": pb.TASK_KILLED, "reason": Status.REASON_CONTAINER_PREEMPTED},
     "gone": {"state": pb.TASK_GONE},
@@ -38,7 +45,7 @@ class World:
     def __init__(self):
         self.stored, self.demands, self.kills, self.tasks = {}, {}, [], {}
         self.queue = JobQueue("feed", {})
-        self.now = 1000.0
+        self.now, self.step_seconds = 1000.0, 1
 
     def submit(self, cpus=1, owner="ads-team", role="eng", **fields):
         spec = Spec(command=["true"], role=role, resources={"amounts": {"cpus": cpus}}, **fields)
@@ -49,10 +56,12 @@ class World:
         self.settle()
         return job.id
 
-    def launch(self, index=0, role="eng"):
-        """Serve the first crew of a demand. Returns its task ids."""
+    def launch(self, index=0, role="eng", agent=None):
+        """Serve the first crew of a demand, once there is one. Returns its task ids."""
+        while role not in self.demands:
+            self.wake()
         crew = self.queue.next_for(role, self.demands[role][index].id)
-        seats = [Seat(f"agent-{rank}", "host", f"127.0.0.1:{31000 + rank}") for rank in crew.ranks]
+        seats = [Seat(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}") for r in crew.ranks]
         launches = self.queue.begin_attempt(crew, seats, self.now)
         for launch in launches:
             assert launch.task_id not in self.tasks
@@ -62,6 +71,10 @@ class World:
 
     def tell(self, task_id, how):
         self.queue.updated(Update(Status(task_id={"value": task_id}, **ENDS[how])), self.now)
+        self.settle()
+
+    def wake(self):
+        self.now = max(self.now, self.queue.next_wake())
         self.settle()
 
     def kill(self, job_id):
@@ -81,7 +94,8 @@ class World:
         return State.Name(job.state), job.exit_code
 
     def settle(self):
-        self.now += 1
+        self.now += self.step_seconds
+        self.queue.advance(self.now)
         orders = self.queue.take_orders()
         self.kills += orders.kills
         self.demands = {r: d for r, d in (self.demands | orders.demands).items() if d}
@@ -137,9 +151,59 @@ def test_failures_use_up_retries_and_interruptions_do_not(world):
     assert world.job(job).restarts == 5
 
 
+def test_retries_back_off_and_avoid_their_nodes_through_restarts(world):
+    job, world.step_seconds, delays = world.submit(retries=20), 0, []
+    for number in range(10):
+        world.tell(world.launch(agent=f"node-{number % 2}")[0], "failed")
+        world.restart()
+        assert (world.demands, world.job(job).reason_code) == ({}, "backoff")
+        delays.append(world.queue.next_wake() - world.now)
+        world.wake()
+        assert world.demands["eng"][0].avoid == ("node-0", "node-1")[: number + 1]
+    assert delays == [0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+    world.wake()
+    assert world.demands["eng"][0].avoid == ()
+
+
+def test_a_nodes_fault_uses_no_retry_until_it_has_met_too_many(world):
+    job = world.submit(retries=1)
+    for _ in range(retries.FREE_ATTEMPTS + 1):
+        world.tell(world.launch()[0], "fault")
+        world.restart()
+        assert world.job(job).restart_reason == "it could not start on host: the disk is full"
+    world.tell(world.launch()[0], "fault")
+    assert world.ended(job) == ("FAILED", 125)
+    assert world.job(job).reason == (
+        "no node could start it in 9 attempts; on host: the disk is full"
+    )
+
+
+@pytest.mark.parametrize(("ends", "retries"), [(("failed", "fault"), 0), (("failed",) * 2, 1)])
+def test_a_gang_avoids_only_the_node_that_brought_it_down(world, ends, retries):
+    world.submit(replicas=2, gang=True, retries=retries)
+    first, second = world.launch()
+    world.tell(second, ends[0])
+    world.tell(first, ends[1])
+    assert world.demands["eng"][0].avoid == ("agent-0" if "fault" in ends else "agent-1",)
+
+
+def test_retries_that_avoid_different_nodes_crowd_out_no_other_shape(world):
+    world.submit(replicas=300, retries=1)
+    for number, [task] in enumerate([world.launch(agent=f"node-{n}") for n in range(300)]):
+        world.tell(task, "failed")
+        assert len(world.demands["eng"]) == min(number + 1, 3)
+    for number in range(255):
+        world.submit(cpus=2 + number)
+    assert len({demand.shape for demand in world.demands["eng"]}) == 256
+
+
 @pytest.mark.parametrize(
     ("how", "code", "reason"),
-    [("late", 124, "it passed its time limit of 1m"), ("invalid", 125, "no such feature")],
+    [
+        ("late", 124, "it passed its time limit of 1m"),
+        ("invalid", 125, "no such feature"),
+        ("too big", 137, "it passed its disk"),
+    ],
 )
 def test_an_end_that_has_no_exit_code_gets_one_and_a_reason(world, how, code, reason):
     job = world.submit(time_limit_seconds=60)
@@ -315,7 +379,7 @@ def test_through_any_history_no_replica_runs_twice_at_once_and_every_job_ends(st
         replicas = [task.rpartition(".")[0] for task in live]
         assert len(replicas) == len(set(replicas))
         assert {launch.task_id for launch in world.queue.live_launches()} == set(live)
-    while live or world.demands:
+    while live or world.queue.lines:
         live = live or world.launch()
         task = live.pop(0)
         world.tell(task, "killed" if task in world.kills else "ok")

@@ -89,6 +89,21 @@ async def test_a_job_has_its_submitters_rights_and_is_hidden_from_others(cluster
     assert (await cluster.jobs.kill(job.id)).reason == "killed by admin"
 
 
+async def test_once_any_role_is_set_one_that_nobody_has_named_is_refused(cluster):
+    await cluster.sh("true", role="anything")
+    await cluster.operator.set_role("sales", weight=1)
+    await cluster.operator.set_role("research/vision", weight=2)
+    await cluster.master.restart()
+    for role in ("*", "sales", "sales/x", "research", "research/speech", "eng/granted"):
+        await cluster.sh("true", role=role)
+    slips = {"Sales": "sales", "egn": "eng", "reserch/x": "research/x", "vision": "research/vision"}
+    for typed, meant in slips.items():
+        with pytest.raises(NotFound, match=f"did you mean {meant}\\?"):
+            await cluster.sh("true", role=typed)
+    with pytest.raises(NotFound, match="there is no role anything"):
+        await cluster.sh("true", role="anything")
+
+
 async def test_a_job_is_refused_if_a_limit_rules_it_out_and_otherwise_says_why_it_waits(cluster):
     await cluster.add_agents()
     await cluster.operator.set_role("eng", limit="cpus:1")

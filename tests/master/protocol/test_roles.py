@@ -65,6 +65,21 @@ def test_mesoss_older_quota_is_both_guarantee_and_limit(world):
     assert not world.records
 
 
+def test_a_role_is_set_from_when_it_is_named_until_it_is_reset(world):
+    def set_roles():
+        return [role.config.role for role in world.ask("get_role_tree").roles if role.is_set]
+
+    world.set_roles({"filed": {}}, from_file=True)
+    world.set_roles({"eng/ads": {"weight": 2}, "ops": {}})
+    world.set_roles({"eng/ads": {}})
+    world.framework("used")
+    world.restart()
+    assert set_roles() == ["eng/ads", "filed", "ops"]
+    world.ask("update_roles", reset=["eng/ads", "filed", "ops"])
+    world.restart()
+    assert set_roles() == ["filed"]
+
+
 def test_a_role_that_the_file_only_names_is_in_the_tree(world):
     world.set_roles({"sales": {}, "eng/ads": {}, "eng-x": {"weight": 2}}, from_file=True)
     listed = [role.config.role for role in world.ask("get_role_tree").roles]

@@ -1,5 +1,6 @@
 """Whether a job may be queued. The queue is an operator, so it checks the submitter's rights."""
 
+import difflib
 from collections.abc import Iterable, Mapping
 
 from prorata_core.access import Principal
@@ -10,7 +11,7 @@ from prorata_core.resources.messages import (
     quantities_from_wire,
     resources_from_wire,
 )
-from prorata_core.roles import lineage, parent
+from prorata_core.roles import DEFAULT_ROLE, lineage, parent
 from prorata_core.units import SIZED_RESOURCES, format_amount
 from prorata_core.wire import bookings_pb2, jobs_pb2, master_pb2
 from prorata_sdk.jobs.core.model import Job
@@ -24,6 +25,30 @@ _OVER = {
     _Booking.CANCELLED: "was cancelled",
     _Booking.DROPPED: "was dropped",
 }
+
+
+def configs_in(tree: master_pb2.Response.GetRoleTree) -> RoleConfigs:
+    return {role.config.role: role.config for role in tree.roles}
+
+
+def check_role_is_known(role: str, tree: master_pb2.Response.GetRoleTree) -> None:
+    """Any name is a role to the master, so a slip would run outside the quota that was meant."""
+    configured = [each.config.role for each in tree.roles if each.is_set]
+    if role == DEFAULT_ROLE or not configured:
+        return
+    known = [*configured, *tree.granted]
+    tops = {path.partition("/")[0] for path in known}
+    top, slash, rest = role.partition("/")
+    if top in tops:
+        return
+    # The name may also be that of a role lower down, written without its parents.
+    by_name = {path.rpartition("/")[2].casefold(): path for path in known}
+    by_name |= {name.casefold(): name for name in sorted(tops)}
+    [nearest] = difflib.get_close_matches(top.casefold(), by_name, n=1, cutoff=0)
+    raise NotFound(
+        f"there is no role {top}; did you mean {by_name[nearest]}{slash}{rest}? "
+        f"If not, add it with `prorata role set {top} --weight 1`"
+    )
 
 
 def check_limits(spec: jobs_pb2.Spec, configs: RoleConfigs) -> None:

@@ -19,9 +19,12 @@ EXIT_KILLED = 143
 FINAL_STATES = frozenset({jobs_pb2.SUCCEEDED, jobs_pb2.FAILED, jobs_pb2.KILLED})
 
 LaunchState = Literal[
-    "starting", "running", "unreachable", "succeeded", "failed", "lost", "stopped"
+    "starting", "running", "unreachable", "succeeded", "failed", "node_failed", "lost", "stopped"
 ]
-"""Lost is through no fault of the job's: preempted, or its agent gone. Stopped is by the queue."""
+"""Lost is through no fault of the job's: preempted, or its agent gone. Stopped is by the queue.
+
+Node failed is not the job's fault either: its agent could not start it.
+"""
 
 
 class Result(NamedTuple):

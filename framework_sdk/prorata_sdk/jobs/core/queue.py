@@ -1,5 +1,6 @@
 """The queue: which jobs exist, what they wait for, and what to do with each offer and update."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from prorata_sdk.jobs.core import records, verdicts
 from prorata_sdk.jobs.core.admission import why_booking_is_over
 from prorata_sdk.jobs.core.line import Line
 from prorata_sdk.jobs.core.model import EXIT_NOT_RUN, Attempt, Crew, Job, Launch, Result, Seat
+from prorata_sdk.jobs.core.retries import retry_of
 from prorata_sdk.updates import TaskState, Update
 
 _ATTEMPTS_KEPT = 10
@@ -51,6 +53,8 @@ class JobQueue:
         self._finished: dict[Job, None] = {}
         self._finished_replicas = 0
         self._kills: list[str] = []
+        # A heap of when to look at a retry again, with its job's id, crew's index and attempt.
+        self._reminders: list[tuple[float, str, int, int]] = []
         self._changes = Changes()
         self._changed_crews: dict[Crew, None] = {}
         self._changed_roles: set[str] = set()
@@ -160,6 +164,28 @@ class JobQueue:
         self._changed_roles.update(self.lines)
         self._kills += [id for id, (crew, _) in self._live.items() if crew.attempts[-1].stopping]
 
+    # Time
+
+    def next_wake(self) -> float | None:
+        """When to call `advance`."""
+        return self._reminders[0][0] if self._reminders else None
+
+    def advance(self, now: float) -> None:
+        """Let the retries that are due ask for other nodes, and after a while for any."""
+        while self._reminders and self._reminders[0][0] <= now:
+            _, job_id, index, attempt_count = heapq.heappop(self._reminders)
+            job = self.jobs.get(job_id)
+            if job is None or job.result:
+                continue
+            crew, line = job.crews[index], self.lines[job.spec.role]
+            if crew in line and crew.attempt_count == attempt_count and (retry := retry_of(crew)):
+                patient = now < retry.patient_until
+                line.remove(crew)
+                line.add(crew, retry.avoid if patient else (), retry=True)
+                self._changed_roles.add(job.spec.role)
+                if patient:
+                    self._remind(crew, retry.patient_until)
+
     # What has come of it
 
     def take_orders(self) -> Orders:
@@ -207,9 +233,18 @@ class JobQueue:
 
     def _line_up(self, crew: Crew) -> None:
         line = self.lines[crew.job.spec.role]
-        if _wants_to_run(crew) and crew not in line:
+        if not _wants_to_run(crew) or crew in line:
+            return
+        if retry := retry_of(crew):
+            line.add_resting(crew)
+            self._remind(crew, retry.due)
+        else:
             line.add(crew)
             self._changed_roles.add(crew.job.spec.role)
+
+    def _remind(self, crew: Crew, at: float) -> None:
+        index = crew.ranks.stop - crew.job.crews[0].ranks.stop
+        heapq.heappush(self._reminders, (at, crew.job.id, index, crew.attempt_count))
 
     def _step_out(self, crew: Crew) -> None:
         line = self.lines[crew.job.spec.role]

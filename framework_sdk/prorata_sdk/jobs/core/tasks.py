@@ -4,6 +4,7 @@ import json
 
 from prorata_core import limits
 from prorata_core.resources import Resources
+from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import jobs_pb2
 from prorata_sdk.jobs.core.environment import environment_for, thread_counts
 from prorata_sdk.jobs.core.model import Crew, Launch
@@ -29,7 +30,13 @@ def task_for(crew: Crew, launch: Launch, resources: Resources, archive: bytes | 
         # A job goes on without a spare worker, so those are reclaimed first.
         priority=max(spec.priority - crew.spare, _LOWEST_PRIORITY),
         time_limit_seconds=None if crew.spare else spec.time_limit_seconds or None,
+        extra=pb.TaskInfo(provenance=_provenance(crew)),
     )
+
+
+def _provenance(crew: Crew) -> pb.Provenance:
+    work = f"{crew.job.id}.{crew.ranks.start}"
+    return pb.Provenance(owner=crew.job.owner, work=work, attempt=crew.attempt_count)
 
 
 def _ray_grant(spec: jobs_pb2.Spec) -> str:

@@ -11,12 +11,17 @@ from prorata_sdk.jobs.core.model import (
     Launch,
     Result,
 )
+from prorata_sdk.jobs.core.retries import blame, culprit_of, has_free_attempts
 from prorata_sdk.updates import Update
 
 _Status = pb.TaskStatus
 # These say more than the exit code does.
 _WORTH_TELLING = frozenset(
-    {_Status.REASON_CONTAINER_LIMITATION_MEMORY, _Status.REASON_CONTAINER_LAUNCH_FAILED}
+    {
+        _Status.REASON_CONTAINER_LIMITATION_MEMORY,
+        _Status.REASON_CONTAINER_LIMITATION_DISK,
+        _Status.REASON_CONTAINER_LAUNCH_FAILED,
+    }
 )
 _SPARE_RETRIES = 2
 
@@ -30,6 +35,8 @@ def end_launch(crew: Crew, launch: Launch, update: Update, now: float) -> None:
         limit = format_duration(crew.job.spec.time_limit_seconds)
         launch.state, launch.exit_code = "failed", EXIT_TIMED_OUT
         launch.message = f"it passed its time limit of {limit}"
+    elif update.node_fault:
+        launch.state, launch.exit_code = "node_failed", EXIT_NOT_RUN
     elif update.interrupted:
         launch.state = "lost"
     elif status.state in (pb.TASK_FAILED, pb.TASK_ERROR):
@@ -54,24 +61,29 @@ def judge_attempt(crew: Crew) -> None:
     if not crew.spare and all(launch.state == "succeeded" for launch in deciding):
         crew.result = Result(0)
         return
-    failed = [launch for launch in launches if launch.state == "failed"]
-    # When one of a gang is lost its peers may well crash, and that is not their fault either.
-    if not failed or any(launch.state == "lost" for launch in launches):
+    culprit = culprit_of(crew.attempts[-1])
+    if culprit is None or (culprit.state == "node_failed" and has_free_attempts(crew)):
         return
     crew.failures += 1
-    if crew.failures > (_SPARE_RETRIES if crew.spare else spec.retries):
-        first = min(failed, key=lambda launch: (launch not in deciding, launch.ended_at))
-        message = first.message
-        if spec.replicas > 1 and (first.rank or not spec.ray):
-            message = f"replica {first.rank} failed: {_cause(first)}"
-        crew.result = Result(first.exit_code or EXIT_NOT_RUN, message)
+    if crew.failures <= (_SPARE_RETRIES if crew.spare else spec.retries):
+        return
+    if culprit.state == "node_failed":
+        problem = f"no node could start it in {crew.attempt_count} attempts"
+        crew.result = Result(EXIT_NOT_RUN, f"{problem}; on {culprit.hostname}: {_cause(culprit)}")
+        return
+    first = deciding[0] if spec.ray and deciding[0].state == "failed" else culprit
+    message = first.message
+    if spec.replicas > 1 and (first.rank or not spec.ray):
+        message = f"replica {first.rank} failed: {_cause(first)}"
+    crew.result = Result(first.exit_code or EXIT_NOT_RUN, message)
 
 
 def why_again(crew: Crew) -> str:
     """What ended an attempt that is to be followed by another."""
-    launches = crew.attempts[-1].launches
-    culprit = min(launches, key=lambda x: (x.state != "lost", x.state != "failed", x.ended_at))
+    culprit = min(crew.attempts[-1].launches, key=blame)
     who = f"replica {culprit.rank}" if crew.job.spec.replicas > 1 else "it"
+    if culprit.state == "node_failed":
+        return f"{who} could not start on {culprit.hostname}: {_cause(culprit)}"
     what = "failed" if culprit.state == "failed" else "was interrupted"
     return f"{who} {what}: {_cause(culprit)}"
 

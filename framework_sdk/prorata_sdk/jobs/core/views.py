@@ -14,6 +14,7 @@ from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
 from prorata_sdk.jobs.core.model import Job
 from prorata_sdk.jobs.core.queue import JobQueue
+from prorata_sdk.jobs.core.retries import retry_of
 
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
@@ -140,7 +141,11 @@ def _why_waiting(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
         starts = [slot.start for slot in booking.slots if slot.end > outlook.now]
         wait = format_duration(max(0, round(min(starts, default=0) - outlook.now)))
         return Reason("booking", f"booking {job.spec.booking} starts in {wait}")
-    demand_id, ahead = line.place_of(next(crew for crew in job.crews if crew in line))
+    crew = next(crew for crew in job.crews if crew in line)
+    if line.is_resting(crew) and (retry := retry_of(crew)):
+        wait = format_duration(max(1, round(retry.due - outlook.now)))
+        return Reason("backoff", f"it is tried again within {wait}")
+    demand_id, ahead = line.place_of(crew)
     if said := outlook.explanations.get((role, demand_id)):
         reason = Reason(said.code, said.reason, said.remedy)
     else:

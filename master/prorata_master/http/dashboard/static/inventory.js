@@ -9,6 +9,12 @@ const METERS = 5;
 const listing = (title, page, columns, nothing) =>
   card(title, h("span.aside", count(page.count)), page.count ? table(columns, page.rows, page.count) : empty(nothing));
 
+/** One that is for everyone comes first, and says all. */
+const quarantine = ({ quarantines }) =>
+  quarantines
+    .slice(0, quarantines[0]?.owner ? undefined : 1)
+    .map(({ owner, reason }) => h("div.muted", owner ? `quarantined for ${owner}: ${reason}` : reason));
+
 export async function agents(get, { filter = "" }) {
   const data = await get("agents", { filter });
   const resources = inOrder(Object.assign({}, ...data.agents.rows.map((agent) => agent.total)));
@@ -21,7 +27,7 @@ export async function agents(get, { filter = "" }) {
   return [
     listing("Agents", data.agents, [
       ["Agent", "", (agent) => [h("strong", { title: agent.id }, agent.name), labels(agent)]],
-      ["State", "", (agent) => badge(agent.state)],
+      ["State", "", (agent) => [badge(agent.state), quarantine(agent)]],
       ["Tasks", "number", (agent) => agent.tasks],
       ...meters,
       ["Isolation", "muted", (agent) => agent.isolation],

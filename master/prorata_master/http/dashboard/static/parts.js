@@ -7,7 +7,7 @@ const TONES = {
   good: "active succeeded finished connected",
   busy: "running starting staging",
   warn: "waiting pending stopping killing draining drained deactivated disconnected unreachable",
-  bad: "failed error lost gone gone_by_operator dropped unavailable",
+  bad: "failed node_failed quarantined error lost gone gone_by_operator dropped unavailable",
 };
 
 /** A link to this page with some of its parameters changed. */
