@@ -19,7 +19,6 @@ from prorata_master.protocol.state import State
 from prorata_master.protocol.updates import Reason, TaskState
 
 _Status = pb.TaskStatus
-reconcile = reconciliation.reconcile
 
 
 def add(state: State, task: Task) -> None:
