@@ -1,6 +1,7 @@
 """What `run` says to those who mistype, against a real master, agent and queue."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -45,6 +46,26 @@ async def test_disk_is_a_resource_like_memory(cluster, prorata):  # noqa: F811
     assert (await cluster.jobs.get("1")).spec.resources.amounts["disk"] == 2048
     code, said = await prorata("run", "--disk", "1GiB", "--resource", "disk:1", "true")
     assert (code, "given twice" in said) == (1, True)
+
+
+async def test_a_node_that_fails_every_command_is_shown(cluster, prorata, capsys):  # noqa: F811
+    async def listed():
+        await asyncio.to_thread(run, ["agents", "--json"])
+        return {agent["labels"]["zone"]: agent for agent in json.loads(capsys.readouterr().out)}
+
+    await cluster.add_agents(2)
+    await cluster.jobs.wait(await cluster.sh("true", "cpus:2", replicas=2, gang=True))
+    bad = (await listed())["a"]["id"]
+    job = await cluster.sh(f"[ $PRORATA_AGENT_ID != {bad} ] && sleep 0.1", replicas=60, retries=1)
+    assert (await cluster.jobs.wait(job)).exit_code == 0
+    agents = await listed()
+    assert (agents["a"]["state"], agents["b"]["state"]) == ("quarantined", "active")
+    reason = "jobs of admin fail at once there and not elsewhere (exit code 1)"
+    assert agents["a"]["quarantines"][0]["reason"] == reason
+    for command in ("status", "agents"):
+        assert f"is quarantined: {reason}" in (await prorata(command))[1]
+    await prorata("agents", "resume", bad)
+    assert (await listed())["a"]["state"] == "active"
 
 
 async def test_a_quoted_command_line_is_told_that_it_needs_a_shell(cluster, prorata):  # noqa: F811

@@ -41,7 +41,7 @@ def launched(state: State, task: Task, framework: Framework, said: pb.Provenance
 def heard(state: State, task: Task, status: pb.TaskStatus) -> None:
     """`task` has just changed its state."""
     suspicions, launch_id = state.suspicions, task.record.launch_id
-    if status.state == pb.TASK_RUNNING:
+    if status.state == pb.TASK_RUNNING and not status.HasField("healthy"):
         suspicions.started(launch_id, task.agent.id)
     elif status.state == pb.TASK_FINISHED:
         suspicions.succeeded(launch_id)

@@ -92,6 +92,16 @@ def test_a_launch_that_works_ends_a_streak(world):
     assert shown(world).state == "active"
 
 
+def test_health_checks_of_an_earlier_task_do_not_end_a_streak(world):
+    agent, framework = world.agent(), world.framework()
+    agent.update(service := launch(world, framework), "RUNNING")
+    fail_launches(world, agent, framework, 3)
+    status = pb.TaskStatus(task_id={"value": service}, state=pb.TASK_RUNNING, healthy=True)
+    launch_id = agent.task(service).task.launch_id
+    agent.report(update=agent_link_pb2.Update(launch_id=launch_id, sequence=2, status=status))
+    assert shown(world).state == "quarantined"
+
+
 def test_one_job_that_no_agent_can_launch_blames_none(world):
     agent, framework = world.agent(), world.framework()
     for attempt in range(6):
