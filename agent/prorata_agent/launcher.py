@@ -9,13 +9,15 @@ from pathlib import Path
 from prorata_agent.core import effects, events
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.fetching import fetch
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor_link import SupervisorLink
 from prorata_core import accelerators
+from prorata_core.disk import DiskSpace
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Resources
-from prorata_core.units import MILLI
+from prorata_core.units import size_in_bytes
 from prorata_core.wire import common_pb2 as pb
 
 log = logging.getLogger("prorata.agent")
@@ -24,12 +26,12 @@ log = logging.getLogger("prorata.agent")
 class Launcher:
     def __init__(
         self,
-        sandboxes: Path,
+        sandboxes: Sandboxes,
         supervisor: SupervisorLink,
         hub: ProviderHub,
         handle: Callable[[events.Event], None],
     ) -> None:
-        self._sandboxes = str(sandboxes)
+        self._sandboxes = sandboxes
         self._supervisor = supervisor
         self._hub = hub
         self._handle = handle
@@ -37,14 +39,12 @@ class Launcher:
         self._resized: dict[str, Resources] = {}
 
     def start(self, start: effects.Start) -> None:
-        sandbox, command = f"{self._sandboxes}/{start.sandbox}", start.command
-        try:
-            os.makedirs(sandbox)
-        except OSError as error:
-            self._fail(start.launch_id, f"cannot make the sandbox: {error.strerror}")
+        sandbox, command = self._sandboxes[start.sandbox], start.command
+        if obstacle := self._make(sandbox):
+            self._fail(start.launch_id, obstacle, node_fault=True)
             return
         if command.files or command.uris or self._hub.needs_publishing(start.resources):
-            preparation = asyncio.create_task(self._prepare(start, Path(sandbox)))
+            preparation = asyncio.create_task(self._prepare(start, sandbox))
             self._preparing[start.launch_id] = preparation
         else:
             self._spawn(start, sandbox, {})
@@ -68,7 +68,7 @@ class Launcher:
     async def publish(self, publish: effects.Publish) -> None:
         problem = ""
         try:
-            sandbox = Path(self._sandboxes, publish.sandbox)
+            sandbox = Path(self._sandboxes[publish.sandbox].files)
             await self._hub.publish(publish.resources, publish.units, sandbox)
         except ProrataError as error:
             problem = str(error)
@@ -83,33 +83,44 @@ class Launcher:
         preparation = self._preparing.pop(launch_id, None)
         return preparation is not None and preparation.cancel()
 
-    async def _prepare(self, start: effects.Start, sandbox: Path) -> None:
+    def _make(self, sandbox: Sandbox) -> str:
+        """Returns what stands in the way, if anything does."""
         try:
-            # Output can be asked for while the rest is still arriving.
-            for name in "stdout", "stderr":
-                (sandbox / name).touch()
+            if DiskSpace.of(self._sandboxes.work_dir).is_full:
+                return "the node's disk is full"
+            os.makedirs(sandbox.files)
+        except OSError as error:
+            return f"cannot make the sandbox: {error.strerror}"
+        return ""
+
+    async def _prepare(self, start: effects.Start, sandbox: Sandbox) -> None:
+        directory = Path(sandbox.files)
+        # An archive is refused for want of room long before the disk is full.
+        short_of_room = DiskSpace.of(directory).is_critical
+        try:
             for uri in start.command.uris:
-                await fetch(sandbox, uri)
+                await fetch(directory, uri)
             if start.command.files:
-                await asyncio.to_thread(write_files, sandbox, start.command.files)
+                await asyncio.to_thread(write_files, directory, start.command.files)
             # Last, so that no archive is unpacked through a volume's link.
-            published = await self._hub.publish(start.resources, start.units, sandbox)
+            published = await self._hub.publish(start.resources, start.units, directory)
         except Exception as error:
-            if not isinstance(error, ProrataError):
-                log.exception("cannot prepare %s", sandbox)
-            self._fail(start.launch_id, str(error) or type(error).__name__)
+            if unforeseen := not isinstance(error, ProrataError):
+                log.exception("cannot prepare %s", directory)
+            message = str(error) or type(error).__name__
+            self._fail(start.launch_id, message, node_fault=unforeseen or short_of_room)
         else:
-            self._spawn(start, str(sandbox), published)
+            self._spawn(start, sandbox, published)
             self._supervisor.flush()
         self._preparing.pop(start.launch_id, None)
         self._resized.pop(start.launch_id, None)
 
-    def _spawn(self, start: effects.Start, sandbox: str, published: Mapping[str, str]) -> None:
+    def _spawn(self, start: effects.Start, sandbox: Sandbox, published: Mapping[str, str]) -> None:
         variables = {
-            "PRORATA_SANDBOX": sandbox,
-            "MESOS_SANDBOX": sandbox,
-            "MESOS_DIRECTORY": sandbox,
-            "PRORATA_PRIVATE_DIR": f"{os.path.dirname(self._sandboxes)}/private/{start.sandbox}",
+            "PRORATA_SANDBOX": sandbox.files,
+            "MESOS_SANDBOX": sandbox.files,
+            "MESOS_DIRECTORY": sandbox.files,
+            "PRORATA_PRIVATE_DIR": sandbox.private,
             **start.variables,
             **published,
             **own_variables(start.command),
@@ -117,11 +128,13 @@ class Launcher:
         limits = _limits(self._resized.get(start.launch_id, start.resources))
         program, argv = program_and_argv(start.command)
         self._supervisor.send(
-            messages.Spawn(start.launch_id, program, argv, sandbox, variables, *limits)
+            messages.Spawn(
+                start.launch_id, program, argv, sandbox.files, variables, *limits, sandbox.output
+            )
         )
 
-    def _fail(self, launch_id: str, message: str) -> None:
-        self._handle(events.ProcessEnded(launch_id, None, error=message))
+    def _fail(self, launch_id: str, message: str, *, node_fault: bool) -> None:
+        self._handle(events.ProcessEnded(launch_id, None, error=message, node_fault=node_fault))
 
 
 def program_and_argv(command: pb.CommandInfo) -> tuple[str, list[str]]:
@@ -138,4 +151,4 @@ def own_variables(command: pb.CommandInfo) -> dict[str, str]:
 
 def _limits(resources: Resources) -> tuple[int, int]:
     scalars = resources.scalars
-    return scalars["cpus"], (scalars["mem"] << 20) // MILLI
+    return scalars["cpus"], size_in_bytes(scalars["mem"])

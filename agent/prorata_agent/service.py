@@ -19,15 +19,18 @@ from prorata_agent.http.operator_api import OperatorApi
 from prorata_agent.launcher import Launcher
 from prorata_agent.master_link import MasterLink
 from prorata_agent.node import Node
+from prorata_agent.outcomes import read_outcome
 from prorata_agent.probes import Prober
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes import reading
+from prorata_agent.sandboxes.disk_watch import DiskWatch
+from prorata_agent.sandboxes.layout import Sandboxes
 from prorata_agent.sandboxes.removal import Remover
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor_link import SupervisorLink
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import ProrataError, StorageError
+from prorata_core.errors import StorageError
 from prorata_core.logs import log_lines
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.settings import Settings
@@ -39,6 +42,9 @@ log = logging.getLogger("prorata.agent")
 _STORE_RETRY_SECONDS = 1.0
 _SIGKILL_SECONDS = 10.0
 _LAST_UPDATES_SECONDS = 1.0
+_CLOCK_DRIFT_SECONDS = 0.1
+# No stream takes more of a small disk than this part.
+_STREAM_PART_OF_THE_DISK = 32
 
 
 class AgentService:
@@ -62,13 +68,15 @@ class AgentService:
         self._node = node or Node()
         self._added_environment = {**(task_environment or {}), **settings.agent.environment}
         self._checkpoint = Checkpoint(self._directory.checkpoint)
-        self._remover = Remover(self._directory.sandboxes)
+        self._sandboxes = Sandboxes(self._directory.path)
+        self._remover = Remover(self._sandboxes)
         self._master = MasterLink(endpoint, self._handle)
         self._parts = AsyncExitStack()
         self._errands: set[asyncio.Task[None]] = set()
         self._running = self._step_is_due = self._end_supervisor = False
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at: float | None = None
+        self._wall_clock_ahead = time.time() - time.monotonic()
         self._storage_error = ""
         self._unstored_outcomes: list[str] = []
 
@@ -101,14 +109,22 @@ class AgentService:
         identity = directory.read_identity()
         records = self._checkpoint.load()
         parts.callback(self._checkpoint.close)
+        self._sandboxes.prepare()
         listener = parts.enter_context(server.bind(identity.http_port))
         port = listener.getsockname()[1]
         if port != identity.http_port:
             directory.write_identity(Identity(identity.agent_id, port))
-        self._core = Agent(self._facts(identity.agent_id, port), records, time.time())
+        facts = self._facts(identity.agent_id, port)
+        self._core = Agent(facts, records, time.monotonic(), self._wall_clock_ahead)
+        self._disk = DiskWatch(self._sandboxes, self._core, self._remover, self._handle)
 
         environment = base_environment(os.environ, self._added_environment)
-        configuration = messages.Configure(self._node.pid, environment, settings.agent.cpu_cap)
+        stream_bytes = min(
+            settings.logs.stream_bytes, self._disk.space.total // _STREAM_PART_OF_THE_DISK
+        )
+        configuration = messages.Configure(
+            self._node.pid, environment, settings.agent.cpu_cap, stream_bytes
+        )
         self._supervisor = SupervisorLink(
             directory.path, identity.agent_id, settings.agent, configuration, self._on_supervisor
         )
@@ -119,10 +135,10 @@ class AgentService:
             lambda providers: self._handle(events.ProvidersChanged(providers)),
             self._added_environment,
         )
-        self._launcher = Launcher(directory.sandboxes, self._supervisor, self._hub, self._handle)
+        self._launcher = Launcher(self._sandboxes, self._supervisor, self._hub, self._handle)
         self._prober = Prober(self._supervisor)
         self._executors = ExecutorApi(self._core, self._handle, self._step)
-        operators = OperatorApi(self._core, directory.sandboxes, self._endpoint)
+        operators = OperatorApi(self._core, self._sandboxes, self._endpoint)
 
         self._running = True
         parts.push_async_callback(
@@ -134,8 +150,9 @@ class AgentService:
         await self._hub.start()
         runner = await server.serve(listener, self._executors, operators)
         parts.push_async_callback(runner.cleanup)
-        for stray in set(os.listdir(directory.sandboxes)) - self._core.sandboxes():
+        for stray in self._sandboxes.names() - self._core.sandboxes():
             self._remover.remove(stray)
+        self._start_errand(self._disk.run())
         self._master.start()
         parts.push_async_callback(self._master.stop)
         log.info(
@@ -174,7 +191,11 @@ class AgentService:
 
     def _handle(self, event: events.Event) -> None:
         """All that is handled in one turn of the loop shares one step."""
-        self._core.handle(event, time.time())
+        now = time.monotonic()
+        if abs((ahead := time.time() - now) - self._wall_clock_ahead) > _CLOCK_DRIFT_SECONDS:
+            self._wall_clock_ahead = ahead
+            self._core.handle(events.WallClockSet(ahead), now)
+        self._core.handle(event, now)
         if not self._step_is_due:
             self._step_is_due = True
             self._loop.call_soon(self._step)
@@ -184,21 +205,27 @@ class AgentService:
             if isinstance(message, messages.Started):
                 self._handle(events.ProcessStarted(message.id, message.pid))
             elif isinstance(message, messages.Ended) and not self._prober.claim(message):
-                self._handle(self._with_result(message))
+                self._on_ended(message)
+            elif isinstance(message, messages.Wrote):
+                self._handle(events.ProcessWrote(*message))
             elif isinstance(message, messages.Greeting):
                 self.supervisor_pid, self.info.isolation = message.pid, message.isolation
                 self._handle(events.SupervisorMet(message.supervisor_id, message.pids))
 
-    def _with_result(self, ended: messages.Ended) -> events.ProcessEnded:
-        result, error = None, ended.error
-        if not error and (wanted := self._core.result_file(ended.id)):
-            try:
-                result = reading.read_result(self._sandbox_path(wanted[0]), wanted[1])
-            except ProrataError as refusal:
-                error = str(refusal)
-        return events.ProcessEnded(
-            ended.id, ended.exit_code, ended.signalled, ended.out_of_memory, error, result
-        )
+    def _on_ended(self, ended: messages.Ended) -> None:
+        name = self._core.sandbox_of_launch(ended.id)
+        if name is None:
+            return
+        outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
+        if ended.exit_code and not ended.signalled and self._disk.space.is_critical:
+            self._start_errand(self._handle_once_measured(outcome))
+        else:
+            self._handle(outcome)
+
+    async def _handle_once_measured(self, ended: events.ProcessEnded) -> None:
+        """It may have failed of a full disk, and the core is to know who filled it."""
+        await self._disk.measure()
+        self._handle(ended)
 
     # Out
 
@@ -206,7 +233,7 @@ class AgentService:
         self._step_is_due = False
         if not self._running:
             return
-        now = time.time()
+        now = time.monotonic()
         done = self._core.step(now)
         if done.writes or self._storage_error:
             self._store(done)
@@ -245,7 +272,8 @@ class AgentService:
     def _carry_out(self, instruction: effects.Instruction) -> None:
         match instruction:
             case effects.Start(launch_id) if self._storage_error:
-                self._handle(events.ProcessEnded(launch_id, None, error=self._storage_error))
+                error = self._storage_error
+                self._handle(events.ProcessEnded(launch_id, None, error=error, node_fault=True))
             case effects.Forget(launch_id) if self._storage_error:
                 self._launcher.signal(effects.Signal(launch_id, force=True))
                 self._unstored_outcomes.append(launch_id)
@@ -253,8 +281,8 @@ class AgentService:
                 self._launcher.start(instruction)
             case effects.Forget(launch_id):
                 self._launcher.forget(launch_id)
-            case effects.RemoveSandbox(sandbox):
-                self._remover.remove(sandbox)
+            case effects.RemoveSandbox(sandbox, keep_output):
+                self._disk.remove(sandbox, keep_output=keep_output)
             case effects.Signal():
                 self._launcher.signal(instruction)
             case effects.Resize():
@@ -284,16 +312,13 @@ class AgentService:
                 ended = link.Report.OperationEnded(uuid=order.uuid, status=status)
                 self._report(link.Report(operation_ended=ended))
             case effects.AnswerFile(question, sandbox):
-                path = sandbox and self._sandbox_path(sandbox)
-                answer = await asyncio.to_thread(reading.answer, question, path)
+                found = self._sandboxes[sandbox] if sandbox else None
+                answer = await asyncio.to_thread(reading.answer, question, found)
                 self._report(link.Report(file_answer=answer))
 
     def _report(self, report: link.Report) -> None:
         if self._master.connected:  # or it could overtake the registration
             self._master.send([report])
-
-    def _sandbox_path(self, sandbox: str) -> str:
-        return f"{self._directory.sandboxes}/{sandbox}"
 
 
 async def _until(condition: Callable[[], bool], timeout_seconds: float) -> None:

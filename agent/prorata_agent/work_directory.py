@@ -14,6 +14,7 @@ import msgpack
 
 from prorata_agent import checkpoint
 from prorata_agent.node import Node
+from prorata_agent.sandboxes.layout import FILES
 from prorata_core.disk import replacing
 from prorata_core.errors import Conflict, StorageError
 from prorata_core.ray_glue import NODE_LABEL
@@ -70,8 +71,7 @@ def _holder(directory: Path) -> ProcessId:
 class WorkDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        self.sandboxes = self.path / "sandboxes"
-        self.private = self.path / "private"
+        self.sandboxes = self.path / FILES
         self.checkpoint = self.path / "checkpoint"
         self._identity = self.path / "identity"
         self._lock: int | None = None
@@ -80,7 +80,6 @@ class WorkDirectory:
         try:
             self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
             self.sandboxes.mkdir(exist_ok=True)
-            self.private.mkdir(exist_ok=True)
             self._lock = os.open(self.path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise StorageError(f"cannot work in {self.path}: {error.strerror}") from None

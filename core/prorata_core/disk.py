@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 FULL_BELOW_BYTES = 1 << 20
 """A disk with less than this free counts as full."""
@@ -19,6 +20,38 @@ def free_bytes(path: Path) -> int:
         return 0
     # A file system that states no size, such as ramfs, has no limit to keep to.
     return found.f_bavail * found.f_frsize if found.f_blocks else sys.maxsize
+
+
+class DiskSpace(NamedTuple):
+    """In bytes."""
+
+    total: int
+    free: int
+
+    @staticmethod
+    def of(path: Path) -> "DiskSpace":
+        """Of the file system that `path` is on, or would be on if it were made."""
+        there = next(each for each in (path, *path.parents) if each.exists())
+        return DiskSpace(shutil.disk_usage(there).total or sys.maxsize, free_bytes(there))
+
+    @property
+    def low_mark(self) -> int:
+        """With less than this free, ended tasks' sandboxes are removed."""
+        return min(self.total // 8, 4 << 30)
+
+    @property
+    def critical_mark(self) -> int:
+        """With less than this free, tasks that hold disk beyond their grants are ended."""
+        return min(self.total // 32, 256 << 20)
+
+    @property
+    def is_critical(self) -> bool:
+        return self.free < self.critical_mark
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a task that started now would be sure to fail."""
+        return self.free < min(self.critical_mark, 16 << 20)
 
 
 @contextlib.contextmanager

@@ -46,6 +46,11 @@ class Home:
         return self.path / "logs"
 
     @property
+    def job_logs(self) -> Path:
+        """The copy of jobs' output that outlives their nodes."""
+        return self.path / "job-logs"
+
+    @property
     def ray_logs(self) -> Path:
         """Those of an embedded Ray, in a directory for each node."""
         return self.logs / "ray"

@@ -69,6 +69,16 @@ def format_amount(milli: int) -> str:
     return "-" * (milli < 0) + f"{whole}.{fraction:03}".rstrip("0").rstrip(".")
 
 
+def size_in_bytes(milli: int) -> int:
+    """Of an amount of `mem` or `disk`."""
+    return (milli << 20) // MILLI
+
+
+def format_size(size_bytes: int) -> str:
+    """`48 MiB`, `1,536.2 MiB`: fine enough to tell a use from the limit that it has passed."""
+    return f"{size_bytes / 2**20:,.1f}".removesuffix(".0") + " MiB"
+
+
 def parse_duration(text: str | float) -> float:
     """Seconds in `90`, `30s`, `1.5h` or `1h30m`, or in Slurm's `1:30:00`, `30:00` or `2-12`.
 

@@ -148,6 +148,8 @@ class Site(ScriptedMaster):
     async def line(self, name, file):
         """Waits for the task to write one."""
         await until(lambda: self.statuses(name))
-        path = self.sandbox(name) / file
+        sandbox = self.sandbox(name)
+        stdout = self.work_dir / "output" / sandbox.name / "stdout.0"
+        path = stdout if file == "stdout" else sandbox / file
         await until(lambda: path.exists() and path.read_text().endswith("\n"))
         return path.read_text().strip()

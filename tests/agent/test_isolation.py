@@ -1,5 +1,8 @@
 import os
+import re
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -38,13 +41,42 @@ async def test_passing_the_memory_limit_ends_the_whole_task_and_is_reported_as_t
         pb.TASK_FAILED,
         pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
     )
-    assert "48 MiB" in status.message
+    peak, limit = map(float, re.findall(r"([0-9.]+) MiB", status.message))
+    assert (limit, 48 <= peak < 150) == (48, True)
     assert [resource.name for resource in status.limitation.resources] == ["mem"]
     assert site.states("forks") == ["RUNNING"]
 
     # Each may be given the group of the one before.
     assert (await site.run("small", "true", "mem:48")).state == pb.TASK_FINISHED
     assert (await site.run("unlimited", hold(100), "cpus:1")).state == pb.TASK_FINISHED
+
+
+@pytest.fixture
+def shm():
+    directory = tempfile.mkdtemp(dir="/dev/shm")
+    yield directory
+    shutil.rmtree(directory)
+
+
+@both_isolations
+@pytest.mark.parametrize(
+    "script",
+    [
+        "head -c 300M /dev/zero > $SHM/file",
+        "for n in $(seq 150); do head -c 2M /dev/zero > $SHM/$n; done",
+        "exec 3> $SHM/hidden; rm $SHM/hidden; head -c 300M /dev/zero >&3",
+        hold(1, "f = os.memfd_create('m'); [os.write(f, x) for _ in range(300)]; time.sleep(600)"),
+    ],
+    ids=["one file", "small files", "deleted", "memfd"],
+)
+async def test_shared_memory_counts_against_the_task_that_fills_it_and_no_other(site, shm, script):
+    Path(shm, "dataset").write_bytes(bytes(100 << 20))
+    reader = f"exec 3<> {shm}/dataset; cat <&3 > /dev/null; echo > {shm}/own; echo; sleep 600"
+    site.send(orders.launch("reader", reader, "mem:64"))
+    await site.line("reader", "stdout")
+    status = await site.run("greedy", f"SHM={shm}; {script}; sleep 600", "mem:64")
+    assert status.reason == pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY
+    assert site.states("reader") == ["RUNNING"]
 
 
 @pytest.mark.parametrize("agent_settings", [{"cgroup_parent": "/no/such/group"}])

@@ -69,7 +69,6 @@ def test_no_archive_writes_outside_the_sandbox(tmp_path, name, pack):
         [(f"{outside}/kept", "changed", 0o644)],
         [("link", str(outside), LINK), ("link/kept", "changed", 0o644)],
         [("link", "../outside", LINK), ("link/new/file", "changed", 0o644)],
-        [("here", ".", LINK), ("here/stdout", f"{outside}/kept", LINK)],
     ]:
         with pytest.raises(Invalid, match="into the sandbox"):
             unpack(*members)

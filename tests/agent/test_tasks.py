@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -161,6 +162,54 @@ async def test_a_task_that_passes_its_time_limit_fails(site):
     )
 
 
+@pytest.mark.parametrize("step_seconds", [3600, -3600])
+async def test_a_step_of_the_clock_moves_timestamps_and_no_deadline(
+    site, monkeypatch, step_seconds
+):
+    for name, limit in ("long", 1800), ("short", 1):
+        site.send(orders.launch(name, "sleep 600", max_completion_time=orders.seconds(limit)))
+        await site.running(name)
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + step_seconds)
+    assert (await site.run("after", "true")).timestamp == pytest.approx(time.time(), abs=600)
+    assert (await site.ended("short")).reason == Status.REASON_MAX_COMPLETION_TIME_REACHED
+    assert site.states("long") == ["RUNNING"]
+
+
+@both_isolations
+async def test_a_task_that_signals_its_parent_harms_nobody_else(site):
+    site.send(orders.launch("neighbour", "sleep 600"))
+    neighbour, supervisor = await site.running("neighbour"), site.agent.supervisor_pid
+    for name in "TERM", "INT", "HUP", "USR1", "STOP":
+        orphan = f"(sh -c 'sleep 0.05; exec sh -c \"kill -{name} \\$PPID; touch done\"' &)"
+        wait = "until [ -e done ]; do sleep 0.01; done"
+        assert (
+            await site.run(name, f"kill -{name} $PPID; {orphan}; {wait}; exit 7")
+        ).exit_code == 7
+
+    names = [f"killer-{number}" for number in range(4)]
+    site.send(*(orders.launch(name, "kill -KILL $PPID; sleep 600") for name in names))
+    for name in names:
+        status = await site.ended(name)
+        assert (status.state, status.exit_code, status.node_fault) == (pb.TASK_FAILED, 137, False)
+    assert (await site.run("after", "true")).state == pb.TASK_FINISHED
+    assert (site.states("neighbour"), is_dead(neighbour)) == (["RUNNING"], False)
+    assert site.agent.supervisor_pid == supervisor
+
+
+async def test_a_nodes_fault_is_told_from_a_commands(site):
+    unfit = 'mkdir "$PRORATA_PRIVATE_DIR"; echo slow > "$PRORATA_PRIVATE_DIR/node-fault"; exit 125'
+    status = await site.run("unfit", unfit)
+    assert (status.node_fault, status.exit_code, status.message) == (True, 125, "slow")
+    assert not (await site.run("own", "exit 125")).node_fault
+    assert not (await site.run("missing", {"shell": False, "value": "no-such-program"})).node_fault
+
+    (site.work_dir / "sandboxes").rename(site.work_dir / "elsewhere")
+    (site.work_dir / "sandboxes").touch()
+    status = await site.run("homeless", "true")
+    assert (status.node_fault, status.reason) == (True, Status.REASON_CONTAINER_LAUNCH_FAILED)
+
+
 async def test_a_result_file_comes_back_within_its_limit(site):
     async def run(name, line):
         return await site.run(name, {"value": line, "result_file": "result"})
@@ -180,7 +229,9 @@ async def test_a_result_file_comes_back_within_its_limit(site):
 
 async def test_files_are_read_only_inside_the_sandbox(site, tmp_path):
     (tmp_path / "private").write_text("secret")
-    line = f"printf 0123456789; mkdir d; ln -s {tmp_path} d/out; ln -s ../stdout d/in; mkfifo pipe"
+    line = (
+        f"printf 0123456789 | tee f; mkdir d; ln -s {tmp_path} d/out; ln -s ../f d/in; mkfifo pipe"
+    )
     await site.run("task", line)
 
     part = await site.ask("task", "d/in", offset=3, length=4)

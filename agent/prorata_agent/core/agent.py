@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from prorata_agent.core import commands, events, executors, history, launching
+from prorata_agent.core import commands, disk, events, executors, history, launching
 from prorata_agent.core.effects import (
     AnswerFile,
     Apply,
@@ -40,12 +40,19 @@ _UNSUPERVISED = Verdict(
 class Agent:
     """Call `handle` for each event, then `step`, and `step` again at `next_wake`.
 
-    Times are seconds on the wall clock, since deadlines outlive the agent's process.
+    Times are seconds on the machine's monotonic clock, which lasts as long as any task does.
     """
 
-    def __init__(self, facts: Facts, records: Mapping[RecordKey, Record], now: float) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        records: Mapping[RecordKey, Record],
+        now: float,
+        wall_clock_ahead: float = 0.0,
+    ) -> None:
         """`records` are all that earlier steps wrote, in the order of their first writing."""
         self._ledger = ledger = Ledger(facts, now)
+        ledger.history.wall_clock_ahead = wall_clock_ahead
         self._master = records.get(_MASTER_RECORD, {"store_id": "", "epoch": 0})
         self._providers: Sequence[link.Provider] = ()
         self._registered = False
@@ -63,10 +70,12 @@ class Agent:
         match event:
             case events.OrderReceived():
                 self._on_order(event.order)
-            case events.ProcessStarted():
-                self._on_started(event.launch_id, event.pid)
-            case events.ProcessEnded():
-                self._on_ended(event)
+            case events.ProcessStarted() | events.ProcessWrote() | events.ProcessEnded():
+                self._on_process(event)
+            case events.DiskMeasured():
+                self._on_disk(event)
+            case events.WallClockSet():
+                self._ledger.history.wall_clock_ahead = event.ahead_seconds
             case events.SupervisorMet():
                 self._on_supervisor(event)
             case events.Connected() | events.Disconnected():
@@ -129,10 +138,10 @@ class Agent:
     def has_unacknowledged(self) -> bool:
         return any(task.unacknowledged for task in self._ledger.tasks.values())
 
-    def result_file(self, launch_id: str) -> tuple[str, str] | None:
-        """The sandbox and the path in it whose content `ProcessEnded` is to carry."""
+    def result_file(self, launch_id: str) -> str:
+        """The path in its sandbox whose content `ProcessEnded` is to carry, if there is one."""
         task = self._ledger.tasks.get(launch_id)
-        return (task.sandbox, task.result_file) if task and task.result_file else None
+        return task.result_file if task else ""
 
     def executor_launch(self, framework_id: str, executor_id: str) -> str:
         for executor in self._ledger.executors.values():
@@ -151,6 +160,17 @@ class Agent:
     def sandboxes(self) -> set[str]:
         """All that are in use or kept."""
         return self._ledger.history.kept_sandboxes() | {r.sandbox for r in self._ledger.runs()}
+
+    def ended_sandboxes(self) -> set[str]:
+        in_use = {run.sandbox for run in self._ledger.runs() if run.supervisor is not None}
+        return self._ledger.history.kept_sandboxes() - in_use
+
+    def sandbox_of_launch(self, launch_id: str) -> str | None:
+        run = self._ledger.find(launch_id)
+        return run.sandbox if run else None
+
+    def disk_grants(self, disk_bytes: int) -> dict[str, disk.DiskGrant]:
+        return disk.grants(self._ledger, disk_bytes)
 
     # The master
 
@@ -173,6 +193,8 @@ class Agent:
                 task=task.message, unacknowledged=task.unacknowledged, sequence=task.sequence
             )
         ledger.report(link.Report(register=register))
+        for task in ledger.tasks.values():
+            commands.report_output(ledger, task)
 
     def _on_registered(self, order: link.Order.Registered) -> None:
         ledger, seen = self._ledger, self._master["epoch"]
@@ -276,6 +298,25 @@ class Agent:
         ledger.instruct(Resize(run.launch_id, held_by(run)))
         while task := next((task for task in run.tasks.values() if task.publishing), None):
             executors.withdraw(ledger, run, task, _NEVER_STARTED)
+
+    def _on_process(
+        self, event: events.ProcessStarted | events.ProcessWrote | events.ProcessEnded
+    ) -> None:
+        if isinstance(event, events.ProcessStarted):
+            self._on_started(event.launch_id, event.pid)
+        elif isinstance(event, events.ProcessEnded):
+            self._on_ended(event)
+        elif task := self._ledger.tasks.get(event.launch_id):
+            task.output_sizes = event.output_sizes
+            commands.report_output(self._ledger, task)
+
+    def _on_disk(self, measured: events.DiskMeasured) -> None:
+        """There is no grace, in which they would go on writing."""
+        for run, verdict in disk.on_measured(self._ledger, measured):
+            if isinstance(run, Task):
+                commands.kill(self._ledger, run, verdict, 0)
+            self._ledger.doom(run, verdict, 0)
+            self._ledger.force_if_due(run)
 
     def _on_started(self, launch_id: str, pid: int) -> None:
         run = self._ledger.find(launch_id)

@@ -9,12 +9,15 @@ from prorata_agent.core.runs import Task, Verdict
 from prorata_agent.core.variables import task_variables
 from prorata_core.errors import quoted
 from prorata_core.units import format_duration
+from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 _SHORTEST_PROBE_INTERVAL_SECONDS = 0.01
 # Past this, a flapping task's changes of health go untold until the framework catches up.
 _HEALTH_UPDATE_BACKLOG = 100
+# A task that fails so soon after another has filled the disk probably failed of that.
+_COLLATERAL_SECONDS = 2.0
 
 
 def start(ledger: Ledger, task: Task, info: pb.TaskInfo) -> None:
@@ -62,9 +65,29 @@ def on_ended(ledger: Ledger, task: Task, ended: ProcessEnded) -> None:
         status.source = Status.SOURCE_AGENT
         if verdict.state == pb.TASK_KILLED and verdict.reason is None:
             verdict = verdict._replace(reason=Status.REASON_TASK_KILLED_DURING_LAUNCH)
+    task.output_sizes = ended.output_sizes or (0, 0)
+    status.output.stdout, status.output.stderr = task.output_sizes
+    if (
+        verdict.reason is None
+        and ended.exit_code
+        and not ended.signalled
+        and _disk_was_taken(ledger)
+    ):
+        cause = "another task had just filled the node's disk"
+        verdict = verdict._replace(message=f"{verdict.message}, and {cause}")
+        status.source, status.node_fault = Status.SOURCE_AGENT, True
+    elif ended.node_fault and verdict.reason == Status.REASON_CONTAINER_LAUNCH_FAILED:
+        status.node_fault = True
     if task.healthy is False:
         status.healthy = False
     finish(ledger, task, verdict, status)
+
+
+def report_output(ledger: Ledger, task: Task) -> None:
+    if task.output_sizes and not task.ended:
+        output = link.Report.Output(launch_id=task.launch_id)
+        output.sizes.stdout, output.sizes.stderr = task.output_sizes
+        ledger.report(link.Report(output=output))
 
 
 def finish(ledger: Ledger, task: Task, verdict: Verdict, status: Status | None = None) -> None:
@@ -93,11 +116,18 @@ def on_due(ledger: Ledger, task: Task) -> None:
         ledger.instruct(Probe(task.launch_id, task.health_check))
 
 
+def _disk_was_taken(ledger: Ledger) -> bool:
+    return ledger.now < ledger.disk_overrun_at + _COLLATERAL_SECONDS
+
+
 def _own_verdict(ended: ProcessEnded) -> Verdict:
+    if ended.node_fault:
+        return Verdict(pb.TASK_FAILED, ended.error, Status.REASON_CONTAINER_LAUNCH_FAILED)
     if ended.exit_code:
         by_signal = _SIGNAL_NAMES.get(ended.exit_code)
         message = f"the command exited with status {ended.exit_code}"
-        return Verdict(pb.TASK_FAILED, f"{message} ({by_signal})" if by_signal else message)
+        message += f" ({by_signal})" if by_signal else ""
+        return Verdict(pb.TASK_FAILED, f"{message}: {ended.error}" if ended.error else message)
     if ended.error:
         return Verdict(pb.TASK_FAILED, ended.error)
     return Verdict(pb.TASK_FINISHED, "the command exited with status 0")

@@ -89,6 +89,7 @@ class AnswerFile:
 @dataclass(frozen=True, slots=True)
 class RemoveSandbox:
     sandbox: str
+    keep_output: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from prorata_core.disk import DiskSpace
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import executor_pb2
 
@@ -48,10 +49,49 @@ class ProcessEnded:
     """If it never started: as in a shell where the program was to blame, otherwise None."""
     signalled: bool = False
     """Whether a `Signal` arrived before it ended by itself."""
-    out_of_memory: bool = False
+    fatal_peak_bytes: int = 0
+    """If it ran out of memory, the most that it was seen to use."""
     error: str = ""
     """Why it could not start, or why its result could not be read."""
     result: bytes | None = None
+    node_fault: bool = False
+    """Whether `error` lies with the node, and not with the command."""
+    output_sizes: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessWrote:
+    launch_id: str
+    output_sizes: Sequence[int]
+    """Of stdout and stderr, from the beginning."""
+
+
+class DiskUse(NamedTuple):
+    sandbox_bytes: int
+    volume_bytes: Mapping[str, int]
+    """By their paths in the sandbox, of the volumes that have been written to."""
+
+
+class Remains(NamedTuple):
+    """What an ended launch still takes of the disk."""
+
+    files_bytes: int
+    output_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class DiskMeasured:
+    space: DiskSpace
+    running: Mapping[str, DiskUse]
+    """By launch id."""
+    ended: Mapping[str, Remains]
+    """By sandbox. They are measured only when the disk is low."""
+
+
+@dataclass(frozen=True, slots=True)
+class WallClockSet:
+    ahead_seconds: float
+    """Of the monotonic clock."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +142,9 @@ Event: TypeAlias = (
     | StopRequested
     | ProcessStarted
     | ProcessEnded
+    | ProcessWrote
+    | DiskMeasured
+    | WallClockSet
     | SupervisorMet
     | Probed
     | Published

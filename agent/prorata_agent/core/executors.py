@@ -105,7 +105,7 @@ def retire(ledger: Ledger, executor: Executor, exit_code: int | None) -> None:
     launch_id = executor.launch_id
     del ledger.executors[launch_id]
     ledger.changed(executor)
-    ledger.history.end(launch_id, subject(executor), executor.sandbox, ledger.now, ledger.effects)
+    ledger.remember(executor)
     ledger.log(executor, "ended" if exit_code is None else f"ended with status {exit_code}")
     ended = link.Report.ExecutorEnded(launch_id=launch_id, exit_code=exit_code)
     ledger.report(link.Report(executor_ended=ended))

@@ -3,15 +3,22 @@
 import hashlib
 import re
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from prorata_agent.core.effects import Effects, RemoveSandbox
+from prorata_agent.core.events import Remains
 from prorata_core.records import Record
 
 KIND = "past"
 
 # The master repeats a launch only until it hears of it, which is long before this many more end.
 _REMEMBERED_LAUNCHES = 10_000
+# Whatever presses, output stays this long, for its framework to fetch.
+_OUTPUT_GRACE_SECONDS = 60.0
+_TRIFLING_BYTES = 64 << 10
+# Among launches that ended within this time, only size counts.
+_RECENT_SECONDS = 3_600.0
 _UNSAFE = re.compile(r"[^A-Za-z0-9_]+")
 
 
@@ -23,11 +30,22 @@ class Subject(NamedTuple):
     is_executor: bool = False
 
 
-class _Past(NamedTuple):
+class Past(NamedTuple):
     launch_id: str
     subject: Subject
     sandbox: str
     ended_at: float
+    wrote_output: bool = False
+    overran_disk: bool = False
+
+    @property
+    def owns_sandbox(self) -> bool:
+        """A custom executor's task only borrows the sandbox, which is named after its owner."""
+        return self.sandbox == sandbox_name(self.subject.id, self.launch_id)
+
+    @property
+    def kept_until(self) -> float:
+        return self.ended_at + self.wrote_output * _OUTPUT_GRACE_SECONDS
 
 
 def sandbox_name(subject_id: str, launch_id: str) -> str:
@@ -38,11 +56,13 @@ def sandbox_name(subject_id: str, launch_id: str) -> str:
 
 class History:
     def __init__(self, keep_count: int, keep_seconds: float) -> None:
+        self.wall_clock_ahead = 0.0
+        """Records have times on the wall clock, since the monotonic one ends with the boot."""
         self._keep_count = keep_count
         self._keep_seconds = keep_seconds
         self._ended: set[str] = set()
         # Both are oldest first, and a launch passes from the one to the other.
-        self._kept: deque[_Past] = deque()
+        self._kept: deque[Past] = deque()
         self._collected: deque[str] = deque()
         self._latest: dict[Subject, tuple[str, str]] = {}
 
@@ -52,19 +72,20 @@ class History:
     def begin(self, launch_id: str, subject: Subject, sandbox: str) -> None:
         self._latest[subject] = launch_id, sandbox
 
-    def end(
-        self, launch_id: str, subject: Subject, sandbox: str, now: float, effects: Effects
-    ) -> None:
-        self._ended.add(launch_id)
-        self._kept.append(_Past(launch_id, subject, sandbox, now))
-        effects.writes[KIND, launch_id] = {"subject": list(subject), "sandbox": sandbox, "at": now}
+    def end(self, past: Past, effects: Effects) -> None:
+        self._ended.add(past.launch_id)
+        self._kept.append(past)
+        at = past.ended_at + self.wall_clock_ahead
+        record = {"subject": list(past.subject), "sandbox": past.sandbox, "at": at}
+        effects.writes[KIND, past.launch_id] = record
 
     def restore(self, launch_id: str, record: Record) -> None:
         """Records must come in the order in which they were written."""
         subject = Subject(*record["subject"])
         self.begin(launch_id, subject, record["sandbox"])
         self._ended.add(launch_id)
-        self._kept.append(_Past(launch_id, subject, record["sandbox"], record["at"]))
+        ended_at = record["at"] - self.wall_clock_ahead
+        self._kept.append(Past(launch_id, subject, record["sandbox"], ended_at))
 
     def sandbox_of(self, subject: Subject) -> str | None:
         latest = self._latest.get(subject)
@@ -77,21 +98,48 @@ class History:
         return {past.sandbox for past in self._kept}
 
     def next_collection(self) -> float | None:
-        return self._kept[0].ended_at + self._keep_seconds if self._kept else None
+        if not self._kept:
+            return None
+        oldest, too_many = self._kept[0], len(self._kept) > self._keep_count
+        return max(oldest.kept_until, oldest.ended_at + (0 if too_many else self._keep_seconds))
+
+    def free(
+        self, wanted_bytes: int, remains: Mapping[str, Remains], now: float, effects: Effects
+    ) -> int:
+        """Remove files and then, if need be, output. Returns how much that frees.
+
+        The files of a launch that took too much go first, and then the large and the old.
+        """
+        owners = [past for past in self._kept if past.sandbox in remains and past.owns_sandbox]
+        ages = {past: max(now - past.ended_at, _RECENT_SECONDS) for past in owners}
+        owners.sort(key=lambda past: (past.overran_disk, sum(remains[past.sandbox]) * ages[past]))
+        freed_bytes = 0
+        for past in reversed(owners):
+            if freed_bytes < wanted_bytes and remains[past.sandbox].files_bytes > _TRIFLING_BYTES:
+                freed_bytes += remains[past.sandbox].files_bytes
+                effects.instructions.append(RemoveSandbox(past.sandbox, keep_output=True))
+        removed = set()
+        for past in reversed(owners):
+            output_bytes = remains[past.sandbox].output_bytes
+            fetched = now >= past.ended_at + _OUTPUT_GRACE_SECONDS
+            if freed_bytes < wanted_bytes and output_bytes > _TRIFLING_BYTES and fetched:
+                freed_bytes += output_bytes
+                removed.add(past)
+                self._remove(past, effects)
+        self._kept = deque(past for past in self._kept if past not in removed)
+        return freed_bytes
 
     def collect(self, now: float, effects: Effects) -> None:
-        kept = self._kept
-        while kept and (
-            len(kept) > self._keep_count or kept[0].ended_at + self._keep_seconds <= now
-        ):
-            launch_id, subject, sandbox, _ = kept.popleft()
-            self._collected.append(launch_id)
-            if self._latest.get(subject) == (launch_id, sandbox):
-                del self._latest[subject]
-            # A custom executor's task only borrows the sandbox, which is named after its owner.
-            if sandbox == sandbox_name(subject.id, launch_id):
-                effects.instructions.append(RemoveSandbox(sandbox))
+        while (due_at := self.next_collection()) is not None and due_at <= now:
+            self._remove(self._kept.popleft(), effects)
         while self._collected and len(self._ended) > _REMEMBERED_LAUNCHES:
             launch_id = self._collected.popleft()
             self._ended.remove(launch_id)
             effects.writes[KIND, launch_id] = None
+
+    def _remove(self, past: Past, effects: Effects) -> None:
+        self._collected.append(past.launch_id)
+        if self._latest.get(past.subject) == (past.launch_id, past.sandbox):
+            del self._latest[past.subject]
+        if past.owns_sandbox:
+            effects.instructions.append(RemoveSandbox(past.sandbox))

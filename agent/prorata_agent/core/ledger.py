@@ -1,23 +1,29 @@
 """The agent's state, and the few ways in which it changes that tasks and executors share."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prorata_agent.core.devices import choose_devices, device_counts
 from prorata_agent.core.effects import Effects, Forget, Instruction, Signal
 from prorata_agent.core.events import ProcessEnded
-from prorata_agent.core.history import History, Subject
+from prorata_agent.core.history import History, Past, Subject
 from prorata_agent.core.runs import Executor, Run, Task, Verdict
 from prorata_core.errors import quoted
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.settings.agent import AgentSettings
-from prorata_core.units import format_amount
+from prorata_core.units import format_size, size_in_bytes
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
 Status = pb.TaskStatus
+
+_LIMITED_RESOURCES = {
+    Status.REASON_CONTAINER_LIMITATION_MEMORY: "mem",
+    Status.REASON_CONTAINER_LIMITATION_DISK: "disk",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,8 @@ class Ledger:
         self.history = History(facts.settings.keep_sandboxes, facts.settings.keep_sandboxes_for)
         self.supervisor = ""
         self.connected = False
+        self.disk_overrun_at = -math.inf
+        """When a task was last found to have filled the disk."""
         self.effects = Effects()
         self.due: dict[str, float] = {}
         self._changed: dict[str, Task | Executor] = {}
@@ -108,7 +116,7 @@ class Ledger:
         status.agent_id.value = self.facts.info.id.value
         if task.message.HasField("executor_id"):
             status.executor_id.value = task.message.executor_id.value
-        status.timestamp = status.timestamp or self.now
+        status.timestamp = status.timestamp or self.now + self.history.wall_clock_ahead
         status.uuid = status.uuid or _uuid(task)
         if status.state in (pb.TASK_STARTING, pb.TASK_RUNNING):
             self._locate(task, status.container_status)
@@ -125,8 +133,10 @@ class Ledger:
         status.state, status.message = verdict.state, verdict.message
         if verdict.reason is not None:
             status.reason = verdict.reason
-        if verdict.reason == Status.REASON_CONTAINER_LIMITATION_MEMORY:
-            status.limitation.resources.extend(r for r in task.message.resources if r.name == "mem")
+        if limited := _LIMITED_RESOURCES.get(status.reason):
+            status.limitation.resources.extend(
+                r for r in task.message.resources if r.name == limited
+            )
         self.update(task, status)
 
     def acknowledge(self, task: Task, sequence: int) -> None:
@@ -135,6 +145,12 @@ class Ledger:
             if task.ended and not task.unacknowledged:
                 del self.tasks[task.launch_id]
             self.changed(task)
+
+    def remember(self, run: Task | Executor) -> None:
+        """Once it has ended."""
+        wrote = isinstance(run, Task) and any(run.output_sizes)
+        past = Past(run.launch_id, subject(run), run.sandbox, self.now, wrote, run.overran_disk)
+        self.history.end(past, self.effects)
 
     def _locate(self, task: Task, container: pb.ContainerStatus) -> None:
         executor = self.executors.get(task.executor)
@@ -148,7 +164,7 @@ class Ledger:
         task.undelivered = None
         if task.executor in self.executors:
             del self.executors[task.executor].tasks[task.launch_id]
-        self.history.end(task.launch_id, subject(task), task.sandbox, self.now, self.effects)
+        self.remember(task)
         self.log(task, f"ended {pb.TaskState.Name(status.state)}: {quoted(status.message, 300)}")
 
     # Processes
@@ -199,13 +215,15 @@ def held_by(run: Task | Executor) -> Resources:
 
 def imposed_verdict(run: Task | Executor, ended: ProcessEnded) -> Verdict | None:
     """Why the process ended, unless it did so of its own accord."""
-    if ended.signalled and run.verdict:
+    # A process that fills the disk often fails of that before it can be killed.
+    if run.verdict and (ended.signalled or (run.overran_disk and ended.exit_code)):
         return run.verdict
-    if ended.out_of_memory:
-        limit = format_amount(held_by(run).scalars["mem"])
+    if ended.fatal_peak_bytes:
+        limit = format_size(size_in_bytes(held_by(run).scalars["mem"]))
         return Verdict(
             pb.TASK_FAILED,
-            f"the {run.KIND} used more than its {limit} MiB of memory; ask for more mem",
+            f"the {run.KIND} ran out of memory at a peak of {format_size(ended.fatal_peak_bytes)}, "
+            f"with a limit of {limit}; ask for more mem",
             Status.REASON_CONTAINER_LIMITATION_MEMORY,
         )
     if not run.pid:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,6 +39,11 @@ class Run:
     force_at: float | None = None
     """When SIGKILL is due. None beside a verdict means that it has been sent."""
 
+    @property
+    def overran_disk(self) -> bool:
+        reason = self.verdict and self.verdict.reason
+        return reason == pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK
+
     def _common_record(self) -> dict[str, Any]:
         return {
             "sandbox": self.sandbox,
@@ -70,6 +76,7 @@ class Task(Run):
     healthy: bool | None = None
     failed_probes: int = 0
     probe_at: float | None = None
+    output_sizes: Sequence[int] = ()
 
     # Of a custom executor's task.
     undelivered: pb.TaskInfo | None = None

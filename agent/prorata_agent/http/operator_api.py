@@ -3,8 +3,6 @@
 import asyncio
 import re
 import stat
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,6 +11,7 @@ from aiohttp import web
 from prorata_agent.core import Agent
 from prorata_agent.core.history import Subject
 from prorata_agent.sandboxes import reading
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_core import limits, mesos_http, rpc
 from prorata_core.endpoint import Endpoint, check_token
 from prorata_core.errors import Invalid, NotFound, Unauthenticated, Unsupported, quoted
@@ -28,7 +27,7 @@ _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandb
 
 
 class OperatorApi:
-    def __init__(self, core: Agent, sandboxes: Path, master: Endpoint) -> None:
+    def __init__(self, core: Agent, sandboxes: Sandboxes, master: Endpoint) -> None:
         self._core = core
         self._sandboxes = sandboxes
         self._master = master
@@ -62,7 +61,7 @@ class OperatorApi:
             place = await self._locate(request, asked.path)
             response = Response(type=Response.READ_FILE)
             part = await asyncio.to_thread(reading.read_part, *place, asked.offset, length)
-            response.read_file.size, response.read_file.data = part
+            response.read_file.size, response.read_file.data = part.size, part.data
         else:
             raise Unsupported("an agent serves GET_HEALTH, GET_VERSION, LIST_FILES and READ_FILE")
         return mesos_http.respond(request, response)
@@ -72,7 +71,7 @@ class OperatorApi:
         place = await self._locate(request, request.query.get("path", ""))
         offset, length = _number(request, "offset"), _number(request, "length")
         length = 0 if offset < 0 else limits.FILE_READ_BYTES if length < 0 else length
-        size, data = await asyncio.to_thread(reading.read_part, *place, max(offset, 0), length)
+        _, data, size = await asyncio.to_thread(reading.read_part, *place, max(offset, 0), length)
         offset = size if offset < 0 else min(offset, size)
         answer = {"data": data.decode(errors="replace"), "offset": offset}
         return web.json_response(answer, headers=_INERT)
@@ -87,12 +86,13 @@ class OperatorApi:
         disposition = {"Content-Disposition": f'attachment; filename="{name}"'}
         response = web.StreamResponse(headers=_INERT | disposition)
         response.content_type = "application/octet-stream"
-        with closing(reading.open_file(sandbox, path)) as file:
-            await response.prepare(request)
-            if request.method == "HEAD":
-                return response
-            while chunk := await asyncio.to_thread(file.read, limits.FILE_READ_BYTES):
-                await response.write(chunk)
+        offset, most = 0, limits.FILE_READ_BYTES
+        part = await asyncio.to_thread(reading.read_part, sandbox, path, offset, most)
+        await response.prepare(request)
+        while part.data:
+            await response.write(part.data)
+            offset += len(part.data)
+            part = await asyncio.to_thread(reading.read_part, sandbox, path, offset, most)
         return response
 
     async def _list(self, request: web.Request, asked: str) -> list[pb.FileInfo]:
@@ -103,7 +103,7 @@ class OperatorApi:
             entry.path = f"{top}/{entry.path.removeprefix('./')}"
         return entries
 
-    async def _locate(self, request: web.Request, asked: str) -> tuple[str, str]:
+    async def _locate(self, request: web.Request, asked: str) -> tuple[Sandbox, str]:
         """The sandbox and the path in it, if the master lets the caller see that sandbox."""
         subject, sandbox, path = self._resolve(asked)
         if subject is None or sandbox is None:
@@ -115,13 +115,13 @@ class OperatorApi:
         call.list_files.sandbox.task_id.value = subject.id
         call.list_files.sandbox.agent_id.value = self._core.info.id.value
         await self._ask_master(request, call)
-        return f"{self._sandboxes}/{sandbox}", path
+        return self._sandboxes[sandbox], path
 
     def _resolve(self, asked: str) -> tuple[Subject | None, str | None, str]:
         if match := _VIRTUAL_PATH.fullmatch(asked):
             subject = Subject(match[1], match[2])
             return subject, self._core.sandbox_of(match[1], match[2]), match[3] or ""
-        sandbox, _, path = asked.removeprefix(f"{self._sandboxes}/").partition("/")
+        sandbox, _, path = asked.removeprefix(self._sandboxes[""].files).partition("/")
         return self._core.sandbox_subject(sandbox), sandbox, path
 
     async def _ask_master(self, request: web.Request, call: master_pb2.Call) -> None:

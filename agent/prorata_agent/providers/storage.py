@@ -48,13 +48,13 @@ class Storage:
         links: dict[str, Path] = {}
         disks = []
         for kind in resources:
-            if kind.volume:
-                place, path = kind.volume.container_path or kind.volume.id, _volume_path(kind)
-            elif kind.source and kind.source.id:
-                place, path = kind.source.id, f"{_disk_path(kind)}/files"
-                disks.append(place)
-            else:
+            if not (place := kind.sandbox_path):
                 continue
+            if kind.volume:
+                path = _volume_path(kind)
+            else:
+                path = f"{_disk_path(kind)}/files"
+                disks.append(place)
             directory = confined.make_directory(self.root, path)
             if links.setdefault(place, directory) != directory:
                 raise Conflict(f"two volumes are wanted at {quoted(place)}; give each its own path")

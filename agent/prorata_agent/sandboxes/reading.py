@@ -1,4 +1,7 @@
-"""Reading what is in a sandbox, and never what a link in it leads to elsewhere."""
+"""Reading what is in a sandbox, and never what a link in it leads to elsewhere.
+
+As in Mesos, `stdout` and `stderr` are shown at its top, though they are kept out of its reach.
+"""
 
 import grp
 import os
@@ -10,16 +13,18 @@ from functools import lru_cache
 from itertools import islice
 from typing import BinaryIO
 
+from prorata_agent.sandboxes.layout import Sandbox
 from prorata_core import limits
 from prorata_core.errors import Denied, Invalid, NotFound, OverLimit, ProrataError, quoted
 from prorata_core.refusals import refusal_to_wire
+from prorata_core.stream_log import STREAMS, Part, StreamLog
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
 _LISTED_ENTRIES = 50_000
 
 
-def answer(question: link.Order.FileQuestion, sandbox: str | None) -> link.Report.FileAnswer:
+def answer(question: link.Order.FileQuestion, sandbox: Sandbox | None) -> link.Report.FileAnswer:
     reply = link.Report.FileAnswer(request=question.request)
     try:
         if sandbox is None:
@@ -28,23 +33,30 @@ def answer(question: link.Order.FileQuestion, sandbox: str | None) -> link.Repor
             reply.entries.extend(list_directory(sandbox, question.path))
         else:
             length = question.length if question.HasField("length") else limits.FILE_READ_BYTES
-            reply.size, reply.data = read_part(sandbox, question.path, question.offset, length)
+            part = read_part(sandbox, question.path, question.offset, length, question.as_written)
+            reply.skipped, reply.data, reply.size = part
     except ProrataError as error:
         reply.refusal.CopyFrom(refusal_to_wire(error))
     return reply
 
 
-def read_part(sandbox: str, path: str, offset: int, length: int) -> tuple[int, bytes]:
-    """The file's size, and at most `limits.FILE_READ_BYTES` of it."""
-    with open_file(sandbox, path) as file:
+def read_part(
+    sandbox: Sandbox, path: str, offset: int, length: int, as_written: bool = False
+) -> Part:
+    """At most `limits.FILE_READ_BYTES`."""
+    length = min(length, limits.FILE_READ_BYTES)
+    if path.lstrip("/") in STREAMS:
+        log = StreamLog(sandbox.output, path.lstrip("/"))
+        return log.read(offset, length) if as_written else log.read_as_file(offset, length)
+    with _open(sandbox.files, path) as file:
         size = os.fstat(file.fileno()).st_size
-        length = min(length, limits.FILE_READ_BYTES, size - offset)
-        return size, os.pread(file.fileno(), length, offset) if length > 0 else b""
+        length = min(length, size - offset)
+        return Part(0, os.pread(file.fileno(), length, offset) if length > 0 else b"", size)
 
 
 def read_result(sandbox: str, path: str) -> bytes | None:
     try:
-        with open_file(sandbox, path) as file:
+        with _open(sandbox, path) as file:
             result = file.read(limits.RESULT_BYTES + 1)
     except NotFound:
         return None
@@ -56,15 +68,27 @@ def read_result(sandbox: str, path: str) -> bytes | None:
     return result
 
 
-def open_file(sandbox: str, path: str) -> BinaryIO:
+def list_directory(sandbox: Sandbox, path: str) -> list[pb.FileInfo]:
+    """Each path starts with `path`. A link is described, not followed."""
+    if path in STREAMS:
+        return [_describe_stream(sandbox, path)]
+    if path.strip("/") not in ("", "."):
+        return _list(sandbox.files, path)
+    files = []
+    with suppress(NotFound):  # They may have made way for others, before the output does.
+        files = _list(sandbox.files, path)
+    files += [_describe_stream(sandbox, "/" * path.startswith("/") + name) for name in STREAMS]
+    return [file for _, file in sorted({file.path: file for file in files}.items())]
+
+
+def _open(sandbox: str, path: str) -> BinaryIO:
     with _confined(sandbox, path) as handle:
-        if not stat.S_ISREG(os.stat(handle).st_mode):  # a pipe would block for ever
+        if not stat.S_ISREG(os.stat(handle).st_mode):  # A pipe would block for ever.
             raise Invalid(f"{quoted(path)} is not a regular file")
         return open(handle, "rb")
 
 
-def list_directory(sandbox: str, path: str) -> list[pb.FileInfo]:
-    """Each path starts with `path`. A link is described, not followed."""
+def _list(sandbox: str, path: str) -> list[pb.FileInfo]:
     with _confined(sandbox, path) as handle:
         if not os.path.isdir(handle):
             return [_describe(path, os.stat(handle))]
@@ -100,6 +124,16 @@ def _confined(sandbox: str, path: str) -> Iterator[str]:
     finally:
         if descriptor is not None:
             os.close(descriptor)
+
+
+def _describe_stream(sandbox: Sandbox, path: str) -> pb.FileInfo:
+    directory = (
+        sandbox.output if os.path.exists(sandbox.output) else os.path.dirname(sandbox.output)
+    )
+    described = _describe(path, os.stat(directory))
+    described.nlink, described.mode = 1, stat.S_IFREG | 0o444
+    described.size = read_part(sandbox, path, 0, 0).size
+    return described
 
 
 def _describe(path: str, status: os.stat_result) -> pb.FileInfo:

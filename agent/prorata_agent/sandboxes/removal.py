@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import subprocess
-from pathlib import Path
+from itertools import islice
 
 from prorata_agent.providers import confined
+from prorata_agent.sandboxes.layout import FILES, OUTPUT, PRIVATE, Sandboxes
 from prorata_core.errors import ProrataError
 
 log = logging.getLogger("prorata.agent")
@@ -15,33 +17,46 @@ _BATCH = 1_000
 
 
 class Remover:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._waiting: list[str] = []
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._waiting: dict[str, bool] = {}
+        """Each sandbox that is still to go, and whether its output is to stay."""
+        self._work_dir = sandboxes.work_dir
+        self._batches_done = 0
         self._worker: asyncio.Task[None] | None = None
 
-    def remove(self, sandbox: str) -> None:
-        self._waiting.append(sandbox)
+    def remove(self, sandbox: str, *, keep_output: bool = False) -> None:
+        self._waiting[sandbox] = keep_output and self._waiting.get(sandbox, True)
         if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+            # Output is kept back only on a disk that is running short, which cannot wait.
+            self._worker = asyncio.create_task(self._work(0 if keep_output else _GATHER_SECONDS))
+
+    async def catch_up(self) -> None:
+        """Return once all that has been asked for so far is gone."""
+        asked = self._batches_done + 1 + math.ceil(len(self._waiting) / _BATCH)
+        while self._worker and not self._worker.done() and self._batches_done < asked:
+            await asyncio.wait([self._worker], timeout=_GATHER_SECONDS)
 
     def stop(self) -> None:
         """The next agent removes what is left."""
         if self._worker:
             self._worker.cancel()
 
-    async def _work(self) -> None:
-        await asyncio.sleep(_GATHER_SECONDS)
+    async def _work(self, delay_seconds: float) -> None:
+        await asyncio.sleep(delay_seconds)
         while self._waiting:
-            batch, self._waiting = self._waiting[:_BATCH], self._waiting[_BATCH:]
+            paths = []
+            for name in list(islice(self._waiting, _BATCH)):
+                parts = (FILES, PRIVATE) if self._waiting.pop(name) else (FILES, PRIVATE, OUTPUT)
+                paths += [f"{part}/{name}" for part in parts]
             try:
-                await asyncio.to_thread(self._delete, batch)
+                await asyncio.to_thread(self._delete, paths)
             except (OSError, ProrataError) as error:
-                log.warning("cannot remove old sandboxes from %s: %s", self._root, error)
+                log.warning("cannot remove old sandboxes from %s: %s", self._work_dir, error)
+            self._batches_done += 1
 
-    def _delete(self, sandboxes: list[str]) -> None:
+    def _delete(self, paths: list[str]) -> None:
         # rm follows no link, and unlike a thread of ours does not compete for the interpreter.
-        command = ["rm", "-rf", "--", *sandboxes]
-        if subprocess.run(command, cwd=self._root, stderr=subprocess.DEVNULL).returncode:
-            for sandbox in sandboxes:  # some directory in one of them is read-only
-                confined.delete_directory(self._root, sandbox)
+        command = ["rm", "-rf", "--", *paths]
+        if subprocess.run(command, cwd=self._work_dir, stderr=subprocess.DEVNULL).returncode:
+            for path in paths:  # Some directory in one of them is read-only.
+                confined.delete_directory(self._work_dir, path)

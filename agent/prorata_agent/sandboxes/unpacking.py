@@ -111,10 +111,7 @@ class _Unpacker:
 
     def _link(self, path: str, destination: str) -> None:
         """It may point anywhere, as a virtual environment's do: nothing is written through it."""
-        link = self._place(path)
-        if link.name in ("stdout", "stderr") and link.parent.samefile(self._sandbox):
-            raise Invalid(f"{link.name} cannot be a link, since the task's output goes there")
-        link.symlink_to(destination)
+        self._place(path).symlink_to(destination)
 
     def _place(self, path: str) -> Path:
         self._check_room(0, 1)

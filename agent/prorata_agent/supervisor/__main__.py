@@ -1,8 +1,8 @@
 """Started by `SupervisorLink`, in the work directory, with the socket that it is to listen on."""
 
-import ctypes
 import fcntl
 import os
+import resource
 import signal
 import socket
 import sys
@@ -12,9 +12,8 @@ from contextlib import suppress
 from prorata_agent.supervisor.cgroups import Cgroups
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.server import Server
+from prorata_agent.supervisor.shepherd import adopt_orphans
 from prorata_agent.supervisor.watching import Watching
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(agent_id: str, listener_fd: str, node_pid: str, mode: str, cgroup_parent: str) -> None:
@@ -27,7 +26,9 @@ def main(agent_id: str, listener_fd: str, node_pid: str, mode: str, cgroup_paren
     # The last supervisor may still be clearing up.
     fcntl.flock(os.open("supervisor.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
     _shed_what_ray_imposed()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
+    # Each running task takes three descriptors.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A copied work directory has the same id, and must not sweep away the original's tasks.
     family = zlib.crc32(agent_id.encode() + os.getcwdb()) >> 3 | 1 << 29
     Server(listener, _choose_isolation(family, mode, cgroup_parent), int(node_pid)).run()

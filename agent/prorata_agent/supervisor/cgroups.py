@@ -1,10 +1,11 @@
 """Isolation by control groups, v2 or v1.
 
-The supervisor steps into a task's group, spawns, and steps out, so the task is inside from its
-first instruction. Groups are slow to make and remove, so empty ones are used again.
+A shepherd steps into a task's group, spawns, and steps out, so the task is inside from its first
+instruction. Groups are slow to make and remove, so empty ones are used again.
 """
 
 import fcntl
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -18,9 +19,8 @@ _PREFIX = "prorata."
 _PERIOD_MICROSECONDS = 100_000
 _LEAST_CAP_MILLICPUS = 100
 # CPU limits wait for a task to be this old. That spares short tasks the writes, and means that
-# the supervisor is never throttled while it stands in a group.
+# a shepherd is never throttled while it stands in a group.
 _UNLIMITED_SECONDS = 0.5
-_SPARE_GROUPS = 64
 # A group that is still charged with more, for files in /dev/shm perhaps, is not used again.
 _RESIDUE_BYTES = 8 << 20
 
@@ -106,6 +106,8 @@ def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, 
 
 
 class Cgroups:
+    patrol_seconds = 0.5
+
     def __init__(self, family: int, parent: str | None) -> None:
         """Raises OSError, and leaves nothing behind, if the host does not allow it."""
         with open("/proc/self/mountinfo") as mounts, open("/proc/self/cgroup") as membership:
@@ -116,8 +118,7 @@ class Cgroups:
         self.cpu_cap = True
         self._root = above.child(f"{_PREFIX}{family:08x}")
         self._numbers = count()
-        self._busy: set[_Slot] = set()
-        self._spare: list[_Slot] = []
+        self._slots: set[_Slot] = set()
         self._to_remove: list[Group] = []
         try:
             self._make_root(above)
@@ -130,25 +131,19 @@ class Cgroups:
             raise
 
     def open_cell(self) -> Cell:
-        if self._spare:
-            slot = self._spare.pop()
-        else:
-            slot = _Slot(self, self._root.child(f"{os.getpid()}-{next(self._numbers)}"))
-        slot.opened_at = time.monotonic()
-        self._busy.add(slot)
+        slot = _Slot(self, self._root.child(f"{os.getpid()}-{next(self._numbers)}"))
+        self._slots.add(slot)
         return slot
 
-    def take_back(self, slot: "_Slot", *, reusable: bool) -> None:
-        self._busy.remove(slot)
-        if reusable and len(self._spare) < _SPARE_GROUPS:
-            self._spare.append(slot)
-        elif not _remove(slot.group):
+    def remove(self, slot: "_Slot") -> None:
+        self._slots.remove(slot)
+        if not _remove(slot.group):
             self._to_remove.append(slot.group)  # its last process is not quite gone
 
     def patrol(self) -> None:
         settled = time.monotonic() - _UNLIMITED_SECONDS
-        for slot in self._busy:
-            if slot.opened_at < settled:
+        for slot in self._slots:
+            if slot.busy_since < settled:
                 slot.enforce()
         self._to_remove = [group for group in self._to_remove if not _remove(group)]
 
@@ -185,7 +180,7 @@ class Cgroups:
 class _Slot:
     def __init__(self, owner: Cgroups, group: Group) -> None:
         self.group = group
-        self.opened_at = 0.0
+        self.busy_since = math.inf
         self._owner = owner
         self._dialect = dialect = owner.dialect
         self._millicpus = self._enforced_millicpus = 0
@@ -204,7 +199,7 @@ class _Slot:
             self._join(self._owner.home)
 
     def limit(self, millicpus: int, memory_bytes: int) -> None:
-        self._millicpus = millicpus
+        self._millicpus, self.busy_since = millicpus, min(self.busy_since, time.monotonic())
         if memory_bytes != self._memory_bytes:
             limit = memory_bytes or self._dialect.unlimited
             _write(f"{self.group.memory}/{self._dialect.memory_limit}", limit)
@@ -217,21 +212,25 @@ class _Slot:
     def members(self) -> list[int]:
         return _members(self.group.memory)
 
-    def was_out_of_memory(self) -> bool:
+    def fatal_peak_bytes(self) -> int:
+        """The kernel stops a group at its limit, so that is its peak."""
         if self._memory_bytes and not self._out_of_memory:
             with suppress(OSError):
                 events = _read(f"{self.group.memory}/{self._dialect.memory_events}")
                 self._out_of_memory = b"oom_kill " in events and b"oom_kill 0" not in events
-        return self._out_of_memory
+        return self._memory_bytes if self._out_of_memory else 0
 
-    def close(self) -> None:
+    def reset(self) -> bool:
+        self.busy_since = math.inf
         try:
             self._enforce_cpu(0)
             nested = os.stat(self.group.memory).st_nlink > 2
-            reusable = not (nested or self._out_of_memory) and self._usage() < _RESIDUE_BYTES
+            return not (nested or self._out_of_memory) and self._usage() < _RESIDUE_BYTES
         except OSError:
-            reusable = False
-        self._owner.take_back(self, reusable=reusable)
+            return False
+
+    def close(self) -> None:
+        self._owner.remove(self)
 
     def _join(self, group: Group) -> None:
         for directory in group.directories:

@@ -19,20 +19,24 @@ class Cell(Protocol):
 
     def members(self) -> list[int]: ...
 
-    def was_out_of_memory(self) -> bool: ...
+    def fatal_peak_bytes(self) -> int:
+        """The most memory that it was seen to use, if that was too much. Otherwise 0."""
 
-    def close(self) -> None:
-        """It must be empty."""
+    def reset(self) -> bool:
+        """Make it ready for another tree, and say whether that worked. It must be empty."""
+
+    def close(self) -> None: ...
 
 
 class Isolation(Protocol):
     name: str
     cpu_cap: bool
+    patrol_seconds: float
 
     def open_cell(self) -> Cell: ...
 
     def patrol(self) -> None:
-        """Called about twice a second while any cell is open."""
+        """Called every `patrol_seconds` while any tree is running."""
 
     def leftovers(self) -> list[int]:
         """Every process of this work directory's cells, an earlier supervisor's included."""

@@ -1,11 +1,11 @@
 """What passes between the agent and the supervisor: a stream of msgpack arrays."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change here: an agent may meet the supervisor of an older one."""
 
 _BUFFER_BYTES = 256 << 20
@@ -28,12 +28,21 @@ class Started(NamedTuple):
     pid: int
 
 
+class Wrote(NamedTuple):
+    id: str
+    output_sizes: Sequence[int]
+    """How much it has written to stdout and to stderr."""
+
+
 class Ended(NamedTuple):
     id: str
     exit_code: int | None
     signalled: bool = False
-    out_of_memory: bool = False
+    fatal_peak_bytes: int = 0
+    """Set if it ran out of memory."""
     error: str = ""
+    node_fault: bool = False
+    output_sizes: Sequence[int] = ()
 
 
 class Configure(NamedTuple):
@@ -43,6 +52,7 @@ class Configure(NamedTuple):
     """When this process ends, so do the supervisor and all tasks."""
     environment: dict[str, str]
     cpu_cap: bool
+    stream_limit_bytes: int
 
 
 class Spawn(NamedTuple):
@@ -55,8 +65,10 @@ class Spawn(NamedTuple):
     millicpus: int = 0
     memory_bytes: int = 0
     """For both limits, 0 means none."""
+    output: str = ""
+    """The directory for its stdout and stderr, made when needed. With none they are dropped."""
     beside: str = ""
-    """A process whose directory, variables and limits it starts from. Its output is dropped."""
+    """A process whose directory, variables and limits it starts from."""
 
 
 class Signal(NamedTuple):
@@ -79,12 +91,9 @@ class Exit(NamedTuple):
 
 
 Message: TypeAlias = (
-    Greeting | Started | Ended | Configure | Spawn | Signal | Resize | Forget | Exit
+    Greeting | Started | Wrote | Ended | Configure | Spawn | Signal | Resize | Forget | Exit
 )
-_TYPES: dict[str, type[Message]] = {
-    cls.__name__: cls
-    for cls in (Greeting, Started, Ended, Configure, Spawn, Signal, Resize, Forget, Exit)
-}
+_TYPES: dict[str, type[Message]] = {cls.__name__: cls for cls in get_args(Message)}
 
 
 class Codec:

@@ -2,22 +2,22 @@
 
 import math
 import os
-import select
 import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
 
 from prorata_agent.supervisor import messages
+from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.gathering import Gathering
 from prorata_agent.supervisor.isolation import Isolation
+from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
 from prorata_core.pidfd import pidfd_open
 
-_PATROL_SECONDS = 0.5
 _DRAIN_SECONDS = 0.05
 _READ_BYTES = 1 << 16
+_BACKLOG_BYTES = 1 << 20
 
 
 class Server:
@@ -25,9 +25,9 @@ class Server:
         self._id = os.urandom(8).hex()
         self._listener = listener
         self._isolation = isolation
-        self._trees = Trees(isolation, self._tell)
-        self._poll = select.poll()
-        self._handlers: dict[int, Callable[[], None]] = {}
+        self._poller = Poller()
+        self._captures = Captures(self._poller, self._tell)
+        self._trees = Trees(isolation, self._poller, self._captures, self._tell)
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
         self._orders: deque[messages.Message] = deque()
@@ -39,8 +39,8 @@ class Server:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self._stop())
-        self._watch(self._signals, self._on_signals)
-        self._watch(listener.fileno(), self._accept)
+        self._poller.watch(self._signals, self._on_signals)
+        self._poller.watch(listener.fileno(), self._accept)
         self._follow_node(node_pid)
 
     def run(self) -> None:
@@ -51,8 +51,10 @@ class Server:
                 self._wait()
                 self._obey_up_to_a_spawn()
                 if self._trees.any_live and time.monotonic() >= patrol_at:
-                    patrol_at = time.monotonic() + _PATROL_SECONDS
+                    patrol_at = time.monotonic() + self._isolation.patrol_seconds
                     self._trees.patrol()
+                if time.monotonic() >= self._captures.due_at:
+                    self._captures.attend()
                 self._flush()
         finally:
             self._listener.close()
@@ -60,23 +62,14 @@ class Server:
             self._isolation.close()
 
     def _wait(self) -> None:
-        seconds = self._gathering.send_at - time.monotonic()
+        seconds = min(self._gathering.send_at, self._captures.due_at) - time.monotonic()
         if self._trees.any_live:
-            seconds = min(seconds, _DRAIN_SECONDS if self._trees.any_draining else _PATROL_SECONDS)
-        timeout_ms = max(0, seconds * 1000) if seconds < math.inf else None
-        for descriptor, _ in self._poll.poll(0 if self._orders else timeout_ms):
-            if handler := self._handlers.get(descriptor):
-                handler()
+            seconds = min(seconds, self._isolation.patrol_seconds)
+        if self._trees.any_draining:
+            seconds = min(seconds, _DRAIN_SECONDS)
+        self._poller.wait(0 if self._orders else seconds)
         if self._trees.any_draining:
             self._trees.reap()
-
-    def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
-        self._handlers[descriptor] = handler
-        self._poll.register(descriptor, select.POLLIN)
-
-    def _unwatch(self, descriptor: int) -> None:
-        del self._handlers[descriptor]
-        self._poll.unregister(descriptor)
 
     def _stop(self) -> None:
         self._running = False
@@ -87,28 +80,29 @@ class Server:
 
     def _follow_node(self, pid: int) -> None:
         if self._node is not None:
-            self._unwatch(self._node)
+            self._poller.unwatch(self._node)
             os.close(self._node)
         try:
             self._node = pidfd_open(pid)
         except ProcessLookupError:
             self._stop()
         else:
-            self._watch(self._node, self._stop)
+            self._poller.watch(self._node, self._stop)
 
     def _accept(self) -> None:
         """One agent at a time: a new one is greeted only when all the last one sent is done."""
         self._agent = self._listener.accept()[0]
         self._agent.setblocking(False)
         self._codec = messages.Codec()
-        self._unwatch(self._listener.fileno())
-        self._watch(self._agent.fileno(), self._receive)
+        self._poller.unwatch(self._listener.fileno())
+        self._poller.watch(self._agent.fileno(), self._receive)
         pids, outcomes, name = self._trees.pids(), self._trees.outcomes(), self._isolation.name
         self._tell(
             messages.Greeting(messages.VERSION, self._id, os.getpid(), name, pids, len(outcomes))
         )
         for ended in outcomes:
             self._tell(ended)
+        self._captures.retell()
 
     def _receive(self) -> None:
         assert self._agent
@@ -125,11 +119,11 @@ class Server:
         if not data:
             while self._orders:
                 self._obey_up_to_a_spawn()
-            self._unwatch(self._agent.fileno())
+            self._poller.unwatch(self._agent.fileno())
             self._agent.close()
             self._agent = None
             self._unsent.clear()
-            self._watch(self._listener.fileno(), self._accept)
+            self._poller.watch(self._listener.fileno(), self._accept)
 
     def _obey_up_to_a_spawn(self) -> None:
         """Spawns are slow, and those that end meanwhile should not wait for a whole batch."""
@@ -152,13 +146,15 @@ class Server:
             case messages.Configure():
                 self._trees.environment = message.environment
                 self._isolation.cpu_cap = message.cpu_cap
+                self._captures.limit_bytes = message.stream_limit_bytes
                 self._follow_node(message.node_pid)
             case messages.Exit():
                 self._stop()
 
     def _tell(self, message: messages.Message) -> None:
-        """At most two messages for each process that the agent asked for can be waiting."""
-        if self._agent:
+        """News of output is not piled up for an agent that does not read, so all is bounded."""
+        backed_up = isinstance(message, messages.Wrote) and len(self._unsent) > _BACKLOG_BYTES
+        if self._agent and not backed_up:
             self._unsent += self._codec.encode(message)
             if isinstance(message, messages.Ended):
                 self._gathering.ended(time.monotonic())
@@ -178,4 +174,4 @@ class Server:
             pass
         except ConnectionError:
             self._unsent.clear()
-        self._poll.modify(self._agent, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        self._poller.wake_when_writable(self._agent.fileno(), bool(self._unsent))

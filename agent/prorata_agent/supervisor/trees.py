@@ -1,6 +1,7 @@
 """Starting process trees, and seeing each to its very end."""
 
 import errno
+import math
 import os
 import signal
 import time
@@ -8,45 +9,60 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
 from prorata_agent.supervisor.messages import Ended, Message, Resize, Spawn, Started
+from prorata_agent.supervisor.poller import Poller
+from prorata_agent.supervisor.shepherd import Command, Shepherd
 from prorata_core.errors import quoted
 
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-_TO_SANDBOX = [
-    (os.POSIX_SPAWN_OPEN, 1, "stdout", _APPEND, 0o644),
-    (os.POSIX_SPAWN_OPEN, 2, "stderr", _APPEND, 0o644),
-]
-_TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_SPARE_SHEPHERDS = 64
 _SWEEP_SECONDS = 10.0
+# A process that has left its cell cannot be found, and is waited for only this long.
+_STRAY_SECONDS = 1.0
 _USUAL_FAILURES = {
     errno.ENOENT: (127, "command not found; check its name, and that it is on the agent's PATH"),
     errno.EACCES: (126, "permission denied; check that it is an executable file"),
     errno.ENOEXEC: (126, "not a program; start a script with a #! line"),
 }
+_NODE_FAULTS = {errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 
 
 @dataclass(slots=True)
 class _Tree:
     spawn: Spawn
-    cell: Cell
+    shepherd: Shepherd
     pid: int
-    exit_code: int | None = None
-    """Of its first process. The others may still be there."""
     signalled: bool = False
     in_grace: bool = False
     forgotten: bool = False
+    empty_since: float = math.inf
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether its first process has ended, or is to. The others may still be there."""
+        return self.shepherd.exit_code is not None or self.shepherd.dead
+
+    def members(self) -> set[int]:
+        return {*self.shepherd.cell.members(), *([] if self.is_draining else [self.pid])}
 
 
 class Trees:
-    def __init__(self, isolation: Isolation, tell: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        isolation: Isolation,
+        poller: Poller,
+        captures: Captures,
+        tell: Callable[[Message], None],
+    ) -> None:
         self.environment: dict[str, str] = {}
         self._isolation = isolation
+        self._poller = poller
+        self._captures = captures
         self._tell = tell
         self._live: dict[str, _Tree] = {}
-        self._by_pid: dict[int, _Tree] = {}
         self._draining: dict[str, _Tree] = {}
+        self._spare: list[Shepherd] = []
         self._outcomes: dict[str, tuple[int, Ended]] = {}
 
     @property
@@ -68,23 +84,23 @@ class Trees:
         if spawn.id in self._live or spawn.id in self._outcomes:
             return
         try:
-            tree = self._start(self._placed(spawn))
-        except Exception as error:  # no one command may take the others down with it
-            exit_code, cause = _explain(error, spawn.program)
-            message = f"cannot run {quoted(os.fsdecode(spawn.program))}: {cause}"
-            self._record(0, Ended(spawn.id, exit_code, error=message))
+            tree = self._live[spawn.id] = self._start(self._placed(spawn))
+        except Exception as error:  # No one command may take the others down with it.
+            self._captures.close(spawn.id)
+            self._record(0, _failure(spawn, error))
         else:
-            self._live[spawn.id] = self._by_pid[tree.pid] = tree
+            self._poller.watch(tree.shepherd.socket.fileno(), lambda: self._hear(tree))
             self._tell(Started(spawn.id, tree.pid))
 
     def signal(self, name: str, *, force: bool) -> None:
-        self.reap()  # so that a process which has just ended keeps its own outcome
+        if name in self._live:
+            self._hear(self._live[name])  # A process that has just ended keeps its own outcome.
         tree = self._live.get(name)
-        if tree is None or (not force and (tree.signalled or tree.exit_code is not None)):
+        if tree is None or (not force and (tree.signalled or tree.is_draining)):
             return
-        tree.signalled |= tree.exit_code is None
+        tree.signalled |= not tree.is_draining
         tree.in_grace = not force
-        send_signal(_members(tree), signal.SIGKILL if force else signal.SIGTERM)
+        send_signal(tree.members(), signal.SIGKILL if force else signal.SIGTERM)
 
     def resize(self, resize: Resize) -> None:
         """Its memory limit never falls, which would kill it for what it was allowed to take."""
@@ -93,7 +109,7 @@ class Trees:
             memory_bytes = had_bytes and max(had_bytes, resize.memory_bytes)
             tree.spawn = tree.spawn._replace(memory_bytes=memory_bytes)
             with suppress(OSError):
-                _limit(tree.cell, resize.millicpus, memory_bytes)
+                _limit(tree.shepherd.cell, resize.millicpus, memory_bytes)
 
     def forget(self, name: str) -> None:
         if self._outcomes.pop(name, None) is None and name in self._live:
@@ -101,18 +117,11 @@ class Trees:
             self.signal(name, force=True)
 
     def reap(self) -> None:
-        """Orphans are the supervisor's children too, since it is their subreaper."""
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                break
-            if not pid:
-                break
-            if tree := self._by_pid.pop(pid, None):
-                code = os.waitstatus_to_exitcode(status)
-                tree.exit_code = code if code >= 0 else 128 - code
-                self._draining[tree.spawn.id] = tree
+        """The supervisor's children are the shepherds, and the orphans of any that was killed."""
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if os.WIFSTOPPED(child[1]):
+                    send_signal([child[0]], signal.SIGCONT)
         for tree in list(self._draining.values()):
             self._drain(tree)
 
@@ -120,19 +129,22 @@ class Trees:
         """The kernel kills one process of a group that is out of memory. This ends the rest."""
         self._isolation.patrol()
         for tree in self._live.values():
-            if tree.cell.was_out_of_memory():
+            if tree.shepherd.cell.fatal_peak_bytes():
                 tree.in_grace = False
-                send_signal(_members(tree), signal.SIGKILL)
+                send_signal(tree.members(), signal.SIGKILL)
 
     def kill_all(self) -> None:
         """Whatever is in any cell, be it this supervisor's or an earlier one's."""
         give_up_at = time.monotonic() + _SWEEP_SECONDS
-        while (pids := {*self._isolation.leftovers(), *self._by_pid}) and (
+        while ((pids := self._isolation.leftovers()) or self._live) and (
             time.monotonic() < give_up_at
         ):
             send_signal(pids, signal.SIGKILL)
             time.sleep(0.005)
-            self.reap()
+            for name in list(self._live):
+                self.signal(name, force=True)
+        while self._spare:
+            self._spare.pop().dismiss()
 
     def _placed(self, spawn: Spawn) -> Spawn:
         if not spawn.beside:
@@ -149,35 +161,64 @@ class Trees:
 
     def _start(self, spawn: Spawn) -> _Tree:
         environment = self.environment | spawn.variables
+        command = Command(spawn.program, spawn.argv, environment, spawn.directory)
+        shepherd, outputs = self._hire(), []
+        try:
+            _limit(shepherd.cell, spawn.millicpus, spawn.memory_bytes)
+            outputs = self._captures.open(spawn) if spawn.output else []
+            return _Tree(spawn, shepherd, shepherd.start(command, outputs))
+        except BaseException:
+            self._release(shepherd)
+            raise
+        finally:
+            for output in outputs:
+                os.close(output)
+
+    def _hire(self) -> Shepherd:
+        while self._spare:
+            shepherd = self._spare.pop()
+            shepherd.listen()
+            if not shepherd.dead:
+                return shepherd
+            shepherd.dismiss()
         cell = self._isolation.open_cell()
         try:
-            _limit(cell, spawn.millicpus, spawn.memory_bytes)
-            # posix_spawnp takes both from the caller, which has one thread and so may change them.
-            os.chdir(spawn.directory)
-            os.putenv("PATH", environment.get("PATH", os.defpath))
-            with cell.entered():
-                pid = os.posix_spawnp(
-                    spawn.program,
-                    spawn.argv,
-                    environment,
-                    file_actions=_TO_NOWHERE if spawn.beside else _TO_SANDBOX,
-                    setsid=True,
-                    setsigdef=_IGNORED_BY_PYTHON,
-                )
-        except BaseException:
+            return Shepherd(cell)
+        except OSError:
             cell.close()
             raise
-        return _Tree(spawn, cell, pid)
+
+    def _release(self, shepherd: Shepherd) -> None:
+        if shepherd.idle and len(self._spare) < _SPARE_SHEPHERDS and shepherd.cell.reset():
+            self._spare.append(shepherd)
+        else:
+            shepherd.dismiss()
+
+    def _hear(self, tree: _Tree) -> None:
+        tree.shepherd.listen()
+        if tree.is_draining:
+            self._draining[tree.spawn.id] = tree
+            self._drain(tree)
 
     def _drain(self, tree: _Tree) -> None:
         """A shell dies of SIGTERM at once; its children still get the rest of their grace."""
-        if survivors := tree.cell.members():
-            if not tree.in_grace:
-                send_signal(survivors, signal.SIGKILL)
-            return
-        name = tree.spawn.id
-        ended = Ended(name, tree.exit_code, tree.signalled, tree.cell.was_out_of_memory())
-        tree.cell.close()
+        shepherd = tree.shepherd
+        if not shepherd.idle:
+            if survivors := tree.members():
+                tree.empty_since = math.inf
+                if shepherd.dead or not tree.in_grace:
+                    send_signal(survivors, signal.SIGKILL)
+                return
+            tree.empty_since = min(tree.empty_since, time.monotonic())
+            if not shepherd.dead and time.monotonic() < tree.empty_since + _STRAY_SECONDS:
+                return
+        name, peak_bytes = tree.spawn.id, shepherd.cell.fatal_peak_bytes()
+        ended = Ended(name, shepherd.exit_code, tree.signalled, peak_bytes)
+        if shepherd.exit_code is None:
+            ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
+        ended = ended._replace(output_sizes=self._captures.close(name))
+        self._poller.unwatch(shepherd.socket.fileno())
+        self._release(shepherd)
         del self._live[name], self._draining[name]
         if not tree.forgotten:
             self._record(tree.pid, ended)
@@ -187,14 +228,13 @@ class Trees:
         self._tell(ended)
 
 
-def _explain(error: Exception, program: str) -> tuple[int | None, str]:
-    if isinstance(error, OSError) and error.filename == program:
-        return _USUAL_FAILURES.get(error.errno or 0, (None, str(error.strerror)))
-    return None, str(error)
-
-
-def _members(tree: _Tree) -> set[int]:
-    return {*tree.cell.members(), *([tree.pid] if tree.exit_code is None else [])}
+def _failure(spawn: Spawn, error: Exception) -> Ended:
+    exit_code, cause, node_fault = None, str(error), isinstance(error, OSError)
+    if isinstance(error, OSError) and error.filename == spawn.program:
+        exit_code, cause = _USUAL_FAILURES.get(error.errno or 0, (None, str(error.strerror)))
+        node_fault = error.errno in _NODE_FAULTS
+    message = f"cannot run {quoted(os.fsdecode(spawn.program))}: {cause}"
+    return Ended(spawn.id, exit_code, error=message, node_fault=node_fault)
 
 
 def _limit(cell: Cell, millicpus: int, memory_bytes: int) -> None:

@@ -4,32 +4,36 @@ The mark is the value of RLIMIT_LOCKS, which Linux has not enforced since 2.4. U
 parent or a variable, it comes through setsid, a double fork and `env -i` alike.
 """
 
-import os
 import resource
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
+from prorata_agent.supervisor import procfs
 from prorata_agent.supervisor.isolation import Cell
+from prorata_agent.supervisor.shared_memory import SharedMemory
 
 _RLIMIT_LOCKS = 10
 _SERIAL_BITS = 32
-_PAGE_BYTES = resource.getpagesize()
-# Within these, a tree's pids can only be the few that were given out since its first.
-_YOUNG_SECONDS = 0.5
-_FEW_PIDS = 256
+_MEASURE_SECONDS = 0.5
+# However often shared memory moves, measuring takes no more than a quarter of the time.
+_REST_PER_SECOND_MEASURED = 3
 
 
 class Watching:
     name = "memory watched, no cgroups"
+    # A file in /dev/shm shows whose it is only while it is being written.
+    patrol_seconds = 0.02
 
     def __init__(self, family: int) -> None:
         """`family`, of 30 bits, tells this work directory's marks from any other's."""
         self.cpu_cap = False
         self.cells: dict[int, _MarkedCell] = {}
+        self.shared_memory = SharedMemory()
         self._family = family
         self._serials = count(1)
+        self._measure_at = self._rest_until = 0.0
 
     def open_cell(self) -> Cell:
         mark = self._family << _SERIAL_BITS | next(self._serials) % (1 << _SERIAL_BITS)
@@ -37,20 +41,27 @@ class Watching:
         return cell
 
     def patrol(self) -> None:
-        limited = {mark: cell for mark, cell in self.cells.items() if cell.memory_bytes}
+        now = time.monotonic()
+        due = now >= self._measure_at or (now >= self._rest_until and self.shared_memory.has_moved)
+        if due and any(cell.memory_bytes for cell in self.cells.values()):
+            self.measure()
+            self._measure_at = now + _MEASURE_SECONDS
+            self._rest_until = now + (1 + _REST_PER_SECOND_MEASURED) * (time.monotonic() - now)
+
+    def measure(self) -> None:
         trees: dict[int, list[int]] = {}
-        for pid, mark in _marks(_all_pids()) if limited else ():
-            if mark in limited:
+        for pid, mark in _marks():
+            if mark in self.cells:
                 trees.setdefault(mark, []).append(pid)
+        if self.shared_memory.has_moved:
+            self.shared_memory.update(trees)
+        charges = self.shared_memory.charges()
         for mark, pids in trees.items():
-            cell = limited[mark]
-            # The cheap measure counts shared pages once per process, so it can only acquit.
-            if sum(map(_resident_bytes, pids)) > cell.memory_bytes:
-                cell.over_limit |= sum(map(_proportional_bytes, pids)) > cell.memory_bytes
+            self.cells[mark].check(pids, charges[mark])
 
     def leftovers(self) -> list[int]:
-        marked = (pid for pid, mark in _marks(_all_pids()) if mark >> _SERIAL_BITS == self._family)
-        return [pid for pid in marked if _resident_bytes(pid)]  # a zombie has no memory
+        marked = (pid for pid, mark in _marks() if mark >> _SERIAL_BITS == self._family)
+        return [pid for pid in marked if procfs.resident_bytes(pid)]  # A zombie has no memory.
 
     def close(self) -> None:
         pass
@@ -59,11 +70,9 @@ class Watching:
 class _MarkedCell:
     def __init__(self, owner: Watching, mark: int) -> None:
         self.memory_bytes = 0
-        self.over_limit = False
+        self._fatal_peak_bytes = 0
         self._owner = owner
         self._mark = mark
-        self._opened_at = time.monotonic()
-        self._pid_before = _last_pid()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -75,58 +84,36 @@ class _MarkedCell:
             resource.setrlimit(_RLIMIT_LOCKS, own)
 
     def limit(self, millicpus: int, memory_bytes: int) -> None:
+        if memory_bytes and self._owner.shared_memory.has_moved:
+            self._owner.measure()  # What is there already is not this task's.
         self.memory_bytes = memory_bytes
 
-    def members(self) -> list[int]:
-        """Orphans stay as zombies until the supervisor reaps them, so no fork slips past."""
-        recent = range(self._pid_before + 1, _last_pid() + 1)
-        young = time.monotonic() - self._opened_at < _YOUNG_SECONDS
-        if young and 0 < len(recent) <= _FEW_PIDS and not self._among(recent):
-            return []
-        return self._among(_all_pids())
+    def check(self, pids: list[int], file_bytes: int) -> None:
+        # The cheap measure counts shared pages once per process, so it can only acquit.
+        if 0 < self.memory_bytes < file_bytes + sum(map(procfs.resident_bytes, pids)):
+            anonymous, mapped = map(sum, zip(*map(procfs.proportional_bytes, pids), strict=True))
+            if (used_bytes := anonymous + max(mapped, file_bytes)) > self.memory_bytes:
+                self._fatal_peak_bytes = max(self._fatal_peak_bytes, used_bytes)
 
-    def was_out_of_memory(self) -> bool:
-        return self.over_limit
+    def members(self) -> list[int]:
+        return [pid for pid, mark in _marks() if mark == self._mark]
+
+    def fatal_peak_bytes(self) -> int:
+        return self._fatal_peak_bytes
+
+    def reset(self) -> bool:
+        self.memory_bytes = self._fatal_peak_bytes = 0
+        self._owner.shared_memory.forget(self._mark)
+        return True
 
     def close(self) -> None:
+        self.reset()
         del self._owner.cells[self._mark]
 
-    def _among(self, pids: Iterable[int]) -> list[int]:
-        return [pid for pid, mark in _marks(pids) if mark == self._mark]
 
-
-def _marks(pids: Iterable[int]) -> Iterator[tuple[int, int]]:
-    for pid in pids:
+def _marks() -> Iterator[tuple[int, int]]:
+    for pid in procfs.all_pids():
         try:
             yield pid, resource.prlimit(pid, _RLIMIT_LOCKS)[0]
         except (ProcessLookupError, PermissionError):
             continue
-
-
-def _all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-
-
-def _last_pid() -> int:
-    # Where /proc is emulated this may stand still, which leads to a full scan.
-    return int(_read("/proc/loadavg").rpartition(b" ")[2] or 0)
-
-
-def _resident_bytes(pid: int) -> int:
-    fields = _read(f"/proc/{pid}/statm").split()
-    return int(fields[1]) * _PAGE_BYTES if fields else 0
-
-
-def _proportional_bytes(pid: int) -> int:
-    """Its share of the pages that the kernel could not simply drop."""
-    lines = _read(f"/proc/{pid}/smaps_rollup").splitlines()
-    counted = (line for line in lines if line.startswith((b"Pss_Anon:", b"Pss_Shmem:")))
-    return sum(int(line.split()[1]) for line in counted) << 10
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:
-        return b""

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from prorata_agent.supervisor import shepherd
 from prorata_cli.chaos import checker, load
 from prorata_cli.chaos.evidence import Evidence
 from prorata_cli.cluster.scratch import ScratchCluster
@@ -202,8 +203,8 @@ class Storm:
         for process in self._cluster.processes(node):
             with contextlib.suppress(psutil.Error):
                 arguments = psutil.Process(process.pid).cmdline()
-                # A provider has a shell beside it, which repeats its arguments.
-                if module in arguments and "-c" not in arguments:
+                # A provider's shell and the supervisor's shepherds repeat their arguments.
+                if module in arguments and "-c" not in arguments and not _is_shepherd(process.pid):
                     return process.pid
         return None
 
@@ -231,6 +232,13 @@ class Storm:
     async def _seen(self, since: float, what: str, *details: str) -> float:
         await _until(lambda: self.evidence.first(since, what, *details), " ".join([*details, what]))
         return self.evidence.first(since, what, *details) or since
+
+
+def _is_shepherd(pid: int) -> bool:
+    """One that has just been forked has yet to take its name."""
+    process = psutil.Process(pid)
+    parent = process.parent()
+    return process.name() == shepherd.NAME or bool(parent and parent.cmdline() == process.cmdline())
 
 
 def _kill(pid: int, number: signal.Signals = signal.SIGKILL) -> float:

@@ -67,6 +67,13 @@ class Kind(NamedTuple):
     def shared(self) -> bool:
         return self.volume is not None and self.volume.shared
 
+    @property
+    def sandbox_path(self) -> str:
+        """Where a task finds it, if it is a volume or a made disk."""
+        if self.volume:
+            return self.volume.container_path or self.volume.id
+        return self.source.id if self.source else ""
+
     def is_open_to(self, role: str) -> bool:
         """A reservation serves its role and all below it."""
         return not self.reservations or is_within(role, self.reservations[-1].role)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from prorata_core.resources import Resources
-from prorata_core.settings.fields import Duration, PositiveDuration, ResourcesField, Section
+from prorata_core.settings.fields import Duration, PositiveDuration, ResourcesField, Section, Size
 
 _VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 _VariableValue = Annotated[
@@ -25,6 +25,8 @@ class AgentSettings(Section):
     executor_timeout: PositiveDuration = 60.0
     """For how long a custom executor may run without being subscribed."""
 
+    default_disk: Annotated[Size, Field(gt=0)] | None = None
+    """For a task that asks for none. Without it, half of what the agent offers."""
     keep_sandboxes: Annotated[int, Field(ge=0, le=100_000)] = 10_000
     keep_sandboxes_for: Duration = 7 * 86_400.0
 

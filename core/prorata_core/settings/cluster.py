@@ -31,6 +31,7 @@ from prorata_core.settings.fields import (
     Section,
     names_set_to_nothing,
 )
+from prorata_core.settings.logs import LogSettings
 from prorata_core.settings.providers import ProviderSettings
 from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import master_pb2
@@ -130,6 +131,7 @@ class Settings(Section):
     tls: TlsSettings | None = None
 
     agent: Annotated[AgentSettings, WrapValidator(_zero_withholds)] = AgentSettings()
+    logs: LogSettings = LogSettings()
     providers: tuple[ProviderSettings, ...] = ()
     autoscaler: AutoscalerSettings = AutoscalerSettings()
 

@@ -1,0 +1,53 @@
+"""Where a launch's files lie. Its working directory holds nothing but the user's own."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from prorata_core.errors import StorageError
+from prorata_core.stream_log import STREAMS
+
+FILES, PRIVATE, OUTPUT = "sandboxes", "private", "output"
+
+
+class Sandbox(NamedTuple):
+    """Three directories. The last two are made by whoever first needs them."""
+
+    files: str
+    private: str
+    """For what prorata runs on the user's behalf, such as a job's own Ray."""
+    output: str
+
+
+class Sandboxes:
+    def __init__(self, work_dir: Path) -> None:
+        self.work_dir = work_dir
+
+    def __getitem__(self, name: str) -> Sandbox:
+        return Sandbox(*(f"{self.work_dir}/{part}/{name}" for part in (FILES, PRIVATE, OUTPUT)))
+
+    def names(self) -> set[str]:
+        return {name for p in (FILES, PRIVATE, OUTPUT) for name in os.listdir(self.work_dir / p)}
+
+    def prepare(self) -> None:
+        try:
+            (self.work_dir / PRIVATE).mkdir(exist_ok=True)
+            if not (self.work_dir / OUTPUT).exists():
+                self._move_output_out()
+        except OSError as error:
+            raise StorageError(f"cannot work in {self.work_dir}: {error.strerror}") from None
+
+    def _move_output_out(self) -> None:
+        """Version 0.1.0 kept it in each sandbox."""
+        moved = self.work_dir / f"{OUTPUT}.new"
+        moved.mkdir(exist_ok=True)
+        for sandbox in (self.work_dir / FILES).iterdir():
+            for stream in STREAMS:
+                with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
+                    found = (sandbox / stream).lstat()
+                    if stat.S_ISREG(found.st_mode) and found.st_size:
+                        (moved / sandbox.name).mkdir(exist_ok=True)
+                        (sandbox / stream).rename(moved / sandbox.name / f"{stream}.0")
+        moved.rename(self.work_dir / OUTPUT)

@@ -1,0 +1,54 @@
+"""What /proc says of processes. One that has ended has nothing."""
+
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+
+_PAGE_BYTES = resource.getpagesize()
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def resident_bytes(pid: int) -> int:
+    fields = _read(f"/proc/{pid}/statm").split()
+    return int(fields[1]) * _PAGE_BYTES if fields else 0
+
+
+def proportional_bytes(pid: int) -> tuple[int, int]:
+    """Its share of the pages that the kernel could not simply drop: anonymous, and shared."""
+    text = _read(f"/proc/{pid}/smaps_rollup")
+    return _number(text, b"Pss_Anon:") << 10, _number(text, b"Pss_Shmem:") << 10
+
+
+def written_bytes(pid: int) -> int:
+    """To anything, by it and by the children that it has waited for."""
+    return _number(_read(f"/proc/{pid}/io"), b"wchar:")
+
+
+def shared_memory_bytes() -> int:
+    """Of the whole machine."""
+    return _number(_read("/proc/meminfo"), b"\nShmem:") << 10
+
+
+def open_files(pid: int) -> Iterator[tuple[str, str]]:
+    """Each one's name, and the link that leads to it even once it is deleted."""
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                yield os.readlink(link := f"/proc/{pid}/fd/{number}"), link
+
+
+def _number(text: bytes, label: bytes) -> int:
+    words = text.partition(label)[2].split(maxsplit=1)
+    return int(words[0]) if words else 0
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""

@@ -1,0 +1,181 @@
+"""The parent of one task at a time, so that a task which signals its parent harms only itself.
+
+A shepherd is a fork of the supervisor. It starts a command in its cell, adopts the orphans, and
+says when they have ended. Forking costs more than spawning does, so it serves task after task.
+"""
+
+import ctypes
+import gc
+import marshal
+import os
+import select
+import signal
+import socket
+import struct
+import traceback
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from prorata_agent.supervisor.isolation import Cell
+
+NAME = "shepherd"
+"""As `ps` shows it. Its command line is the supervisor's."""
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+_LENGTH = struct.Struct("I")
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+_STOPPED_MILLISECONDS = 50
+
+
+class Command(NamedTuple):
+    program: str
+    argv: list[str]
+    environment: dict[str, str]
+    directory: str
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class Shepherd:
+    """The supervisor's side of it."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.exit_code: int | None = None
+        """Of the command's first process."""
+        self.idle = True
+        """Whether all that the command started has ended."""
+        self.dead = False
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.pid = os.fork()
+            if not self.pid:
+                _live(theirs, cell)
+
+    def start(self, command: Command, outputs: list[int]) -> int:
+        """Returns the pid, or raises what spawning raised. `outputs` become stdout and stderr."""
+        self.exit_code, self.idle = None, False
+        _send(self.socket, tuple(command), outputs)
+        match self._receive():
+            case int(pid):
+                return pid
+            case None:  # The command was quick to kill it.
+                return self.pid
+            case failure:
+                self.idle = True
+                raise ValueError(failure) if isinstance(failure, str) else OSError(*failure)
+
+    def listen(self) -> None:
+        """Take in what it has said, without waiting for more."""
+        while not self.dead and _has_input(self.socket, 0):
+            if news := self._receive():
+                self.exit_code, self.idle = news
+
+    def dismiss(self) -> None:
+        if not self.dead:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.socket.close()
+        self.cell.close()
+
+    def _receive(self) -> Any:
+        while not _has_input(self.socket, _STOPPED_MILLISECONDS):
+            os.kill(self.pid, signal.SIGCONT)  # Its task may have stopped it.
+        message, _ = _receive(self.socket)
+        self.dead = message is None
+        return message
+
+
+def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
+        gc.disable()  # Collecting would copy every page that it shares with the supervisor.
+        os.closerange(3, supervisor.fileno())
+        os.closerange(supervisor.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        _prctl(_PR_SET_NAME, NAME.encode(), 0, 0, 0)
+        os.setsid()  # conda-forge's Python cannot spawn a process into a session of its own.
+        adopt_orphans()
+        while (order := _receive(supervisor))[0]:
+            _serve(supervisor, cell, Command(*order[0]), order[1])
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _serve(supervisor: socket.socket, cell: Cell, command: Command, outputs: list[int]) -> None:
+    try:
+        first = _spawn(cell, command, outputs)
+    except OSError as error:
+        _send(supervisor, (error.errno, error.strerror, error.filename))
+        return
+    except ValueError as error:
+        _send(supervisor, str(error))
+        return
+    finally:
+        for output in outputs:
+            os.close(output)
+    _send(supervisor, first)
+    while (ended := os.wait())[0] != first:
+        pass
+    code = os.waitstatus_to_exitcode(ended[1])
+    code = code if code >= 0 else 128 - code
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        _send(supervisor, (code, False))
+        while True:
+            os.wait()
+    _send(supervisor, (code, True))
+
+
+def _spawn(cell: Cell, command: Command, outputs: list[int]) -> int:
+    # posix_spawnp takes the directory and the search path from its caller.
+    os.chdir(command.directory)
+    os.putenv("PATH", command.environment.get("PATH", os.defpath))
+    for output in outputs:
+        os.set_inheritable(output, False)
+    redirections = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(outputs, start=1)]
+    with cell.entered():
+        return os.posix_spawnp(
+            command.program,
+            command.argv,
+            command.environment,
+            file_actions=redirections or _TO_NOWHERE,
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+
+
+def _has_input(peer: socket.socket, milliseconds: int) -> bool:
+    waiting = select.poll()
+    waiting.register(peer, select.POLLIN)
+    return bool(waiting.poll(milliseconds))
+
+
+def _send(peer: socket.socket, message: Any, descriptors: list[int] | None = None) -> None:
+    body = marshal.dumps(message)
+    frame = _LENGTH.pack(len(body)) + body
+    sent = socket.send_fds(peer, [frame], descriptors) if descriptors else 0
+    if sent < len(frame):
+        peer.sendall(frame[sent:])
+
+
+def _receive(peer: socket.socket) -> tuple[Any, list[int]]:
+    """The next message, which is None if the peer has gone, and the descriptors sent with it."""
+    try:
+        header, descriptors, _, _ = socket.recv_fds(peer, _LENGTH.size, 2)
+    except ConnectionError:
+        return None, []
+    if not header:
+        return None, []
+    [length] = _LENGTH.unpack(header)
+    return marshal.loads(peer.recv(length, socket.MSG_WAITALL)), descriptors
