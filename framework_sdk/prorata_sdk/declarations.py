@@ -234,6 +234,8 @@ class Declarations:
             capabilities.append(_Capability.REVOCABLE_RESOURCES)
         if whole is None or whole.external:
             capabilities.append(_Capability.EXTERNAL_RESOURCES)
+        if self.identity.follows_output:
+            capabilities.append(_Capability.OUTPUT_EVENTS)
         return pb.FrameworkInfo(
             id=pb.FrameworkID(value=self.framework_id) if self.framework_id else None,
             user="",

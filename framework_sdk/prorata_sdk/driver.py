@@ -285,6 +285,9 @@ class Driver:
                 await self._deliveries.receive(
                     update, lambda: self._ledger.record_operation(update)
                 )
+            case Event.OUTPUT:
+                task_id, sizes = event.output.task_id.value, event.output.sizes
+                await self._guarded(framework.on_output(task_id, sizes.stdout, sizes.stderr))
             case Event.SUBSCRIBED:
                 await self._subscribed(event.subscribed)
             case Event.REFUSED:

@@ -32,6 +32,7 @@ class Identity:
     failover_seconds: float
     labels: Mapping[str, str]
     whole_agents: WholeAgents | None
+    follows_output: bool = False
 
 
 class Framework:
@@ -71,6 +72,7 @@ class Framework:
             failover_seconds,
             dict(labels or {}),
             whole_agents,
+            follows_output=type(self).on_output is not Framework.on_output,
         )
 
     def run(self, endpoint: Endpoint | None = None) -> None:
@@ -123,6 +125,9 @@ class Framework:
 
     async def on_update(self, update: Update) -> None:
         """A task's updates come in order. If this raises, it is given the same one again later."""
+
+    async def on_output(self, task_id: str, stdout_bytes: int, stderr_bytes: int) -> None:
+        """A running task has written more, and so much in all. This is not repeated if missed."""
 
     async def on_operation(self, update: OperationUpdate) -> None:
         """As `on_update`, for an operation."""

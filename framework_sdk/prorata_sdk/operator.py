@@ -259,13 +259,16 @@ class Operator:
         offset: int = 0,
         length: int | None = None,
         agent_id: str | None = None,
+        as_written: bool = False,
     ) -> Response.ReadFile:
         """Up to 1 MiB of a file in a task's sandbox, and the file's whole size.
 
-        `agent_id` is needed once the task has left the master's history.
+        `agent_id` is needed once the task has left the master's history. With `as_written`, an
+        offset in `stdout` or `stderr` counts what was cut too, and the answer has `skipped`.
         """
         sandbox = _sandbox(framework_id, task_id, agent_id)
         which = Call.ReadFile(path=path, offset=offset, length=length, sandbox=sandbox)
+        which.as_written = as_written
         return (await self.execute(Call(type=Call.READ_FILE, read_file=which))).read_file
 
 

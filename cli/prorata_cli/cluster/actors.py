@@ -102,7 +102,7 @@ def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: 
         plan.settings, keyring, home.state, home.logs / "master.log", host
     )
     keeper = _on_node(Keeper, _KEEPER, head_id).remote(plan, admin, home.logs / "keeper.log")
-    queue = start_queue(admin, home.state, home.logs / "jobs.log", head_id)
+    queue = start_queue(admin, home, plan.settings.logs, head_id)
     return Actors(master, keeper, queue, home)
 
 

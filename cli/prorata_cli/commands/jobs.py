@@ -12,7 +12,7 @@ from prorata_cli.commands import jobs_view
 from prorata_cli.commands.jobs_output import Narrator, print_logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
-from prorata_core.units import MILLI, parse_amount
+from prorata_core.units import parse_amount, size_in_bytes
 from prorata_sdk.jobs import Job, JobClient, State
 
 app = typer.Typer()
@@ -84,15 +84,19 @@ async def logs(
     master: options.Master = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print an object a line.")] = False,
 ) -> None:
-    """Show a job's output: its stdout on stdout, and its stderr on stderr."""
+    """Show a job's output: its stdout on stdout, and its stderr on stderr.
+
+    Exits with 1 if any of it is missing.
+    """
     tail_bytes = None if tail is None else _bytes(tail)
     async with JobClient(Endpoint.find(master)) as client:
         job = await client.get(job_id)
         if not job.launches:
             output.note(f"job {job.id} has not run: {job.reason}")
-        await print_logs(
+        whole = await print_logs(
             client, job, follow=follow, rank=replica, tail_bytes=tail_bytes, as_json=as_json
         )
+    raise typer.Exit(0 if whole else 1)
 
 
 @app.command()
@@ -148,4 +152,4 @@ def _state(word: str) -> "State.ValueType":
 def _bytes(size: str) -> int:
     if not size.strip()[-1:].isalpha():
         raise Invalid(f"--tail is {quoted(size)}; give a size with its unit, such as 4KiB")
-    return (parse_amount("disk", size) << 20) // MILLI
+    return size_in_bytes(parse_amount("disk", size))

@@ -77,18 +77,26 @@ async def print_logs(
     rank: int | None = None,
     tail_bytes: int | None = None,
     as_json: bool = False,
-) -> None:
-    """Byte for byte. Of several replicas, in whole lines that each start with the rank."""
+) -> bool:
+    """Byte for byte. Of several replicas, in whole lines that each start with the rank.
+
+    Returns whether nothing was missing.
+    """
     by_line = as_json or (job.spec.replicas > 1 and not job.spec.ray and rank is None)
-    lines = _Lines(as_json)
+    lines, said = _Lines(as_json), set()
     async for chunk in client.logs(job.id, follow=follow, rank=rank, tail_bytes=tail_bytes):
-        if chunk.problem:
-            output.warn(f"some output of replica {chunk.rank} cannot be read: {chunk.problem}")
-        elif by_line:
+        if by_line:
             lines.add(chunk)
         else:
             _write(_file_for(chunk.stream), chunk.data)
+        # A flood may be cut again and again, and each cut has its own note in the output.
+        launch = chunk.rank, chunk.attempt
+        if chunk.problem and launch not in said:
+            said.add(launch)
+            which = f"replica {chunk.rank}, " * (job.spec.replicas > 1) + f"attempt {chunk.attempt}"
+            output.warn(f"the output of job {job.id} ({which}) is incomplete: {chunk.problem}")
     lines.finish()
+    return not said
 
 
 class _Lines:

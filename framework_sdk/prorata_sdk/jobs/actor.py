@@ -1,15 +1,20 @@
 """The job queue as a Ray actor. Ray and the server are imported only when they are needed."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import logging
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
+from prorata_core.home import Home
 from prorata_core.logs import log_to
 from prorata_core.ray_glue import NAMESPACE
+
+if TYPE_CHECKING:
+    from prorata_core.settings.logs import LogSettings
 
 _log = logging.getLogger("prorata.jobs")
 
@@ -18,7 +23,7 @@ _RETRY_SECONDS = 2.0
 _STOP_SECONDS = 5.0
 
 
-def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_id: str) -> Any:
+def start_queue(endpoint: Endpoint, home: Home, settings: LogSettings, head_node_id: str) -> Any:
     """Start the actor unless it is there, and return its handle. Ray must be initialised.
 
     The handle's `ready` returns once the queue has subscribed, or raises why it could not start.
@@ -36,7 +41,7 @@ def start_queue(endpoint: Endpoint, state_dir: Path, log_file: Path, head_node_i
         max_task_retries=-1,
         label_selector={"ray.io/node-id": head_node_id},
     )
-    return options.remote(endpoint, state_dir, log_file)
+    return options.remote(endpoint, home, settings)
 
 
 def stop_queue() -> None:
@@ -54,13 +59,13 @@ def stop_queue() -> None:
 class QueueActor:
     """After a restart Ray runs only `__init__`, so that starts the server."""
 
-    def __init__(self, endpoint: Endpoint, state_dir: Path, log_file: Path) -> None:
+    def __init__(self, endpoint: Endpoint, home: Home, settings: LogSettings) -> None:
         import ray
 
         from prorata_sdk.jobs.server import QueueServer
 
-        log_to(log_file)
-        self._server = QueueServer(endpoint, state_dir)
+        log_to(home.logs / "jobs.log")
+        self._server = QueueServer(endpoint, home.state, home.job_logs, settings)
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._starting = asyncio.ensure_future(self._start(insist=restarted))
 

@@ -14,8 +14,10 @@ from prorata_core.resources import Ranges, Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_sdk import Demand, Framework, Offer, Update
-from prorata_sdk.jobs.core.model import Crew, Seat
+from prorata_sdk.jobs.core.model import Crew, Launch, Seat
 from prorata_sdk.jobs.core.tasks import task_for
+from prorata_sdk.jobs.logs.archive import LaunchKey
+from prorata_sdk.jobs.logs.collector import LogCollector
 from prorata_sdk.jobs.storage import Storage
 
 _log = logging.getLogger("prorata.jobs")
@@ -25,7 +27,7 @@ _GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
 
 
 class JobScheduler(Framework):
-    def __init__(self, storage: Storage, address: str) -> None:
+    def __init__(self, storage: Storage, logs: LogCollector, address: str) -> None:
         """The master relays users' calls to `address`."""
         super().__init__(
             "jobs",
@@ -39,6 +41,7 @@ class JobScheduler(Framework):
         self._address = address
         self._problem = ""
         self._storage = storage
+        self._logs = logs
         self._queue = storage.queue
         self._declared: dict[str, list[str]] = {}
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -76,6 +79,7 @@ class JobScheduler(Framework):
 
     async def on_connected(self) -> None:
         _log.info("subscribed as %s", self.driver.id)
+        self._logs.resume(self._queue.jobs.values())
         self.subscribed.set()
         self.booking_news.set()
 
@@ -91,14 +95,28 @@ class JobScheduler(Framework):
     async def on_update(self, update: Update) -> None:
         if update.ended:
             _log.info("task %s is %s %r", update.task_id, update.state.name, update.message)
+        found = self._find(update.task_id)
         self._queue.updated(update, time.time())
+        if found and update.ended:
+            output, counted = update.status.output, update.status.HasField("output")
+            self._logs.ended(*found, (output.stdout, output.stderr) if counted else None)
         self.pass_on_orders()
+
+    async def on_output(self, task_id: str, stdout_bytes: int, stderr_bytes: int) -> None:
+        if found := self._find(task_id):
+            self._logs.wrote(*found, (stdout_bytes, stderr_bytes))
 
     async def on_booking(self, booking: Booking) -> None:
         self.booking_news.set()
 
     async def checkpoint(self) -> None:
         await self._storage.save()
+
+    def _find(self, task_id: str) -> tuple[LaunchKey, Launch] | None:
+        if (live := self._queue.live_launch(task_id)) is None:
+            return None
+        crew, launch = live
+        return LaunchKey(crew.job, launch.rank, crew.attempt_count, task_id), launch
 
     def _set_alarm(self, at: float | None) -> None:
         if self._alarm and self._alarm[0] != at:

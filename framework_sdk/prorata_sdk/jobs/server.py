@@ -11,9 +11,12 @@ from pathlib import Path
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError, Unavailable
+from prorata_core.settings.logs import LogSettings
 from prorata_core.wire import jobs_pb2_grpc
 from prorata_sdk import Driver, Operator
 from prorata_sdk.jobs.cluster_facts import ClusterFacts
+from prorata_sdk.jobs.logs.archive import LogArchive
+from prorata_sdk.jobs.logs.collector import LogCollector
 from prorata_sdk.jobs.scheduler import JobScheduler
 from prorata_sdk.jobs.service import JobsService
 from prorata_sdk.jobs.storage import Storage
@@ -24,14 +27,19 @@ _LOOPBACK = "127.0.0.1"
 _RESUBSCRIBE_SECONDS = 1.0
 _BOOKING_POLL_SECONDS = 2.0
 _TEND_SECONDS = 0.5
+_EXPIRY_SECONDS = 60.0
 
 
 class QueueServer:
     """It must run on the master's machine, with an operator's token."""
 
-    def __init__(self, endpoint: Endpoint, state_dir: Path) -> None:
+    def __init__(
+        self, endpoint: Endpoint, state_dir: Path, archive_dir: Path, settings: LogSettings
+    ) -> None:
         self._endpoint = endpoint
         self._state_dir = state_dir
+        self._archive_dir = archive_dir
+        self._settings = settings
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
@@ -55,9 +63,14 @@ class QueueServer:
         )
         server = rpc.new_server()
         address = f"{_LOOPBACK}:{rpc.listen(server, _LOOPBACK, 0)}"
-        self._scheduler = scheduler = JobScheduler(self._storage, address)
+        directory, jobs = self._archive_dir / self._storage.store_id, self._storage.queue.jobs
+        archive = await asyncio.to_thread(LogArchive, directory, self._settings, jobs)
+        logs = LogCollector(archive, operator, lambda: self._scheduler.driver.id)
+        self._stack.push_async_callback(logs.stop)
+        self._scheduler: JobScheduler = JobScheduler(self._storage, logs, address)
+        scheduler = self._scheduler
         self._facts = ClusterFacts(operator, lambda: scheduler.driver.id)
-        service = JobsService(self._storage, scheduler, operator, self._facts)
+        service = JobsService(self._storage, scheduler, logs, self._facts)
         jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
         driving = self._spawn(self._drive())
         await server.start()
@@ -68,6 +81,7 @@ class QueueServer:
             driving.result()
         self._spawn(self._follow_bookings())
         self._spawn(self._tend_store())
+        self._spawn(_expire_logs(archive))
 
     def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
         task = asyncio.create_task(work)
@@ -119,3 +133,9 @@ class QueueServer:
             queue.booking_seen(role, booking, asked_at)
             self._scheduler.pass_on_orders()
             await self._storage.save()
+
+
+async def _expire_logs(archive: LogArchive) -> None:
+    while True:
+        archive.expire(time.time())
+        await asyncio.sleep(_EXPIRY_SECONDS)

@@ -13,12 +13,12 @@ from prorata_core import rpc
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError, StorageError
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
-from prorata_sdk import Operator
 from prorata_sdk.jobs.cluster_facts import ClusterFacts
 from prorata_sdk.jobs.core import views
 from prorata_sdk.jobs.core.model import FINAL_STATES, Job
 from prorata_sdk.jobs.intake import Intake
-from prorata_sdk.jobs.output import OutputReader
+from prorata_sdk.jobs.logs.collector import LogCollector
+from prorata_sdk.jobs.logs.reader import LogReader
 from prorata_sdk.jobs.scheduler import JobScheduler
 from prorata_sdk.jobs.storage import Storage
 
@@ -33,12 +33,12 @@ _REASON_SECONDS = 1.0
 
 class JobsService(jobs_pb2_grpc.JobsServicer):
     def __init__(
-        self, storage: Storage, scheduler: JobScheduler, operator: Operator, facts: ClusterFacts
+        self, storage: Storage, scheduler: JobScheduler, logs: LogCollector, facts: ClusterFacts
     ) -> None:
         self._storage = storage
         self._queue = storage.queue
         self._scheduler = scheduler
-        self._operator = operator
+        self._logs = logs
         self._facts = facts
         self._intake = Intake(storage, scheduler, facts)
 
@@ -81,6 +81,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 while told.state not in FINAL_STATES:
                     changed.clear()
                     [message] = await self._summaries([job], age_seconds=_REASON_SECONDS / 2)
+                    if message.state in FINAL_STATES:
+                        # Whoever waits for a job may give up its nodes next.
+                        await self._logs.catch_up(job)
                     if message != told:
                         yield (told := message)
                         continue
@@ -94,7 +97,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         async with self._call(context) as caller:
             job = views.find(self._queue, request.job_id, caller)
             await self._scheduler.subscribed.wait()
-            reader = OutputReader(self._operator, self._scheduler.driver.id or "", job, request)
+            reader = LogReader(self._logs, job, request)
             with self._storage.watching(job) as changed:
                 async for chunk in reader.chunks(changed):
                     yield chunk

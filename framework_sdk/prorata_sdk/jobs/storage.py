@@ -24,6 +24,7 @@ ARCHIVES_DIRECTORY = "working-dirs"
 class Storage:
     def __init__(self, state_dir: Path) -> None:
         self._store = RecordStore(state_dir / STORE_FILE, records.VERSION)
+        self.store_id = self._store.store_id
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
         self.queue = JobQueue(secrets.token_hex(2), self._load())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]

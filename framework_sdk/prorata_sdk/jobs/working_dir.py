@@ -17,8 +17,6 @@ MOST_BYTES = limits.SANDBOX_FILES_BYTES - (2 << 20)
 _MOST_UNPACKED_BYTES = 8 * MOST_BYTES
 _MOST_FILES = 20_000
 _ALWAYS_LEFT_OUT = (".git", "__pycache__")
-# These are the task's own output, which a file of the same name would spoil.
-_SANDBOX_FILES = ("stdout", "stderr")
 
 
 def pack(directory: Path, exclude: Sequence[str] = ()) -> bytes:
@@ -59,7 +57,7 @@ def _walk(
         patterns = [pattern.removeprefix("./").rstrip("/") for pattern in exclude]
         if any(fnmatch(name, pattern) or fnmatch(path.name, pattern) for pattern in patterns):
             continue
-        if name in _SANDBOX_FILES or not name.isprintable():
+        if not name.isprintable():
             raise Invalid(f"cannot ship {str(path)!r} by that name; rename it, or --exclude it")
         if path.is_file():
             yield path, name

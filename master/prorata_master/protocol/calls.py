@@ -23,9 +23,9 @@ from prorata_master.protocol import (
     offers,
     operations,
     pools,
+    reconciliation,
     role_views,
     roles,
-    reconciliation,
     tasks,
     updates,
     views,
@@ -173,6 +173,8 @@ def from_agent(state: State, event: AgentReported) -> None:
         executors.ended(state, agent, report.executor_ended)
     elif kind == "executor_message":
         executors.pass_to_framework(state, agent, report.executor_message)
+    elif kind == "output":
+        files.announce_output(state, agent, report.output)
     elif kind == "file_answer":
         files.answer(state, agent, report.file_answer)
     membership.finish_drain(state, agent)

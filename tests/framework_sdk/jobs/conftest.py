@@ -30,9 +30,14 @@ class Cluster:
     def __init__(self, master, directory, stack):
         self.master, self.directory, self._stack = master, directory, stack
         self.state_dir = directory / "queue"
+        self.agents = {}
+
+    def new_queue(self):
+        archive_dir, settings = self.directory / "job-logs", self.master.settings.logs
+        return QueueServer(self.master.endpoint, self.state_dir, archive_dir, settings)
 
     async def start(self):
-        self.queue = QueueServer(self.master.endpoint, self.state_dir)
+        self.queue = self.new_queue()
         self._stack.push_async_callback(lambda: self.queue.stop())
         await self.queue.start()
         self.jobs = await self.client_of("admin")
@@ -44,7 +49,7 @@ class Cluster:
 
     async def restart_queue(self):
         await self.queue.stop()
-        self.queue = QueueServer(self.master.endpoint, self.state_dir)
+        self.queue = self.new_queue()
         await self.queue.start()
 
     async def client_of(self, principal):
@@ -75,6 +80,7 @@ class Cluster:
             Node(id=f"node-{index}", labels={"zone": "abc"[index]}),
         )
         await agent.start()
+        self.agents[index] = agent
         self._stack.push_async_callback(agent.stop)
 
 

@@ -14,6 +14,7 @@ from prorata_sdk.jobs.core import records, verdicts
 from prorata_sdk.jobs.core.admission import why_booking_is_over
 from prorata_sdk.jobs.core.line import Line
 from prorata_sdk.jobs.core.model import EXIT_NOT_RUN, Attempt, Crew, Job, Launch, Result, Seat
+from prorata_sdk.jobs.core.retention import Retention
 from prorata_sdk.jobs.core.retries import retry_of
 from prorata_sdk.updates import TaskState, Update
 
@@ -50,8 +51,7 @@ class JobQueue:
         self._by_key: dict[tuple[str, str], Job] = {}
         self._live: dict[str, tuple[Crew, Launch]] = {}
         self._unfinished_replicas: Counter[str] = Counter()
-        self._finished: dict[Job, None] = {}
-        self._finished_replicas = 0
+        self._finished = Retention[Job]()
         self._kills: list[str] = []
         # A heap of when to look at a retry again, with its job's id, crew's index and attempt.
         self._reminders: list[tuple[float, str, int, int]] = []
@@ -61,7 +61,9 @@ class JobQueue:
         self._demands_per_role = _DEMANDS_PER_ROLE
         for job in records.read_jobs(stored):
             self.add(job)
-        self._finished = dict.fromkeys(sorted(self._finished, key=lambda job: job.ended_at or 0))
+        for job in sorted(self._finished, key=lambda job: job.ended_at or 0):
+            self._finished.discard(job)
+            self._remember(job)
 
     # Users
 
@@ -156,6 +158,9 @@ class JobQueue:
             if crew.job.submitted_at <= at and (problem := why_booking_is_over(crew.job, booking)):
                 self.give_up(crew, problem, at)
 
+    def live_launch(self, task_id: str) -> tuple[Crew, Launch] | None:
+        return self._live.get(task_id)
+
     def live_launches(self) -> Iterator[Launch]:
         return (launch for _, launch in self._live.values())
 
@@ -222,7 +227,7 @@ class JobQueue:
         assert unfinished == self._unfinished_replicas
         assert unfinished.keys() == self.lines.keys()
         assert len(self._live) == sum(job.running for job in self.jobs.values())
-        assert self._finished_replicas == sum(job.spec.replicas for job in self._finished)
+        assert self._finished.total == sum(job.spec.replicas for job in self._finished)
 
     # Starting
 
@@ -297,16 +302,14 @@ class JobQueue:
             del self._unfinished_replicas[role], self.lines[role]
             self._changed_roles.add(role)
         self._remember(job)
-        while self._finished_replicas > limits.FINISHED_REPLICAS:
-            self._forget(next(iter(self._finished)))
+        while self._finished.total > limits.FINISHED_REPLICAS:
+            self._forget(self._finished.pop_victim())
 
     def _remember(self, job: Job) -> None:
-        self._finished[job] = None
-        self._finished_replicas += job.spec.replicas
+        self._finished.put(job, job.spec.replicas, job.owner, job.spec.role)
 
     def _forget(self, job: Job) -> None:
-        del self._finished[job], self.jobs[job.id]
-        self._finished_replicas -= job.spec.replicas
+        del self.jobs[job.id]
         self._by_key.pop((job.owner, job.key), None)
         keys = [records.job_key(job), *map(records.crew_key, job.crews)]
         self._changes.writes |= dict.fromkeys(keys)
