@@ -64,3 +64,33 @@ def test_it_works_tells_the_truth_and_starts_again(request):
             assert cluster.ok("run", "--", "echo", "well") == "well\n"
         finally:
             cluster.prorata("down")
+
+
+def test_no_job_takes_a_small_disk_from_the_others(request):
+    cluster = ClusterOnSmallDisk({"agent": {"resources": "cpus:4"}})
+    request.addfinalizer(cluster.close)
+    cluster.home.path.mkdir()
+    with SmallDisk(cluster.home.path, "64m") as cluster.disk:
+        try:
+            cluster.up()
+            url = cluster.read("status")["master"]["url"]
+            training = cluster.start("--", "sh", "-c", "echo epoch 1; sleep 600")
+
+            loud = cluster.start("--", "sh", "-c", "echo first; yes | head -c 200M; echo last")
+            cluster.ok("wait", loud)
+            logs = cluster.prorata("logs", loud)
+            assert (logs.returncode, logs.stdout[:6], logs.stdout[-5:]) == (1, "first\n", "last\n")
+            assert "bytes of output were not kept here]" in logs.stdout
+            assert "is incomplete" in logs.stderr
+
+            greedy = cluster.prorata("run", "--", "sh", "-c", "head -c 200M /dev/zero > file")
+            assert "of disk, more than the default" in greedy.stderr
+            for _ in range(5):
+                cluster.ok("run", "--", "sh", "-c", "head -c 10M /dev/zero > file")
+
+            wait_until(lambda: health(url) == 200)
+            assert cluster.ok("logs", training) == "epoch 1\n"
+            assert cluster.read("jobs", training)["restarts"] == 0
+            cluster.ok("kill", training)
+        finally:
+            cluster.prorata("down")

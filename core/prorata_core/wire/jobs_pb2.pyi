@@ -473,9 +473,9 @@ class LogChunk(google.protobuf.message.Message):
     stream: global___LogChunk.Stream.ValueType
     data: builtins.bytes
     end: builtins.int
-    """Where in the file `data` ends."""
+    """Where in the stream `data` ends, counting what is missing too."""
     problem: builtins.str
-    """In place of data: why the rest of this launch's output cannot be read."""
+    """Why some output is missing here. If its amount is known, `data` is a line that gives it."""
     def __init__(
         self,
         *,

@@ -127,10 +127,10 @@ class QueueServer:
         for role in seen.keys() - awaited.keys():
             del seen[role]
         for role, name in awaited.items():
-            asked_at = time.time()
+            waiting = list(queue.lines.get(role, ()))
             if booking := await self._facts.booking(name):
                 seen[role] = booking
-            queue.booking_seen(role, booking, asked_at)
+            queue.booking_seen(waiting, booking, time.time())
             self._scheduler.pass_on_orders()
             await self._storage.save()
 

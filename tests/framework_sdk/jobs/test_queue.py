@@ -308,7 +308,8 @@ def test_a_job_fails_if_its_booking_will_not_come(world, changes, reason):
     job = world.submit(role="eng/demo", booking="demo")
     assert world.queue.awaited_bookings() == {"eng/demo": "demo"}
     fields = {"definition": Definition(name="demo"), "task_role": "eng/demo", "owner": "ads-team"}
-    world.queue.booking_seen("eng/demo", Booking(**fields | changes), world.now)
+    waiting = list(world.queue.lines["eng/demo"])
+    world.queue.booking_seen(waiting, Booking(**fields | changes), world.now - 3600)
     world.settle()
     assert (world.job(job).reason if world.job(job).ended_at else "") == reason
 

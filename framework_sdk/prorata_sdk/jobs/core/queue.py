@@ -152,11 +152,14 @@ class JobQueue:
         specs = [crew.job.spec for crew in firsts if crew]
         return {spec.role: spec.booking for spec in specs if spec.booking}
 
-    def booking_seen(self, role: str, booking: bookings_pb2.Booking | None, at: float) -> None:
-        """Fail what waits for a booking that will not come. None is one that is not there."""
-        for crew in list(self.lines.get(role, ())):
-            if crew.job.submitted_at <= at and (problem := why_booking_is_over(crew.job, booking)):
-                self.give_up(crew, problem, at)
+    def booking_seen(
+        self, waiting: Sequence[Crew], booking: bookings_pb2.Booking | None, now: float
+    ) -> None:
+        """Fail those that waited when it was asked for, if it will not come or is not there."""
+        for crew in waiting:
+            still_waits = crew in self.lines.get(crew.job.spec.role, ())
+            if still_waits and (problem := why_booking_is_over(crew.job, booking)):
+                self.give_up(crew, problem, now)
 
     def live_launch(self, task_id: str) -> tuple[Crew, Launch] | None:
         return self._live.get(task_id)
