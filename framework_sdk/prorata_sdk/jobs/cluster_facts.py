@@ -1,9 +1,10 @@
 """What the queue asks the master. However many users are calling, it asks about once."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from prorata_core.access import Principal
@@ -14,6 +15,7 @@ from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Bookings
+from prorata_sdk.jobs.core.model import Job
 from prorata_sdk.jobs.core.views import Explanations, Outlook
 
 T = TypeVar("T")
@@ -59,6 +61,7 @@ class ClusterFacts:
         self._operator = operator
         self._framework_id = framework_id
         self._explanations = _Shared(self._explain)
+        self._task_roles = _Shared(self._list_task_roles)
         self._node_types = _Shared(self._list_node_types)
         self._node_types_seconds = 0.0
         self._principals: dict[str, tuple[Principal, float]] = {}
@@ -83,12 +86,20 @@ class ClusterFacts:
     async def node_types(self) -> NodeTypes:
         return await self._node_types.get(self._node_types_seconds)
 
-    async def outlook(self, age_seconds: float) -> Outlook:
-        try:
-            explanations = await self._explanations.get(age_seconds)
-        except ProrataError:
-            explanations = {}  # A job can be shown without the master's reason.
-        return Outlook(time.time(), explanations, self.awaited_bookings)
+    async def outlook(self, jobs: Sequence[Job], age_seconds: float) -> Outlook:
+        """The master is asked only for what these jobs need, and they can be shown without it."""
+        explanations: Explanations = {}
+        task_roles: Mapping[str, str] = {}
+        with contextlib.suppress(ProrataError):
+            if any(job.waiting for job in jobs):
+                explanations = await self._explanations.get(age_seconds)
+            if any(job.running and job.spec.booking for job in jobs):
+                task_roles = await self._task_roles.get(age_seconds)
+        return Outlook(time.time(), explanations, self.awaited_bookings, task_roles)
+
+    async def _list_task_roles(self) -> Mapping[str, str]:
+        said = await self._operator.tasks(self._framework_id(), completed=False)
+        return {task.task_id.value: task.role for task in (*said.tasks, *said.unreachable_tasks)}
 
     async def _list_node_types(self) -> NodeTypes:
         said = await self._operator.agents()

@@ -103,9 +103,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                     yield chunk
 
     async def _summaries(self, jobs: Sequence[Job], age_seconds: float) -> list[jobs_pb2.Job]:
-        outlook = views.Outlook(time.time())
-        if any(job.waiting for job in jobs):
-            outlook = await self._facts.outlook(age_seconds)
+        outlook = await self._facts.outlook(jobs, age_seconds)
         return [views.summary(self._queue, job, outlook) for job in jobs]
 
     @contextlib.asynccontextmanager

@@ -31,12 +31,14 @@ class Reason(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
-    """What the master has said of the demand that is waiting."""
+    """What the master has said of the demand that is waiting, and of the tasks that borrow."""
 
     now: float
     explanations: Explanations = field(default_factory=dict)
     bookings: Mapping[str, Booking] = field(default_factory=dict)
     """By the role in which their jobs run."""
+    task_roles: Mapping[str, str] = field(default_factory=dict)
+    """By task id. One that has outlived its booking is no longer in its job's role."""
 
 
 class Selection(NamedTuple):
@@ -79,7 +81,7 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
 
 def summary(queue: JobQueue, job: Job, outlook: Outlook) -> jobs_pb2.Job:
     reason = _reason(queue, job, outlook)
-    return jobs_pb2.Job(
+    message = jobs_pb2.Job(
         id=job.id,
         owner=job.owner,
         spec=job.spec,
@@ -96,6 +98,9 @@ def summary(queue: JobQueue, job: Job, outlook: Outlook) -> jobs_pb2.Job:
         started_at=job.started_at,
         ended_at=job.ended_at,
     )
+    if (roles := _borrowing(job, outlook)) and len(roles) == job.running:
+        message.spec.role, message.spec.preemptible = roles[0], True
+    return message
 
 
 def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
@@ -131,7 +136,22 @@ def _reason(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
         )
     if job.killed_by:
         return Reason("killed", f"killed by {job.killed_by}; {job.running} still to stop")
+    if roles := _borrowing(job, outlook):
+        return Reason(
+            "borrowing",
+            f"booking {job.spec.booking} no longer covers {len(roles):,} of {job.running:,} "
+            f"running; borrowed from {roles[0]}, and may be preempted",
+        )
     return _why_waiting(queue, job, outlook) if job.waiting else Reason()
+
+
+def _borrowing(job: Job, outlook: Outlook) -> list[str]:
+    """The present role of each of its tasks that has outlived its booking."""
+    if not (job.running and job.spec.booking):
+        return []
+    live = (launch for crew in job.crews for launch in crew.live_launches)
+    roles = (outlook.task_roles.get(launch.task_id, job.spec.role) for launch in live)
+    return [role for role in roles if role != job.spec.role]
 
 
 def _why_waiting(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
