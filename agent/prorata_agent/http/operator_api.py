@@ -89,7 +89,7 @@ class OperatorApi:
         offset, most = 0, limits.FILE_READ_BYTES
         part = await asyncio.to_thread(reading.read_part, sandbox, path, offset, most)
         await response.prepare(request)
-        while part.data:
+        while part.data and request.method != "HEAD":
             await response.write(part.data)
             offset += len(part.data)
             part = await asyncio.to_thread(reading.read_part, sandbox, path, offset, most)
