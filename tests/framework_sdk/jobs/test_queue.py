@@ -14,7 +14,7 @@ from prorata_core.wire.bookings_pb2 import Booking, Definition
 from prorata_core.wire.jobs_pb2 import Query, Spec, State
 from prorata_sdk import Update
 from prorata_sdk.jobs.core import records, retries, views
-from prorata_sdk.jobs.core.model import Job, Seat
+from prorata_sdk.jobs.core.model import Job, Launch, Seat
 from prorata_sdk.jobs.core.queue import JobQueue
 from prorata_sdk.jobs.core.spec import checked_spec
 from prorata_sdk.jobs.core.tasks import task_for
@@ -242,6 +242,38 @@ def test_a_gang_knows_its_peers_and_falls_together(world):
     world.tell(first, "killed")
     world.tell(third, "killed")
     assert world.ended(job) == ("FAILED", 3)
+
+
+def test_the_end_of_a_gang_costs_in_proportion_to_its_size(world, monkeypatch):
+    looks = 0
+
+    def live(launch):
+        nonlocal looks
+        looks += 1
+        return launch.ended_at is None
+
+    monkeypatch.setattr(Launch, "live", property(live))
+    job = world.submit(replicas=300, gang=True)
+    written_bytes = 0
+    for task_id in world.launch():
+        world.queue.updated(Update(Status(task_id={"value": task_id}, **ENDS["ok"])), world.now)
+        written_bytes += len(msgpack.packb(list(world.queue.take_changes().writes.items())))
+    assert world.ended(job) == ("SUCCEEDED", 0)
+    assert written_bytes < 300 * 1_000
+    assert looks < 300 * 10
+
+
+def test_the_ends_within_a_gang_outlast_a_restart_and_not_its_attempt(world):
+    job = world.submit(replicas=3, gang=True)
+    first, second, third = world.launch()
+    world.tell(first, "ok")
+    world.restart()
+    assert world.job(job).running == 2
+    world.tell(second, "gone")
+    world.tell(third, "killed")
+    assert [kind for kind, _ in world.stored if kind == "end"] == []
+    world.restart()
+    assert world.job(job).waiting == 3
 
 
 def test_peers_that_crash_because_one_was_lost_use_no_retry(world):

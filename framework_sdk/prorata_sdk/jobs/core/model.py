@@ -77,6 +77,8 @@ class Crew:
     failures: int = 0
     result: Result | None = None
     """Set once it will not be run again."""
+    running: int = 0
+    """How many `live_launches` there are. A large gang cannot count them at each end."""
 
     @property
     def live_launches(self) -> list[Launch]:
@@ -138,5 +140,4 @@ class Job:
     @property
     def head_is_up(self) -> bool:
         """Whether the first crew is launched, and nothing has told it to stop."""
-        attempts = self.crews[0].attempts
-        return bool(attempts) and not attempts[-1].stopping and bool(self.crews[0].live_launches)
+        return bool(self.crews[0].running) and not self.crews[0].attempts[-1].stopping

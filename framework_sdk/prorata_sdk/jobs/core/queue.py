@@ -222,7 +222,8 @@ class JobQueue:
             line = self.lines.get(job.spec.role, Line(job.spec.role))
             assert all((crew in line) == _wants_to_run(crew) for crew in job.crews), job
             assert job.waiting == sum(len(crew.ranks) for crew in job.crews if crew in line), job
-            assert job.running == sum(len(crew.live_launches) for crew in job.crews), job
+            assert all(crew.running == len(crew.live_launches) for crew in job.crews), job
+            assert job.running == sum(crew.running for crew in job.crews), job
             assert (job.result is None) == bool(job.waiting or job.running), job
             assert (job.result is None) != (job in self._finished), job
             if job.result is None:
@@ -237,6 +238,7 @@ class JobQueue:
     def _track(self, crew: Crew) -> None:
         for launch in crew.live_launches:
             self._live[launch.task_id] = crew, launch
+            crew.running += 1
             crew.job.running += 1
 
     def _line_up(self, crew: Crew) -> None:
@@ -273,19 +275,27 @@ class JobQueue:
 
     def _end(self, crew: Crew, launch: Launch, update: Update, now: float) -> None:
         del self._live[launch.task_id]
+        crew.running -= 1
         crew.job.running -= 1
         verdicts.end_launch(crew, launch, update, now)
-        if verdicts.ends_its_crew(crew, launch):
+        if verdicts.ends_its_crew(crew, launch) and not crew.attempts[-1].stopping:
             for stopped in (crew, *_spares_of(crew)):
                 self._stop(stopped)
-        if not crew.live_launches:
-            verdicts.judge_attempt(crew)
-            if _wants_to_run(crew):
-                crew.job.restarts += 1
-                crew.job.restart_reason = verdicts.why_again(crew)
-                self._line_up(crew)
-        self._changed_crews[crew] = None
+        if crew.running:
+            self._changes.writes[records.end_key(crew.job, launch)] = records.launch_record(launch)
+        else:
+            self._end_attempt(crew, launch)
         self._touch(crew.job, now)
+
+    def _end_attempt(self, crew: Crew, last: Launch) -> None:
+        verdicts.judge_attempt(crew)
+        if _wants_to_run(crew):
+            crew.job.restarts += 1
+            crew.job.restart_reason = verdicts.why_again(crew)
+            self._line_up(crew)
+        self._changed_crews[crew] = None
+        earlier = (launch for launch in crew.attempts[-1].launches if launch is not last)
+        self._changes.writes |= {records.end_key(crew.job, launch): None for launch in earlier}
 
     def _stop(self, crew: Crew) -> None:
         self._step_out(crew)
@@ -320,7 +330,7 @@ class JobQueue:
 
 def _wants_to_run(crew: Crew) -> bool:
     job = crew.job
-    if crew.result or job.result or job.killed_by or crew.live_launches:
+    if crew.result or job.result or job.killed_by or crew.running:
         return False
     return not crew.spare or job.head_is_up
 

@@ -1,4 +1,8 @@
-"""How jobs are stored. A crew has a record of its own once something has happened to it."""
+"""How jobs are stored. A crew has a record of its own once something has happened to it.
+
+While others of a gang still run, the end of a launch is a small record of its own. Writing the
+whole crew for each would cost the square of the gang's size.
+"""
 
 from collections.abc import Mapping
 
@@ -48,6 +52,14 @@ def crew_key(crew: Crew) -> RecordKey:
     return "crew", f"{crew.job.id}/{crew.ranks.start}"
 
 
+def end_key(job: Job, launch: Launch) -> RecordKey:
+    return "end", f"{job.id}/{launch.rank}"
+
+
+def launch_record(launch: Launch) -> Record:
+    return {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+
+
 def job_record(job: Job) -> Record:
     record = {name: getattr(job, name) for name in _JOB_FIELDS}
     return record | {"spec": job.spec.SerializeToString(), "result": job.result}
@@ -58,7 +70,7 @@ def crew_record(crew: Crew) -> Record:
         {
             "number": attempt.number,
             "stopping": attempt.stopping,
-            "launches": [{n: getattr(x, n) for n in _LAUNCH_FIELDS} for x in attempt.launches],
+            "launches": list(map(launch_record, attempt.launches)),
         }
         for attempt in crew.attempts
     ]
@@ -72,6 +84,12 @@ def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
         for crew in job.crews:
             if record := records.get(crew_key(crew)):
                 _fill_crew(crew, record)
+        for attempt in job.crews[0].attempts[-1:]:
+            ends = (records.get(end_key(job, launch)) for launch in attempt.launches)
+            attempt.launches = [
+                Launch(**end) if end else launch
+                for launch, end in zip(attempt.launches, ends, strict=True)
+            ]
     return sorted(jobs, key=lambda job: job.number)
 
 
