@@ -7,11 +7,11 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray import _raylet
+from ray._common.network_utils import build_address
 from ray._private import accelerators, ray_constants, services
 from ray._private.accelerators import tpu
 from ray._private.node import Node
@@ -38,10 +38,8 @@ class _Node(Node):
 
     def __init__(self, parameters: RayParams, *, head: bool, state_api: bool) -> None:
         self._state_api = state_api
-        self._held_ports = ExitStack()
-        with self._held_ports:
-            super().__init__(parameters, head=head, shutdown_at_exit=False, spawn_reaper=False)
-            self._await(self._helpers_listen)
+        super().__init__(parameters, head=head, shutdown_at_exit=False, spawn_reaper=False)
+        self._await(self._helpers_listen)
         if state_api:
             self._await(lambda: self.get_gcs_client().internal_kv_get(*_STATE_API_KEY))
 
@@ -50,9 +48,10 @@ class _Node(Node):
         if not self._state_api:
             return
         if get_dashboard_dependency_error():
-            # Given no address, callers wait for 40 s. Given this, they are told what to install.
+            # With no address, callers wait for 40 s. Refused, they are told what to install.
+            address = build_address(self.node_ip_address, self._hold_port(for_helper=False))
             key, namespace = _STATE_API_KEY
-            self.get_gcs_client().internal_kv_put(key, b"127.0.0.1:0", True, namespace)
+            self.get_gcs_client().internal_kv_put(key, address.encode(), True, namespace)
             return
         options = {
             "host": self.node_ip_address,
@@ -66,7 +65,7 @@ class _Node(Node):
             "modules-to-load": "StateHead,JobHead",
         }
         program = [sys.executable, f"{services.RAY_PATH}/dashboard/dashboard.py"]
-        flags = ["--disable-frontend", *(f"--{name}={value}" for name, value in options.items())]
+        flags = [f"--{name}={value}" for name, value in options.items()]
         kind, any_port = ray_constants.PROCESS_TYPE_DASHBOARD, {"DASHBOARD_METRIC_PORT": "0"}
         self.all_processes[kind] = [
             services.start_ray_process([*program, *flags], kind, False, env_updates=any_port)
@@ -80,13 +79,15 @@ class _Node(Node):
             setattr(parameters, name, _UNUSED_PORT if minimal else self._hold_port())
         super().start_raylet(*arguments, **keywords)
 
-    def _hold_port(self) -> int:
-        """The kernel gives it to nobody else, yet a helper that asks for it can listen on it."""
+    def _hold_port(self, *, for_helper: bool = True) -> int:
+        """While this process lives, the kernel hands the port to nobody who has not named it."""
         family = socket.AF_INET6 if ":" in self.node_ip_address else socket.AF_INET
-        holder = self._held_ports.enter_context(socket.socket(family))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder = socket.socket(family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, for_helper)
         holder.bind((self.node_ip_address, 0))
-        return int(holder.getsockname()[1])
+        port: int = holder.getsockname()[1]
+        os.set_inheritable(holder.detach(), True)  # `node_process` goes on as another program.
+        return port
 
     def _helpers_listen(self) -> bool:
         names = _raylet.RUNTIME_ENV_AGENT_PORT_NAME, _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME
