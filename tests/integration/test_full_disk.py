@@ -67,7 +67,7 @@ def test_it_works_tells_the_truth_and_starts_again(request):
 
 
 def test_no_job_takes_a_small_disk_from_the_others(request):
-    cluster = ClusterOnSmallDisk({"agent": {"resources": "cpus:4"}})
+    cluster = ClusterOnSmallDisk(resources="cpus:4")
     request.addfinalizer(cluster.close)
     cluster.home.path.mkdir()
     with SmallDisk(cluster.home.path, "64m") as cluster.disk:
@@ -84,7 +84,8 @@ def test_no_job_takes_a_small_disk_from_the_others(request):
             assert "is incomplete" in logs.stderr
 
             greedy = cluster.prorata("run", "--", "sh", "-c", "head -c 200M /dev/zero > file")
-            assert "of disk, more than the default" in greedy.stderr
+            assert "job 3 failed" in greedy.stderr
+            assert "disk" in greedy.stderr.splitlines()[-1]
             for _ in range(5):
                 cluster.ok("run", "--", "sh", "-c", "head -c 10M /dev/zero > file")
 

@@ -32,10 +32,11 @@ class DiskGrant(NamedTuple):
 
 def grants(ledger: Ledger, disk_bytes: int) -> dict[str, DiskGrant]:
     """Of every launch that has a process. `disk_bytes` is the size of the file system."""
-    offered = resources_from_wire(ledger.facts.info.resources).scalars["disk"]
-    default_bytes = size_in_bytes(ledger.facts.settings.default_disk or offered // 2)
+    offered_bytes = size_in_bytes(resources_from_wire(ledger.facts.info.resources).scalars["disk"])
+    half_bytes = min(offered_bytes or disk_bytes, disk_bytes) // 2
+    default_bytes = size_in_bytes(ledger.facts.settings.default_disk or 0) or half_bytes
     runs = [run for run in ledger.runs() if run.supervisor is not None]
-    return {run.launch_id: _grant(run, default_bytes or disk_bytes // 2) for run in runs}
+    return {run.launch_id: _grant(run, default_bytes) for run in runs}
 
 
 def on_measured(ledger: Ledger, measured: DiskMeasured) -> list[tuple[Task | Executor, Verdict]]:
