@@ -1,12 +1,13 @@
 """Tasks' fates go in to `Suspicions`, and its quarantines out to the allocator and the store."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from prorata_core.access import ADMIN
 from prorata_core.records import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Response
-from prorata_master.allocator.model import Caution, Quarantine
+from prorata_master.allocator.model import Caution, Demand, Quarantine
 from prorata_master.protocol import offers
 from prorata_master.protocol.entities import Agent, Framework, Task
 from prorata_master.protocol.state import State
@@ -51,7 +52,9 @@ def heard(state: State, task: Task, status: pb.TaskStatus) -> None:
     elif status.state == pb.TASK_FAILED and status.reason not in _OWN_FAULTS:
         # Every principal can read the cause, so it does not quote the command.
         cause = f"exit code {status.exit_code}" if status.exit_code else "it could not be run"
-        waiting = _waiting_owners(state, task.record.framework_id.value, task.role).values()
+        waiting = (
+            each.owner for each in _demands(state, task.record.framework_id.value, task.role)
+        )
         suspicions.failed(launch_id, cause, state.steady, waiting)
     elif task.ended:
         suspicions.ended(launch_id)
@@ -114,9 +117,9 @@ def _proven(state: State, agent_id: str) -> dict[str, Streak]:
     return {s: each for s, each in state.suspicions.quarantines(agent_id).items() if each.reason}
 
 
-def _waiting_owners(state: State, framework_id: str, role: str) -> dict[str, str]:
-    """By demand id."""
-    return {each.id: each.owner for each in state.allocator.demands(framework_id, role) or ()}
+def _demands(state: State, framework_id: str, role: str) -> Iterator[Demand]:
+    """Lazily, since most failures never need them."""
+    yield from state.allocator.demands(framework_id, role) or ()
 
 
 def _follow(state: State) -> None:
@@ -142,9 +145,8 @@ def _rescind_paused(state: State, agent: Agent) -> None:
         taken = [
             offer
             for offer in taken
-            if (demand_id := offer.grant.demand_id)
-            and _waiting_owners(state, offer.framework.id, offer.grant.role).get(demand_id)
-            in paused
+            for demand in _demands(state, offer.framework.id, offer.grant.role)
+            if demand.id == offer.grant.demand_id and demand.owner in paused
         ]
     offers.rescind(state, taken)
 

@@ -10,7 +10,7 @@ proven once the same owner's commands have done well on other agents.
 """
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -176,7 +176,7 @@ class Suspicions:
             self._passed(watched)
             self.ended(launch_id)
 
-    def failed(self, launch_id: str, why: str, now: float, waiting: Container[str]) -> None:
+    def failed(self, launch_id: str, why: str, now: float, waiting: Iterable[str]) -> None:
         """Its command failed. `waiting` are the owners who have more work in line behind it."""
         watched = self._watched.get(launch_id)
         if watched and watched.run.attempt not in self._fallen:

@@ -53,6 +53,22 @@ async def test_jobs_and_their_output_come_once_through_restarts_of_queue_and_mas
     assert [chunk.data async for chunk in output] == [b"after\n"]
 
 
+async def test_a_node_that_can_make_no_sandbox_costs_no_job_and_is_quarantined(cluster):
+    await cluster.add_agents(2)
+    sandboxes = cluster.directory / "agent-0/sandboxes"
+    sandboxes.rmdir()
+    sandboxes.touch()
+    ids = [await cluster.sh("sleep 0.1") for _ in range(30)]
+    jobs = [await cluster.jobs.wait(id) for id in ids]
+    assert [job.exit_code for job in jobs] == [0] * 30
+    assert any(job.restart_reason.startswith("it could not start on") for job in jobs)
+    assert await cluster.output(next(job.id for job in jobs if job.restarts)) == b""
+    agents = (await cluster.operator.agents()).agents
+    [bad] = [agent for agent in agents if agent.state == "quarantined"]
+    assert bad.agent_info.node_id == "node-0"
+    assert bad.quarantines[0].reason.startswith("every launch fails")
+
+
 async def test_tearing_down_the_queues_framework_ends_tasks_and_not_jobs(cluster):
     await cluster.add_agents()
     job = await cluster.sh("echo $PRORATA_ATTEMPT; [ $PRORATA_ATTEMPT = 2 ] || sleep 60")

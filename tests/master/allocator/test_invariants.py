@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within, lineage, parent
-from prorata_master.allocator.model import Demand, Earmark, Subscription
+from prorata_master.allocator.model import Caution, Demand, Earmark, Quarantine, Subscription
 from tests.master.allocator.cluster import Cluster, q, quota, r
 
 ROLES = st.sampled_from(["a", "a/x", "a/x/p", "a/y", "b", "c"])
@@ -35,7 +35,9 @@ DEMANDS = st.builds(
     priority=st.integers(0, 1),
     revocable=st.sampled_from(["never", "allowed", "only"]),
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
+    avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),
 )
+CAUTIONS = st.sampled_from([None, Caution(True, "on trial"), Caution(False, "paused")])
 
 
 def is_firm(kind):
@@ -93,6 +95,12 @@ class Operations(RuleBasedStateMachine):
         else:
             self.shrunk |= any(task.pool_id == agent for task in self.cluster.tasks)
             self.rescind(self.allocator.set_total(agent, r(change)))
+
+    @rule(index=INDEX, launches=st.none() | CAUTIONS, everyone=CAUTIONS)
+    def quarantine(self, index, launches, everyone):
+        if self.agents:
+            quarantine = Quarantine(launches, everyone) if launches or everyone else None
+            self.allocator.set_quarantine(self.agents[index % len(self.agents)], quarantine)
 
     @rule(
         role=ROLES,
@@ -171,6 +179,7 @@ class Operations(RuleBasedStateMachine):
         if self.allocator._holds.by_client:
             return  # who is behind a hold is looked at again once an interval
         twin = copy.deepcopy(self.allocator)
+        twin._pools.layout += 1
         for pool in twin._pools.by_id.values():
             twin._pools.touch(pool)
         for client in twin._clients:

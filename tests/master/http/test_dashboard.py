@@ -99,6 +99,18 @@ async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluste
     await expect(page.get_by_role("status")).to_have_text("Live")
 
 
+async def test_a_quarantined_agent_is_shown_with_the_reason(master, cluster, page):  # noqa: F811
+    await cluster.add_agents()
+    sandboxes = cluster.directory / "agent-0/sandboxes"
+    sandboxes.rmdir()
+    sandboxes.touch()
+    await cluster.sh("true", replicas=3)
+    await page.goto(await link_for(master, "admin"))
+    await page.get_by_role("link", name="Agents").click()
+    row = page.get_by_role("row").filter(has_text="quarantined")
+    await expect(row).to_contain_text("every launch fails")
+
+
 async def test_a_stranger_sees_nothing_and_a_user_only_their_own_jobs(master, cluster, page):  # noqa: F811
     await cluster.sh("true", name="the admin's")
     await (await cluster.client_of("ads-team")).submit(["true"], role="eng", name="ours")
