@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter, defaultdict
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 
@@ -25,7 +26,8 @@ class Site:
     def __init__(self, cluster):
         self.cluster, self.queue, self.bad = cluster, JobQueue("feed", {}), set()
         storage = SimpleNamespace(queue=self.queue, failure="", save=lambda: asyncio.sleep(0))
-        self.scheduler = cluster.start(scheduler.JobScheduler(storage, "127.0.0.1:1"))
+        logs = create_autospec(scheduler.LogCollector, instance=True)
+        self.scheduler = cluster.start(scheduler.JobScheduler(storage, logs, "127.0.0.1:1"))
         cluster.on_process = self._on_process
 
     def add_nodes(self, count, bad=0):
