@@ -14,6 +14,7 @@ test: install
 
 test-interop: install
 	tests/interop/setup
+	tests/interop/setup-ml
 	$(BIN)/pytest tests/interop
 
 lint: install

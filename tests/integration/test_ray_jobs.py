@@ -17,14 +17,13 @@ from aiohttp.test_utils import unused_port
 LOOK_AROUND = """
 import json, os, ray
 ray.init(runtime_env={"working_dir": "."})
-files = lambda: sorted(set(os.listdir()) - {"stdout", "stderr"})
 
 @ray.remote(resources={"TPU": 1}, num_cpus=0)
 def look():
-    return files(), os.environ["TPU_VISIBLE_CHIPS"], os.environ["OMP_NUM_THREADS"]
+    return os.listdir(), os.environ["TPU_VISIBLE_CHIPS"], os.environ["OMP_NUM_THREADS"]
 
 logs = os.listdir(os.environ["PRORATA_PRIVATE_DIR"] + "/ray/session/logs")
-facts = {"worker": ray.get(look.remote()), "driver": files(), "logs": "raylet.out" in logs}
+facts = {"worker": ray.get(look.remote()), "driver": os.listdir(), "logs": "raylet.out" in logs}
 print(json.dumps(facts | {"threads": os.environ["OMP_NUM_THREADS"]}))
 """
 
