@@ -27,6 +27,7 @@ CASES = {
     "unless it is too small": ("cpus:8", [GPU_NODE, "cpus:4;mem:2GiB"], {}, 16_384),
     "another role's memory is not counted": ("cpus:1", ["cpus:2;mem:800;mem(b):9000"], {}, 400),
     "with no node it is modest": ("cpus:2;gpus:1", [], {}, 6144),
+    "yet enough for Ray Train": ("cpus:2", [], {"ray": True}, 2560),
     "Ray gets more than its share": ("cpus:2", ["cpus:16;mem:8GiB"], {"ray": True}, 3584),
     "but no more than there is": ("cpus:2", ["cpus:2;mem:2GiB"], {"ray": True}, 2048),
     "and its gang fits": ("cpus:1", ["cpus:4;mem:4GiB"], {"ray": True, "replicas": 2}, 2048),

@@ -23,6 +23,7 @@ _AMPLE_RATES = 2_048, 16_384
 _MODEST_RATES = 1_024, 4_096
 # Ray's daemons need as much on a small node as on a large one.
 _RAY_DAEMONS = 1_536 * MILLI
+_MODEST_RAY_DAEMONS = 512 * MILLI
 _RAY_WORKER_RATES = 1_024, 1_024
 
 
@@ -30,7 +31,8 @@ def default_memory(
     spec: jobs_pb2.Spec, nodes: Collection[Quantities], ceilings: Iterable[Quantities]
 ) -> int:
     """The poorest node decides, so the job can run on any of them."""
-    amounts = [_part_of(node, spec) for node in nodes] or [_at_rates(_shape(spec), _MODEST_RATES)]
+    modest = _at_rates(_shape(spec), _MODEST_RATES) + _MODEST_RAY_DAEMONS * spec.ray
+    amounts = [_part_of(node, spec) for node in nodes] or [modest]
     amounts += [_part_of(ceiling, spec) for ceiling in ceilings if ceiling["mem"]]
     return max(least_default_memory(spec), min(amounts) // MILLI * MILLI)
 
