@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from prorata_cli.cluster.scratch import ScratchCluster
+from prorata_cluster.scratch import ScratchCluster
 from prorata_sdk.jobs import JobClient
 
 _SUBMITTERS = 50

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import plain_ray
 from benchmarks.processes import cpu_seconds, idle_percent, resident_mib
 from benchmarks.report import report
-from prorata_cli.cluster.scratch import ScratchCluster
+from prorata_cluster.scratch import ScratchCluster
 from prorata_core.endpoint import Endpoint
 from prorata_sdk import Demand, Driver, Framework, Offer, Task, TaskState, Update
 from prorata_sdk.testing import Batch

@@ -15,8 +15,8 @@ from typing import Any, Self
 from benchmarks import simulated_agents
 from benchmarks.processes import cpu_seconds, resident_mib
 from benchmarks.report import report
-from prorata_cli.cluster.credentials import make_credentials
-from prorata_cli.cluster.scratch import ScratchCluster
+from prorata_cluster.credentials import make_credentials
+from prorata_cluster.scratch import ScratchCluster
 from prorata_core.endpoint import Endpoint
 from prorata_core.settings import load_settings
 from prorata_core.wire.scheduler_pb2 import Call, Event

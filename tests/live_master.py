@@ -2,7 +2,7 @@
 
 from prorata_core.access import ADMIN, AGENT, Keyring, Principal
 from prorata_core.endpoint import Endpoint, split_address
-from prorata_master.server import MasterServer
+from prorata_master.server.server import MasterServer
 
 
 class LiveMaster:

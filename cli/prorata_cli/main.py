@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from prorata_cli import commands, output
+from prorata_cluster.progress import progress
 from prorata_core import __version__
 from prorata_core.errors import ProrataError
 
@@ -26,6 +27,7 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit code."""
+    progress.handlers = [output.Progress()]
     try:
         code = _invoke(list(arguments) or ["--help"])
         sys.stdout.flush()

@@ -5,10 +5,10 @@ afterwards, and only on a terminal. Nothing is wrapped or cut, so piped output k
 """
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from typing import NamedTuple, TextIO
 
 from rich.cells import cell_len
@@ -44,6 +44,13 @@ def say(*parts: object) -> None:
 def note(*parts: object) -> None:
     """One line of progress."""
     _write(sys.stderr, [parts])
+
+
+class Progress(logging.Handler):
+    """Prints what the packages below the CLI log of their progress."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else note)(record.getMessage())
 
 
 def warn(message: str) -> None:
@@ -94,11 +101,6 @@ def duration(seconds: float) -> str:
     """To about two units: `45s`, `3m20s`, `2h5m`, `3d4h`."""
     step = 1 if seconds < 3600 else 60 if seconds < 86_400 else 3600
     return format_duration(max(0, round(seconds / step)) * step)
-
-
-def moment(epoch_seconds: float) -> str:
-    """In the local time zone."""
-    return datetime.fromtimestamp(epoch_seconds).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def count(number: int, noun: str) -> str:

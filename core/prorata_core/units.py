@@ -4,6 +4,7 @@ Amounts are integers in thousandths, so ten tenths of a CPU are exactly one.
 """
 
 import re
+from datetime import datetime
 from decimal import Decimal
 
 from prorata_core import limits
@@ -123,3 +124,8 @@ def format_duration(seconds: float) -> str:
         count, rest = divmod(rest, round(_SECONDS_PER_UNIT[unit] * MILLI))
         text += f"{count}{unit}" if count else ""
     return f"{text}{format_amount(rest)}s" if rest or not text else text
+
+
+def format_moment(epoch_seconds: float) -> str:
+    """In the local time zone."""
+    return datetime.fromtimestamp(epoch_seconds).strftime("%Y-%m-%d %H:%M:%S")

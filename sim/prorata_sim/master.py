@@ -14,7 +14,8 @@ from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.settings import Settings
 from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.protocol import Master, events, master_id
+from prorata_master.protocol import Master, master_id
+from prorata_master.protocol.state import events
 from prorata_sim.clock import Alarm, VirtualLoop
 from prorata_sim.disk import Disk
 from prorata_sim.network import Faults, Link

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from prorata_cli.chaos import checker
-from prorata_cli.chaos.evidence import Entry
-from prorata_cli.chaos.storm import storm
+from prorata_cluster.chaos import checker
+from prorata_cluster.chaos.evidence import Entry
+from prorata_cluster.chaos.storm import storm
 
 SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 

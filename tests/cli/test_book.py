@@ -14,7 +14,7 @@ from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire.agent_link_pb2 import Report
-from prorata_master.protocol.events import AgentReported
+from prorata_master.protocol.state.events import AgentReported
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Booking, Bookings, define, stage
 

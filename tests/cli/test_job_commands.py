@@ -6,7 +6,7 @@ import json
 import pytest
 
 from prorata_cli.main import run
-from tests.framework_sdk.jobs.conftest import cluster, master_settings  # noqa: F401
+from tests.jobs.conftest import cluster, master_settings  # noqa: F401
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from prorata_cli.cluster import stores
 from prorata_cli.main import run
+from prorata_cluster import stores
 from prorata_core.home import Home
 from prorata_core.store import RecordStore
 from prorata_core.wire.jobs_pb2 import Spec
-from prorata_sdk.jobs.storage import Storage
+from prorata_jobs.service.storage import Storage
 
 RELEASED = Path(__file__).parents[1] / "data/state/0.1.0/home/state"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import TypeAdapter
 
-from prorata_cli.cluster.credentials import checked_ca, read_token
+from prorata_cluster.credentials import checked_ca, read_token
 from prorata_core import limits
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import OverLimit

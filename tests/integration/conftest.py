@@ -15,8 +15,8 @@ from unittest import mock
 
 import pytest
 
-from prorata_cli.cluster.scratch import ScratchCluster
 from prorata_cli.main import run
+from prorata_cluster.scratch import ScratchCluster
 
 SHARED_SETTINGS = {
     "reclaim_grace": "2s",

@@ -5,7 +5,7 @@ import json
 import pytest
 import ray
 
-from prorata_cli.cluster.network import with_ports
+from prorata_cluster.network import with_ports
 from prorata_core.home import Home
 from prorata_core.ray_glue import driver, embedded, private
 from prorata_core.ray_glue.record import ClusterRecord

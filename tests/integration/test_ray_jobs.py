@@ -107,7 +107,14 @@ def start_with(sabotage, directory, amounts=None, **variables):
         "PRORATA_HOST_IP": "127.0.0.1",
         "PRORATA_RAY_TOKEN": "secret",
     }
-    command = [sys.executable, "-m", "prorata_sdk.jobs.ray_node", json.dumps(grant), "echo", "ran"]
+    command = [
+        sys.executable,
+        "-m",
+        "prorata_jobs.ray_job.replica",
+        json.dumps(grant),
+        "echo",
+        "ran",
+    ]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     return run, Path(variables["PRORATA_PRIVATE_DIR"])
 

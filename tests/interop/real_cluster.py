@@ -2,7 +2,7 @@
 
 from aiohttp.test_utils import unused_port
 
-from prorata_cli.cluster.scratch import ScratchCluster
+from prorata_cluster.scratch import ScratchCluster
 
 
 class RealCluster(ScratchCluster):

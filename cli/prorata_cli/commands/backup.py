@@ -8,6 +8,7 @@ import typer
 from prorata_cli import options, output
 from prorata_core.errors import Invalid, NotFound, quoted
 from prorata_core.home import Home
+from prorata_core.units import format_moment
 
 app = typer.Typer()
 
@@ -17,7 +18,7 @@ def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")],
 ) -> None:
     """Copy the stores, working directories and credentials into one file."""
-    from prorata_cli.backups import taking
+    from prorata_cluster.backups import taking
 
     options.clean_up_on_termination()
     taking.back_up(home := Home.find(), file)
@@ -29,11 +30,11 @@ def restore(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="What `prorata backup` wrote.")],
 ) -> None:
     """Put a backup into a home that is down, keeping aside what it replaces."""
-    from prorata_cli.backups import restoring
+    from prorata_cluster.backups import restoring
 
     options.clean_up_on_termination()
     done = restoring.restore(home := Home.find(), file)
-    output.say(f"Restored {home.path} as it was at {output.moment(done.taken_at)}")
+    output.say(f"Restored {home.path} as it was at {format_moment(done.taken_at)}")
     if done.aside:
         output.say(f"What it replaced is in {done.aside}")
     if done.unfinished_jobs:
@@ -47,7 +48,7 @@ def reset_store(
     name: Annotated[str, typer.Argument(metavar="STORE", help="master or jobs.")],
 ) -> None:
     """Give up a store that is lost or damaged, and start it empty. Its files are kept aside."""
-    from prorata_cli.cluster import stores, teardown
+    from prorata_cluster import stores, teardown
 
     home = Home.find()
     if name not in stores.STORES:

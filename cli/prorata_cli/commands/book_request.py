@@ -14,7 +14,7 @@ from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.units import parse_duration_beside_times
 from prorata_core.wire import bookings_pb2 as pb
-from prorata_master.protocol.bookings_wire import default_deadline
+from prorata_master.protocol.bookings.wire import default_deadline
 from prorata_sdk.bookings import stage
 
 Shape = Annotated[

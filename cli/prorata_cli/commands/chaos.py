@@ -44,8 +44,8 @@ def chaos(
 
 
 async def _run(minutes: float, seed: int) -> dict[str, Any]:
-    from prorata_cli.chaos import checker
-    from prorata_cli.chaos.storm import Recovery, storm
+    from prorata_cluster.chaos import checker
+    from prorata_cluster.chaos.storm import Recovery, storm
 
     recoveries: dict[str, list[Recovery]] = {}
     stuck = []

@@ -18,7 +18,7 @@ def down(
     ] = None,
 ) -> None:
     """End what `up` started, tasks included. Stored state stays."""
-    from prorata_cli.cluster import teardown
+    from prorata_cluster import teardown
     from prorata_core.ray_glue.record import ClusterRecord
 
     home = Home.find()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from prorata_cli import output
 from prorata_cli.output import Styled
 from prorata_core.resources.messages import quantities_from_wire
+from prorata_core.units import format_moment
 from prorata_sdk.jobs import Job, State
 
 _STYLES = {
@@ -103,7 +104,7 @@ def print_details(job: Job) -> None:
         "restarts": f"{job.restarts}; the last time, {job.restart_reason}"
         if job.restarts
         else None,
-        "submitted": output.moment(job.submitted_at),
+        "submitted": format_moment(job.submitted_at),
     }
     output.fields({name: value for name, value in facts.items() if value not in (None, "")})
     rows = [

@@ -10,7 +10,7 @@ from prorata_core.errors import Invalid
 from prorata_core.home import Home
 
 if TYPE_CHECKING:
-    from prorata_cli.cluster.launch import Outcome
+    from prorata_cluster.launch import Outcome
 
 app = typer.Typer()
 
@@ -41,7 +41,7 @@ def up(
     as_json: options.Json = False,
 ) -> None:
     """Start a cluster, or apply changed roles to the running one."""
-    from prorata_cli.cluster import launch, machine
+    from prorata_cluster import launch, machine
     from prorata_core.settings import load_settings, parse_settings
 
     if nodes is not None and ray_address:

@@ -7,9 +7,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from prorata_cli.cluster.scratch import ScratchCluster
 from prorata_cli.demo import screen, timesheet
 from prorata_cli.demo.script import ACTS, CPUS_PER_NODE, NODES, TEAMS, WEIGHTS, Act
+from prorata_cluster.scratch import ScratchCluster
 from prorata_sdk import run_as_actor
 from prorata_sdk.testing import Batch
 

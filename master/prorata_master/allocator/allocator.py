@@ -4,14 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from prorata_core.resources import Quantities, Resources
-from prorata_master.allocator.amounts import charge_for, file_under
-from prorata_master.allocator.audit import audit
-from prorata_master.allocator.claims import Claims
-from prorata_master.allocator.clients import UNSUBSCRIBED
-from prorata_master.allocator.earmarks import earmarkable, set_earmarks
-from prorata_master.allocator.explain import Explainer
-from prorata_master.allocator.holds import Holds
-from prorata_master.allocator.ledger import Entry, Ledger
+from prorata_master.allocator.cycle.holds import Holds
+from prorata_master.allocator.cycle.pacing import Cycles
 from prorata_master.allocator.model import (
     Demand,
     Earmark,
@@ -24,12 +18,18 @@ from prorata_master.allocator.model import (
     Subscription,
     TreeReport,
 )
-from prorata_master.allocator.pacing import Cycles
-from prorata_master.allocator.pools import Pool
-from prorata_master.allocator.reclaim import Reclaimer
-from prorata_master.allocator.report import tree_report, unmet_demand
-from prorata_master.allocator.room import as_revocable
-from prorata_master.allocator.stale_offers import over_quota, overdrawn
+from prorata_master.allocator.placement.room import as_revocable
+from prorata_master.allocator.preemption.claims import Claims
+from prorata_master.allocator.preemption.reclaim import Reclaimer
+from prorata_master.allocator.preemption.stale_offers import over_quota, overdrawn
+from prorata_master.allocator.reports.audit import audit
+from prorata_master.allocator.reports.explain import Explainer
+from prorata_master.allocator.reports.report import tree_report, unmet_demand
+from prorata_master.allocator.state.amounts import charge_for, file_under
+from prorata_master.allocator.state.clients import UNSUBSCRIBED
+from prorata_master.allocator.state.earmarks import earmarkable, set_earmarks
+from prorata_master.allocator.state.ledger import Entry, Ledger
+from prorata_master.allocator.state.pools import Pool
 
 
 class Allocator:

@@ -1,9 +1,9 @@
 """What must be true of the protocol state between any two events."""
 
 from prorata_core.resources import Resources
-from prorata_master.protocol import pools
-from prorata_master.protocol.entities import Agent, Framework, Pool, Presence, Task
-from prorata_master.protocol.state import State
+from prorata_master.protocol.resources import pools
+from prorata_master.protocol.state.entities import Agent, Framework, Pool, Presence, Task
+from prorata_master.protocol.state.state import State
 
 
 def audit(state: State) -> None:

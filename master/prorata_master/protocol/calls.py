@@ -11,30 +11,21 @@ from prorata_core.errors import Denied, Invalid, Unsupported, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_core.wire.master_pb2 import Response
-from prorata_master.protocol import (
-    accept,
-    agents,
-    executors,
-    files,
-    frameworks,
-    health,
-    membership,
-    metrics,
-    offers,
-    operations,
-    pools,
-    reconciliation,
-    role_views,
-    roles,
-    tasks,
-    updates,
-    views,
-    volumes,
+from prorata_master.protocol.agents import agents, membership
+from prorata_master.protocol.frameworks import frameworks
+from prorata_master.protocol.operations import accept, operations, volumes
+from prorata_master.protocol.resources import offers, pools, roles
+from prorata_master.protocol.state.checks import check_count, check_present, check_well_formed
+from prorata_master.protocol.state.entities import Framework
+from prorata_master.protocol.state.events import (
+    AgentReported,
+    FrameworkCalled,
+    OperatorCalled,
+    Send,
 )
-from prorata_master.protocol.checks import check_count, check_present, check_well_formed
-from prorata_master.protocol.entities import Framework
-from prorata_master.protocol.events import AgentReported, FrameworkCalled, OperatorCalled, Send
-from prorata_master.protocol.state import State
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import executors, files, reconciliation, tasks, updates
+from prorata_master.protocol.views import health, metrics, role_views, views
 
 _Scheduler = scheduler_pb2.Call
 _Operator = master_pb2.Call

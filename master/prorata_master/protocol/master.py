@@ -10,23 +10,14 @@ from prorata_core.settings import Settings
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.allocator.model import Reclaim
-from prorata_master.protocol import (
-    agents,
-    audit,
-    calls,
-    executors,
-    frameworks,
-    health,
-    offers,
-    operations,
-    pools,
-    quarantine,
-    roles,
-    tasks,
-)
-from prorata_master.protocol.bookings import Bookings
-from prorata_master.protocol.entities import Executor, Offer, Task
-from prorata_master.protocol.events import (
+from prorata_master.protocol import audit, calls
+from prorata_master.protocol.agents import agents
+from prorata_master.protocol.bookings.bookings import Bookings
+from prorata_master.protocol.frameworks import frameworks
+from prorata_master.protocol.operations import operations
+from prorata_master.protocol.resources import offers, pools, roles
+from prorata_master.protocol.state.entities import Executor, Offer, Task
+from prorata_master.protocol.state.events import (
     AgentReported,
     ClockStepped,
     Effects,
@@ -36,7 +27,9 @@ from prorata_master.protocol.events import (
     OperatorCalled,
     StoreChanged,
 )
-from prorata_master.protocol.state import State
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import executors, quarantine, tasks
+from prorata_master.protocol.views import health
 
 STORE_VERSION = 1
 """Of the records that this code writes. Raise it, and add a migration, when one changes shape."""

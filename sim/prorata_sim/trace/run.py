@@ -23,7 +23,7 @@ from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Demand, Event, RoleDemand
 from prorata_master.protocol import Master, master_id
-from prorata_master.protocol.events import (
+from prorata_master.protocol.state.events import (
     AgentReported,
     Close,
     FrameworkCalled,

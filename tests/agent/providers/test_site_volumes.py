@@ -263,7 +263,7 @@ async def test_the_commands_refuse_in_one_line(site, prorata):
 async def test_a_deletion_that_fails_is_told_and_tried_again_and_nobody_inherits(
     site, prorata, monkeypatch
 ):
-    monkeypatch.setattr("prorata_master.protocol.state._LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("prorata_master.protocol.state.state._LONGEST_RETRY_SECONDS", 0.2)
     await site.agent()
     create = "volumes create db --role eng/ads --size 1"
     await prorata(create, principal="ads-team")

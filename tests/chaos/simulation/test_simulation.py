@@ -10,7 +10,9 @@ import pytest
 
 from prorata_agent.core.ledger import Ledger as AgentLedger
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol import holdings, operations, tasks, updates
+from prorata_master.protocol.operations import operations
+from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.tasks import tasks, updates
 from prorata_sdk.ledger import Ledger as DriverLedger
 from prorata_sim import Cluster
 from tests.chaos.simulation.checker import Violation

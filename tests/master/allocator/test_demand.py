@@ -2,7 +2,7 @@
 
 import pytest
 
-from prorata_master.allocator.cycle import Cycle
+from prorata_master.allocator.cycle.cycle import Cycle
 from tests.master.allocator.cluster import Cluster, q, quota, shown
 
 

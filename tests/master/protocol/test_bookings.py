@@ -6,7 +6,7 @@ from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound, OverLimit, StorageError
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import common_pb2
-from prorata_master.protocol.events import StoreChanged
+from prorata_master.protocol.state.events import StoreChanged
 from tests.master.protocol.world import Watcher, World, demand, operation, task, wire
 
 SALES = Principal("sales-team", roles=("sales",))

@@ -10,7 +10,7 @@ from prorata_core.access import ADMIN, AGENT, Principal
 from prorata_core.errors import ProrataError
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.protocol.events import AgentReported, FrameworkCalled, OperatorCalled
+from prorata_master.protocol.state.events import AgentReported, FrameworkCalled, OperatorCalled
 from tests.master.protocol.world import FakeFramework, Watcher, World, provider, task, wire
 
 SEEDS = int(os.environ.get("PRORATA_FUZZ_SEEDS", 12))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from prorata_core.access import Principal
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.protocol.suspicion import EVERYONE, LAUNCHES, Run, Suspicions
+from prorata_master.protocol.state.suspicion import EVERYONE, LAUNCHES, Run, Suspicions
 from tests.master.protocol.world import World, demand, task
 
 FULL_DISK = {"node_fault": True, "source": "SOURCE_AGENT", "message": "the disk is full"}

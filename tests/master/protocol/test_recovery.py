@@ -1,7 +1,7 @@
 import pytest
 
 from prorata_core.errors import Conflict, NotFound, StorageError, Unavailable
-from prorata_master.protocol.events import StoreChanged
+from prorata_master.protocol.state.events import StoreChanged
 from tests.master.protocol.world import (
     STORE_ID,
     FakeAgent,

@@ -14,7 +14,7 @@ from prorata_core.wire import agent_link_pb2 as link_pb
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, master_id
-from prorata_master.protocol.events import (
+from prorata_master.protocol.state.events import (
     AgentReported,
     Close,
     FrameworkCalled,

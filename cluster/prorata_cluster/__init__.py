@@ -1,0 +1,1 @@
+"""Starting, keeping and ending a cluster: Ray, the service actors and the home."""

@@ -1,0 +1,152 @@
+"""Our actors on a Ray that this process has joined: placing them, and taking them off."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from prorata_agent.actor import stop_agent
+from prorata_cluster.controller.actor import AgentPlan, Keeper, mark_gone
+from prorata_cluster.controller.core import CONNECTED_STATES
+from prorata_core.access import Keyring
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError, Unavailable
+from prorata_core.home import Home
+from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
+from prorata_core.ray_glue.driver import living_nodes
+from prorata_core.ray_glue.record import ClusterRecord
+from prorata_jobs.service.actor import start_queue, stop_queue
+from prorata_master.server.actor import MasterActor
+from prorata_sdk import Operator
+
+T = TypeVar("T")
+
+_MASTER = "master"
+_KEEPER = "keeper"
+_POLL_SECONDS = 0.1
+_START_TIMEOUT_SECONDS = 120.0
+_STOP_TIMEOUT_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Actors:
+    master: Any
+    keeper: Any
+    queue: Any
+    home: Home
+
+    async def master_ready(self) -> None:
+        await self._answer("master", self.master.ready.remote())
+
+    async def queue_ready(self) -> None:
+        await self._answer("job queue", self.queue.ready.remote())
+
+    async def absent_agents(self, operator: Operator, patience_seconds: float) -> list[str]:
+        """Wait for an agent on every node. Returns the nodes that have none in time."""
+        deadline = time.monotonic() + patience_seconds
+        while True:
+            failures = await self._answer("keeper", self.keeper.failures.remote())
+            listing = await operator.agents()
+            present = {a.agent_info.node_id for a in listing.agents if a.state in CONNECTED_STATES}
+            excused = present | private.draining_nodes().keys()
+            absent = {n["NodeID"]: _name(n) for n in living_nodes() if n["NodeID"] not in excused}
+            for node_id in absent.keys() & failures.keys():
+                raise Unavailable(f"no agent on {absent[node_id]}: {failures[node_id]}")
+            if not absent or time.monotonic() > deadline:
+                return sorted(absent.values())
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _answer(self, part: str, call: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(call, _START_TIMEOUT_SECONDS)
+        except (RayError, TimeoutError) as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ProrataError):
+                raise error.cause from None
+            cause = (str(error).strip() or "it gave no answer").splitlines()[-1]
+            raise Unavailable(f"the {part} did not start: {cause}; see {self.home.logs}") from None
+
+
+async def stop_awaiting_agents(operator: Operator) -> None:
+    """Once every node is there, those of the last run that have not come back never will."""
+    for info in (await operator.agents()).recovered_agents:
+        if info.node_id:
+            await mark_gone(operator, info.id.value, info.node_id)
+
+
+def node_ips() -> list[str]:
+    return [node["NodeManagerAddress"] for node in living_nodes()]
+
+
+def head_node() -> dict[str, Any]:
+    return next(filter(private.is_head, living_nodes()))
+
+
+def ray_address() -> str:
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def are_placed() -> bool:
+    return _find(_MASTER) is not None
+
+
+def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: str) -> Actors:
+    """They all start at once: those that need the master keep trying until it answers."""
+    head_id = head_node()["NodeID"]
+    master = _on_node(MasterActor, _MASTER, head_id).remote(
+        plan.settings, keyring, home.state, home.logs / "master.log", host
+    )
+    keeper = _on_node(Keeper, _KEEPER, head_id).remote(plan, admin, home.logs / "keeper.log")
+    queue = start_queue(admin, home, plan.settings.logs, head_id)
+    return Actors(master, keeper, queue, home)
+
+
+def remove() -> None:
+    """End every actor of ours, and the agents' tasks, and nothing else."""
+    _stop(_KEEPER)
+    # Before the agents, so that it does not take the end of its tasks for their own failure.
+    stop_queue()
+    with ThreadPoolExecutor(max_workers=64) as threads:
+        list(threads.map(stop_agent, [node["NodeID"] for node in driver.all_nodes()]))
+    _stop(_MASTER)
+
+
+@contextlib.contextmanager
+def joined(home: Home, record: ClusterRecord) -> Iterator[None]:
+    # Ray has workers import from the driver's directory, and the user's may hold a `queue.py`.
+    with contextlib.chdir(home.path), driver.connected(record):
+        yield
+
+
+def _on_node(cls: type, name: str, node_id: str) -> Any:
+    return ray.remote(cls).options(
+        name=name,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        max_restarts=-1,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": node_id},
+    )
+
+
+def _find(name: str) -> Any:
+    try:
+        return ray.get_actor(name, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _stop(name: str) -> None:
+    if actor := _find(name):
+        with contextlib.suppress(RayError):
+            ray.get(actor.stop.remote(), timeout=_STOP_TIMEOUT_SECONDS)
+        ray.kill(actor)
+
+
+def _name(node: dict[str, Any]) -> str:
+    return str(node["Labels"].get(NODE_LABEL) or node["NodeManagerAddress"])

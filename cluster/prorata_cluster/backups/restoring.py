@@ -1,0 +1,111 @@
+"""`prorata restore`: build the backup's files beside the home's own, and then exchange them."""
+
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from prorata_cluster import stores, teardown
+from prorata_cluster.backups import format
+from prorata_cluster.backups.format import Item, StoreCopy
+from prorata_cluster.backups.taking import credentials_of
+from prorata_core.disk import replacing, sync_directory
+from prorata_core.errors import Conflict
+from prorata_core.home import Home
+from prorata_core.store import file
+from prorata_core.store.witness import Witness
+from prorata_core.units import format_moment
+from prorata_jobs.core import records
+
+# More than a cluster keeps up, of jobs or of starts.
+_MOST_PER_SECOND = 1_000
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    taken_at: float
+    unfinished_jobs: int
+    next_job_id: int
+    aside: Path | None
+    """Where what it replaced is kept, if it replaced anything."""
+
+
+def restore(home: Home, source: Path) -> Restored:
+    with (
+        format.reading(source) as items,
+        teardown.locked(home),
+        stores.stopped(home),
+        tempfile.TemporaryDirectory(prefix=".restoring-", dir=home.path) as scratch,
+    ):
+        staged = Home(Path(scratch))
+        copies = _unpack(items, staged)
+        if copies.keys() != stores.STORES.keys():
+            raise format.damaged(source)
+        loaded = {
+            name: _contents(copies[name]).records(source, store.version)
+            for name, store in stores.STORES.items()
+        }
+        counted = loaded["jobs"].get(records.COUNTER_KEY, {}).get("last", 0)
+        copies["jobs"].last_id = max(copies["jobs"].last_id, counted)
+        witnesses = {
+            name: witness_after(copies[name], stores.last_known(store.path(home)), time.time())
+            for name, store in stores.STORES.items()
+        }
+        unfinished = sum(job.result is None for job in records.read_jobs(loaded["jobs"]))
+        aside = _exchange(home, staged, witnesses)
+    return Restored(copies["jobs"].taken_at, unfinished, witnesses["jobs"].last_id + 1, aside)
+
+
+def witness_after(copy: StoreCopy, known: Witness | None, now: float) -> Witness:
+    """Counts that are past any which the store has reached since it was copied.
+
+    Agents obey no earlier epoch than one that they have seen, and a job's id is never used again.
+    A home that has had this store knows how far it got. Any other can only tell from the time.
+    """
+    unseen = 0
+    if known is None or known.store_id != copy.store_id or known.epoch < copy.epoch:
+        if now < copy.taken_at:
+            made = format_moment(copy.taken_at)
+            raise Conflict(f"the backup was made at {made}, which is still to come; set the clock")
+        unseen = math.ceil((now - copy.taken_at) * _MOST_PER_SECOND)
+    known = known or Witness(copy.store_id)
+    epoch = max(copy.epoch + unseen, known.epoch)
+    return Witness(copy.store_id, epoch, max(copy.last_id + unseen, known.last_id))
+
+
+def _contents(copy: StoreCopy) -> file.Contents:
+    return file.Contents(copy.store_id, copy.epoch, {row[:2]: row[2] for row in copy.rows})
+
+
+def _unpack(items: Iterable[Item], staged: Home) -> dict[str, StoreCopy]:
+    copies: dict[str, StoreCopy] = {}
+    staged.state.mkdir(mode=0o700)
+    for item in items:
+        if isinstance(item, StoreCopy):
+            copies[item.name] = item
+            file.create(stores.STORES[item.name].path(staged), _contents(item))
+        else:
+            path = staged.path / item.name
+            path.parent.mkdir(exist_ok=True, mode=0o700)
+            with replacing(path) as copy:
+                copy.write(item.data)
+    return copies
+
+
+def _exchange(home: Home, staged: Home, witnesses: dict[str, Witness]) -> Path | None:
+    """The stores leave first and come last. So `up` refuses a home where this was cut short."""
+    old = [path for path in sorted(home.state.iterdir()) if path.suffix != ".lock"]
+    old += [path for path in credentials_of(home) if path.exists()]
+    aside = stores.keep_aside(home, old) if old else None
+    for name, witness in witnesses.items():
+        witness.create(stores.STORES[name].path(home))
+    store_files = [store.path(staged) for store in stores.STORES.values()]
+    for path in (*credentials_of(staged), stores.archives_of(staged), *store_files):
+        if path.exists():
+            shutil.move(path, home.path / path.relative_to(staged.path))
+    sync_directory(home.path)
+    sync_directory(home.state)
+    return aside

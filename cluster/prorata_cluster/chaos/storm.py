@@ -1,0 +1,259 @@
+"""A scratch cluster under load, and the faults that can be struck at it."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from prorata_agent.supervisor import shepherd
+from prorata_cluster.chaos import checker, load
+from prorata_cluster.chaos.evidence import Evidence
+from prorata_cluster.scratch import ScratchCluster
+from prorata_core.errors import Unavailable
+from prorata_core.ray_glue import NODE_LABEL
+from prorata_core.wire.master_pb2 import Response
+from prorata_sdk import FrameworkActor, Operator, run_as_actor
+
+CPUS_PER_NODE = 3
+WORKER_NODES = ("node-2", "node-3")
+"""The head is spared: without it there is no Ray."""
+
+_ROLES = {"eng": {"weight": 2, "limit": {"cpus": 8}}, "sales": {"guarantee": {"cpus": 2}}}
+_PATIENCE_SECONDS = 90.0
+_POLL_SECONDS = 0.05
+
+Agent = Response.GetAgents.Agent
+
+
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    noticed_seconds: float
+    recovered_seconds: float
+
+
+@contextlib.asynccontextmanager
+async def storm(seed: int) -> AsyncIterator["Storm"]:
+    provider = {
+        "name": "seats",
+        "type": "command",
+        "command": [sys.executable, "-m", load.__name__],
+    }
+    settings = {"roles": _ROLES, "providers": [provider], "agent_timeout": "10s"}
+    resources = f"cpus:{CPUS_PER_NODE};mem:1GiB;disk:1GiB"
+    with ScratchCluster(settings, 1 + len(WORKER_NODES), resources) as cluster, cluster.ray():
+        async with Operator(cluster.endpoint(), patience_seconds=_PATIENCE_SECONDS) as operator:
+            running = Storm(cluster, operator, seed)
+            await running.await_calm()
+            yield running
+
+
+class Storm:
+    """Each fault returns once the cluster has recovered, or raises `Unavailable`."""
+
+    def __init__(self, cluster: ScratchCluster, operator: Operator, seed: int) -> None:
+        self.dice = random.Random(seed)
+        self.evidence = Evidence(cluster.directory / "evidence")
+        self._cluster, self._operator = cluster, operator
+        self._workers: dict[str, FrameworkActor] = {
+            role: run_as_actor(
+                load.Worker(role, self.evidence.path, seed),
+                cluster.endpoint(),
+                restartable=True,
+            )
+            for role in _ROLES
+        }
+        self.faults: dict[str, Callable[[str], Awaitable[Recovery]]] = {
+            "master killed": self.kill_master,
+            "agent killed": self.kill_agent,
+            "supervisor killed": self.kill_supervisor,
+            "agent frozen": self.freeze_agent,
+            "node killed": self.kill_node,
+            "framework killed": self.kill_framework,
+            "provider killed": self.kill_provider,
+        }
+
+    def schedule(self) -> Iterator[tuple[str, str]]:
+        """Faults and their nodes, for ever. Each kind comes once before any comes again."""
+        while True:
+            for name in self.dice.sample(list(self.faults), len(self.faults)):
+                yield name, self.dice.choice(WORKER_NODES)
+
+    async def kill_master(self, _node: str) -> Recovery:
+        """Noticed when a framework loses its stream, and recovered when offers flow again."""
+        struck = _kill((await self._operator.master()).master_info.process_id)
+        noticed = await self._seen(struck, "disconnected")
+        back = await self._seen(noticed, "connected")
+        return Recovery(noticed - struck, await self._seen(back, "offered") - struck)
+
+    async def kill_agent(self, node: str) -> Recovery:
+        info = (await self._agent(node)).agent_info
+        struck = _kill(info.process_id)
+        noticed = await self._agent_is(node, lambda a: not a.active or a.agent_info != info)
+        back = await self._agent_is(node, lambda a: a.active and a.agent_info != info)
+        return Recovery(noticed - struck, await self._offered_again(info.id.value, back) - struck)
+
+    async def kill_supervisor(self, node: str) -> Recovery:
+        agent_id = (await self._agent(node)).agent_info.id.value
+        supervisor = await self._process(node, "prorata_agent.supervisor")
+        struck = _kill(supervisor)
+        noticed = await _until(
+            lambda: self._find(node, "prorata_agent.supervisor") not in (None, supervisor),
+            "a new supervisor",
+        )
+        return Recovery(noticed - struck, await self._seen(noticed, "started", agent_id) - struck)
+
+    async def freeze_agent(self, node: str) -> Recovery:
+        """It stays frozen until its tasks are unreachable. Recovery is timed from the thaw."""
+        info = (await self._agent(node)).agent_info
+        struck = _kill(info.process_id, signal.SIGSTOP)
+        try:
+            noticed = await self._agent_is(node, lambda agent: not agent.active)
+            await self._agent_is(node, lambda agent: agent.state == "unreachable")
+        finally:
+            thawed = _kill(info.process_id, signal.SIGCONT)
+        return Recovery(noticed - struck, await self._offered_again(info.id.value, thawed) - thawed)
+
+    async def kill_node(self, node: str) -> Recovery:
+        """Noticed when its tasks are gone. Recovery is timed from the start of its replacement."""
+        agent_id = (await self._agent(node)).agent_info.id.value
+        struck = time.time()
+        await asyncio.to_thread(self._cluster.kill_node, node)
+        noticed = await self._agent_is(node, lambda agent: agent.state == "gone")
+        await asyncio.to_thread(self._cluster.add_node, node)
+        return Recovery(noticed - struck, await self._offered_again(agent_id, noticed) - noticed)
+
+    async def kill_framework(self, _node: str) -> Recovery:
+        role = self.dice.choice(list(self._workers))
+
+        async def subscription() -> tuple[bool, int]:
+            listed = (await self._operator.frameworks()).frameworks
+            found = next(each for each in listed if each.framework_info.name == role)
+            return found.connected, found.reregistered_time.nanoseconds
+
+        async def changed() -> bool:
+            return await subscription() != before
+
+        before = await subscription()
+        struck = _kill(await asyncio.to_thread(self._workers[role].call, "pid"))
+        noticed = await _until(changed, "the framework's disconnection")
+        back = await self._seen(struck, "connected", role)
+        return Recovery(noticed - struck, await self._seen(back, "offered", role) - struck)
+
+    async def kill_provider(self, node: str) -> Recovery:
+        agent_id = (await self._agent(node)).agent_info.id
+
+        async def is_reported(wanted: bool) -> bool:
+            (seats,) = await self._operator.providers()
+            return (agent_id in seats.agent_ids) == wanted
+
+        await _until(lambda: is_reported(True), "the provider")
+        struck = _kill(await self._process(node, load.__name__))
+        noticed = await _until(lambda: is_reported(False), "the provider's absence")
+        back = await _until(lambda: is_reported(True), "the provider's return")
+        return Recovery(noticed - struck, back - struck)
+
+    async def await_calm(self) -> None:
+        """Until every agent has started a task and every framework has been offered something."""
+        since = time.time()
+        for node in ("node-1", *WORKER_NODES):
+            await self._seen(since, "started", (await self._agent(node)).agent_info.id.value)
+        for role in self._workers:
+            await self._seen(since, "offered", role)
+
+    async def verdict(self) -> list[str]:
+        """Stop the load, let it end, and list every promise that was broken."""
+
+        async def all_ended() -> bool:
+            workers = self._workers.values()
+            return not any([await asyncio.to_thread(w.call, "unfinished") for w in workers])
+
+        async def all_free() -> bool:
+            return not any(role.allocated.amounts for role in (await self._operator.roles()).roles)
+
+        for worker in self._workers.values():
+            await asyncio.to_thread(worker.call, "go_quiet")
+        broken = []
+        for condition, what in [
+            (all_ended, "the end of every task"),
+            (all_free, "all resources to be free"),
+            (lambda: not self._task_processes(), "the end of every task's processes"),
+        ]:
+            try:
+                await _until(condition, what)
+            except Unavailable as error:
+                broken.append(str(error))
+        return broken + checker.violations(self.evidence.entries(), CPUS_PER_NODE)
+
+    def _task_processes(self) -> list[int]:
+        """Anywhere on the machine, whoever their parent is by now."""
+        mine = str(self.evidence.path)
+        everyone = psutil.process_iter(["environ"])
+        return [p.pid for p in everyone if (p.info["environ"] or {}).get(load.MARK) == mine]
+
+    def _find(self, node: str, module: str) -> int | None:
+        for process in self._cluster.processes(node):
+            with contextlib.suppress(psutil.Error):
+                arguments = psutil.Process(process.pid).cmdline()
+                # A provider's shell and the supervisor's shepherds repeat their arguments.
+                if module in arguments and "-c" not in arguments and not _is_shepherd(process.pid):
+                    return process.pid
+        return None
+
+    async def _process(self, node: str, module: str) -> int:
+        await _until(lambda: self._find(node, module), f"{module} on {node}")
+        return self._find(node, module) or await self._process(node, module)
+
+    async def _agent(self, node: str) -> Agent:
+        view = await self._operator.agents()
+        for agent in (*view.agents, *view.lost_agents):
+            if (NODE_LABEL, node) in [(a.name, a.text.value) for a in agent.agent_info.attributes]:
+                return agent
+        return Agent()
+
+    async def _agent_is(self, node: str, wanted: Callable[[Agent], bool]) -> float:
+        async def holds() -> bool:
+            return wanted(await self._agent(node))
+
+        return await _until(holds, f"a change in the agent of {node}")
+
+    async def _offered_again(self, agent_id: str, since: float) -> float:
+        """The offer may come just before `since`, which is only when a poll saw the agent back."""
+        return await self._seen(since - 2 * _POLL_SECONDS, "offered", agent_id)
+
+    async def _seen(self, since: float, what: str, *details: str) -> float:
+        await _until(lambda: self.evidence.first(since, what, *details), " ".join([*details, what]))
+        return self.evidence.first(since, what, *details) or since
+
+
+def _is_shepherd(pid: int) -> bool:
+    """One that has just been forked has yet to take its name."""
+    process = psutil.Process(pid)
+    parent = process.parent()
+    return process.name() == shepherd.NAME or bool(parent and parent.cmdline() == process.cmdline())
+
+
+def _kill(pid: int, number: signal.Signals = signal.SIGKILL) -> float:
+    assert pid > 0, "0 would mean this whole process group"
+    struck = time.time()
+    os.kill(pid, number)
+    return struck
+
+
+async def _until(condition: Callable[[], Any], what: str) -> float:
+    """Returns the time at which it was first seen to hold."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        outcome = condition()
+        if await outcome if inspect.isawaitable(outcome) else outcome:
+            return time.time()
+        await asyncio.sleep(_POLL_SECONDS)
+    raise Unavailable(f"waited {_PATIENCE_SECONDS:g} s in vain for: {what}")

@@ -1,0 +1,256 @@
+"""`prorata up`: from settings to a cluster whose agents have registered."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from prorata_cluster import network, reserve, stores, teardown
+from prorata_cluster.credentials import Credentials, checked_ca, make_credentials, read_token
+from prorata_cluster.machine import Share, node_name, ray_parameters, with_resources
+from prorata_cluster.progress import progress
+from prorata_cluster.role_file import apply_roles, check_roles
+from prorata_core.endpoint import Endpoint, join_address
+from prorata_core.errors import Conflict, NotFound, ProrataError, Unavailable
+from prorata_core.home import Home, write_private
+from prorata_core.ray_glue import embedded
+from prorata_core.ray_glue.record import ClusterRecord
+from prorata_core.resources import Resources, format_resources
+from prorata_core.settings import Settings
+from prorata_core.wire.master_pb2 import Call, Response
+from prorata_sdk import Operator
+
+if TYPE_CHECKING:
+    from prorata_cluster.actors import Actors
+
+_EMBEDDED_PATIENCE_SECONDS = 120.0
+# On someone else's Ray, a node that is busy gets its agent when its work ends.
+_SHARED_PATIENCE_SECONDS = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What was asked for. None stands for what was not said."""
+
+    config: Path | None
+    settings: Settings
+    nodes: int | None = None
+    resources: str | None = None
+    ray_address: str | None = None
+    bind: str | None = None
+
+    def digests(self) -> dict[str, str]:
+        """One for each thing that takes a restart to change."""
+        values = {key: value for key, value in self.settings if key != "roles"}
+        values["--nodes"] = self.nodes or 1
+        values["--resources"] = self.resources
+        values["--ray-address"] = self.ray_address
+        return {key: _digest(value) for key, value in values.items()}
+
+    def states(self, key: str) -> bool:
+        flags = {
+            "--nodes": self.nodes,
+            "--resources": self.resources,
+            "--ray-address": self.ray_address,
+            "bind": self.bind or self.config,
+        }
+        return flags.get(key, self.config) is not None
+
+
+def _digest(setting: object) -> str:
+    def plain(value: object) -> object:
+        if isinstance(value, Resources):
+            return format_resources(value)
+        return dict(value) if isinstance(value, BaseModel) else str(value)
+
+    return hashlib.sha256(json.dumps(setting, default=plain, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(slots=True)
+class Outcome:
+    record: ClusterRecord
+    endpoint: Endpoint
+    started: bool
+    """False if it was up already."""
+    roles: Response.UpdateRoles
+    needs_restart: list[str]
+
+
+def bring_up(home: Home, request: Request) -> Outcome:
+    check_roles(request.settings, request.config)
+    with teardown.locked(home):
+        record = ClusterRecord.load(home)
+        if record and _is_running(home, record):
+            return _repeat(home, record, request)
+        if record:
+            progress.info("The last cluster here did not end with `prorata down`; clearing it away")
+            teardown.take_down(home, record)
+        with reserve.drawn_on(home):
+            return _start(home, request)
+
+
+def local_endpoint(home: Home) -> Endpoint:
+    """The admin's, from `home` alone: the environment may name another cluster."""
+    return Endpoint(
+        home.address_file.read_text().strip(),
+        read_token(home.token_file) if home.token_file.exists() else "",
+        home.ca_file.read_bytes() if home.ca_file.exists() else None,
+    )
+
+
+def _is_running(home: Home, record: ClusterRecord) -> bool:
+    if not record.http_url or not home.address_file.exists():
+        return False
+    if record.embedded:
+        return teardown.head_is_alive(record)
+    from prorata_cluster import actors
+
+    with contextlib.suppress(NotFound), actors.joined(home, record):
+        return actors.are_placed()
+    return False
+
+
+def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
+    endpoint = local_endpoint(home)
+
+    async def update() -> Response.UpdateRoles:
+        async with Operator(endpoint) as operator:
+            await operator.execute(Call(type=Call.GET_HEALTH))
+            return await apply_roles(operator, request.settings, request.config)
+
+    try:
+        roles = asyncio.run(update())
+    except Unavailable:
+        raise Unavailable(
+            f"the cluster is up, but its master does not answer; see {home.logs / 'master.log'}, "
+            "or run `prorata down` and then `prorata up`"
+        ) from None
+    digests = request.digests()
+    changed = [k for k in digests if request.states(k) and digests[k] != record.settings.get(k)]
+    return Outcome(record, endpoint, False, roles, changed)
+
+
+def _start(home: Home, request: Request) -> Outcome:
+    settings = with_resources(request.settings, request.resources or "")
+    settings = network.with_ports(settings)
+    stores.prepare(home)
+    credentials = make_credentials(home, settings)
+    record = ClusterRecord(request.ray_address or "", settings=request.digests())
+    home.logs.mkdir(exist_ok=True)
+    start = _Start(home, request, settings, credentials, record)
+    try:
+        return start.on_their_ray() if request.ray_address else start.on_our_ray()
+    except BaseException:
+        teardown.clear_away(home, record)
+        raise
+
+
+@dataclass(slots=True)
+class _Start:
+    home: Home
+    request: Request
+    settings: Settings
+    credentials: Credentials
+    record: ClusterRecord
+
+    def on_our_ray(self) -> Outcome:
+        host = network.master_host(self.settings)
+        endpoint = self._endpoint(host)
+        names = [node_name(number + 1) for number in range(self.request.nodes or 1)]
+        embedded.create(self.home, self.record)
+        head, *others = nodes = [embedded.StartingNode(self.home, self.record, n) for n in names]
+        head.begin(ray_parameters(self.settings, names[0], len(names)))
+        # Here, so that Ray is imported while the head starts.
+        from prorata_cluster import actors
+        from prorata_core.ray_glue.private import machine_memory_bytes
+
+        share = Share.of(
+            len(names), machine_memory_bytes(), shutil.disk_usage(self.home.path).total
+        )
+        head.wait()
+        for name, node in zip(names[1:], nodes[1:], strict=True):
+            node.begin(ray_parameters(self.settings, name, len(names)))
+        # Ray's daemons have a home of their own, and tasks get the user's back.
+        environment = {"HOME": os.path.expanduser("~")}
+        with actors.joined(self.home, self.record):
+            placed = self._place(endpoint, host, share, environment)
+            for node in others:
+                node.wait()
+            return asyncio.run(self._finish(placed, endpoint, host))
+
+    def on_their_ray(self) -> Outcome:
+        from prorata_cluster import actors
+
+        with actors.joined(self.home, self.record):
+            head_ip = actors.head_node()["NodeManagerAddress"]
+            self.record.ray_address = actors.ray_address()
+            if actors.are_placed():
+                address = self.record.ray_address
+                raise Conflict(
+                    f"the Ray at {address} runs prorata already, from another PRORATA_HOME; "
+                    f"use that one, or end it with `prorata down --ray-address {address}`"
+                )
+            network.check_on_head(head_ip)
+            network.check_reachable(self.settings, head_ip, actors.node_ips())
+            host = network.master_host(self.settings, head_ip)
+            endpoint = self._endpoint(host)
+            self.record.save(self.home)
+            try:
+                placed = self._place(endpoint, host, None, {})
+                return asyncio.run(self._finish(placed, endpoint, host))
+            except BaseException:
+                actors.remove()
+                raise
+
+    def _endpoint(self, host: str) -> Endpoint:
+        """The admin's."""
+        ca = checked_ca(self.settings.tls, host) if self.settings.tls else None
+        address = join_address(host, self.settings.grpc_port)
+        return Endpoint(address, self.credentials.admin_token, ca)
+
+    def _place(
+        self, admin: Endpoint, host: str, share: Share | None, task_environment: dict[str, str]
+    ) -> "Actors":
+        from prorata_cluster import actors
+        from prorata_cluster.controller.actor import AgentPlan
+
+        agent = Endpoint(admin.address, self.credentials.agent_token, admin.ca)
+        plan = AgentPlan(self.settings, agent, self.home.agents, task_environment, share)
+        return actors.place(self.home, plan, self.credentials.keyring, admin, host)
+
+    async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:
+        from prorata_cluster.actors import stop_awaiting_agents
+
+        ours = self.record.embedded
+        await placed.master_ready()
+        async with Operator(endpoint) as operator:
+            # Roles first, so that no offer is made without them.
+            roles = await apply_roles(operator, self.settings, self.request.config)
+            patience = _EMBEDDED_PATIENCE_SECONDS if ours else _SHARED_PATIENCE_SECONDS
+            if absent := ", ".join(await placed.absent_agents(operator, patience)):
+                if ours:
+                    raise ProrataError(f"no agent started on {absent}; see {self.home.logs}")
+                progress.warning(f"no agent yet on {absent}; it starts once Ray's work there ends")
+            if ours:
+                await stop_awaiting_agents(operator)
+            await placed.queue_ready()
+        self._publish(endpoint, host)
+        return Outcome(self.record, endpoint, True, roles, [])
+
+    def _publish(self, endpoint: Endpoint, host: str) -> None:
+        """Let other commands find the cluster."""
+        if endpoint.ca:
+            self.home.ca_file.write_bytes(endpoint.ca)
+        else:
+            self.home.ca_file.unlink(missing_ok=True)
+        write_private(self.home.address_file, endpoint.address + "\n")
+        scheme = "https" if endpoint.ca else "http"
+        self.record.http_url = f"{scheme}://{join_address(host, self.settings.http_port)}"
+        self.record.save(self.home)

@@ -1,0 +1,99 @@
+"""A home's two stores together: checking them before a start, and replacing one that is lost."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from prorata_core.errors import Conflict, StorageError
+from prorata_core.home import Home
+from prorata_core.store import faults, file, writer
+from prorata_core.store.witness import Witness
+from prorata_jobs.core import records
+from prorata_jobs.service.storage import ARCHIVES_DIRECTORY
+from prorata_jobs.service.storage import STORE_FILE as JOBS_FILE
+from prorata_master.protocol import STORE_VERSION
+from prorata_master.server.server import STORE_FILE as MASTER_FILE
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    file_name: str
+    version: int
+    """Of its records."""
+
+    def path(self, home: Home) -> Path:
+        return home.state / self.file_name
+
+
+MASTER = Store(MASTER_FILE, STORE_VERSION)
+JOBS = Store(JOBS_FILE, records.VERSION)
+STORES = {"master": MASTER, "jobs": JOBS}
+
+
+def archives_of(home: Home) -> Path:
+    return home.state / ARCHIVES_DIRECTORY
+
+
+def prepare(home: Home) -> None:
+    """Refuse the home before anything has touched it, or make the stores of a new one."""
+    with _writers_kept_out(home):
+        found = {s: writer.inspect(s.path(home), s.version) for s in STORES.values()}
+        missing = [store.path(home) for store, contents in found.items() if contents is None]
+        # Both are made before either is used. So this shows a loss where no witness does.
+        if missing and (archives_of(home).exists() or any(c and c.bodies for c in found.values())):
+            raise faults.unusable(missing[0], "is missing")
+        for path in missing:
+            file.create(path, file.Contents())
+
+
+def reset(home: Home, store: Store) -> Path:
+    """Put an empty store in its place. Returns where the old one's files are kept."""
+    path = store.path(home)
+    with stopped(home):
+        known = last_known(path)
+        files = [path, *(file.companion(path, kind) for kind in ("journal", "wal", "shm"))]
+        aside = keep_aside(home, [*files, archives_of(home)] if store is JOBS else files)
+        contents = file.Contents()
+        Witness(contents.store_id, last_id=known.last_id if known else 0).create(path)
+        file.create(path, contents)
+    return aside
+
+
+def last_known(path: Path) -> Witness | None:
+    """Damage to the witness does not stand in the way of a repair."""
+    with contextlib.suppress(StorageError):
+        return Witness.of(path)
+    return None
+
+
+@contextlib.contextmanager
+def stopped(home: Home) -> Iterator[None]:
+    """Refuse a cluster that is up. The caller holds the home's lock."""
+    if home.cluster_file.exists():
+        raise Conflict(f"the cluster in {home.path} is up; end it first with `prorata down`")
+    with _writers_kept_out(home):
+        yield
+
+
+def keep_aside(home: Home, paths: Iterable[Path]) -> Path:
+    """Move those that exist into a new directory of the home, which is returned."""
+    prefix = time.strftime("replaced-%Y%m%d-%H%M%S-")
+    aside = Path(tempfile.mkdtemp(prefix=prefix, dir=home.path))
+    for path in filter(os.path.lexists, paths):
+        target = aside / path.relative_to(home.path)
+        target.parent.mkdir(exist_ok=True, mode=0o700)
+        shutil.move(path, target)
+    return aside
+
+
+@contextlib.contextmanager
+def _writers_kept_out(home: Home) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for store in STORES.values():
+            stack.enter_context(writer.locked(store.path(home)))
+        yield

@@ -1,0 +1,113 @@
+"""How jobs are stored. A crew has a record of its own once something has happened to it.
+
+While others of a gang still run, the end of a launch is a small record of its own. Writing the
+whole crew for each would cost the square of the gang's size.
+"""
+
+from collections.abc import Mapping
+
+from prorata_core.records import Record, RecordKey
+from prorata_core.wire import jobs_pb2
+from prorata_jobs.core.model import Attempt, Crew, Job, Launch, Result
+
+VERSION = 1
+
+Writes = dict[RecordKey, Record | None]
+
+COUNTER_KEY = ("counter", "jobs")
+
+_JOB_FIELDS = (
+    "number",
+    "owner",
+    "submitted_at",
+    "key",
+    "working_dir",
+    "booked_by",
+    "ray_token",
+    "killed_by",
+    "started_at",
+    "ended_at",
+    "restarts",
+    "restart_reason",
+)
+_LAUNCH_FIELDS = (
+    "rank",
+    "task_id",
+    "agent_id",
+    "hostname",
+    "address",
+    "started_at",
+    "state",
+    "exit_code",
+    "message",
+    "ended_at",
+)
+
+
+def job_key(job: Job) -> RecordKey:
+    return "job", job.id
+
+
+def crew_key(crew: Crew) -> RecordKey:
+    return "crew", f"{crew.job.id}/{crew.ranks.start}"
+
+
+def end_key(job: Job, launch: Launch) -> RecordKey:
+    return "end", f"{job.id}/{launch.rank}"
+
+
+def launch_record(launch: Launch) -> Record:
+    return {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+
+
+def job_record(job: Job) -> Record:
+    record = {name: getattr(job, name) for name in _JOB_FIELDS}
+    return record | {"spec": job.spec.SerializeToString(), "result": job.result}
+
+
+def crew_record(crew: Crew) -> Record:
+    attempts = [
+        {
+            "number": attempt.number,
+            "stopping": attempt.stopping,
+            "launches": list(map(launch_record, attempt.launches)),
+        }
+        for attempt in crew.attempts
+    ]
+    return {"attempts": attempts, "failures": crew.failures, "result": crew.result}
+
+
+def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
+    """Oldest first."""
+    jobs = [_read_job(record) for (kind, _), record in records.items() if kind == "job"]
+    for job in jobs:
+        for crew in job.crews:
+            if record := records.get(crew_key(crew)):
+                _fill_crew(crew, record)
+        for attempt in job.crews[0].attempts[-1:]:
+            ends = (records.get(end_key(job, launch)) for launch in attempt.launches)
+            attempt.launches = [
+                Launch(**end) if end else launch
+                for launch, end in zip(attempt.launches, ends, strict=True)
+            ]
+    return sorted(jobs, key=lambda job: job.number)
+
+
+def _read_job(record: Record) -> Job:
+    return Job(
+        **{name: record[name] for name in _JOB_FIELDS},
+        spec=jobs_pb2.Spec.FromString(record["spec"]),
+        result=_read_result(record),
+    )
+
+
+def _fill_crew(crew: Crew, record: Record) -> None:
+    crew.failures, crew.result = record["failures"], _read_result(record)
+    crew.attempts = [
+        Attempt(stored["number"], [Launch(**x) for x in stored["launches"]], stored["stopping"])
+        for stored in record["attempts"]
+    ]
+
+
+def _read_result(record: Record) -> Result | None:
+    return Result(*record["result"]) if record["result"] else None

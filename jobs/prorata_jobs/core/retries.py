@@ -1,0 +1,51 @@
+"""When and where a crew that has failed is run again. It all follows from the stored attempts."""
+
+from typing import NamedTuple
+
+from prorata_jobs.core.model import Attempt, Crew, Launch
+
+FREE_ATTEMPTS = 7
+"""Of the attempts that are kept, this many may meet a node's fault before that uses a retry."""
+PATIENCE_SECONDS = 600.0
+"""How long a retry waits for another node while the one on which it failed has room."""
+
+_FIRST_DELAY_SECONDS = 0.25
+_LONGEST_DELAY_SECONDS = 60.0
+_NODES_AVOIDED = 8
+
+
+class Retry(NamedTuple):
+    due: float
+    avoid: tuple[str, ...]
+    """The ids of the agents on which it failed."""
+
+    @property
+    def patient_until(self) -> float:
+        return self.due + PATIENCE_SECONDS
+
+
+def retry_of(crew: Crew) -> Retry | None:
+    """None if it has not failed, however often it was interrupted."""
+    culprits = list(filter(None, map(culprit_of, crew.attempts)))
+    if not culprits:
+        return None
+    delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(culprits) - 1), _LONGEST_DELAY_SECONDS)
+    avoid = {launch.agent_id for launch in culprits[-_NODES_AVOIDED:]}
+    return Retry((culprits[-1].ended_at or 0) + delay, tuple(sorted(avoid)))
+
+
+def culprit_of(attempt: Attempt) -> Launch | None:
+    """The launch that made it fail. When one of a gang falls, its peers may well crash too."""
+    first = min(attempt.launches, key=blame)
+    return first if first.state in ("node_failed", "failed") else None
+
+
+def blame(launch: Launch) -> tuple[bool, bool, bool, float]:
+    """Orders the launches of an attempt by how well each explains its end, the best first."""
+    state = launch.state
+    return state != "node_failed", state != "lost", state != "failed", launch.ended_at or 0
+
+
+def has_free_attempts(crew: Crew) -> bool:
+    culprits = filter(None, map(culprit_of, crew.attempts))
+    return sum(launch.state == "node_failed" for launch in culprits) <= FREE_ATTEMPTS

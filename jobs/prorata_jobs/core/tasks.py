@@ -1,0 +1,50 @@
+"""The task that runs one replica."""
+
+import json
+
+from prorata_core import limits
+from prorata_core.resources import Resources
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import jobs_pb2
+from prorata_jobs.core.environment import environment_for, thread_counts
+from prorata_jobs.core.model import Crew, Launch
+from prorata_jobs.core.spec import gang_size
+from prorata_sdk.task import Task
+
+# Only the agent knows its interpreter. The user's arguments pass through "$@" unread, and -P
+# keeps the user's modules in the sandbox from shadowing those that start Ray.
+_RAY_NODE = (
+    "/bin/sh",
+    "-c",
+    'exec "$PRORATA_PYTHON" -P -m prorata_jobs.ray_job.replica "$@"',
+    "ray",
+)
+_LOWEST_PRIORITY = -(2**31)
+
+
+def task_for(crew: Crew, launch: Launch, resources: Resources, archive: bytes | None) -> Task:
+    job, spec = crew.job, crew.job.spec
+    return Task(
+        [*_RAY_NODE, _ray_grant(spec), *spec.command] if spec.ray else list(spec.command),
+        resources,
+        id=launch.task_id,
+        name=f"job {job.id} {spec.name}".rstrip()[: limits.NAME_LENGTH],
+        env=environment_for(crew, launch),
+        archive=archive,
+        volumes={mount.volume_id: mount.path for mount in spec.volumes},
+        # A job goes on without a spare worker, so those are reclaimed first.
+        priority=max(spec.priority - crew.spare, _LOWEST_PRIORITY),
+        time_limit_seconds=None if crew.spare else spec.time_limit_seconds or None,
+        extra=pb.TaskInfo(provenance=_provenance(crew)),
+    )
+
+
+def _provenance(crew: Crew) -> pb.Provenance:
+    work = f"{crew.job.id}.{crew.ranks.start}"
+    return pb.Provenance(owner=crew.job.owner, work=work, attempt=crew.attempt_count)
+
+
+def _ray_grant(spec: jobs_pb2.Spec) -> str:
+    grant = {"resources": dict(spec.resources.amounts), "nodes": gang_size(spec)}
+    # Ray counts each worker's threads itself, unless it finds them counted.
+    return json.dumps(grant | {"driver_defaults": thread_counts(spec)})

@@ -1,0 +1,104 @@
+"""What the end of a task means for its launch, its crew and its job."""
+
+from prorata_core.units import format_duration
+from prorata_core.wire import common_pb2 as pb
+from prorata_jobs.core.model import (
+    EXIT_KILLED,
+    EXIT_NOT_RUN,
+    EXIT_TIMED_OUT,
+    Crew,
+    Job,
+    Launch,
+    Result,
+)
+from prorata_jobs.core.retries import blame, culprit_of, has_free_attempts
+from prorata_sdk.updates import Update
+
+_Status = pb.TaskStatus
+# These say more than the exit code does.
+_WORTH_TELLING = frozenset(
+    {
+        _Status.REASON_CONTAINER_LIMITATION_MEMORY,
+        _Status.REASON_CONTAINER_LIMITATION_DISK,
+        _Status.REASON_CONTAINER_LAUNCH_FAILED,
+    }
+)
+_SPARE_RETRIES = 2
+
+
+def end_launch(crew: Crew, launch: Launch, update: Update, now: float) -> None:
+    status = update.status
+    launch.ended_at, launch.exit_code, launch.message = now, update.exit_code, update.message
+    if update.succeeded:
+        launch.state, launch.exit_code, launch.message = "succeeded", 0, ""
+    elif status.reason == _Status.REASON_MAX_COMPLETION_TIME_REACHED:
+        limit = format_duration(crew.job.spec.time_limit_seconds)
+        launch.state, launch.exit_code = "failed", EXIT_TIMED_OUT
+        launch.message = f"it passed its time limit of {limit}"
+    elif update.node_fault:
+        launch.state, launch.exit_code = "node_failed", EXIT_NOT_RUN
+    elif update.interrupted:
+        launch.state = "lost"
+    elif status.state in (pb.TASK_FAILED, pb.TASK_ERROR):
+        if launch.exit_code and status.reason not in _WORTH_TELLING:
+            launch.message = ""
+        launch.state, launch.exit_code = "failed", launch.exit_code or EXIT_NOT_RUN
+    elif status.state == pb.TASK_KILLED and crew.attempts[-1].stopping:
+        launch.state, launch.message = "stopped", ""
+    else:
+        launch.state = "lost"
+
+
+def ends_its_crew(crew: Crew, launch: Launch) -> bool:
+    """Whether the others have nothing to run on for."""
+    return launch.state != "succeeded" or crew.job.spec.ray
+
+
+def judge_attempt(crew: Crew) -> None:
+    """Once all of an attempt has ended, give the crew its result, unless it is to run again."""
+    launches, spec = crew.attempts[-1].launches, crew.job.spec
+    deciding = launches[:1] if spec.ray else launches
+    if not crew.spare and all(launch.state == "succeeded" for launch in deciding):
+        crew.result = Result(0)
+        return
+    culprit = culprit_of(crew.attempts[-1])
+    if culprit is None or (culprit.state == "node_failed" and has_free_attempts(crew)):
+        return
+    crew.failures += 1
+    if crew.failures <= (_SPARE_RETRIES if crew.spare else spec.retries):
+        return
+    if culprit.state == "node_failed":
+        problem = f"no node could start it in {crew.attempt_count} attempts"
+        crew.result = Result(EXIT_NOT_RUN, f"{problem}; on {culprit.hostname}: {_cause(culprit)}")
+        return
+    first = deciding[0] if spec.ray and deciding[0].state == "failed" else culprit
+    message = first.message
+    if spec.replicas > 1 and (first.rank or not spec.ray):
+        message = f"replica {first.rank} failed: {_cause(first)}"
+    crew.result = Result(first.exit_code or EXIT_NOT_RUN, message)
+
+
+def why_again(crew: Crew) -> str:
+    """What ended an attempt that is to be followed by another."""
+    culprit = min(crew.attempts[-1].launches, key=blame)
+    who = f"replica {culprit.rank}" if crew.job.spec.replicas > 1 else "it"
+    if culprit.state == "node_failed":
+        return f"{who} could not start on {culprit.hostname}: {_cause(culprit)}"
+    what = "failed" if culprit.state == "failed" else "was interrupted"
+    return f"{who} {what}: {_cause(culprit)}"
+
+
+def _cause(launch: Launch) -> str:
+    if launch.message:
+        return launch.message
+    return f"exit code {launch.exit_code}" if launch.state == "failed" else "its task was ended"
+
+
+def job_result(job: Job) -> Result:
+    """Of a job that has nothing left waiting or running."""
+    results = [crew.result for crew in job.crews if not crew.spare]
+    if all(result and result.exit_code == 0 for result in results):
+        return Result(0)
+    if job.killed_by:
+        return Result(EXIT_KILLED, f"killed by {job.killed_by}")
+    return next(result for result in results if result and result.exit_code)

@@ -1,0 +1,1 @@
+"""What runs in each replica of a job that has a Ray cluster of its own."""

@@ -1,0 +1,116 @@
+"""What the queue asks the master. However many users are calling, it asks about once."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from prorata_core.access import Principal
+from prorata_core.errors import NotFound, ProrataError
+from prorata_core.resources import Resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.wire.bookings_pb2 import Booking
+from prorata_core.wire.master_pb2 import Call
+from prorata_jobs.core.model import Job
+from prorata_jobs.core.views import Explanations, Outlook
+from prorata_sdk import Operator
+from prorata_sdk.bookings import Bookings
+
+T = TypeVar("T")
+
+_PRINCIPAL_SECONDS = 5.0
+_PRINCIPALS_KEPT = 1_000
+# Listing the agents costs the master time for each, so a longer list is kept for longer.
+_NODES_SECONDS = 1.0
+_NODES_SECONDS_PER_AGENT = 0.01
+
+
+class NodeTypes(NamedTuple):
+    """The distinct totals of the agents."""
+
+    present: set[Resources]
+    past: set[Resources]
+    """An autoscaler may bring these back."""
+
+
+class _Shared(Generic[T]):
+    def __init__(self, fetch: Callable[[], Awaitable[T]]) -> None:
+        self._fetch = fetch
+        self._fetching = asyncio.Lock()
+        self._asked_at = -math.inf
+
+    async def get(self, age_seconds: float = 0) -> T:
+        """An answer to a question that was put at most this long before the call."""
+        earliest = time.monotonic() - age_seconds
+        async with self._fetching:
+            if self._asked_at < earliest:
+                asked_at = time.monotonic()
+                self._answer = await self._fetch()
+                self._asked_at = asked_at
+            return self._answer
+
+
+class ClusterFacts:
+    def __init__(self, operator: Operator, framework_id: Callable[[], str | None]) -> None:
+        self.awaited_bookings: dict[str, Booking] = {}
+        """As last seen, by the role in which their jobs run."""
+        self.volumes = _Shared(operator.volumes)
+        self.role_tree = _Shared(operator.roles)
+        self._operator = operator
+        self._framework_id = framework_id
+        self._explanations = _Shared(self._explain)
+        self._task_roles = _Shared(self._list_task_roles)
+        self._node_types = _Shared(self._list_node_types)
+        self._node_types_seconds = 0.0
+        self._principals: dict[str, tuple[Principal, float]] = {}
+
+    async def principal(self, token: str) -> Principal:
+        principal, until = self._principals.get(token, (None, 0))
+        if principal is None or time.monotonic() > until:
+            call = Call(type=Call.GET_PRINCIPAL)
+            said = (await self._operator.execute(call, token=token)).get_principal
+            principal = Principal(said.name, tuple(said.roles), said.operator)
+            if len(self._principals) >= _PRINCIPALS_KEPT:
+                self._principals.clear()
+            self._principals[token] = principal, time.monotonic() + _PRINCIPAL_SECONDS
+        return principal
+
+    async def booking(self, name: str) -> Booking | None:
+        try:
+            return await Bookings(self._operator).get(name)
+        except NotFound:
+            return None
+
+    async def node_types(self) -> NodeTypes:
+        return await self._node_types.get(self._node_types_seconds)
+
+    async def outlook(self, jobs: Sequence[Job], age_seconds: float) -> Outlook:
+        """The master is asked only for what these jobs need, and they can be shown without it."""
+        explanations: Explanations = {}
+        task_roles: Mapping[str, str] = {}
+        with contextlib.suppress(ProrataError):
+            if any(job.waiting for job in jobs):
+                explanations = await self._explanations.get(age_seconds)
+            if any(job.running and job.spec.booking for job in jobs):
+                task_roles = await self._task_roles.get(age_seconds)
+        return Outlook(time.time(), explanations, self.awaited_bookings, task_roles)
+
+    async def _list_task_roles(self) -> Mapping[str, str]:
+        said = await self._operator.tasks(self._framework_id(), completed=False)
+        return {task.task_id.value: task.role for task in (*said.tasks, *said.unreachable_tasks)}
+
+    async def _list_node_types(self) -> NodeTypes:
+        said = await self._operator.agents()
+        present = [*(agent.agent_info for agent in said.agents), *said.recovered_agents]
+        past = [agent.agent_info for agent in said.lost_agents]
+        seconds = _NODES_SECONDS + _NODES_SECONDS_PER_AGENT * len(present)
+        self._node_types_seconds = seconds if present else 0.0
+        return NodeTypes(
+            *({resources_from_wire(info.resources) for info in infos} for infos in (present, past))
+        )
+
+    async def _explain(self) -> Explanations:
+        said = await self._operator.explain(framework_id=self._framework_id())
+        return {(each.role, each.demand_id): each for each in said}

@@ -1,0 +1,115 @@
+"""The gRPC service `prorata.v1.jobs.Jobs`."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.access import Principal
+from prorata_core.errors import ProrataError, StorageError
+from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_jobs.core import views
+from prorata_jobs.core.model import FINAL_STATES, Job
+from prorata_jobs.service.cluster_facts import ClusterFacts
+from prorata_jobs.service.intake import Intake
+from prorata_jobs.service.logs.collector import LogCollector
+from prorata_jobs.service.logs.reader import LogReader
+from prorata_jobs.service.scheduler import JobScheduler
+from prorata_jobs.service.storage import Storage
+
+if TYPE_CHECKING:
+    _Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
+
+_log = logging.getLogger("prorata.jobs")
+
+# Reasons change without any news of the job, so a watcher's is looked up this often.
+_REASON_SECONDS = 1.0
+
+
+class JobsService(jobs_pb2_grpc.JobsServicer):
+    def __init__(
+        self, storage: Storage, scheduler: JobScheduler, logs: LogCollector, facts: ClusterFacts
+    ) -> None:
+        self._storage = storage
+        self._queue = storage.queue
+        self._scheduler = scheduler
+        self._logs = logs
+        self._facts = facts
+        self._intake = Intake(storage, scheduler, facts)
+
+    async def Submit(self, request: jobs_pb2.Submission, context: "_Context") -> jobs_pb2.Job:
+        async with self._call(context) as caller:
+            job = await self._intake.submit(request, caller)
+            return views.summary(self._queue, job, views.Outlook(time.time()))
+
+    async def Get(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
+        async with self._call(context) as caller:
+            job = views.find(self._queue, request.value, caller)
+            [message] = await self._summaries([job], age_seconds=0)
+            message.launches.extend(views.launches(job))
+            return message
+
+    async def List(self, request: jobs_pb2.Query, context: "_Context") -> jobs_pb2.Page:
+        async with self._call(context) as caller:
+            jobs, more, counts = views.select(self._queue, request, caller)
+            summaries = await self._summaries(jobs, age_seconds=_REASON_SECONDS / 4)
+            return jobs_pb2.Page(jobs=summaries, next=jobs[-1].id if more else None, counts=counts)
+
+    async def Kill(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
+        async with self._call(context) as caller:
+            job = views.find(self._queue, request.value, caller)
+            _log.info("%s kills job %s", caller.name, job.id)
+            self._queue.kill(job, caller.name, time.time())
+            self._scheduler.pass_on_orders()
+            # A full disk is when a kill matters most. It is carried out now, and stored later.
+            with contextlib.suppress(StorageError):
+                await self._storage.save()
+            return views.summary(self._queue, job, views.Outlook(time.time()))
+
+    async def Watch(
+        self, request: jobs_pb2.JobID, context: "_Context"
+    ) -> AsyncIterator[jobs_pb2.Job]:
+        async with self._call(context) as caller:
+            job = views.find(self._queue, request.value, caller)
+            told = jobs_pb2.Job()
+            with self._storage.watching(job) as changed:
+                while told.state not in FINAL_STATES:
+                    changed.clear()
+                    [message] = await self._summaries([job], age_seconds=_REASON_SECONDS / 2)
+                    if message.state in FINAL_STATES:
+                        # Whoever waits for a job may give up its nodes next.
+                        await self._logs.catch_up(job)
+                    if message != told:
+                        yield (told := message)
+                        continue
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_REASON_SECONDS):
+                            await changed.wait()
+
+    async def Logs(
+        self, request: jobs_pb2.LogQuery, context: "_Context"
+    ) -> AsyncIterator[jobs_pb2.LogChunk]:
+        async with self._call(context) as caller:
+            job = views.find(self._queue, request.job_id, caller)
+            await self._scheduler.subscribed.wait()
+            reader = LogReader(self._logs, job, request)
+            with self._storage.watching(job) as changed:
+                async for chunk in reader.chunks(changed):
+                    yield chunk
+
+    async def _summaries(self, jobs: Sequence[Job], age_seconds: float) -> list[jobs_pb2.Job]:
+        outlook = await self._facts.outlook(jobs, age_seconds)
+        return [views.summary(self._queue, job, outlook) for job in jobs]
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: "_Context") -> AsyncIterator[Principal]:
+        """Says who is calling, and turns a refusal into the call's status."""
+        try:
+            yield await self._facts.principal(rpc.bearer_token(context))
+        except ProrataError as error:
+            await context.abort(rpc.status_code(error), str(error))

@@ -1,0 +1,212 @@
+"""A job's output for a user: from the archive, else from its agents, with a word on each gap."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, NotFound, ProrataError, Unavailable
+from prorata_core.stream_log import STREAMS, Part, cut_note
+from prorata_core.wire.jobs_pb2 import LogChunk, LogQuery
+from prorata_jobs.core.model import Crew, Job, Launch
+from prorata_jobs.service.logs.archive import LaunchKey
+from prorata_jobs.service.logs.collector import LATE_OUTPUT_SECONDS, LogCollector, never_ran
+
+_STREAM_IDS = (LogChunk.STDOUT, LogChunk.STDERR)
+_LAUNCHES_AT_ONCE = 8
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """In the output of one launch. Streams are known by their index."""
+
+    key: LaunchKey
+    launch: Launch | None
+    """None for an attempt so early that the job no longer has its record."""
+    offsets: dict[int, int]
+    stops: dict[int, int] = field(default_factory=dict)
+    """Each stream's size, once no more of it is wanted."""
+    finished: set[int] = field(default_factory=set)
+    failing_since: float | None = None
+
+
+class LogReader:
+    def __init__(self, collector: LogCollector, job: Job, query: LogQuery) -> None:
+        if query.rank >= job.spec.replicas:
+            raise Invalid(f"job {job.id} has no replica {query.rank}; they count from 0")
+        self._collector = collector
+        self._archive = collector.archive
+        self._job = job
+        self._query = query
+        one = query.HasField("rank") or job.spec.ray
+        self._ranks = range(query.rank, query.rank + 1) if one else range(job.spec.replicas)
+        self._resume = {(c.rank, c.attempt, c.stream): c.end for c in query.resume}
+        self._cursors: dict[int, _Cursor] = {}
+        """By rank."""
+        self._unlisted: dict[tuple[int, int], LaunchKey] = {}
+
+    async def chunks(self, changed: asyncio.Event) -> AsyncIterator[LogChunk]:
+        pause_seconds = _FIRST_PAUSE_SECONDS
+        while True:
+            changed.clear()
+            unread = self._unread()
+            if not unread and (self._job.result or not self._query.follow):
+                return
+            due, idle = [cursor for cursor in unread if self._may_have_more(cursor)], True
+            for start in range(0, len(due), _LAUNCHES_AT_ONCE):
+                some = due[start : start + _LAUNCHES_AT_ONCE]
+                for chunks in await asyncio.gather(*map(self._read, some)):
+                    for chunk in chunks:
+                        idle = False
+                        yield chunk
+            if not idle or any(map(_is_finished, due)):
+                pause_seconds = _FIRST_PAUSE_SECONDS
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_seconds if unread else None):
+                    await changed.wait()
+            pause_seconds = min(1.5 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+    def _unread(self) -> list[_Cursor]:
+        """Of each replica, the earliest launch that has more to give."""
+        unread = []
+        for crew in self._job.crews:
+            for rank in crew.ranks:
+                cursor = self._cursors.get(rank)
+                if rank in self._ranks and (cursor is None or _is_finished(cursor)):
+                    number = cursor.key.attempt + 1 if cursor else 1
+                    cursor = (
+                        self._open(crew, rank, number) if number <= crew.attempt_count else None
+                    )
+                if cursor:
+                    unread.append(cursor)
+        return unread
+
+    def _open(self, crew: Crew, rank: int, attempt: int) -> _Cursor:
+        listed = next((each.launches for each in crew.attempts if each.number == attempt), None)
+        launch = listed[rank - crew.ranks.start] if listed else None
+        key = LaunchKey(self._job, rank, attempt, launch.task_id if launch else "")
+        if launch is None:
+            if (rank, attempt) not in self._unlisted:
+                self._unlisted = self._archive.ended_launches(self._job)
+            key = self._unlisted.get((rank, attempt), key)
+        places = {index: (rank, attempt, stream) for index, stream in enumerate(_STREAM_IDS)}
+        offsets = {i: self._resume[place] for i, place in places.items() if place in self._resume}
+        self._cursors[rank] = _Cursor(key, launch, offsets)
+        return self._cursors[rank]
+
+    def _is_followed(self, cursor: _Cursor) -> bool:
+        return bool(self._query.follow and cursor.launch and cursor.launch.live)
+
+    def _may_have_more(self, cursor: _Cursor) -> bool:
+        sizes = enumerate(self._collector.heard_sizes(cursor.key))
+        return not self._is_followed(cursor) or any(cursor.offsets.get(i, 0) < n for i, n in sizes)
+
+    async def _read(self, cursor: _Cursor) -> list[LogChunk]:
+        chunks, followed = [], self._is_followed(cursor)
+        for index in sorted({*range(len(STREAMS))} - cursor.finished):
+            try:
+                chunks += await self._read_stream(cursor, index, followed)
+            except ProrataError as error:
+                if not followed and not self._may_pass(cursor, error):
+                    cursor.finished.add(index)
+                    chunks += self._report_end_missing(cursor, index, error)
+        return chunks
+
+    async def _read_stream(self, cursor: _Cursor, index: int, followed: bool) -> list[LogChunk]:
+        if index not in cursor.offsets and self._query.HasField("tail_bytes"):
+            cursor.offsets[index] = max(0, await self._size(cursor, index) - self._query.tail_bytes)
+        offset = cursor.offsets.setdefault(index, 0)
+        if totals := self._archive.totals(cursor.key):
+            cursor.stops[index] = totals.sizes[index]
+        if index in cursor.stops and offset >= cursor.stops[index]:
+            cursor.finished.add(index)
+            return []
+        part = await self._part(cursor, index, offset, followed)
+        if not part.data:
+            if index in cursor.stops and offset < cursor.stops[index]:
+                raise Unavailable("the disk of its node was full")
+            return []
+        cursor.failing_since = None
+        chunks = [_gap(cursor, index, part.skipped, _CUT)] if part.skipped else []
+        cursor.offsets[index] += len(part.data)
+        return [*chunks, _chunk(cursor, index, data=part.data)]
+
+    async def _part(self, cursor: _Cursor, index: int, offset: int, followed: bool) -> Part:
+        kept = self._archive.stream(cursor.key, STREAMS[index]).read(offset, limits.FILE_READ_BYTES)
+        if kept.data and not kept.skipped:
+            return kept
+        try:
+            fetched = await self._fetch(cursor, index, offset, None)
+        except ProrataError:
+            if kept.data:
+                return kept
+            raise
+        if not followed:
+            cursor.stops.setdefault(index, fetched.size)
+        return (
+            kept if kept.data and (not fetched.data or kept.skipped < fetched.skipped) else fetched
+        )
+
+    async def _size(self, cursor: _Cursor, index: int) -> int:
+        if totals := self._archive.totals(cursor.key):
+            return totals.sizes[index]
+        try:
+            return (await self._fetch(cursor, index, 0, 0)).size
+        except ProrataError:
+            return self._archive.stream(cursor.key, STREAMS[index]).size
+
+    async def _fetch(self, cursor: _Cursor, index: int, offset: int, length: int | None) -> Part:
+        if cursor.launch is None:
+            raise NotFound("its attempt is too long ago")
+        return await self._collector.fetch(cursor.launch, STREAMS[index], offset, length)
+
+    def _may_pass(self, cursor: _Cursor, error: ProrataError) -> bool:
+        """Whether to wait for an agent that is restarting, or for its disk to have room."""
+        now = time.monotonic()
+        cursor.failing_since = cursor.failing_since or now
+        lost = cursor.launch is None or cursor.launch.state == "lost" or isinstance(error, NotFound)
+        patient = self._query.follow and now - cursor.failing_since < LATE_OUTPUT_SECONDS
+        return patient and not lost
+
+    def _report_end_missing(
+        self, cursor: _Cursor, index: int, error: ProrataError
+    ) -> list[LogChunk]:
+        launch, gone = cursor.launch, isinstance(error, NotFound)
+        if index in cursor.stops:
+            missing_bytes = cursor.stops[index] - cursor.offsets[index]
+            return [_gap(cursor, index, missing_bytes, _EXPIRED if gone else str(error))]
+        if launch and gone and never_ran(launch, list(cursor.offsets.values())):
+            return []
+        return [_chunk(cursor, index, problem=f"its end may be missing: {error}")]
+
+
+_CUT = "only the start and the end of so much output are kept; see `logs` in prorata.yaml"
+_EXPIRED = "they were let go for their age or to make room; see `logs` in prorata.yaml"
+
+
+def _is_finished(cursor: _Cursor) -> bool:
+    return len(cursor.finished) == len(STREAMS)
+
+
+def _gap(cursor: _Cursor, index: int, skipped: int, cause: str) -> LogChunk:
+    """Step over it. The note is data too, for a reader that looks at nothing else."""
+    note = "\n" * bool(cursor.offsets[index]) + f"{cut_note(skipped)}\n"
+    cursor.offsets[index] += skipped
+    problem = f"{skipped:,} bytes of its {STREAMS[index]} are missing: {cause}"
+    return _chunk(cursor, index, data=note.encode(), problem=problem)
+
+
+def _chunk(cursor: _Cursor, index: int, data: bytes = b"", problem: str | None = None) -> LogChunk:
+    return LogChunk(
+        rank=cursor.key.rank,
+        attempt=cursor.key.attempt,
+        stream=_STREAM_IDS[index],
+        data=data,
+        end=cursor.offsets.get(index, 0),
+        problem=problem,
+    )

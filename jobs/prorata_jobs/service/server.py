@@ -1,0 +1,141 @@
+"""The whole job queue in one event loop, with no Ray."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+
+from prorata_core import rpc
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError, StorageError, Unavailable
+from prorata_core.settings.logs import LogSettings
+from prorata_core.wire import jobs_pb2_grpc
+from prorata_jobs.service.cluster_facts import ClusterFacts
+from prorata_jobs.service.grpc_service import JobsService
+from prorata_jobs.service.logs.archive import LogArchive
+from prorata_jobs.service.logs.collector import LogCollector
+from prorata_jobs.service.scheduler import JobScheduler
+from prorata_jobs.service.storage import Storage
+from prorata_sdk import Driver, Operator
+
+_log = logging.getLogger("prorata.jobs")
+
+_LOOPBACK = "127.0.0.1"
+_RESUBSCRIBE_SECONDS = 1.0
+_BOOKING_POLL_SECONDS = 2.0
+_TEND_SECONDS = 0.5
+_EXPIRY_SECONDS = 60.0
+
+
+class QueueServer:
+    """It must run on the master's machine, with an operator's token."""
+
+    def __init__(
+        self, endpoint: Endpoint, state_dir: Path, archive_dir: Path, settings: LogSettings
+    ) -> None:
+        self._endpoint = endpoint
+        self._state_dir = state_dir
+        self._archive_dir = archive_dir
+        self._settings = settings
+        self._stack = contextlib.AsyncExitStack()
+
+    async def start(self) -> None:
+        """Returns once the master, however long that takes, relays users' calls to it."""
+        try:
+            await self._start()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        """Its jobs go on, for the next start to take over."""
+        await self._stack.aclose()
+
+    async def _start(self) -> None:
+        self._storage = Storage(self._state_dir)
+        self._stack.push_async_callback(self._storage.close)
+        # Users come through the master, so when it is away they are retrying already.
+        operator = await self._stack.enter_async_context(
+            Operator(self._endpoint, patience_seconds=0)
+        )
+        server = rpc.new_server()
+        address = f"{_LOOPBACK}:{rpc.listen(server, _LOOPBACK, 0)}"
+        directory, jobs = self._archive_dir / self._storage.store_id, self._storage.queue.jobs
+        archive = await asyncio.to_thread(LogArchive, directory, self._settings, jobs)
+        logs = LogCollector(archive, operator, lambda: self._scheduler.driver.id)
+        self._stack.push_async_callback(logs.stop)
+        self._scheduler: JobScheduler = JobScheduler(self._storage, logs, address)
+        scheduler = self._scheduler
+        self._facts = ClusterFacts(operator, lambda: scheduler.driver.id)
+        service = JobsService(self._storage, scheduler, logs, self._facts)
+        jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
+        driving = self._spawn(self._drive())
+        await server.start()
+        self._stack.push_async_callback(server.stop, None)
+        subscribing = self._spawn(scheduler.subscribed.wait())
+        await asyncio.wait([driving, subscribing], return_when=asyncio.FIRST_COMPLETED)
+        if driving.done():
+            driving.result()
+        self._spawn(self._follow_bookings())
+        self._spawn(self._tend_store())
+        self._spawn(_expire_logs(archive))
+
+    def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
+        task = asyncio.create_task(work)
+        self._stack.push_async_callback(asyncio.wait, [task])
+        self._stack.callback(task.cancel)
+        return task
+
+    async def _drive(self) -> None:
+        while True:
+            try:
+                await Driver(
+                    self._scheduler,
+                    self._endpoint,
+                    patience_seconds=math.inf,
+                    carry_on_unsaved=True,
+                ).run()
+            except ProrataError as error:
+                if not self._scheduler.subscribed.is_set():
+                    raise
+                # As when an operator tears the framework down: that ends tasks, and not jobs.
+                _log.error("the subscription has ended, and will be made again: %s", error)
+            await asyncio.sleep(_RESUBSCRIBE_SECONDS)
+
+    async def _tend_store(self) -> None:
+        while True:
+            self._scheduler.report_problem(await self._storage.tend())
+            await asyncio.sleep(_TEND_SECONDS)
+
+    async def _follow_bookings(self) -> None:
+        """News can be lost with a connection, so it only hastens the next look."""
+        news = self._scheduler.booking_news
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_BOOKING_POLL_SECONDS):
+                    await news.wait()
+            news.clear()
+            with contextlib.suppress(Unavailable, StorageError):
+                await self._look_at_bookings()
+
+    async def _look_at_bookings(self) -> None:
+        queue, seen = self._storage.queue, self._facts.awaited_bookings
+        awaited = queue.awaited_bookings()
+        for role in seen.keys() - awaited.keys():
+            del seen[role]
+        for role, name in awaited.items():
+            waiting = list(queue.lines.get(role, ()))
+            if booking := await self._facts.booking(name):
+                seen[role] = booking
+            queue.booking_seen(waiting, booking, time.time())
+            self._scheduler.pass_on_orders()
+            await self._storage.save()
+
+
+async def _expire_logs(archive: LogArchive) -> None:
+    while True:
+        archive.expire(time.time())
+        await asyncio.sleep(_EXPIRY_SECONDS)

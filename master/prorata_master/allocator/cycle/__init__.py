@@ -1,0 +1,1 @@
+"""One round of offers, and when the next is due."""

@@ -1,0 +1,1 @@
+"""Whether a shape fits, and what is cut for it."""

@@ -1,0 +1,47 @@
+"""How much a demand would rather not run on an agent where work has been failing."""
+
+from enum import IntEnum
+
+from prorata_master.allocator.model import Caution, Demand
+from prorata_master.allocator.state.pools import Pool
+
+
+class Aversion(IntEnum):
+    """A demand puts up with the least of these that leaves it agents enough to run on."""
+
+    NONE = 0
+    FAILED_THERE = 1
+    COMMANDS_FAIL = 2
+    LAUNCHES_FAIL = 3
+    """No demand puts up with this."""
+
+
+def aversion(agent: Pool, demand: Demand) -> Aversion:
+    if _cautions(agent, demand):
+        return Aversion.COMMANDS_FAIL
+    return Aversion.FAILED_THERE if agent.id in demand.avoid else Aversion.NONE
+
+
+def may_try(agent: Pool, demand: Demand) -> bool:
+    """Whether one of its tasks may be what shows if the agent's commands still fail."""
+    unscathed = not demand.retry and agent.id not in demand.avoid
+    return unscathed and all(caution.on_trial for caution in _cautions(agent, demand))
+
+
+def is_on_offer(agent: Pool) -> bool:
+    """An agent on trial has one offer out at a time."""
+    return any(entry.is_offer for entry in agent.entries)
+
+
+def reason_to_avoid(agent: Pool, demand: Demand) -> str:
+    """Why the agent is quarantined for this demand. Nothing, if it is not."""
+    if agent.quarantine and agent.quarantine.launches:
+        return agent.quarantine.launches.reason
+    return next((caution.reason for caution in _cautions(agent, demand)), "")
+
+
+def _cautions(agent: Pool, demand: Demand) -> list[Caution]:
+    if agent.quarantine is None:
+        return []
+    either = agent.quarantine.everyone, agent.quarantine.owners.get(demand.owner)
+    return [caution for caution in either if caution]

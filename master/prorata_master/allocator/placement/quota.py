@@ -1,0 +1,121 @@
+"""How much more of the unreserved resources quota lets a role take."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from prorata_master.allocator.state.amounts import Amounts, Tally
+from prorata_master.allocator.state.role_tree import Role, RoleTree
+
+
+class Ceiling(NamedTuple):
+    name: str
+    amount: int
+    role: Role
+    rule: Literal["limit", "guarantees", "burst"]
+    """`guarantees` is room that `role`, which may be the root, keeps for others below it."""
+
+
+class Promise(NamedTuple):
+    """Quota that these roles keep for a demand that is waiting for room."""
+
+    roles: Collection[Role]
+    amounts: Amounts
+
+
+class Quota(NamedTuple):
+    """Quota as one role sees it."""
+
+    tree: RoleTree
+    role: Role
+    promises: Sequence[Promise] = ()
+    after_reclaim: bool = False
+    """Whether to suppose that all that is borrowed has been given back."""
+
+    def allowance(self, names: Collection[str], borrowing: bool) -> Tally:
+        """The most of each resource that it may take. One that is missing has no bound."""
+        most: Tally = {}
+        if self.role.ruled or self.tree.root.need:
+            for name, amount, _, _ in self.ceilings(names, borrowing):
+                if name not in most or amount < most[name]:
+                    most[name] = amount
+        return most
+
+    def ceilings(self, names: Collection[str], borrowing: bool) -> Iterator[Ceiling]:
+        for name in names:
+            if not borrowing:
+                yield from self._firm_ceilings(name, names)
+                continue
+            for node in self.role.ruled:
+                if name in node.policy.limit:
+                    yield Ceiling(name, max(self.lendable(node, name), 0), node, "limit")
+
+    def lendable(self, node: Role, name: str) -> int:
+        """Room under one limit for borrowing, which may use what guarantees leave idle."""
+        return self._under_limit(node, name) - self._promised(node, name)
+
+    def owed(self, name: str) -> int:
+        """How much it can take off the required headroom."""
+        return sum(self._unmet(node, name) for node in self.role.ruled)
+
+    def _firm_ceilings(self, name: str, names: Collection[str]) -> Iterator[Ceiling]:
+        """At each bound: what the offer takes off the need there, plus what nobody needs."""
+        owed = 0
+        for node in self.role.ruled:
+            owed += self._unmet(node, name)
+            if name in node.policy.limit:
+                room = self._under_limit(node, name)
+                yield Ceiling(name, max(room, 0), node, "limit")
+                if node.need or self.promises:
+                    yield Ceiling(name, owed + self._spare(node, name, room), node, "guarantees")
+            # What the guarantee omits rides along with what it names, and is not had alone.
+            if node.policy.burst_revocable and (
+                name in node.guarantee or node.need.keys().isdisjoint(names)
+            ):
+                yield Ceiling(name, owed, node, "burst")
+        root = self.tree.root
+        if name in root.need:
+            spare = self._spare(root, name, self.tree.available(name))
+            yield Ceiling(name, owed + spare, root, "guarantees")
+
+    def _under_limit(self, node: Role, name: str) -> int:
+        borrowed = 0 if self.after_reclaim else node.borrowed.get(name, 0)
+        return node.policy.limit[name] - node.consumed.get(name, 0) - borrowed
+
+    def _unmet(self, node: Role, name: str) -> int:
+        unmet = node.unmet.get(name, 0)
+        return max(unmet - self._promised(node, name), 0) if self.promises else unmet
+
+    def _spare(self, node: Role, name: str, room: int) -> int:
+        return max(room - node.need.get(name, 0) - self._promised(node, name), 0)
+
+    def _promised(self, node: Role, name: str) -> int:
+        if not self.promises:
+            return 0
+        return sum(amounts.get(name, 0) for roles, amounts in self.promises if node in roles)
+
+
+def is_owed(role: Role) -> bool:
+    return any(node.unmet for node in role.ruled)
+
+
+def within(amounts: Amounts, allowance: Amounts, times: int = 1) -> bool:
+    return all(amounts.get(name, 0) * times <= most for name, most in allowance.items())
+
+
+def open_guarantee(role: Role, name: str) -> int:
+    """Its own and its ancestors' guarantees, less what they pledge to their children."""
+    return sum(node.guarantee.get(name, 0) - node.pledged.get(name, 0) for node in role.ruled)
+
+
+def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | None:
+    """The most that the role could hold if every task ended, or None if quota sets no bound."""
+    bounds = [node.policy.limit[name] for node in role.ruled if name in node.policy.limit]
+    if not borrowing:
+        bursting = (node.guarantee for node in role.ruled if node.policy.burst_revocable)
+        bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
+        if name in tree.root.need:
+            spare = max(tree.capacity.get(name, 0) - tree.root.pledged[name], 0)
+            bounds.append(open_guarantee(role, name) + spare)
+    return min(bounds, default=None)

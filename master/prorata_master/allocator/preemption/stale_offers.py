@@ -1,0 +1,44 @@
+"""Offers that a change of quota or of resources has overtaken. The oldest are kept."""
+
+from prorata_core.resources import Quantities, Resources
+from prorata_master.allocator.model import Grant
+from prorata_master.allocator.placement.quota import Quota, within
+from prorata_master.allocator.state.ledger import Entry, Ledger
+from prorata_master.allocator.state.pools import Pool
+
+
+def over_quota(ledger: Ledger) -> list[Grant]:
+    """Takes every offer off the books, and tries to make each again by the usual rule."""
+    tree = ledger.tree
+    offers = [entry for entry in ledger.entries.values() if entry.is_offer]
+    for offer in offers:
+        tree.charge(offer.client.role, offer.charge, -1)
+    excess = []
+    for offer in offers:
+        if _is_allowed(ledger, offer):
+            tree.charge(offer.client.role, offer.charge, 1)
+        else:
+            excess.append(offer)
+    for offer in excess:
+        tree.charge(offer.client.role, offer.charge, 1)
+    return [offer.grant for offer in excess]
+
+
+def overdrawn(pool: Pool) -> list[Grant]:
+    left = pool.total - Resources.sum(entry.drawn for entry in pool.entries if not entry.is_offer)
+    excess = []
+    for offer in (entry for entry in pool.entries if entry.is_offer):
+        if offer.drawn <= left and all(kind in pool.total for kind in offer.charge.shared):
+            left -= offer.drawn
+        else:
+            excess.append(offer.grant)
+    return excess
+
+
+def _is_allowed(ledger: Ledger, offer: Entry) -> bool:
+    quota = Quota(ledger.tree, offer.client.role)
+    firm = offer.charge.firm
+    counted = (Quantities(firm) + Quantities(offer.charge.revocable)).milli
+    return within(firm, quota.allowance(firm, borrowing=False)) and within(
+        counted, quota.allowance(counted, borrowing=True)
+    )

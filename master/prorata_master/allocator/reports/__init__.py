@@ -1,0 +1,1 @@
+"""Questions about the allocator. None of them changes it."""

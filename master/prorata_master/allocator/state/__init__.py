@@ -1,0 +1,1 @@
+"""Who holds what, who wants what, and the fair order between them."""

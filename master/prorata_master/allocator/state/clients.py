@@ -1,0 +1,202 @@
+"""Clients, each one framework in one role, and which of them a cycle has to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from prorata_core.resources import Quantities
+from prorata_core.roles import is_within
+from prorata_master.allocator.model import Constraints, Subscription
+from prorata_master.allocator.state.amounts import NOTHING, file_under
+from prorata_master.allocator.state.demand import Backlog, Queue, Size, Want
+from prorata_master.allocator.state.fair_order import FairOrder
+from prorata_master.allocator.state.role_tree import Role, RoleTree
+
+if TYPE_CHECKING:
+    from prorata_master.allocator.state.ledger import Entry
+
+UNSUBSCRIBED = Subscription(frozenset())
+
+
+class Client:
+    __slots__ = (
+        "active",
+        "backlog",
+        "constraints",
+        "declares",
+        "entries",
+        "framework_id",
+        "heads",
+        "minimums",
+        "parked",
+        "reclaims",
+        "role", "searched",
+        "share",
+        "subscription",
+        "suppressed",
+    )  # fmt: skip
+
+    def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
+        self.framework_id = framework_id
+        self.role = role
+        self.share = order.add(role.own, self)
+        self.subscription = UNSUBSCRIBED
+        self.constraints: Constraints = ()
+        self.minimums: tuple[Quantities, ...] = ()
+        self.suppressed = True
+        self.declares = False
+        self.backlog = Backlog()
+        self.heads: Sequence[Want] = []
+        self.searched: set[Queue] = set()  # those that are known to fit nothing that is free
+        self.entries: dict[Entry, None] = {}
+        self.parked = False  # at a limit that rules out every offer
+        self.active = False  # in the fair order
+        self.reclaims = True  # until it turns down what was reclaimed for it
+
+    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
+        role = self.role.name
+        self.subscription = subscription
+        self.suppressed = role in subscription.suppressed
+        self.constraints = subscription.constraints.get(role, ())
+        self.minimums = subscription.min_allocatable.get(role, minimums)
+
+
+class Clients:
+    """After a cycle no client can use any free resource, so the next looks only at what is new:
+    pools that gained something, and clients that have been woken.
+    """
+
+    def __init__(self, tree: RoleTree, order: FairOrder[Client]) -> None:
+        self._tree = tree
+        self._order = order
+        self.by_framework: dict[str, dict[str, Client]] = {}
+        self.changed: dict[Client, None] = {}
+        self.woken: dict[Client, None] = {}
+        self.postponed: dict[Client, None] = {}  # those that used up their part of a cycle
+        self.active: dict[Client, None] = {}
+        self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
+        self.sizes: dict[tuple[Size, bool], int] = {}  # the others' tasks, and if they may borrow
+        self.short_of_quota: dict[Role, dict[Client, None]] = {}
+        # Those who declare demand and wait for headroom are not listed: it is often all of them.
+        self.short_of_headroom = self.headroom_grew = False
+
+    def __iter__(self) -> Iterator[Client]:
+        return (client for roles in self.by_framework.values() for client in roles.values())
+
+    def find(self, framework_id: str, role: str) -> Client | None:
+        return self.by_framework.get(framework_id, {}).get(role)
+
+    def subscribed(self, framework_id: str, roles: Iterable[str]) -> list[Client]:
+        clients = (self.find(framework_id, role) for role in sorted(roles))
+        return [c for c in clients if c and c.subscription is not UNSUBSCRIBED]
+
+    def ensure(self, framework_id: str, role_name: str) -> Client:
+        client = self.find(framework_id, role_name)
+        if client is None:
+            role = self._tree.ensure(role_name)
+            client = role.clients[framework_id] = Client(framework_id, role, self._order)
+            self.by_framework.setdefault(framework_id, {})[role_name] = client
+        return client
+
+    def matching(self, framework_id: str | None, subtree: str | None) -> list[Client]:
+        clients = self if framework_id is None else self.by_framework.get(framework_id, {}).values()
+        return [
+            client
+            for client in clients
+            if client.subscription is not UNSUBSCRIBED
+            and is_within(client.role.name, subtree or "")
+        ]
+
+    def unsubscribe(self, client: Client) -> None:
+        client.subscription, client.suppressed, client.declares = UNSUBSCRIBED, True, False
+        client.backlog.declare(())
+        self.changed[client] = None
+        self.prune(client)
+
+    def prune(self, client: Client) -> None:
+        """Forget a client that has left its role and holds nothing there."""
+        if client.entries or client.subscription is not UNSUBSCRIBED:
+            return
+        self.settle(client)
+        self.changed.pop(client, None)
+        self.woken.pop(client, None)
+        self.postponed.pop(client, None)
+        for role in client.role.path:
+            if role in self.short_of_quota:
+                self.short_of_quota[role].pop(client, None)
+                if not self.short_of_quota[role]:
+                    del self.short_of_quota[role]
+        self._order.remove(client.share)
+        roles = self.by_framework[client.framework_id]
+        del roles[client.role.name], client.role.clients[client.framework_id]
+        if not roles:
+            del self.by_framework[client.framework_id]
+        self._tree.prune(client.role)
+
+    def wake(self, client: Client) -> None:
+        """It may now be able to use something that was free all along."""
+        client.parked = False
+        client.searched.clear()
+        self.changed[client] = self.woken[client] = None
+
+    def wait_for_quota(self, client: Client) -> None:
+        roles, root = client.role.ruled, self._tree.root
+        if not client.declares or any(role.reserved for role in client.role.path):
+            roles = (*roles, root)
+        elif root.need:
+            self.short_of_headroom = True
+        for role in roles:
+            self.short_of_quota.setdefault(role, {})[client] = None
+
+    def quota_loosened(self, roles: Iterable[Role]) -> None:
+        for role in roles:
+            if role is self._tree.root and self.short_of_headroom:
+                self.headroom_grew = True
+            for client in self.short_of_quota.pop(role, ()):
+                self.wake(client)
+
+    def all_quota_loosened(self) -> None:
+        self.quota_loosened([self._tree.root, *self.short_of_quota])
+
+    def wake_for_headroom(self) -> None:
+        self.short_of_headroom = self.headroom_grew = False
+        for client in self.active:
+            if client.declares:
+                client.searched.clear()
+                self.woken[client] = None
+
+    def settle_changed(self) -> None:
+        """Done once a cycle, since an accept takes a client into the order and out again."""
+        for client in self.changed:
+            self.settle(client)
+        self.changed.clear()
+
+    def settle(self, client: Client) -> None:
+        """Bring its place in the fair order in line with what it wants."""
+        heads = [] if client.suppressed else client.backlog.heads()
+        if heads != client.heads:
+            self._set_heads(client, heads)
+        wanting = bool(heads) if client.declares else not client.suppressed
+        client.active = active = wanting and not client.parked
+        file_under(self.active, client, active)
+        file_under(self.undeclared, client, active and not client.declares)
+        task = heads[0].queue.shape if heads else NOTHING
+        self._order.set_next_task(client.share, task if active else None)
+
+    def _set_heads(self, client: Client, heads: Sequence[Want]) -> None:
+        before = [want.queue for want in client.heads]
+        after = [want.queue for want in heads]
+        client.heads = heads
+        if after == before:
+            return
+        client.searched.intersection_update(before, after)
+        if not set(after) <= set(before):
+            client.parked = False
+            self.woken[client] = None
+        for queues, sign in ((after, 1), (before, -1)):
+            for queue in queues:
+                key = (queue.size, queue.demand.revocable != "never")
+                self.sizes[key] = self.sizes.get(key, 0) + sign
+                if not self.sizes[key]:
+                    del self.sizes[key]

@@ -1,0 +1,235 @@
+"""Roles, their policies, and what each subtree consumes and still needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from prorata_core import limits, roles
+from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError
+from prorata_core.resources import Resources
+from prorata_core.units import format_amount
+from prorata_master.allocator.model import RolePolicy
+from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add
+from prorata_master.allocator.state.fair_order import FairOrder, Share
+
+if TYPE_CHECKING:
+    from prorata_master.allocator.state.clients import Client
+
+DEFAULT_POLICY = RolePolicy()
+
+
+class Role:
+    """Every tally but `consumed_here` covers the subtree.
+
+    need = max(guarantee - consumed, the children's need, 0), which is kept as the children's need
+    plus `unmet`: the part of this role's guarantee that is open to anyone below it.
+    """
+
+    __slots__ = (
+        "borrowed", "children", "clients", "consumed", "consumed_here", "name", "need", "own",
+        "parent", "path", "pledged", "policy", "reserved", "ruled", "share", "unmet",
+    )  # fmt: skip
+
+    def __init__(
+        self, name: str, parent: Role | None, share: Share[Client], own: Share[Client]
+    ) -> None:
+        self.name = name
+        self.parent = parent
+        self.children: dict[str, Role] = {}
+        self.clients: dict[str, Client] = {}
+        self.share = share
+        self.own = own
+        self.policy = DEFAULT_POLICY
+        # From this role up to the root, and those of them that have a quota or burst revocably.
+        self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
+        self.ruled: tuple[Role, ...] = parent.ruled if parent else ()
+        self.consumed_here: Tally = {}
+        self.consumed: Tally = {}  # kept only where quota reads it
+        self.borrowed: Tally = {}
+        self.need: Tally = {}
+        self.unmet: Tally = {}
+        self.pledged: Tally = {}  # the children's guarantees
+        self.reserved = 0  # kinds reserved to this very role, over all pools
+
+    @property
+    def guarantee(self) -> Amounts:
+        """As stated or, for a resource that is not, the sum of the children's."""
+        return {**self.pledged, **self.policy.guarantee.milli}
+
+    def sum_consumed(self) -> Tally:
+        total: Tally = {}
+        for role in self.subtree():
+            add(total, role.consumed_here)
+        return total
+
+    def subtree(self) -> Iterator[Role]:
+        """Parents first, siblings by name."""
+        yield self
+        for name in sorted(self.children):
+            yield from self.children[name].subtree()
+
+
+class RoleTree:
+    def __init__(self, order: FairOrder[Client], rescales: bool) -> None:
+        self._order = order
+        self._rescales = rescales
+        self.root = Role(roles.ROOT, None, order.root, order.root)
+        self.by_name = {roles.ROOT: self.root}
+        self.capacity: Tally = {}  # all that is not revocable
+        self.owed: dict[Role, None] = {}  # roles with something unmet
+
+    def ensure(self, name: str) -> Role:
+        role = self.by_name.get(name)
+        if role is None:
+            parent = self.ensure(roles.parent(name))
+            share = self._order.add(parent.share)
+            role = Role(name, parent, share, self._order.add(share))
+            self.by_name[name] = parent.children[name] = role
+            parent.share.rescales = self._rescales
+        return role
+
+    def prune(self, role: Role) -> None:
+        """Forget a role, and then its ancestors, if nothing refers to it."""
+        while (parent := role.parent) and parent.children.get(role.name) is role:
+            if role.clients or role.children or role.reserved or role.policy != DEFAULT_POLICY:
+                return
+            self._order.remove(role.share)
+            del self.by_name[role.name], parent.children[role.name]
+            parent.share.rescales = self._rescales and bool(parent.children)
+            role = parent
+
+    def policy(self, name: str) -> RolePolicy:
+        return self.by_name[name].policy if name in self.by_name else DEFAULT_POLICY
+
+    def set_policies(self, policies: Mapping[str, RolePolicy]) -> bool:
+        """All or none. Returns whether anything changed."""
+        changes = {name: new for name, new in policies.items() if new != self.policy(name)}
+        for name, policy in changes.items():
+            _check_numbers(name, policy)
+        known = len(self.by_name)
+        before = {self.ensure(name): self.policy(name) for name in changes}
+        try:
+            for role in before:
+                self._set_policy(role, changes[role.name])
+            if len(self.by_name) > max(known, limits.ROLES + 1):
+                raise OverLimit(f"too many roles; keep at most {limits.ROLES:,}")
+            for affected in dict.fromkeys(node for role in before for node in role.path):
+                _check_quota(affected)
+        except ProrataError:
+            for role, policy in before.items():
+                self._set_policy(role, policy)
+            raise
+        finally:
+            for role in before:
+                self.prune(role)
+        return bool(changes)
+
+    def charge(self, role: Role, charge: Charge, sign: int) -> None:
+        add(role.consumed_here, charge.firm, sign)
+        if role.ruled or self.root.pledged:
+            self._consume(role, charge.firm, sign)
+        if charge.revocable:
+            for node in role.path:
+                add(node.borrowed, charge.revocable, sign)
+
+    def count_pool(self, total: Resources, sign: int) -> None:
+        """A reservation is consumed by its role whether or not it is used."""
+        for kind, amount in total.items():
+            counted = {kind.name: amount} if isinstance(amount, int) and not kind.revocable else {}
+            if kind.role is not None:
+                role = self.ensure(kind.role)
+                role.reserved += sign
+                self.charge(role, Charge(counted, counted, NOTHING), sign)
+                self.prune(role)
+            if kind.role is not None or not kind.shared:
+                add(self.capacity, counted, sign)
+
+    def available(self, name: str) -> int:
+        """Available headroom. What is lent counts as available, since it can be taken back."""
+        assert self.root.pledged, "it is kept only while there is a guarantee"
+        return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
+
+    def spare(self) -> Tally:
+        """Of each resource that a guarantee still needs, the headroom that none does."""
+        return {name: self.available(name) - need for name, need in self.root.need.items()}
+
+    def is_owed_to_anyone(self) -> bool:
+        """Whether a client that wants something is under a guarantee that is unmet."""
+        return any(role.share.ready for role in self.owed)
+
+    def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
+        if self.root.pledged:
+            add(self.root.consumed, amounts, sign)
+        for node in role.ruled:
+            add(node.consumed, amounts, sign)
+            self._update_need(node, node.policy.guarantee.milli)
+
+    def _update_need(self, role: Role, names: Iterable[str]) -> None:
+        guarantee = role.policy.guarantee.milli
+        change = {}
+        for name in names:
+            before = role.unmet.get(name, 0)
+            below = role.need.get(name, 0) - before
+            after = max(guarantee.get(name, 0) - role.consumed.get(name, 0) - below, 0)
+            if after != before:
+                change[name] = after - before
+        if change:
+            add(role.unmet, change)
+            for node in role.path:
+                add(node.need, change)
+            if role.unmet:
+                self.owed[role] = None
+            else:
+                del self.owed[role]
+
+    def _set_policy(self, role: Role, policy: RolePolicy) -> None:
+        was_ruled, had_headroom = _is_ruled(role.policy), bool(self.root.pledged)
+        guarantees = [node.guarantee for node in role.path]
+        role.policy = policy
+        if was_ruled != _is_ruled(policy):
+            role.consumed = {} if was_ruled else role.sum_consumed()
+        self._order.set_weight(role.share, policy.weight)
+        for node, before in zip(role.path, guarantees, strict=True):
+            if node.parent:
+                add(node.parent.pledged, before, -1)
+                add(node.parent.pledged, node.guarantee)
+            self._update_need(node, [*{**node.unmet, **node.policy.guarantee.milli}])
+        if had_headroom != bool(self.root.pledged):
+            self.root.consumed = {} if had_headroom else self.root.sum_consumed()
+        if was_ruled != _is_ruled(policy):
+            for node in role.subtree():
+                node.ruled = tuple(above for above in node.path if _is_ruled(above.policy))
+
+
+def _is_ruled(policy: RolePolicy) -> bool:
+    return bool(policy.guarantee or policy.limit or policy.burst_revocable)
+
+
+def _check_numbers(name: str, policy: RolePolicy) -> None:
+    roles.check_role(name)
+    if not (math.isfinite(policy.weight) and policy.weight > 0):
+        raise Invalid(f"the weight of {name} is {policy.weight}; use a number above 0")
+    for resource, limit in policy.limit.items():
+        if limit < 0:
+            raise Invalid(f"the {resource} limit of {name} is negative; use 0 or more")
+
+
+def _check_quota(role: Role) -> None:
+    stated = role.policy.guarantee
+    for name, guarantee in role.guarantee.items():
+        limit = role.policy.limit.get(name, guarantee)
+        pledged = role.pledged.get(name, 0)
+        if name in stated and guarantee > limit:
+            raise Invalid(
+                f"{role.name} would be guaranteed {format_amount(guarantee)} {name}, above its "
+                f"limit of {format_amount(limit)}; lower the guarantee or raise the limit"
+            )
+        if pledged > min(guarantee, limit):
+            bound = "guarantee" if name in stated else "limit"
+            raise Conflict(
+                f"the roles under {role.name} would be guaranteed {format_amount(pledged)} {name}, "
+                f"above its {bound} of {format_amount(min(guarantee, limit))}; "
+                f"lower theirs or raise that of {role.name}"
+            )

@@ -1,0 +1,1 @@
+"""Agents' registrations, departures and drains."""

@@ -1,0 +1,126 @@
+"""Squaring what the master knows with what an agent says when it registers."""
+
+from dataclasses import dataclass
+
+from prorata_core.resources import Resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.roles import check_role
+from prorata_core.states import TERMINAL_TASK_STATES
+from prorata_core.wire import agent_link_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order, Report
+from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.state.entities import Agent, Framework, Task
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import demotions, executors, tasks, updates
+
+KnownTask = Report.Register.KnownTask
+_Status = pb.TaskStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    """By launch id."""
+
+    tasks: dict[str, tuple[KnownTask, Resources]]
+    executors: dict[str, tuple[agent_link_pb2.Executor, Resources]]
+
+
+def read(report: Report.Register) -> Running:
+    """Check it all before any of it is believed."""
+    for role in {known.task.role for known in report.tasks} | {e.role for e in report.executors}:
+        check_role(role)
+    return Running(
+        {k.task.launch_id: (k, resources_from_wire(k.task.resources)) for k in report.tasks},
+        {e.launch_id: (e, resources_from_wire(e.info.resources)) for e in report.executors},
+    )
+
+
+def adopt(state: State, agent: Agent, running: Running) -> None:
+    for task in list(agent.tasks.values()):
+        if task.record.launch_id not in running.tasks:
+            _write_off(state, task)
+    for launch_id, (known, resources) in running.tasks.items():
+        if launch_id in agent.settled and known.task.state in TERMINAL_TASK_STATES:
+            updates.acknowledge_to_agent(state, agent, launch_id, known.sequence)
+            continue
+        task = agent.tasks.get(launch_id) or _add_task(state, agent, known, resources)
+        _catch_up(state, task, known)
+    for launch_id in [i for i in agent.executors if i not in running.executors]:
+        executors.ended(state, agent, Report.ExecutorEnded(launch_id=launch_id))
+    for launch_id, (record, resources) in running.executors.items():
+        executor = agent.executors.get(launch_id)
+        if executor is None:
+            framework = state.frameworks.get(record.info.framework_id.value)
+            if framework and (agent.id, record.info.executor_id.value) in framework.executors:
+                framework = None
+            executor = executors.add(state, agent, framework, record, resources)
+        if executor.framework is None:
+            executors.shut_down(state, executor)
+    ended = agent.demoted.keys() - agent.tasks.keys() - agent.executors.keys()
+    demotions.forget(state, agent, sorted(ended))
+
+
+def _write_off(state: State, task: Task) -> None:
+    if task.sequence:
+        why = "its agent came back without it"
+        tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_RESTARTED, why)
+    else:
+        why = "the launch never reached its agent"
+        tasks.declare(state, task, pb.TASK_DROPPED, _Status.REASON_AGENT_DISCONNECTED, why)
+
+
+def _add_task(state: State, agent: Agent, known: KnownTask, resources: Resources) -> Task:
+    """Start from before its unacknowledged updates, which are then heard in the usual way."""
+    record = pb.Task.FromString(known.task.SerializeToString())
+    if known.unacknowledged or record.state in TERMINAL_TASK_STATES:
+        record.state = pb.TASK_STAGING
+    heard = known.unacknowledged[0].sequence - 1 if known.unacknowledged else known.sequence
+    task = Task(record, resources, agent, _heir(state, agent, record), sequence=heard)
+    tasks.add(state, task)
+    return task
+
+
+def _heir(state: State, agent: Agent, record: pb.Task) -> Framework | None:
+    """The framework that is to hear of a task which the master did not know."""
+    framework = state.frameworks.get(record.framework_id.value)
+    if framework is None or record.launch_id in agent.disowned:
+        return None
+    if namesake := framework.tasks.get(record.task_id.value):
+        # A framework reuses an id only when it has given up on the earlier launch.
+        if namesake.record.launched_at >= record.launched_at:
+            return None
+        tasks.disown(state, namesake, "its id has been used again")
+    return framework
+
+
+def _catch_up(state: State, task: Task, known: KnownTask) -> None:
+    alive = known.task.state not in TERMINAL_TASK_STATES
+    if task.ended and alive:
+        # It was declared gone, but it is here and has to be counted until it has been killed.
+        task = _revive_disowned(state, task, known)
+    if alive:
+        holdings.hold(state, task)
+    for update in known.unacknowledged:
+        tasks.hear(state, task.agent, update)
+    if not known.unacknowledged:
+        task.sequence = max(task.sequence, known.sequence)
+    if (
+        task.record.state in (pb.TASK_UNREACHABLE, pb.TASK_STAGING)
+        and known.task.state != task.record.state
+    ):
+        reason = _Status.REASON_AGENT_REREGISTERED
+        tasks.declare(state, task, known.task.state, reason, "its agent is back")
+    if task.framework is None:
+        tasks.disown(state, task, "nobody owns it any more")
+    elif task.kill and not task.ended:
+        state.order(task.agent, Order(kill=task.kill))
+
+
+def _revive_disowned(state: State, ended: Task, known: KnownTask) -> Task:
+    """`ended` stays with its framework until that has acknowledged the end."""
+    record = pb.Task.FromString(known.task.SerializeToString())
+    task = Task(record, ended.resources, ended.agent, None, sequence=known.sequence)
+    ended.sequence = 0
+    tasks.add(state, task)
+    return task

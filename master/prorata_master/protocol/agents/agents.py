@@ -1,0 +1,266 @@
+"""An agent's life.
+
+    (stored) recovering ─▶ connected ◀─▶ disconnected ─▶ unreachable ─▶ gone
+
+It can come back from any of these. While only disconnected it still counts in the cluster's
+totals, so that a brief restart disturbs no share, guarantee or booking.
+"""
+
+from functools import partial
+
+from prorata_core import limits
+from prorata_core.errors import Conflict, Invalid, ProrataError, Unavailable
+from prorata_core.records import Record
+from prorata_core.resources import Resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.states import EXTERNAL_POOL_PREFIX
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import master_pb2
+from prorata_core.wire.agent_link_pb2 import Order, Report
+from prorata_core.wire.scheduler_pb2 import Event
+from prorata_master.protocol.agents import adoption
+from prorata_master.protocol.operations import operations
+from prorata_master.protocol.resources import holdings, offers, pools
+from prorata_master.protocol.state.checks import check_count, checked_id
+from prorata_master.protocol.state.entities import Agent, Departure, Pool, Presence
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import demotions, executors, files, quarantine, tasks
+from prorata_master.protocol.views import views
+
+_Status = pb.TaskStatus
+
+
+def register(state: State, link: int, report: Report.Register) -> None:
+    info = pb.AgentInfo.FromString(report.agent_info.SerializeToString())
+    _check_welcome(state, report)
+    resources = resources_from_wire(info.resources)
+    providers = pools.read_providers(report.providers)
+    running = adoption.read(report)
+
+    agent = state.agents.get(info.id.value) or _add(state, info, state.now)
+    if agent.link is not None:
+        cut_off(state, agent, Unavailable("the agent has registered again on another connection"))
+    if agent.counted and _attributes(agent.info) != _attributes(info):
+        _leave_allocator(state, agent)
+    was, before = agent.presence, _record(agent)
+    if was is Presence.GONE:
+        agent.disowned = frozenset(known.task.launch_id for known in report.tasks)
+    if agent.version:
+        agent.reregistered_at = state.now
+    agent.info, agent.version, agent.resources = info, report.version or "unknown", resources
+    address = pb.Address(hostname=info.hostname, ip=info.ip or None, port=info.port)
+    agent.url = pb.URL(scheme="http", address=address)
+    agent.link, agent.tasks_known, agent.departure = link, True, None
+    agent.pool.idle_since = state.now
+    state.agent_links[link] = agent
+    registered = Order.Registered(epoch=state.info.epoch, store_id=state.store_id)
+    state.order(agent, Order(registered=registered))
+
+    _join_allocator(state, agent)
+    pools.set_providers(state, agent, providers)
+    adoption.adopt(state, agent, running)
+    if _record(agent) != before or was is Presence.RECOVERING:
+        save(state, agent)
+    operations.dispatch_pending(state)
+    if agent.drain is not None:
+        drain_tasks(state, agent)
+    update_activity(state, agent)
+    state.awaited.discard(agent.id)
+    state.log(f"agent {agent.id} on {info.hostname} registered with {len(agent.tasks)} tasks")
+    if was is not Presence.DISCONNECTED:
+        _publish_added(state, agent)
+
+
+def disconnect(state: State, agent: Agent) -> None:
+    assert agent.link is not None
+    del state.agent_links[agent.link]
+    agent.link, agent.presence = None, Presence.DISCONNECTED
+    update_activity(state, agent)
+    files.fail_all(state, agent)
+    operations.dispatch_pending(state)
+    _await_return(state, agent)
+    state.log(f"agent {agent.id} disconnected")
+
+
+def cut_off(state: State, agent: Agent, error: ProrataError) -> None:
+    if (link := agent.link) is not None:
+        disconnect(state, agent)
+        state.close(link, error)
+
+
+def update_activity(state: State, agent: Agent) -> None:
+    """Start or stop its offers, as its link and its operator allow."""
+    if agent.counted:
+        state.allocator.set_active(agent.id, agent.active)
+        if not agent.active:
+            offers.rescind(state, agent.pool.offers.values())
+            pools.rescind_out_of_reach(state, agent)
+    state.bookings.agent_changed(agent.id)
+
+
+def drain_tasks(state: State, agent: Agent) -> None:
+    assert agent.drain is not None
+    capped = agent.drain.HasField("max_grace_period")
+    cap_seconds = agent.drain.max_grace_period.nanoseconds / 1e9 if capped else None
+    for task in agent.tasks.values():
+        reason = _Status.REASON_AGENT_DRAINING
+        tasks.kill(
+            state, task, "its agent is draining", reason=reason, max_grace_seconds=cap_seconds
+        )
+    for executor in agent.executors.values():
+        executors.shut_down(state, executor)
+
+
+def mark_gone(state: State, agent: Agent, departure: Departure) -> None:
+    """Its tasks will never be heard of again. If it does return, any that are left are killed."""
+    cut_off(state, agent, Unavailable("the agent has been marked gone"))
+    _lose(state, agent, Presence.GONE)
+    agent.departure = departure
+    quarantine.lift(state, agent)
+    for task in list(agent.tasks.values()):
+        if departure is Departure.NODE_DIED:
+            tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died")
+        else:
+            reason, why = _Status.REASON_AGENT_REMOVED_BY_OPERATOR, "an operator removed its agent"
+            tasks.declare(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
+    operations.agent_gone(state, agent)
+    demotions.forget(state, agent, agent.demoted)
+    save(state, agent)
+    _forget_long_gone(state)
+
+
+def save(state: State, agent: Agent) -> None:
+    state.store("agent", agent.id, _record(agent))
+
+
+def restore(state: State, _agent_id: str, record: Record) -> None:
+    agent = _add(state, pb.AgentInfo.FromString(record["info"]), record["registered_at"])
+    agent.version, agent.deactivated = record["version"], record["deactivated"]
+    agent.resources = resources_from_wire(agent.info.resources)
+    agent.departure = record["departure"] and Departure(record["departure"])
+    agent.disowned = frozenset(record["disowned"])
+    if record["drain"] is not None:
+        agent.drain = pb.DrainConfig.FromString(record["drain"])
+    if record["lost"]:
+        agent.presence = Presence(record["lost"])
+    else:
+        state.awaited.add(agent.id)
+        _await_return(state, agent)
+
+
+def _record(agent: Agent) -> Record:
+    lost = agent.presence in (Presence.UNREACHABLE, Presence.GONE)
+    return {
+        "info": agent.info.SerializeToString(),
+        "version": agent.version,
+        "registered_at": agent.registered_at,
+        "lost": agent.presence.value if lost else None,
+        "departure": agent.departure and agent.departure.value,
+        "deactivated": agent.deactivated,
+        "drain": None if agent.drain is None else agent.drain.SerializeToString(),
+        "disowned": sorted(agent.disowned),
+    }
+
+
+def _check_welcome(state: State, report: Report.Register) -> None:
+    info = report.agent_info
+    if checked_id(info.id.value, "agent").startswith(EXTERNAL_POOL_PREFIX):
+        raise Invalid(f"an agent's id cannot start with {EXTERNAL_POOL_PREFIX}")
+    if report.store_id == state.store_id and report.epoch > state.info.epoch:
+        raise Unavailable("this master has been replaced by a later one")
+    known = state.agents.get(info.id.value)
+    if known is None:
+        check_count(len(state.agents) + 1, limits.AGENTS, "agents")
+        state.require_store()
+    elif known.departure is Departure.RETIRED and known.info == info:
+        raise Conflict("this agent process has been retired; a new one is welcome")
+    elif known.departure is Departure.NODE_DIED and known.info.node_id == info.node_id:
+        raise Conflict(f"Ray has declared the node {info.node_id} dead; start Ray on it again")
+
+
+def _add(state: State, info: pb.AgentInfo, registered_at: float) -> Agent:
+    agent_id = info.id.value
+    agent = Agent(agent_id, info, Pool(agent_id), Presence.RECOVERING, registered_at)
+    state.agents[agent_id], state.pools[agent_id] = agent, agent.pool
+    return agent
+
+
+def _attributes(info: pb.AgentInfo) -> tuple[str, dict[str, str]]:
+    """What constraints can test."""
+    return info.hostname, {
+        attribute.name: attribute.text.value for attribute in reversed(info.attributes)
+    }
+
+
+def _join_allocator(state: State, agent: Agent) -> None:
+    if not agent.counted:
+        state.allocator.add_agent(agent.id, Resources(), *_attributes(agent.info))
+    agent.presence = Presence.CONNECTED
+    quarantine.tell_allocator(state, agent)
+    state.timers.cancel(agent)
+
+
+def _leave_allocator(state: State, agent: Agent) -> None:
+    """What its tasks hold of external providers stays held: they may still be using it."""
+    for task in agent.tasks.values():
+        holdings.release_task(state, task, agent.id)
+    for executor in list(agent.executors.values()):
+        executors.remove(state, executor)
+    operations.release_in(state, agent.pool)
+    agent.presence = Presence.UNREACHABLE
+    state.bookings.agent_changed(agent.id)
+    state.allocator.remove_pool(agent.id)
+    pools.set_providers(state, agent, {})
+
+
+def _await_return(state: State, agent: Agent) -> None:
+    state.after(state.settings.agent_timeout, agent, partial(_mark_unreachable, state, agent))
+
+
+def _mark_unreachable(state: State, agent: Agent) -> None:
+    _lose(state, agent, Presence.UNREACHABLE)
+    for task in list(agent.tasks.values()):
+        why = "its agent stopped answering"
+        tasks.declare(state, task, pb.TASK_UNREACHABLE, _Status.REASON_AGENT_REMOVED, why)
+    save(state, agent)
+
+
+def _lose(state: State, agent: Agent, presence: Presence) -> None:
+    is_news = agent.presence not in (Presence.UNREACHABLE, Presence.GONE)
+    if agent.counted:
+        _leave_allocator(state, agent)
+    agent.presence, agent.lost_at = presence, state.now
+    state.timers.cancel(agent)
+    state.awaited.discard(agent.id)
+    state.log(f"agent {agent.id} is {presence}")
+    if is_news:
+        state.counters["agent_removals"] += 1
+        failure = Event(type=Event.FAILURE, failure=Event.Failure(agent_id=agent.info.id))
+        for framework in state.framework_links.values():
+            state.tell(framework, failure)
+        removed = master_pb2.Event.AgentRemoved(agent_id=agent.info.id)
+        state.publish(
+            lambda: master_pb2.Event(type=master_pb2.Event.AGENT_REMOVED, agent_removed=removed)
+        )
+
+
+def _forget_long_gone(state: State) -> None:
+    """Keep history bounded, but never forget an agent that holds reservations or volumes."""
+    forgettable = [
+        agent
+        for agent in state.agents.values()
+        if agent.presence is Presence.GONE and not (agent.pool.converted or agent.tasks)
+    ]
+    for agent in forgettable[: -limits.GONE_AGENTS]:
+        if not any(operation.pool is agent.pool for operation in state.operations.values()):
+            del state.agents[agent.id], state.pools[agent.id]
+            state.store("agent", agent.id, None)
+
+
+def _publish_added(state: State, agent: Agent) -> None:
+    event = master_pb2.Event
+    state.publish(
+        lambda: event(
+            type=event.AGENT_ADDED, agent_added=event.AgentAdded(agent=views.agent(state, agent))
+        )
+    )

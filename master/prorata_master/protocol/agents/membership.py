@@ -1,0 +1,74 @@
+"""What operators, and the keeper that watches Ray, ask to be done with agents."""
+
+from prorata_core.errors import Conflict
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.master_pb2 import Call
+from prorata_master.protocol.agents import agents
+from prorata_master.protocol.state.checks import checked_seconds
+from prorata_master.protocol.state.entities import Agent, Departure, Presence
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import quarantine
+
+
+def drain(state: State, call: Call.DrainAgent) -> None:
+    agent = state.agent(call.agent_id.value)
+    config = pb.DrainConfig(mark_gone=call.mark_gone)
+    if call.HasField("max_grace_period"):
+        cap = call.max_grace_period
+        config.max_grace_period.nanoseconds = max(-1, min(cap.ToNanoseconds(), 2**63 - 1))
+        checked_seconds(config.max_grace_period, "the longest grace period")
+    _set_availability(state, agent, deactivated=True, drain=config)
+    agents.drain_tasks(state, agent)
+    finish_drain(state, agent)
+
+
+def finish_drain(state: State, agent: Agent) -> None:
+    drained = agent.drain is not None and agent.link is not None and not agent.pool.holders
+    if drained and agent.drain and agent.drain.mark_gone:
+        agent.drain = None
+        agents.mark_gone(state, agent, Departure.REMOVED)
+
+
+def deactivate(state: State, call: Call.DeactivateAgent) -> None:
+    agent = state.agent(call.agent_id.value)
+    _set_availability(state, agent, deactivated=True, drain=agent.drain)
+
+
+def reactivate(state: State, call: Call.ReactivateAgent) -> None:
+    agent = state.agent(call.agent_id.value)
+    _set_availability(state, agent, deactivated=False, drain=None)
+    quarantine.lift(state, agent)
+
+
+def mark_gone(state: State, call: Call.MarkAgentGone) -> None:
+    agent = state.agent(call.agent_id.value)
+    if not call.dead_node_id:
+        agent.deactivated = True  # should it return, it gets no work until it is resumed
+        agents.mark_gone(state, agent, Departure.REMOVED)
+    elif call.dead_node_id == agent.info.node_id and agent.presence is not Presence.GONE:
+        # A drain is of a node. The one that takes its place starts afresh.
+        agent.deactivated, agent.drain = False, None
+        agents.mark_gone(state, agent, Departure.NODE_DIED)
+
+
+def retire(state: State, call: Call.RetireAgent) -> None:
+    agent = state.agent(call.agent_id.value)
+    if agent.presence is Presence.GONE:
+        return
+    if agent.link is None or agent.tasks or agent.pool.holders:
+        raise Conflict(f"agent {agent.id} may have work; drain it first")
+    if agent.pool.converted or state.bookings.needs(agent.id):
+        raise Conflict(
+            f"agent {agent.id} holds reservations or part of a plan; release those first"
+        )
+    agent.deactivated, agent.drain = False, None
+    agents.mark_gone(state, agent, Departure.RETIRED)
+
+
+def _set_availability(
+    state: State, agent: Agent, *, deactivated: bool, drain: pb.DrainConfig | None
+) -> None:
+    agent.deactivated, agent.drain = deactivated, drain
+    agents.save(state, agent)
+    agents.update_activity(state, agent)
+    state.log(f"agent {agent.id} is {'deactivated' if deactivated else 'reactivated'}")

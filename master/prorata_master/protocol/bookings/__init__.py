@@ -1,0 +1,1 @@
+"""Rights, storage and news round the pure plan."""

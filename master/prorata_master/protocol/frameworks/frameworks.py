@@ -1,0 +1,255 @@
+"""A framework's life: it subscribes, changes, loses its connection, fails over and is removed."""
+
+from dataclasses import replace
+from functools import partial
+
+from prorata_core import limits
+from prorata_core.access import Principal
+from prorata_core.errors import Denied, Invalid, NotFound, quoted
+from prorata_core.records import Record
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire import master_pb2
+from prorata_core.wire.scheduler_pb2 import Call, Event, OfferConstraints
+from prorata_master.allocator.model import Subscription
+from prorata_master.protocol.frameworks import subscriptions
+from prorata_master.protocol.frameworks.subscriptions import Declarations
+from prorata_master.protocol.operations import operations
+from prorata_master.protocol.resources import offers
+from prorata_master.protocol.state.checks import check_count, checked_id
+from prorata_master.protocol.state.entities import Framework
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import executors, tasks, updates
+from prorata_master.protocol.views import views
+
+
+def subscribe(state: State, link: int, principal: Principal, call: Call.Subscribe) -> None:
+    known = _find(state, principal, call)
+    # An operator who takes over another's framework does not lend it an operator's rights.
+    owner = known.principal if known and known.principal.name != principal.name else principal
+    subscription, declarations = _read(state, owner, call)
+
+    if known:
+        framework = known
+        framework.principal, framework.reregistered_at = owner, state.now
+        _displace(state, framework)
+    else:
+        check_count(len(state.frameworks) + 1, limits.FRAMEWORKS, "frameworks")
+        state.require_store()
+        framework_id = call.framework_info.id.value or state.new_id("F")
+        framework = Framework(framework_id, pb.FrameworkInfo(), owner, call.key, state.now)
+        state.frameworks[framework.id] = framework
+    framework.link, framework.recovered = link, False
+    state.framework_links[link] = framework
+    state.timers.cancel(framework)
+    _apply(state, framework, call, subscription)
+    _declare(state, framework, declarations)
+
+    subscribed = Event.Subscribed(
+        framework_id=framework.info.id,
+        heartbeat_interval_seconds=state.settings.heartbeat_interval,
+        master_info=state.info,
+    )
+    state.tell(framework, Event(type=Event.SUBSCRIBED, subscribed=subscribed))
+    for task in framework.tasks.values():
+        updates.deliver(state, task)
+    for operation in framework.operations.values():
+        operations.deliver(state, operation)
+    state.log(f"framework {framework.id} {quoted(framework.info.name)} of {owner.name} subscribed")
+    _publish(state, framework, added=known is None)
+
+
+def update(state: State, framework: Framework, call: Call.UpdateFramework) -> None:
+    if call.framework_info.id.value not in ("", framework.id):
+        raise Invalid("a framework cannot change its id")
+    subscription, declarations = _read(state, framework.principal, call)
+    left = framework.roles - subscription.roles
+    offers.rescind(
+        state, [offer for offer in framework.offers.values() if offer.grant.role in left]
+    )
+    _apply(state, framework, call, subscription)
+    _declare(state, framework, declarations)
+    _publish(state, framework)
+
+
+def suppress(state: State, framework: Framework, call: Call.Suppress) -> None:
+    chosen = subscriptions.own_roles(framework.roles, call.roles) or framework.roles
+    state.allocator.suppress(framework.id, sorted(chosen))
+
+
+def revive(state: State, framework: Framework, call: Call.Revive) -> None:
+    chosen = subscriptions.own_roles(framework.roles, call.roles) or framework.roles
+    state.allocator.revive(framework.id, sorted(chosen))
+
+
+def request(state: State, framework: Framework, call: Call.Request) -> None:
+    requested = subscriptions.read_requests(framework.roles, call.requests)
+    declared = subscriptions.read_declarations(
+        framework.roles, framework.capabilities, call.demands
+    )
+    _declare(state, framework, requested | declared)
+    framework.requested_roles |= requested.keys() - declared.keys()
+
+
+def disconnect(state: State, framework: Framework) -> None:
+    """Its link has closed. Its tasks go on until its failover timeout."""
+    _unlink(state, framework)
+    state.log(f"framework {framework.id} disconnected")
+    _await_return(state, framework, framework.info.failover_timeout)
+    _publish(state, framework)
+
+
+def tear_down_for(state: State, principal: Principal, call: master_pb2.Call.Teardown) -> None:
+    framework = state.framework(call.framework_id.value)
+    principal.check_owner(framework.principal.name, f"framework {framework.id}")
+    _send_error(state, framework, f"Framework has been removed by {principal.name}")
+    tear_down(state, framework)
+
+
+def tear_down(state: State, framework: Framework) -> None:
+    state.require_store()
+    if (link := framework.link) is not None:
+        _unlink(state, framework)
+        state.close(link)
+    _remove(state, framework, "it was torn down")
+
+
+def restore(state: State, framework_id: str, record: Record) -> None:
+    info = pb.FrameworkInfo.FromString(record["info"])
+    owner = Principal(record["principal"])
+    framework = Framework(framework_id, info, owner, record["key"], record["registered_at"])
+    framework.recovered, framework.roles = True, subscriptions.roles_of(info)
+    framework.capabilities = subscriptions.capabilities_of(info)
+    state.frameworks[framework_id] = framework
+    # It was not the framework that failed, so even one with no failover timeout gets some time.
+    _await_return(state, framework, max(info.failover_timeout, state.settings.agent_timeout))
+
+
+def _find(state: State, principal: Principal, call: Call.Subscribe) -> Framework | None:
+    """The framework that this subscription takes over."""
+    if framework_id := call.framework_info.id.value:
+        known = state.frameworks.get(checked_id(framework_id, "framework"))
+        if known:
+            principal.check_owner(known.principal.name, f"framework {framework_id}")
+            return known
+        # An id from another cluster is welcome: it may be moving here from Mesos.
+        removed = framework_id.startswith(state.id_prefix) or any(
+            framework.id == framework_id for framework in state.completed_frameworks
+        )
+        if removed:
+            raise NotFound(f"Framework has been removed: {framework_id}; subscribe without an id")
+    elif call.key:
+        check_count(len(call.key), limits.NAME_LENGTH, "characters in a framework's key")
+        for framework in state.frameworks.values():
+            if (framework.key, framework.principal.name) == (call.key, principal.name):
+                return framework
+    return None
+
+
+def _read(
+    state: State, principal: Principal, call: Call.Subscribe | Call.UpdateFramework
+) -> tuple[Subscription, Declarations]:
+    info = call.framework_info
+    if info.principal and not principal.may_touch(info.principal):
+        raise Denied(f"the token is {principal.name}'s, not {quoted(info.principal)}'s; change one")
+    subscription = subscriptions.read_subscription(
+        info, call.suppressed_roles, call.offer_constraints
+    )
+    for role in sorted(subscription.roles):
+        principal.check_role(role)
+        state.bookings.check_use(principal, role)
+    capabilities = subscriptions.capabilities_of(info)
+    return subscription, subscriptions.read_declarations(
+        subscription.roles, capabilities, call.demands
+    )
+
+
+def _apply(
+    state: State,
+    framework: Framework,
+    call: Call.Subscribe | Call.UpdateFramework,
+    subscription: Subscription,
+) -> None:
+    info = pb.FrameworkInfo.FromString(call.framework_info.SerializeToString())
+    info.id.value = framework.id
+    if info != framework.info:
+        framework.info = info
+        record = {
+            "info": info.SerializeToString(),
+            "principal": framework.principal.name,
+            "key": framework.key,
+            "registered_at": framework.registered_at,
+        }
+        state.store("framework", framework.id, record)
+    framework.roles, framework.capabilities = (
+        subscription.roles,
+        subscriptions.capabilities_of(info),
+    )
+    framework.requested_roles &= framework.roles
+    framework.constraints = OfferConstraints.FromString(call.offer_constraints.SerializeToString())
+    state.allocator.set_framework(framework.id, subscription)
+
+
+def _declare(state: State, framework: Framework, declarations: Declarations) -> None:
+    framework.requested_roles -= declarations.keys()
+    for role, demands in declarations.items():
+        state.allocator.declare(framework.id, role, demands)
+
+
+def _displace(state: State, framework: Framework) -> None:
+    if (link := framework.link) is not None:
+        _send_error(state, framework, "Framework failed over")
+        _unlink(state, framework)
+        state.close(link)
+
+
+def _send_error(state: State, framework: Framework, message: str) -> None:
+    state.tell(framework, Event(type=Event.ERROR, error=Event.Error(message=message)))
+
+
+def _unlink(state: State, framework: Framework) -> None:
+    """Its offers, filters and demand go with its link."""
+    assert framework.link is not None
+    del state.framework_links[framework.link]
+    framework.link = None
+    framework.requested_roles.clear()
+    offers.rescind(state, framework.offers.values())
+    state.allocator.remove_framework(framework.id)
+
+
+def _await_return(state: State, framework: Framework, seconds: float) -> None:
+    removal = partial(_remove, state, framework, "its failover timeout passed")
+    state.after(min(seconds, limits.DURATION_SECONDS), framework, removal)
+
+
+def _remove(state: State, framework: Framework, why: str) -> None:
+    state.timers.cancel(framework)
+    for task in list(framework.tasks.values()):
+        tasks.disown(state, task, f"its framework was removed: {why}")
+    for executor in framework.executors.values():
+        executors.shut_down(state, executor)
+        executor.framework = None
+    for operation in list(framework.operations.values()):
+        operations.abandon(state, operation)
+    del state.frameworks[framework.id]
+    state.completed_frameworks.append(replace(framework, removed_at=state.now, executors={}))
+    state.store("framework", framework.id, None)
+    state.log(f"framework {framework.id} removed: {why}")
+    event = master_pb2.Event
+    state.publish(
+        lambda: event(
+            type=event.FRAMEWORK_REMOVED,
+            framework_removed=event.FrameworkRemoved(framework_info=framework.info),
+        ),
+        framework.principal.name,
+    )
+
+
+def _publish(state: State, framework: Framework, *, added: bool = False) -> None:
+    def make_event() -> master_pb2.Event:
+        event = master_pb2.Event()
+        event.type = event.FRAMEWORK_ADDED if added else event.FRAMEWORK_UPDATED
+        body = event.framework_added if added else event.framework_updated
+        body.framework.CopyFrom(views.framework(state, framework))
+        return event
+
+    state.publish(make_event, framework.principal.name)

@@ -1,0 +1,1 @@
+"""Accepting offers, and the operations that reserve resources and make volumes."""

@@ -1,0 +1,1 @@
+"""Pools, offers and roles: the protocol's side of the allocator."""

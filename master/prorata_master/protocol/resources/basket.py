@@ -1,0 +1,68 @@
+"""The resources of the offers in one accept, as its operations use them up."""
+
+from collections.abc import Iterator
+
+from prorata_core.errors import Conflict
+from prorata_core.resources import Resources, format_resources
+from prorata_master.protocol.resources import pools
+from prorata_master.protocol.state.entities import Framework, Offer
+from prorata_master.protocol.state.state import State
+
+
+class Basket:
+    def __init__(self, state: State, framework: Framework, offers: list[Offer]) -> None:
+        self.framework = framework
+        self.role = offers[0].grant.role
+        self.offer_ids = ",".join(offer.id for offer in offers)
+        self.agent = next((state.agents[o.pool.id] for o in offers if not o.pool.external), None)
+        self._state = state
+        self._offers = offers
+        self._left = Resources.sum(offer.grant.resources for offer in offers)
+        self._touched = Resources()
+        """Shared volumes that tasks use, and what operations made: neither was turned down."""
+        self._slots = {o: o.grant.tasks for o in offers if o.grant.tasks and not o.pool.external}
+
+    def check_holds(self, wanted: Resources, who: str) -> None:
+        if wanted <= self._left:
+            return
+        missing = (wanted - self._left).where(lambda k: not (k.shared and k in self._left))
+        if missing:
+            names = {kind.name for kind in missing}
+            left = format_resources(self._left.where(lambda kind: kind.name in names))
+            asked = format_resources(wanted.where(lambda kind: kind in missing))
+            raise Conflict(f"{who} needs {asked}, and its offers have {left or 'none'} left")
+
+    def take(self, resources: Resources) -> None:
+        """A shared volume stays, for other tasks."""
+        if any(kind.shared for kind in resources):
+            self._touched += resources.where(lambda kind: kind.shared)
+            resources = resources.where(lambda kind: not kind.shared)
+        self._left -= resources
+
+    def convert(self, consumed: Resources, converted: Resources | None) -> None:
+        self._left = (self._left - consumed).where(lambda k: not (k.shared and k in consumed))
+        if converted:
+            self._left += converted
+            self._touched += converted
+
+    def demand_met_by(self, resources: Resources) -> str | None:
+        """The demand that a task counts against: one that its offers were cut to."""
+        open_offers = [offer for offer, slots in self._slots.items() if slots]
+        if not open_offers:
+            return None
+        offer = open_offers[0]
+        if any(other.grant.demand_id != offer.grant.demand_id for other in open_offers):
+            declared = self._state.allocator.demands(self.framework.id, self.role) or ()
+            shape = resources.where(lambda kind: not kind.volume).quantities
+            alike = {demand.id for demand in declared if demand.shape == shape}
+            offer = next((o for o in open_offers if o.grant.demand_id in alike), offer)
+        self._slots[offer] -= 1
+        return offer.grant.demand_id
+
+    def leftovers(self) -> Iterator[tuple[Offer, Resources]]:
+        """What the framework turned down, with an offer of each pool."""
+        unused = self._left - self._touched if self._touched else self._left
+        if unused:
+            offer_of = {offer.pool.id: offer for offer in self._offers}
+            for pool_id, resources in pools.split(self._state, unused, self.agent).items():
+                yield offer_of[pool_id], resources

@@ -1,0 +1,85 @@
+"""What tasks, executors and pending operations hold, from their start to their end."""
+
+from prorata_core.resources import Resources
+from prorata_core.units import MILLI
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.allocator.model import Grant
+from prorata_master.protocol.resources import pools
+from prorata_master.protocol.state.entities import Agent, Pool, Task
+from prorata_master.protocol.state.state import State
+
+
+def hold(state: State, task: Task, demand_id: str | None = None) -> None:
+    """Charge a task to each pool that it draws on, is not yet charged to, and the allocator has."""
+    record = task.record
+    for pool_id, resources in pools.split(state, task.resources, task.agent).items():
+        pool = state.pools[pool_id]
+        if pool_id in task.grants or not pools.is_counted(state, pool):
+            continue
+        grant = state.allocator.hold(
+            record.framework_id.value,
+            record.role,
+            pool_id,
+            resources,
+            now=state.steady - max(0.0, state.now - record.launched_at),
+            demand_id=None if task.grants else demand_id,
+            priority=record.priority,
+            paired_with=task.grants.get(task.agent.id),
+        )
+        task.grants[pool_id] = grant
+        pool.holders[grant] = task
+        for units in _units_in(task, resources):
+            pool.units_held.setdefault((units.provider, units.resource), set()).update(
+                units.numbers
+            )
+        if pool.external and not task.stored:
+            # Its agent may not return after a restart, and others must not get what it holds.
+            store(state, task)
+
+
+def store(state: State, task: Task) -> None:
+    task.stored = True
+    state.store("task", task.record.launch_id, {"task": task.record.SerializeToString()})
+
+
+def release_task(state: State, task: Task, pool_id: str | None = None) -> None:
+    """In one pool, or in all."""
+    for held_in in [pool_id] if pool_id else list(task.grants):
+        if grant := task.grants.pop(held_in, None):
+            for units in _units_in(task, grant.resources):
+                held = state.pools[held_in].units_held[units.provider, units.resource]
+                held.difference_update(units.numbers)
+            release(state, grant)
+    if task.stored and not task.grants:
+        task.stored = False
+        state.store("task", task.record.launch_id, None)
+
+
+def release(state: State, grant: Grant) -> None:
+    pool = state.pools[grant.pool_id]
+    del pool.holders[grant]
+    pool.idle_since = state.now
+    state.allocator.release(grant)
+
+
+def choose_units(state: State, agent: Agent, resources: Resources) -> list[pb.Units]:
+    """The lowest free numbers of each numbered resource."""
+    wanted: dict[tuple[Pool, str, str], int] = {}
+    for kind, amount in resources.items():
+        if is_numbered(agent, kind.provider) and isinstance(amount, int):
+            key = state.pools[pools.pool_id_of(state, kind, agent)], kind.provider, kind.name
+            wanted[key] = wanted.get(key, 0) + amount // MILLI
+    chosen = []
+    for (pool, provider, name), count in wanted.items():
+        held = pool.units_held.get((provider, name), set())
+        numbers = [number for number in range(count + len(held)) if number not in held][:count]
+        chosen.append(pb.Units(provider=provider, resource=name, numbers=numbers))
+    return chosen
+
+
+def is_numbered(agent: Agent, provider: str) -> bool:
+    return provider in agent.providers and agent.providers[provider].info.numbered
+
+
+def _units_in(task: Task, resources: Resources) -> list[pb.Units]:
+    return [u for u in task.record.units if any(kind.provider == u.provider for kind in resources)]

@@ -1,0 +1,1 @@
+"""What the master knows, and the events and effects at its boundary."""

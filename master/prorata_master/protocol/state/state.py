@@ -1,0 +1,197 @@
+"""All that the master knows, and the ways in which its rules speak to the outside."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from itertools import count
+from typing import TYPE_CHECKING
+
+from prorata_core import limits
+from prorata_core.access import Principal
+from prorata_core.errors import NotFound, ProrataError, StorageError, quoted
+from prorata_core.records import Record
+from prorata_core.settings import Settings
+from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.allocator.allocator import Allocator
+from prorata_master.allocator.model import Grant, Policy
+from prorata_master.protocol.state.entities import (
+    Agent,
+    Executor,
+    Framework,
+    Offer,
+    Operation,
+    Pool,
+    Task,
+)
+from prorata_master.protocol.state.events import Close, Effects, Reply, Send
+from prorata_master.protocol.state.suspicion import Suspicions
+from prorata_master.protocol.state.timers import Timers
+
+if TYPE_CHECKING:
+    from prorata_master.protocol.bookings.bookings import Bookings
+
+_FIRST_RETRY_SECONDS = 10.0
+_LONGEST_RETRY_SECONDS = 600.0
+
+
+class State:
+    bookings: Bookings
+
+    def __init__(self, settings: Settings, info: pb.MasterInfo, store_id: str, now: float) -> None:
+        self.settings = settings
+        self.info = info
+        self.store_id = store_id
+        self.started_at = now
+        self.now = now
+        """The wall clock, for bookings and timestamps."""
+        self.steady = now
+        """The same, less its steps. It never goes back. Timers and the allocator run on it."""
+        self._seconds_lost = 0.0
+        self.timers = Timers()
+        self.effects = Effects()
+        self.store_failure: str | None = None
+        self.store_warning: str | None = None
+
+        self.allocator = Allocator(
+            Policy(
+                fairness=settings.fairness,
+                min_allocatable=settings.min_allocatable_resources,
+                interval_seconds=settings.allocation_interval,
+                reclaim_grace_seconds=settings.reclaim_grace,
+            )
+        )
+        self.roles: dict[str, master_pb2.RoleConfig] = {}
+        self.roles_from_file: dict[str, master_pb2.RoleConfig] = {}
+        self.frameworks: dict[str, Framework] = {}
+        self.agents: dict[str, Agent] = {}
+        self.awaited: set[str] = set()
+        """Agents in the store that have not come back since this master started."""
+        self.suspicions = Suspicions()
+        self.stored_quarantines: dict[str, Record] = {}
+        self.pools: dict[str, Pool] = {}
+        self.offers: dict[Grant, Offer] = {}
+        self.bundles: dict[int, dict[str, Offer]] = {}
+        self.operations: dict[bytes, Operation] = {}
+        self.applied_requests: dict[str, None] = {}
+
+        self.framework_links: dict[int, Framework] = {}
+        self.agent_links: dict[int, Agent] = {}
+        self.watchers: dict[int, Principal] = {}
+        self.file_requests: dict[int, tuple[Agent, bool]] = {}
+
+        self.completed_tasks: deque[tuple[str, pb.Task]] = deque(maxlen=limits.COMPLETED_TASKS)
+        """Each with its owner."""
+        self.completed_frameworks: deque[Framework] = deque(maxlen=limits.COMPLETED_FRAMEWORKS)
+        self.counters: Counter[str] = Counter()
+        self._serials = count(1)
+
+    @property
+    def recovering(self) -> bool:
+        return bool(self.awaited)
+
+    @property
+    def offers_paused(self) -> bool:
+        """Quota cannot be kept while some of what roles hold is on agents that are not yet back."""
+        return self.recovering and any(
+            config.guarantee.amounts or config.limit.amounts for config in self.roles.values()
+        )
+
+    @property
+    def id_prefix(self) -> str:
+        """Starts every id that a master of this store has made."""
+        return self.info.id.partition("-")[0] + "-"
+
+    def advance(self, now: float) -> None:
+        self._seconds_lost += max(0.0, self.now - now)
+        self.now, self.steady = now, now + self._seconds_lost
+
+    def step_clock(self, seconds: float) -> None:
+        """Move the wall clock, and leave the steady one where it is."""
+        self.now += seconds
+        self._seconds_lost -= seconds
+
+    def to_wall_clock(self, steady: float) -> float:
+        return steady - self._seconds_lost
+
+    def after(self, seconds: float, key: Hashable, action: Callable[[], None]) -> None:
+        self.timers.set(key, self.steady + seconds, action)
+
+    def retry_later(self, subject: Task | Operation, action: Callable[[], None]) -> None:
+        """Back off: each wait is twice the last, until `retry_seconds` is reset."""
+        doubled = max(_FIRST_RETRY_SECONDS, 2 * subject.retry_seconds)
+        subject.retry_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
+        self.after(subject.retry_seconds, subject, action)
+
+    def new_id(self, letter: str) -> str:
+        """Unique to this master, whose own id is never used again."""
+        return f"{self.info.id}-{letter}{next(self._serials)}"
+
+    def new_uuid(self) -> bytes:
+        digest = bytearray(hashlib.blake2b(self.new_id("U").encode(), digest_size=16).digest())
+        # Mesos's clients insist on a known version and variant.
+        digest[6] = digest[6] & 0x0F | 0x40
+        digest[8] = digest[8] & 0x3F | 0x80
+        return bytes(digest)
+
+    # Look-ups by a caller's word
+
+    def framework(self, framework_id: str) -> Framework:
+        if framework_id not in self.frameworks:
+            raise NotFound(f"no framework {quoted(framework_id)}; see `prorata frameworks`")
+        return self.frameworks[framework_id]
+
+    def agent(self, agent_id: str) -> Agent:
+        if agent_id not in self.agents:
+            raise NotFound(f"no agent {quoted(agent_id)}; see `prorata agents`")
+        return self.agents[agent_id]
+
+    def holder(self, grant: Grant) -> Offer | Task | Executor | Operation | None:
+        """None if it has been released."""
+        pool = self.pools.get(grant.pool_id)
+        return self.offers.get(grant) or (pool.holders.get(grant) if pool else None)
+
+    # Effects
+
+    def require_store(self) -> None:
+        """Call it before changing anything on which an answer will depend."""
+        if self.store_failure:
+            raise StorageError(self.store_failure)
+
+    def store(self, kind: str, name: str, record: Record | None) -> None:
+        self.effects.writes[kind, name] = record
+
+    def remember_request(self, request_id: str) -> None:
+        self.applied_requests[request_id] = None
+        self.store("request", request_id, {})
+        if len(self.applied_requests) > limits.APPLIED_REQUESTS:
+            oldest = next(iter(self.applied_requests))
+            del self.applied_requests[oldest]
+            self.store("request", oldest, None)
+
+    def tell(self, framework: Framework | None, event: scheduler_pb2.Event) -> None:
+        if framework and framework.link is not None:
+            self.effects.outputs.append(Send(framework.link, event))
+
+    def order(self, agent: Agent, order: agent_link_pb2.Order, *, can_wait: bool = False) -> None:
+        if agent.link is not None:
+            self.effects.outputs.append(Send(agent.link, order, can_wait))
+
+    def publish(self, make_event: Callable[[], master_pb2.Event], owner: str | None = None) -> None:
+        """To the operator streams that may see it: all of them, if it has no owner."""
+        if self.watchers:
+            event = make_event()
+            for link, principal in self.watchers.items():
+                if owner is None or principal.may_touch(owner):
+                    self.effects.outputs.append(Send(link, event))
+
+    def reply(self, request: int, outcome: master_pb2.Response | ProrataError) -> None:
+        self.effects.outputs.append(Reply(request, outcome))
+
+    def close(self, link: int, error: ProrataError | None = None) -> None:
+        self.effects.outputs.append(Close(link, error))
+
+    def log(self, line: str) -> None:
+        self.effects.log.append(line)

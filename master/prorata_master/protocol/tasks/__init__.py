@@ -1,0 +1,1 @@
+"""Tasks and executors, from their launch to their last acknowledged update."""

@@ -1,0 +1,225 @@
+"""Launching tasks on accepted offers. One that is invalid or does not fit takes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unsupported, quoted
+from prorata_core.resources import Resources, format_resources
+from prorata_core.resources.messages import resources_from_wire, resources_to_wire
+from prorata_core.units import MILLI, format_amount
+from prorata_core.wire import agent_link_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_master.protocol.resources import holdings, pools
+from prorata_master.protocol.resources.basket import Basket
+from prorata_master.protocol.state.entities import Agent, Capability, Executor, Framework, Task
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import executors, quarantine, reconciliation, tasks, updates
+from prorata_master.protocol.tasks.task_checks import (
+    check_executor,
+    check_same_executor,
+    check_task,
+)
+
+_Status = pb.TaskStatus
+
+
+@dataclass(slots=True)
+class _Launch:
+    """One task, or a group, that has passed every check."""
+
+    agent: Agent
+    tasks: list[tuple[pb.TaskInfo, Resources]]
+    executor_info: pb.ExecutorInfo | None = None
+    executor_resources: Resources | None = None
+    """Set if the executor is yet to be started."""
+
+
+def task(state: State, basket: Basket, info: pb.TaskInfo) -> None:
+    executor = info.executor if info.HasField("executor") else None
+    _launch(state, basket, [info], executor, in_group=False)
+
+
+def group(state: State, basket: Basket, operation: pb.Offer.Operation.LaunchGroup) -> None:
+    if operation.task_group.tasks:
+        _launch(state, basket, operation.task_group.tasks, operation.executor, in_group=True)
+
+
+def drop(state: State, framework: Framework, info: pb.TaskInfo, why: str) -> None:
+    if info.task_id.value in framework.tasks:
+        # A repeated accept must not announce the end of the task that the first one launched.
+        reconciliation.tell_latest(state, framework, info.task_id.value, info.agent_id.value)
+    else:
+        _refuse(state, framework, info, pb.TASK_DROPPED, _Status.REASON_INVALID_OFFERS, why)
+
+
+def _launch(
+    state: State,
+    basket: Basket,
+    infos: Sequence[pb.TaskInfo],
+    executor_info: pb.ExecutorInfo | None,
+    *,
+    in_group: bool,
+) -> None:
+    try:
+        launch = _checked(state, basket, infos, executor_info, in_group)
+    except ProrataError as error:
+        outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
+        reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
+        for info in infos:
+            _refuse(state, basket.framework, info, outcome, reason, str(error))
+        return
+    order = Order()
+    order.launch.group = in_group
+    if launch.executor_info:
+        order.launch.executor.CopyFrom(_executor_for(state, basket, launch).record)
+        order.launch.start_executor = launch.executor_resources is not None
+        order.launch.framework_info.CopyFrom(basket.framework.info)
+    for info, resources in launch.tasks:
+        record = _start(state, basket, launch, info, resources)
+        item = order.launch.items.add(info=info, task=record)
+        if launch.executor_info:
+            _fill_in(item.info, record)
+    state.order(launch.agent, order)
+
+
+def _fill_in(info: pb.TaskInfo, record: pb.Task) -> None:
+    """An executor may count on what Mesos's master adds to a task, whatever its framework sent."""
+    del info.resources[:]
+    info.resources.extend(record.resources)
+    if info.HasField("executor"):
+        info.executor.framework_id.CopyFrom(record.framework_id)
+
+
+def _checked(
+    state: State,
+    basket: Basket,
+    infos: Sequence[pb.TaskInfo],
+    executor_info: pb.ExecutorInfo | None,
+    in_group: bool,
+) -> _Launch:
+    if basket.agent is None:
+        raise Invalid("a task needs an agent; accept one's offer together with the provider's")
+    launch = _Launch(basket.agent, [])
+    task_ids = {info.task_id.value for info in infos}
+    for info in infos:
+        check_task(info, in_group=in_group)
+        if in_group and executor_info and info.HasField("executor"):
+            check_same_executor(info, executor_info, basket.framework.id)
+        if info.task_id.value in basket.framework.tasks or len(task_ids) < len(infos):
+            raise Conflict(f"the task id {quoted(info.task_id.value)} is in use; choose another")
+        if info.agent_id.value != launch.agent.id:
+            raise Invalid(
+                f"the task names another agent than that of its offers, {launch.agent.id}"
+            )
+        launch.tasks.append((info, _read_resources(state, launch.agent, info.resources)))
+    wanted = [resources for _, resources in launch.tasks]
+    if not all(wanted):
+        raise Invalid("the task uses no resources; give it some of its offer")
+    if executor_info:
+        _check_executor(state, basket.framework, launch, executor_info, in_group)
+        wanted.append(launch.executor_resources or Resources())
+    basket.check_holds(wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted), "the task")
+    return launch
+
+
+def _sum_of_distinct(parts: list[Resources]) -> Resources:
+    """Adding would let two tasks ask for the same port and count it once."""
+    total = Resources.sum(parts)
+    unshared = [part.where(lambda kind: not kind.size).quantities for part in parts]
+    if sum(unshared[1:], unshared[0]) != total.where(lambda kind: not kind.size).quantities:
+        raise Invalid("the same port or set member is asked for twice; give each its own")
+    return total
+
+
+def _read_resources(state: State, agent: Agent, messages: Sequence[pb.Resource]) -> Resources:
+    resources = resources_from_wire(messages)
+    for kind, amount in resources.items():
+        whole = kind.name in agent.info.whole_units or holdings.is_numbered(agent, kind.provider)
+        if whole and isinstance(amount, int) and amount % MILLI:
+            raise Invalid(f"{kind.name} is {format_amount(amount)}; use a whole number")
+        if kind.size and amount != kind.size:
+            raise Invalid("a volume or disk is named twice; name each once")
+        if kind.provider and pools.pool_id_of(state, kind, agent) != agent.id:
+            state.require_store()
+    return resources
+
+
+def _check_executor(
+    state: State, framework: Framework, launch: _Launch, given: pb.ExecutorInfo, in_group: bool
+) -> None:
+    check_executor(given, framework.id, of_group=in_group)
+    if given.type == given.DEFAULT and not all(i.HasField("command") for i, _ in launch.tasks):
+        raise Invalid("each task under a DEFAULT executor needs a command")
+    resources = _read_resources(state, launch.agent, given.resources)
+    if any(kind.provider for kind in resources):
+        raise Unsupported("an executor cannot hold a provider's resources; give them to its task")
+    info = launch.executor_info = pb.ExecutorInfo.FromString(given.SerializeToString())
+    info.framework_id.value = framework.id
+    running = framework.executors.get((launch.agent.id, info.executor_id.value))
+    if running is None:
+        launch.executor_resources = resources
+    elif (running.record.info.command, running.record.info.data) != (info.command, info.data):
+        raise Conflict(f"executor {running.id} is running with another command; choose another id")
+
+
+def _executor_for(state: State, basket: Basket, launch: _Launch) -> Executor:
+    assert launch.executor_info
+    if launch.executor_resources is None:
+        return basket.framework.executors[launch.agent.id, launch.executor_info.executor_id.value]
+    basket.take(launch.executor_resources)
+    del launch.executor_info.resources[:]
+    launch.executor_info.resources.extend(resources_to_wire(launch.executor_resources, basket.role))
+    record = agent_link_pb2.Executor(
+        info=launch.executor_info, launch_id=state.new_id("E"), role=basket.role
+    )
+    return executors.add(state, launch.agent, basket.framework, record, launch.executor_resources)
+
+
+def _start(
+    state: State, basket: Basket, launch: _Launch, info: pb.TaskInfo, resources: Resources
+) -> pb.Task:
+    agent, framework = launch.agent, basket.framework
+    record = pb.Task(
+        name=info.name,
+        task_id=info.task_id,
+        framework_id=framework.info.id,
+        agent_id=agent.info.id,
+        state=pb.TASK_STAGING,
+        resources=resources_to_wire(resources, basket.role),
+        labels=info.labels if info.HasField("labels") else None,
+        discovery=info.discovery if info.HasField("discovery") else None,
+        executor_id=launch.executor_info.executor_id if launch.executor_info else None,
+        launch_id=state.new_id("L"),
+        role=basket.role,
+        priority=info.priority,
+        launched_at=state.now,
+        units=holdings.choose_units(state, agent, resources),
+        sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
+    )
+    basket.take(resources)
+    launched = Task(record, resources, agent, framework)
+    tasks.add(state, launched)
+    holdings.hold(state, launched, basket.demand_met_by(resources))
+    quarantine.launched(state, launched, framework, info.provenance)
+    state.counters["tasks_launched"] += 1
+    state.log(
+        f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "
+        f"in {basket.role} with {format_resources(resources)} from offer {basket.offer_ids}"
+    )
+    return record
+
+
+def _refuse(
+    state: State,
+    framework: Framework,
+    info: pb.TaskInfo,
+    outcome: updates.TaskState,
+    reason: updates.Reason,
+    why: str,
+) -> None:
+    task_id, name = info.task_id.value, pb.TaskState.Name(outcome)
+    status = updates.master_status(state, task_id, info.agent_id.value, outcome, reason, why)
+    updates.send(state, framework, status)
+    state.counters[name.lower()] += 1
+    state.log(f"task {quoted(task_id)} of {framework.id} is {name}: {why}")

@@ -1,0 +1,77 @@
+"""What a framework is told when it asks about its tasks."""
+
+from typing import NamedTuple
+
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.scheduler_pb2 import Call
+from prorata_master.protocol.state.entities import Capability, Departure, Framework, Presence, Task
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import updates
+
+
+class _Answer(NamedTuple):
+    state: updates.TaskState
+    message: str
+
+
+def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> None:
+    asked = [(task.task_id.value, task.agent_id.value) for task in call.tasks]
+    for task_id, agent_id in asked or [(task_id, "") for task_id in framework.tasks]:
+        tell_latest(state, framework, task_id, agent_id)
+
+
+def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:
+    """Say nothing while the answer could still change."""
+    task, exact = framework.tasks.get(task_id), framework.can(Capability.EXACT_RECONCILIATION)
+    if task and task.updates and exact:
+        updates.send(state, framework, task.updates[0].status)
+        return
+    answer = _of_known_task(task) if task else _of_unknown_task(state, agent_id, exact=exact)
+    if answer is None:
+        return
+    agent_id, reason = task.agent.id if task else agent_id, pb.TaskStatus.REASON_RECONCILIATION
+    status = updates.master_status(state, task_id, agent_id, answer.state, reason, answer.message)
+    if task:
+        _copy_details(task.record, status)
+    if answer.state == pb.TASK_UNREACHABLE and (agent := state.agents.get(agent_id)):
+        status.unreachable_time.nanoseconds = int((agent.lost_at or state.started_at) * 1e9)
+    updates.send(state, framework, status)
+
+
+def _of_known_task(task: Task) -> _Answer | None:
+    if task.updates:
+        # The latest state would overtake the updates that are waiting.
+        return _Answer(task.updates[0].status.state, "the state of its unacknowledged update")
+    if task.agent.presence is Presence.RECOVERING:
+        return None
+    return _Answer(task.record.state, "its latest state")
+
+
+def _of_unknown_task(state: State, agent_id: str, *, exact: bool) -> _Answer | None:
+    agent = state.agents.get(agent_id)
+    if agent and agent.presence is Presence.GONE:
+        gone = pb.TASK_GONE_BY_OPERATOR if agent.departure is Departure.REMOVED else pb.TASK_GONE
+        return _Answer(gone, "its agent is gone")
+    suspects = [agent] if agent else [] if agent_id else state.agents.values()
+    silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}
+    if Presence.RECOVERING in silent:
+        return None
+    if exact and Presence.UNREACHABLE in silent:
+        return _Answer(pb.TASK_UNREACHABLE, "an agent that may have it is unreachable")
+    if exact or agent is None:
+        return _Answer(pb.TASK_UNKNOWN, "no agent is known to have this task")
+    if agent.presence is Presence.UNREACHABLE:
+        return _Answer(pb.TASK_UNREACHABLE, "its agent is unreachable")
+    return _Answer(pb.TASK_GONE, "its agent does not have this task")
+
+
+def _copy_details(record: pb.Task, status: pb.TaskStatus) -> None:
+    if record.HasField("executor_id"):
+        status.executor_id.CopyFrom(record.executor_id)
+    latest = record.statuses[-1] if record.statuses else pb.TaskStatus()
+    if latest.HasField("healthy"):
+        status.healthy = latest.healthy
+    if latest.HasField("labels"):
+        status.labels.CopyFrom(latest.labels)
+    if located := [each for each in record.statuses if each.HasField("container_status")]:
+        status.container_status.CopyFrom(located[-1].container_status)

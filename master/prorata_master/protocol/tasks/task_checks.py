@@ -1,0 +1,145 @@
+"""Whether a task or executor is valid in itself, whatever was offered."""
+
+import math
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, Unsupported, quoted
+from prorata_core.resources.identity import check_sandbox_path
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol.state.checks import check_count, checked_id, checked_seconds
+
+_PROBES = {
+    pb.HealthCheck.COMMAND: "command",
+    pb.HealthCheck.HTTP: "http",
+    pb.HealthCheck.TCP: "tcp",
+}
+
+
+def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
+    checked_id(task.task_id.value, "task")
+    if not in_group and task.HasField("executor") == task.HasField("command"):
+        raise Invalid("a task needs a command or an executor, and not both")
+    if task.HasField("check"):
+        raise Unsupported("`check` is not supported; use `health_check`")
+    if task.limits:
+        raise Unsupported("resource `limits` are not supported; a task is held to its resources")
+    discovery_bytes = task.discovery.ByteSize() if task.HasField("discovery") else 0
+    metadata_bytes = len(task.name) + task.labels.ByteSize() + discovery_bytes
+    check_count(metadata_bytes, limits.TASK_METADATA_BYTES, "bytes of name, labels and discovery")
+    if task.HasField("container"):
+        _check_container(task.container)
+    if task.HasField("command"):
+        _check_command(task.command)
+    if task.HasField("health_check"):
+        _check_health_check(task.health_check)
+    checked_seconds(task.kill_policy.grace_period, "the grace period")
+    checked_seconds(task.max_completion_time, "max_completion_time")
+
+
+def check_executor(executor: pb.ExecutorInfo, framework_id: str, *, of_group: bool) -> None:
+    checked_id(executor.executor_id.value, "executor")
+    if executor.framework_id.value not in ("", framework_id):
+        raise Invalid("the executor names another framework")
+    if executor.HasField("container"):
+        _check_container(executor.container)
+    checked_seconds(executor.shutdown_grace_period, "shutdown_grace_period")
+    if executor.type != pb.ExecutorInfo.DEFAULT:
+        _check_command(executor.command)
+    elif not of_group or executor.HasField("command"):
+        raise Invalid("a DEFAULT executor is for LAUNCH_GROUP, and has no command")
+
+
+def check_same_executor(task: pb.TaskInfo, of_group: pb.ExecutorInfo, framework_id: str) -> None:
+    """A group's task may repeat the group's executor."""
+    ours = task.executor.framework_id.value in ("", framework_id)
+    if not ours or _essence(task.executor) != _essence(of_group):
+        raise Invalid(
+            f"task {quoted(task.task_id.value)} names another executor than its group's; "
+            "repeat that one, or name none"
+        )
+
+
+def _essence(executor: pb.ExecutorInfo) -> tuple[object, ...]:
+    """What Mesos compares of two executors."""
+    return (
+        executor.type,
+        executor.executor_id,
+        executor.name,
+        executor.source,
+        executor.data,
+        executor.command,
+        executor.container,
+        executor.discovery,
+        resources_from_wire(executor.resources),
+    )
+
+
+def _check_container(container: pb.ContainerInfo) -> None:
+    """A part that is there but asks for nothing is valid: many clients always send it."""
+    is_asked_for = {
+        "container images (Docker)": container.type == container.DOCKER
+        or container.HasField("docker"),
+        "container images": container.mesos.HasField("image"),
+        "container volumes": container.volumes,
+        "container host names": container.hostname,
+        "container networks": any(map(_leaves_host_network, container.network_infos)),
+        "container capabilities and namespaces (linux_info)": _isolates(container.linux_info),
+        "container rlimits": container.rlimit_info.rlimits,
+        "container terminals": container.HasField("tty_info"),
+    }
+    for feature, asked in is_asked_for.items():
+        if asked:
+            raise Unsupported(f"{feature} are not supported; tasks run as plain processes")
+
+
+def _leaves_host_network(network: pb.NetworkInfo) -> bool:
+    addresses = [address for address in network.ip_addresses if address.ip_address]
+    return bool(network.name or network.groups or network.port_mappings or addresses)
+
+
+def _isolates(linux: pb.LinuxInfo) -> bool:
+    # An empty set of capabilities asks for all of them to be dropped.
+    sets = ("capability_info", "bounding_capabilities", "effective_capabilities")
+    others = (linux.share_pid_namespace, linux.seccomp.profile_name, linux.ipc_mode, linux.shm_size)
+    return any(field.name in sets for field, _ in linux.ListFields()) or any(others)
+
+
+def _check_command(command: pb.CommandInfo) -> None:
+    if not command.value:
+        raise Invalid("the command is empty; set its `value`")
+    if "\0" in command.value or any("\0" in argument for argument in command.arguments):
+        raise Invalid("the command holds a NUL character; remove it")
+    for variable in command.environment.variables:
+        if variable.type != variable.VALUE or variable.HasField("secret"):
+            raise Unsupported(f"secrets are not supported; give {quoted(variable.name)} a value")
+        if not variable.name or "=" in variable.name or "\0" in variable.name + variable.value:
+            raise Invalid(f"{quoted(variable.name)} cannot be set; use a name with no = or NUL")
+    if command.files:
+        file_bytes = sum(file.ByteSize() for file in command.files)
+        check_count(file_bytes, limits.SANDBOX_FILES_BYTES + (1 << 20), "bytes of sandbox files")
+    for path in (command.result_file, *(file.path for file in command.files if not file.extract)):
+        if path:
+            check_sandbox_path(path)
+
+
+def _check_health_check(check: pb.HealthCheck) -> None:
+    given = {field.name for field, _ in check.ListFields()}
+    kinds = [
+        kind
+        for kind, name in _PROBES.items()
+        if name in given and check.type in (check.UNKNOWN, kind)
+    ]
+    if len(kinds) != 1:
+        raise Invalid("a health check needs the one of command, http and tcp that its type names")
+    if kinds == [check.COMMAND]:
+        _check_command(check.command)
+    if check.http.scheme not in ("", "http", "https") or check.http.path[:1] not in ("", "/"):
+        raise Invalid("an HTTP health check needs http or https, and a path that starts with /")
+    if pb.NetworkInfo.IPv6 in (check.http.protocol, check.tcp.protocol):
+        raise Unsupported("IPv6 health checks are not supported; listen on 127.0.0.1 too")
+    if max(check.http.port, check.tcp.port) > 65_535:
+        raise Invalid("a health check's port is above 65535")
+    for name in ("delay", "interval", "timeout", "grace_period"):
+        if not 0 <= getattr(check, f"{name}_seconds") < math.inf:
+            raise Invalid(f"the health check's {name}_seconds must be 0 or more")

@@ -1,0 +1,170 @@
+"""A task after its launch: its states and its killing."""
+
+from prorata_core.records import Record
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.wire import agent_link_pb2, master_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.state.checks import checked_seconds
+from prorata_master.protocol.state.entities import (
+    Agent,
+    Capability,
+    Framework,
+    PendingUpdate,
+    Task,
+)
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import demotions, quarantine, reconciliation, updates
+from prorata_master.protocol.tasks.updates import Reason, TaskState
+
+_Status = pb.TaskStatus
+
+
+def add(state: State, task: Task) -> None:
+    demotions.apply_to_task(task)
+    task.agent.tasks[task.record.launch_id] = task
+    if task.framework:
+        task.framework.tasks[task.id] = task
+    state.publish(
+        lambda: master_pb2.Event(
+            type=master_pb2.Event.TASK_ADDED,
+            task_added=master_pb2.Event.TaskAdded(task=task.record),
+        ),
+        _owner(state, task),
+    )
+
+
+def restore(state: State, _launch_id: str, record: Record) -> None:
+    message = pb.Task.FromString(record["task"])
+    agent = state.agents[message.agent_id.value]
+    framework = state.frameworks.get(message.framework_id.value)
+    if framework and message.task_id.value in framework.tasks:
+        framework = None
+    task = Task(message, resources_from_wire(message.resources), agent, framework, stored=True)
+    add(state, task)
+    holdings.hold(state, task)
+
+
+def hear(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
+    """An update from the task's agent, perhaps not for the first time."""
+    task = agent.tasks.get(update.launch_id)
+    if task is None:
+        updates.acknowledge_to_agent(state, agent, update.launch_id, update.sequence)
+        return
+    is_news = update.sequence > task.sequence and not task.ended
+    task.sequence = max(task.sequence, update.sequence)
+    if is_news:
+        _transition(state, task, update.status)
+    hidden = update.status.state == pb.TASK_KILLING and not (
+        task.framework and task.framework.can(Capability.TASK_KILLING_STATE)
+    )
+    if is_news and not hidden:
+        updates.enqueue(state, task, PendingUpdate(update.sequence, update.status))
+    else:
+        updates.skip(state, task, update.sequence)
+
+
+def declare(state: State, task: Task, new_state: TaskState, reason: Reason, message: str) -> None:
+    """A change of state that the master, not the agent, has decided on."""
+    if task.ended:
+        return
+    status = updates.master_status(state, task.id, task.agent.id, new_state, reason, message)
+    status.uuid = state.new_uuid()
+    if task.record.HasField("executor_id"):
+        status.executor_id.CopyFrom(task.record.executor_id)
+    if new_state == pb.TASK_UNREACHABLE:
+        status.unreachable_time.nanoseconds = int(state.now * 1e9)
+    was_unreachable = task.record.state == pb.TASK_UNREACHABLE
+    _transition(state, task, status)
+    aware = task.framework and task.framework.can(Capability.PARTITION_AWARE)
+    if was_unreachable and task.ended and not aware:
+        updates.skip(state, task, 0)  # it has had its TASK_LOST
+    else:
+        updates.enqueue(state, task, PendingUpdate(0, status))
+
+
+def kill(
+    state: State,
+    task: Task,
+    message: str,
+    *,
+    reason: "Reason | None" = None,
+    grace_seconds: float | None = None,
+    max_grace_seconds: float | None = None,
+) -> None:
+    """Now, or as soon as its agent is back."""
+    if not task.ended:
+        task.kill = Order.Kill(
+            launch_id=task.record.launch_id,
+            grace_seconds=grace_seconds,
+            max_grace_seconds=max_grace_seconds,
+            reason=reason,
+            message=message,
+        )
+        state.order(task.agent, Order(kill=task.kill))
+
+
+def disown(state: State, task: Task, why: str) -> None:
+    """Kill it with no word to anyone. It counts until it has ended."""
+    kill(state, task, why, reason=_Status.REASON_FRAMEWORK_REMOVED)
+    updates.abandon(state, task)
+
+
+def preempt(state: State, task: Task, grace_seconds: float, why: str) -> None:
+    """Give notice to its framework and, by SIGTERM, to the task."""
+    notice = Event.Preemption(
+        task_id=task.record.task_id, deadline=state.now + grace_seconds, reason=why
+    )
+    state.tell(task.framework, Event(type=Event.PREEMPTION, preemption=notice))
+    kill(state, task, why, reason=_Status.REASON_CONTAINER_PREEMPTED, grace_seconds=grace_seconds)
+    state.counters["tasks_preempted"] += 1
+    state.log(f"task {task.id} of {task.record.framework_id.value} is preempted: {why}")
+
+
+def kill_on_request(state: State, framework: Framework, call: Call.Kill) -> None:
+    grace_seconds = None
+    if call.kill_policy.HasField("grace_period"):
+        grace_seconds = checked_seconds(call.kill_policy.grace_period, "the grace period")
+    task = framework.tasks.get(call.task_id.value)
+    if task:
+        kill(state, task, "killed by its framework", grace_seconds=grace_seconds)
+    if task is None or task.record.state == pb.TASK_UNREACHABLE:
+        reconciliation.tell_latest(state, framework, call.task_id.value, call.agent_id.value)
+
+
+def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
+    record = task.record
+    record.state = status.state
+    for index, earlier in enumerate(record.statuses):
+        if earlier.state == status.state:
+            del record.statuses[index]
+            break
+    record.statuses.append(status)
+    record.statuses[-1].ClearField("data")
+
+    name = pb.TaskState.Name(status.state)
+    detail = f": {status.message[:200]!r}" if status.message else ""
+    state.log(f"task {task.id} of {record.framework_id.value} is {name}{detail}")
+    owner = _owner(state, task)
+    if task.ended:
+        holdings.release_task(state, task)
+        state.counters[name.lower()] += 1
+        state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
+    quarantine.heard(state, task, status)
+    state.publish(
+        lambda: master_pb2.Event(
+            type=master_pb2.Event.TASK_UPDATED,
+            task_updated=master_pb2.Event.TaskUpdated(
+                framework_id=record.framework_id, status=record.statuses[-1], state=record.state
+            ),
+        ),
+        owner,
+    )
+
+
+def _owner(state: State, task: Task) -> str:
+    """Its framework's principal. Only operators see a task that has none."""
+    framework = state.frameworks.get(task.record.framework_id.value)
+    return framework.principal.name if framework else ""

@@ -1,0 +1,129 @@
+"""Delivering a task's updates: at least once, in order, each until it is acknowledged."""
+
+from functools import partial
+from itertools import islice
+from typing import TypeAlias
+
+from prorata_core import limits
+from prorata_core.states import PARTITION_AWARE_STATES
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
+from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
+from prorata_master.protocol.state.state import State
+from prorata_master.protocol.tasks import demotions
+
+Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
+TaskState: TypeAlias = "pb.TaskState.ValueType"
+
+
+def master_status(
+    state: State,
+    task_id: str,
+    agent_id: str,
+    task_state: TaskState,
+    reason: Reason,
+    message: str,
+) -> pb.TaskStatus:
+    status = pb.TaskStatus(
+        task_id=pb.TaskID(value=task_id),
+        state=task_state,
+        source=pb.TaskStatus.SOURCE_MASTER,
+        reason=reason,
+        message=message,
+        timestamp=state.now,
+    )
+    if agent_id:
+        status.agent_id.value = agent_id
+    return status
+
+
+def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
+    """Once, in the terms that the framework knows."""
+    event = Event(type=Event.UPDATE)
+    event.update.status.CopyFrom(status)
+    if status.state in PARTITION_AWARE_STATES and not framework.can(Capability.PARTITION_AWARE):
+        event.update.status.state = pb.TASK_LOST
+    elif status.state == pb.TASK_KILLING and not framework.can(Capability.TASK_KILLING_STATE):
+        event.update.status.state = pb.TASK_RUNNING
+    state.tell(framework, event)
+
+
+def enqueue(state: State, task: Task, update: PendingUpdate) -> None:
+    """Send it in its turn."""
+    if task.framework is None:
+        _settle(state, task, update.sequence)
+        return
+    if len(task.updates) >= limits.UPDATES_PER_TASK:
+        del task.updates[1]  # the first may be on its way, and the latest matter most
+    task.updates.append(update)
+    _send_unsent(state, task)
+
+
+def skip(state: State, task: Task, sequence: int) -> None:
+    """An update that is not for the framework. If others wait, their acknowledgements cover it."""
+    if not task.updates:
+        _settle(state, task, sequence)
+
+
+def deliver(state: State, task: Task) -> None:
+    """Start over from the oldest update."""
+    for update in task.updates:
+        update.sent = False
+    _send_unsent(state, task)
+
+
+def _send_unsent(state: State, task: Task) -> None:
+    """A framework that is away gets them on its return."""
+    framework = task.framework
+    if framework is None or framework.link is None:
+        return
+    window = None if framework.can(Capability.PIPELINED_UPDATES) else 1
+    for update in islice(task.updates, window):
+        if not update.sent:
+            update.sent = True
+            send(state, framework, update.status)
+            if update is task.updates[0]:
+                state.retry_later(task, partial(deliver, state, task))
+
+
+def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> None:
+    """One that is late or repeated changes nothing."""
+    task = framework.tasks.get(call.task_id.value)
+    if task is None or not task.updates or task.updates[0].status.uuid != call.uuid:
+        return
+    sequence = task.updates.popleft().sequence
+    task.retry_seconds = 0
+    if task.updates:
+        acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
+        _send_unsent(state, task)
+    else:
+        _settle(state, task, task.sequence)
+
+
+def abandon(state: State, task: Task) -> None:
+    """Nobody is to hear of this task again."""
+    if task.framework:
+        del task.framework.tasks[task.id]
+        task.framework = None
+    task.updates.clear()
+    _settle(state, task, task.sequence)
+
+
+def _settle(state: State, task: Task, sequence: int) -> None:
+    """Nothing is left to deliver. Forget the task if it has ended."""
+    state.timers.cancel(task)
+    acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
+    if task.ended:
+        if task.agent.tasks.get(task.record.launch_id) is task:
+            del task.agent.tasks[task.record.launch_id]
+            task.agent.settled.append(task.record.launch_id)
+            demotions.forget(state, task.agent, [task.record.launch_id])
+        if task.framework:
+            del task.framework.tasks[task.id]
+
+
+def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: int) -> None:
+    if sequence:
+        acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
+        state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)

@@ -1,0 +1,1 @@
+"""The master's state as operators read it. Nothing here changes it."""

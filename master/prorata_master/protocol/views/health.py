@@ -1,0 +1,41 @@
+"""Whether the cluster can do its work: both stores can be written, and the job queue serves."""
+
+from prorata_core.access import ADMIN
+from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
+from prorata_master.protocol.state.entities import Framework
+from prorata_master.protocol.state.state import State
+
+
+def problems(state: State) -> list[str]:
+    """A line for each, and none if it is healthy."""
+    found = []
+    if state.store_failure:
+        found.append(f"the master cannot store changes: {state.store_failure}")
+    elif state.store_warning:
+        found.append(f"the master: {state.store_warning}")
+    if queue := _serving_queue(state):
+        if problem := _label(queue, PROBLEM_LABEL):
+            found.append(f"the job queue: {problem}")
+    elif any(
+        (framework.key, framework.principal.name) == (FRAMEWORK_KEY, ADMIN.name)
+        for framework in state.frameworks.values()
+    ):
+        found.append("the job queue is not serving; see logs/jobs.log in the master's home")
+    return found
+
+
+def jobs_address(state: State) -> str | None:
+    queue = _serving_queue(state)
+    return _label(queue, ADDRESS_LABEL) if queue else None
+
+
+def _serving_queue(state: State) -> Framework | None:
+    """Callers' tokens go to its address, so only an operator's framework can be it."""
+    for framework in state.framework_links.values():
+        if framework.principal.operator and _label(framework, ADDRESS_LABEL):
+            return framework
+    return None
+
+
+def _label(framework: Framework, key: str) -> str | None:
+    return next((label.value for label in framework.info.labels.labels if label.key == key), None)

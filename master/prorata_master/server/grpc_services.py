@@ -1,0 +1,173 @@
+"""The scheduler, agent and operator services: gRPC in, engine events out."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.access import Keyring, Principal
+from prorata_core.errors import Invalid, ProrataError
+from prorata_core.wire import (
+    agent_link_pb2,
+    agent_link_pb2_grpc,
+    master_pb2,
+    master_pb2_grpc,
+    scheduler_pb2,
+    scheduler_pb2_grpc,
+)
+from prorata_master.protocol.state.events import (
+    AgentReported,
+    Event,
+    FrameworkCalled,
+    OperatorCalled,
+)
+from prorata_master.server.engine import Engine, Link
+from prorata_master.server.pacing import Pacer
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAMES = (
+    "prorata.v1.scheduler.Scheduler",
+    "prorata.v1.agent_link.AgentLink",
+    "prorata.v1.master.Operator",
+)
+_LAST_WORDS_SECONDS = 5.0
+
+
+def add_services(server: grpc.aio.Server, engine: Engine, keyring: Keyring) -> None:
+    scheduler_pb2_grpc.add_SchedulerServicer_to_server(_Scheduler(engine, keyring), server)
+    agent_link_pb2_grpc.add_AgentLinkServicer_to_server(_AgentLink(engine, keyring), server)
+    master_pb2_grpc.add_OperatorServicer_to_server(_Operator(engine, keyring), server)
+
+
+@asynccontextmanager
+async def authenticated(keyring: Keyring, context: Context) -> AsyncIterator[Principal]:
+    """A refusal raised inside becomes the call's status."""
+    try:
+        yield keyring.authenticate(rpc.bearer_token(context))
+    except ProrataError as error:
+        await context.abort(rpc.status_code(error), str(error)[:2000])
+
+
+class _Service:
+    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+        self._engine = engine
+        self._keyring = keyring
+
+    async def _converse(
+        self, link: Link, listen: Awaitable[None], write: Callable[[list[Any]], Awaitable[None]]
+    ) -> None:
+        """Until either side ends the link. A peer that never reads cannot hold it open."""
+
+        async def speak() -> None:
+            async for batch in link.batches():
+                await write(batch)
+
+        listening, speaking = asyncio.ensure_future(listen), asyncio.ensure_future(speak())
+        ended = asyncio.ensure_future(link.ended.wait())
+        try:
+            await asyncio.wait([listening, speaking, ended], return_when=asyncio.FIRST_COMPLETED)
+            if listening.done():
+                listening.result()
+            if link.ended.is_set():
+                await asyncio.wait([speaking], timeout=_LAST_WORDS_SECONDS)
+            if link.error:
+                raise link.error
+        finally:
+            for task in (listening, speaking, ended):
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # a write to a peer that has left is no news
+
+    async def _submit(self, link: Link, pacer: Pacer, events: Iterable[Event]) -> None:
+        for event in events:
+            if link.ended.is_set():
+                return
+            started = time.perf_counter()
+            self._engine.submit(event)
+            if pacer.spend(time.perf_counter() - started):
+                await pacer.give_way()
+
+
+class _Scheduler(_Service, scheduler_pb2_grpc.SchedulerServicer):
+    async def Connect(  # type: ignore[override]
+        self, batches: AsyncIterator[scheduler_pb2.Calls], context: Context
+    ) -> None:
+        async def listen(link: Link, principal: Principal) -> None:
+            pacer = Pacer(limited=True)
+            async for batch in batches:
+                calls = (FrameworkCalled(link.id, principal, call) for call in batch.calls)
+                await self._submit(link, pacer, calls)
+            # It has said all that it will. What the master makes of that is still to go out.
+            await self._engine.settled()
+
+        async with authenticated(self._keyring, context) as principal:
+            with self._engine.link() as link:
+                await self._converse(
+                    link,
+                    listen(link, principal),
+                    lambda events: context.write(scheduler_pb2.Events(events=events)),
+                )
+
+
+class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
+    async def Connect(  # type: ignore[override]
+        self, batches: AsyncIterator[agent_link_pb2.Reports], context: Context
+    ) -> None:
+        async def listen(link: Link, principal: Principal) -> None:
+            pacer = Pacer(limited=False)
+            # Only a real agent may make the master gather more than one message.
+            async for reports in _whole_reports(batches, gather=principal.agent):
+                await self._submit(
+                    link, pacer, (AgentReported(link.id, principal, r) for r in reports)
+                )
+            await self._engine.settled()
+
+        async with authenticated(self._keyring, context) as principal:
+            with self._engine.link() as link:
+                await self._converse(
+                    link,
+                    listen(link, principal),
+                    lambda orders: context.write(agent_link_pb2.Orders(orders=orders)),
+                )
+
+
+async def _whole_reports(
+    batches: AsyncIterator[agent_link_pb2.Reports], *, gather: bool
+) -> AsyncIterator[list[agent_link_pb2.Report]]:
+    """Put together a registration that came in parts."""
+    parts = agent_link_pb2.Report()
+    async for batch in batches:
+        reports = []
+        for report in batch.reports:
+            if not gather or not (report.register.more or parts.HasField("register")):
+                reports.append(report)
+                continue
+            parts.register.MergeFrom(report.register)
+            if not report.register.more:
+                reports.append(parts)
+                parts = agent_link_pb2.Report()
+        yield reports
+
+
+class _Operator(_Service, master_pb2_grpc.OperatorServicer):
+    async def Execute(self, request: master_pb2.Call, context: Context) -> master_pb2.Response:
+        async with authenticated(self._keyring, context) as principal:
+            if request.type == master_pb2.Call.SUBSCRIBE:
+                raise Invalid("SUBSCRIBE is a stream; use the method Subscribe")
+            return await self._engine.execute(principal, request)
+
+    async def Subscribe(self, request: master_pb2.Call, context: Context) -> None:  # type: ignore[override]
+        async with authenticated(self._keyring, context) as principal:
+            if request.type != master_pb2.Call.SUBSCRIBE:
+                raise Invalid("the method Subscribe takes a SUBSCRIBE call; use Execute")
+            with self._engine.link() as link:
+                self._engine.submit(OperatorCalled(link.id, principal, request))
+                await self._converse(
+                    link,
+                    asyncio.Future(),
+                    lambda events: context.write(master_pb2.Events(events=events)),
+                )

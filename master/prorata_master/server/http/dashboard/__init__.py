@@ -1,0 +1,68 @@
+"""The dashboard: static pages, and the JSON that they poll. It can look, and not touch."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+from aiohttp import web
+
+from prorata_core.errors import NotFound
+from prorata_core.mesos_http import credentials
+from prorata_master.server.http.auth import public
+from prorata_master.server.http.dashboard.cluster_data import ClusterData
+from prorata_master.server.http.dashboard.job_data import JobData
+from prorata_master.server.http.dashboard.sign_in import SignInCodes
+from prorata_master.server.http.site import Site
+
+_CONTENT_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+_Reader = Callable[[web.Request], Awaitable[object]]
+
+
+def routes(site: Site) -> list[web.RouteDef]:
+    assets = {asset.name: asset for asset in (files(__name__) / "static").iterdir()}
+    cluster, jobs, codes = ClusterData(site), JobData(site), SignInCodes()
+
+    @public
+    async def static(request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        if name not in assets:
+            raise NotFound("no such file")
+        content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
+        body = assets[name].read_bytes()
+        return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
+
+    async def new_code(request: web.Request) -> object:
+        return {"code": codes.issue(site.principal(request).name, credentials(request)[1])}
+
+    async def redeem(request: web.Request) -> object:
+        return {"token": codes.redeem(request.headers.get("X-Sign-In-Code", ""))}
+
+    return [
+        web.get("/", static),
+        web.get("/dashboard/static/{name}", static),
+        web.post("/dashboard/api/codes", _as_json(new_code)),
+        web.post("/dashboard/api/sign-in", public(_as_json(redeem))),
+        web.get("/dashboard/api/overview", _as_json(cluster.overview)),
+        web.get("/dashboard/api/agents", _as_json(cluster.agents)),
+        web.get("/dashboard/api/tasks", _as_json(cluster.tasks)),
+        web.get("/dashboard/api/jobs", _as_json(jobs.page)),
+        web.get("/dashboard/api/job", _as_json(jobs.one)),
+    ]
+
+
+def _as_json(read: _Reader) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        return web.json_response(await read(request), headers=_HEADERS)
+
+    return handle

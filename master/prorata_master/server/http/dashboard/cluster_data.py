@@ -1,0 +1,237 @@
+"""What the pages show of the cluster, cut to a size that a browser can draw every two seconds."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from prorata_core.access import ADMIN
+from prorata_core.errors import Invalid
+from prorata_core.resources import Quantities
+from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
+from prorata_core.wire import bookings_pb2
+from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.master_pb2 import Call, Response
+from prorata_master.server.http.dashboard.usage import SAMPLE_SECONDS, UsageHistory
+from prorata_master.server.http.site import Site
+
+_ROWS = 200
+_BOOKINGS = 40
+_BARS_PER_BOOKING = 60
+
+_SYSTEM_LABELS = ("ray.io/", "prorata.io/")
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+class ClusterData:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._usage = UsageHistory()
+        site.engine.every(SAMPLE_SECONDS, self._sample)
+
+    async def overview(self, request: web.Request) -> Json:
+        now = time.time()
+        tree = (await self._ask(request, Call.GET_ROLE_TREE)).get_role_tree
+        master = (await self._ask(request, Call.GET_MASTER)).get_master
+        metrics = (await self._ask(request, Call.GET_METRICS)).get_metrics.metrics
+        listing = Call(type=Call.BOOKINGS, bookings=bookings_pb2.Call(type=bookings_pb2.Call.LIST))
+        plan = (await self._site.engine.execute(self._site.principal(request), listing)).bookings
+        values = {metric.name.removeprefix("master/"): metric.value for metric in metrics}
+        resource = request.query.get("resource", "cpus")
+        return {
+            "now": now,
+            "principal": self._site.principal(request).name,
+            "version": master.master_info.version,
+            "recovering": master.recovering,
+            "problems": list(master.problems),
+            "agents": values["slaves_connected"],
+            "agents_away": values["slaves_disconnected"] + values["slaves_unreachable"],
+            "frameworks": values["frameworks_connected"],
+            "tasks": sum(
+                values[f"tasks_{s}"] for s in ("staging", "starting", "running", "killing")
+            ),
+            "total": dict(tree.total.amounts),
+            "used": {name: values[f"{name}_used"] for name in tree.total.amounts},
+            "required_headroom": dict(tree.required_headroom.amounts),
+            "shortfall": dict(tree.shortfall.amounts),
+            "roles": _page([r for r in tree.roles if _matches(request, r.config.role)], _role),
+            "usage": self._usage.series(resource, now - _whole(request, "seconds", 900)),
+            "plans": [_plan(each) for each in plan.plans],
+            "bookings": [_booking(booking) for booking in plan.bookings[:_BOOKINGS]],
+            "more_bookings": len(plan.bookings[_BOOKINGS:]) + plan.omitted,
+        }
+
+    async def agents(self, request: web.Request) -> Json:
+        view = (await self._ask(request, Call.GET_AGENTS)).get_agents
+        providers = (await self._ask(request, Call.GET_PROVIDERS)).get_providers.providers
+        volumes = (await self._ask(request, Call.GET_VOLUMES)).get_volumes.volumes
+        chosen = [
+            agent
+            for agent in (*view.agents, *view.lost_agents)
+            if _matches(request, _name(agent.agent_info), agent.agent_info.id.value, agent.state)
+        ]
+        chosen.sort(key=lambda agent: (agent.state == "gone", _name(agent.agent_info)))
+        return {
+            "agents": _page(chosen, _agent),
+            "providers": _page(providers, _provider),
+            "volumes": _page(volumes, _volume),
+        }
+
+    async def tasks(self, request: web.Request) -> Json:
+        frameworks = (await self._ask(request, Call.GET_FRAMEWORKS)).get_frameworks.frameworks
+        view = (await self._ask(request, Call.GET_TASKS)).get_tasks
+        names = {each.framework_info.id.value: each.framework_info.name for each in frameworks}
+        newest_first = reversed([*view.completed_tasks, *view.unreachable_tasks, *view.tasks])
+        chosen = [
+            task
+            for task in newest_first
+            if _matches(request, task.task_id.value, task.name, task.role, task.agent_id.value)
+        ]
+        return {
+            "now": time.time(),
+            "frameworks": _page(frameworks, _framework),
+            "tasks": _page(chosen, lambda task: _task(task, names)),
+        }
+
+    async def _ask(self, request: web.Request, kind: "Call.Type.ValueType") -> Response:
+        return await self._site.engine.execute(self._site.principal(request), Call(type=kind))
+
+    async def _sample(self) -> None:
+        response = await self._site.engine.execute(ADMIN, Call(type=Call.GET_ROLE_TREE))
+        self._usage.record(time.time(), response.get_role_tree)
+
+
+def _whole(request: web.Request, name: str, default: int) -> int:
+    text = request.query.get(name, str(default))
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise Invalid(f"{name} must be a whole number")
+    return int(text)
+
+
+def _matches(request: web.Request, *texts: str) -> bool:
+    wanted = request.query.get("filter", "").casefold()
+    return not wanted or any(wanted in text.casefold() for text in texts)
+
+
+def _page(items: Sequence[T], describe: Callable[[T], Json]) -> Json:
+    return {"count": len(items), "rows": [describe(item) for item in items[:_ROWS]]}
+
+
+def _amounts(resources: Iterable[pb.Resource]) -> dict[str, float]:
+    return resources_from_wire(resources).scalars.to_floats()
+
+
+def _name(info: pb.AgentInfo) -> str:
+    return _labels(info).get("prorata.io/node", info.hostname)
+
+
+def _labels(info: pb.AgentInfo) -> dict[str, str]:
+    return {attribute.name: attribute.text.value for attribute in info.attributes}
+
+
+def _role(entry: Response.GetRoleTree.Role) -> Json:
+    config = entry.config
+    return {
+        "role": config.role,
+        "weight": config.weight,
+        "bookable": config.bookable,
+        "borrows": config.burst_revocable,
+        "allocated": dict(entry.allocated.amounts),
+        "guarantee": dict(entry.guarantee.amounts),
+        "limit": dict(config.limit.amounts),
+        "share": entry.share,
+        "due": entry.due,
+    }
+
+
+def _plan(plan: bookings_pb2.Plan) -> Json:
+    return {"role": plan.role, "capacity": dict(plan.capacity.amounts)}
+
+
+def _booking(booking: bookings_pb2.Booking) -> Json:
+    stages = booking.definition.stages
+    bars: dict[tuple[int, int], Quantities] = {}
+    for slot in booking.slots:
+        span, shape = (slot.start, slot.end), quantities_from_wire(stages[slot.stage].shape)
+        bars[span] = bars.get(span, Quantities()) + shape * slot.count
+    return {
+        "name": booking.definition.name,
+        "role": booking.definition.role,
+        "owner": booking.owner,
+        "state": booking.State.Name(booking.state).lower(),
+        "notice": booking.notice.message,
+        "bars": [
+            {"start": start, "end": end, "amounts": amounts.to_floats()}
+            for (start, end), amounts in list(bars.items())[:_BARS_PER_BOOKING]
+        ],
+    }
+
+
+def _agent(agent: Response.GetAgents.Agent) -> Json:
+    info = agent.agent_info
+    return {
+        "id": info.id.value,
+        "name": _name(info),
+        "state": agent.state,
+        "quarantines": [{"owner": each.owner, "reason": each.reason} for each in agent.quarantines],
+        "tasks": agent.task_count,
+        "isolation": info.isolation,
+        "labels": {k: v for k, v in _labels(info).items() if not k.startswith(_SYSTEM_LABELS)},
+        "total": _amounts(agent.total_resources),
+        "used": _amounts(agent.allocated_resources),
+    }
+
+
+def _provider(provider: Response.GetProviders.Provider) -> Json:
+    return {
+        "name": provider.info.name,
+        "type": provider.info.type,
+        "scope": "external" if provider.info.external else f"on {provider.pool_id.value}",
+        "agents": len(provider.agent_ids),
+        "total": _amounts(provider.total_resources),
+        "used": _amounts(provider.allocated_resources),
+    }
+
+
+def _volume(volume: Response.GetVolumes.Volume) -> Json:
+    (kind,) = resources_from_wire([volume.resource])
+    return {
+        "id": volume.resource.disk.persistence.id,
+        "role": kind.role,
+        "size": volume.resource.scalar.value,
+        "shared": kind.shared,
+        "where": volume.agent_id.value,
+        "users": volume.users,
+        "available": volume.available,
+    }
+
+
+def _framework(framework: Response.GetFrameworks.Framework) -> Json:
+    info = framework.framework_info
+    return {
+        "id": info.id.value,
+        "name": info.name,
+        "owner": info.principal,
+        "roles": list(info.roles)[:10] or [info.role] * info.HasField("role"),
+        "connected": framework.connected,
+        "offers": len(framework.offers),
+        "used": _amounts(framework.allocated_resources),
+    }
+
+
+def _task(task: pb.Task, framework_names: dict[str, str]) -> Json:
+    latest = task.statuses[-1] if task.statuses else pb.TaskStatus()
+    return {
+        "id": task.task_id.value,
+        "framework": framework_names.get(task.framework_id.value, task.framework_id.value),
+        "role": task.role,
+        "agent": task.agent_id.value,
+        "state": pb.TaskState.Name(task.state).removeprefix("TASK_").lower(),
+        "message": latest.message[:300],
+        "resources": _amounts(task.resources),
+        "revocable": any(resource.HasField("revocable") for resource in task.resources),
+        "launched_at": task.launched_at,
+    }

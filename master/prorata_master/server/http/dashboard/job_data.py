@@ -1,0 +1,113 @@
+"""What the pages show of jobs. The queue is asked with the viewer's own token."""
+
+import shlex
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from aiohttp import web
+
+from prorata_core import rpc
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Invalid
+from prorata_core.mesos_http import credentials
+from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_master.server.http.site import Site
+
+_TAIL_BYTES = 32 << 10
+_TIMEOUT_SECONDS = 10.0
+_LAUNCHES = 50
+_STATES = {
+    "": [],
+    "waiting": [jobs_pb2.WAITING],
+    "running": [jobs_pb2.RUNNING, jobs_pb2.STOPPING],
+    "succeeded": [jobs_pb2.SUCCEEDED],
+    "failed": [jobs_pb2.FAILED, jobs_pb2.KILLED],
+}
+
+Json = dict[str, Any]
+
+
+class JobData:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    async def page(self, request: web.Request) -> Json:
+        state = request.query.get("state", "")
+        if state not in _STATES:
+            raise Invalid(f"state must be one of {', '.join(filter(None, _STATES))}")
+        query = jobs_pb2.Query(states=_STATES[state], after=request.query.get("after"), limit=50)
+        async with self._queue(request) as (queue, options):
+            page = await queue.List(query, **options)
+        counts = {name.lower(): count for name, count in page.counts.items()}
+        jobs = [_summary(job) for job in page.jobs]
+        return {"now": time.time(), "jobs": jobs, "next": page.next, "counts": counts}
+
+    async def one(self, request: web.Request) -> Json:
+        job_id, rank = request.query.get("id", ""), request.query.get("rank", "0")
+        async with self._queue(request) as (queue, options):
+            job = await queue.Get(jobs_pb2.JobID(value=job_id), **options)
+            launches = [each for each in job.launches if str(each.rank) == rank]
+            logs: dict[str, bytes] = {"stdout": b"", "stderr": b""}
+            problem = ""
+            if launches:
+                latest = max(launches, key=lambda launch: launch.attempt)
+                query = jobs_pb2.LogQuery(job_id=job.id, rank=latest.rank, tail_bytes=_TAIL_BYTES)
+                async for chunk in queue.Logs(query, **options):
+                    if chunk.attempt == latest.attempt:
+                        stream = chunk.Stream.Name(chunk.stream).lower()
+                        logs[stream] = (logs[stream] + chunk.data)[-_TAIL_BYTES:]
+                        problem = chunk.problem or problem
+        return _summary(job) | {
+            "now": time.time(),
+            "launches": [_launch(launch) for launch in job.launches[:_LAUNCHES]],
+            "logs": {stream: data.decode(errors="replace") for stream, data in logs.items()},
+            "log_problem": problem,
+        }
+
+    @asynccontextmanager
+    async def _queue(self, request: web.Request) -> AsyncIterator[tuple[Any, Json]]:
+        stub = jobs_pb2_grpc.JobsStub(await self._site.jobs.channel())
+        token = "" if self._site.keyring.open else credentials(request)[1]
+        try:
+            yield stub, {"metadata": Endpoint("", token).metadata, "timeout": _TIMEOUT_SECONDS}
+        except grpc.aio.AioRpcError as failure:
+            raise rpc.error_from(failure) from None
+
+
+def _summary(job: jobs_pb2.Job) -> Json:
+    spec = job.spec
+    return {
+        "id": job.id,
+        "name": spec.name,
+        "command": shlex.join(spec.command)[:2000],
+        "owner": job.owner,
+        "role": spec.role,
+        "state": jobs_pb2.State.Name(job.state).lower(),
+        "exit_code": job.exit_code if job.HasField("exit_code") else None,
+        "reason": job.reason,
+        "remedy": job.remedy,
+        "resources": dict(spec.resources.amounts),
+        "replicas": spec.replicas,
+        "running": job.running,
+        "waiting": job.waiting,
+        "restarts": job.restarts,
+        "traits": [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)],
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "ended_at": job.ended_at,
+    }
+
+
+def _launch(launch: jobs_pb2.Job.Launch) -> Json:
+    return {
+        "rank": launch.rank,
+        "attempt": launch.attempt,
+        "agent": launch.agent_id,
+        "state": launch.state,
+        "message": launch.message,
+        "started_at": launch.started_at,
+        "ended_at": launch.ended_at,
+    }

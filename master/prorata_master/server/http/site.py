@@ -1,0 +1,22 @@
+"""What every HTTP handler works with."""
+
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from prorata_core.access import Keyring, Principal
+from prorata_master.server.engine import Engine
+from prorata_master.server.http.auth import authenticate
+from prorata_master.server.jobs_relay import JobsRelay
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    engine: Engine
+    keyring: Keyring
+    jobs: JobsRelay
+    host: str
+    """The name by which others reach the master."""
+
+    def principal(self, request: web.Request) -> Principal:
+        return authenticate(self.keyring, request)

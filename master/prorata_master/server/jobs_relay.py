@@ -1,0 +1,63 @@
+"""Passing the job queue's service through the master's port, so that users need one address."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from prorata_core import rpc
+from prorata_core.access import Keyring
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Unavailable
+from prorata_master.server.engine import Engine
+from prorata_master.server.grpc_services import Context, authenticated
+
+JOBS_SERVICE = "prorata.v1.jobs.Jobs"
+
+
+class JobsRelay(grpc.GenericRpcHandler):
+    """It moves bytes. The queue checks each caller's rights itself."""
+
+    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+        self._engine = engine
+        self._keyring = keyring
+        self._address = ""
+        self._channel: grpc.aio.Channel | None = None
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        method = details.method
+        if not method.startswith(f"/{JOBS_SERVICE}/"):
+            return None
+
+        # On the wire a unary answer is a stream of one, so this serves both.
+        async def relay(request: bytes, context: Context) -> AsyncIterator[bytes]:
+            async with authenticated(self._keyring, context):
+                channel = await self.channel()
+                metadata = Endpoint(self._address, rpc.bearer_token(context)).metadata
+                stub: Any = channel.unary_stream(method)
+                call = stub(request, metadata=metadata)
+                try:
+                    async for answer in call:
+                        yield answer
+                except grpc.aio.AioRpcError as failure:
+                    raise rpc.error_from(failure) from None
+                finally:
+                    call.cancel()
+
+        return grpc.unary_stream_rpc_method_handler(relay)
+
+    async def channel(self) -> grpc.aio.Channel:
+        """To the queue that is subscribed now."""
+        address = self._engine.jobs_address()
+        if address is None:
+            raise Unavailable("the job queue is not running; `prorata up` starts it")
+        if self._channel is None or address != self._address:
+            outdated = self._channel
+            self._address, self._channel = address, rpc.open_channel(Endpoint(address))
+            if outdated:
+                await outdated.close()
+        return self._channel
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()

@@ -1,0 +1,105 @@
+"""A whole master in this process: its store, its engine and its ports."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import grpc
+
+from prorata_core import __version__, rpc
+from prorata_core.access import Keyring
+from prorata_core.endpoint import join_address
+from prorata_core.errors import Invalid
+from prorata_core.settings import Settings, TlsSettings
+from prorata_core.store import RecordStore
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol import STORE_VERSION
+from prorata_master.server.engine import Engine
+from prorata_master.server.grpc_services import SERVICE_NAMES, add_services
+from prorata_master.server.http.app import bind, serving
+from prorata_master.server.http.site import Site
+from prorata_master.server.jobs_relay import JOBS_SERVICE, JobsRelay
+
+log = logging.getLogger("prorata.master")
+
+STORE_FILE = "master.db"
+
+
+class MasterServer:
+    engine: Engine
+    address: str
+    """Of its gRPC port, as `host:port`."""
+    http_port: int
+
+    def __init__(
+        self, settings: Settings, keyring: Keyring, state_dir: Path, host: str = "127.0.0.1"
+    ) -> None:
+        """`host` is the name by which others reach it."""
+        self._settings = settings
+        self._keyring = keyring
+        self._state_dir = state_dir
+        self._host = host
+        self._running = AsyncExitStack()
+
+    async def start(self) -> None:
+        """Raises a `ProrataError`, with nothing left open, if the store or a port is in the way."""
+        settings = self._settings
+        async with AsyncExitStack() as stack:
+            store = await asyncio.to_thread(
+                RecordStore, self._state_dir / STORE_FILE, STORE_VERSION
+            )
+            stack.callback(store.close)
+            server = rpc.new_server()
+            stack.push_async_callback(server.stop, 0.2)
+            http_socket = stack.enter_context(bind(settings.bind, settings.http_port))
+            self.http_port = http_socket.getsockname()[1]
+            self.engine = Engine(settings, _describe(self._host, self.http_port), store)
+            stack.push_async_callback(self.engine.stop)
+
+            relay = JobsRelay(self.engine, self._keyring)
+            stack.push_async_callback(relay.close)
+            server.add_generic_rpc_handlers([relay])
+            add_services(server, self.engine, self._keyring)
+            await rpc.add_health_and_reflection(server, [*SERVICE_NAMES, JOBS_SERVICE])
+            port = rpc.listen(server, settings.bind, settings.grpc_port, _credentials(settings.tls))
+            self.address = join_address(self._host, port)
+            await server.start()
+            site = Site(self.engine, self._keyring, relay, self._host)
+            await stack.enter_async_context(serving(site, http_socket))
+            # It stops first, or closing the ports would look like frameworks leaving.
+            stack.push_async_callback(self.engine.stop)
+            self._running = stack.pop_all()
+        log.info("master %s serves on %s, epoch %d", self.engine.info.id, self.address, store.epoch)
+
+    async def stop(self) -> None:
+        await self._running.aclose()
+
+
+def _describe(host: str, http_port: int) -> pb.MasterInfo:
+    try:
+        ip = ipaddress.IPv4Address(host)
+    except ValueError:
+        ip = ipaddress.IPv4Address(0)
+    capability = pb.MasterInfo.Capability
+    return pb.MasterInfo(
+        ip=int.from_bytes(ip.packed, "little"),  # as Mesos has it
+        port=http_port,
+        pid=f"master@{host}:{http_port}",
+        hostname=host,
+        version=__version__,
+        address=pb.Address(hostname=host, ip=str(ip) if int(ip) else None, port=http_port),
+        capabilities=[capability(type=t) for t in (capability.AGENT_DRAINING, capability.QUOTA_V2)],
+        process_id=os.getpid(),
+    )
+
+
+def _credentials(tls: TlsSettings | None) -> grpc.ServerCredentials | None:
+    if tls is None:
+        return None
+    try:
+        return grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())])
+    except OSError as error:
+        raise Invalid(f"cannot read {error.filename}: {error.strerror}; check `tls`") from None

@@ -1,0 +1,255 @@
+"""The production queue, master and agents on a virtual clock, with nodes on which commands fail."""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+
+from prorata_core.wire.jobs_pb2 import Spec
+from prorata_jobs.core import views
+from prorata_jobs.core.model import Job
+from prorata_jobs.core.queue import JobQueue
+from prorata_jobs.core.spec import checked_spec
+from prorata_jobs.service import scheduler
+from prorata_sim import Cluster
+
+TEAMS = ("ads", "build", "ml", "sales")
+HOUR = 3600
+
+
+class Site:
+    """Each node has 2 CPUs. On those in `bad`, every command exits at once."""
+
+    def __init__(self, cluster):
+        self.cluster, self.queue, self.bad = cluster, JobQueue("feed", {}), set()
+        storage = SimpleNamespace(queue=self.queue, failure="", save=lambda: asyncio.sleep(0))
+        logs = create_autospec(scheduler.LogCollector, instance=True)
+        self.scheduler = cluster.start(scheduler.JobScheduler(storage, logs, "127.0.0.1:1"))
+        cluster.on_process = self._on_process
+
+    def add_nodes(self, count, bad=0):
+        nodes = [self.cluster.add_agent("cpus:2;mem:2048;ports:[1-9]") for _ in range(count)]
+        self.bad = set(nodes[:bad])
+
+    def submit(self, *scripts, owner="admin", cpus=1, **fields):
+        async def queue_them():
+            for script in scripts:
+                resources = {"amounts": {"cpus": cpus}}
+                spec = Spec(command=["sh", "-c", script], role=owner, resources=resources, **fields)
+                spec = checked_spec(spec)
+                jobs.append(Job(self.queue.number_for(spec), owner, spec, self.cluster.now))
+                self.queue.add(jobs[-1])
+            self.scheduler.pass_on_orders()
+
+        jobs = []
+        self.cluster.wait(queue_them())
+        return jobs
+
+    def finish(self, jobs, within_seconds):
+        """Returns how many replicas failed for good. `seen` gets each state of each agent."""
+        self.seen, deadline = set(), self.cluster.now + within_seconds
+        while not all(job.result for job in jobs):
+            assert self.cluster.now < deadline
+            self.cluster.advance(within_seconds / 200)
+            self.seen |= {(id, agent.state) for id, agent in self.agents().items()}
+        self.queue.validate()
+        return sum(bool(crew.result.exit_code) for job in jobs for crew in job.crews)
+
+    def ever_quarantined(self):
+        return {agent_id for agent_id, state in self.seen if state == "quarantined"}
+
+    def agents(self):
+        listing = self.cluster.wait(self.cluster.operator.agents())
+        return {agent.agent_info.id.value: agent for agent in listing.agents}
+
+    def why(self, job):
+        said = self.cluster.wait(self.cluster.operator.explain())
+        outlook = views.Outlook(self.cluster.now, {(x.role, x.demand_id): x for x in said})
+        return views.summary(self.queue, job, outlook)
+
+    def ran_on(self, job):
+        return [launch.agent_id for launch in views.launches(job)]
+
+    def _on_process(self, process):
+        if process.agent_id in self.bad:
+            process.exit(127, after_seconds=0.01)
+
+
+@pytest.fixture
+def site(monkeypatch):
+    with Cluster({"principals": {team: {"roles": [team]} for team in TEAMS}}) as cluster:
+        monkeypatch.setattr(scheduler, "time", SimpleNamespace(time=lambda: cluster.now))
+        yield Site(cluster)
+
+
+@pytest.mark.parametrize("as_replicas", [False, True])
+@pytest.mark.parametrize(("retries", "seconds", "most_lost"), [(0, 0.1, 4), (0, 20, 8), (3, 20, 0)])
+def test_a_bad_node_of_two_eats_few_of_200(site, as_replicas, retries, seconds, most_lost):
+    site.add_nodes(2, bad=1)
+    scripts = [f"sleep {seconds}"] * (1 if as_replicas else 200)
+    jobs = site.submit(*scripts, replicas=200 if as_replicas else 1, retries=retries)
+    assert site.finish(jobs, 120 * seconds + 10) <= most_lost
+    assert site.ever_quarantined() == {"agent-1"}
+    [quarantine, _] = site.agents()["agent-1"].quarantines
+    assert quarantine.reason == "jobs of admin fail at once there and not elsewhere (exit code 127)"
+
+
+def test_a_bad_node_is_known_before_any_long_job_has_ended(site):
+    site.add_nodes(2, bad=1)
+    jobs = site.submit(*[f"sleep {HOUR}"] * 50)
+    site.cluster.advance(HOUR - 60)
+    assert sum(bool(job.result) for job in jobs) <= 8
+    assert site.agents()["agent-1"].state == "quarantined"
+    why = site.why(jobs[-1])
+    assert why.reason_code == "quarantined"
+    assert why.reason.startswith("agent-1 has room, but is quarantined: jobs of admin fail")
+
+
+def test_half_of_the_nodes_being_bad_loses_no_job_that_has_retries(site):
+    site.add_nodes(6, bad=3)
+    assert site.finish(site.submit("sleep 5", replicas=200, retries=3), 400) == 0
+    assert site.ever_quarantined() == site.bad
+
+
+def test_a_mended_node_is_tried_with_one_job_and_then_gets_its_fill(site):
+    site.add_nodes(2, bad=1)
+    site.submit("sleep 10", replicas=200)
+    site.cluster.advance(14)
+    assert site.agents()["agent-1"].state == "quarantined"
+    site.bad.clear()
+
+    def running_there():
+        return sum(process.agent_id == "agent-1" for process in site.cluster.running)
+
+    site.cluster.advance_until(running_there)
+    site.cluster.advance(9)
+    assert running_there() == 1
+    site.cluster.advance(2)
+    assert (running_there(), site.agents()["agent-1"].state) == (2, "active")
+
+
+def test_a_quarantine_outlives_the_master_and_an_operator_ends_it_at_once(site):
+    site.add_nodes(2, bad=1)
+    site.submit("sleep 10", replicas=200)
+    site.cluster.advance(120)
+    before = site.agents()["agent-1"].quarantines
+    site.cluster.crash_master()
+    site.cluster.advance(20)
+    assert site.agents()["agent-1"].quarantines == before
+    assert site.agents()["agent-1"].state == "quarantined"
+    site.bad.clear()
+    site.cluster.wait(site.cluster.operator.resume("agent-1"))
+    site.cluster.advance(0.5)
+    assert Counter(process.agent_id for process in site.cluster.running)["agent-1"] == 2
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 10])
+@pytest.mark.parametrize("retries", [0, 3])
+def test_a_sweep_that_fails_everywhere_is_not_slowed_and_blames_no_node(site, nodes, retries):
+    site.add_nodes(nodes)
+    assert site.finish(site.submit("sleep 0.05", replicas=100), 10) == 0
+    doomed = site.submit(*["sleep 0.01; exit 1"] * 100, retries=retries)
+    assert site.finish(doomed, 10) == 100
+    assert not site.ever_quarantined()
+    assert site.finish(site.submit("sleep 1", replicas=2 * nodes), 2) == 0
+    assert not any(agent.quarantines for agent in site.agents().values())
+
+
+@pytest.mark.parametrize("failure_rate", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sweep_that_fails_at_random_blames_no_node(site, seed, failure_rate):
+    site.add_nodes(4)
+    dice = random.Random(seed)
+    doomed = [dice.random() < failure_rate for _ in range(150)]
+    jobs = site.submit(*["sleep 0.1; exit 1" if fails else "sleep 5" for fails in doomed])
+    assert site.finish(jobs, 200) == sum(doomed)
+    assert not site.ever_quarantined()
+
+
+def test_somebody_who_is_mending_a_script_is_never_kept_waiting_long(site):
+    site.add_nodes(2)
+    site.submit("sleep 99999", cpus=2)
+    for _ in range(12):
+        assert site.finish(site.submit("exit 1"), 17) == 1
+        assert not site.ever_quarantined()
+
+
+@pytest.mark.parametrize("constraints", [[], ["hostname=agent-1"]])
+def test_a_team_that_fails_on_purpose_takes_no_node_from_another(site, constraints):
+    site.add_nodes(2)
+    site.cluster.on_process = lambda process: process.exit(
+        int(process.agent_id == "agent-1"), after_seconds=0.5 if "spite" in process.command else 99
+    )
+    site.submit("spite", owner="ads", replicas=300)
+    site.submit("spite", owner="ads", replicas=300, constraints=constraints)
+    site.cluster.advance(30)
+    [job] = site.submit("sleep 1", owner="build", replicas=40)
+    assert site.finish([job], 45) == 0
+    assert not site.ever_quarantined()
+    assert Counter(site.ran_on(job))["agent-1"] >= 15
+
+
+def test_a_node_on_which_several_teams_fail_is_kept_from_all(site):
+    site.add_nodes(2, bad=1)
+    for team in TEAMS[:2]:
+        site.submit("sleep 1", owner=team, replicas=30)
+    site.cluster.advance(5)
+    shared = site.agents()["agent-1"].quarantines[0]
+    assert (shared.owner, shared.reason.startswith("jobs of several owners")) == ("", True)
+    assert site.finish(site.submit("sleep 1", owner="ml", replicas=3), 9) == 0
+
+
+def test_a_job_that_fits_only_a_quarantined_node_still_runs_there(site):
+    site.add_nodes(2, bad=1)
+    site.submit("sleep 5", replicas=200)
+    site.cluster.advance(100)
+    assert site.finish(site.submit("sleep 1", constraints=["hostname=agent-1"]), 1) == 1
+
+
+def test_a_retry_waits_for_a_busy_node_but_not_for_ever(site):
+    site.add_nodes(2, bad=1)
+    site.submit("sleep 100", cpus=2, constraints=["hostname=agent-2"])
+    [job] = site.submit("sleep 1", retries=1)
+    site.cluster.advance(50)
+    assert site.why(job).reason == "it failed on agent-1, and the other agents are busy"
+    assert (site.finish([job], 60), site.ran_on(job)) == (0, ["agent-1", "agent-2"])
+
+    site.submit("sleep 99999", cpus=2, constraints=["hostname=agent-2"])
+    [job] = site.submit("sleep 1", retries=1)
+    assert (site.finish([job], 620), site.ran_on(job)) == (1, ["agent-1", "agent-1"])
+
+
+@pytest.mark.parametrize("how", ["too small", "drained later", "ruled out"])
+def test_a_retry_does_not_wait_for_a_node_that_cannot_have_it(site, how):
+    site.add_nodes(1, bad=1)
+    other = site.cluster.add_agent("cpus:1;mem:2048" if how == "too small" else "cpus:2;mem:2048")
+    site.submit("sleep 99999", constraints=[f"hostname={other}"])
+    constraints = [f"hostname!={other}"] * (how == "ruled out")
+    [job] = site.submit("sleep 1", cpus=2, retries=1, constraints=constraints)
+    if how == "drained later":
+        site.cluster.advance(5)
+        assert not job.result
+        site.cluster.wait(site.cluster.operator.deactivate(other))
+    assert (site.finish([job], 1), site.ran_on(job)) == (1, ["agent-1", "agent-1"])
+
+
+def test_gangs_blame_the_node_that_failed_first_and_not_those_that_crashed_after_it(site):
+    site.add_nodes(3)
+
+    def crash_with_peers(process):
+        gang = gangs[process.env["PRORATA_JOB_ID"], process.env["PRORATA_ATTEMPT"]]
+        gang.append(process)
+        if any(member.agent_id == "agent-1" for member in gang):
+            for member in gang:
+                member.signal = lambda force: None
+                member.exit(1, after_seconds=0.1 if member.agent_id == "agent-1" else 0.2)
+
+    gangs = defaultdict(list)
+    site.cluster.on_process = crash_with_peers
+    jobs = site.submit(*["sleep 3"] * 30, cpus=2, replicas=2, gang=True, retries=1)
+    assert site.finish(jobs, 150) == 0
+    assert [id for id, agent in site.agents().items() if agent.quarantines] == ["agent-1"]
+    assert sum(job.restarts for job in jobs) <= 8

@@ -1,0 +1,154 @@
+"""Output outlives its node, and whatever is missing of it is said."""
+
+import shutil
+
+import pytest
+
+from prorata_core import limits
+from prorata_core.errors import NotFound
+from prorata_core.settings.logs import LogSettings
+from prorata_jobs.core.retention import Retention
+from tests.agent.scripted import until
+
+
+async def read(cluster, job_id, **options):
+    """The output, and the problems."""
+    chunks = [chunk async for chunk in cluster.jobs.logs(job_id, **options)]
+    return b"".join(chunk.data for chunk in chunks), [c.problem for c in chunks if c.problem]
+
+
+async def run(cluster, script, **options):
+    job_id = await cluster.sh(script, **options)
+    await cluster.jobs.wait(job_id)
+    return job_id
+
+
+async def lose_agent(cluster, **how):
+    await cluster.agents[0].stop(**how)
+    shutil.rmtree(cluster.directory / "agent-0" / "output")
+
+
+def archived(cluster):
+    return [path for path in cluster.directory.glob("job-logs/*/*/*/*") if path.stat().st_size]
+
+
+async def set_logs(cluster, **settings):
+    master = cluster.master
+    master.settings = master.settings.model_copy(update={"logs": LogSettings(**settings)})
+    await cluster.restart_queue()
+
+
+async def test_every_attempts_output_outlives_its_node_and_a_restart(cluster):
+    await cluster.add_agents()
+    script = "echo attempt $PRORATA_ATTEMPT; [ $PRORATA_ATTEMPT = 2 ] && seq 500000 >&2"
+    job_id, silent = await run(cluster, script, retries=1), await run(cluster, "true")
+    await lose_agent(cluster)
+    await cluster.restart_queue()
+
+    numbers = b"".join(b"%d\n" % n for n in range(1, 500_001))
+    assert await read(cluster, job_id) == (b"attempt 1\nattempt 2\n" + numbers, [])
+    assert await read(cluster, job_id, tail_bytes=7) == (b"empt 1\nempt 2\n500000\n", [])
+    assert await read(cluster, silent) == (b"", [])
+
+
+async def test_attempts_that_the_job_no_longer_lists_keep_their_output(cluster, monkeypatch):
+    monkeypatch.setattr("prorata_jobs.core.queue._ATTEMPTS_KEPT", 1)
+    await cluster.add_agents()
+    job_id = await run(cluster, "echo $PRORATA_ATTEMPT; false", retries=2)
+    assert await read(cluster, job_id) == (b"1\n2\n3\n", [])
+
+
+async def test_of_a_running_job_whose_node_is_lost_what_was_copied_is_not_passed_off_as_all(
+    cluster,
+):
+    await cluster.add_agents()
+    job_id = await cluster.sh("echo epoch 1; sleep 600")
+    await until(lambda: archived(cluster))
+    await cluster.agents[0].stop(keep_tasks=True)
+
+    output, problems = await read(cluster, job_id)
+    assert output == b"epoch 1\n"
+    assert problems[0].startswith("its end may be missing: ")
+
+    await cluster.add_agents()
+    await cluster.jobs.kill(job_id)
+    await cluster.jobs.wait(job_id)
+    assert await read(cluster, job_id) == (b"epoch 1\n", [])
+
+
+async def test_what_was_written_while_the_queue_was_down_is_copied_when_it_returns(cluster):
+    await cluster.add_agents()
+    job_id = await cluster.sh('until [ -e "$T/go" ]; do sleep 0.01; done; echo late; sleep 600')
+    await cluster.until(job_id, lambda job: job.launches and job.launches[0].state == "running")
+    await cluster.queue.stop()
+    (cluster.directory / "go").touch()
+    await until(lambda: list(cluster.directory.glob("agent-0/output/*/*")))
+    await cluster.restart_queue()
+    await until(lambda: archived(cluster))
+
+
+async def test_a_cut_is_marked_where_it_is_and_reported(cluster):
+    await set_logs(cluster, stream_size="64KiB")
+    await cluster.add_agents()
+    job_id = await run(cluster, "seq 1000000")
+    await lose_agent(cluster)
+
+    output, [problem] = await read(cluster, job_id)
+    assert output.startswith(b"1\n2\n")
+    assert output.endswith(b"\n1000000\n")
+    skipped = problem.split()[0]
+    assert (
+        output.count(f"\n[prorata: {skipped} bytes of output were not kept here]\n".encode()) == 1
+    )
+    assert await read(cluster, job_id, tail_bytes=8) == (b"1000000\n", [])
+
+
+async def test_a_flood_of_output_pushes_out_only_its_own_teams(cluster):
+    await set_logs(cluster, total_size="1MiB")
+    await cluster.add_agents()
+    quiet = await run(cluster, "echo result", role="eng/ads")
+    flood = await run(cluster, "head -c 200K /dev/zero", role="eng/build", replicas=10)
+    await lose_agent(cluster)
+
+    assert sum(path.stat().st_size for path in archived(cluster)) <= 1 << 20
+    assert await read(cluster, quiet) == (b"result\n", [])
+    _, problems = await read(cluster, flood)
+    assert len(problems) >= 5
+    assert all(
+        problem.startswith("204,800 bytes of its stdout are missing") for problem in problems
+    )
+
+
+async def test_a_flood_of_jobs_pushes_out_only_its_own_teams(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "FINISHED_REPLICAS", 5)
+    await cluster.add_agents()
+    quiet = await run(cluster, "echo result", role="eng/ads")
+    flood = [await run(cluster, "echo", role="eng/build", replicas=2) for _ in range(3)]
+    assert await read(cluster, quiet) == (b"result\n", [])
+    with pytest.raises(NotFound):
+        await read(cluster, flood[0])
+
+    await cluster.restart_queue()
+    assert await read(cluster, quiet) == (b"result\n", [])
+
+
+async def test_output_goes_when_it_is_old_and_that_is_said(cluster):
+    await cluster.add_agents()
+    job_id = await run(cluster, "echo result")
+    await lose_agent(cluster)
+    await set_logs(cluster, keep_for=0)
+    await until(lambda: not archived(cluster))
+    output, [problem] = await read(cluster, job_id)
+    assert output == b"[prorata: 7 bytes of output were not kept here]\n"
+    assert problem.startswith("7 bytes of its stdout are missing")
+
+
+def test_the_fullest_role_of_the_fullest_owner_gives_way_but_keeps_its_newest():
+    kept = Retention()
+    kept.put("old", 1, "ads", "a")
+    for number in range(4):
+        kept.put(f"spread {number}", 2, "build", f"made-up/{number}")
+    kept.put("huge", 100, "sales", "s")
+    victims = [kept.pop_victim() for _ in range(6)]
+    assert victims == ["spread 0", "spread 1", "spread 2", "old", "spread 3", "huge"]
+    assert kept.total == 0
