@@ -14,15 +14,15 @@ from prorata_jobs.core.tasks import task_for
 
 
 def environments(command, amounts=None, **fields):
-    """Of each replica of the first crew, all on one host."""
+    """Of each replica of the first replica group, all on one host."""
     spec = checked_spec(Spec(command=command.split(), resources={"amounts": amounts}, **fields))
-    crew = Job(1, "owner", spec, 0.0).crews[0]
+    group = Job(1, "owner", spec, 0.0).groups[0]
     launches = [
         Launch(rank, f"task-{rank}", "agent", "host", f"10.0.0.1:{20_000 + rank}", 0.0)
-        for rank in crew.ranks
+        for rank in group.ranks
     ]
-    crew.attempts = [Attempt(1, launches)]
-    return [task_for(crew, launch, Resources(), None).env for launch in launches]
+    group.attempts = [Attempt(1, launches)]
+    return [task_for(group, launch, Resources(), None).env for launch in launches]
 
 
 def test_torchrun_and_plain_ddp_learn_their_place_in_the_gang():

@@ -15,7 +15,7 @@ from prorata_core.roles import DEFAULT_ROLE, lineage, parent
 from prorata_core.units import SIZED_RESOURCES, format_amount
 from prorata_core.wire import bookings_pb2, jobs_pb2, master_pb2
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.spec import Needs
+from prorata_jobs.core.spec import Requirements
 
 RoleConfigs = Mapping[str, master_pb2.RoleConfig]
 
@@ -122,12 +122,12 @@ def check_volumes(
                 f"volume {name} is {named[0].role}'s, and the job is in {spec.role}; "
                 f"run it with --role {named[0].role}"
             )
-        if Needs.of(spec).gang > len(usable) and not any(kind.shared for kind in usable):
+        if Requirements.of(spec).gang > len(usable) and not any(kind.shared for kind in usable):
             raise Conflict(f"volume {name} serves one task at a time; a gang needs a shared one")
 
 
 def _needed_at_once(spec: jobs_pb2.Spec) -> Quantities:
-    needs = Needs.of(spec)
+    needs = Requirements.of(spec)
     return needs.shape * needs.gang
 
 

@@ -6,7 +6,7 @@ from itertools import dropwhile, takewhile
 
 from prorata_core import accelerators
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.model import Crew, Launch
+from prorata_jobs.core.model import Launch, ReplicaGroup
 
 # A list of all for each would cost the square of a gang's size, and pass the kernel's limit.
 LISTED_PEERS = 1_024
@@ -28,25 +28,25 @@ _ONE_NODE = re.compile(r"--(standalone|nnodes[= ]1(:1)?)( |$)")
 _PROCESSES_PER_NODE = re.compile(r"--nproc[\w-]*[= ](\S+)")
 
 
-def environment_for(crew: Crew, launch: Launch) -> dict[str, str]:
+def environment_for(group: ReplicaGroup, launch: Launch) -> dict[str, str]:
     """The user's own variables replace the defaults, but not the facts."""
-    job, spec = crew.job, crew.job.spec
+    job, spec = group.job, group.job.spec
     # Into a pipe, Python would hold back its output until it exits.
     defaults = {"PYTHONUNBUFFERED": "1"}
     facts = {
         "PRORATA_JOB_ID": job.id,
         "PRORATA_RANK": str(launch.rank),
         "PRORATA_REPLICAS": str(spec.replicas),
-        "PRORATA_ATTEMPT": str(crew.attempt_count),
+        "PRORATA_ATTEMPT": str(group.attempt_count),
     }
     if spec.gang:
-        peers = job.crews[0].attempts[-1].launches
+        peers = job.groups[0].attempts[-1].launches
         facts["PRORATA_LEADER"] = peers[0].address
         if len(peers) <= LISTED_PEERS:
             facts["PRORATA_PEERS"] = ",".join(peer.address for peer in peers)
     if spec.ray:
         facts["PRORATA_RAY_TOKEN"] = job.ray_token
-        if len(job.crews) > 1:
+        if len(job.groups) > 1:
             defaults["RAY_TASK_MAX_RETRIES"] = str(_ELASTIC_TASK_RETRIES)
     else:
         defaults |= thread_counts(spec)

@@ -1,7 +1,7 @@
-"""A job is made of crews. A crew has attempts, and an attempt has a launch for each replica.
+"""A job has replica groups, a group has attempts, and an attempt has a launch for each replica.
 
-A crew is the replicas that start, stop and are retried together: a whole gang, or one replica.
-An elastic Ray job is one gang, and a spare crew for each worker that it can do without.
+A group is the replicas that start, stop and are retried together: a whole gang, or one replica.
+An elastic Ray job is one gang, and a spare group for each worker that it can do without.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.spec import Needs, gang_size
+from prorata_jobs.core.spec import Requirements, gang_size
 
 EXIT_TIMED_OUT = 124
 EXIT_NOT_RUN = 125
@@ -32,7 +32,7 @@ class Result(NamedTuple):
     message: str = ""
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """Where one replica is to run."""
 
     agent_id: str
@@ -67,10 +67,10 @@ class Attempt:
 
 
 @dataclass(eq=False, slots=True)
-class Crew:
+class ReplicaGroup:
     job: Job = field(repr=False)
     ranks: range
-    needs: Needs
+    needs: Requirements
     spare: bool = False
     attempts: list[Attempt] = field(default_factory=list)
     """The last few."""
@@ -109,19 +109,19 @@ class Job:
     restart_reason: str = ""
 
     # What follows is derived, and kept for speed.
-    crews: list[Crew] = field(init=False)
+    groups: list[ReplicaGroup] = field(init=False)
     waiting: int = field(init=False, default=0)
     """Replicas in line."""
     running: int = field(init=False, default=0)
     """Launches that have not ended."""
 
     def __post_init__(self) -> None:
-        size, needs = gang_size(self.spec), Needs.of(self.spec)
-        self.crews = [Crew(self, range(size), needs)]
+        size, needs = gang_size(self.spec), Requirements.of(self.spec)
+        self.groups = [ReplicaGroup(self, range(size), needs)]
         spare = self.spec.ray
-        needs = Needs.of(self.spec, spare=True) if spare else needs
+        needs = Requirements.of(self.spec, spare=True) if spare else needs
         for rank in range(size, self.spec.replicas):
-            self.crews.append(Crew(self, range(rank, rank + 1), needs, spare))
+            self.groups.append(ReplicaGroup(self, range(rank, rank + 1), needs, spare))
 
     @property
     def id(self) -> str:
@@ -139,5 +139,5 @@ class Job:
 
     @property
     def head_is_up(self) -> bool:
-        """Whether the first crew is launched, and nothing has told it to stop."""
-        return bool(self.crews[0].running) and not self.crews[0].attempts[-1].stopping
+        """Whether the first replica group is launched, and nothing has told it to stop."""
+        return bool(self.groups[0].running) and not self.groups[0].attempts[-1].stopping

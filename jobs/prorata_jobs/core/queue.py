@@ -9,12 +9,20 @@ from prorata_core import limits
 from prorata_core.errors import OverLimit
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import bookings_pb2, jobs_pb2
-from prorata_jobs.core import records, verdicts
+from prorata_jobs.core import outcomes, records
 from prorata_jobs.core.admission import why_booking_is_over
-from prorata_jobs.core.line import Line
-from prorata_jobs.core.model import EXIT_NOT_RUN, Attempt, Crew, Job, Launch, Result, Seat
+from prorata_jobs.core.model import (
+    EXIT_NOT_RUN,
+    Attempt,
+    Job,
+    Launch,
+    Placement,
+    ReplicaGroup,
+    Result,
+)
 from prorata_jobs.core.retention import Retention
 from prorata_jobs.core.retries import retry_of
+from prorata_jobs.core.role_queue import RoleQueue
 from prorata_sdk.demand import Demand
 from prorata_sdk.updates import TaskState, Update
 
@@ -43,20 +51,20 @@ class JobQueue:
     def __init__(self, store_id: str, stored: Mapping[RecordKey, Record]) -> None:
         self.jobs: dict[str, Job] = {}
         """Oldest first."""
-        self.lines: dict[str, Line] = {}
+        self.role_queues: dict[str, RoleQueue] = {}
         """Of each role that has unfinished jobs."""
         # Keeps tasks that an earlier store launched from being taken for ours.
         self._task_suffix = store_id[:4]
         self._last_number: int = stored.get(records.COUNTER_KEY, {}).get("last", 0)
         self._by_key: dict[tuple[str, str], Job] = {}
-        self._live: dict[str, tuple[Crew, Launch]] = {}
+        self._live: dict[str, tuple[ReplicaGroup, Launch]] = {}
         self._unfinished_replicas: Counter[str] = Counter()
         self._finished = Retention[Job]()
         self._kills: list[str] = []
-        # A heap of when to look at a retry again, with its job's id, crew's index and attempt.
+        # A heap of when to look at a retry again, with its job's id, group's index and attempt.
         self._reminders: list[tuple[float, str, int, int]] = []
         self._changes = Changes()
-        self._changed_crews: dict[Crew, None] = {}
+        self._changed_groups: dict[ReplicaGroup, None] = {}
         self._changed_roles: set[str] = set()
         self._demands_per_role = _DEMANDS_PER_ROLE
         for job in records.read_jobs(stored):
@@ -77,8 +85,11 @@ class JobQueue:
                 f"the queue is full at {limits.UNFINISHED_REPLICAS:,} replicas; "
                 "wait for some jobs to end, or kill some"
             )
-        if spec.role not in self.lines and len(self.lines) >= limits.ROLES_PER_FRAMEWORK:
-            raise OverLimit(f"{len(self.lines):,} roles have jobs already; use one of those")
+        if (
+            spec.role not in self.role_queues
+            and len(self.role_queues) >= limits.ROLES_PER_FRAMEWORK
+        ):
+            raise OverLimit(f"{len(self.role_queues):,} roles have jobs already; use one of those")
         self._last_number += 1
         self._changes.writes[records.COUNTER_KEY] = {"last": self._last_number}
         return self._last_number
@@ -90,57 +101,59 @@ class JobQueue:
         if job.result:
             self._remember(job)
             return
-        self.lines.setdefault(job.spec.role, Line(job.spec.role))
+        self.role_queues.setdefault(job.spec.role, RoleQueue(job.spec.role))
         self._unfinished_replicas[job.spec.role] += job.spec.replicas
         self._changed_roles.add(job.spec.role)
-        for crew in job.crews:
-            self._track(crew)
-            self._line_up(crew)
+        for group in job.groups:
+            self._track(group)
+            self._enqueue(group)
 
     def kill(self, job: Job, by: str, now: float) -> None:
         if job.result is None and not job.killed_by:
             job.killed_by = by
-            for crew in job.crews:
-                self._stop(crew)
+            for group in job.groups:
+                self._stop(group)
             self._touch(job, now)
 
     # The master
 
-    def next_for(self, role: str, demand_id: str) -> Crew | None:
+    def next_for(self, role: str, demand_id: str) -> ReplicaGroup | None:
         """Whose turn it is to take an offer that was cut to this demand."""
-        return self.lines[role].first_for(demand_id) if role in self.lines else None
+        return self.role_queues[role].first_for(demand_id) if role in self.role_queues else None
 
-    def begin_attempt(self, crew: Crew, seats: Sequence[Seat], now: float) -> list[Launch]:
-        job, number = crew.job, crew.attempt_count + 1
-        self._step_out(crew)
+    def begin_attempt(
+        self, group: ReplicaGroup, placements: Sequence[Placement], now: float
+    ) -> list[Launch]:
+        job, number = group.job, group.attempt_count + 1
+        self._dequeue(group)
         launches = [
-            Launch(rank, f"job-{job.id}.{rank}.{number}-{self._task_suffix}", *seat, now)
-            for rank, seat in zip(crew.ranks, seats, strict=True)
+            Launch(rank, f"job-{job.id}.{rank}.{number}-{self._task_suffix}", *placement, now)
+            for rank, placement in zip(group.ranks, placements, strict=True)
         ]
-        crew.attempts = [*crew.attempts, Attempt(number, launches)][-_ATTEMPTS_KEPT:]
-        self._track(crew)
+        group.attempts = [*group.attempts, Attempt(number, launches)][-_ATTEMPTS_KEPT:]
+        self._track(group)
         job.started_at = job.started_at or now
-        for spare in _spares_of(crew):
-            self._line_up(spare)
-        self._changed_crews[crew] = None
+        for spare in _spares_of(group):
+            self._enqueue(spare)
+        self._changed_groups[group] = None
         self._touch(job, now)
         return launches
 
-    def give_up(self, crew: Crew, problem: str, now: float) -> None:
-        """On a waiting crew that can never be launched."""
-        crew.result = Result(EXIT_NOT_RUN, problem)
-        self._step_out(crew)
-        self._changed_crews[crew] = None
-        self._touch(crew.job, now)
+    def give_up(self, group: ReplicaGroup, problem: str, now: float) -> None:
+        """On a waiting replica group that can never be launched."""
+        group.result = Result(EXIT_NOT_RUN, problem)
+        self._dequeue(group)
+        self._changed_groups[group] = None
+        self._touch(group.job, now)
 
     def updated(self, update: Update, now: float) -> None:
         if update.task_id not in self._live:
             if not update.ended:
                 self._kills.append(update.task_id)  # written off, or an earlier store's
             return
-        crew, launch = self._live[update.task_id]
+        group, launch = self._live[update.task_id]
         if update.ended:
-            self._end(crew, launch, update, now)
+            self._end(group, launch, update, now)
         elif update.state is TaskState.UNREACHABLE:
             launch.state = "unreachable"  # It may still be running, so it is not run again yet.
         elif update.state in (TaskState.RUNNING, TaskState.KILLING):
@@ -148,20 +161,20 @@ class JobQueue:
 
     def awaited_bookings(self) -> dict[str, str]:
         """By role, the name of the booking that jobs are waiting for there."""
-        firsts = [next(iter(line), None) for line in self.lines.values()]
-        specs = [crew.job.spec for crew in firsts if crew]
+        firsts = [next(iter(role_queue), None) for role_queue in self.role_queues.values()]
+        specs = [group.job.spec for group in firsts if group]
         return {spec.role: spec.booking for spec in specs if spec.booking}
 
     def booking_seen(
-        self, waiting: Sequence[Crew], booking: bookings_pb2.Booking | None, now: float
+        self, waiting: Sequence[ReplicaGroup], booking: bookings_pb2.Booking | None, now: float
     ) -> None:
         """Fail those that waited when it was asked for, if it will not come or is not there."""
-        for crew in waiting:
-            still_waits = crew in self.lines.get(crew.job.spec.role, ())
-            if still_waits and (problem := why_booking_is_over(crew.job, booking)):
-                self.give_up(crew, problem, now)
+        for group in waiting:
+            still_waits = group in self.role_queues.get(group.job.spec.role, ())
+            if still_waits and (problem := why_booking_is_over(group.job, booking)):
+                self.give_up(group, problem, now)
 
-    def live_launch(self, task_id: str) -> tuple[Crew, Launch] | None:
+    def live_launch(self, task_id: str) -> tuple[ReplicaGroup, Launch] | None:
         return self._live.get(task_id)
 
     def live_launches(self) -> Iterator[Launch]:
@@ -169,8 +182,8 @@ class JobQueue:
 
     def restate(self) -> None:
         """Put every standing order among the next, for a driver that knows of none."""
-        self._changed_roles.update(self.lines)
-        self._kills += [id for id, (crew, _) in self._live.items() if crew.attempts[-1].stopping]
+        self._changed_roles.update(self.role_queues)
+        self._kills += [id for id, (group, _) in self._live.items() if group.attempts[-1].stopping]
 
     # Time
 
@@ -185,14 +198,18 @@ class JobQueue:
             job = self.jobs.get(job_id)
             if job is None or job.result:
                 continue
-            crew, line = job.crews[index], self.lines[job.spec.role]
-            if crew in line and crew.attempt_count == attempt_count and (retry := retry_of(crew)):
+            group, role_queue = job.groups[index], self.role_queues[job.spec.role]
+            if (
+                group in role_queue
+                and group.attempt_count == attempt_count
+                and (retry := retry_of(group))
+            ):
                 patient = now < retry.patient_until
-                line.remove(crew)
-                line.add(crew, retry.avoid if patient else (), retry=True)
+                role_queue.remove(group)
+                role_queue.add(group, retry.avoid if patient else (), retry=True)
                 self._changed_roles.add(job.spec.role)
                 if patient:
-                    self._remind(crew, retry.patient_until)
+                    self._remind(group, retry.patient_until)
 
     # What has come of it
 
@@ -200,119 +217,121 @@ class JobQueue:
         self._share_out_demands()
         orders = Orders(self._kills)
         for role in sorted(self._changed_roles):
-            line = self.lines.get(role)
-            orders.demands[role] = line.demands(self._demands_per_role) if line else []
+            role_queue = self.role_queues.get(role)
+            orders.demands[role] = role_queue.demands(self._demands_per_role) if role_queue else []
         self._kills, self._changed_roles = [], set()
         return orders
 
     def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()
         # What is there already has been forgotten since it changed.
-        for crew in self._changed_crews:
-            changes.writes.setdefault(records.crew_key(crew), records.crew_record(crew))
+        for group in self._changed_groups:
+            changes.writes.setdefault(records.group_key(group), records.group_record(group))
         for job in changes.jobs:
             changes.writes.setdefault(records.job_key(job), records.job_record(job))
-        self._changed_crews = {}
+        self._changed_groups = {}
         return changes
 
     def validate(self) -> None:
         """Recompute what is derived."""
         unfinished: Counter[str] = Counter()
         for job in self.jobs.values():
-            line = self.lines.get(job.spec.role, Line(job.spec.role))
-            assert all((crew in line) == _wants_to_run(crew) for crew in job.crews), job
-            assert job.waiting == sum(len(crew.ranks) for crew in job.crews if crew in line), job
-            assert all(crew.running == len(crew.live_launches) for crew in job.crews), job
-            assert job.running == sum(crew.running for crew in job.crews), job
+            role_queue = self.role_queues.get(job.spec.role, RoleQueue(job.spec.role))
+            assert all((group in role_queue) == _wants_to_run(group) for group in job.groups), job
+            assert job.waiting == sum(
+                len(group.ranks) for group in job.groups if group in role_queue
+            ), job
+            assert all(group.running == len(group.live_launches) for group in job.groups), job
+            assert job.running == sum(group.running for group in job.groups), job
             assert (job.result is None) == bool(job.waiting or job.running), job
             assert (job.result is None) != (job in self._finished), job
             if job.result is None:
                 unfinished[job.spec.role] += job.spec.replicas
         assert unfinished == self._unfinished_replicas
-        assert unfinished.keys() == self.lines.keys()
+        assert unfinished.keys() == self.role_queues.keys()
         assert len(self._live) == sum(job.running for job in self.jobs.values())
         assert self._finished.total == sum(job.spec.replicas for job in self._finished)
 
     # Starting
 
-    def _track(self, crew: Crew) -> None:
-        for launch in crew.live_launches:
-            self._live[launch.task_id] = crew, launch
-            crew.running += 1
-            crew.job.running += 1
+    def _track(self, group: ReplicaGroup) -> None:
+        for launch in group.live_launches:
+            self._live[launch.task_id] = group, launch
+            group.running += 1
+            group.job.running += 1
 
-    def _line_up(self, crew: Crew) -> None:
-        line = self.lines[crew.job.spec.role]
-        if not _wants_to_run(crew) or crew in line:
+    def _enqueue(self, group: ReplicaGroup) -> None:
+        role_queue = self.role_queues[group.job.spec.role]
+        if not _wants_to_run(group) or group in role_queue:
             return
-        if retry := retry_of(crew):
-            line.add_resting(crew)
-            self._remind(crew, retry.due)
+        if retry := retry_of(group):
+            role_queue.add_backing_off(group)
+            self._remind(group, retry.due)
         else:
-            line.add(crew)
-            self._changed_roles.add(crew.job.spec.role)
+            role_queue.add(group)
+            self._changed_roles.add(group.job.spec.role)
 
-    def _remind(self, crew: Crew, at: float) -> None:
-        index = crew.ranks.stop - crew.job.crews[0].ranks.stop
-        heapq.heappush(self._reminders, (at, crew.job.id, index, crew.attempt_count))
+    def _remind(self, group: ReplicaGroup, at: float) -> None:
+        index = group.ranks.stop - group.job.groups[0].ranks.stop
+        heapq.heappush(self._reminders, (at, group.job.id, index, group.attempt_count))
 
-    def _step_out(self, crew: Crew) -> None:
-        line = self.lines[crew.job.spec.role]
-        if crew in line:
-            line.remove(crew)
-            self._changed_roles.add(crew.job.spec.role)
+    def _dequeue(self, group: ReplicaGroup) -> None:
+        role_queue = self.role_queues[group.job.spec.role]
+        if group in role_queue:
+            role_queue.remove(group)
+            self._changed_roles.add(group.job.spec.role)
 
     def _share_out_demands(self) -> None:
         """The master limits the demands of all roles together. Halving keeps this rare."""
         each = _DEMANDS_PER_ROLE
-        while each > 1 and 2 * each * len(self.lines) > limits.DEMANDS_PER_FRAMEWORK:
+        while each > 1 and 2 * each * len(self.role_queues) > limits.DEMANDS_PER_FRAMEWORK:
             each //= 2
         if each != self._demands_per_role:
             self._demands_per_role = each
-            self._changed_roles.update(self.lines)
+            self._changed_roles.update(self.role_queues)
 
     # Ending
 
-    def _end(self, crew: Crew, launch: Launch, update: Update, now: float) -> None:
+    def _end(self, group: ReplicaGroup, launch: Launch, update: Update, now: float) -> None:
         del self._live[launch.task_id]
-        crew.running -= 1
-        crew.job.running -= 1
-        verdicts.end_launch(crew, launch, update, now)
-        if verdicts.ends_its_crew(crew, launch) and not crew.attempts[-1].stopping:
-            for stopped in (crew, *_spares_of(crew)):
+        group.running -= 1
+        group.job.running -= 1
+        outcomes.end_launch(group, launch, update, now)
+        if outcomes.ends_its_group(group, launch) and not group.attempts[-1].stopping:
+            for stopped in (group, *_spares_of(group)):
                 self._stop(stopped)
-        if crew.running:
-            self._changes.writes[records.end_key(crew.job, launch)] = records.launch_record(launch)
+        if group.running:
+            self._changes.writes[records.end_key(group.job, launch)] = records.launch_record(launch)
         else:
-            self._end_attempt(crew, launch)
-        self._touch(crew.job, now)
+            self._end_attempt(group, launch)
+        self._touch(group.job, now)
 
-    def _end_attempt(self, crew: Crew, last: Launch) -> None:
-        verdicts.judge_attempt(crew)
-        if _wants_to_run(crew):
-            crew.job.restarts += 1
-            crew.job.restart_reason = verdicts.why_again(crew)
-            self._line_up(crew)
-        self._changed_crews[crew] = None
-        earlier = (launch for launch in crew.attempts[-1].launches if launch is not last)
-        self._changes.writes |= {records.end_key(crew.job, launch): None for launch in earlier}
+    def _end_attempt(self, group: ReplicaGroup, last: Launch) -> None:
+        outcomes.judge_attempt(group)
+        if _wants_to_run(group):
+            group.job.restarts += 1
+            group.job.restart_reason = outcomes.why_again(group)
+            self._enqueue(group)
+        self._changed_groups[group] = None
+        earlier = (launch for launch in group.attempts[-1].launches if launch is not last)
+        self._changes.writes |= {records.end_key(group.job, launch): None for launch in earlier}
 
-    def _stop(self, crew: Crew) -> None:
-        self._step_out(crew)
-        if crew.attempts and not crew.attempts[-1].stopping and (live := crew.live_launches):
-            crew.attempts[-1].stopping = True
+    def _stop(self, group: ReplicaGroup) -> None:
+        self._dequeue(group)
+        if group.attempts and not group.attempts[-1].stopping and (live := group.live_launches):
+            group.attempts[-1].stopping = True
             self._kills += [launch.task_id for launch in live]
-            self._changed_crews[crew] = None
+            self._changed_groups[group] = None
 
     def _touch(self, job: Job, now: float) -> None:
         self._changes.jobs[job] = None
         if job.waiting or job.running:
             return
-        job.result, job.ended_at = verdicts.job_result(job), now
+        job.result, job.ended_at = outcomes.job_result(job), now
         role = job.spec.role
         self._unfinished_replicas[role] -= job.spec.replicas
         if not self._unfinished_replicas[role]:
-            del self._unfinished_replicas[role], self.lines[role]
+            del self._unfinished_replicas[role], self.role_queues[role]
             self._changed_roles.add(role)
         self._remember(job)
         while self._finished.total > limits.FINISHED_REPLICAS:
@@ -324,17 +343,17 @@ class JobQueue:
     def _forget(self, job: Job) -> None:
         del self.jobs[job.id]
         self._by_key.pop((job.owner, job.key), None)
-        keys = [records.job_key(job), *map(records.crew_key, job.crews)]
+        keys = [records.job_key(job), *map(records.group_key, job.groups)]
         self._changes.writes |= dict.fromkeys(keys)
 
 
-def _wants_to_run(crew: Crew) -> bool:
-    job = crew.job
-    if crew.result or job.result or job.killed_by or crew.running:
+def _wants_to_run(group: ReplicaGroup) -> bool:
+    job = group.job
+    if group.result or job.result or job.killed_by or group.running:
         return False
-    return not crew.spare or job.head_is_up
+    return not group.spare or job.head_is_up
 
 
-def _spares_of(crew: Crew) -> list[Crew]:
+def _spares_of(group: ReplicaGroup) -> list[ReplicaGroup]:
     """Spare workers run only while the gang that has their head does."""
-    return crew.job.crews[1:] if crew.job.spec.ray and not crew.spare else []
+    return group.job.groups[1:] if group.job.spec.ray and not group.spare else []

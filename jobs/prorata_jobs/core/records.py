@@ -1,20 +1,22 @@
-"""How jobs are stored. A crew has a record of its own once something has happened to it.
+"""How jobs are stored. A replica group has a record of its own once something has happened to it.
 
 While others of a gang still run, the end of a launch is a small record of its own. Writing the
-whole crew for each would cost the square of the gang's size.
+whole replica group for each would cost the square of the gang's size.
 """
 
 from collections.abc import Mapping
 
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.model import Attempt, Crew, Job, Launch, Result
+from prorata_jobs.core.model import Attempt, Job, Launch, ReplicaGroup, Result
 
 VERSION = 1
 
 Writes = dict[RecordKey, Record | None]
 
 COUNTER_KEY = ("counter", "jobs")
+GROUP_KIND = "crew"
+"""As version 0.1.0 named it."""
 
 _JOB_FIELDS = (
     "number",
@@ -48,8 +50,8 @@ def job_key(job: Job) -> RecordKey:
     return "job", job.id
 
 
-def crew_key(crew: Crew) -> RecordKey:
-    return "crew", f"{crew.job.id}/{crew.ranks.start}"
+def group_key(group: ReplicaGroup) -> RecordKey:
+    return GROUP_KIND, f"{group.job.id}/{group.ranks.start}"
 
 
 def end_key(job: Job, launch: Launch) -> RecordKey:
@@ -65,26 +67,26 @@ def job_record(job: Job) -> Record:
     return record | {"spec": job.spec.SerializeToString(), "result": job.result}
 
 
-def crew_record(crew: Crew) -> Record:
+def group_record(group: ReplicaGroup) -> Record:
     attempts = [
         {
             "number": attempt.number,
             "stopping": attempt.stopping,
             "launches": list(map(launch_record, attempt.launches)),
         }
-        for attempt in crew.attempts
+        for attempt in group.attempts
     ]
-    return {"attempts": attempts, "failures": crew.failures, "result": crew.result}
+    return {"attempts": attempts, "failures": group.failures, "result": group.result}
 
 
 def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
     """Oldest first."""
     jobs = [_read_job(record) for (kind, _), record in records.items() if kind == "job"]
     for job in jobs:
-        for crew in job.crews:
-            if record := records.get(crew_key(crew)):
-                _fill_crew(crew, record)
-        for attempt in job.crews[0].attempts[-1:]:
+        for group in job.groups:
+            if record := records.get(group_key(group)):
+                _fill_group(group, record)
+        for attempt in job.groups[0].attempts[-1:]:
             ends = (records.get(end_key(job, launch)) for launch in attempt.launches)
             attempt.launches = [
                 Launch(**end) if end else launch
@@ -101,9 +103,9 @@ def _read_job(record: Record) -> Job:
     )
 
 
-def _fill_crew(crew: Crew, record: Record) -> None:
-    crew.failures, crew.result = record["failures"], _read_result(record)
-    crew.attempts = [
+def _fill_group(group: ReplicaGroup, record: Record) -> None:
+    group.failures, group.result = record["failures"], _read_result(record)
+    group.attempts = [
         Attempt(stored["number"], [Launch(**x) for x in stored["launches"]], stored["stopping"])
         for stored in record["attempts"]
     ]

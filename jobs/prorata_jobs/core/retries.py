@@ -1,8 +1,8 @@
-"""When and where a crew that has failed is run again. It all follows from the stored attempts."""
+"""When and where a group that has failed is run again. It all follows from the stored attempts."""
 
 from typing import NamedTuple
 
-from prorata_jobs.core.model import Attempt, Crew, Launch
+from prorata_jobs.core.model import Attempt, Launch, ReplicaGroup
 
 FREE_ATTEMPTS = 7
 """Of the attempts that are kept, this many may meet a node's fault before that uses a retry."""
@@ -24,9 +24,9 @@ class Retry(NamedTuple):
         return self.due + PATIENCE_SECONDS
 
 
-def retry_of(crew: Crew) -> Retry | None:
+def retry_of(group: ReplicaGroup) -> Retry | None:
     """None if it has not failed, however often it was interrupted."""
-    culprits = list(filter(None, map(culprit_of, crew.attempts)))
+    culprits = list(filter(None, map(culprit_of, group.attempts)))
     if not culprits:
         return None
     delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(culprits) - 1), _LONGEST_DELAY_SECONDS)
@@ -46,6 +46,6 @@ def blame(launch: Launch) -> tuple[bool, bool, bool, float]:
     return state != "node_failed", state != "lost", state != "failed", launch.ended_at or 0
 
 
-def has_free_attempts(crew: Crew) -> bool:
-    culprits = filter(None, map(culprit_of, crew.attempts))
+def has_free_attempts(group: ReplicaGroup) -> bool:
+    culprits = filter(None, map(culprit_of, group.attempts))
     return sum(launch.state == "node_failed" for launch in culprits) <= FREE_ATTEMPTS

@@ -25,7 +25,7 @@ LEAST_RAY_MEM = 1024 * MILLI
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class Requirements:
     """Replicas whose needs are equal can take each other's offers."""
 
     shape: Quantities
@@ -35,12 +35,12 @@ class Needs:
     volumes: tuple[str, ...]
 
     @staticmethod
-    def of(spec: jobs_pb2.Spec, *, spare: bool = False) -> Needs:
+    def of(spec: jobs_pb2.Spec, *, spare: bool = False) -> Requirements:
         """`spare` is for the workers that an elastic job can do without."""
         shape = quantities_from_wire(spec.resources)
         if spec.gang and not spare:
             shape |= Quantities({"ports": MILLI})  # for its peers to reach it on
-        return Needs(
+        return Requirements(
             shape,
             gang=1 if spare else gang_size(spec),
             borrowed=spare or spec.preemptible,
@@ -89,7 +89,10 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
     _check_counts(spec)
     _check_placement(spec)
     _fill_resources(spec)
-    if demand_to_wire(Needs.of(spec).demand("", "", 1, 0)).ByteSize() > limits.DEMAND_BYTES // 2:
+    if (
+        demand_to_wire(Requirements.of(spec).demand("", "", 1, 0)).ByteSize()
+        > limits.DEMAND_BYTES // 2
+    ):
         raise OverLimit("the job names too many resources, constraints and volumes; give fewer")
     return spec
 

@@ -7,7 +7,7 @@ from prorata_core.resources import Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import jobs_pb2
 from prorata_jobs.core.environment import environment_for, thread_counts
-from prorata_jobs.core.model import Crew, Launch
+from prorata_jobs.core.model import Launch, ReplicaGroup
 from prorata_jobs.core.spec import gang_size
 from prorata_sdk.task import Task
 
@@ -22,26 +22,28 @@ _RAY_NODE = (
 _LOWEST_PRIORITY = -(2**31)
 
 
-def task_for(crew: Crew, launch: Launch, resources: Resources, archive: bytes | None) -> Task:
-    job, spec = crew.job, crew.job.spec
+def task_for(
+    group: ReplicaGroup, launch: Launch, resources: Resources, archive: bytes | None
+) -> Task:
+    job, spec = group.job, group.job.spec
     return Task(
         [*_RAY_NODE, _ray_grant(spec), *spec.command] if spec.ray else list(spec.command),
         resources,
         id=launch.task_id,
         name=f"job {job.id} {spec.name}".rstrip()[: limits.NAME_LENGTH],
-        env=environment_for(crew, launch),
+        env=environment_for(group, launch),
         archive=archive,
         volumes={mount.volume_id: mount.path for mount in spec.volumes},
         # A job goes on without a spare worker, so those are reclaimed first.
-        priority=max(spec.priority - crew.spare, _LOWEST_PRIORITY),
-        time_limit_seconds=None if crew.spare else spec.time_limit_seconds or None,
-        extra=pb.TaskInfo(provenance=_provenance(crew)),
+        priority=max(spec.priority - group.spare, _LOWEST_PRIORITY),
+        time_limit_seconds=None if group.spare else spec.time_limit_seconds or None,
+        extra=pb.TaskInfo(provenance=_provenance(group)),
     )
 
 
-def _provenance(crew: Crew) -> pb.Provenance:
-    work = f"{crew.job.id}.{crew.ranks.start}"
-    return pb.Provenance(owner=crew.job.owner, work=work, attempt=crew.attempt_count)
+def _provenance(group: ReplicaGroup) -> pb.Provenance:
+    work = f"{group.job.id}.{group.ranks.start}"
+    return pb.Provenance(owner=group.job.owner, work=work, attempt=group.attempt_count)
 
 
 def _ray_grant(spec: jobs_pb2.Spec) -> str:

@@ -117,8 +117,8 @@ def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
             started_at=launch.started_at,
             ended_at=launch.ended_at,
         )
-        for crew in job.crews
-        for attempt in crew.attempts
+        for group in job.groups
+        for attempt in group.attempts
         for launch in attempt.launches
     ]
 
@@ -126,7 +126,7 @@ def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
 def _reason(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
-    live = [launch for crew in job.crews for launch in crew.live_launches] if job.running else []
+    live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
     if silent := next((launch for launch in live if launch.state == "unreachable"), None):
         return Reason(
             "unreachable",
@@ -149,23 +149,23 @@ def _borrowing(job: Job, outlook: Outlook) -> list[str]:
     """The present role of each of its tasks that has outlived its booking."""
     if not (job.running and job.spec.booking):
         return []
-    live = (launch for crew in job.crews for launch in crew.live_launches)
+    live = (launch for group in job.groups for launch in group.live_launches)
     roles = (outlook.task_roles.get(launch.task_id, job.spec.role) for launch in live)
     return [role for role in roles if role != job.spec.role]
 
 
 def _why_waiting(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
-    role, line = job.spec.role, queue.lines[job.spec.role]
+    role, role_queue = job.spec.role, queue.role_queues[job.spec.role]
     booking = outlook.bookings.get(role)
     if booking and booking.state == Booking.PENDING:
         starts = [slot.start for slot in booking.slots if slot.end > outlook.now]
         wait = format_duration(max(0, round(min(starts, default=0) - outlook.now)))
         return Reason("booking", f"booking {job.spec.booking} starts in {wait}")
-    crew = next(crew for crew in job.crews if crew in line)
-    if line.is_resting(crew) and (retry := retry_of(crew)):
+    group = next(group for group in job.groups if group in role_queue)
+    if role_queue.is_backing_off(group) and (retry := retry_of(group)):
         wait = format_duration(max(1, round(retry.due - outlook.now)))
         return Reason("backoff", f"it is tried again within {wait}")
-    demand_id, ahead = line.place_of(crew)
+    demand_id, ahead = role_queue.place_of(group)
     if said := outlook.explanations.get((role, demand_id)):
         reason = Reason(said.code, said.reason, said.remedy)
     else:

@@ -13,7 +13,7 @@ from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
 from prorata_core.resources import Ranges, Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_jobs.core.model import Crew, Launch, Seat
+from prorata_jobs.core.model import Launch, Placement, ReplicaGroup
 from prorata_jobs.core.tasks import task_for
 from prorata_jobs.service.logs.archive import LaunchKey
 from prorata_jobs.service.logs.collector import LogCollector
@@ -50,10 +50,10 @@ class JobScheduler(Framework):
         """The driver sends them after the next `checkpoint`."""
         self._set_alarm(self._queue.next_wake())
         orders = self._queue.take_orders()
-        if orders.demands and set(self.driver.roles) != self._queue.lines.keys():
-            self.driver.update(roles=list(self._queue.lines))
+        if orders.demands and set(self.driver.roles) != self._queue.role_queues.keys():
+            self.driver.update(roles=list(self._queue.role_queues))
         for role, demands in orders.demands.items():
-            if role in self._queue.lines:
+            if role in self._queue.role_queues:
                 self._declare(role, demands)
             else:
                 self._declared.pop(role, None)
@@ -115,8 +115,8 @@ class JobScheduler(Framework):
     def _find(self, task_id: str) -> tuple[LaunchKey, Launch] | None:
         if (live := self._queue.live_launch(task_id)) is None:
             return None
-        crew, launch = live
-        return LaunchKey(crew.job, launch.rank, crew.attempt_count, task_id), launch
+        group, launch = live
+        return LaunchKey(group.job, launch.rank, group.attempt_count, task_id), launch
 
     def _set_alarm(self, at: float | None) -> None:
         if self._alarm and self._alarm[0] != at:
@@ -142,24 +142,24 @@ class JobScheduler(Framework):
         self._declared[role] = ids
 
     def _fill(self, offers: Sequence[Offer]) -> None:
-        """Launch on offers that were cut to one demand, a whole crew at a time."""
+        """Launch on offers that were cut to one demand, a whole replica group at a time."""
         role, demand = offers[0].role, offers[0].demand
         assert demand
         if self._storage.failure:
             return  # A launch that is not stored could be made twice.
-        while crew := self._queue.next_for(role, demand.id):
-            size = len(crew.ranks)
+        while group := self._queue.next_for(role, demand.id):
+            size = len(group.ranks)
             places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
             if len(places) < size:
                 return
-            self._launch(crew, places)
+            self._launch(group, places)
 
-    def _launch(self, crew: Crew, places: list[Offer]) -> None:
-        job, now = crew.job, time.time()
+    def _launch(self, group: ReplicaGroup, places: list[Offer]) -> None:
+        job, now = group.job, time.time()
         try:
             archive = self._storage.archives.read(job.working_dir) if job.working_dir else None
         except OSError as error:
-            self._queue.give_up(crew, f"its working directory cannot be read: {error}", now)
+            self._queue.give_up(group, f"its working directory cannot be read: {error}", now)
             return
         together = max(Counter(places).values())
         if together * (len(archive or b"") + job.spec.ByteSize()) > _GANG_BYTES_PER_AGENT:
@@ -167,14 +167,14 @@ class JobScheduler(Framework):
                 f"{together} replicas on one agent need more than {_GANG_BYTES_PER_AGENT >> 20} "
                 "MiB of working directory between them; use --exclude, or a shared volume"
             )
-            self._queue.give_up(crew, problem, now)
+            self._queue.give_up(group, problem, now)
             return
         parts = [offer.take() for offer in places]
-        launches = self._queue.begin_attempt(crew, list(map(_seat, places, parts)), now)
+        launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
             _log.info("task %s takes offer %s on %s", launch.task_id, offer.id, offer.agent_id)
             try:
-                offer.launch(task_for(crew, launch, part, archive))
+                offer.launch(task_for(group, launch, part, archive))
             except ProrataError as error:
                 # The driver never knew of it, so no update would ever end it.
                 status = pb.TaskStatus(state=pb.TASK_ERROR, message=str(error))
@@ -182,8 +182,8 @@ class JobScheduler(Framework):
                 self._queue.updated(Update(status), now)
 
 
-def _seat(offer: Offer, part: Resources) -> Seat:
+def _placement(offer: Offer, part: Resources) -> Placement:
     ranges = [r for kind, r in part.items() if kind.name == "ports" and isinstance(r, Ranges)]
     port = min((r.spans[0][0] for r in ranges), default=0)
     address = join_address(offer.ip or offer.hostname, port) if port else ""
-    return Seat(offer.agent_id, offer.hostname, address)
+    return Placement(offer.agent_id, offer.hostname, address)

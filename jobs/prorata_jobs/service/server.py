@@ -127,7 +127,7 @@ class QueueServer:
         for role in seen.keys() - awaited.keys():
             del seen[role]
         for role, name in awaited.items():
-            waiting = list(queue.lines.get(role, ()))
+            waiting = list(queue.role_queues.get(role, ()))
             if booking := await self._facts.booking(name):
                 seen[role] = booking
             queue.booking_seen(waiting, booking, time.time())

@@ -56,7 +56,7 @@ class Site:
             self.cluster.advance(within_seconds / 200)
             self.seen |= {(id, agent.state) for id, agent in self.agents().items()}
         self.queue.validate()
-        return sum(bool(crew.result.exit_code) for job in jobs for crew in job.crews)
+        return sum(bool(group.result.exit_code) for job in jobs for group in job.groups)
 
     def ever_quarantined(self):
         return {agent_id for agent_id, state in self.seen if state == "quarantined"}

@@ -13,7 +13,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking, Definition
 from prorata_core.wire.jobs_pb2 import Query, Spec, State
 from prorata_jobs.core import records, retries, views
-from prorata_jobs.core.model import Job, Launch, Seat
+from prorata_jobs.core.model import Job, Launch, Placement
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.spec import checked_spec
 from prorata_jobs.core.tasks import task_for
@@ -57,15 +57,17 @@ class World:
         return job.id
 
     def launch(self, index=0, role="eng", agent=None):
-        """Serve the first crew of a demand, once there is one. Returns its task ids."""
+        """Serve the first replica group of a demand, once there is one. Returns its task ids."""
         while role not in self.demands:
             self.wake()
-        crew = self.queue.next_for(role, self.demands[role][index].id)
-        seats = [Seat(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}") for r in crew.ranks]
-        launches = self.queue.begin_attempt(crew, seats, self.now)
+        group = self.queue.next_for(role, self.demands[role][index].id)
+        placements = [
+            Placement(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}") for r in group.ranks
+        ]
+        launches = self.queue.begin_attempt(group, placements, self.now)
         for launch in launches:
             assert launch.task_id not in self.tasks
-            self.tasks[launch.task_id] = task_for(crew, launch, Resources(), None)
+            self.tasks[launch.task_id] = task_for(group, launch, Resources(), None)
         self.settle()
         return [launch.task_id for launch in launches]
 
@@ -136,9 +138,9 @@ def test_a_declaration_does_not_grow_with_the_queue(world):
 def test_a_role_is_left_when_its_last_job_ends(world):
     world.submit()
     [task] = world.launch()
-    assert list(world.queue.lines) == ["eng"]
+    assert list(world.queue.role_queues) == ["eng"]
     world.tell(task, "ok")
-    assert not world.queue.lines
+    assert not world.queue.role_queues
 
 
 def test_failures_use_up_retries_and_interruptions_do_not(world):
@@ -340,7 +342,7 @@ def test_a_job_fails_if_its_booking_will_not_come(world, changes, reason):
     job = world.submit(role="eng/demo", booking="demo")
     assert world.queue.awaited_bookings() == {"eng/demo": "demo"}
     fields = {"definition": Definition(name="demo"), "task_role": "eng/demo", "owner": "ads-team"}
-    waiting = list(world.queue.lines["eng/demo"])
+    waiting = list(world.queue.role_queues["eng/demo"])
     world.queue.booking_seen(waiting, Booking(**fields | changes), world.now - 3600)
     world.settle()
     assert (world.job(job).reason if world.job(job).ended_at else "") == reason
@@ -412,7 +414,7 @@ def test_through_any_history_no_replica_runs_twice_at_once_and_every_job_ends(st
         replicas = [task.rpartition(".")[0] for task in live]
         assert len(replicas) == len(set(replicas))
         assert {launch.task_id for launch in world.queue.live_launches()} == set(live)
-    while live or world.queue.lines:
+    while live or world.queue.role_queues:
         live = live or world.launch()
         task = live.pop(0)
         world.tell(task, "killed" if task in world.kills else "ok")

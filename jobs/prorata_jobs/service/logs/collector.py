@@ -40,7 +40,7 @@ class _Backlog:
     """Of one agent."""
 
     keys: dict[LaunchKey, None] = field(default_factory=dict)
-    is_resting: bool = False
+    is_backing_off: bool = False
 
 
 class LogCollector:
@@ -68,8 +68,8 @@ class LogCollector:
     def resume(self, jobs: Iterable[Job]) -> None:
         """Look at all that is not known to be copied, since news is lost with a connection."""
         for job in jobs:
-            for crew in job.crews:
-                for attempt in crew.attempts:
+            for group in job.groups:
+                for attempt in group.attempts:
                     for launch in attempt.launches:
                         key = LaunchKey(job, launch.rank, attempt.number, launch.task_id)
                         if not ((totals := self.archive.totals(key)) and totals.copied):
@@ -98,7 +98,7 @@ class LogCollector:
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 for key, copy in [each for each in self._copies.items() if each[0].job is job]:
                     backlog = self._backlogs.get(copy.launch.agent_id)
-                    while backlog and key in self._copies and not backlog.is_resting:
+                    while backlog and key in self._copies and not backlog.is_backing_off:
                         await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self) -> None:
@@ -125,9 +125,9 @@ class LogCollector:
             if any(await asyncio.gather(*(self._take_turn(backlog, key) for key in keys))):
                 rest_seconds = _FIRST_REST_SECONDS
             else:
-                backlog.is_resting = True
+                backlog.is_backing_off = True
                 await asyncio.sleep(rest_seconds)
-                backlog.is_resting = False
+                backlog.is_backing_off = False
                 rest_seconds = min(2 * rest_seconds, _LONGEST_REST_SECONDS)
         del self._backlogs[agent_id]
 

@@ -10,7 +10,7 @@ from prorata_core import limits
 from prorata_core.errors import Invalid, NotFound, ProrataError, Unavailable
 from prorata_core.stream_log import STREAMS, Part, cut_note
 from prorata_core.wire.jobs_pb2 import LogChunk, LogQuery
-from prorata_jobs.core.model import Crew, Job, Launch
+from prorata_jobs.core.model import Job, Launch, ReplicaGroup
 from prorata_jobs.service.logs.archive import LaunchKey
 from prorata_jobs.service.logs.collector import LATE_OUTPUT_SECONDS, LogCollector, never_ran
 
@@ -74,21 +74,21 @@ class LogReader:
     def _unread(self) -> list[_Cursor]:
         """Of each replica, the earliest launch that has more to give."""
         unread = []
-        for crew in self._job.crews:
-            for rank in crew.ranks:
+        for group in self._job.groups:
+            for rank in group.ranks:
                 cursor = self._cursors.get(rank)
                 if rank in self._ranks and (cursor is None or _is_finished(cursor)):
                     number = cursor.key.attempt + 1 if cursor else 1
                     cursor = (
-                        self._open(crew, rank, number) if number <= crew.attempt_count else None
+                        self._open(group, rank, number) if number <= group.attempt_count else None
                     )
                 if cursor:
                     unread.append(cursor)
         return unread
 
-    def _open(self, crew: Crew, rank: int, attempt: int) -> _Cursor:
-        listed = next((each.launches for each in crew.attempts if each.number == attempt), None)
-        launch = listed[rank - crew.ranks.start] if listed else None
+    def _open(self, group: ReplicaGroup, rank: int, attempt: int) -> _Cursor:
+        listed = next((each.launches for each in group.attempts if each.number == attempt), None)
+        launch = listed[rank - group.ranks.start] if listed else None
         key = LaunchKey(self._job, rank, attempt, launch.task_id if launch else "")
         if launch is None:
             if (rank, attempt) not in self._unlisted:

@@ -1,4 +1,4 @@
-"""What the end of a task means for its launch, its crew and its job."""
+"""What the end of a task means for its launch, its replica group and its job."""
 
 from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
@@ -6,9 +6,9 @@ from prorata_jobs.core.model import (
     EXIT_KILLED,
     EXIT_NOT_RUN,
     EXIT_TIMED_OUT,
-    Crew,
     Job,
     Launch,
+    ReplicaGroup,
     Result,
 )
 from prorata_jobs.core.retries import blame, culprit_of, has_free_attempts
@@ -26,13 +26,13 @@ _WORTH_TELLING = frozenset(
 _SPARE_RETRIES = 2
 
 
-def end_launch(crew: Crew, launch: Launch, update: Update, now: float) -> None:
+def end_launch(group: ReplicaGroup, launch: Launch, update: Update, now: float) -> None:
     status = update.status
     launch.ended_at, launch.exit_code, launch.message = now, update.exit_code, update.message
     if update.succeeded:
         launch.state, launch.exit_code, launch.message = "succeeded", 0, ""
     elif status.reason == _Status.REASON_MAX_COMPLETION_TIME_REACHED:
-        limit = format_duration(crew.job.spec.time_limit_seconds)
+        limit = format_duration(group.job.spec.time_limit_seconds)
         launch.state, launch.exit_code = "failed", EXIT_TIMED_OUT
         launch.message = f"it passed its time limit of {limit}"
     elif update.node_fault:
@@ -43,45 +43,45 @@ def end_launch(crew: Crew, launch: Launch, update: Update, now: float) -> None:
         if launch.exit_code and status.reason not in _WORTH_TELLING:
             launch.message = ""
         launch.state, launch.exit_code = "failed", launch.exit_code or EXIT_NOT_RUN
-    elif status.state == pb.TASK_KILLED and crew.attempts[-1].stopping:
+    elif status.state == pb.TASK_KILLED and group.attempts[-1].stopping:
         launch.state, launch.message = "stopped", ""
     else:
         launch.state = "lost"
 
 
-def ends_its_crew(crew: Crew, launch: Launch) -> bool:
+def ends_its_group(group: ReplicaGroup, launch: Launch) -> bool:
     """Whether the others have nothing to run on for."""
-    return launch.state != "succeeded" or crew.job.spec.ray
+    return launch.state != "succeeded" or group.job.spec.ray
 
 
-def judge_attempt(crew: Crew) -> None:
-    """Once all of an attempt has ended, give the crew its result, unless it is to run again."""
-    launches, spec = crew.attempts[-1].launches, crew.job.spec
+def judge_attempt(group: ReplicaGroup) -> None:
+    """Once all of an attempt has ended, give the group its result, unless it is to run again."""
+    launches, spec = group.attempts[-1].launches, group.job.spec
     deciding = launches[:1] if spec.ray else launches
-    if not crew.spare and all(launch.state == "succeeded" for launch in deciding):
-        crew.result = Result(0)
+    if not group.spare and all(launch.state == "succeeded" for launch in deciding):
+        group.result = Result(0)
         return
-    culprit = culprit_of(crew.attempts[-1])
-    if culprit is None or (culprit.state == "node_failed" and has_free_attempts(crew)):
+    culprit = culprit_of(group.attempts[-1])
+    if culprit is None or (culprit.state == "node_failed" and has_free_attempts(group)):
         return
-    crew.failures += 1
-    if crew.failures <= (_SPARE_RETRIES if crew.spare else spec.retries):
+    group.failures += 1
+    if group.failures <= (_SPARE_RETRIES if group.spare else spec.retries):
         return
     if culprit.state == "node_failed":
-        problem = f"no node could start it in {crew.attempt_count} attempts"
-        crew.result = Result(EXIT_NOT_RUN, f"{problem}; on {culprit.hostname}: {_cause(culprit)}")
+        problem = f"no node could start it in {group.attempt_count} attempts"
+        group.result = Result(EXIT_NOT_RUN, f"{problem}; on {culprit.hostname}: {_cause(culprit)}")
         return
     first = deciding[0] if spec.ray and deciding[0].state == "failed" else culprit
     message = first.message
     if spec.replicas > 1 and (first.rank or not spec.ray):
         message = f"replica {first.rank} failed: {_cause(first)}"
-    crew.result = Result(first.exit_code or EXIT_NOT_RUN, message)
+    group.result = Result(first.exit_code or EXIT_NOT_RUN, message)
 
 
-def why_again(crew: Crew) -> str:
+def why_again(group: ReplicaGroup) -> str:
     """What ended an attempt that is to be followed by another."""
-    culprit = min(crew.attempts[-1].launches, key=blame)
-    who = f"replica {culprit.rank}" if crew.job.spec.replicas > 1 else "it"
+    culprit = min(group.attempts[-1].launches, key=blame)
+    who = f"replica {culprit.rank}" if group.job.spec.replicas > 1 else "it"
     if culprit.state == "node_failed":
         return f"{who} could not start on {culprit.hostname}: {_cause(culprit)}"
     what = "failed" if culprit.state == "failed" else "was interrupted"
@@ -96,7 +96,7 @@ def _cause(launch: Launch) -> str:
 
 def job_result(job: Job) -> Result:
     """Of a job that has nothing left waiting or running."""
-    results = [crew.result for crew in job.crews if not crew.spare]
+    results = [group.result for group in job.groups if not group.spare]
     if all(result and result.exit_code == 0 for result in results):
         return Result(0)
     if job.killed_by:

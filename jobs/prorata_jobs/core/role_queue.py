@@ -1,0 +1,164 @@
+"""One role's waiting replica groups: highest priority first, and then first come, first served.
+
+Groups with equal requirements share a shape queue, and the master is told of those, not of jobs. So
+what a declaration costs depends on how many kinds of job wait, and not on how many jobs.
+"""
+
+import hashlib
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+from prorata_jobs.core.model import ReplicaGroup
+from prorata_jobs.core.spec import Requirements
+from prorata_sdk.demand import Demand
+
+# For this many changes of shape queue the master is told the exact order. Each launch moves it on.
+_EXACT_TURNS = 16
+# Retries avoid different agents, and so have many queues. Of each kind, the first few are declared.
+_QUEUES_PER_KIND = 4
+
+QueueKey = tuple[int, int, int]
+"""Minus the priority, the job's number and the first rank. The lowest goes first."""
+
+
+def _key(group: ReplicaGroup) -> QueueKey:
+    return -group.job.spec.priority, group.job.number, group.ranks.start
+
+
+class Kind(NamedTuple):
+    """An agent can be quarantined for one owner, so owners do not take each other's offers."""
+
+    needs: Requirements
+    owner: str
+
+
+class Ask(NamedTuple):
+    kind: Kind
+    avoid: tuple[str, ...]
+    retry: bool
+
+
+@dataclass(eq=False, slots=True)
+class ShapeQueue:
+    id: str
+    ask: Ask
+    keys: list[QueueKey] = field(default_factory=list)
+
+    def demand_id(self, turn: int = 0) -> str:
+        return f"{self.id}.{turn}"
+
+    def demand(self, role: str, turn: int, groups: int, priority: int) -> Demand:
+        (needs, owner), avoid, retry = self.ask
+        plain = needs.demand(role, self.demand_id(turn), groups, priority)
+        return replace(plain, owner=owner, avoid=avoid, retry=retry)
+
+
+class RoleQueue:
+    def __init__(self, role: str) -> None:
+        self._role = role
+        self._groups: dict[QueueKey, ReplicaGroup] = {}
+        self._queue_of: dict[QueueKey, ShapeQueue] = {}
+        self._queues: dict[Ask, ShapeQueue] = {}
+        self._queues_by_id: dict[str, ShapeQueue] = {}
+        self._retry_queues: dict[Kind, list[tuple[QueueKey, ShapeQueue]]] = {}
+        """Of each kind that has a shape queue of any sort, in the order of their first keys."""
+
+    def __contains__(self, group: ReplicaGroup) -> bool:
+        return _key(group) in self._groups
+
+    def __iter__(self) -> Iterator[ReplicaGroup]:
+        return iter(self._groups.values())
+
+    def add_backing_off(self, group: ReplicaGroup) -> None:
+        """It counts as waiting, but nothing is asked for it."""
+        self._groups[_key(group)] = group
+        group.job.waiting += len(group.ranks)
+
+    def add(self, group: ReplicaGroup, avoid: tuple[str, ...] = (), *, retry: bool = False) -> None:
+        self.add_backing_off(group)
+        ask, key = Ask(Kind(group.needs, group.job.owner), avoid, retry), _key(group)
+        if queue := self._queues.get(ask):
+            self._unfile(queue)
+        else:
+            queue = ShapeQueue(_queue_id(ask), ask)
+            self._queues[ask] = self._queues_by_id[queue.id] = queue
+        self._queue_of[key] = queue
+        insort(queue.keys, key)
+        self._file(queue)
+
+    def remove(self, group: ReplicaGroup) -> None:
+        key = _key(group)
+        del self._groups[key]
+        group.job.waiting -= len(group.ranks)
+        if queue := self._queue_of.pop(key, None):
+            self._unfile(queue)
+            del queue.keys[bisect_left(queue.keys, key)]
+            if queue.keys:
+                self._file(queue)
+                return
+            del self._queues[queue.ask], self._queues_by_id[queue.id]
+            if not self._foremost(queue.ask.kind):
+                del self._retry_queues[queue.ask.kind]
+
+    def is_backing_off(self, group: ReplicaGroup) -> bool:
+        return _key(group) not in self._queue_of
+
+    def first_for(self, demand_id: str) -> ReplicaGroup | None:
+        """Whose turn it is to take an offer that was cut to this demand."""
+        queue = self._queues_by_id.get(demand_id.partition(".")[0])
+        return self._groups[queue.keys[0]] if queue else None
+
+    def place_of(self, group: ReplicaGroup) -> tuple[str, int]:
+        """The first demand of its shape queue, and how many replicas are ahead of it there."""
+        queue = self._queue_of[key := _key(group)]
+        return queue.demand_id(), bisect_left(queue.keys, key) * group.needs.gang
+
+    def demands(self, most: int) -> list[Demand]:
+        """At most `most`, in the order in which they should be served."""
+        # Every kind has one shape queue declared before any has two.
+        kinds = heapq.nsmallest(most, map(self._foremost, self._retry_queues), key=_first_key)
+        queues = islice(filter(None, chain.from_iterable(zip_longest(*kinds))), most)
+        # Of each shape queue: its first key not yet declared, that key's index, its turns so far.
+        heads = [(queue.keys[0], 0, 0, queue) for queue in queues]
+        heapq.heapify(heads)
+        exact_turns = min(_EXACT_TURNS, most - len(heads))
+        demands: list[Demand] = []
+        while heads:
+            key, start, turn, queue = heapq.heappop(heads)
+            end = len(queue.keys)
+            if heads and len(demands) < exact_turns:
+                end = bisect_left(queue.keys, heads[0][0], start)
+            demands.append(queue.demand(self._role, turn, end - start, priority=-key[0]))
+            if end < len(queue.keys):
+                heapq.heappush(heads, (queue.keys[end], end, turn + 1, queue))
+        return demands
+
+    def _foremost(self, kind: Kind) -> list[ShapeQueue]:
+        """Its first attempts are always among them: they can use what the retries avoid."""
+        queues = [queue for _, queue in self._retry_queues[kind][: _QUEUES_PER_KIND - 1]]
+        if fresh := self._queues.get(Ask(kind, (), retry=False)):
+            insort(queues, fresh, key=lambda queue: queue.keys[0])
+        return queues
+
+    def _file(self, queue: ShapeQueue) -> None:
+        order = self._retry_queues.setdefault(queue.ask.kind, [])
+        if queue.ask.retry:
+            insort(order, (queue.keys[0], queue))
+
+    def _unfile(self, queue: ShapeQueue) -> None:
+        if queue.ask.retry:
+            order = self._retry_queues[queue.ask.kind]
+            del order[bisect_left(order, queue.keys[0], key=lambda entry: entry[0])]
+
+
+def _first_key(queues: list[ShapeQueue]) -> QueueKey:
+    return queues[0].keys[0]
+
+
+def _queue_id(ask: Ask) -> str:
+    """From what it asks alone, so that an offer which outlives its queue still means the same."""
+    return hashlib.sha256(repr(ask).encode()).hexdigest()[:12]
