@@ -156,7 +156,7 @@ def task_turnover(
             who, where, shape = offer.framework_id, offer.pool_id, shapes[offer.framework_id]
             for _ in range(offer.tasks):
                 running.append(
-                    allocator.hold(who, offer.role, where, shape, now=now, demand_id="d")
+                    allocator.record_task(who, offer.role, where, shape, now=now, demand_id="d")
                 )
         allocator.reclaim(now)
 

@@ -103,7 +103,9 @@ class _Cluster:
             role = offer.role
             self.running[role] += offer.tasks
             self.tasks += [
-                self._allocator.hold(role, role, "agent", self._shapes[role], now=0, demand_id=role)
+                self._allocator.record_task(
+                    role, role, "agent", self._shapes[role], now=0, demand_id=role
+                )
                 for _ in range(offer.tasks)
             ]
 

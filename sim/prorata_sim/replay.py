@@ -167,7 +167,7 @@ class Player:
                 self._offers[self._hold(offer, offer.resources - before + after)] = None
 
     def _hold(self, offer: Grant, resources: Resources) -> Grant:
-        return self.allocator.hold(
+        return self.allocator.record_task(
             offer.framework_id, offer.role, offer.pool_id, resources, now=self._now
         )
 

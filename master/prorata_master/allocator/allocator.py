@@ -7,8 +7,8 @@ from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.pacing import Cycles
 from prorata_master.allocator.model import (
+    BookedCapacity,
     Demand,
-    Earmark,
     Explanation,
     Grant,
     Policy,
@@ -17,32 +17,31 @@ from prorata_master.allocator.model import (
     RolePolicy,
     Subscription,
     TreeReport,
+    as_revocable,
 )
-from prorata_master.allocator.placement.room import as_revocable
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.preemption.reclaim import Reclaimer
 from prorata_master.allocator.preemption.stale_offers import over_quota, overdrawn
 from prorata_master.allocator.reports.audit import audit
 from prorata_master.allocator.reports.explain import Explainer
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
-from prorata_master.allocator.state.amounts import charge_for, file_under
-from prorata_master.allocator.state.clients import UNSUBSCRIBED
-from prorata_master.allocator.state.earmarks import earmarkable, set_earmarks
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.amounts import charge_for, set_member
+from prorata_master.allocator.state.booked import bookable, set_booked_capacity
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import UNSUBSCRIBED, Allocation, Pool
 
 
 class Allocator:
     """Decides who is offered what. The caller has validated all input but role policies."""
 
     def __init__(self, policy: Policy) -> None:
-        self._ledger = Ledger(policy)
-        self._holds = Holds(self._ledger)
-        self._claims = Claims(self._ledger)
-        self._cycles = Cycles(self._ledger, self._holds, self._claims)
-        self._reclaimer = Reclaimer(self._ledger, self._claims)
-        self._pools = self._ledger.pools
-        self._clients = self._ledger.clients
+        self._state = ClusterState(policy)
+        self._holds = Holds(self._state)
+        self._claims = Claims(self._state)
+        self._cycles = Cycles(self._state, self._holds, self._claims)
+        self._reclaimer = Reclaimer(self._state, self._claims)
+        self._pools = self._state.pools
+        self._clients = self._state.clients
 
     # Roles
 
@@ -51,18 +50,18 @@ class Allocator:
 
         Raises `Invalid` or `Conflict` if the tree that would result breaks a rule.
         """
-        if self._ledger.tree.set_policies(policies):
-            self._ledger.loosen_quota()
+        if self._state.tree.set_policies(policies):
+            self._state.loosen_quota()
             self._cycles.reconsider_holds()
             self._reclaimer.reconsider()
 
     def role_policy(self, role: str) -> RolePolicy:
         """As set, or the default."""
-        return self._ledger.tree.policy(role)
+        return self._state.tree.policy(role)
 
     def excess_offers(self) -> list[Grant]:
         """The offers to rescind so that limits and headroom hold after a change of quota."""
-        return over_quota(self._ledger)
+        return over_quota(self._state)
 
     # Pools
 
@@ -71,13 +70,13 @@ class Allocator:
     ) -> None:
         """`total` includes its local providers' resources and any extra revocable ones."""
         agent = self._pools.by_id[agent_id] = Pool(agent_id, hostname, attributes)
-        self._ledger.set_total(agent, total, agents=1)
+        self._state.set_total(agent, total, agents=1)
 
     def add_external(self, pool_id: str, total: Resources) -> None:
         """An external provider. It is offered only while an active agent reaches it."""
         pool = self._pools.by_id[pool_id] = Pool(pool_id, "", {}, external=True)
         self._pools.externals[pool] = None
-        self._ledger.set_total(pool, total)
+        self._state.set_total(pool, total)
 
     def set_reach(self, pool_id: str, agent_ids: Collection[str]) -> None:
         """Which agents reach an external provider."""
@@ -90,7 +89,7 @@ class Allocator:
         if unit != self._pools.smallest_units.get(provider, Quantities()):
             self._pools.smallest_units[provider] = unit
             for pool in self._pools.with_providers:
-                self._pools.touch(pool)
+                self._pools.mark_dirty(pool)
 
     def set_total(self, pool_id: str, total: Resources) -> list[Grant]:
         """Change a pool's resources. Returns the offers that no longer fit, to be rescinded.
@@ -99,8 +98,8 @@ class Allocator:
         """
         pool = self._pools.by_id[pool_id]
         if total != pool.total:
-            self._ledger.set_total(pool, total)
-            self._reclaimer.check_earmarks(pool)
+            self._state.set_total(pool, total)
+            self._reclaimer.check_bookings(pool)
         return overdrawn(pool)
 
     def set_active(self, pool_id: str, active: bool) -> None:
@@ -117,21 +116,21 @@ class Allocator:
         agent = self._pools.by_id[agent_id]
         if quarantine != agent.quarantine:
             agent.quarantine = quarantine
-            file_under(self._pools.quarantined, agent, quarantine is not None)
+            set_member(self._pools.quarantined, agent, quarantine is not None)
             self._pools.rearranged(agent)
             self._holds.forget(agent)
             self._claims.forget(agent)
             self._reclaimer.reconsider()
 
     def remove_pool(self, pool_id: str) -> None:
-        """The caller has released its grants. Its filters and earmarks go with it."""
+        """The caller has released its grants. Its filters and bookings go with it."""
         pool = self._pools.by_id[pool_id]
-        assert not pool.entries, f"{pool_id} still has grants"
+        assert not pool.allocs, f"{pool_id} still has grants"
         self.set_active(pool_id, False)
         self.set_quarantine(pool_id, None)
-        self.set_earmarks(pool_id, ())
-        self._ledger.filters.clear_pool(pool)
-        self._ledger.set_total(pool, Resources(), agents=-(pool.reach is None))
+        self.set_booked_capacity(pool_id, ())
+        self._state.filters.clear_pool(pool)
+        self._state.set_total(pool, Resources(), agents=-pool.is_agent)
         self._pools.externals.pop(pool, None)
         del self._pools.by_id[pool_id]
 
@@ -148,11 +147,11 @@ class Allocator:
         """Add or update. Roles that it has left lose their filters and demand."""
         known = self._clients.by_framework.get(framework_id, {})
         for client in self._clients.subscribed(framework_id, known.keys() - subscription.roles):
-            self._ledger.filters.clear_client(client)
+            self._state.filters.clear_client(client)
             self._clients.unsubscribe(client)
         for role in sorted(subscription.roles):
             client = self._clients.ensure(framework_id, role)
-            client.subscribe(subscription, self._ledger.policy.min_allocatable)
+            client.subscribe(subscription, self._state.policy.min_allocatable)
             self._clients.wake(client)
 
     def remove_framework(self, framework_id: str) -> None:
@@ -168,7 +167,7 @@ class Allocator:
         """Unsuppress these roles and clear their filters."""
         for client in self._clients.subscribed(framework_id, roles):
             client.suppressed, client.reclaims = False, True
-            self._ledger.filters.clear_client(client)
+            self._state.filters.clear_client(client)
             self._clients.wake(client)
 
     def declare(self, framework_id: str, role: str, demands: Sequence[Demand] | None) -> None:
@@ -177,7 +176,7 @@ class Allocator:
         A new demand or a higher count clears the role's filters.
         """
         for client in self._clients.subscribed(framework_id, (role,)):
-            if client.backlog.declare(demands or ()) and self._ledger.filters.clear_client(client):
+            if client.backlog.declare(demands or ()) and self._state.filters.clear_client(client):
                 self._clients.wake(client)
             client.reclaims = True
             self._clients.changed[client] = None
@@ -211,7 +210,7 @@ class Allocator:
         times = (self._cycles.next_wake(), self._reclaimer.next_wake())
         return min((time for time in times if time is not None), default=None)
 
-    def hold(
+    def record_task(
         self,
         framework_id: str,
         role: str,
@@ -231,9 +230,9 @@ class Allocator:
         client, pool = self._clients.ensure(framework_id, role), self._pools.by_id[pool_id]
         grant = Grant(framework_id, role, pool_id, resources, demand_id, paired_with=paired_with)
         drawn, charge = pool.source_of(resources), charge_for(resources)
-        self._ledger.enter(Entry(grant, client, pool, drawn, charge, False, now, priority))
+        self._state.enter(Allocation(grant, client, pool, drawn, charge, False, now, priority))
         if charge.revocable:
-            self._reclaimer.check_earmarks(pool)
+            self._reclaimer.check_bookings(pool)
         client.reclaims = True
         if demand_id is not None:
             client.backlog.launched(demand_id)
@@ -242,9 +241,9 @@ class Allocator:
 
     def release(self, grant: Grant) -> None:
         """An offer or a task has ended."""
-        entry = self._ledger.entries[grant]
-        self._ledger.remove(entry)
-        self._clients.prune(entry.client)
+        alloc = self._state.allocs[grant]
+        self._state.remove(alloc)
+        self._clients.prune(alloc.client)
 
     def refuse(self, offer: Grant, unused: Resources, seconds: float, now: float) -> None:
         """The framework turned down this part of a released offer.
@@ -256,72 +255,72 @@ class Allocator:
 
     def pass_over(self, offer: Grant, now: float) -> None:
         """A released offer expired unanswered: its resources go to someone else first."""
-        self._turn_down(offer, None, self._ledger.policy.interval_seconds, now)
+        self._turn_down(offer, None, self._state.policy.interval_seconds, now)
 
     def make_revocable(self, grant: Grant, role: str) -> None:
         """Move a running task to `role`, as borrowed."""
-        old = self._ledger.entries[grant]
-        deadline = self._ledger.noticed.get(old)
-        self._ledger.remove(old)
+        old = self._state.allocs[grant]
+        deadline = self._state.preempting.get(old)
+        self._state.remove(old)
         grant.role, grant.resources = role, as_revocable(grant.resources)
         client = self._clients.ensure(grant.framework_id, role)
         new = replace(old, client=client, charge=charge_for(grant.resources))
-        self._ledger.enter(new)
-        self._ledger.loans[new] = None
+        self._state.enter(new)
+        self._state.revocable[new] = None
         if deadline is not None:
-            self._ledger.noticed[new] = deadline
+            self._state.preempting[new] = deadline
         self._clients.prune(old.client)
-        self._reclaimer.check_earmarks(new.pool)
+        self._reclaimer.check_bookings(new.pool)
         self._reclaimer.reconsider()
 
     # Bookings
 
-    def set_earmarks(self, agent_id: str, earmarks: Sequence[Earmark]) -> None:
-        """Replace an agent's earmarks.
+    def set_booked_capacity(self, agent_id: str, bookings: Sequence[BookedCapacity]) -> None:
+        """Replace an agent's bookings.
 
-        A role that has earmarks gets firm offers of the resources that they name only inside them.
+        A role that has bookings gets firm offers of the resources that they name only inside them.
         """
         agent = self._pools.by_id[agent_id]
-        if tuple(earmarks) != agent.earmarks:
-            set_earmarks(self._ledger, agent, earmarks)
-            if self._pools.shunned:
+        if tuple(bookings) != agent.bookings:
+            set_booked_capacity(self._state, agent, bookings)
+            if self._pools.avoided:
                 self._pools.rearranged(agent)
             self._claims.forget(agent)
-            self._reclaimer.check_earmarks(agent)
+            self._reclaimer.check_bookings(agent)
             self._reclaimer.reconsider()
 
-    def earmarkable(self, agent_id: str) -> Quantities:
-        """The agent's own unreserved scalars, less firm tasks that run outside its earmarks."""
-        return earmarkable(self._pools.by_id[agent_id])
+    def bookable(self, agent_id: str) -> Quantities:
+        """The agent's own unreserved scalars, less firm tasks that run outside its bookings."""
+        return bookable(self._pools.by_id[agent_id])
 
     # Questions
 
     def grants(self, role: str) -> list[Grant]:
         """The offers and tasks of a role's subtree, oldest first."""
-        top = self._ledger.tree.by_name.get(role)
+        top = self._state.tree.by_name.get(role)
         clients = [c for node in top.subtree() for c in node.clients.values()] if top else []
-        entries = (entry for client in clients for entry in client.entries)
-        return [entry.grant for entry in sorted(entries, key=lambda entry: entry.started)]
+        allocs = (alloc for client in clients for alloc in client.allocs)
+        return [alloc.grant for alloc in sorted(allocs, key=lambda alloc: alloc.started)]
 
     def report(self) -> TreeReport:
-        return tree_report(self._ledger)
+        return tree_report(self._state)
 
     def explain(
         self, now: float, *, framework_id: str | None = None, role: str | None = None
     ) -> list[Explanation]:
         """Why a framework's demands, or those in a role's subtree, are waiting."""
         self._clients.settle_changed()
-        explainer = Explainer(self._ledger, self._holds, self._claims, now)
+        explainer = Explainer(self._state, self._holds, self._claims, now)
         clients = self._clients.matching(framework_id, role)
         return [explanation for client in clients for explanation in explainer.explain(client)]
 
     def unmet_demand(self) -> list[tuple[Quantities, int]]:
         """Shapes and counts that are waiting and that limits would allow, for the autoscaler."""
-        return unmet_demand(self._ledger)
+        return unmet_demand(self._state)
 
     def validate(self) -> None:
         """Recompute every derived total from the grants, and assert that it matches."""
-        audit(self._ledger)
+        audit(self._state)
 
     def _turn_down(
         self, offer: Grant, unused: Resources | None, seconds: float, now: float
@@ -331,4 +330,4 @@ class Allocator:
             if offer.reclaimed and (unused is None or offer.resources <= unused):
                 client.reclaims = False
             if pool and seconds and (unused is None or unused):
-                self._ledger.filters.add(client, pool, unused, seconds, now)
+                self._state.filters.add(client, pool, unused, seconds, now)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from prorata_core.resources import Quantities, Resources
+from prorata_core.resources import Amount, Kind, Quantities, Resources
 
 UNBOOKED = ".unbooked"
 """The child of a bookable role that stands for the capacity that no booking is using."""
@@ -84,7 +84,7 @@ class Demand:
     """Its tasks have failed before, so they are not used to try a quarantined agent."""
 
 
-class Caution(NamedTuple):
+class Restriction(NamedTuple):
     on_trial: bool
     """Whether the agent may be given one task, or one gang."""
     reason: str
@@ -94,10 +94,10 @@ class Caution(NamedTuple):
 class Quarantine:
     """What keeps work off an agent."""
 
-    launches: Caution | None = None
+    launches: Restriction | None = None
     """It cannot launch tasks. The other two do not stop a demand that fits no other agent."""
-    everyone: Caution | None = None
-    owners: Mapping[str, Caution] = field(default_factory=dict)
+    everyone: Restriction | None = None
+    owners: Mapping[str, Restriction] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -123,7 +123,7 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
-class Earmark:
+class BookedCapacity:
     """Part of one agent that is kept for a role's subtree. Others can at most borrow it."""
 
     role: str
@@ -180,3 +180,21 @@ class Explanation:
     code: str
     reason: str
     remedy: str
+
+
+def own_scalars(resources: Resources) -> Quantities:
+    """What can be booked: an agent's own firm, unreserved scalars."""
+    if not resources.is_plain:
+        resources = resources.where(lambda kind: kind == Kind(kind.name))
+    return resources.scalars
+
+
+def as_revocable(resources: Resources) -> Resources:
+    return Resources.of(
+        (kind._replace(revocable=True) if can_be_lent(kind, amount) else kind, amount)
+        for kind, amount in resources.items()
+    )
+
+
+def can_be_lent(kind: Kind, amount: Amount) -> bool:
+    return isinstance(amount, int) and not (kind.reservations or kind.volume or kind.source)

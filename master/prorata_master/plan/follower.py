@@ -59,7 +59,7 @@ class Follower:
         self._arrivals.setdefault(agent_id, set()).update(task_roles)
 
     def remove_agent(self, agent_id: str) -> None:
-        """It takes no more bookings. If the allocator still has it, clear its earmarks there."""
+        """It takes no more bookings. If the allocator still has it, clear what is booked there."""
         self._survey.set_agent(agent_id, None)
         self._arrivals.pop(agent_id, None)
 
@@ -158,7 +158,7 @@ class Follower:
             if self._ledger.of_task_role(role):
                 self._expire(role, self._snapshots[parent(role)].rooms.get(role, {}))
         for agent_id in arrivals:
-            self._set_earmarks(agent_id)
+            self._set_booked_capacity(agent_id)
 
     def _follow_plans(self) -> None:
         due = {role for role, s in self._snapshots.items() if s.good_until <= self.now}
@@ -176,12 +176,12 @@ class Follower:
                     self._expire(task_role, new.rooms.get(task_role, {}))
             # 3. Set the guarantees.
             self._set_guarantees(role, new, target)
-            agent_ids.update(_differing(old.earmarks, new.earmarks))
+            agent_ids.update(_differing(old.booked_capacity, new.booked_capacity))
             turned = map(self._ledger.of_task_role, sorted(old.rooms.keys() ^ new.rooms.keys()))
             self._changes.turned += [b for b in turned if b and not b.outcome]
         # 4. Lend the rest, and take back what the next slots need.
         for agent_id in sorted(agent_ids):
-            self._set_earmarks(agent_id)
+            self._set_booked_capacity(agent_id)
 
     def _set_guarantees(self, role: str, snapshot: Snapshot, target: Quantities) -> None:
         """All releases, then growth from the smallest up, so the sum never passes the plan."""
@@ -201,11 +201,11 @@ class Follower:
             self._allocator.set_roles({r: self._policy(r, new[r])})
         self._guarantees[role] = {r: amount for r, amount in new.items() if amount}
 
-    def _set_earmarks(self, agent_id: str) -> None:
+    def _set_booked_capacity(self, agent_id: str) -> None:
         if agent_id in self._survey.sizes:
             snapshots = (snapshot for _, snapshot in sorted(self._snapshots.items()))
-            marks = [mark for s in snapshots for mark in s.earmarks.get(agent_id, ())]
-            self._allocator.set_earmarks(agent_id, marks)
+            marks = [mark for s in snapshots for mark in s.booked_capacity.get(agent_id, ())]
+            self._allocator.set_booked_capacity(agent_id, marks)
 
     def _policy(self, role: str, guarantee: Quantities) -> RolePolicy:
         is_booking = self._ledger.of_task_role(role) is not None

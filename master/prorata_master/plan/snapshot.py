@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.model import UNBOOKED, Earmark
+from prorata_master.allocator.model import UNBOOKED, BookedCapacity
 from prorata_master.plan.model import FOREVER, Slot, only
 from prorata_master.plan.plan import Plan
 
@@ -16,7 +16,7 @@ from prorata_master.plan.plan import Plan
 class Snapshot:
     rooms: Mapping[str, Mapping[str, Quantities]] = field(default_factory=dict)
     """For each active booking's role, its room by agent."""
-    earmarks: Mapping[str, list[Earmark]] = field(default_factory=dict)
+    booked_capacity: Mapping[str, list[BookedCapacity]] = field(default_factory=dict)
     """By agent. They add up to its share."""
     good_until: int = FOREVER
 
@@ -32,23 +32,23 @@ def take_snapshot(plan: Plan, now: int, lead_seconds: int) -> Snapshot:
             room = rooms[f"{plan.role}/{slot.booking}"]
             promised = only(slot.amount, plan.terms.target)
             room[slot.agent_id] = room.get(slot.agent_id, Quantities()) + promised
-    earmarks = {
-        agent_id: _earmarks(plan, agent_id, by_agent[agent_id], rooms, now, lead_seconds)
+    booked_capacity = {
+        agent_id: _booked_capacity(plan, agent_id, by_agent[agent_id], rooms, now, lead_seconds)
         for agent_id in plan.shares
     }
     changes = [slot.start if slot.start > now else slot.end for slot in near]
     changes.append(plan.table.start_after(now + lead_seconds) - lead_seconds)
-    return Snapshot(dict(rooms), earmarks, min(changes))
+    return Snapshot(dict(rooms), booked_capacity, min(changes))
 
 
-def _earmarks(
+def _booked_capacity(
     plan: Plan,
     agent_id: str,
     near: Iterable[Slot],
     active: Mapping[str, object],
     now: int,
     lead_seconds: int,
-) -> list[Earmark]:
+) -> list[BookedCapacity]:
     # Only the peak is held, so a booking that follows another holds nothing of its own yet.
     share, unbooked = plan.shares[agent_id], f"{plan.role}/{UNBOOKED}"
     left = plan.table.load(agent_id).peak(now, now + lead_seconds + 1) & share
@@ -61,5 +61,7 @@ def _earmarks(
         amount = slot.amount & left
         held[role] = held.get(role, Quantities()) + amount
         left -= amount
-    marks = [Earmark(role, amount, lendable=False) for role, amount in held.items() if amount]
-    return [*marks, Earmark(unbooked, lendable, lendable=True)] if lendable else marks
+    marks = [
+        BookedCapacity(role, amount, lendable=False) for role, amount in held.items() if amount
+    ]
+    return [*marks, BookedCapacity(unbooked, lendable, lendable=True)] if lendable else marks

@@ -46,7 +46,7 @@ class Survey:
         if now < self._due:
             return []
         plans = self._ledger.plans.values()
-        rooms = {a: self._allocator.earmarkable(a) for a in self.sizes} if plans else {}
+        rooms = {a: self._allocator.bookable(a) for a in self.sizes} if plans else {}
         changed = [p for p in plans if rooms != self._rooms and self._reshare(p, rooms, now)]
         self._rooms = None if changed else rooms
         # Nothing announces the end of the firm work that keeps a plan short.

@@ -3,7 +3,7 @@
 from prorata_core.resources import Quantities, Resources, format_resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts
 from prorata_master.allocator.allocator import Allocator
-from prorata_master.allocator.model import Demand, Earmark, Policy, RolePolicy, Subscription
+from prorata_master.allocator.model import BookedCapacity, Demand, Policy, RolePolicy, Subscription
 
 q = Quantities.parse
 r = parse_resources
@@ -13,8 +13,8 @@ def quota(guarantee="", limit="", **more):
     return RolePolicy(guarantee=q(guarantee), limit=parse_amounts(limit), **more)
 
 
-def earmark(role, quantities, lendable=False):
-    return Earmark(role, q(quantities), lendable)
+def booking(role, quantities, lendable=False):
+    return BookedCapacity(role, q(quantities), lendable)
 
 
 def shown(offers):
@@ -105,7 +105,7 @@ class Cluster:
         return task
 
     def _hold(self, offer, resources, **how):
-        return self.allocator.hold(
+        return self.allocator.record_task(
             offer.framework_id, offer.role, offer.pool_id, resources, now=self.now, **how
         )
 

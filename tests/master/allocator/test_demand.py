@@ -187,10 +187,10 @@ def passes(monkeypatch):
     """Those that cycles make. It fails where they would go on for ever."""
     made, make = [], Cycle._pass
 
-    def counted(cycle, fresh, woken):
-        made.append(fresh)
+    def counted(cycle, dirty, woken):
+        made.append(dirty)
         assert len(made) < 1000
-        make(cycle, fresh, woken)
+        make(cycle, dirty, woken)
 
     monkeypatch.setattr(Cycle, "_pass", counted)
     return made
@@ -226,7 +226,7 @@ def test_a_cycle_that_never_settles_ends_all_the_same_and_soon_goes_on(passes, m
 
     def restless(cycle, pool):
         visit(cycle, pool)
-        cycle._ledger.pools.touch(pool)
+        cycle._state.pools.mark_dirty(pool)
 
     monkeypatch.setattr(Cycle, "_visit", restless)
     assert shown(cluster.allocate()) == [("a", "a0", "cpus:2")]

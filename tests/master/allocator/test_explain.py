@@ -3,7 +3,7 @@
 import pytest
 
 from prorata_master.allocator.model import Constraint
-from tests.master.allocator.cluster import Cluster, earmark, quota
+from tests.master.allocator.cluster import Cluster, booking, quota
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,9 @@ def test_a_waiting_demand(roles, shape, more, code, reason):
 
 def test_room_that_is_set_aside_for_bookings_is_named_as_such():
     cluster = Cluster("cpus:4;gpus:2", "cpus:2", roles={"ml/.unbooked": quota("cpus:3;gpus:2")})
-    cluster.allocator.set_earmarks("a0", [earmark("ml/.unbooked", "cpus:3;gpus:2", lendable=True)])
+    cluster.allocator.set_booked_capacity(
+        "a0", [booking("ml/.unbooked", "cpus:3;gpus:2", lendable=True)]
+    )
     cluster.want("a", "gpus:1")
     cluster.want("b", "cpus:3")
     assert cluster.allocate() == []
@@ -81,7 +83,7 @@ def test_room_that_is_set_aside_for_bookings_is_named_as_such():
 
 def test_a_booked_task_is_told_that_it_cannot_leave_its_booking():
     cluster = Cluster("cpus:4", "cpus:4;gpus:2", roles={"ml/x": quota("cpus:2")})
-    cluster.allocator.set_earmarks("a0", [earmark("ml/x", "cpus:2")])
+    cluster.allocator.set_booked_capacity("a0", [booking("ml/x", "cpus:2")])
     cluster.want("ml/x", "cpus:1;gpus:1")
     assert cluster.allocate() == []
     reason = "it fits none of the agents that have room booked for ml/x"

@@ -9,7 +9,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within, lineage, parent
-from prorata_master.allocator.model import Caution, Demand, Earmark, Quarantine, Subscription
+from prorata_master.allocator.model import (
+    BookedCapacity,
+    Demand,
+    Quarantine,
+    Restriction,
+    Subscription,
+)
 from tests.master.allocator.cluster import Cluster, q, quota, r
 
 ROLES = st.sampled_from(["a", "a/x", "a/x/p", "a/y", "b", "c"])
@@ -37,7 +43,7 @@ DEMANDS = st.builds(
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
     avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),
 )
-CAUTIONS = st.sampled_from([None, Caution(True, "on trial"), Caution(False, "paused")])
+RESTRICTIONS = st.sampled_from([None, Restriction(True, "on trial"), Restriction(False, "paused")])
 
 
 def is_firm(kind):
@@ -96,7 +102,7 @@ class Operations(RuleBasedStateMachine):
             self.shrunk |= any(task.pool_id == agent for task in self.cluster.tasks)
             self.rescind(self.allocator.set_total(agent, r(change)))
 
-    @rule(index=INDEX, launches=st.none() | CAUTIONS, everyone=CAUTIONS)
+    @rule(index=INDEX, launches=st.none() | RESTRICTIONS, everyone=RESTRICTIONS)
     def quarantine(self, index, launches, everyone):
         if self.agents:
             quarantine = Quarantine(launches, everyone) if launches or everyone else None
@@ -120,11 +126,13 @@ class Operations(RuleBasedStateMachine):
             self.rescind(self.allocator.excess_offers())
 
     @rule(index=INDEX, role=ROLES, cpus=st.integers(0, 2), lendable=st.booleans())
-    def earmark(self, index, role, cpus, lendable):
+    def booking(self, index, role, cpus, lendable):
         if self.agents:
             agent = self.agents[index % len(self.agents)]
-            amount = q(f"cpus:{cpus}") & self.allocator.earmarkable(agent)
-            self.allocator.set_earmarks(agent, [Earmark(role, amount, lendable)] if amount else [])
+            amount = q(f"cpus:{cpus}") & self.allocator.bookable(agent)
+            self.allocator.set_booked_capacity(
+                agent, [BookedCapacity(role, amount, lendable)] if amount else []
+            )
 
     @rule(name=FRAMEWORKS, roles=st.sets(ROLES, max_size=2), revocable=st.booleans())
     def subscribe(self, name, roles, revocable):
@@ -181,7 +189,7 @@ class Operations(RuleBasedStateMachine):
         twin = copy.deepcopy(self.allocator)
         twin._pools.layout += 1
         for pool in twin._pools.by_id.values():
-            twin._pools.touch(pool)
+            twin._pools.mark_dirty(pool)
         for client in twin._clients:
             twin._clients.wake(client)
         missed = twin.allocate(self.cluster.now)
@@ -205,7 +213,9 @@ class Operations(RuleBasedStateMachine):
             volumes = offer.resources.where(lambda kind: kind.volume)
             used = offer.resources.take_up_to(q("cpus:2;gpus:1;seats:1")) + volumes
             self.cluster.drop(offer)
-            task = self.allocator.hold(offer.framework_id, offer.role, offer.pool_id, used, now=0)
+            task = self.allocator.record_task(
+                offer.framework_id, offer.role, offer.pool_id, used, now=0
+            )
             self.cluster.tasks[task] = [task]
 
     @rule(index=INDEX, expire_to=st.none() | st.none() | ROLES)

@@ -82,7 +82,7 @@ def test_filters_and_their_timers_do_not_pile_up():
         allocator.release(offer)
         allocator.refuse(offer, offer.resources, 365 * 24 * HOUR, 0)
         allocator.revive("a", ["a"])
-    assert len(allocator._ledger.filters) <= 3
+    assert len(allocator._state.filters) <= 3
 
 
 def test_past_the_limit_a_filter_lasts_one_interval(monkeypatch):
@@ -161,7 +161,7 @@ def test_a_shrunken_agent_loses_its_offers_and_never_offers_the_excess():
 
 def test_tasks_count_before_their_framework_is_back_and_after_it_has_gone():
     cluster = Cluster("cpus:4")
-    task = cluster.allocator.hold("f", "eng/ads", "a0", r("cpus:3"), now=0)
+    task = cluster.allocator.record_task("f", "eng/ads", "a0", r("cpus:3"), now=0)
     cluster.join("eng/ads", "f")
     cluster.allocator.remove_framework("f")
     assert (cluster.allocate(), cluster.role("eng").share) == ([], 0.75)
@@ -174,7 +174,7 @@ def test_a_shared_volume_is_charged_once_at_each_node(order):
     volume = "disk(db)[logs]<SHARED>:10GiB"
     cluster = Cluster(volume)
     roles = ["db/a", "db/a", "db/b"]
-    tasks = [cluster.allocator.hold("f", role, "a0", r(volume), now=0) for role in roles]
+    tasks = [cluster.allocator.record_task("f", role, "a0", r(volume), now=0) for role in roles]
     for index in order:
         assert (
             cluster.role("db").allocated == cluster.role(roles[index]).allocated == q("disk:10GiB")

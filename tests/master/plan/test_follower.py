@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
-from prorata_master.allocator.model import Earmark, Policy, RolePolicy
+from prorata_master.allocator.model import BookedCapacity, Policy, RolePolicy
 from prorata_master.plan.follower import Follower
 from prorata_master.plan.ledger import Ledger
 from prorata_master.plan.model import Terms
@@ -22,7 +22,7 @@ UNBOOKED = "eng/.unbooked"
 class Watched(Allocator):
     def __init__(self):
         super().__init__(Policy(reclaim_grace_seconds=GRACE))
-        self.log, self.cpus, self.earmarks = [], {}, {}
+        self.log, self.cpus, self.booked_capacity = [], {}, {}
         self.after_each_update = lambda: None
 
     def set_roles(self, policies):
@@ -34,10 +34,10 @@ class Watched(Allocator):
                 self.log.append((role, cpus))
         self.after_each_update()
 
-    def set_earmarks(self, agent_id, earmarks):
-        super().set_earmarks(agent_id, earmarks)
-        self.earmarks[agent_id] = list(earmarks)
-        self.log.append(("earmarks", agent_id))
+    def set_booked_capacity(self, agent_id, booked_capacity):
+        super().set_booked_capacity(agent_id, booked_capacity)
+        self.booked_capacity[agent_id] = list(booked_capacity)
+        self.log.append(("booked_capacity", agent_id))
 
     def booked(self):
         return {role: n for role, n in self.cpus.items() if n and role != UNBOOKED}
@@ -93,7 +93,7 @@ def test_a_step_expires_then_releases_then_grows_from_the_smallest_then_lends():
         ("eng/medium", 2),
         ("eng/large", 5),
         (UNBOOKED, 2),
-        ("earmarks", "a0"),
+        ("booked_capacity", "a0"),
     ]
 
 
@@ -114,11 +114,11 @@ def test_room_is_lent_until_the_grace_and_a_margin_before_its_booking():
     world.book(ask("x", stage(6, 30), start=100))
     assert world.follower.next_wake() == 100 - LEAD
     assert world.step(99 - LEAD) == []
-    assert world.allocator.earmarks["a0"] == [Earmark(UNBOOKED, q("cpus:10"), True)]
+    assert world.allocator.booked_capacity["a0"] == [BookedCapacity(UNBOOKED, q("cpus:10"), True)]
     world.step(100 - LEAD)
-    assert world.allocator.earmarks["a0"] == [
-        Earmark("eng/x", q("cpus:6"), False),
-        Earmark(UNBOOKED, q("cpus:4"), True),
+    assert world.allocator.booked_capacity["a0"] == [
+        BookedCapacity("eng/x", q("cpus:6"), False),
+        BookedCapacity(UNBOOKED, q("cpus:4"), True),
     ]
     assert (world.allocator.booked(), world.follower.next_wake()) == ({}, 100)
 
@@ -128,13 +128,13 @@ def test_a_booking_that_follows_another_holds_only_what_it_needs_beyond_it():
     world.book(ask("first", stage(6, 30)))
     world.book(ask("second", stage(8, 30), start=30))
     world.step(29)
-    held = {mark.role: mark.quantities["cpus"] for mark in world.allocator.earmarks["a0"]}
+    held = {mark.role: mark.quantities["cpus"] for mark in world.allocator.booked_capacity["a0"]}
     assert held == {"eng/first": 6000, "eng/second": 2000, UNBOOKED: 2000}
 
 
 def test_a_plan_takes_only_room_that_is_free_of_firm_work_and_grows_as_that_ends():
     world = World(0, 4)
-    task = world.allocator.hold("f", "ops", "a0", parse_resources("cpus:3"), now=0)
+    task = world.allocator.record_task("f", "ops", "a0", parse_resources("cpus:3"), now=0)
     world.set_target(4)
     world.step(0)
     assert world.ledger.plans["eng"].capacity == q("cpus:1")
@@ -231,5 +231,5 @@ def test_whatever_happens_the_allocator_matches_the_plan_and_never_passes_it(scr
         }
         assert allocator.booked() == running
         for agent_id in agents:
-            marks = Quantities.sum(mark.quantities for mark in allocator.earmarks[agent_id])
+            marks = Quantities.sum(mark.quantities for mark in allocator.booked_capacity[agent_id])
             assert marks == plan.shares.get(agent_id, Quantities())

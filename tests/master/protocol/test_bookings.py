@@ -400,7 +400,7 @@ def test_the_plan_follows_the_guarantees():
     cluster.at(100)
     cluster.set_roles({"sales": {}, "sales/emea/north": {}})
     assert not [key for key in cluster.records if key[0] in ("booking", "plan")]
-    assert offered_tasks(user) == 10  # no earmark or guarantee is left behind
+    assert offered_tasks(user) == 10  # no booked capacity or guarantee is left behind
 
 
 def stage(**fields):

@@ -7,26 +7,30 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from prorata_core.resources import Kind, Resources
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import Grant
-from prorata_master.allocator.placement.placement import Lot, Trial, ways
-from prorata_master.allocator.placement.quota import is_owed
-from prorata_master.allocator.placement.room import Keep, View, barred, without_kept
+from prorata_master.allocator.placement.availability import (
+    Availability,
+    SetAside,
+    exclusion,
+    without_set_asides,
+)
+from prorata_master.allocator.placement.placer import Placement, Placer, modes
+from prorata_master.allocator.placement.quota import is_under_guarantee
 from prorata_master.allocator.placement.whole_offers import is_large_enough, whole_offer
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.state.amounts import Amounts, charge_for, dominant_share
-from prorata_master.allocator.state.clients import Client
-from prorata_master.allocator.state.demand import Queue, Size, Want
-from prorata_master.allocator.state.earmarks import withheld_from_all
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.booked import withheld_from_all
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.demand import DemandGroup, PendingDemand, Size
+from prorata_master.allocator.state.entities import Allocation, Client, Pool
 
 # Tasks are dealt one at a time unless they are tiny. Then a deal is this part of the cluster, or
 # of an even share of it, whichever is smaller.
-_DEALS = 1024
-_DEALS_PER_CLIENT = 32
+_BATCHES = 1024
+_BATCHES_PER_CLIENT = 32
 # What one client may cost a cycle, in agents tried, before the rest is left to the next.
 _EFFORT = 10_000
 _EFFORT_PER_GANG = 10
-_EFFORTLESS_QUEUES = 100
+_EFFORTLESS_GROUPS = 100
 _TASKS_PER_SEARCH = 256
 # Holds settle in a few rounds. If they ever push one another about, the master must not hang.
 _IDLE_ROUNDS = 16
@@ -35,92 +39,94 @@ _IDLE_ROUNDS = 16
 class Cycle:
     def __init__(
         self,
-        ledger: Ledger,
+        state: ClusterState,
         holds: Holds,
         claims: Claims,
         bundles: Iterator[int],
         now: float,
         everything: bool,
     ) -> None:
-        self._ledger = ledger
-        self._clients = ledger.clients
+        self._state = state
+        self._clients = state.clients
         self._holds = holds
         self._claims = claims
         self._bundles = bundles
         self._now = now
         self._everything = everything
-        self._owed_only = False
-        self._offers: dict[Hashable, Entry] = {}
+        self._guarantees_only = False
+        self._offers: dict[Hashable, Allocation] = {}
         self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
-        self._owed_holds: dict[Keep, None] = {}  # those of the first pass bind all of the second
+        self._guarantee_holds: dict[
+            SetAside, None
+        ] = {}  # those of the first pass bind all of the second
         self.contested: dict[Pool, None] = {}
         self.quota_contested = False
-        self._out_of_quota: dict[tuple[Queue, bool], int] = {}  # as of which revision
+        self._out_of_quota: dict[tuple[DemandGroup, bool], int] = {}  # as of which revision
         self._effort: dict[Client, int] = {}
-        self._unplaceable: set[tuple[Queue, bool]] = set()  # gangs that this pass has tried
+        self._unplaceable: set[tuple[DemandGroup, bool]] = set()  # gangs that this pass has tried
         self.unfinished: dict[Pool, None] = {}  # dealt out without some postponed client
         # The state of one visit.
-        self._passed: set[Client | Queue] = set()
-        self._binding: list[Keep] = []
-        self._elsewhere: list[Keep] = []  # holds that bind only what reaches to other pools
+        self._passed: set[Client | DemandGroup] = set()
+        self._binding: list[SetAside] = []
+        self._elsewhere: list[SetAside] = []  # holds that bind only what reaches to other pools
         self._short: set[str] = set()
         self._to_park: list[Client] = []
 
     def run(self) -> list[Grant]:
         # A hold or a claim that moves or ends during one round frees room for another.
         idle_rounds = 0
-        while self._ledger.has_news and idle_rounds < _IDLE_ROUNDS:
-            revision = self._ledger.revision
+        while self._state.is_dirty and idle_rounds < _IDLE_ROUNDS:
+            revision = self._state.revision
             self._round()
-            idle_rounds += self._ledger.revision == revision
-        self._ledger.pools.reshelve()
-        return [entry.grant for entry in self._offers.values()]
+            idle_rounds += self._state.revision == revision
+        self._state.pools.reindex()
+        return [alloc.grant for alloc in self._offers.values()]
 
     def _round(self) -> None:
-        pools, clients = self._ledger.pools, self._clients
+        pools, clients = self._state.pools, self._clients
         clients.settle_changed()
-        if clients.headroom_grew and self._ledger.tree.is_owed_to_anyone():
+        if clients.headroom_grew and self._state.tree.has_waiting_guarantee():
             clients.wake_for_headroom()
         # External pools go first: what they have is shared among all of their agents.
-        fresh = [*pools.fresh]
+        dirty = [*pools.dirty]
         if pools.externals:
-            fresh.sort(key=lambda pool: pool.reach is None)
+            dirty.sort(key=lambda pool: pool.is_agent)
         woken = [*clients.woken]
-        pools.fresh.clear()
+        pools.dirty.clear()
         clients.woken.clear()
-        passes = (True, False) if self._ledger.tree.owed else (False,)
-        for self._owed_only in passes:
-            self._pass(fresh, woken)
+        passes = (True, False) if self._state.tree.under_guarantee else (False,)
+        for self._guarantees_only in passes:
+            self._pass(dirty, woken)
         # Mostly the task that takes an ended one's place has used the headroom up again.
         if clients.headroom_grew:
-            clients.headroom_grew, spare = False, self._ledger.tree.spare()
-            if self._ledger.tree.is_owed_to_anyone() or any(
+            clients.headroom_grew, spare = False, self._state.tree.spare()
+            if self._state.tree.has_waiting_guarantee() or any(
                 _is_within(size, spare) for size, _ in clients.sizes
             ):
                 clients.wake_for_headroom()
 
-    def _pass(self, fresh: Iterable[Pool], woken: list[Client]) -> None:
+    def _pass(self, dirty: Iterable[Pool], woken: list[Client]) -> None:
         self._unplaceable.clear()
         self._out_of_quota.clear()
-        if self._clients.undeclared and not self._owed_only:
-            fresh = self._hand_out_whole(fresh)
-        for pool in fresh:
+        if self._clients.undeclared and not self._guarantees_only:
+            dirty = self._hand_out_whole(dirty)
+        for pool in dirty:
             if not self._anyone_waits():
                 return
             self._visit(pool)
         for client in woken:
-            if client.active and (not self._owed_only or is_owed(client.role)):
+            if client.active and (not self._guarantees_only or is_under_guarantee(client.role)):
                 self._search(client)
 
     def _hand_out_whole(self, pools: Iterable[Pool]) -> Iterator[Pool]:
         """A shortcut for agents that go whole to whoever is next. Yields the rest, to visit."""
-        ledger, order, filters = self._ledger, self._ledger.order, self._ledger.filters
-        if ledger.tree.root.need or ledger.earmarked or self._claims.by_claimant:
+        state, order, filters = self._state, self._state.order, self._state.filters
+        if state.tree.root.need or state.booked_by_role or self._claims.by_claimant:
             yield from pools
             return
         for pool in pools:
             free = pool.free
-            if not free.is_plain or pool.reach is not None or self._clients.postponed:
+            if not free.is_plain or not pool.is_agent or self._clients.postponed:
                 yield pool
                 continue
             client = order.first()
@@ -129,68 +135,74 @@ class Cycle:
             if (
                 client is None
                 or client.declares
-                or client.role.ruled
-                or barred(client, pool)
+                or client.role.quota_ancestors
+                or exclusion(client, pool)
                 or not is_large_enough(free, client.minimums)
-                or (pool.entries and (client, pool) in self._offers)
-                or self._owed_holds
+                or (pool.allocs and (client, pool) in self._offers)
+                or self._guarantee_holds
             ):
                 yield pool
                 continue
             grant = Grant(client.framework_id, client.role.name, pool.id, free)
             charge = pool.charge if free is pool.total else charge_for(free)
-            entry = Entry(grant, client, pool, free, charge, True, self._now)
-            self._offers[grant] = entry
-            ledger.enter(entry)
+            alloc = Allocation(grant, client, pool, free, charge, True, self._now)
+            self._offers[grant] = alloc
+            state.enter(alloc)
 
     def _anyone_waits(self) -> bool:
-        if self._owed_only:
-            return self._ledger.tree.is_owed_to_anyone()
+        if self._guarantees_only:
+            return self._state.tree.has_waiting_guarantee()
         return bool(self._clients.active)
 
     def _search(self, client: Client) -> None:
         """Visit the pools that a woken client could use. Others may come first there."""
         self._binding, self._elsewhere = [], []
         if not client.declares:
-            for pool in self._ledger.pools.stocked():
+            for pool in self._state.pools.with_free():
                 if not client.active:
                     return
                 if self._whole_offer(client, pool):
                     self._visit(pool)
             return
-        for queue in [want.queue for want in client.heads if want.queue not in client.searched]:
+        for group in [
+            pending.group for pending in client.heads if pending.group not in client.searched
+        ]:
             if client in self._clients.postponed:
                 return
-            if not self._owed_only:
-                client.searched.add(queue)
+            if not self._guarantees_only:
+                client.searched.add(group)
             visited: set[Pool] = set()
-            while agents := self._agents_for(client, queue, visited):
+            while agents := self._agents_for(client, group, visited):
                 for agent in agents:
                     visited.add(agent)
-                    if client.active and queue.head():
+                    if client.active and group.head():
                         self._visit(agent)
                 if client in self._clients.postponed:
                     return
 
-    def _agents_for(self, client: Client, queue: Queue, visited: set[Pool]) -> list[Pool]:
-        gang = queue.demand.gang
-        if not client.active or not queue.head() or not self._in_pass(client, queue):
+    def _agents_for(self, client: Client, group: DemandGroup, visited: set[Pool]) -> list[Pool]:
+        gang = group.demand.gang
+        if not client.active or not group.head() or not self._in_pass(client, group):
             return []
         self._binding, self._elsewhere = [], []
-        view = self._view(client, queue)
-        for borrowing in self._ways(client, queue):
-            if self._out_of_quota.get((queue, borrowing)) == self._ledger.revision:
+        view = self._view(client, group)
+        for borrowing in self._modes(client, group):
+            if self._out_of_quota.get((group, borrowing)) == self._state.revision:
                 continue
-            trial = Trial(view, queue, borrowing)
-            tasks = queue.backlog(max(gang, len(visited), _TASKS_PER_SEARCH))
-            agents = (agent for agent in trial.candidates(gang) if gang > 1 or agent not in visited)
-            lots = trial.spread(agents, tasks)
-            if not lots and not self._owed_only:
-                self._spend(client, trial.agents_tried)
-            if trial.allowance and not trial.quota_allows(gang):
+            placer = Placer(view, group, borrowing)
+            tasks = group.backlog(max(gang, len(visited), _TASKS_PER_SEARCH))
+            agents = (
+                agent for agent in placer.candidates(gang) if gang > 1 or agent not in visited
+            )
+            placements = placer.spread(agents, tasks)
+            if not placements and not self._guarantees_only:
+                self._spend(client, placer.agents_tried)
+            if placer.allowance and not placer.quota_allows(gang):
                 self._clients.wait_for_quota(client)
-            if sum(lot.tasks for lot in lots) >= gang:
-                return [lot.agent for lot in lots if lot.agent not in visited]
+            if sum(placement.tasks for placement in placements) >= gang:
+                return [
+                    placement.agent for placement in placements if placement.agent not in visited
+                ]
         return []
 
     def _visit(self, pool: Pool) -> None:
@@ -198,17 +210,19 @@ class Cycle:
         if not pool.active:
             return
         self._passed = set()
-        self._binding = [*self._owed_holds] if self._owed_holds and not self._owed_only else []
+        self._binding = (
+            [*self._guarantee_holds] if self._guarantee_holds and not self._guarantees_only else []
+        )
         self._elsewhere = []
         self._short = set()
-        short_handed, revision = bool(self._clients.postponed), self._ledger.revision
+        short_handed, revision = bool(self._clients.postponed), self._state.revision
         while self._is_wanted(pool) and self._serve_next(pool):
             pass
-        if short_handed or (self._clients.postponed and self._ledger.revision != revision):
+        if short_handed or (self._clients.postponed and self._state.revision != revision):
             self.unfinished[pool] = None
-        for keep in self._binding:
-            self.quota_contested |= keep.promise is not None
-            if pool in keep.pools:
+        for aside in self._binding:
+            self.quota_contested |= aside.quota_hold is not None
+            if pool in aside.pools:
                 self.contested[pool] = None
         while self._to_park:
             client = self._to_park.pop()
@@ -219,17 +233,17 @@ class Cycle:
         """A quick test that spares a walk over every client when only crumbs are left."""
         if self._clients.undeclared:
             return bool(pool.free)
-        if pool.reach is not None:
+        if not pool.is_agent:
             return True
-        free = without_kept(pool.free, pool, self._binding) if self._binding else pool.free
-        tree = self._ledger.tree
-        firm = free - withheld_from_all(self._ledger, pool, free) if pool.earmarks else free
+        free = without_set_asides(pool.free, pool, self._binding) if self._binding else pool.free
+        tree = self._state.tree
+        firm = free - withheld_from_all(self._state, pool, free) if pool.bookings else free
         for size, borrows in self._clients.sizes:
             if not self._has_room(free if borrows else firm, size):
                 continue
-            if borrows or not tree.root.need or not free.is_plain or self._ledger.pools.externals:
+            if borrows or not tree.root.need or not free.is_plain or self._state.pools.externals:
                 return True
-            if _is_within(size, tree.spare()) or tree.is_owed_to_anyone():
+            if _is_within(size, tree.spare()) or tree.has_waiting_guarantee():
                 return True
             self._clients.short_of_headroom = True
         return False
@@ -237,13 +251,13 @@ class Cycle:
     def _has_room(self, free: Resources, size: Size) -> bool:
         have = free.quantities.milli
         for name, amount in size:
-            if have.get(name, 0) < amount and name not in self._ledger.pools.external_names:
+            if have.get(name, 0) < amount and name not in self._state.pools.external_names:
                 return False
         return True
 
     def _serve_next(self, pool: Pool) -> bool:
         """Returns whether the visit should go on."""
-        order = self._ledger.order
+        order = self._state.order
         has_business = self._business_test(pool)
         first = order.first()
         if first and not has_business(first):
@@ -260,19 +274,19 @@ class Cycle:
         Large tasks gather at the front of the order, so most visits pass many of them.
         """
         holds, passed, elsewhere = self._holds.by_client, self._passed, self._elsewhere
-        if not holds or pool.reach is not None:
+        if not holds or not pool.is_agent:
             return self._is_eligible
         nearness: dict[Size, float] = {}
 
         def has_business(client: Client) -> bool:
             hold = holds.get(client)
-            if hold is None or client in passed or self._owed_only or self._clients.postponed:
+            if hold is None or client in passed or self._guarantees_only or self._clients.postponed:
                 return self._is_eligible(client)
-            if len(client.heads) != 1 or hold.promise or pool in hold.pools:
+            if len(client.heads) != 1 or hold.quota_hold or pool in hold.pools:
                 return True
-            queue = client.heads[0].queue
-            if (near := nearness.get(queue.size)) is None:
-                near = nearness[queue.size] = self._holds.nearness(pool, queue.shape)
+            group = client.heads[0].group
+            if (near := nearness.get(group.size)) is None:
+                near = nearness[group.size] = self._holds.nearness(pool, group.shape)
             if near > hold.nearness:
                 return True
             passed.add(client)
@@ -284,7 +298,7 @@ class Cycle:
     def _is_eligible(self, client: Client) -> bool:
         if client in self._passed or client in self._clients.postponed:
             return False
-        return not self._owed_only or is_owed(client.role)
+        return not self._guarantees_only or is_under_guarantee(client.role)
 
     def _spend(self, client: Client, effort: int) -> None:
         self._effort[client] = self._effort.get(client, 0) + effort
@@ -296,22 +310,24 @@ class Cycle:
         if client.declares:
             return self._serve_demand(client, pool)
         offer = self._whole_offer(client, pool)
-        if offer is None or not pool.earmarks:  # using its earmark can leave it more to borrow
+        if (
+            offer is None or not pool.bookings
+        ):  # using its booked capacity can leave it more to borrow
             self._passed.add(client)
         if offer is None:
             return False
-        entry = self._grant((client, pool), client, pool, offer)
-        if entry.charge.shared:
-            self._spent.setdefault(pool, set()).update(entry.charge.shared)
+        alloc = self._grant((client, pool), client, pool, offer)
+        if alloc.charge.shared:
+            self._spent.setdefault(pool, set()).update(alloc.charge.shared)
         if self._claims.by_claimant:
-            self._claims.served_whole(client, pool, entry.grant)
+            self._claims.served_whole(client, pool, alloc.grant)
         return True
 
     def _whole_offer(self, client: Client, pool: Pool) -> Resources | None:
         spent = self._spent.get(pool, ())
-        offer = whole_offer(self._view(client), pool, self._owed_only, spent)
+        offer = whole_offer(self._view(client), pool, self._guarantees_only, spent)
         if isinstance(offer, str):
-            if offer != "filtered" and client.role.ruled:
+            if offer != "filtered" and client.role.quota_ancestors:
                 self._park_if_at_limit(client)
             return None
         if offer.is_plain or self._everything or not all(kind.shared for kind in offer):
@@ -319,183 +335,192 @@ class Cycle:
         return None
 
     def _serve_demand(self, client: Client, pool: Pool) -> bool:
-        for want in client.heads:
-            queue = want.queue
-            due = queue not in self._passed and self._in_pass(client, queue)
-            if not due or self._pass_if_stalled(client, queue):
+        for pending in client.heads:
+            group = pending.group
+            due = group not in self._passed and self._in_pass(client, group)
+            if not due or self._pass_if_stalled(client, group):
                 continue
-            roomy = pool.reach is not None or self._has_room(pool.free, queue.size)
-            if roomy and self._place(self._view(client, queue), want, pool):
+            roomy = not pool.is_agent or self._has_room(pool.free, group.size)
+            if roomy and self._place(self._view(client, group), pending, pool):
                 return True
-            self._passed.add(queue)
-            if self._hold(client, want, pool):
+            self._passed.add(group)
+            if self._hold(client, pending, pool):
                 return True
         self._passed.add(client)
-        if len(client.heads) > _EFFORTLESS_QUEUES:
+        if len(client.heads) > _EFFORTLESS_GROUPS:
             self._spend(client, len(client.heads))
-        if client.role.ruled:
+        if client.role.quota_ancestors:
             self._park_if_at_limit(client)
         return False
 
-    def _hold(self, client: Client, want: Want, pool: Pool) -> bool:
+    def _hold(self, client: Client, pending: PendingDemand, pool: Pool) -> bool:
         """Keep room for a demand that was passed. Returns whether that leaves less of `pool`."""
-        keep = self._holds.by_client.get(client)
-        if keep and keep.queue is want.queue and not self._owed_only and keep in self._owed_holds:
+        aside = self._holds.by_client.get(client)
+        if (
+            aside
+            and aside.group is pending.group
+            and not self._guarantees_only
+            and aside in self._guarantee_holds
+        ):
             return False  # the first pass placed it; here, later holds would hide its room from it
-        if not self._holds.is_moot(client, want, pool, self._short):
-            view = self._view(client, want.queue)
-            keep = self._holds.passed(view, want, pool, self._now, self._short)
-        elif keep and (keep.queue is not want.queue or pool in keep.pools):
+        if not self._holds.is_moot(client, pending, pool, self._short):
+            view = self._view(client, pending.group)
+            aside = self._holds.passed(view, pending, pool, self._now, self._short)
+        elif aside and (aside.group is not pending.group or pool in aside.pools):
             return False
-        if keep and not keep.promise and pool not in keep.pools and not self._owed_only:
-            self._elsewhere.append(keep)
-        elif keep and keep not in self._binding:
-            self._binding.append(keep)
-            if self._owed_only:
-                self._owed_holds[keep] = None
-            return pool in keep.pools
+        if aside and not aside.quota_hold and pool not in aside.pools and not self._guarantees_only:
+            self._elsewhere.append(aside)
+        elif aside and aside not in self._binding:
+            self._binding.append(aside)
+            if self._guarantees_only:
+                self._guarantee_holds[aside] = None
+            return pool in aside.pools
         return False
 
-    def _pass_if_stalled(self, client: Client, queue: Queue) -> bool:
+    def _pass_if_stalled(self, client: Client, group: DemandGroup) -> bool:
         """If quota has stopped it since the last offer, it needs no trial, and its hold stands."""
         if not self._out_of_quota or not all(
-            self._out_of_quota.get((queue, borrowing)) == self._ledger.revision
-            for borrowing in self._ways(client, queue)
+            self._out_of_quota.get((group, borrowing)) == self._state.revision
+            for borrowing in self._modes(client, group)
         ):
             return False
-        keep = self._holds.by_client.get(client)
-        if keep and keep.queue is queue:
-            if keep.pools or self._owed_only:
+        aside = self._holds.by_client.get(client)
+        if aside and aside.group is group:
+            if aside.pools or self._guarantees_only:
                 return False
-            self._binding.append(keep)
-        self._passed.add(queue)
+            self._binding.append(aside)
+        self._passed.add(group)
         return True
 
-    def _in_pass(self, client: Client, queue: Queue) -> bool:
-        if not self._owed_only:
+    def _in_pass(self, client: Client, group: DemandGroup) -> bool:
+        if not self._guarantees_only:
             return True
-        return any(name in role.unmet for role in client.role.ruled for name in queue.shape)
+        return any(
+            name in role.unmet for role in client.role.quota_ancestors for name in group.shape
+        )
 
-    def _ways(self, client: Client, queue: Queue) -> Iterable[bool]:
-        possible = ways(client, queue)
-        return [way for way in possible if not way] if self._owed_only else possible
+    def _modes(self, client: Client, group: DemandGroup) -> Iterable[bool]:
+        possible = modes(client, group)
+        return [mode for mode in possible if not mode] if self._guarantees_only else possible
 
-    def _place(self, view: View, want: Want, pool: Pool) -> bool:
-        queue = want.queue
-        for borrowing in self._ways(view.client, queue):
-            if lots := self._lots(Trial(view, queue, borrowing), want, pool):
-                if borrowing and queue.demand.revocable == "allowed":
-                    firm = self._anywhere(Trial(view, queue, False), None)
-                    lots, borrowing = firm or lots, not firm
-                self._offer_lots(view.client, want, lots, borrowing)
+    def _place(self, view: Availability, pending: PendingDemand, pool: Pool) -> bool:
+        group = pending.group
+        for borrowing in self._modes(view.client, group):
+            if placements := self._placements(Placer(view, group, borrowing), pending, pool):
+                if borrowing and group.demand.revocable == "allowed":
+                    firm = self._anywhere(Placer(view, group, False), None)
+                    placements, borrowing = firm or placements, not firm
+                self._offer(view.client, pending, placements, borrowing)
                 return True
         return False
 
-    def _lots(self, trial: Trial, want: Want, pool: Pool) -> list[Lot]:
-        queue, gang = want.queue, want.demand.gang
-        if not trial.quota_allows(gang):
-            self._clients.wait_for_quota(trial.view.client)
-            if not trial.has_reservations():
-                self._out_of_quota[queue, trial.borrowing] = self._ledger.revision
+    def _placements(self, placer: Placer, pending: PendingDemand, pool: Pool) -> list[Placement]:
+        group, gang = pending.group, pending.demand.gang
+        if not placer.quota_allows(gang):
+            self._clients.wait_for_quota(placer.view.client)
+            if not placer.has_reservations():
+                self._out_of_quota[group, placer.borrowing] = self._state.revision
                 return []
-        if pool.reach is not None:
-            uses = queue.demand.volumes or any(
-                name in pool.total.quantities for name in queue.shape
+        if not pool.is_agent:
+            uses = group.demand.volumes or any(
+                name in pool.total.quantities for name in group.shape
             )
-            return self._anywhere(trial, None) if uses else []
-        lot = trial.fit(pool, 1 if gang > 1 else self._deal(want))
-        if not isinstance(lot, Lot):
-            if lot.code == "quota":
-                self._clients.wait_for_quota(trial.view.client)
+            return self._anywhere(placer, None) if uses else []
+        placement = placer.fit(pool, 1 if gang > 1 else self._batch_size(pending))
+        if not isinstance(placement, Placement):
+            if placement.code == "quota":
+                self._clients.wait_for_quota(placer.view.client)
             return []
-        return self._anywhere(trial, pool) if gang > 1 else [lot]
+        return self._anywhere(placer, pool) if gang > 1 else [placement]
 
-    def _deal(self, want: Want) -> int:
-        missing, rivals = want.queue.missing(want), len(self._clients.active)
-        if missing == 1 or (rivals == 1 and not self._owed_only):
+    def _batch_size(self, pending: PendingDemand) -> int:
+        missing, rivals = pending.group.missing(pending), len(self._clients.active)
+        if missing == 1 or (rivals == 1 and not self._guarantees_only):
             return missing
-        part = 1 / max(_DEALS, _DEALS_PER_CLIENT * rivals)
-        share = dominant_share(want.queue.shape, self._ledger.order.total)
+        part = 1 / max(_BATCHES, _BATCHES_PER_CLIENT * rivals)
+        share = dominant_share(pending.group.shape, self._state.order.total)
         return max(min(int(part / share), missing), 1) if share else missing
 
-    def _anywhere(self, trial: Trial, first: Pool | None) -> list[Lot]:
+    def _anywhere(self, placer: Placer, first: Pool | None) -> list[Placement]:
         """One whole gang, on any agents."""
-        gang = trial.queue.demand.gang
-        attempt = (trial.queue, trial.borrowing)
-        if attempt in self._unplaceable or not (candidates := trial.candidates(gang)):
+        gang = placer.group.demand.gang
+        attempt = (placer.group, placer.borrowing)
+        if attempt in self._unplaceable or not (candidates := placer.candidates(gang)):
             return []
-        lots = trial.spread([first], gang) if first else []
-        if left := gang - sum(lot.tasks for lot in lots):
-            lots += trial.spread((agent for agent in candidates if agent is not first), left)
-        if sum(lot.tasks for lot in lots) == gang:
-            return lots
-        if gang > 1 and not trial.view.keeps:
+        placements = placer.spread([first], gang) if first else []
+        if left := gang - sum(placement.tasks for placement in placements):
+            placements += placer.spread((agent for agent in candidates if agent is not first), left)
+        if sum(placement.tasks for placement in placements) == gang:
+            return placements
+        if gang > 1 and not placer.view.set_asides:
             self._unplaceable.add(attempt)
         elif gang > 1:
-            self._spend(trial.view.client, trial.agents_tried)
+            self._spend(placer.view.client, placer.agents_tried)
         return []
 
-    def _offer_lots(self, client: Client, want: Want, lots: list[Lot], borrowing: bool) -> None:
-        demand = want.demand
+    def _offer(
+        self, client: Client, pending: PendingDemand, placements: list[Placement], borrowing: bool
+    ) -> None:
+        demand = pending.demand
         gang_bundle = next(self._bundles) if demand.gang > 1 else 0
         if gang_bundle:
-            client.searched.discard(want.queue)
+            client.searched.discard(pending.group)
             self._spend(client, _EFFORT_PER_GANG)
-        for lot in lots:
+        for placement in placements:
             main: Grant | None = None
-            for pool, part in lot.parts.items():
-                key = (want, borrowing, gang_bundle, lot.agent, pool, *lot.parts)
+            for pool, part in placement.parts.items():
+                key = (pending, borrowing, gang_bundle, placement.agent, pool, *placement.parts)
                 grant = self._grant(key, client, pool, part, main).grant
                 grant.demand_id = demand.id
-                grant.tasks += lot.tasks
-                if not grant.bundle and (gang_bundle or len(lot.parts) > 1):
+                grant.tasks += placement.tasks
+                if not grant.bundle and (gang_bundle or len(placement.parts) > 1):
                     grant.bundle = main.bundle if main else gang_bundle or next(self._bundles)
                 main = main or grant
             assert main is not None
-            client.backlog.offered(demand.id, lot.tasks)
-            self._claims.served(client, want.queue, lot, main)
-        if keep := self._holds.served(client, want.queue):
-            self._owed_holds.pop(keep, None)
-            self._binding = [other for other in self._binding if other is not keep]
-            self._elsewhere = [other for other in self._elsewhere if other is not keep]
-        if not want.queue.missing(want):
+            client.backlog.offered(demand.id, placement.tasks)
+            self._claims.served(client, pending.group, placement, main)
+        if aside := self._holds.served(client, pending.group):
+            self._guarantee_holds.pop(aside, None)
+            self._binding = [other for other in self._binding if other is not aside]
+            self._elsewhere = [other for other in self._elsewhere if other is not aside]
+        if not pending.group.missing(pending):
             self._clients.settle(client)
 
     def _grant(
         self, key: Hashable, client: Client, pool: Pool, part: Resources, pair: Grant | None = None
-    ) -> Entry:
+    ) -> Allocation:
         """What one cycle gives under one key is one offer."""
-        entry = self._offers.get(key)
-        if entry is None:
+        alloc = self._offers.get(key)
+        if alloc is None:
             grant = Grant(client.framework_id, client.role.name, pool.id, part, paired_with=pair)
             drawn, charge = pool.source_of(part), charge_for(part)
-            entry = Entry(grant, client, pool, drawn, charge, True, self._now)
-            self._offers[key] = entry
-            self._ledger.enter(entry)
+            alloc = Allocation(grant, client, pool, drawn, charge, True, self._now)
+            self._offers[key] = alloc
+            self._state.enter(alloc)
         else:
-            self._ledger.enlarge(entry, part)
-        return entry
+            self._state.enlarge(alloc, part)
+        return alloc
 
-    def _view(self, client: Client, queue: Queue | None = None) -> View:
+    def _view(self, client: Client, group: DemandGroup | None = None) -> Availability:
         claims = self._claims.by_claimant
-        keeps = self._binding
-        if self._elsewhere and (self._ledger.pools.externals or (queue and _roams(queue))):
-            keeps = keeps + self._elsewhere
+        set_asides = self._binding
+        if self._elsewhere and (self._state.pools.externals or (group and _roams(group))):
+            set_asides = set_asides + self._elsewhere
         if claims:  # No hold stands between a claimant and what was reclaimed for it.
-            keeps = [*claims.values(), *(() if (client, queue) in claims else keeps)]
-        return View(self._ledger, client, keeps, queue)
+            set_asides = [*claims.values(), *(() if (client, group) in claims else set_asides)]
+        return Availability(self._state, client, set_asides, group)
 
     def _park_if_at_limit(self, client: Client) -> None:
         """Take a client out of the order while a limit rules out every offer from every pool."""
         if any(role.reserved for role in client.role.path):
             return
         if client.declares:
-            needs = [want.queue.shape for want in client.heads]
-        elif client.minimums and not self._ledger.pools.with_providers:
+            needs = [pending.group.shape for pending in client.heads]
+        elif client.minimums and not self._state.pools.with_providers:
             needs = [minimum.milli for minimum in client.minimums]
         else:
             return
-        quota = View(self._ledger, client).quota()
+        quota = Availability(self._state, client).quota()
         if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
             self._clients.wait_for_quota(client)
             self._to_park.append(client)
@@ -505,6 +530,6 @@ def _is_within(size: Size, spare: Amounts) -> bool:
     return all(amount <= spare.get(name, amount) for name, amount in size)
 
 
-def _roams(queue: Queue) -> bool:
+def _roams(group: DemandGroup) -> bool:
     """Whether a visit to one agent can place it on others."""
-    return queue.demand.gang > 1 or queue.demand.revocable == "allowed"
+    return group.demand.gang > 1 or group.demand.revocable == "allowed"

@@ -10,21 +10,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.placement.placement import Lot, Trial, ways
-from prorata_master.allocator.placement.quota import Promise, most_ever
-from prorata_master.allocator.placement.room import Keep, View
+from prorata_master.allocator.placement.availability import Availability, SetAside
+from prorata_master.allocator.placement.placer import Placement, Placer, modes
+from prorata_master.allocator.placement.quota import QuotaHold, most_ever
 from prorata_master.allocator.state.amounts import Amounts, dominant_share
-from prorata_master.allocator.state.clients import Client
-from prorata_master.allocator.state.demand import NOT_WAITING, Queue, Want
-from prorata_master.allocator.state.ledger import Ledger
-from prorata_master.allocator.state.pools import Pool, takeable
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.demand import NOT_WAITING, DemandGroup, PendingDemand
+from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.pools import cuttable
 
 _PROGRESS = 1e-9
 _FEW = 1000
 
 
 @dataclass(eq=False, slots=True)
-class Hold(Keep):
+class Hold(SetAside):
     nearness: float = -1.0
     """An agent with no more of a task free than this is not worth moving to."""
 
@@ -53,177 +53,184 @@ class _Wait:
 
 
 class Holds:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
         self.by_client: dict[Client, Hold] = {}
-        self._waits: dict[Queue, _Wait] = {}
+        self._waits: dict[DemandGroup, _Wait] = {}
         self._sweep_at = _FEW
 
-    def is_moot(self, client: Client, want: Want, pool: Pool, short: set[str]) -> bool:
-        """A quick test that `passed` would change nothing, as it would for most of a long queue."""
-        queue, keep = want.queue, self.by_client.get(client)
-        if keep and keep.queue is not queue:
-            return keep.queue is not None and keep.queue.place < want.place
-        if client.role.ruled or self._ledger.tree.root.need or pool.reach is not None:
+    def is_moot(self, client: Client, pending: PendingDemand, pool: Pool, short: set[str]) -> bool:
+        """A quick test that `passed` would change nothing, as it would for most of a long group."""
+        group, aside = pending.group, self.by_client.get(client)
+        if aside and aside.group is not group:
+            return aside.group is not None and aside.group.place < pending.place
+        if client.role.quota_ancestors or self._state.tree.root.need or not pool.is_agent:
             return False
         free, total = pool.free.quantities.milli, pool.total.quantities.milli
-        for name, amount in queue.shape.items():
-            lacks = free.get(name, 0) < amount and name not in self._ledger.pools.external_names
+        for name, amount in group.shape.items():
+            lacks = free.get(name, 0) < amount and name not in self._state.pools.external_names
             if lacks and (name in short or total.get(name, 0) < amount):
                 return True
-        if keep is None or pool in keep.pools:
+        if aside is None or pool in aside.pools:
             return False
-        return self.nearness(pool, queue.shape) <= keep.nearness
+        return self.nearness(pool, group.shape) <= aside.nearness
 
     def nearness(self, agent: Pool, shape: Amounts) -> float:
         """At most how much of one task the agent has free."""
-        free, external = agent.free.quantities.milli, self._ledger.pools.external_names
+        free, external = agent.free.quantities.milli, self._state.pools.external_names
         parts = [free.get(name, 0) / n for name, n in shape.items() if name not in external]
         return min(parts, default=1)
 
     def passed(
-        self, view: View, want: Want, pool: Pool, now: float, short: set[str]
+        self, view: Availability, pending: PendingDemand, pool: Pool, now: float, short: set[str]
     ) -> Hold | None:
-        """`want` could not be served from `pool`. Returns what those after it must leave alone.
+        """`pending` could not be served from `pool`. Returns what those after it must leave alone.
 
         `short` are the resources that earlier holds wait for here. A second hold for the same ones
         would only idle more.
         """
-        client, queue = view.client, want.queue
-        keep = self.by_client.get(client)
-        if keep and keep.queue is not queue:
-            keep = None  # this one comes first, and takes the client's one hold over
-        wait = self._waits.get(queue)
+        client, group = view.client, pending.group
+        aside = self.by_client.get(client)
+        if aside and aside.group is not group:
+            aside = None  # this one comes first, and takes the client's one hold over
+        wait = self._waits.get(group)
         if wait is None:
-            wait = self._waits[queue] = _Wait(self._ledger.policy.hold_seconds)
+            wait = self._waits[group] = _Wait(self._state.policy.hold_seconds)
         if wait.rests_until is not None and now < wait.rests_until:
             return None
-        trial = self._best_way(view, queue)
-        if trial is None:
+        placer = self._best_mode(view, group)
+        if placer is None:
             return None
 
-        gang = queue.demand.gang
-        if trial.quota_allows(gang) or trial.has_reservations():
-            lacking = self._wait_on(trial, wait, pool, short)
+        gang = group.demand.gang
+        if placer.quota_allows(gang) or placer.has_reservations():
+            lacking = self._wait_on(placer, wait, pool, short)
             if lacking is None:
-                return keep if keep and pool not in keep.pools else None
-            keep = keep or self._begin(client, queue, now + wait.patience_seconds)
-            self._arrange(keep, wait, now)
-            if pool in keep.pools:
+                return aside if aside and pool not in aside.pools else None
+            aside = aside or self._begin(client, group, now + wait.patience_seconds)
+            self._arrange(aside, wait, now)
+            if pool in aside.pools:
                 short.update(lacking)
-            promised = client.role.ruled
-        elif not self._could_ever_fit(trial, wait):
+            holding_roles = client.role.quota_ancestors
+        elif not self._could_ever_fit(placer, wait):
             return None
         else:
-            keep = keep or self._begin(client, queue, now + wait.patience_seconds)
-            at_root = [c for c in trial.view.quota().ceilings(queue.shape, trial.borrowing)
-                       if c.amount < queue.shape[c.name] * gang]  # fmt: skip
-            promised = (*client.role.ruled, *(ceiling.role for ceiling in at_root))
-        keep.promise = Promise(promised, (queue.demand.shape * gang).milli) if promised else None
-        return keep
+            aside = aside or self._begin(client, group, now + wait.patience_seconds)
+            at_root = [c for c in placer.view.quota().ceilings(group.shape, placer.borrowing)
+                       if c.amount < group.shape[c.name] * gang]  # fmt: skip
+            holding_roles = (*client.role.quota_ancestors, *(ceiling.role for ceiling in at_root))
+        aside.quota_hold = (
+            QuotaHold(holding_roles, (group.demand.shape * gang).milli) if holding_roles else None
+        )
+        return aside
 
-    def served(self, client: Client, queue: Queue) -> Hold | None:
+    def served(self, client: Client, group: DemandGroup) -> Hold | None:
         """Returns the hold that this ends."""
-        self._waits.pop(queue, None)
-        keep = self.by_client.get(client)
-        if keep is None or keep.queue is not queue:
+        self._waits.pop(group, None)
+        aside = self.by_client.get(client)
+        if aside is None or aside.group is not group:
             return None
         self._end(client)
-        return keep
+        return aside
 
     def review(self, now: float) -> None:
         """End the holds that have lapsed or whose demand has gone."""
-        for client, keep in [*self.by_client.items()]:
-            assert keep.queue is not None
-            if keep.queue.place == NOT_WAITING or client.suppressed:
-                self.served(client, keep.queue)
-            elif keep.until <= now:
-                wait = self._waits[keep.queue]
-                wait.tried = set(keep.pools)
+        for client, aside in [*self.by_client.items()]:
+            assert aside.group is not None
+            if aside.group.place == NOT_WAITING or client.suppressed:
+                self.served(client, aside.group)
+            elif aside.until <= now:
+                wait = self._waits[aside.group]
+                wait.tried = set(aside.pools)
                 wait.rests_until = now + wait.patience_seconds
                 wait.patience_seconds *= 2
                 self._end(client)
         if len(self._waits) > self._sweep_at:
-            waiting = {want.queue for client in self._ledger.clients for want in client.heads}
-            self._waits = {queue: wait for queue, wait in self._waits.items() if queue in waiting}
+            waiting = {pending.group for client in self._state.clients for pending in client.heads}
+            self._waits = {group: wait for group, wait in self._waits.items() if group in waiting}
             self._sweep_at = 2 * len(self._waits) + _FEW
 
     def forget(self, pool: Pool) -> None:
-        for client in [client for client, keep in self.by_client.items() if pool in keep.pools]:
+        for client in [client for client, aside in self.by_client.items() if pool in aside.pools]:
             self._end(client)
 
     def next_lapse(self) -> float | None:
-        return min((keep.until for keep in self.by_client.values()), default=None)
+        return min((aside.until for aside in self.by_client.values()), default=None)
 
-    def _best_way(self, view: View, queue: Queue) -> Trial | None:
+    def _best_mode(self, view: Availability, group: DemandGroup) -> Placer | None:
         """The way of taking that quota allows now or, failing that, once tasks have ended."""
         client = view.client
-        trials = [Trial(view, queue, borrowing) for borrowing in ways(client, queue)]
-        for trial in trials:
-            if trial.quota_allows(queue.demand.gang) or trial.has_reservations():
-                return trial
-        for trial in trials:
+        placers = [Placer(view, group, borrowing) for borrowing in modes(client, group)]
+        for placer in placers:
+            if placer.quota_allows(group.demand.gang) or placer.has_reservations():
+                return placer
+        for placer in placers:
             bounds = (
-                (most_ever(self._ledger.tree, client.role, name, trial.borrowing), amount)
-                for name, amount in queue.shape.items()
+                (most_ever(self._state.tree, client.role, name, placer.borrowing), amount)
+                for name, amount in group.shape.items()
             )
-            if all(most is None or amount * queue.demand.gang <= most for most, amount in bounds):
-                return trial
+            if all(most is None or amount * group.demand.gang <= most for most, amount in bounds):
+                return placer
         return None
 
-    def _could_ever_fit(self, trial: Trial, wait: _Wait) -> bool:
-        layout, gang = self._ledger.pools.layout, trial.queue.demand.gang
+    def _could_ever_fit(self, placer: Placer, wait: _Wait) -> bool:
+        layout, gang = self._state.pools.layout, placer.group.demand.gang
         if wait.feasible_in[0] != layout:
-            ideal, total = self._on_empty_cluster(trial), self._ledger.order.total
+            ideal, total = self._on_empty_cluster(placer), self._state.order.total
             enough = all(
-                n * gang <= total.get(name, n * gang) for name, n in trial.queue.shape.items()
+                n * gang <= total.get(name, n * gang) for name, n in placer.group.shape.items()
             )
             agents = ideal.candidates(gang) if enough else ()
-            fitting = sum(lot.tasks for lot in ideal.spread(agents, gang))
+            fitting = sum(placement.tasks for placement in ideal.spread(agents, gang))
             wait.feasible_in = (layout, fitting == gang)
         return wait.feasible_in[1]
 
-    def _on_empty_cluster(self, trial: Trial) -> Trial:
-        return Trial(
-            View(self._ledger, trial.view.client), trial.queue, trial.borrowing, empty=True
+    def _on_empty_cluster(self, placer: Placer) -> Placer:
+        return Placer(
+            Availability(self._state, placer.view.client),
+            placer.group,
+            placer.borrowing,
+            empty=True,
         )
 
-    def _wait_on(self, trial: Trial, wait: _Wait, pool: Pool, short: set[str]) -> set[str] | None:
+    def _wait_on(self, placer: Placer, wait: _Wait, pool: Pool, short: set[str]) -> set[str] | None:
         """Note how near `pool` is to having room. If it is worth keeping, return what it lacks."""
-        queue, gang = trial.queue, trial.queue.demand.gang
-        shape = _supplied_by(pool, queue)
-        room = takeable(trial.room(pool))
-        if not any(name in room for name in shape) or self._declined(trial.view.client, pool):
+        group, gang = placer.group, placer.group.demand.gang
+        shape = _supplied_by(pool, group)
+        available = cuttable(placer.available(pool))
+        if not any(name in available for name in shape) or self._declined(placer.view.client, pool):
             return None
-        lacking = {name for name, amount in shape.items() if room.get(name, 0) < amount * gang}
+        lacking = {name for name, amount in shape.items() if available.get(name, 0) < amount * gang}
         if not lacking.isdisjoint(short) or not (lacking or pool in wait.spots or gang > 1):
             return None
-        capacity = wait.spots[pool].capacity if pool in wait.spots else self._capacity(trial, pool)
-        if not capacity or ((gang > 1 or pool.reach) and not self._could_ever_fit(trial, wait)):
+        capacity = wait.spots[pool].capacity if pool in wait.spots else self._capacity(placer, pool)
+        if not capacity or ((gang > 1 or pool.reach) and not self._could_ever_fit(placer, wait)):
             return None
-        ready = min(room.get(name, 0) // amount for name, amount in shape.items())
-        gap = {name: amount * (ready + 1) - room.get(name, 0) for name, amount in shape.items()}
+        ready = min(available.get(name, 0) // amount for name, amount in shape.items())
+        gap = {
+            name: amount * (ready + 1) - available.get(name, 0) for name, amount in shape.items()
+        }
         nearness = ready + 1 - dominant_share(gap, shape.milli)
         wait.spots.setdefault(pool, _Spot(capacity, 0)).ready = min(nearness, capacity)
         return lacking
 
     def _declined(self, client: Client, pool: Pool) -> bool:
-        return client in self._ledger.filters.on.get(pool, ())
+        return client in self._state.filters.on.get(pool, ())
 
-    def _capacity(self, trial: Trial, pool: Pool) -> int:
-        gang = trial.queue.demand.gang
-        if pool.reach is not None:
-            return gang if trial.view.client.subscription.takes_external else 0
-        lot = self._on_empty_cluster(trial).fit(pool, gang)
-        return lot.tasks if isinstance(lot, Lot) else 0
+    def _capacity(self, placer: Placer, pool: Pool) -> int:
+        gang = placer.group.demand.gang
+        if not pool.is_agent:
+            return gang if placer.view.client.subscription.takes_external else 0
+        placement = self._on_empty_cluster(placer).fit(pool, gang)
+        return placement.tasks if isinstance(placement, Placement) else 0
 
-    def _arrange(self, keep: Hold, wait: _Wait, now: float) -> None:
+    def _arrange(self, aside: Hold, wait: _Wait, now: float) -> None:
         """Keep one gang's worth: first what is ready, and then the agents that are nearest."""
-        assert keep.queue is not None
-        gang = left = keep.queue.demand.gang
+        assert aside.group is not None
+        gang = left = aside.group.demand.gang
         spots = wait.spots
-        slots = {pool: gang for pool in spots if pool.reach is not None}
-        agents = [pool for pool in spots if pool.reach is None]
+        slots = {pool: gang for pool in spots if not pool.is_agent}
+        agents = [pool for pool in spots if pool.is_agent]
         for pool in agents:
             slots[pool] = min(int(spots[pool].ready), left)
             left -= slots[pool]
@@ -233,37 +240,37 @@ class Holds:
             left -= more
         for pool, tasks in slots.items():
             if tasks < spots[pool].kept:
-                self._ledger.pools.touch(pool)
+                self._state.pools.mark_dirty(pool)
             if not tasks:
                 del spots[pool]
-                keep.pools.pop(pool, None)
+                aside.pools.pop(pool, None)
             elif tasks != spots[pool].kept:
                 spots[pool].kept = tasks
-                keep.pools[pool] = _supplied_by(pool, keep.queue) * tasks
+                aside.pools[pool] = _supplied_by(pool, aside.group) * tasks
         progress = sum(spot.ready for spot in spots.values())
         settled = gang == len(spots) == 1 and progress < 1 and wait.tried.isdisjoint(spots)
-        keep.nearness = progress + _PROGRESS if settled else -1.0
+        aside.nearness = progress + _PROGRESS if settled else -1.0
         if progress > wait.best + _PROGRESS:
-            wait.best, keep.until = progress, now + wait.patience_seconds
+            wait.best, aside.until = progress, now + wait.patience_seconds
 
-    def _begin(self, client: Client, queue: Queue, until: float) -> Hold:
+    def _begin(self, client: Client, group: DemandGroup, until: float) -> Hold:
         if client in self.by_client:
             self._end(client)
-        keep = self.by_client[client] = Hold(client, queue, until)
-        return keep
+        aside = self.by_client[client] = Hold(client, group, until)
+        return aside
 
     def _end(self, client: Client) -> None:
-        keep = self.by_client.pop(client)
-        if keep.queue is not None and (wait := self._waits.get(keep.queue)):
+        aside = self.by_client.pop(client)
+        if aside.group is not None and (wait := self._waits.get(aside.group)):
             wait.spots, wait.best = {}, 0.0
-        for pool in keep.pools:
-            self._ledger.pools.touch(pool)
-        if keep.promise:
-            self._ledger.clients.quota_loosened(keep.promise.roles)
+        for pool in aside.pools:
+            self._state.pools.mark_dirty(pool)
+        if aside.quota_hold:
+            self._state.clients.quota_loosened(aside.quota_hold.roles)
 
 
-def _supplied_by(pool: Pool, queue: Queue) -> Quantities:
-    has = takeable(pool.total)
-    if all(name in has for name in queue.shape):
-        return queue.demand.shape
-    return Quantities({name: amount for name, amount in queue.shape.items() if name in has})
+def _supplied_by(pool: Pool, group: DemandGroup) -> Quantities:
+    has = cuttable(pool.total)
+    if all(name in has for name in group.shape):
+        return group.demand.shape
+    return Quantities({name: amount for name, amount in group.shape.items() if name in has})

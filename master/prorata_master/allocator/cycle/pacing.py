@@ -6,15 +6,15 @@ from prorata_master.allocator.cycle.cycle import Cycle
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.preemption.claims import Claims
-from prorata_master.allocator.state.ledger import Ledger
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Pool
 
-_BREATH_SECONDS = 0.05  # for the master's other work, between the parts of a long cycle
+_PAUSE_SECONDS = 0.05  # for the master's other work, between the parts of a long cycle
 
 
 class Cycles:
-    def __init__(self, ledger: Ledger, holds: Holds, claims: Claims) -> None:
-        self._ledger = ledger
+    def __init__(self, state: ClusterState, holds: Holds, claims: Claims) -> None:
+        self._state = state
         self._holds = holds
         self._claims = claims
         self._bundles = count(1)
@@ -25,49 +25,49 @@ class Cycles:
         self._contested_due = 0.0
 
     def run(self, now: float, everything: bool) -> list[Grant]:
-        ledger = self._ledger
-        pools, clients = ledger.pools, ledger.clients
-        ledger.order.refresh()
+        state = self._state
+        pools, clients = state.pools, state.clients
+        state.order.refresh()
         clients.settle_changed()
-        ledger.filters.expire(now)
+        state.filters.expire(now)
         self._holds.review(now)
         self._claims.review(now)
         if everything:
-            self._shared_due = now + ledger.policy.interval_seconds
+            self._shared_due = now + state.policy.interval_seconds
             for pool in pools.with_shared:
-                pools.touch(pool)
+                pools.mark_dirty(pool)
         clients.woken |= clients.postponed
         clients.postponed.clear()
         self._cut_short = False
-        if not ledger.has_news:
+        if not state.is_dirty:
             return []
         if (self._contested or self._quota_contested) and now >= self._contested_due:
-            self._contested_due = now + ledger.policy.interval_seconds
+            self._contested_due = now + state.policy.interval_seconds
             self.reconsider_holds()
-        cycle = Cycle(ledger, self._holds, self._claims, self._bundles, now, everything)
+        cycle = Cycle(state, self._holds, self._claims, self._bundles, now, everything)
         offers = cycle.run()
-        self._cut_short = ledger.has_news
+        self._cut_short = state.is_dirty
         self._contested |= cycle.contested
         self._quota_contested |= cycle.quota_contested
         for pool in cycle.unfinished:
-            pools.touch(pool)
-        self._resume_at = now + _BREATH_SECONDS
+            pools.mark_dirty(pool)
+        self._resume_at = now + _PAUSE_SECONDS
         return offers
 
     def reconsider_holds(self) -> None:
         """Those whom a hold turned away may have moved ahead of it since."""
         for pool in self._contested:
-            self._ledger.pools.touch(pool)
+            self._state.pools.mark_dirty(pool)
         self._contested.clear()
         if self._quota_contested:
             self._quota_contested = False
-            self._ledger.clients.all_quota_loosened()
+            self._state.clients.all_quota_loosened()
 
     def next_wake(self) -> float | None:
-        ledger = self._ledger
-        times = [ledger.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
-        if ledger.clients.postponed or self._cut_short:
+        state = self._state
+        times = [state.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
+        if state.clients.postponed or self._cut_short:
             times.append(self._resume_at)
-        if ledger.pools.with_shared and ledger.clients.undeclared:
+        if state.pools.with_shared and state.clients.undeclared:
             times.append(self._shared_due)
         return min((time for time in times if time is not None), default=None)

@@ -2,8 +2,8 @@
 
 from enum import IntEnum
 
-from prorata_master.allocator.model import Caution, Demand
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.model import Demand, Restriction
+from prorata_master.allocator.state.entities import Pool
 
 
 class Aversion(IntEnum):
@@ -17,7 +17,7 @@ class Aversion(IntEnum):
 
 
 def aversion(agent: Pool, demand: Demand) -> Aversion:
-    if _cautions(agent, demand):
+    if _restrictions(agent, demand):
         return Aversion.COMMANDS_FAIL
     return Aversion.FAILED_THERE if agent.id in demand.avoid else Aversion.NONE
 
@@ -25,23 +25,23 @@ def aversion(agent: Pool, demand: Demand) -> Aversion:
 def may_try(agent: Pool, demand: Demand) -> bool:
     """Whether one of its tasks may be what shows if the agent's commands still fail."""
     unscathed = not demand.retry and agent.id not in demand.avoid
-    return unscathed and all(caution.on_trial for caution in _cautions(agent, demand))
+    return unscathed and all(restriction.on_trial for restriction in _restrictions(agent, demand))
 
 
 def is_on_offer(agent: Pool) -> bool:
     """An agent on trial has one offer out at a time."""
-    return any(entry.is_offer for entry in agent.entries)
+    return any(alloc.is_offer for alloc in agent.allocs)
 
 
 def reason_to_avoid(agent: Pool, demand: Demand) -> str:
     """Why the agent is quarantined for this demand. Nothing, if it is not."""
     if agent.quarantine and agent.quarantine.launches:
         return agent.quarantine.launches.reason
-    return next((caution.reason for caution in _cautions(agent, demand)), "")
+    return next((restriction.reason for restriction in _restrictions(agent, demand)), "")
 
 
-def _cautions(agent: Pool, demand: Demand) -> list[Caution]:
+def _restrictions(agent: Pool, demand: Demand) -> list[Restriction]:
     if agent.quarantine is None:
         return []
     either = agent.quarantine.everyone, agent.quarantine.owners.get(demand.owner)
-    return [caution for caution in either if caution]
+    return [restriction for restriction in either if restriction]

@@ -6,7 +6,7 @@ from functools import lru_cache
 import re2
 
 from prorata_master.allocator.model import Constraint, Constraints
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.entities import Pool
 
 
 def satisfies(agent: Pool, alternatives: Constraints) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from prorata_master.allocator.state.amounts import Amounts, Tally
-from prorata_master.allocator.state.role_tree import Role, RoleTree
+from prorata_master.allocator.state.entities import Role
+from prorata_master.allocator.state.role_tree import RoleTree
 
 
 class Ceiling(NamedTuple):
@@ -17,7 +18,7 @@ class Ceiling(NamedTuple):
     """`guarantees` is room that `role`, which may be the root, keeps for others below it."""
 
 
-class Promise(NamedTuple):
+class QuotaHold(NamedTuple):
     """Quota that these roles keep for a demand that is waiting for room."""
 
     roles: Collection[Role]
@@ -29,14 +30,14 @@ class Quota(NamedTuple):
 
     tree: RoleTree
     role: Role
-    promises: Sequence[Promise] = ()
+    quota_holds: Sequence[QuotaHold] = ()
     after_reclaim: bool = False
     """Whether to suppose that all that is borrowed has been given back."""
 
     def allowance(self, names: Collection[str], borrowing: bool) -> Tally:
         """The most of each resource that it may take. One that is missing has no bound."""
         most: Tally = {}
-        if self.role.ruled or self.tree.root.need:
+        if self.role.quota_ancestors or self.tree.root.need:
             for name, amount, _, _ in self.ceilings(names, borrowing):
                 if name not in most or amount < most[name]:
                     most[name] = amount
@@ -47,28 +48,30 @@ class Quota(NamedTuple):
             if not borrowing:
                 yield from self._firm_ceilings(name, names)
                 continue
-            for node in self.role.ruled:
+            for node in self.role.quota_ancestors:
                 if name in node.policy.limit:
                     yield Ceiling(name, max(self.lendable(node, name), 0), node, "limit")
 
     def lendable(self, node: Role, name: str) -> int:
         """Room under one limit for borrowing, which may use what guarantees leave idle."""
-        return self._under_limit(node, name) - self._promised(node, name)
+        return self._under_limit(node, name) - self._held(node, name)
 
-    def owed(self, name: str) -> int:
+    def unmet_guarantee(self, name: str) -> int:
         """How much it can take off the required headroom."""
-        return sum(self._unmet(node, name) for node in self.role.ruled)
+        return sum(self._unmet(node, name) for node in self.role.quota_ancestors)
 
     def _firm_ceilings(self, name: str, names: Collection[str]) -> Iterator[Ceiling]:
         """At each bound: what the offer takes off the need there, plus what nobody needs."""
         owed = 0
-        for node in self.role.ruled:
+        for node in self.role.quota_ancestors:
             owed += self._unmet(node, name)
             if name in node.policy.limit:
-                room = self._under_limit(node, name)
-                yield Ceiling(name, max(room, 0), node, "limit")
-                if node.need or self.promises:
-                    yield Ceiling(name, owed + self._spare(node, name, room), node, "guarantees")
+                available = self._under_limit(node, name)
+                yield Ceiling(name, max(available, 0), node, "limit")
+                if node.need or self.quota_holds:
+                    yield Ceiling(
+                        name, owed + self._spare(node, name, available), node, "guarantees"
+                    )
             # What the guarantee omits rides along with what it names, and is not had alone.
             if node.policy.burst_revocable and (
                 name in node.guarantee or node.need.keys().isdisjoint(names)
@@ -85,19 +88,19 @@ class Quota(NamedTuple):
 
     def _unmet(self, node: Role, name: str) -> int:
         unmet = node.unmet.get(name, 0)
-        return max(unmet - self._promised(node, name), 0) if self.promises else unmet
+        return max(unmet - self._held(node, name), 0) if self.quota_holds else unmet
 
-    def _spare(self, node: Role, name: str, room: int) -> int:
-        return max(room - node.need.get(name, 0) - self._promised(node, name), 0)
+    def _spare(self, node: Role, name: str, available: int) -> int:
+        return max(available - node.need.get(name, 0) - self._held(node, name), 0)
 
-    def _promised(self, node: Role, name: str) -> int:
-        if not self.promises:
+    def _held(self, node: Role, name: str) -> int:
+        if not self.quota_holds:
             return 0
-        return sum(amounts.get(name, 0) for roles, amounts in self.promises if node in roles)
+        return sum(amounts.get(name, 0) for roles, amounts in self.quota_holds if node in roles)
 
 
-def is_owed(role: Role) -> bool:
-    return any(node.unmet for node in role.ruled)
+def is_under_guarantee(role: Role) -> bool:
+    return any(node.unmet for node in role.quota_ancestors)
 
 
 def within(amounts: Amounts, allowance: Amounts, times: int = 1) -> bool:
@@ -106,16 +109,19 @@ def within(amounts: Amounts, allowance: Amounts, times: int = 1) -> bool:
 
 def open_guarantee(role: Role, name: str) -> int:
     """Its own and its ancestors' guarantees, less what they pledge to their children."""
-    return sum(node.guarantee.get(name, 0) - node.pledged.get(name, 0) for node in role.ruled)
+    return sum(
+        node.guarantee.get(name, 0) - node.child_guarantees.get(name, 0)
+        for node in role.quota_ancestors
+    )
 
 
 def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | None:
     """The most that the role could hold if every task ended, or None if quota sets no bound."""
-    bounds = [node.policy.limit[name] for node in role.ruled if name in node.policy.limit]
+    bounds = [node.policy.limit[name] for node in role.quota_ancestors if name in node.policy.limit]
     if not borrowing:
-        bursting = (node.guarantee for node in role.ruled if node.policy.burst_revocable)
+        bursting = (node.guarantee for node in role.quota_ancestors if node.policy.burst_revocable)
         bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
         if name in tree.root.need:
-            spare = max(tree.capacity.get(name, 0) - tree.root.pledged[name], 0)
+            spare = max(tree.capacity.get(name, 0) - tree.root.child_guarantees[name], 0)
             bounds.append(open_guarantee(role, name) + spare)
     return min(bounds, default=None)

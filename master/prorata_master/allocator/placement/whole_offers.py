@@ -4,66 +4,71 @@ from collections.abc import Collection
 from typing import Literal
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
-from prorata_master.allocator.placement.room import Bar, View, barred
+from prorata_master.allocator.placement.availability import Availability, Exclusion, exclusion
 from prorata_master.allocator.state.amounts import Amounts, add, charge_for
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.entities import Pool
 
-Refusal = Bar | Literal["needs_external_capability", "no_room", "too_small", "filtered", "not_owed"]
+Refusal = (
+    Exclusion
+    | Literal["needs_external_capability", "no_room", "too_small", "filtered", "guarantee_met"]
+)
 
 
 def whole_offer(
-    view: View, pool: Pool, owed_only: bool = False, spent: Collection[Kind] = ()
+    view: Availability, pool: Pool, guarantees_only: bool = False, spent: Collection[Kind] = ()
 ) -> Resources | Refusal:
     """`spent` are shared volumes that have been offered already in this cycle."""
-    ledger, client = view.ledger, view.client
-    if bar := barred(client, pool) if pool.reach is None else _out_of_reach(view, pool):
-        return bar
+    state, client = view.state, view.client
+    if excluded := exclusion(client, pool) if pool.is_agent else _out_of_reach(view, pool):
+        return excluded
     free = pool.free.where(lambda kind: kind not in spent) if spent else pool.free
-    offer = view.room(pool, free, borrowing=False)
-    if client.role.ruled or ledger.tree.root.need:
+    offer = view.available(pool, free, borrowing=False)
+    if client.role.quota_ancestors or state.tree.root.need:
         offer = _within_quota(view, offer)
-        if owed_only and not any(map(view.quota().owed, charge_for(offer).firm)):
-            return "not_owed"
+        if guarantees_only and not any(map(view.quota().unmet_guarantee, charge_for(offer).firm)):
+            return "guarantee_met"
     if client.subscription.takes_revocable:
-        offer += _loan(view, pool, free, offer, extra_only=owed_only)
+        offer += _loan(view, pool, free, offer, extra_only=guarantees_only)
     if not offer:
         return "no_room"
     if client.minimums or not offer.is_plain:
         offer = _worth_sending(view, offer)
         if not offer:
             return "too_small"
-    return "filtered" if ledger.filters.blocking(client, pool, offer) else offer
+    return "filtered" if state.filters.blocking(client, pool, offer) else offer
 
 
-def _out_of_reach(view: View, external: Pool) -> Refusal | None:
+def _out_of_reach(view: Availability, external: Pool) -> Refusal | None:
     if not view.client.subscription.takes_external:
         return "needs_external_capability"
-    agents = view.ledger.pools.reaching(external)
-    if not external.active or all(barred(view.client, agent) for agent in agents):
+    agents = view.state.pools.reaching(external)
+    if not external.active or all(exclusion(view.client, agent) for agent in agents):
         return "inactive"
     return None
 
 
-def _within_quota(view: View, room: Resources) -> Resources:
-    firm = charge_for(room).firm
+def _within_quota(view: Availability, available: Resources) -> Resources:
+    firm = charge_for(available).firm
     allowance = view.quota().allowance(firm, borrowing=False)
     if all(firm[name] <= most for name, most in allowance.items()):
-        return room
-    view.ledger.clients.wait_for_quota(view.client)
-    return _chop(room, allowance)
+        return available
+    view.state.clients.wait_for_quota(view.client)
+    return _chop(available, allowance)
 
 
-def _loan(view: View, pool: Pool, free: Resources, firm: Resources, extra_only: bool) -> Resources:
+def _loan(
+    view: Availability, pool: Pool, free: Resources, firm: Resources, extra_only: bool
+) -> Resources:
     """What it may borrow beside `firm`."""
     rest = free.where(lambda kind: kind.revocable) if extra_only else free - firm
-    loan = view.room(pool, rest, borrowing=True).where(lambda kind: kind.revocable)
+    loan = view.available(pool, rest, borrowing=True).where(lambda kind: kind.revocable)
     allowance = view.quota().allowance(loan.scalars.milli, borrowing=True)
     if not allowance:
         return loan
     add(taken := dict(allowance), charge_for(firm).firm, -1)
     chopped = _chop(loan, {name: max(taken.get(name, 0), 0) for name in allowance})
     if chopped != loan:
-        view.ledger.clients.wait_for_quota(view.client)
+        view.state.clients.wait_for_quota(view.client)
     return chopped
 
 
@@ -81,14 +86,14 @@ def _chop(resources: Resources, allowance: Amounts) -> Resources:
     return Resources(kept)
 
 
-def _worth_sending(view: View, offer: Resources) -> Resources:
+def _worth_sending(view: Availability, offer: Resources) -> Resources:
     """The agent's own resources and those of each provider are each judged by their own minimum."""
     if offer.is_plain:
         return offer if is_large_enough(offer, view.client.minimums) else Resources()
     for provider in {kind.provider for kind in offer}:
         part = Resources({k: amount for k, amount in offer.items() if k.provider == provider})
         if provider:
-            unit = view.ledger.pools.smallest_units.get(provider, Quantities())
+            unit = view.state.pools.smallest_units.get(provider, Quantities())
             offer -= Resources(
                 {
                     k: a

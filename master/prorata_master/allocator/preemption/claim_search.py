@@ -7,9 +7,9 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.placement.placement import Lot, Trial
-from prorata_master.allocator.placement.room import View
-from prorata_master.allocator.preemption.standing import Standing
+from prorata_master.allocator.placement.availability import Availability
+from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.preemption.projected_shares import ProjectedShares
 from prorata_master.allocator.preemption.victims import (
     Cost,
     Victim,
@@ -20,9 +20,9 @@ from prorata_master.allocator.preemption.victims import (
     without_needless,
 )
 from prorata_master.allocator.state.amounts import Amounts, Tally, add
-from prorata_master.allocator.state.demand import Queue
-from prorata_master.allocator.state.ledger import Entry
-from prorata_master.allocator.state.pools import Pool, takeable
+from prorata_master.allocator.state.demand import DemandGroup
+from prorata_master.allocator.state.entities import Allocation, Pool
+from prorata_master.allocator.state.pools import cuttable
 
 Allowed = Callable[[Sequence[Victim]], bool]
 
@@ -30,26 +30,26 @@ Allowed = Callable[[Sequence[Victim]], bool]
 class ClaimSearch:
     def __init__(
         self,
-        view: View,
-        queue: Queue,
-        standing: Standing,
+        view: Availability,
+        group: DemandGroup,
+        shares: ProjectedShares,
         candidates: list[Victim],
         tasks: dict[Pool, int],
     ) -> None:
         """`tasks` are those that it has claimed room for already, by agent."""
         self._view = view
-        self._queue = queue
-        self._standing = standing
+        self._group = group
+        self._shares = shares
         self._candidates = candidates
         self.tasks = dict(tasks)
-        self.victims: dict[Entry, Victim] = {}
+        self.victims: dict[Allocation, Victim] = {}
         self._on: dict[Pool, list[Victim]] = {}
         for victim in candidates:
             for part in victim.parts:
                 self._on.setdefault(part.pool, []).append(victim)
-        self._leaving: dict[Pool, list[Entry]] = {}
-        for entry in view.ledger.noticed:
-            self._leaving.setdefault(entry.pool, []).append(entry)
+        self._leaving: dict[Pool, list[Allocation]] = {}
+        for alloc in view.state.preempting:
+            self._leaving.setdefault(alloc.pool, []).append(alloc)
         self._borrowing = False
         self._serials = count()
         self._agents: list[tuple[Cost, int, Pool]] = []
@@ -60,10 +60,10 @@ class ClaimSearch:
 
     def extend(self, up_to: int, borrowing: bool, by_right: bool) -> None:
         """Claim whole gangs while quota allows. Without a guarantee's right, fair share decides."""
-        gang = self._queue.demand.gang
+        gang = self._group.demand.gang
         self._borrowing = borrowing
         self._line_up_agents()
-        quota = self._trial(())
+        quota = self._placer(())
         while self.claimed + gang <= up_to and quota.quota_allows(self.claimed + gang):
             if not self._add_gang(by_right):
                 return
@@ -82,17 +82,17 @@ class ClaimSearch:
             self._choose(without_needless(here, shortfall))
 
     def _add_gang(self, by_right: bool) -> bool:
-        role, shape, gang = self._view.client.role, self._queue.shape, self._queue.demand.gang
-        amounts = (self._queue.demand.shape * gang).milli
+        role, shape, gang = (self._view.client.role, self._group.shape, self._group.demand.gang)
+        amounts = (self._group.demand.shape * gang).milli
         before = dict(self.tasks)
         chosen: list[Victim] = []
 
         def allowed(victims: Sequence[Victim]) -> bool:
             if by_right:
                 return True
-            self._standing.lose(parts_of(chosen), -1)
-            fair = self._standing.may_take(role, amounts, parts_of([*chosen, *victims]))
-            self._standing.lose(parts_of(chosen))
+            self._shares.lose(parts_of(chosen), -1)
+            fair = self._shares.may_take(role, amounts, parts_of([*chosen, *victims]))
+            self._shares.lose(parts_of(chosen))
             return fair
 
         for task in range(gang + 1):
@@ -103,7 +103,7 @@ class ClaimSearch:
                 return False
             self._choose(victims)
             chosen += victims
-        self._standing.gain(role, shape, gang)
+        self._shares.gain(role, shape, gang)
         return True
 
     def _add_task(self, allowed: Allowed) -> list[Victim] | None:
@@ -122,22 +122,20 @@ class ClaimSearch:
         return None
 
     def _line_up_agents(self) -> None:
-        pools = self._view.ledger.pools
-        bounds = dict.fromkeys([*pools.with_room(self._queue.shape), *self._leaving], Cost(0))
+        pools = self._view.state.pools
+        bounds = dict.fromkeys([*pools.with_room(self._group.shape), *self._leaving], Cost(0))
         for pool, victims in self._on.items():
             bounds.setdefault(pool, cost_of(victims[:1]))
         self._agents = [
-            (bound, next(self._serials), pool)
-            for pool, bound in bounds.items()
-            if pool.reach is None
+            (bound, next(self._serials), pool) for pool, bound in bounds.items() if pool.is_agent
         ]
         heapify(self._agents)
 
     def _victims_on(self, agent: Pool, allowed: Allowed) -> list[Victim] | None:
-        if self._trial(()).barred(agent):
+        if self._placer(()).exclusion(agent):
             return None
         tasks = self.tasks.get(agent, 0) + 1
-        pools = (agent, *self._view.ledger.pools.reached_by(agent))
+        pools = (agent, *self._view.state.pools.reached_by(agent))
         near = {victim.main: victim for pool in pools for victim in self._on.get(pool, ())}
         candidates = [victim for main, victim in near.items() if main not in self.victims]
         if len(pools) > 1:
@@ -146,17 +144,17 @@ class ClaimSearch:
         if victims is None:
             return None
         # No kill for a task that a volume or a filter would stop anyway.
-        lot = self._trial(victims, agent).fit(agent, tasks)
-        return victims if isinstance(lot, Lot) and lot.tasks == tasks else None
+        placement = self._placer(victims, agent).fit(agent, tasks)
+        return victims if isinstance(placement, Placement) and placement.tasks == tasks else None
 
     def _shortfall(self, agent: Pool, tasks: int, victims: Sequence[Victim]) -> Amounts:
-        rooms = self._trial(victims, agent).rooms(agent)
+        by_pool = self._placer(victims, agent).reachable(agent)
         short = {}
-        for name, amount in self._queue.shape.items():
+        for name, amount in self._group.shape.items():
             elsewhere = self.claimed - self.tasks.get(agent, 0)
             have = max(
-                takeable(room).get(name, 0) - (0 if pool is agent else amount * elsewhere)
-                for pool, room in rooms.items()
+                cuttable(available).get(name, 0) - (0 if pool is agent else amount * elsewhere)
+                for pool, available in by_pool.items()
                 if pool is agent or name in pool.total.quantities
             )
             if have < amount * tasks:
@@ -173,37 +171,37 @@ class ClaimSearch:
 
     def _excess(self, victims: Sequence[Victim]) -> Amounts:
         """By how much the claim would break a limit."""
-        limited = [role for role in self._view.client.role.ruled if role.policy.limit]
+        limited = [role for role in self._view.client.role.quota_ancestors if role.policy.limit]
         if not limited:
             return {}
         going = [*parts_of(victims), *(e for some in self._leaving.values() for e in some)]
         excess = Quantities()
         for role in limited:
             over: Tally = {}
-            add(over, self._queue.shape, self.claimed)
-            for entry in going:
-                if role in entry.client.role.ruled:
-                    add(over, entry.charge.firm, -1)
-                    add(over, entry.charge.revocable, -1)
+            add(over, self._group.shape, self.claimed)
+            for alloc in going:
+                if role in alloc.client.role.quota_ancestors:
+                    add(over, alloc.charge.firm, -1)
+                    add(over, alloc.charge.revocable, -1)
             quota = self._view.quota()
-            names = [name for name in self._queue.shape if name in role.policy.limit]
+            names = [name for name in self._group.shape if name in role.policy.limit]
             excess |= Quantities({n: over.get(n, 0) - quota.lendable(role, n) for n in names})
         return excess.milli
 
-    def _trial(self, victims: Sequence[Victim], agent: Pool | None = None) -> Trial:
-        pools = (agent, *self._view.ledger.pools.reached_by(agent)) if agent else ()
-        leaving = [entry for pool in pools for entry in self._leaving.get(pool, ())]
+    def _placer(self, victims: Sequence[Victim], agent: Pool | None = None) -> Placer:
+        pools = (agent, *self._view.state.pools.reached_by(agent)) if agent else ()
+        leaving = [alloc for pool in pools for alloc in self._leaving.get(pool, ())]
         freed = freed_by([*leaving, *parts_of(victims)])
-        return Trial(self._view, self._queue, self._borrowing, freed=freed)
+        return Placer(self._view, self._group, self._borrowing, freed=freed)
 
     def _choose(self, victims: Sequence[Victim]) -> None:
         self.victims |= {victim.main: victim for victim in victims}
-        self._standing.lose(parts_of(victims))
+        self._shares.lose(parts_of(victims))
         for part in parts_of(victims):
             self._leaving.setdefault(part.pool, []).append(part)
 
     def _forgo(self, victims: Sequence[Victim]) -> None:
-        self._standing.lose(parts_of(victims), -1)
+        self._shares.lose(parts_of(victims), -1)
         for victim in victims:
             del self.victims[victim.main]
         for part in parts_of(victims):

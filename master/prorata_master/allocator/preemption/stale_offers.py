@@ -3,19 +3,19 @@
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.quota import Quota, within
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Allocation, Pool
 
 
-def over_quota(ledger: Ledger) -> list[Grant]:
+def over_quota(state: ClusterState) -> list[Grant]:
     """Takes every offer off the books, and tries to make each again by the usual rule."""
-    tree = ledger.tree
-    offers = [entry for entry in ledger.entries.values() if entry.is_offer]
+    tree = state.tree
+    offers = [alloc for alloc in state.allocs.values() if alloc.is_offer]
     for offer in offers:
         tree.charge(offer.client.role, offer.charge, -1)
     excess = []
     for offer in offers:
-        if _is_allowed(ledger, offer):
+        if _is_allowed(state, offer):
             tree.charge(offer.client.role, offer.charge, 1)
         else:
             excess.append(offer)
@@ -25,9 +25,9 @@ def over_quota(ledger: Ledger) -> list[Grant]:
 
 
 def overdrawn(pool: Pool) -> list[Grant]:
-    left = pool.total - Resources.sum(entry.drawn for entry in pool.entries if not entry.is_offer)
+    left = pool.total - Resources.sum(alloc.drawn for alloc in pool.allocs if not alloc.is_offer)
     excess = []
-    for offer in (entry for entry in pool.entries if entry.is_offer):
+    for offer in (alloc for alloc in pool.allocs if alloc.is_offer):
         if offer.drawn <= left and all(kind in pool.total for kind in offer.charge.shared):
             left -= offer.drawn
         else:
@@ -35,8 +35,8 @@ def overdrawn(pool: Pool) -> list[Grant]:
     return excess
 
 
-def _is_allowed(ledger: Ledger, offer: Entry) -> bool:
-    quota = Quota(ledger.tree, offer.client.role)
+def _is_allowed(state: ClusterState, offer: Allocation) -> bool:
+    quota = Quota(state.tree, offer.client.role)
     firm = offer.charge.firm
     counted = (Quantities(firm) + Quantities(offer.charge.revocable)).milli
     return within(firm, quota.allowance(firm, borrowing=False)) and within(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.state.amounts import Amounts
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.pools import EMPTY, Pool
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Pool
 
 _COMBINATIONS_TRIED = 500
 
@@ -17,12 +17,12 @@ _COMBINATIONS_TRIED = 500
 class Victim(NamedTuple):
     """A revocable task or offer, which goes whole."""
 
-    parts: tuple[Entry, ...]
+    parts: tuple[Allocation, ...]
     """Its grant on an agent, and then those on external providers."""
     frees: Quantities
 
     @property
-    def main(self) -> Entry:
+    def main(self) -> Allocation:
         return self.parts[0]
 
 
@@ -43,28 +43,28 @@ def cost_of(victims: Sequence[Victim]) -> Cost:
     )
 
 
-def borrowers(ledger: Ledger, loans: Iterable[Entry]) -> list[Victim]:
+def borrowers(state: ClusterState, revocable: Iterable[Allocation]) -> list[Victim]:
     """Those that have no notice yet, cheapest first."""
     mains = dict.fromkeys(
-        ledger.entries.get(loan.grant.paired_with or loan.grant, loan)
-        for loan in loans
-        if loan not in ledger.noticed
+        state.allocs.get(loan.grant.paired_with or loan.grant, loan)
+        for loan in revocable
+        if loan not in state.preempting
     )
     victims = []
     for main in reversed(mains):
-        parts = (main, *ledger.companions.get(main.grant, ()))
+        parts = (main, *state.paired.get(main.grant, ()))
         victims.append(Victim(parts, Quantities.sum(part.drawn.quantities for part in parts)))
     return sorted(victims, key=lambda victim: cost_of([victim]))
 
 
-def freed_by(entries: Iterable[Entry]) -> dict[Pool, Resources]:
+def freed_by(allocs: Iterable[Allocation]) -> dict[Pool, Resources]:
     freed: dict[Pool, Resources] = {}
-    for entry in entries:
-        freed[entry.pool] = freed.get(entry.pool, EMPTY) + entry.drawn
+    for alloc in allocs:
+        freed[alloc.pool] = freed.get(alloc.pool, EMPTY) + alloc.drawn
     return freed
 
 
-def parts_of(victims: Iterable[Victim]) -> list[Entry]:
+def parts_of(victims: Iterable[Victim]) -> list[Allocation]:
     return [part for victim in victims for part in victim.parts]
 
 

@@ -6,91 +6,95 @@ from collections import Counter
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within
 from prorata_master.allocator.state.amounts import charge_for
-from prorata_master.allocator.state.clients import Client
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Allocation, Client, Role
 from prorata_master.allocator.state.fair_order import Share
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.role_tree import Role
 
 
-def audit(ledger: Ledger) -> None:
-    ledger.order.refresh()
-    entries = [*ledger.entries.values()]
-    for entry in entries:
-        assert entry.charge == charge_for(entry.grant.resources), entry.grant
-        assert ledger.clients.find(entry.grant.framework_id, entry.grant.role) is entry.client
-    assert {e for e in entries if e.charge.revocable} <= set(ledger.loans) <= set(entries)
-    assert set(ledger.noticed) <= set(entries)
-    _audit_pools(ledger, entries)
+def audit(state: ClusterState) -> None:
+    state.order.refresh()
+    allocs = [*state.allocs.values()]
+    for alloc in allocs:
+        assert alloc.charge == charge_for(alloc.grant.resources), alloc.grant
+        assert state.clients.find(alloc.grant.framework_id, alloc.grant.role) is alloc.client
+    assert {e for e in allocs if e.charge.revocable} <= set(state.revocable) <= set(allocs)
+    assert set(state.preempting) <= set(allocs)
+    _audit_pools(state, allocs)
 
-    everything = Resources.sum(pool.total for pool in ledger.pools.by_id.values())
-    totals = [pool.total for pool in ledger.pools.by_id.values()]
-    assert ledger.order.total == Quantities.sum(total.scalars for total in totals).milli
+    everything = Resources.sum(pool.total for pool in state.pools.by_id.values())
+    totals = [pool.total for pool in state.pools.by_id.values()]
+    assert state.order.total == Quantities.sum(total.scalars for total in totals).milli
     reserved = [total.where(lambda k: k.reservations and not k.revocable) for total in totals]
     reserved = [some for some in reserved if some]
-    assert Quantities(ledger.tree.capacity) == Quantities(
+    assert Quantities(state.tree.capacity) == Quantities(
         charge_for(everything.where(lambda kind: not kind.size)).firm
     ) + Quantities.sum(
         [some.scalars for some in reserved]
         + [Quantities(charge_for(t.where(lambda kind: kind.size)).firm) for t in totals]
     )
-    _audit_role(ledger.tree.root, entries, reserved)
-    assert set(ledger.tree.owed) == {role for role in ledger.tree.by_name.values() if role.unmet}
+    _audit_role(state.tree.root, allocs, reserved)
+    assert set(state.tree.under_guarantee) == {
+        role for role in state.tree.by_name.values() if role.unmet
+    }
 
 
-def _audit_pools(ledger: Ledger, entries: list[Entry]) -> None:
-    pools = ledger.pools.by_id.values()
-    assert {entry for pool in pools for entry in pool.entries} == set(entries)
+def _audit_pools(state: ClusterState, allocs: list[Allocation]) -> None:
+    pools = state.pools.by_id.values()
+    assert {alloc for pool in pools for alloc in pool.allocs} == set(allocs)
     for pool in pools:
         free = pool.total
-        for entry in pool.entries:
-            free -= entry.drawn
+        for alloc in pool.allocs:
+            free -= alloc.drawn
         assert pool.free == free, f"{pool.id}: {pool.free} is not {free}"
 
 
-def _audit_role(role: Role, entries: list[Entry], reserved: list[Resources]) -> Quantities:
-    """`entries` are those of the subtree. Returns its need."""
+def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources]) -> Quantities:
+    """`allocs` are those of the subtree. Returns its need."""
     reservations = Quantities.sum(
         some.where(lambda kind: is_within(kind.role or "", role.name)).scalars for some in reserved
     )
-    consumed = reservations + Quantities.sum(Quantities(e.charge.firm) for e in entries)
+    consumed = reservations + Quantities.sum(Quantities(e.charge.firm) for e in allocs)
     assert role.sum_consumed() == consumed.milli, f"{role.name} consumes {consumed}"
-    is_kept = role in role.ruled or (role.pledged and not role.parent)
+    is_kept = role in role.quota_ancestors or (role.child_guarantees and not role.parent)
     assert role.consumed == (consumed.milli if is_kept else {})
-    assert role.borrowed == Quantities.sum(Quantities(e.charge.revocable) for e in entries).milli
+    assert role.borrowed == Quantities.sum(Quantities(e.charge.revocable) for e in allocs).milli
 
-    below: dict[Role, list[Entry]] = {node: [] for node in (role, *role.children.values())}
-    for entry in entries:
-        path = entry.client.role.path
-        below[path[max(path.index(role) - 1, 0)]].append(entry)
+    below: dict[Role, list[Allocation]] = {node: [] for node in (role, *role.children.values())}
+    for alloc in allocs:
+        path = alloc.client.role.path
+        below[path[max(path.index(role) - 1, 0)]].append(alloc)
     children = role.children.values()
     need = Quantities.sum(_audit_role(child, below[child], reserved) for child in children)
     need |= Quantities(role.guarantee) - consumed
     assert role.need == need.milli, f"{role.name} needs {need}: {role.need}"
-    assert role.pledged == Quantities.sum(Quantities(child.guarantee) for child in children).milli
+    assert (
+        role.child_guarantees
+        == Quantities.sum(Quantities(child.guarantee) for child in children).milli
+    )
 
     if role.parent:
-        _audit_share(role.share, entries)
+        _audit_share(role.share, allocs)
         _audit_share(role.own, below[role])
     for client in role.clients.values():
-        _audit_client(client, [entry for entry in below[role] if entry.client is client])
+        _audit_client(client, [alloc for alloc in below[role] if alloc.client is client])
     return need
 
 
-def _audit_client(client: Client, entries: list[Entry]) -> None:
-    assert set(client.entries) == set(entries)
-    _audit_share(client.share, entries)
+def _audit_client(client: Client, allocs: list[Allocation]) -> None:
+    assert set(client.allocs) == set(allocs)
+    _audit_share(client.share, allocs)
     offered: Counter[str | None] = Counter()
-    for entry in entries:
-        offered[entry.grant.demand_id] += entry.grant.tasks * entry.covers_demand
-    for demand_id, want in client.backlog.wants.items():
-        left = max(want.count - offered[demand_id], 0)
-        assert want.queue.missing(want) == left - left % want.demand.gang
+    for alloc in allocs:
+        offered[alloc.grant.demand_id] += alloc.grant.tasks * alloc.covers_demand
+    for demand_id, pending in client.backlog.by_id.items():
+        left = max(pending.count - offered[demand_id], 0)
+        assert pending.group.missing(pending) == left - left % pending.demand.gang
 
 
-def _audit_share(share: Share[Client], entries: list[Entry]) -> None:
-    volumes = {(entry.pool, kind) for entry in entries for kind in entry.charge.shared}
+def _audit_share(share: Share[Client], allocs: list[Allocation]) -> None:
+    volumes = {(alloc.pool, kind) for alloc in allocs for kind in alloc.charge.shared}
     held = Quantities.sum(
-        [Quantities(entry.charge.exclusive) for entry in entries]
+        [Quantities(alloc.charge.exclusive) for alloc in allocs]
         + [Quantities({kind.name: kind.size}) for _, kind in volumes]
     )
     assert share.allocated == held.milli, f"{share.allocated} is not {held}"

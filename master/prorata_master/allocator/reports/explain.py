@@ -1,4 +1,4 @@
-"""Why a demand is waiting. It runs the same trials as a cycle, and words what stopped them."""
+"""Why a demand is waiting. It runs the same placers as a cycle, and words what stopped them."""
 
 from __future__ import annotations
 
@@ -12,17 +12,16 @@ from prorata_core.roles import parent
 from prorata_core.units import MILLI, SIZED_RESOURCES, format_amount, format_duration
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import UNBOOKED, Explanation
+from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.avoidance import Aversion, reason_to_avoid
-from prorata_master.allocator.placement.placement import Lot, Obstacle, Trial, ways
+from prorata_master.allocator.placement.placer import Obstacle, Placement, Placer, modes
 from prorata_master.allocator.placement.quota import Ceiling
-from prorata_master.allocator.placement.room import View
 from prorata_master.allocator.placement.whole_offers import whole_offer
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.state.amounts import charge_for
-from prorata_master.allocator.state.clients import Client
-from prorata_master.allocator.state.demand import Queue, Want
-from prorata_master.allocator.state.ledger import Ledger
-from prorata_master.allocator.state.pools import Pool
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.entities import Client, Pool
 
 _NAMES_SHOWN = 3
 _WAIT = "wait for running tasks to end, or add agents"
@@ -73,10 +72,10 @@ _FIXED = {
 
 
 class Explainer:
-    def __init__(self, ledger: Ledger, holds: Holds, claims: Claims, now: float) -> None:
-        self._ledger = ledger
+    def __init__(self, state: ClusterState, holds: Holds, claims: Claims, now: float) -> None:
+        self._state = state
         self._claims = claims.by_claimant
-        self._keeps = [*claims.by_claimant.values(), *holds.by_client.values()]
+        self._set_asides = [*claims.by_claimant.values(), *holds.by_client.values()]
         self._now = now
 
     def explain(self, client: Client) -> Iterator[Explanation]:
@@ -84,57 +83,61 @@ class Explainer:
         if not client.declares:
             why = _FIXED["suppressed"] if client.suppressed else self._undeclared(client)
             yield Explanation(framework_id, role, None, *why)
-        known: dict[Queue, Why] = {}
-        for demand_id, want in client.backlog.wants.items():
-            if client.suppressed or not want.queue.missing(want):
-                why = _FIXED["suppressed"] if client.suppressed else _not_missing(want)
-            elif want.queue in known:
-                why = known[want.queue]
+        known: dict[DemandGroup, Why] = {}
+        for demand_id, pending in client.backlog.by_id.items():
+            if client.suppressed or not pending.group.missing(pending):
+                why = _FIXED["suppressed"] if client.suppressed else _not_missing(pending)
+            elif pending.group in known:
+                why = known[pending.group]
             else:
-                why = known[want.queue] = self._declared(client, want.queue)
+                why = known[pending.group] = self._declared(client, pending.group)
             yield Explanation(framework_id, role, demand_id, *why)
 
-    def _declared(self, client: Client, queue: Queue) -> Why:
-        if not (possible := ways(client, queue)):
+    def _declared(self, client: Client, group: DemandGroup) -> Why:
+        if not (possible := modes(client, group)):
             return _FIXED["needs_revocable_capability"]
-        if why := self._reclaiming(client, queue):
+        if why := self._reclaiming(client, group):
             return why
-        view = View(self._ledger, client)
-        trials = [Trial(view, queue, borrowing) for borrowing in possible]
-        allowed = [trial for trial in trials if trial.quota_allows(queue.demand.gang)]
+        view = Availability(self._state, client)
+        placers = [Placer(view, group, borrowing) for borrowing in possible]
+        allowed = [placer for placer in placers if placer.quota_allows(group.demand.gang)]
         # Borrowing asks the least of quota, so what stops the last way stops them all.
-        borrowing = (allowed or trials)[-1].borrowing
-        ceiling = None if allowed else self._binding_ceiling(trials[-1])
+        borrowing = (allowed or placers)[-1].borrowing
+        ceiling = None if allowed else self._binding_ceiling(placers[-1])
         if ceiling and ceiling.rule == "burst" and not client.role.guarantee:
             return self._quota(ceiling, client, 0)  # a booking that has not begun has no agents yet
-        unbooked = View(self._ledger, client)
-        unbooked.heeds_earmarks = False
-        if not ceiling and (why := self._avoiding(Trial(view, queue, borrowing))):
+        unbooked = Availability(self._state, client)
+        unbooked.heeds_bookings = False
+        if not ceiling and (why := self._avoiding(Placer(view, group, borrowing))):
             return why
-        if why := self._never(Trial(unbooked, queue, borrowing, empty=True)):
+        if why := self._never(Placer(unbooked, group, borrowing, empty=True)):
             return why
         if ceiling:
-            return self._quota(ceiling, client, queue.shape[ceiling.name] * queue.demand.gang)
-        why = self._never(Trial(view, queue, borrowing, empty=True)) or self._no_room(
-            Trial(view, queue, borrowing)
+            return self._quota(ceiling, client, group.shape[ceiling.name] * group.demand.gang)
+        why = self._never(Placer(view, group, borrowing, empty=True)) or self._no_room(
+            Placer(view, group, borrowing)
         )
         if (
             why
-            and self._ledger.earmarked
-            and (why.code == "never_fits" or not self._no_room(Trial(unbooked, queue, borrowing)))
+            and self._state.booked_by_role
+            and (why.code == "never_fits" or not self._no_room(Placer(unbooked, group, borrowing)))
         ):
             return self._set_aside(client, borrowing)
-        return why or self._kept_for_others(client, queue)
+        return why or self._kept_for_others(client, group)
 
-    def _avoiding(self, trial: Trial) -> Why | None:
+    def _avoiding(self, placer: Placer) -> Why | None:
         """It has room only on agents that it keeps off."""
-        pools, demand = self._ledger.pools, trial.queue.demand
+        pools, demand = self._state.pools, placer.group.demand
         failed_on = filter(None, map(pools.by_id.get, sorted(demand.avoid)))
-        heedless = Trial(trial.view, trial.queue, trial.borrowing, tolerance=Aversion.LAUNCHES_FAIL)
+        heedless = Placer(
+            placer.view, placer.group, placer.borrowing, tolerance=Aversion.LAUNCHES_FAIL
+        )
         for agent in (*pools.quarantined, *failed_on):
-            if trial.barred(agent) != "quarantined" or not isinstance(heedless.fit(agent, 1), Lot):
+            if placer.exclusion(agent) != "quarantined" or not isinstance(
+                heedless.fit(agent, 1), Placement
+            ):
                 continue
-            if not self._no_room(trial):
+            if not self._no_room(placer):
                 return None
             name = agent.attributes.get(NODE_LABEL, agent.hostname)
             if cause := reason_to_avoid(agent, demand):
@@ -143,38 +146,42 @@ class Explainer:
         return None
 
     def _set_aside(self, client: Client, borrowing: bool) -> Why:
-        """Only earmarks are in its way."""
-        earmarked = self._ledger.earmarked
-        if own := next((role.name for role in client.role.path if role.name in earmarked), None):
+        """Only bookings are in its way."""
+        booked_by_role = self._state.booked_by_role
+        if own := next(
+            (role.name for role in client.role.path if role.name in booked_by_role), None
+        ):
             reason = f"it fits none of the agents that have room booked for {own}"
             return Why("booked", reason, "book a shape that has all that its tasks need")
-        plans = _listed([parent(role) for role in earmarked])
+        plans = _listed([parent(role) for role in booked_by_role])
         remedy = "wait, or book it" if borrowing else "let the task be preempted, or book it"
         return Why("booked", f"the room that it needs is set aside for bookings in {plans}", remedy)
 
-    def _binding_ceiling(self, trial: Trial) -> Ceiling | None:
-        shape, gang = trial.queue.shape, trial.queue.demand.gang
-        if trial.has_reservations() and self._no_room(trial) is None:
+    def _binding_ceiling(self, placer: Placer) -> Ceiling | None:
+        shape, gang = placer.group.shape, placer.group.demand.gang
+        if placer.has_reservations() and self._no_room(placer) is None:
             return None
-        ceilings = trial.view.quota().ceilings(shape, trial.borrowing)
+        ceilings = placer.view.quota().ceilings(shape, placer.borrowing)
         return next((c for c in ceilings if c.amount < shape[c.name] * gang), None)
 
-    def _reclaiming(self, client: Client, queue: Queue | None) -> Why | None:
-        noticed = self._ledger.noticed
-        if claim := self._claims.get((client, queue)):
-            going = [victim for victim in claim.victims if victim in noticed]
+    def _reclaiming(self, client: Client, group: DemandGroup | None) -> Why | None:
+        preempting = self._state.preempting
+        if claim := self._claims.get((client, group)):
+            going = [victim for victim in claim.victims if victim in preempting]
         else:
-            going = [e for e in noticed if any(m.role == client.role.name for m in e.pool.earmarks)]
-        going = [entry for entry in going if entry.grant.paired_with is None]
+            going = [
+                e for e in preempting if any(m.role == client.role.name for m in e.pool.bookings)
+            ]
+        going = [alloc for alloc in going if alloc.grant.paired_with is None]
         if not going:
             return None
-        left = _seconds(max(noticed[entry] for entry in going) - self._now)
+        left = _seconds(max(preempting[alloc] for alloc in going) - self._now)
         tasks = "1 borrowed task is" if len(going) == 1 else f"{len(going)} borrowed tasks are"
         return Why("reclaiming", f"{tasks} being reclaimed, {left} left", "wait: it is next")
 
-    def _never(self, ideal: Trial) -> Why | None:
+    def _never(self, ideal: Placer) -> Why | None:
         """Why it would not fit even if nothing were running."""
-        gang, shape = ideal.queue.demand.gang, ideal.queue.shape
+        gang, shape = ideal.group.demand.gang, ideal.group.shape
         fitting, obstacle, _ = self._survey(ideal)
         if fitting >= gang:
             return None
@@ -188,7 +195,7 @@ class Explainer:
         if obstacle.code != "no_room":
             return _FIXED[obstacle.code]
         name, remedy = obstacle.name, "ask for less, or add an agent that has it"
-        if name in self._ledger.pools.external_names and not obstacle.have:
+        if name in self._state.pools.external_names and not obstacle.have:
             if not ideal.view.client.subscription.takes_external:
                 return _FIXED["needs_external_capability"]
             return Why("never_fits", f"no agent reaches a provider of {name}", "start the provider")
@@ -197,9 +204,9 @@ class Explainer:
         part = _part(obstacle.have, shape[name], name)
         return Why("never_fits", f"the largest {_sort_of(obstacle.pool)} has {part} needed", remedy)
 
-    def _no_room(self, trial: Trial) -> Why | None:
-        gang, shape = trial.queue.demand.gang, trial.queue.shape
-        fitting, obstacle, lacking = self._survey(trial)
+    def _no_room(self, placer: Placer) -> Why | None:
+        gang, shape = placer.group.demand.gang, placer.group.shape
+        fitting, obstacle, lacking = self._survey(placer)
         if fitting >= gang:
             return None
         if fitting or obstacle is None:
@@ -207,7 +214,7 @@ class Explainer:
                 "no_room", f"there is room for {fitting} of the {gang} tasks of its gang", _WAIT
             )
         if obstacle.code == "filtered":
-            return self._filtered(trial.view.client)
+            return self._filtered(placer.view.client)
         if obstacle.code == "volume":
             reason = f"volume {obstacle.name} is in use"
             return Why("volume_in_use", reason, "wait for the task or offer that has it to end")
@@ -216,7 +223,7 @@ class Explainer:
         if obstacle.code != "no_room":
             return _FIXED[obstacle.code]
         part = _part(obstacle.have, shape[obstacle.name], obstacle.name)
-        if obstacle.pool and obstacle.pool.reach is not None:
+        if obstacle.pool and not obstacle.pool.is_agent:
             reason = f"{obstacle.pool.id} has {part} needed"
             return Why("no_room", reason, "wait for the tasks that hold them to end")
         reason = f"the largest free agent has {part} needed"
@@ -224,19 +231,19 @@ class Explainer:
             reason = f"the nearest agent has {part} needed, and others lack {_listed(others)}"
         return Why("no_room", reason, _WAIT)
 
-    def _survey(self, trial: Trial) -> tuple[int, Obstacle | None, set[str]]:
+    def _survey(self, placer: Placer) -> tuple[int, Obstacle | None, set[str]]:
         """How many tasks of one gang fit, the nearest agent's obstacle, and what any lacks."""
-        shape, gang = trial.queue.shape, trial.queue.demand.gang
+        shape, gang = placer.group.shape, placer.group.demand.gang
         stages = ["constraints", "needs_gpu_capability", "inactive", "volume", "no_room", "quota"]
-        ideal = Trial(trial.view, trial.queue, trial.borrowing, empty=True)
+        ideal = Placer(placer.view, placer.group, placer.borrowing, empty=True)
         fitting, obstacles = 0, []
-        for agent in self._ledger.pools.agents():
-            result = trial.fit(agent, gang - fitting)
-            if isinstance(result, Lot):
-                trial.take(result)
+        for agent in self._state.pools.agents():
+            result = placer.fit(agent, gang - fitting)
+            if isinstance(result, Placement):
+                placer.take(result)
                 if (fitting := fitting + result.tasks) == gang:
                     break
-            elif trial.empty or isinstance(ideal.fit(agent, 1), Lot):
+            elif placer.empty or isinstance(ideal.fit(agent, 1), Placement):
                 obstacles.append(result)
 
         def nearness(obstacle: Obstacle) -> tuple[int, float]:
@@ -247,23 +254,23 @@ class Explainer:
         return fitting, max(obstacles, key=nearness, default=None), lacking
 
     def _volume(self, volume_id: str, client: Client) -> Why:
-        if volume_id not in self._ledger.pools.with_volume:
+        if volume_id not in self._state.pools.with_volume:
             return Why("volume_missing", f"there is no volume {volume_id}", "create it")
         reason = f"volume {volume_id} is not open to {client.role.name} on an agent that suits it"
         return Why("volume_missing", reason, "check the volume's role and agent")
 
     def _filtered(self, client: Client) -> Why:
-        left = _seconds(self._ledger.filters.first_expiry(client) - self._now)
+        left = _seconds(self._state.filters.first_expiry(client) - self._now)
         return Why("filtered", f"it declined what is free; {left} until a filter ends", "revive it")
 
-    def _kept_for_others(self, client: Client, queue: Queue) -> Why:
-        holders = [keep for keep in self._keeps if keep.queue is not queue]
+    def _kept_for_others(self, client: Client, group: DemandGroup) -> Why:
+        holders = [aside for aside in self._set_asides if aside.group is not group]
         if not holders:
             return _FIXED["fair_order"]
-        if all(keep.client is client for keep in holders):
+        if all(aside.client is client for aside in holders):
             reason = "what is free is kept for a larger demand that it declared earlier"
             return Why("fair_order", reason, "wait, or give this one a higher priority")
-        names = _listed([keep.client.role.name for keep in holders if keep.client is not client])
+        names = _listed([aside.client.role.name for aside in holders if aside.client is not client])
         reason = f"others are ahead of it in fair order: what is free is kept for {names}"
         return _FIXED["fair_order"]._replace(reason=reason)
 
@@ -290,13 +297,13 @@ class Explainer:
             )
             reason = f"{role.name} has {has}, and gets only revocable resources beyond that"
             return Why("burst", reason, "let the task be preempted, or wait")
-        owed = [other for other in self._ledger.tree.owed if name in other.unmet]
+        owed = [other for other in self._state.tree.under_guarantee if name in other.unmet]
         owed = [other for other in owed if role in other.path and other not in client.role.path]
-        room = role.policy.limit.get(name, 0) - role.consumed.get(name, 0)
+        available = role.policy.limit.get(name, 0) - role.consumed.get(name, 0)
         kept = sum(other.unmet[name] for other in owed)
-        kept = min(kept, room if role.parent else self._ledger.tree.available(name))
-        if kept <= 0 or (not role.parent and self._ledger.tree.available(name) < needed):
-            free = _part(max(self._ledger.tree.available(name), 0), needed, name)
+        kept = min(kept, available if role.parent else self._state.tree.available(name))
+        if kept <= 0 or (not role.parent and self._state.tree.available(name) < needed):
+            free = _part(max(self._state.tree.available(name), 0), needed, name)
             return Why("no_room", f"the cluster has {free} needed", _WAIT)
         names = [other.name.removesuffix(f"/{UNBOOKED}") for other in owed]
         whose = f"{names[0]}'s guarantee"
@@ -309,21 +316,21 @@ class Explainer:
     def _undeclared(self, client: Client) -> Why:
         if why := self._reclaiming(client, None):
             return why
-        if not self._ledger.pools.by_id:
+        if not self._state.pools.by_id:
             return _FIXED["no_agents"]
-        view = View(self._ledger, client, self._claims.values())
-        stocked = [pool for pool in self._ledger.pools.stocked() if pool.free]
-        outcomes = [whole_offer(view, pool) for pool in stocked]
+        view = Availability(self._state, client, self._claims.values())
+        with_free = [pool for pool in self._state.pools.with_free() if pool.free]
+        outcomes = [whole_offer(view, pool) for pool in with_free]
         if any(isinstance(outcome, Resources) for outcome in outcomes):
             return _FIXED["fair_order"]
-        rooms = (view.room(pool, pool.free, borrowing=False) for pool in stocked)
-        names = {name: None for room in rooms for name in charge_for(room).firm}
+        by_pool = (view.available(pool, pool.free, borrowing=False) for pool in with_free)
+        names = {name: None for available in by_pool for name in charge_for(available).firm}
         for ceiling in view.quota().ceilings(names, borrowing=False):
             if not ceiling.amount:
                 return self._quota(ceiling, client, 0)
         if "filtered" in outcomes:
             return self._filtered(client)
-        if any(entry.is_offer for entry in client.entries):
+        if any(alloc.is_offer for alloc in client.allocs):
             return _FIXED["offered"]
         commonest = Counter(
             outcome for outcome in outcomes if isinstance(outcome, str)
@@ -331,15 +338,15 @@ class Explainer:
         return _FIXED[commonest[0][0] if commonest else "no_room"]
 
 
-def _not_missing(want: Want) -> Why:
-    if want.count >= want.demand.gang:
+def _not_missing(pending: PendingDemand) -> Why:
+    if pending.count >= pending.demand.gang:
         return _FIXED["offered"]
-    reason = f"it has {want.count} of the {want.demand.gang} tasks that make a gang"
+    reason = f"it has {pending.count} of the {pending.demand.gang} tasks that make a gang"
     return Why("partial_gang", reason, "declare a whole number of gangs")
 
 
 def _sort_of(pool: Pool | None) -> str:
-    return "provider" if pool and pool.reach is not None else "agent"
+    return "provider" if pool and not pool.is_agent else "agent"
 
 
 def _amount(milli: int, name: str) -> str:

@@ -23,7 +23,7 @@ def add(tally: Tally, amounts: Amounts, times: int = 1) -> None:
             tally.pop(name, None)
 
 
-def file_under(members: dict[Member, None], member: Member, belongs: bool) -> None:
+def set_member(members: dict[Member, None], member: Member, belongs: bool) -> None:
     """A dict stands in for a set wherever the order must not depend on hashes."""
     if belongs:
         members[member] = None

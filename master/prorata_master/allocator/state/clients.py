@@ -3,63 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from prorata_core.resources import Quantities
 from prorata_core.roles import is_within
-from prorata_master.allocator.model import Constraints, Subscription
-from prorata_master.allocator.state.amounts import NOTHING, file_under
-from prorata_master.allocator.state.demand import Backlog, Queue, Size, Want
+from prorata_master.allocator.state.amounts import NOTHING, set_member
+from prorata_master.allocator.state.demand import PendingDemand, Size
+from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Role
 from prorata_master.allocator.state.fair_order import FairOrder
-from prorata_master.allocator.state.role_tree import Role, RoleTree
-
-if TYPE_CHECKING:
-    from prorata_master.allocator.state.ledger import Entry
-
-UNSUBSCRIBED = Subscription(frozenset())
-
-
-class Client:
-    __slots__ = (
-        "active",
-        "backlog",
-        "constraints",
-        "declares",
-        "entries",
-        "framework_id",
-        "heads",
-        "minimums",
-        "parked",
-        "reclaims",
-        "role", "searched",
-        "share",
-        "subscription",
-        "suppressed",
-    )  # fmt: skip
-
-    def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
-        self.framework_id = framework_id
-        self.role = role
-        self.share = order.add(role.own, self)
-        self.subscription = UNSUBSCRIBED
-        self.constraints: Constraints = ()
-        self.minimums: tuple[Quantities, ...] = ()
-        self.suppressed = True
-        self.declares = False
-        self.backlog = Backlog()
-        self.heads: Sequence[Want] = []
-        self.searched: set[Queue] = set()  # those that are known to fit nothing that is free
-        self.entries: dict[Entry, None] = {}
-        self.parked = False  # at a limit that rules out every offer
-        self.active = False  # in the fair order
-        self.reclaims = True  # until it turns down what was reclaimed for it
-
-    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
-        role = self.role.name
-        self.subscription = subscription
-        self.suppressed = role in subscription.suppressed
-        self.constraints = subscription.constraints.get(role, ())
-        self.minimums = subscription.min_allocatable.get(role, minimums)
+from prorata_master.allocator.state.role_tree import RoleTree
 
 
 class Clients:
@@ -116,7 +66,7 @@ class Clients:
 
     def prune(self, client: Client) -> None:
         """Forget a client that has left its role and holds nothing there."""
-        if client.entries or client.subscription is not UNSUBSCRIBED:
+        if client.allocs or client.subscription is not UNSUBSCRIBED:
             return
         self.settle(client)
         self.changed.pop(client, None)
@@ -141,7 +91,7 @@ class Clients:
         self.changed[client] = self.woken[client] = None
 
     def wait_for_quota(self, client: Client) -> None:
-        roles, root = client.role.ruled, self._tree.root
+        roles, root = client.role.quota_ancestors, self._tree.root
         if not client.declares or any(role.reserved for role in client.role.path):
             roles = (*roles, root)
         elif root.need:
@@ -179,14 +129,14 @@ class Clients:
             self._set_heads(client, heads)
         wanting = bool(heads) if client.declares else not client.suppressed
         client.active = active = wanting and not client.parked
-        file_under(self.active, client, active)
-        file_under(self.undeclared, client, active and not client.declares)
-        task = heads[0].queue.shape if heads else NOTHING
+        set_member(self.active, client, active)
+        set_member(self.undeclared, client, active and not client.declares)
+        task = heads[0].group.shape if heads else NOTHING
         self._order.set_next_task(client.share, task if active else None)
 
-    def _set_heads(self, client: Client, heads: Sequence[Want]) -> None:
-        before = [want.queue for want in client.heads]
-        after = [want.queue for want in heads]
+    def _set_heads(self, client: Client, heads: Sequence[PendingDemand]) -> None:
+        before = [pending.group for pending in client.heads]
+        after = [pending.group for pending in heads]
         client.heads = heads
         if after == before:
             return
@@ -194,9 +144,9 @@ class Clients:
         if not set(after) <= set(before):
             client.parked = False
             self.woken[client] = None
-        for queues, sign in ((after, 1), (before, -1)):
-            for queue in queues:
-                key = (queue.size, queue.demand.revocable != "never")
+        for groups, sign in ((after, 1), (before, -1)):
+            for group in groups:
+                key = (group.size, group.demand.revocable != "never")
                 self.sizes[key] = self.sizes.get(key, 0) + sign
                 if not self.sizes[key]:
                     del self.sizes[key]

@@ -15,31 +15,31 @@ NOT_WAITING = sys.maxsize
 Size = frozenset[tuple[str, int]]
 
 
-class Want:
+class PendingDemand:
     """A demand, and how many of its tasks have not been launched."""
 
-    __slots__ = ("count", "demand", "place", "queue")
+    __slots__ = ("count", "demand", "group", "place")
 
-    def __init__(self, demand: Demand, place: int, queue: Queue) -> None:
+    def __init__(self, demand: Demand, place: int, group: DemandGroup) -> None:
         self.demand = demand
         self.count = demand.count
         self.place = place
-        self.queue = queue
+        self.group = group
 
     def remaining(self) -> Demand:
         demand = self.demand
         return demand if self.count == demand.count else replace(demand, count=self.count)
 
 
-class Queue:
+class DemandGroup:
     """Demands that differ only in id, count and priority.
 
     If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
     """
 
     __slots__ = (
-        "_head", "_offered", "_rest",
-        "demand", "key", "one_task", "place", "shape", "size", "tolerances", "wants",
+        "_head", "_offered", "_rest", "by_id", "demand", "key", "one_task", "place", "shape",
+        "size", "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -48,112 +48,114 @@ class Queue:
         self.shape = demand.shape.milli
         self.size = frozenset(self.shape.items())  # the shape, as a key that is quick to look up
         self.one_task = self.as_scalars(1)
-        self.wants: dict[str, Want] = {}
+        self.by_id: dict[str, PendingDemand] = {}
         self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
         # By whether it borrows: a layout of the pools, and the `Aversion` it puts up with there.
         self.tolerances: dict[bool, tuple[int, int]] = {}
         self._offered = offered
-        self._head: Want | None = None
-        self._rest: Iterator[Want] | None = None
+        self._head: PendingDemand | None = None
+        self._rest: Iterator[PendingDemand] | None = None
 
     def as_scalars(self, tasks: int) -> Resources:
         return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
 
-    def missing(self, want: Want) -> int:
+    def missing(self, pending: PendingDemand) -> int:
         """Its tasks that no offer covers, in whole gangs."""
-        tasks = want.count - self._offered.get(want.demand.id, 0)
-        return tasks - tasks % want.demand.gang if tasks > 0 else 0
+        tasks = pending.count - self._offered.get(pending.demand.id, 0)
+        return tasks - tasks % pending.demand.gang if tasks > 0 else 0
 
-    def head(self) -> Want | None:
+    def head(self) -> PendingDemand | None:
         """The first that is waiting. It goes on from the last answer, until `rewind`."""
         if self._rest is None:
-            self._rest = iter(self.wants.values())
+            self._rest = iter(self.by_id.values())
             self._head = next(self._rest, None)
         while self._head and not self.missing(self._head):
             self._head = next(self._rest, None)
         return self._head
 
     def rewind(self) -> None:
-        """`wants` has changed, or one of them may be waiting again."""
+        """`by_id` has changed, or one of them may be waiting again."""
         self._head = self._rest = None
 
     def backlog(self, at_most: int) -> int:
         tasks = 0
-        for want in self.wants.values():
-            if (tasks := tasks + self.missing(want)) >= at_most:
+        for pending in self.by_id.values():
+            if (tasks := tasks + self.missing(pending)) >= at_most:
                 return at_most
         return tasks
 
 
 class Backlog:
-    __slots__ = ("_offered", "queues", "wants")
+    __slots__ = ("_offered", "by_id", "groups")
 
     def __init__(self) -> None:
-        self.wants: dict[str, Want] = {}
-        self.queues: dict[Hashable, Queue] = {}
+        self.by_id: dict[str, PendingDemand] = {}
+        self.groups: dict[Hashable, DemandGroup] = {}
         self._offered: Tally = {}
 
     def declare(self, demands: Sequence[Demand]) -> bool:
         """Returns whether it asks for anything new.
 
-        A queue that is declared again stays the same object, and keeps what is held for it.
+        A group that is declared again stays the same object, and keeps what is held for it.
         """
         grown = False
-        known, old_queues = self.wants, self.queues
-        for queue in old_queues.values():
-            queue.wants, queue.place = {}, NOT_WAITING
-            queue.rewind()
-        wants: dict[str, Want] = {}
-        self.queues = {}
+        known, old_groups = self.by_id, self.groups
+        for group in old_groups.values():
+            group.by_id, group.place = {}, NOT_WAITING
+            group.rewind()
+        by_id: dict[str, PendingDemand] = {}
+        self.groups = {}
         for place, demand in enumerate(sorted(demands, key=lambda demand: -demand.priority)):
             if not demand.count:
                 continue
-            want = known.get(demand.id)
-            grown = grown or want is None or demand.count > want.count
-            if want and want.demand is demand:
-                want.count, want.place, queue = demand.count, place, want.queue
+            pending = known.get(demand.id)
+            grown = grown or pending is None or demand.count > pending.count
+            if pending and pending.demand is demand:
+                pending.count, pending.place, group = (demand.count, place, pending.group)
             else:
-                key = _likeness(demand)
-                queue = (
-                    self.queues.get(key) or old_queues.get(key) or Queue(key, demand, self._offered)
+                key = _group_key(demand)
+                group = (
+                    self.groups.get(key)
+                    or old_groups.get(key)
+                    or DemandGroup(key, demand, self._offered)
                 )
-                want = Want(demand, place, queue)
-            if not queue.wants:
-                self.queues[queue.key] = queue
-            wants[demand.id] = queue.wants[demand.id] = want
-        self.wants = {demand.id: wants[demand.id] for demand in demands if demand.count}
+                pending = PendingDemand(demand, place, group)
+            if not group.by_id:
+                self.groups[group.key] = group
+            by_id[demand.id] = group.by_id[demand.id] = pending
+        self.by_id = {demand.id: by_id[demand.id] for demand in demands if demand.count}
         return grown
 
     def demands(self) -> list[Demand]:
-        return [want.remaining() for want in self.wants.values()]
+        return [pending.remaining() for pending in self.by_id.values()]
 
-    def heads(self) -> list[Want]:
-        """The first waiting demand of each queue, in the order in which to serve them."""
+    def heads(self) -> list[PendingDemand]:
+        """The first waiting demand of each group, in the order in which to serve them."""
         heads = []
-        for queue in self.queues.values():
-            head = queue.head()
-            queue.place = head.place if head else NOT_WAITING
+        for group in self.groups.values():
+            head = group.head()
+            group.place = head.place if head else NOT_WAITING
             if head:
                 heads.append(head)
-        return sorted(heads, key=lambda want: want.place) if len(heads) > 1 else heads
+        return sorted(heads, key=lambda pending: pending.place) if len(heads) > 1 else heads
 
     def offered(self, demand_id: str, tasks: int) -> None:
         add(self._offered, {demand_id: tasks})
-        if tasks < 0 and (want := self.wants.get(demand_id)):
-            want.queue.rewind()
+        if tasks < 0 and (pending := self.by_id.get(demand_id)):
+            pending.group.rewind()
 
     def launched(self, demand_id: str) -> None:
-        if want := self.wants.get(demand_id):
-            want.count -= 1
-            if not want.count:
-                del self.wants[demand_id], want.queue.wants[demand_id]
-                want.queue.rewind()
-                if not want.queue.wants:
-                    want.queue.place = NOT_WAITING
-                    del self.queues[want.queue.key]
+        if pending := self.by_id.get(demand_id):
+            pending.count -= 1
+            if not pending.count:
+                del self.by_id[demand_id], pending.group.by_id[demand_id]
+                pending.group.rewind()
+                if not pending.group.by_id:
+                    pending.group.place = NOT_WAITING
+                    del self.groups[pending.group.key]
 
 
-def _likeness(demand: Demand) -> Hashable:
+def _group_key(demand: Demand) -> Hashable:
     return (
         demand.shape,
         demand.gang,

@@ -10,8 +10,8 @@ from itertools import count
 
 from prorata_core import limits
 from prorata_core.resources import Resources
-from prorata_master.allocator.state.clients import Client
-from prorata_master.allocator.state.pools import Pool, Pools
+from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.pools import Pools
 
 
 @dataclass(eq=False, slots=True)
@@ -95,7 +95,7 @@ class Filters:
         while (until := self.next_expiry()) is not None and until <= now:
             held = self._timers[0][2]
             self._lift(held)
-            self._pools.touch(held.pool)
+            self._pools.mark_dirty(held.pool)
 
     def next_expiry(self) -> float | None:
         while self._timers and self._timers[0][2].lifted:

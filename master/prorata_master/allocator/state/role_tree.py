@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
 from prorata_core import limits, roles
 from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError
@@ -12,63 +11,8 @@ from prorata_core.resources import Resources
 from prorata_core.units import format_amount
 from prorata_master.allocator.model import RolePolicy
 from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add
-from prorata_master.allocator.state.fair_order import FairOrder, Share
-
-if TYPE_CHECKING:
-    from prorata_master.allocator.state.clients import Client
-
-DEFAULT_POLICY = RolePolicy()
-
-
-class Role:
-    """Every tally but `consumed_here` covers the subtree.
-
-    need = max(guarantee - consumed, the children's need, 0), which is kept as the children's need
-    plus `unmet`: the part of this role's guarantee that is open to anyone below it.
-    """
-
-    __slots__ = (
-        "borrowed", "children", "clients", "consumed", "consumed_here", "name", "need", "own",
-        "parent", "path", "pledged", "policy", "reserved", "ruled", "share", "unmet",
-    )  # fmt: skip
-
-    def __init__(
-        self, name: str, parent: Role | None, share: Share[Client], own: Share[Client]
-    ) -> None:
-        self.name = name
-        self.parent = parent
-        self.children: dict[str, Role] = {}
-        self.clients: dict[str, Client] = {}
-        self.share = share
-        self.own = own
-        self.policy = DEFAULT_POLICY
-        # From this role up to the root, and those of them that have a quota or burst revocably.
-        self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
-        self.ruled: tuple[Role, ...] = parent.ruled if parent else ()
-        self.consumed_here: Tally = {}
-        self.consumed: Tally = {}  # kept only where quota reads it
-        self.borrowed: Tally = {}
-        self.need: Tally = {}
-        self.unmet: Tally = {}
-        self.pledged: Tally = {}  # the children's guarantees
-        self.reserved = 0  # kinds reserved to this very role, over all pools
-
-    @property
-    def guarantee(self) -> Amounts:
-        """As stated or, for a resource that is not, the sum of the children's."""
-        return {**self.pledged, **self.policy.guarantee.milli}
-
-    def sum_consumed(self) -> Tally:
-        total: Tally = {}
-        for role in self.subtree():
-            add(total, role.consumed_here)
-        return total
-
-    def subtree(self) -> Iterator[Role]:
-        """Parents first, siblings by name."""
-        yield self
-        for name in sorted(self.children):
-            yield from self.children[name].subtree()
+from prorata_master.allocator.state.entities import DEFAULT_POLICY, Client, Role
+from prorata_master.allocator.state.fair_order import FairOrder
 
 
 class RoleTree:
@@ -78,7 +22,7 @@ class RoleTree:
         self.root = Role(roles.ROOT, None, order.root, order.root)
         self.by_name = {roles.ROOT: self.root}
         self.capacity: Tally = {}  # all that is not revocable
-        self.owed: dict[Role, None] = {}  # roles with something unmet
+        self.under_guarantee: dict[Role, None] = {}  # roles with something unmet
 
     def ensure(self, name: str) -> Role:
         role = self.by_name.get(name)
@@ -128,7 +72,7 @@ class RoleTree:
 
     def charge(self, role: Role, charge: Charge, sign: int) -> None:
         add(role.consumed_here, charge.firm, sign)
-        if role.ruled or self.root.pledged:
+        if role.quota_ancestors or self.root.child_guarantees:
             self._consume(role, charge.firm, sign)
         if charge.revocable:
             for node in role.path:
@@ -148,21 +92,21 @@ class RoleTree:
 
     def available(self, name: str) -> int:
         """Available headroom. What is lent counts as available, since it can be taken back."""
-        assert self.root.pledged, "it is kept only while there is a guarantee"
+        assert self.root.child_guarantees, "it is kept only while there is a guarantee"
         return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
 
     def spare(self) -> Tally:
         """Of each resource that a guarantee still needs, the headroom that none does."""
         return {name: self.available(name) - need for name, need in self.root.need.items()}
 
-    def is_owed_to_anyone(self) -> bool:
+    def has_waiting_guarantee(self) -> bool:
         """Whether a client that wants something is under a guarantee that is unmet."""
-        return any(role.share.ready for role in self.owed)
+        return any(role.share.ready for role in self.under_guarantee)
 
     def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
-        if self.root.pledged:
+        if self.root.child_guarantees:
             add(self.root.consumed, amounts, sign)
-        for node in role.ruled:
+        for node in role.quota_ancestors:
             add(node.consumed, amounts, sign)
             self._update_need(node, node.policy.guarantee.milli)
 
@@ -180,30 +124,32 @@ class RoleTree:
             for node in role.path:
                 add(node.need, change)
             if role.unmet:
-                self.owed[role] = None
+                self.under_guarantee[role] = None
             else:
-                del self.owed[role]
+                del self.under_guarantee[role]
 
     def _set_policy(self, role: Role, policy: RolePolicy) -> None:
-        was_ruled, had_headroom = _is_ruled(role.policy), bool(self.root.pledged)
+        had_quota, had_headroom = _has_quota(role.policy), bool(self.root.child_guarantees)
         guarantees = [node.guarantee for node in role.path]
         role.policy = policy
-        if was_ruled != _is_ruled(policy):
-            role.consumed = {} if was_ruled else role.sum_consumed()
+        if had_quota != _has_quota(policy):
+            role.consumed = {} if had_quota else role.sum_consumed()
         self._order.set_weight(role.share, policy.weight)
         for node, before in zip(role.path, guarantees, strict=True):
             if node.parent:
-                add(node.parent.pledged, before, -1)
-                add(node.parent.pledged, node.guarantee)
+                add(node.parent.child_guarantees, before, -1)
+                add(node.parent.child_guarantees, node.guarantee)
             self._update_need(node, [*{**node.unmet, **node.policy.guarantee.milli}])
-        if had_headroom != bool(self.root.pledged):
+        if had_headroom != bool(self.root.child_guarantees):
             self.root.consumed = {} if had_headroom else self.root.sum_consumed()
-        if was_ruled != _is_ruled(policy):
+        if had_quota != _has_quota(policy):
             for node in role.subtree():
-                node.ruled = tuple(above for above in node.path if _is_ruled(above.policy))
+                node.quota_ancestors = tuple(
+                    above for above in node.path if _has_quota(above.policy)
+                )
 
 
-def _is_ruled(policy: RolePolicy) -> bool:
+def _has_quota(policy: RolePolicy) -> bool:
     return bool(policy.guarantee or policy.limit or policy.burst_revocable)
 
 
@@ -220,16 +166,16 @@ def _check_quota(role: Role) -> None:
     stated = role.policy.guarantee
     for name, guarantee in role.guarantee.items():
         limit = role.policy.limit.get(name, guarantee)
-        pledged = role.pledged.get(name, 0)
+        below = role.child_guarantees.get(name, 0)
         if name in stated and guarantee > limit:
             raise Invalid(
                 f"{role.name} would be guaranteed {format_amount(guarantee)} {name}, above its "
                 f"limit of {format_amount(limit)}; lower the guarantee or raise the limit"
             )
-        if pledged > min(guarantee, limit):
+        if below > min(guarantee, limit):
             bound = "guarantee" if name in stated else "limit"
             raise Conflict(
-                f"the roles under {role.name} would be guaranteed {format_amount(pledged)} {name}, "
+                f"the roles under {role.name} would be guaranteed {format_amount(below)} {name}, "
                 f"above its {bound} of {format_amount(min(guarantee, limit))}; "
                 f"lower theirs or raise that of {role.name}"
             )

@@ -12,8 +12,7 @@ from prorata_core.roles import is_within, parent
 from prorata_core.units import format_duration
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
-from prorata_master.allocator.model import Grant, Reclaim
-from prorata_master.allocator.state.earmarks import own_scalars
+from prorata_master.allocator.model import Grant, Reclaim, own_scalars
 from prorata_master.plan.follower import MARGIN_SECONDS, Changes, Follower, Rooms
 from prorata_master.plan.ledger import Ledger
 from prorata_master.plan.model import Booking
@@ -201,7 +200,7 @@ class Bookings:
                 continue
             self._follower.remove_agent(agent_id)
             if agent and agent.counted:
-                state.allocator.set_earmarks(agent_id, [])
+                state.allocator.set_booked_capacity(agent_id, [])
             elif agent_id not in self._expected and self.needs(agent_id):
                 self._expected.add(agent_id)
                 give_up = partial(self._give_up_on, agent_id)

@@ -251,7 +251,7 @@ def _dispatch(state: State, operation: Operation) -> None:
     assert pool
     assert order
     if record.info.type != _Info.DESTROY and not operation.grant and pools.is_counted(state, pool):
-        operation.grant = state.allocator.hold(
+        operation.grant = state.allocator.record_task(
             record.framework_id.value,
             operation.role,
             pool.id,

@@ -16,7 +16,7 @@ def hold(state: State, task: Task, demand_id: str | None = None) -> None:
         pool = state.pools[pool_id]
         if pool_id in task.grants or not pools.is_counted(state, pool):
             continue
-        grant = state.allocator.hold(
+        grant = state.allocator.record_task(
             record.framework_id.value,
             record.role,
             pool_id,

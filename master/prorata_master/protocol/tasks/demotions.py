@@ -11,7 +11,7 @@ from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.allocator.placement.room import as_revocable
+from prorata_master.allocator.model import as_revocable
 from prorata_master.protocol.resources import holdings
 from prorata_master.protocol.state.entities import Agent, Executor, Task
 from prorata_master.protocol.state.state import State

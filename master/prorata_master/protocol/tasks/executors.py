@@ -19,7 +19,9 @@ def add(
 ) -> Executor:
     resources = demotions.apply_to_executor(agent, record) or resources
     framework_id = record.info.framework_id.value
-    grant = state.allocator.hold(framework_id, record.role, agent.id, resources, now=state.steady)
+    grant = state.allocator.record_task(
+        framework_id, record.role, agent.id, resources, now=state.steady
+    )
     executor = Executor(record, agent, framework, grant)
     agent.executors[record.launch_id] = agent.pool.holders[grant] = executor
     if framework:

@@ -7,7 +7,7 @@ from prorata_core.access import ADMIN
 from prorata_core.records import Record
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Response
-from prorata_master.allocator.model import Caution, Demand, Quarantine
+from prorata_master.allocator.model import Demand, Quarantine, Restriction
 from prorata_master.protocol.resources import offers
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
@@ -70,7 +70,7 @@ def tell_allocator(state: State, agent: Agent) -> None:
     if not agent.counted:
         return
     cautions = {
-        scope: Caution(streak.on_trial, _reason(scope, streak))
+        scope: Restriction(streak.on_trial, _reason(scope, streak))
         for scope, streak in state.suspicions.quarantines(agent.id).items()
     }
     launches, everyone = cautions.pop(LAUNCHES, None), cautions.pop(EVERYONE, None)

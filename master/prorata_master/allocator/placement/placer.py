@@ -6,17 +6,17 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from prorata_core.resources import Quantities, Resources
+from prorata_master.allocator.placement.availability import Availability, Exclusion, exclusion
 from prorata_master.allocator.placement.avoidance import Aversion, aversion, is_on_offer, may_try
 from prorata_master.allocator.placement.constraints import satisfies
 from prorata_master.allocator.placement.quota import within
-from prorata_master.allocator.placement.room import Bar, View, barred
 from prorata_master.allocator.state.amounts import Tally, charge_for
-from prorata_master.allocator.state.clients import Client
-from prorata_master.allocator.state.demand import Queue
-from prorata_master.allocator.state.pools import EMPTY, Pool, takeable
+from prorata_master.allocator.state.demand import DemandGroup
+from prorata_master.allocator.state.entities import EMPTY, Client, Pool
+from prorata_master.allocator.state.pools import cuttable
 
 
-class Lot(NamedTuple):
+class Placement(NamedTuple):
     """Room for some tasks on one agent, and what they need from external providers."""
 
     agent: Pool
@@ -25,39 +25,32 @@ class Lot(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    code: Bar | Literal["volume", "no_room", "quota", "filtered"]
+    code: Exclusion | Literal["volume", "no_room", "quota", "filtered"]
     name: str = ""
     """The resource or volume that is short."""
     have: int = 0
     pool: Pool | None = None
 
 
-def ways(client: Client, queue: Queue) -> tuple[bool, ...]:
+def modes(client: Client, group: DemandGroup) -> tuple[bool, ...]:
     """Whether to borrow, in order of preference."""
-    revocable = queue.demand.revocable
+    revocable = group.demand.revocable
     firm = () if revocable == "only" else (False,)
     return (*firm, True) if revocable != "never" and client.subscription.takes_revocable else firm
 
 
-class Trial:
-    """One attempt to place a queue's tasks. It changes nothing but itself."""
+class Placer:
+    """One attempt to place a group's tasks. It changes nothing but itself."""
 
     __slots__ = (
-        "_taken",
-        "_tolerance",
-        "agents_tried",
-        "allowance",
-        "borrowing",
-        "empty",
-        "freed",
-        "queue",
+        "_taken", "_tolerance", "agents_tried", "allowance", "borrowing", "empty", "freed", "group",
         "view",
-    )
+    )  # fmt: skip
 
     def __init__(
         self,
-        view: View,
-        queue: Queue,
+        view: Availability,
+        group: DemandGroup,
         borrowing: bool,
         *,
         freed: Mapping[Pool, Resources] | None = None,
@@ -70,56 +63,56 @@ class Trial:
         """
         self._tolerance = tolerance
         self.view = view
-        self.queue = queue
+        self.group = group
         self.borrowing = borrowing
         self.freed = freed
         self.empty = empty
         self.allowance: Tally = {}
-        if not empty and (view.client.role.ruled or view.ledger.tree.root.need):
-            self.allowance = view.quota(freed is not None).allowance(queue.shape, borrowing)
+        if not empty and (view.client.role.quota_ancestors or view.state.tree.root.need):
+            self.allowance = view.quota(freed is not None).allowance(group.shape, borrowing)
         self.agents_tried = 0
         self._taken: dict[Pool, Resources] = {}
 
     def quota_allows(self, tasks: int) -> bool:
         """Without the help of reservations, which quota does not bound."""
-        return not self.allowance or within(self.queue.shape, self.allowance, tasks)
+        return not self.allowance or within(self.group.shape, self.allowance, tasks)
 
     def has_reservations(self) -> bool:
         return not self.borrowing and any(role.reserved for role in self.view.client.role.path)
 
     def candidates(self, tasks: int) -> Iterable[Pool]:
         """The agents that are worth trying for the first of `tasks`."""
-        pools, demand = self.view.ledger.pools, self.queue.demand
+        pools, demand = self.view.state.pools, self.group.demand
         if demand.agent_id is not None:
             agent = pools.by_id.get(demand.agent_id)
-            return [agent] if agent and agent.reach is None else ()
+            return [agent] if agent and agent.is_agent else ()
         for volume_id in demand.volumes:
             holders = pools.with_volume.get(volume_id, {})
-            if all(pool.reach is None for pool in holders):
+            if all(pool.is_agent for pool in holders):
                 return holders
         if self.empty:
             return pools.agents()
         if not self.quota_allows(1):
             if not self.has_reservations():
                 return ()
-            if all(pool.reach is None for pool in pools.with_reservations):
+            if all(pool.is_agent for pool in pools.with_reservations):
                 return pools.with_reservations
-        return pools.with_room(self.queue.shape, tasks)
+        return pools.with_room(self.group.shape, tasks)
 
-    def spread(self, agents: Iterable[Pool], tasks: int) -> list[Lot]:
-        """Lots for as many of `tasks` as fit."""
-        lots = []
+    def spread(self, agents: Iterable[Pool], tasks: int) -> list[Placement]:
+        """Placements for as many of `tasks` as fit."""
+        placements = []
         for agent in agents:
-            if isinstance(lot := self.fit(agent, tasks), Lot):
-                self.take(lot)
-                lots.append(lot)
-                tasks -= lot.tasks
+            if isinstance(placement := self.fit(agent, tasks), Placement):
+                self.take(placement)
+                placements.append(placement)
+                tasks -= placement.tasks
                 if not tasks or not (self.quota_allows(1) or self.has_reservations()):
                     break
-        return lots
+        return placements
 
-    def take(self, lot: Lot) -> None:
-        for pool, part in lot.parts.items():
+    def take(self, placement: Placement) -> None:
+        for pool, part in placement.parts.items():
             exclusive = part if part.is_plain else part.where(lambda kind: not kind.shared)
             self._taken[pool] = self._taken.get(pool, EMPTY) + exclusive
             if self.allowance:
@@ -128,117 +121,125 @@ class Trial:
                     if name in self.allowance:
                         self.allowance[name] -= amount
 
-    def room(self, pool: Pool) -> Resources:
+    def available(self, pool: Pool) -> Resources:
         free = pool.total if self.empty else pool.free
         if self.freed and pool in self.freed:
             free += self.freed[pool]
-        room = self.view.room(pool, free, self.borrowing, self.empty)
-        return room - self._taken[pool] if pool in self._taken else room
+        available = self.view.available(pool, free, self.borrowing, self.empty)
+        return available - self._taken[pool] if pool in self._taken else available
 
-    def rooms(self, agent: Pool) -> dict[Pool, Resources]:
+    def reachable(self, agent: Pool) -> dict[Pool, Resources]:
         """Its room on the agent, and on the external providers that the agent reaches."""
-        rooms = {agent: self.room(agent)}
-        pools = self.view.ledger.pools
+        by_pool = {agent: self.available(agent)}
+        pools = self.view.state.pools
         if pools.externals and self.view.client.subscription.takes_external:
-            rooms |= {pool: self.room(pool) for pool in pools.reached_by(agent) if pool.active}
-        return rooms
+            by_pool |= {
+                pool: self.available(pool) for pool in pools.reached_by(agent) if pool.active
+            }
+        return by_pool
 
-    def barred(self, agent: Pool) -> Bar | None:
-        demand = self.queue.demand
+    def exclusion(self, agent: Pool) -> Exclusion | None:
+        demand = self.group.demand
         if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
             return "constraints"
-        bar = barred(self.view.client, agent)
-        if bar == "quarantined" and self._tolerance is Aversion.LAUNCHES_FAIL:
+        excluded = exclusion(self.view.client, agent)
+        if excluded == "quarantined" and self._tolerance is Aversion.LAUNCHES_FAIL:
             return None
-        if bar or not (agent.quarantine or demand.avoid) or not self._shuns(agent):
-            return bar
+        if excluded or not (agent.quarantine or demand.avoid) or not self._avoids(agent):
+            return excluded
         if self._tolerance is None and may_try(agent, demand) and not is_on_offer(agent):
             return None
-        self.view.ledger.pools.shunned[agent] = None
+        self.view.state.pools.avoided[agent] = None
         return "quarantined"
 
-    def fit(self, agent: Pool, most: int) -> Lot | Obstacle:
+    def fit(self, agent: Pool, most: int) -> Placement | Obstacle:
         """As many tasks as fit, up to `most`."""
         self.agents_tried += 1
-        if bar := self.barred(agent):
-            return Obstacle(bar)
-        if agent.quarantine and (agent.quarantine.launches or self._shuns(agent)):
-            most = min(most, self.queue.demand.gang)  # It is on trial.
-        if lot := self._plain_fit(agent, most):
-            return lot
-        rooms = self.rooms(agent)
-        volumes = self._volumes(rooms)
+        if excluded := self.exclusion(agent):
+            return Obstacle(excluded)
+        if agent.quarantine and (agent.quarantine.launches or self._avoids(agent)):
+            most = min(most, self.group.demand.gang)  # It is on trial.
+        if placement := self._plain_fit(agent, most):
+            return placement
+        by_pool = self.reachable(agent)
+        volumes = self._volumes(by_pool)
         if isinstance(volumes, Obstacle):
             return volumes
         exclusive = volumes and any(not kind.shared for part in volumes.values() for kind in part)
         fitting = 1 if exclusive else most
         shapes: dict[Pool, Tally] = {}
-        for name, amount in self.queue.shape.items():
-            source = self._source(rooms, name, amount)
+        for name, amount in self.group.shape.items():
+            source = self._source(by_pool, name, amount)
             if isinstance(source, Obstacle):
                 return source
             fitting = min(fitting, source[1])
             shapes.setdefault(source[0], {})[name] = amount
-        return self._cut(agent, fitting, rooms, shapes, volumes)
+        return self._cut(agent, fitting, by_pool, shapes, volumes)
 
-    def _shuns(self, agent: Pool) -> bool:
-        averse = aversion(agent, self.queue.demand)
+    def _avoids(self, agent: Pool) -> bool:
+        averse = aversion(agent, self.group.demand)
         if self._tolerance is not None or not averse:
             return averse > (self._tolerance or Aversion.NONE)
-        layout, known = self.view.ledger.pools.layout, self.queue.tolerances
+        layout, known = self.view.state.pools.layout, self.group.tolerances
         if self.borrowing not in known or known[self.borrowing][0] != layout:
             enough = filter(self._could_ever_fit, (Aversion.NONE, Aversion.FAILED_THERE))
             known[self.borrowing] = layout, next(enough, Aversion.COMMANDS_FAIL)
         return averse > known[self.borrowing][1]
 
     def _could_ever_fit(self, tolerance: Aversion) -> bool:
-        view, gang = View(self.view.ledger, self.view.client), self.queue.demand.gang
-        ideal = Trial(view, self.queue, self.borrowing, empty=True, tolerance=tolerance)
-        return sum(lot.tasks for lot in ideal.spread(ideal.candidates(gang), gang)) == gang
+        view, gang = (Availability(self.view.state, self.view.client), self.group.demand.gang)
+        ideal = Placer(view, self.group, self.borrowing, empty=True, tolerance=tolerance)
+        return (
+            sum(placement.tasks for placement in ideal.spread(ideal.candidates(gang), gang)) == gang
+        )
 
-    def _plain_fit(self, agent: Pool, most: int) -> Lot | None:
+    def _plain_fit(self, agent: Pool, most: int) -> Placement | None:
         """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""
-        queue, ledger, free = self.queue, self.view.ledger, agent.free
+        group, state, free = self.group, self.view.state, agent.free
         supposing = self.empty or self.freed or self._taken
-        if supposing or self.borrowing or queue.demand.volumes or ledger.earmarked:
+        if supposing or self.borrowing or group.demand.volumes or state.booked_by_role:
             return None
-        if not free.is_plain or agent in ledger.filters.on:
+        if not free.is_plain or agent in state.filters.on:
             return None
-        for keep in self.view.keeps:
-            if agent in keep.pools:
+        for aside in self.view.set_asides:
+            if agent in aside.pools:
                 return None
         have, allowance = free.scalars.milli, self.allowance
-        for name, amount in queue.shape.items():
-            room = have.get(name, 0)
-            most = min(most, room // amount, allowance.get(name, room) // amount)
+        for name, amount in group.shape.items():
+            available = have.get(name, 0)
+            most = min(most, available // amount, allowance.get(name, available) // amount)
         if most < 1:
             return None
-        return Lot(agent, most, {agent: queue.one_task if most == 1 else queue.as_scalars(most)})
+        return Placement(
+            agent, most, {agent: group.one_task if most == 1 else group.as_scalars(most)}
+        )
 
     def _source(
-        self, rooms: dict[Pool, Resources], name: str, amount: int
+        self, by_pool: dict[Pool, Resources], name: str, amount: int
     ) -> tuple[Pool, int] | Obstacle:
         """The first pool that has enough of one resource, and for how many tasks."""
         most, where = 0, None
-        for pool, room in rooms.items():
-            have = takeable(room).get(name, 0)
+        for pool, available in by_pool.items():
+            have = cuttable(available).get(name, 0)
             if have >= amount:
                 if name in self.allowance:
-                    have = min(have, self.allowance[name] + self._beyond_quota(room, name))
+                    have = min(have, self.allowance[name] + self._beyond_quota(available, name))
                 return (pool, have // amount) if have >= amount else Obstacle("quota", name, have)
-            if have > most or (where is None and name in takeable(pool.total)):
+            if have > most or (where is None and name in cuttable(pool.total)):
                 most, where = have, pool
         return Obstacle("no_room", name, most, where)
 
-    def _beyond_quota(self, room: Resources, name: str) -> int:
-        if self.borrowing or room.is_plain:
+    def _beyond_quota(self, available: Resources, name: str) -> int:
+        if self.borrowing or available.is_plain:
             return 0
-        return takeable(room.where(lambda kind: kind.reservations)).get(name, 0)
+        return cuttable(available.where(lambda kind: kind.reservations)).get(name, 0)
 
-    def _volumes(self, rooms: dict[Pool, Resources]) -> dict[Pool, Resources] | Obstacle:
+    def _volumes(self, by_pool: dict[Pool, Resources]) -> dict[Pool, Resources] | Obstacle:
         found: dict[Pool, Resources] = {}
-        for volume_id in self.queue.demand.volumes:
-            for pool, kind in ((pool, kind) for pool, room in rooms.items() for kind in room):
+        for volume_id in self.group.demand.volumes:
+            for pool, kind in (
+                (pool, kind) for pool, available in by_pool.items() for kind in available
+            ):
                 if kind.volume and kind.volume.id == volume_id:
                     found[pool] = found.get(pool, EMPTY) + Resources({kind: kind.size})
                     break
@@ -250,27 +251,29 @@ class Trial:
         self,
         agent: Pool,
         tasks: int,
-        rooms: dict[Pool, Resources],
+        by_pool: dict[Pool, Resources],
         shapes: dict[Pool, Tally],
         volumes: dict[Pool, Resources],
-    ) -> Lot | Obstacle:
+    ) -> Placement | Obstacle:
         parts = {}
-        for pool, room in rooms.items():
+        for pool, available in by_pool.items():
             part = volumes.get(pool, EMPTY)
             if pool in shapes:
-                part += room.take_up_to(Quantities({n: a * tasks for n, a in shapes[pool].items()}))
+                part += available.take_up_to(
+                    Quantities({n: a * tasks for n, a in shapes[pool].items()})
+                )
             if part:
                 parts[pool] = part
         if self.empty:
-            return Lot(agent, tasks, parts)
+            return Placement(agent, tasks, parts)
         if volumes and (name := self._over_quota(parts)):
             return Obstacle("quota", name)
         # A pair is filtered by its first part, so that refusing one agent does not refuse them all.
         for pool, part in parts.items():
-            if self.view.ledger.filters.blocking(self.view.client, pool, part):
+            if self.view.state.filters.blocking(self.view.client, pool, part):
                 return Obstacle("filtered", pool=pool)
             break
-        return Lot(agent, tasks, parts) if parts else Obstacle("no_room")
+        return Placement(agent, tasks, parts) if parts else Obstacle("no_room")
 
     def _over_quota(self, parts: dict[Pool, Resources]) -> str | None:
         """A volume that is not reserved counts toward quota as any other disk does."""

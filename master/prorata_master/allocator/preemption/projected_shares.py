@@ -5,27 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from prorata_master.allocator.state.amounts import Amounts, Tally, add, dominant_share
-from prorata_master.allocator.state.clients import Client
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Allocation, Client, Role
 from prorata_master.allocator.state.fair_order import Share
-from prorata_master.allocator.state.ledger import Entry, Ledger
-from prorata_master.allocator.state.role_tree import Role
 
 _ROUNDING = 1e-9
 
 
-class Standing:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+class ProjectedShares:
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
         self._changes: dict[Share[Client], Tally] = {}
-        self.lose(ledger.noticed)
+        self.lose(state.preempting)
 
     def gain(self, role: Role, amounts: Amounts, times: int = 1) -> None:
         for share in _branches(role):
             add(self._changes.setdefault(share, {}), amounts, times)
 
-    def lose(self, entries: Iterable[Entry], times: int = 1) -> None:
-        for entry in entries:
-            self.gain(entry.client.role, entry.charge.exclusive, -times)
+    def lose(self, allocs: Iterable[Allocation], times: int = 1) -> None:
+        for alloc in allocs:
+            self.gain(alloc.client.role, alloc.charge.exclusive, -times)
 
     def has_richer_borrower(self, claimant: Role) -> bool:
         """A quick test that fails if `may_take` would for every victim."""
@@ -38,7 +37,7 @@ class Standing:
                 return True
         return False
 
-    def may_take(self, claimant: Role, amounts: Amounts, victims: Sequence[Entry]) -> bool:
+    def may_take(self, claimant: Role, amounts: Amounts, victims: Sequence[Allocation]) -> bool:
         """Whether the claimant, with `amounts` more, is still within its fair share.
 
         Where its branch parts from a victim's, it must start behind the victim and not end ahead,
@@ -72,7 +71,7 @@ class Standing:
         if role is not None and share.rescales:
             used = {**role.own.allocated, **self._held(role.own)}
             held = {name: amount for name, amount in held.items() if name in used}
-        return dominant_share(held, self._ledger.order.total) / share.weight
+        return dominant_share(held, self._state.order.total) / share.weight
 
     def _held(self, share: Share[Client]) -> Amounts:
         if not self._changes.get(share):

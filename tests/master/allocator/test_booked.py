@@ -1,6 +1,6 @@
 """Parts of agents kept for bookings."""
 
-from tests.master.allocator.cluster import Cluster, earmark, q, quota, r, shown
+from tests.master.allocator.cluster import Cluster, booking, q, quota, r, shown
 
 BOOKING, UNBOOKED = "sales/launch", "sales/.unbooked"
 
@@ -14,8 +14,8 @@ def plan(cluster, booked, unbooked, active):
             UNBOOKED: quota(f"cpus:{booked + unbooked - promised}"),
         }
     )
-    cluster.allocator.set_earmarks(
-        "a0", [earmark(BOOKING, f"cpus:{booked}"), earmark(UNBOOKED, f"cpus:{unbooked}", True)]
+    cluster.allocator.set_booked_capacity(
+        "a0", [booking(BOOKING, f"cpus:{booked}"), booking(UNBOOKED, f"cpus:{unbooked}", True)]
     )
 
 
@@ -35,7 +35,7 @@ def test_a_booking_is_usable_at_its_first_second_and_kills_no_more_than_it_needs
     assert len(cluster.killed) == 6
 
 
-def test_firm_work_stays_out_of_earmarks_and_a_booking_stays_inside():
+def test_firm_work_stays_out_of_booked_capacity_and_a_booking_stays_inside():
     cluster = Cluster("cpus:4", "cpus:4")
     plan(cluster, 2, 1, active=True)
     cluster.want(BOOKING, "cpus:1", 9, agent_id="a1")
@@ -49,7 +49,7 @@ def test_firm_work_stays_out_of_earmarks_and_a_booking_stays_inside():
     ]
 
 
-def test_only_a_lendable_earmark_is_lent():
+def test_only_lendable_capacity_is_lent():
     cluster = Cluster("cpus:4")
     plan(cluster, 3, 1, active=False)
     cluster.borrow("a", "cpus:1", 4)
@@ -63,7 +63,7 @@ def test_work_that_may_borrow_takes_firm_room_elsewhere_first():
     assert shown(cluster.allocate()) == [("a", "a1", "cpus:2")]
 
 
-def test_a_firm_offer_that_a_new_earmark_overlaps_is_rescinded():
+def test_a_firm_offer_that_a_new_booking_overlaps_is_rescinded():
     cluster = Cluster("cpus:4", "cpus:4")
     cluster.join("a")
     overlapping, _ = cluster.allocate()
@@ -80,13 +80,13 @@ def test_an_expired_bookings_tasks_become_borrowers_and_make_way_for_the_next():
     cluster.run()
     for task in cluster.allocator.grants("sales"):
         cluster.allocator.make_revocable(task, "sales")
-    cluster.allocator.set_earmarks("a0", [earmark("sales/next", "cpus:3")])
+    cluster.allocator.set_booked_capacity("a0", [booking("sales/next", "cpus:3")])
     cluster.run()
     assert [reclaim.grant.resources for reclaim in cluster.reclaims] == 3 * [r("cpus{REV}:1")]
     assert cluster.role("sales").consumed == q("")
 
 
-def test_earmarkable_leaves_out_reservations_and_firm_tasks_outside_the_earmarks():
+def test_bookable_leaves_out_reservations_and_firm_tasks_outside_the_booked_capacity():
     cluster = Cluster("cpus:8;cpus(db):2;cpus{REV}:1;ports:[1-9]")
     plan(cluster, 2, 1, active=True)
     cluster.want("a", "cpus:3")
@@ -94,12 +94,12 @@ def test_earmarkable_leaves_out_reservations_and_firm_tasks_outside_the_earmarks
     cluster.borrow("b", "cpus:2")
     cluster.join("offered")
     cluster.allocate()
-    assert cluster.allocator.earmarkable("a0") == q("cpus:5")
+    assert cluster.allocator.bookable("a0") == q("cpus:5")
 
 
-def test_a_booking_that_fills_its_earmark_may_borrow_the_rest_of_the_agent():
+def test_a_booking_that_fills_its_capacity_may_borrow_the_rest_of_the_agent():
     cluster = Cluster("cpus:4")
     plan(cluster, 2, 2, active=True)
-    cluster.allocator.set_earmarks("a0", [earmark(BOOKING, "cpus:2")])
+    cluster.allocator.set_booked_capacity("a0", [booking(BOOKING, "cpus:2")])
     cluster.join(BOOKING, takes_revocable=True)
     assert shown(cluster.allocate()) == [(BOOKING, "a0", "cpus:2;cpus{REV}:2")]

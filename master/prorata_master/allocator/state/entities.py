@@ -1,0 +1,190 @@
+"""The four records that refer to one another: roles, clients, pools and allocations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from prorata_core.resources import Amount, Kind, Quantities, Resources
+from prorata_master.allocator.model import (
+    BookedCapacity,
+    Constraints,
+    Grant,
+    Quarantine,
+    RolePolicy,
+    Subscription,
+)
+from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add, charge_for
+from prorata_master.allocator.state.demand import Backlog, DemandGroup, PendingDemand
+from prorata_master.allocator.state.fair_order import FairOrder, Share
+
+DEFAULT_POLICY = RolePolicy()
+UNSUBSCRIBED = Subscription(frozenset())
+EMPTY = Resources()
+
+
+class Role:
+    """Every tally but `consumed_here` covers the subtree.
+
+    need = max(guarantee - consumed, the children's need, 0), which is kept as the children's need
+    plus `unmet`: the part of this role's guarantee that is open to anyone below it.
+    """
+
+    __slots__ = (
+        "borrowed", "child_guarantees", "children", "clients", "consumed", "consumed_here", "name",
+        "need", "own", "parent", "path", "policy", "quota_ancestors", "reserved", "share", "unmet",
+    )  # fmt: skip
+
+    def __init__(
+        self, name: str, parent: Role | None, share: Share[Client], own: Share[Client]
+    ) -> None:
+        self.name = name
+        self.parent = parent
+        self.children: dict[str, Role] = {}
+        self.clients: dict[str, Client] = {}
+        self.share = share
+        self.own = own
+        self.policy = DEFAULT_POLICY
+        # From this role up to the root, and those of them that have a quota or burst revocably.
+        self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
+        self.quota_ancestors: tuple[Role, ...] = parent.quota_ancestors if parent else ()
+        self.consumed_here: Tally = {}
+        self.consumed: Tally = {}  # kept only where quota reads it
+        self.borrowed: Tally = {}
+        self.need: Tally = {}
+        self.unmet: Tally = {}
+        self.child_guarantees: Tally = {}  # the children's guarantees
+        self.reserved = 0  # kinds reserved to this very role, over all pools
+
+    @property
+    def guarantee(self) -> Amounts:
+        """As stated or, for a resource that is not, the sum of the children's."""
+        return {**self.child_guarantees, **self.policy.guarantee.milli}
+
+    def sum_consumed(self) -> Tally:
+        total: Tally = {}
+        for role in self.subtree():
+            add(total, role.consumed_here)
+        return total
+
+    def subtree(self) -> Iterator[Role]:
+        """Parents first, siblings by name."""
+        yield self
+        for name in sorted(self.children):
+            yield from self.children[name].subtree()
+
+
+class Client:
+    __slots__ = (
+        "active", "allocs", "backlog", "constraints", "declares", "framework_id", "heads",
+        "minimums", "parked", "reclaims", "role", "searched", "share", "subscription", "suppressed",
+    )  # fmt: skip
+
+    def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
+        self.framework_id = framework_id
+        self.role = role
+        self.share = order.add(role.own, self)
+        self.subscription = UNSUBSCRIBED
+        self.constraints: Constraints = ()
+        self.minimums: tuple[Quantities, ...] = ()
+        self.suppressed = True
+        self.declares = False
+        self.backlog = Backlog()
+        self.heads: Sequence[PendingDemand] = []
+        self.searched: set[DemandGroup] = set()  # those that are known to fit nothing that is free
+        self.allocs: dict[Allocation, None] = {}
+        self.parked = False  # at a limit that rules out every offer
+        self.active = False  # in the fair order
+        self.reclaims = True  # until it turns down what was reclaimed for it
+
+    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
+        role = self.role.name
+        self.subscription = subscription
+        self.suppressed = role in subscription.suppressed
+        self.constraints = subscription.constraints.get(role, ())
+        self.minimums = subscription.min_allocatable.get(role, minimums)
+
+
+class Pool:
+    __slots__ = (
+        "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "has_gpus",
+        "hostname", "id", "indexed", "is_agent", "overdrawn", "quarantine", "reach", "total",
+    )  # fmt: skip
+
+    def __init__(
+        self, pool_id: str, hostname: str, attributes: Mapping[str, str], external: bool = False
+    ) -> None:
+        self.id = pool_id
+        self.hostname = hostname
+        self.attributes = attributes
+        self.is_agent = not external
+        self.reach: dict[str, None] = {}  # the ids of the agents that reach an external provider
+        self.active = True
+        self.quarantine: Quarantine | None = None
+        self.total = self.free = EMPTY
+        self.charge = charge_for(EMPTY)  # for all of `total`
+        self.has_gpus = False
+        self.overdrawn = False  # whether more is held than there is
+        self.allocs: dict[Allocation, None] = {}
+        self.bookings: Sequence[BookedCapacity] = ()
+        self.indexed: Amounts = NOTHING
+        # What came back last, and `free` before it did. Mostly the same goes out again.
+        self._undo: tuple[Resources, Resources] | None = None
+
+    def source_of(self, resources: Resources) -> Resources:
+        """What holding `resources` takes out of `free`.
+
+        Revocable resources come from the extra ones first, and then are ordinary ones, lent.
+        """
+        if resources.is_plain:
+            return resources
+        drawn: list[tuple[Kind, Amount]] = []
+        for kind, amount in resources.items():
+            if kind.revocable:
+                asked = Resources({kind: amount})
+                lent = asked - self.free
+                drawn += (asked - lent).items()
+                drawn += lent.relabel(lambda kind: kind._replace(revocable=False)).items()
+            elif not kind.shared:
+                drawn.append((kind, amount))
+        return Resources.of(drawn)
+
+    def draw(self, drawn: Resources) -> None:
+        if drawn is self.free:
+            self.free = EMPTY
+        elif (undo := self._undo) and undo[0] == drawn:
+            self.free = undo[1]
+        else:
+            self.overdrawn = self.overdrawn or not drawn <= self.free
+            self.free -= drawn
+        self._undo = None
+
+    def restore(self, drawn: Resources) -> None:
+        """Its allocation has been removed."""
+        if self.overdrawn:
+            self.recount()
+        else:
+            self._undo = (drawn, self.free)
+            self.free = self.free + drawn if self.allocs else self.total
+
+    def recount(self) -> None:
+        self.free, self.overdrawn, self._undo = self.total, False, None
+        for alloc in self.allocs:
+            self.draw(alloc.drawn)
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    grant: Grant
+    client: Client
+    pool: Pool
+    drawn: Resources
+    """What it takes out of the pool's free resources."""
+    charge: Charge
+    is_offer: bool
+    started: float = 0.0
+    priority: int = 0
+
+    @property
+    def covers_demand(self) -> bool:
+        return self.is_offer and bool(self.grant.tasks) and self.grant.paired_with is None
