@@ -105,10 +105,10 @@ class Launcher:
             # Last, so that no archive is unpacked through a volume's link.
             published = await self._hub.publish(start.resources, start.units, directory)
         except Exception as error:
-            if unforeseen := not isinstance(error, ProrataError):
+            if not isinstance(error, ProrataError):
                 log.exception("cannot prepare %s", directory)
             message = str(error) or type(error).__name__
-            self._fail(start.launch_id, message, node_fault=unforeseen or short_of_room)
+            self._fail(start.launch_id, message, node_fault=short_of_room)
         else:
             self._spawn(start, sandbox, published)
             self._supervisor.flush()

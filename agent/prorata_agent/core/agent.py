@@ -313,8 +313,6 @@ class Agent:
     def _on_disk(self, measured: events.DiskMeasured) -> None:
         """There is no grace, in which they would go on writing."""
         for run, verdict in disk.on_measured(self._ledger, measured):
-            if isinstance(run, Task):
-                commands.kill(self._ledger, run, verdict, 0)
             self._ledger.doom(run, verdict, 0)
             self._ledger.force_if_due(run)
 

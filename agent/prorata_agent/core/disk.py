@@ -1,8 +1,8 @@
 """Sharing the node's disk.
 
 A process may keep as much as its `disk` grant or, with none, the agent's default. When the disk
-runs low, ended launches' files go first. If that is not enough, so does whoever holds the most
-that was not granted.
+runs low, ended launches' files go first. If that is not enough and tasks are what fills it, so does
+the one that holds the most that was not granted.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from prorata_agent.core.events import DiskMeasured, DiskUse
 from prorata_agent.core.ledger import Ledger, Status, held_by
 from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_core.disk import DiskSpace
 from prorata_core.errors import quoted
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.units import format_size, size_in_bytes
@@ -44,23 +45,33 @@ def on_measured(ledger: Ledger, measured: DiskMeasured) -> list[tuple[Task | Exe
     space, granted = measured.space, grants(ledger, measured.space.total)
     uses = {launch_id: use for launch_id, use in measured.running.items() if launch_id in granted}
     causes = {i: cause for i, use in uses.items() if (cause := _overrun(granted[i], use))}
+    excess = {launch_id: _excess(granted[launch_id], use) for launch_id, use in uses.items()}
+    if not space.is_critical or ledger.excess_before_shortage is None:
+        ledger.excess_before_shortage = excess
     # The files of a run that is being ended are the first to go, so those of others can wait.
     if space.free < space.low_mark and not causes:
-        lacking_bytes = space.low_mark - space.free
-        freed_bytes = ledger.history.free(lacking_bytes, measured.ended, ledger.now, ledger.effects)
-        excess = {launch_id: _excess(granted[launch_id], use) for launch_id, use in uses.items()}
-        # If tasks hold little, something else has filled the disk, and ending one would not help.
-        if space.free + freed_bytes < space.critical_mark < sum(excess.values()):
-            largest = max(excess, key=excess.__getitem__)
-            causes[largest] = (
+        freed_bytes = ledger.history.free(space, measured.ended, ledger.now, ledger.effects)
+        after = space._replace(free=space.free + freed_bytes)
+        if victim := _victim(after, excess, ledger.excess_before_shortage):
+            causes[victim] = (
                 f"the node's disk ran short, and it held the most that was not granted, "
-                f"{format_size(excess[largest])}; ask for disk"
+                f"{format_size(excess[victim])}; ask for disk"
             )
     if causes and space.is_full:
         ledger.disk_overrun_at = ledger.now
     reason = Status.REASON_CONTAINER_LIMITATION_DISK
     runs = [(run, causes[run.launch_id]) for run in ledger.runs() if run.launch_id in causes]
     return [(run, Verdict(pb.TASK_FAILED, cause, reason)) for run, cause in runs]
+
+
+def _victim(space: DiskSpace, excess: Mapping[str, int], before: Mapping[str, int]) -> str | None:
+    """Nobody is ended for what something else has written: that would only take the room too."""
+    growth = {launch_id: max(0, n - before.get(launch_id, 0)) for launch_id, n in excess.items()}
+    lacking_bytes = space.critical_mark - space.free
+    if lacking_bytes <= 0 or 2 * sum(growth.values()) < max(lacking_bytes, space.critical_mark / 2):
+        return None
+    candidates = [i for i in excess if growth[i] or excess[i] > space.low_mark]
+    return max(candidates, key=excess.__getitem__)
 
 
 def _grant(run: Task | Executor, default_bytes: int) -> DiskGrant:
@@ -92,4 +103,5 @@ def _overrun(grant: DiskGrant, use: DiskUse) -> str:
 
 def _excess(grant: DiskGrant, use: DiskUse) -> int:
     volumes = [use.volume_bytes.get(path, 0) - v.size_bytes for path, v in grant.volumes.items()]
-    return sum(max(0, each) for each in (use.sandbox_bytes - grant.granted_bytes, *volumes))
+    own = use.sandbox_bytes + use.output_bytes - grant.granted_bytes
+    return sum(max(0, each) for each in (own, *volumes))

@@ -70,6 +70,7 @@ class DiskUse(NamedTuple):
     sandbox_bytes: int
     volume_bytes: Mapping[str, int]
     """By their paths in the sandbox, of the volumes that have been written to."""
+    output_bytes: int = 0
 
 
 class Remains(NamedTuple):

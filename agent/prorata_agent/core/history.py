@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from prorata_agent.core.effects import Effects, RemoveSandbox
 from prorata_agent.core.events import Remains
+from prorata_core.disk import DiskSpace
 from prorata_core.records import Record
 
 KIND = "past"
 
 # The master repeats a launch only until it hears of it, which is long before this many more end.
 _REMEMBERED_LAUNCHES = 10_000
-# Whatever presses, output stays this long, for its framework to fetch.
+# Output stays at least this long, for its framework to fetch.
 _OUTPUT_GRACE_SECONDS = 60.0
+_CRITICAL_GRACE_SECONDS = 2.0
 _TRIFLING_BYTES = 64 << 10
 # Among launches that ended within this time, only size counts.
 _RECENT_SECONDS = 3_600.0
@@ -104,16 +106,17 @@ class History:
         return max(oldest.kept_until, oldest.ended_at + (0 if too_many else self._keep_seconds))
 
     def free(
-        self, wanted_bytes: int, remains: Mapping[str, Remains], now: float, effects: Effects
+        self, space: DiskSpace, remains: Mapping[str, Remains], now: float, effects: Effects
     ) -> int:
-        """Remove files and then, if need be, output. Returns how much that frees.
+        """Remove files and then output, until the disk is not low. Returns how much that frees.
 
         The files of a launch that took too much go first, and then the large and the old.
         """
         owners = [past for past in self._kept if past.sandbox in remains and past.owns_sandbox]
         ages = {past: max(now - past.ended_at, _RECENT_SECONDS) for past in owners}
         owners.sort(key=lambda past: (past.overran_disk, sum(remains[past.sandbox]) * ages[past]))
-        freed_bytes = 0
+        wanted_bytes, freed_bytes = space.low_mark - space.free, 0
+        grace_seconds = _CRITICAL_GRACE_SECONDS if space.is_critical else _OUTPUT_GRACE_SECONDS
         for past in reversed(owners):
             if freed_bytes < wanted_bytes and remains[past.sandbox].files_bytes > _TRIFLING_BYTES:
                 freed_bytes += remains[past.sandbox].files_bytes
@@ -121,7 +124,7 @@ class History:
         removed = set()
         for past in reversed(owners):
             output_bytes = remains[past.sandbox].output_bytes
-            fetched = now >= past.ended_at + _OUTPUT_GRACE_SECONDS
+            fetched = now >= past.ended_at + grace_seconds
             if freed_bytes < wanted_bytes and output_bytes > _TRIFLING_BYTES and fetched:
                 freed_bytes += output_bytes
                 removed.add(past)

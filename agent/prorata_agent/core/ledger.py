@@ -49,6 +49,8 @@ class Ledger:
         self.connected = False
         self.disk_overrun_at = -math.inf
         """When a task was last found to have filled the disk."""
+        self.excess_before_shortage: Mapping[str, int] | None = None
+        """The disk that each launch held beyond its grant, when there was last enough."""
         self.effects = Effects()
         self.due: dict[str, float] = {}
         self._changed: dict[str, Task | Executor] = {}

@@ -11,7 +11,7 @@ import aiohttp
 from prorata_agent.core.uris import parse_uri
 from prorata_agent.sandboxes.unpacking import extract, place
 from prorata_agent.urls import as_given
-from prorata_core.errors import Invalid, OverLimit, Unavailable, quoted
+from prorata_core.errors import Invalid, OverLimit, ProrataError, Unavailable, quoted
 from prorata_core.wire import common_pb2 as pb
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
@@ -39,7 +39,9 @@ async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
             target.chmod(0o755)
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
         raise Invalid(f"cannot fetch {shown}: it is not a URL") from None
-    except (aiohttp.ClientError, OSError) as error:
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        if isinstance(error, ProrataError):
+            raise
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise Unavailable(f"cannot fetch {shown}: {cause}") from None
     if uri.extract and not uri.executable:

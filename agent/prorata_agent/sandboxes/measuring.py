@@ -21,10 +21,10 @@ def measure_running(sandboxes: Sandboxes, grants: Mapping[str, DiskGrant]) -> di
     unlinked = _unlinked_bytes(sandboxes) if grants else Counter()
     uses = {}
     for launch_id, grant in grants.items():
-        files, private, _ = sandboxes[grant.sandbox]
+        files, private, output = sandboxes[grant.sandbox]
         volumes = {path: _bytes_if_written(f"{files}/{path}", device) for path in grant.volumes}
         sandbox_bytes = _total_bytes(_walk([files, private], device)) + unlinked[grant.sandbox]
-        uses[launch_id] = DiskUse(sandbox_bytes, volumes)
+        uses[launch_id] = DiskUse(sandbox_bytes, volumes, _total_bytes(_walk([output], device)))
     return uses
 
 

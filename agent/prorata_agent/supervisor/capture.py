@@ -67,6 +67,10 @@ class Captures:
             self._disconnect(stream)
         return [stream.size for stream in streams]
 
+    def is_open(self, name: str) -> bool:
+        """Whether some process can still write to one of its streams."""
+        return any(stream.pipe is not None for stream in self._streams.get(name, ()))
+
     def retell(self) -> None:
         """Say how much every running process has written, to an agent that has not heard."""
         for name, streams in self._streams.items():

@@ -18,6 +18,7 @@ from prorata_core.errors import quoted
 
 _SPARE_SHEPHERDS = 64
 _SWEEP_SECONDS = 10.0
+_FLUSH_SECONDS = 2.0
 # A process that has left its cell cannot be found, and is waited for only this long.
 _STRAY_SECONDS = 1.0
 _USUAL_FAILURES = {
@@ -36,6 +37,8 @@ class _Tree:
     signalled: bool = False
     in_grace: bool = False
     forgotten: bool = False
+    killed: bool = False
+    draining_since: float = math.inf
     empty_since: float = math.inf
 
     @property
@@ -99,7 +102,7 @@ class Trees:
         if tree is None or (not force and (tree.signalled or tree.is_draining)):
             return
         tree.signalled |= not tree.is_draining
-        tree.in_grace = not force
+        tree.in_grace, tree.killed = not force, force
         send_signal(tree.members(), signal.SIGKILL if force else signal.SIGTERM)
 
     def resize(self, resize: Resize) -> None:
@@ -130,7 +133,7 @@ class Trees:
         self._isolation.patrol()
         for tree in self._live.values():
             if tree.shepherd.cell.fatal_peak_bytes():
-                tree.in_grace = False
+                tree.in_grace, tree.killed = False, True
                 send_signal(tree.members(), signal.SIGKILL)
 
     def kill_all(self) -> None:
@@ -198,6 +201,7 @@ class Trees:
         tree.shepherd.listen()
         if tree.is_draining:
             self._draining[tree.spawn.id] = tree
+            tree.draining_since = min(tree.draining_since, time.monotonic())
             self._drain(tree)
 
     def _drain(self, tree: _Tree) -> None:
@@ -206,7 +210,7 @@ class Trees:
         if not shepherd.idle:
             if survivors := tree.members():
                 tree.empty_since = math.inf
-                if shepherd.dead or not tree.in_grace:
+                if shepherd.dead or not (tree.in_grace or self._may_be_flushing(tree)):
                     send_signal(survivors, signal.SIGKILL)
                 return
             tree.empty_since = min(tree.empty_since, time.monotonic())
@@ -222,6 +226,11 @@ class Trees:
         del self._live[name], self._draining[name]
         if not tree.forgotten:
             self._record(tree.pid, ended)
+
+    def _may_be_flushing(self, tree: _Tree) -> bool:
+        """After `exec > >(tee log)`, a script's last lines come from a process that outlives it."""
+        in_time = time.monotonic() < tree.draining_since + _FLUSH_SECONDS
+        return in_time and not tree.killed and self._captures.is_open(tree.spawn.id)
 
     def _record(self, pid: int, ended: Ended) -> None:
         self._outcomes[ended.id] = pid, ended

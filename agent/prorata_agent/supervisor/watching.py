@@ -12,7 +12,7 @@ from itertools import count
 
 from prorata_agent.supervisor import procfs
 from prorata_agent.supervisor.isolation import Cell
-from prorata_agent.supervisor.shared_memory import SharedMemory
+from prorata_agent.supervisor.shared_memory import Account, SharedMemory
 
 _RLIMIT_LOCKS = 10
 _SERIAL_BITS = 32
@@ -54,10 +54,9 @@ class Watching:
             if mark in self.cells:
                 trees.setdefault(mark, []).append(pid)
         if self.shared_memory.has_moved:
-            self.shared_memory.update(trees)
-        charges = self.shared_memory.charges()
+            self.shared_memory.update({self.cells[m].account: pids for m, pids in trees.items()})
         for mark, pids in trees.items():
-            self.cells[mark].check(pids, charges[mark])
+            self.cells[mark].check(pids)
 
     def leftovers(self) -> list[int]:
         marked = (pid for pid, mark in _marks() if mark >> _SERIAL_BITS == self._family)
@@ -70,6 +69,7 @@ class Watching:
 class _MarkedCell:
     def __init__(self, owner: Watching, mark: int) -> None:
         self.memory_bytes = 0
+        self.account = Account()
         self._fatal_peak_bytes = 0
         self._owner = owner
         self._mark = mark
@@ -86,9 +86,12 @@ class _MarkedCell:
     def limit(self, millicpus: int, memory_bytes: int) -> None:
         if memory_bytes and self._owner.shared_memory.has_moved:
             self._owner.measure()  # What is there already is not this task's.
+        if not self.memory_bytes:
+            self.account = Account()
         self.memory_bytes = memory_bytes
 
-    def check(self, pids: list[int], file_bytes: int) -> None:
+    def check(self, pids: list[int]) -> None:
+        file_bytes = self.account.charges.total()
         # The cheap measure counts shared pages once per process, so it can only acquit.
         if 0 < self.memory_bytes < file_bytes + sum(map(procfs.resident_bytes, pids)):
             anonymous, mapped = map(sum, zip(*map(procfs.proportional_bytes, pids), strict=True))
@@ -103,11 +106,9 @@ class _MarkedCell:
 
     def reset(self) -> bool:
         self.memory_bytes = self._fatal_peak_bytes = 0
-        self._owner.shared_memory.forget(self._mark)
         return True
 
     def close(self) -> None:
-        self.reset()
         del self._owner.cells[self._mark]
 
 

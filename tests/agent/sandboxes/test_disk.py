@@ -28,6 +28,7 @@ async def test_a_task_that_passes_its_grant_is_ended_as_that(site, script):
     await site.line("within", "ok")
     status = await site.run("greedy", f"trap '' TERM; {script}; sleep 600", "disk:4")
     assert (status.state, status.reason, status.node_fault) == (pb.TASK_FAILED, DISK, False)
+    assert status.exit_code == 137
     assert "of disk, more than its 4 MiB" in status.message
     assert [resource.name for resource in status.limitation.resources] == ["disk"]
     assert site.states("within") == ["RUNNING"]
@@ -56,11 +57,12 @@ class DiskBench(Bench):
     def start(self, *names, resources="cpus:1"):
         self.order(*(orders.launch(name, "work", resources) for name in names))
 
-    def measure(self, free, running=None, **ended):
+    def measure(self, free, running=None, output=None, **ended):
         """Returns what is removed, as task ids with whether their output stays."""
         sandboxes = {name.partition(".")[0]: name for name in self.agent.ended_sandboxes()}
         remains = {sandboxes[name]: events.Remains(*sizes) for name, sizes in ended.items()}
         uses = {name: events.DiskUse(size, {}) for name, size in (running or {}).items()}
+        uses |= {name: events.DiskUse(0, {}, size) for name, size in (output or {}).items()}
         self.instructions.clear()
         self.handle(events.DiskMeasured(DiskSpace(100 * GIB, free), uses, remains))
         removals = [each for each in self.instructions if isinstance(each, effects.RemoveSandbox)]
@@ -94,6 +96,7 @@ def test_a_critical_disk_ends_who_holds_the_most_beyond_a_grant_and_takes_its_fi
     bench.start("modest", "greedy", "earlier")
     bench.start("granted", resources="disk:60GiB")
     bench.end("earlier")
+    bench.measure(50 * GIB, {"granted": 10 * GIB, "modest": GIB, "greedy": 29 * GIB})
     running = {"granted": 59 * GIB, "modest": GIB, "greedy": 30 * GIB}
     assert bench.measure(0, running, earlier=(GIB, 0)) == [("earlier", True)]
     assert bench.killed == []
@@ -110,8 +113,17 @@ def test_a_critical_disk_ends_who_holds_the_most_beyond_a_grant_and_takes_its_fi
 def test_no_task_is_ended_for_a_disk_that_something_else_has_filled():
     bench = DiskBench()
     bench.start("training")
-    bench.measure(0, {"training": 100 * MIB})
-    assert bench.killed == []
+    for free, held in (50 * GIB, 9 * GIB), (200 * MIB, 9 * GIB + MIB), (0, 9 * GIB + 100 * MIB):
+        bench.measure(free, {"training": held})
+        assert bench.killed == []
+
+
+def test_tasks_that_fill_the_disk_with_output_between_them_are_ended_and_not_a_bystander():
+    bench, loud = DiskBench(), [f"loud-{number}" for number in range(100)]
+    bench.start("training", *loud)
+    bench.measure(12 * GIB, {"training": GIB})
+    bench.measure(0, {"training": GIB}, dict.fromkeys(loud, 120 * MIB))
+    assert bench.killed == ["loud-0"]
 
 
 def test_who_fails_as_another_fills_the_disk_is_not_to_blame():

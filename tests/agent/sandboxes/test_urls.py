@@ -65,3 +65,10 @@ async def test_a_redirect_that_leads_nowhere_is_refused(server, tmp_path, locati
     server.location = location
     with pytest.raises(ProrataError, match=cause):
         await fetch(tmp_path, uri(f"{server.base}/moved"))
+
+
+@pytest.mark.parametrize("login", ["user:p€", "us%3Aer:p"])
+async def test_a_login_that_cannot_be_sent_is_the_tasks_fault_and_not_the_nodes(site, login):
+    uris = [{"value": f"http://{login}@127.0.0.1:{site.agent.info.port}/file"}]
+    status = await site.run("task", {"value": "true", "uris": uris})
+    assert (status.message.startswith("cannot fetch"), status.node_fault) == (True, False)

@@ -63,7 +63,7 @@ def shm():
     "script",
     [
         "head -c 300M /dev/zero > $SHM/file",
-        "for n in $(seq 150); do head -c 2M /dev/zero > $SHM/$n; done",
+        "for n in $(seq 500); do head -c 2M /dev/zero > $SHM/$n; done",
         "exec 3> $SHM/hidden; rm $SHM/hidden; head -c 300M /dev/zero >&3",
         hold(1, "f = os.memfd_create('m'); [os.write(f, x) for _ in range(300)]; time.sleep(600)"),
     ],

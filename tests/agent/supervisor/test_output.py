@@ -72,3 +72,9 @@ async def test_output_that_cannot_be_written_for_a_while_is_written_late(site):
     output.mkdir(exist_ok=True)
     await until(lambda: any(os.path.getsize(path) for path in output.glob("*/*")))
     assert await site.read("task") == "late\n"
+
+
+async def test_output_that_a_filter_passes_on_after_the_script_has_ended_is_kept(site):
+    script = "exec > >(sleep 0.2; cat); seq 3; echo last"
+    await site.run("task", {"shell": False, "value": "bash", "arguments": ["bash", "-c", script]})
+    assert await site.read("task") == "1\n2\n3\nlast\n"
