@@ -64,6 +64,14 @@ def parse_amount(name: str, text: str | float) -> int:
     return milli
 
 
+def parse_bytes(name: str, text: str) -> int:
+    """Of a size that has its unit, such as `100B` or `4KiB`."""
+    match = _AMOUNT.fullmatch(text.strip().lower()[: limits.NAME_LENGTH])
+    if not match or match["unit"] not in _MIB_PER_UNIT:
+        raise Invalid(f"{name} is {quoted(text)}; give a size with its unit, such as 4KiB")
+    return min(round(Decimal(match["number"]) * _MIB_PER_UNIT[match["unit"]] * 2**20), 2**63)
+
+
 def format_amount(milli: int) -> str:
     """The shortest exact decimal: `2`, `0.5`."""
     whole, fraction = divmod(abs(milli), MILLI)

@@ -170,6 +170,13 @@ def test_a_backup_is_not_written_just_anywhere(home, refused, target):
     assert files(home) == before
 
 
+def test_a_backup_replaces_only_an_earlier_backup(home, refused):
+    assert [run(["backup", "copy"]) for _ in range(2)] == [0, 0]
+    Path("notes").write_text("precious")
+    assert "is no backup" in refused("backup", "notes")
+    assert Path("notes").read_text() == "precious"
+
+
 def test_a_backup_of_busy_stores_is_of_one_moment(home, monkeypatch):
     done = threading.Event()
 

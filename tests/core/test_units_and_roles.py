@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from prorata_core.errors import Invalid
 from prorata_core.roles import check_role, is_within, lineage
-from prorata_core.units import format_duration, parse_amount, parse_duration
+from prorata_core.units import format_duration, parse_amount, parse_bytes, parse_duration
 
 
 @pytest.mark.parametrize(
@@ -74,3 +74,9 @@ def test_roles_nest_by_whole_parts():
     assert list(lineage("eng/ads/web")) == ["eng/ads/web", "eng/ads", "eng"]
     assert is_within("eng/ads", "eng")
     assert not is_within("engine", "eng")
+
+
+def test_a_size_in_bytes_is_exact_and_needs_its_unit():
+    assert [parse_bytes("it", text) for text in ("100B", "1KiB", "1.5 mb")] == [100, 1024, 3 << 19]
+    with pytest.raises(Invalid, match="with its unit"):
+        parse_bytes("it", "100")

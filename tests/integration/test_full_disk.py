@@ -83,8 +83,11 @@ def test_no_job_takes_a_small_disk_from_the_others(request):
             assert "bytes of output were not kept here]" in logs.stdout
             assert "is incomplete" in logs.stderr
 
+            cut = cluster.prorata("run", "--", "sh", "-c", "yes | head -c 200M")
+            assert (cut.returncode, "is incomplete" in cut.stderr) == (1, True)
+
             greedy = cluster.prorata("run", "--", "sh", "-c", "head -c 200M /dev/zero > file")
-            assert "job 3 failed" in greedy.stderr
+            assert "job 4 failed" in greedy.stderr
             assert "disk" in greedy.stderr.splitlines()[-1]
             for _ in range(5):
                 cluster.ok("run", "--", "sh", "-c", "head -c 10M /dev/zero > file")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from prorata_cli.cluster.scratch import ScratchCluster
 
+from prorata_cluster.scratch import ScratchCluster
 from prorata_core.endpoint import is_loopback
 from tests.interop.clients import PROGRAMS
 

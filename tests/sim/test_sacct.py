@@ -41,6 +41,7 @@ SAME = {
     "an array's task": (HEADER + JOB + STEPS).replace("\n1", "\n7_12"),
     "ElapsedRaw": (HEADER + JOB + STEPS).replace("Elapsed", "ElapsedRaw").replace("00:00:15", "15"),
     "no Elapsed": (HEADER + JOB + STEPS).replace("Elapsed|", "").replace("00:00:15|", ""),
+    "an Elapsed that sacct cannot show": HEADER + JOB.replace("00:00:15", "INVALID") + STEPS,
     "a bar in a name": HEADER + JOB.replace("train", "a|b|c") + STEPS,
     "a bar in a name, and -p": (HEADER + JOB.replace("train", "a|b") + STEPS).replace("\n", "|\n"),
     "a quote in a name": HEADER + JOB.replace("train", '"train') + STEPS,

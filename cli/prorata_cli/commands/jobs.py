@@ -12,7 +12,7 @@ from prorata_cli.commands import jobs_view
 from prorata_cli.commands.jobs_output import Narrator, print_logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
-from prorata_core.units import parse_amount, size_in_bytes
+from prorata_core.units import parse_bytes
 from prorata_sdk.jobs import Job, JobClient, State
 
 app = typer.Typer()
@@ -88,15 +88,15 @@ async def logs(
 
     Exits with 1 if any of it is missing.
     """
-    tail_bytes = None if tail is None else _bytes(tail)
+    tail_bytes = None if tail is None else parse_bytes("--tail", tail)
     async with JobClient(Endpoint.find(master)) as client:
         job = await client.get(job_id)
         if not job.launches:
             output.note(f"job {job.id} has not run: {job.reason}")
-        whole = await print_logs(
+        gaps = await print_logs(
             client, job, follow=follow, rank=replica, tail_bytes=tail_bytes, as_json=as_json
         )
-    raise typer.Exit(0 if whole else 1)
+    raise typer.Exit(1 if gaps else 0)
 
 
 @app.command()
@@ -147,9 +147,3 @@ def _state(word: str) -> "State.ValueType":
     if (name := word.strip().lower()) not in _STATES:
         raise Invalid(f"{quoted(word)} is not a job's state; use one of {', '.join(_STATES)}")
     return _STATES[name]
-
-
-def _bytes(size: str) -> int:
-    if not size.strip()[-1:].isalpha():
-        raise Invalid(f"--tail is {quoted(size)}; give a size with its unit, such as 4KiB")
-    return size_in_bytes(parse_amount("disk", size))

@@ -77,13 +77,14 @@ async def print_logs(
     rank: int | None = None,
     tail_bytes: int | None = None,
     as_json: bool = False,
-) -> bool:
+) -> list[LogChunk]:
     """Byte for byte. Of several replicas, in whole lines that each start with the rank.
 
-    Returns whether nothing was missing.
+    Returns a chunk for each launch's stream of which something was missing.
     """
     by_line = as_json or (job.spec.replicas > 1 and not job.spec.ray and rank is None)
-    lines, said = _Lines(as_json), set()
+    lines = _Lines(as_json)
+    gaps: dict[tuple[int, int], dict[int, LogChunk]] = {}
     async for chunk in client.logs(job.id, follow=follow, rank=rank, tail_bytes=tail_bytes):
         if by_line:
             lines.add(chunk)
@@ -91,12 +92,13 @@ async def print_logs(
             _write(_file_for(chunk.stream), chunk.data)
         # A flood may be cut again and again, and each cut has its own note in the output.
         launch = chunk.rank, chunk.attempt
-        if chunk.problem and launch not in said:
-            said.add(launch)
+        if chunk.problem and launch not in gaps:
             which = f"replica {chunk.rank}, " * (job.spec.replicas > 1) + f"attempt {chunk.attempt}"
             output.warn(f"the output of job {job.id} ({which}) is incomplete: {chunk.problem}")
+        if chunk.problem:
+            gaps.setdefault(launch, {}).setdefault(chunk.stream, chunk)
     lines.finish()
-    return not said
+    return [chunk for streams in gaps.values() for chunk in streams.values()]
 
 
 class _Lines:

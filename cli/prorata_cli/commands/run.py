@@ -3,6 +3,7 @@
 import asyncio
 import difflib
 import os
+import sys
 from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ from prorata_core.resources.quantities import split_items
 from prorata_core.roles import is_within
 from prorata_core.units import parse_duration
 from prorata_sdk import Operator
-from prorata_sdk.jobs import Job, JobClient
+from prorata_sdk.jobs import Job, JobClient, LogChunk
 
 app = typer.Typer()
 
@@ -151,12 +152,14 @@ async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
     narrator = Narrator()
     watching = asyncio.create_task(narrator.follow(client, job.id))
     try:
-        await print_logs(client, job, follow=True)
+        gaps = await print_logs(client, job, follow=True)
         job = await watching
     finally:
         watching.cancel()
     narrator.conclude(job)
-    return job.exit_code
+    # A script that goes on after `prorata run ... > data` must not take a part for the whole.
+    cut = any(gap.stream == LogChunk.STDOUT and gap.data for gap in gaps)
+    return job.exit_code or int(cut and not sys.stdout.isatty())
 
 
 def _resources(flags: dict[str, str | None], others: Sequence[str]) -> dict[str, str]:

@@ -43,6 +43,12 @@ Item = StoreCopy | FileCopy
 _ITEM: TypeAdapter[Item] = TypeAdapter(Annotated[Item, Field(discriminator="kind")])
 
 
+def may_replace(path: Path) -> bool:
+    """Whether it is an earlier backup, or empty as `mktemp` leaves it."""
+    with path.open("rb") as file:
+        return file.read(len(_NAME)) in (_NAME, b"")
+
+
 def write(path: Path, items: Iterable[Item]) -> None:
     digest = hashlib.sha256(_FIRST_LINE)
     with replacing(path) as file:

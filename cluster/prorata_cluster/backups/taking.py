@@ -12,7 +12,7 @@ from prorata_cluster import stores, teardown
 from prorata_cluster.backups import format
 from prorata_cluster.backups.format import FileCopy, Item, StoreCopy
 from prorata_cluster.progress import progress
-from prorata_core.errors import Invalid, NotFound, StorageError
+from prorata_core.errors import Conflict, Invalid, NotFound, StorageError
 from prorata_core.home import Home
 from prorata_core.store import faults, file
 from prorata_core.store.witness import Witness
@@ -50,6 +50,8 @@ def _check_target(home: Home, target: Path) -> None:
         raise Invalid(f"{target} is among the cluster's own files; name a file elsewhere")
     if os.path.lexists(target) and (target.is_symlink() or not target.is_file()):
         raise Invalid(f"{target} is not a plain file; name one, or a new one")
+    if target.exists() and not format.may_replace(target):
+        raise Conflict(f"{target} is there already, and is no backup; name a new file")
     if not target.parent.is_dir():
         raise Invalid(f"there is no directory {target.parent}; make it first")
 

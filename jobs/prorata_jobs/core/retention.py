@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -60,14 +61,14 @@ class Retention(Generic[T]):
             if not account.sizes:
                 del above.below[name]
 
-    def pop_victim(self) -> T:
-        """The oldest item in the fullest role of the fullest owner."""
+    def pop_victim(self, is_in_use: Callable[[T], bool] = lambda _: False) -> T:
+        """The oldest item in the fullest role of the fullest owner. One in use goes last."""
         account = self._root
         while account.below:
             fullest = max(account.below.values(), key=lambda each: each.dispensable)
             if not fullest.dispensable:
                 break
             account = fullest
-        victim = next(iter(account.sizes))
+        victim = next(filterfalse(is_in_use, account.sizes), next(iter(account.sizes)))
         self.discard(victim)
         return victim

@@ -62,6 +62,9 @@ class Daemons:
             self.kill()
             with contextlib.suppress(OSError):
                 (directory / "session").rename(directory / f"failed-start-{number}")
+        with contextlib.suppress(OSError, IndexError):
+            logged = (directory / "start.log").read_text(errors="replace")
+            problem += f"; it last logged: {logged.strip().splitlines()[-1]}"
         raise NodeFault(f"the job's Ray did not start in {_TRIES} tries: {problem}")
 
     def await_gang(self, seconds: float) -> None:

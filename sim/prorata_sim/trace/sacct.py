@@ -136,7 +136,7 @@ class _Reader:
 
     def _role(self, row: Row) -> str:
         path = "/".join(filter(None, (row.text("account"), row.text("user"))))
-        return read_role(self.role.text(row) if self.role else path)
+        return read_role(self.role.text(row) if self.role else "-".join(path.split()))
 
     def _size(self, row: Row) -> tuple[Quantities, int]:
         """What it had on each node, and how many nodes. What it got comes before what it asked."""
@@ -187,7 +187,7 @@ def _time(row: Row, name: str) -> float | None:
 
 def _duration(row: Row, start: float | None, end: float | None) -> float | None:
     """Elapsed is best, since Start and End are by a local clock that changes twice a year."""
-    if elapsed := _first(row, _ELAPSED):
+    if (elapsed := _first(row, _ELAPSED)) not in ("", "INVALID"):
         return parse_duration(elapsed)
     if start is None and end is not None and not row.text("start"):
         raise Invalid("it has no elapsed time and no start; fill it in or remove it")

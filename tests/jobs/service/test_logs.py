@@ -1,6 +1,9 @@
 """Output outlives its node, and whatever is missing of it is said."""
 
+import asyncio
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -76,6 +79,16 @@ async def test_of_a_running_job_whose_node_is_lost_what_was_copied_is_not_passed
     assert await read(cluster, job_id) == (b"epoch 1\n", [])
 
 
+async def test_an_attempt_that_was_lost_with_its_supervisor_may_lack_its_end(cluster):
+    await cluster.add_agents()
+    job_id = await cluster.sh("echo try $PRORATA_ATTEMPT; [ $PRORATA_ATTEMPT = 2 ] || sleep 600")
+    await until(lambda: archived(cluster))
+    os.kill(cluster.agents[0].supervisor_pid, signal.SIGKILL)
+    await cluster.jobs.wait(job_id)
+    output, problems = await read(cluster, job_id)
+    assert (output, "its end may be missing" in problems[0]) == (b"try 1\ntry 2\n", True)
+
+
 async def test_what_was_written_while_the_queue_was_down_is_copied_when_it_returns(cluster):
     await cluster.add_agents()
     job_id = await cluster.sh('until [ -e "$T/go" ]; do sleep 0.01; done; echo late; sleep 600')
@@ -117,6 +130,33 @@ async def test_a_flood_of_output_pushes_out_only_its_own_teams(cluster):
     assert all(
         problem.startswith("204,800 bytes of its stdout are missing") for problem in problems
     )
+
+
+async def test_a_running_jobs_output_is_the_last_to_go(cluster):
+    await set_logs(cluster, total_size="1MiB")
+    await cluster.add_agents()
+    training = await cluster.sh("echo epoch 1; sleep 600")
+    await until(lambda: archived(cluster))
+    await run(cluster, "head -c 200K /dev/zero", replicas=10)
+    await cluster.jobs.kill(training)
+    await cluster.jobs.wait(training)
+    await lose_agent(cluster)
+    assert await read(cluster, training) == (b"epoch 1\n", [])
+
+
+async def test_output_that_waits_for_room_on_its_node_is_said_to_be_missing(cluster):
+    await cluster.add_agents()
+    script = 'echo a; until [ -e "$T/go" ]; do sleep 0.01; done; echo b; sleep 600'
+    job_id = await cluster.sh(script)
+    await until(lambda: archived(cluster))
+    [segment] = cluster.directory.glob("agent-0/output/*/stdout.0")
+    segment.unlink()
+    segment.symlink_to("/dev/full")
+    (cluster.directory / "go").touch()
+    async with asyncio.timeout(60):
+        while not (problems := (await read(cluster, job_id))[1]):
+            await asyncio.sleep(0.02)
+    assert problems == ["2 bytes of its stdout are missing: the disk of its node was full"]
 
 
 async def test_a_flood_of_jobs_pushes_out_only_its_own_teams(cluster, monkeypatch):

@@ -39,6 +39,8 @@ class Totals(NamedTuple):
     """What it wrote to each stream."""
     copied: bool
     """Whether all that could be had of that has been fetched."""
+    certain: bool = True
+    """If not, `sizes` are only what its node was found to have."""
 
 
 class LogArchive:
@@ -81,11 +83,15 @@ class LogArchive:
         finally:
             self._account_for(key)
         while self._kept.total > self._limit_bytes:
-            shutil.rmtree(self._path(self._kept.pop_victim()), ignore_errors=True)
+            victim = self._kept.pop_victim(is_in_use=self._is_growing)
+            shutil.rmtree(self._path(victim), ignore_errors=True)
 
     def record(self, key: LaunchKey, totals: Totals) -> None:
         """What cannot be written is asked of the agent again after a restart."""
         self._totals.setdefault(key.job, {})[key] = totals
+        if key in self._kept:  # Its age counts from its end.
+            self._kept.discard(key)
+            self._account_for(key)
         directory = self._directory / key.job.id
         with suppress(OSError):
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -107,6 +113,9 @@ class LogArchive:
             if name in forgotten or (self._directory / name).stat().st_mtime < too_old:
                 shutil.rmtree(self._directory / name, ignore_errors=True)
 
+    def _is_growing(self, key: LaunchKey) -> bool:
+        return not (totals.copied if (totals := self.totals(key)) else key.job.result)
+
     def _path(self, key: LaunchKey) -> str:
         return f"{self._directory}/{key.job.id}/{key.rank}.{key.attempt}.{key.task_id}"
 
@@ -123,6 +132,6 @@ class LogArchive:
                     self._account_for(LaunchKey(job, int(rank), int(attempt), task_id))
             for row in (directory / _INDEX).read_bytes().splitlines():
                 with suppress(ValueError):
-                    *which, sizes, copied = json.loads(row)
+                    *which, sizes, copied, certain = json.loads(row)
                     key = LaunchKey(job, *which)
-                    self._totals.setdefault(job, {})[key] = Totals(tuple(sizes), copied)
+                    self._totals.setdefault(job, {})[key] = Totals(tuple(sizes), copied, certain)

@@ -176,7 +176,8 @@ class LogCollector:
             return level
         copy.give_up_at = copy.give_up_at or time.monotonic() + LATE_OUTPUT_SECONDS
         if level or time.monotonic() > copy.give_up_at:
-            self.archive.record(key, Totals(sizes, copied=True))
+            certain = not was_cut_off(copy.launch)
+            self.archive.record(key, Totals(sizes, copied=True, certain=certain))
             del self._copies[key]
         return key not in self._copies
 
@@ -187,6 +188,11 @@ class LogCollector:
             self.archive.record(key, totals._replace(copied=True))
         elif never_ran(copy.launch, copy.sizes):
             self.archive.record(key, Totals(tuple(copy.sizes), copied=True))
+
+
+def was_cut_off(launch: Launch) -> bool:
+    """Whether it was lost with its supervisor or its node, and its last words perhaps too."""
+    return launch.state == "lost" and launch.exit_code is None
 
 
 def never_ran(launch: Launch, sizes: Sequence[int]) -> bool:

@@ -12,7 +12,12 @@ from prorata_core.stream_log import STREAMS, Part, cut_note
 from prorata_core.wire.jobs_pb2 import LogChunk, LogQuery
 from prorata_jobs.core.model import Job, Launch, ReplicaGroup
 from prorata_jobs.service.logs.archive import LaunchKey
-from prorata_jobs.service.logs.collector import LATE_OUTPUT_SECONDS, LogCollector, never_ran
+from prorata_jobs.service.logs.collector import (
+    LATE_OUTPUT_SECONDS,
+    LogCollector,
+    never_ran,
+    was_cut_off,
+)
 
 _STREAM_IDS = (LogChunk.STDOUT, LogChunk.STDERR)
 _LAUNCHES_AT_ONCE = 8
@@ -125,7 +130,9 @@ class LogReader:
             cursor.stops[index] = totals.sizes[index]
         if index in cursor.stops and offset >= cursor.stops[index]:
             cursor.finished.add(index)
-            return []
+            cut_off = cursor.launch is not None and was_cut_off(cursor.launch)
+            certain = totals.certain if totals else not cut_off
+            return [] if certain else [_chunk(cursor, index, problem=_CUT_OFF)]
         part = await self._part(cursor, index, offset, followed)
         if not part.data:
             if index in cursor.stops and offset < cursor.stops[index]:
@@ -140,6 +147,8 @@ class LogReader:
         kept = self._archive.stream(cursor.key, STREAMS[index]).read(offset, limits.FILE_READ_BYTES)
         if kept.data and not kept.skipped:
             return kept
+        # What an agent has told of and does not have waits for room on its disk.
+        heard_size = self._collector.heard_sizes(cursor.key)[index]
         try:
             fetched = await self._fetch(cursor, index, offset, None)
         except ProrataError:
@@ -147,7 +156,7 @@ class LogReader:
                 return kept
             raise
         if not followed:
-            cursor.stops.setdefault(index, fetched.size)
+            cursor.stops.setdefault(index, max(fetched.size, heard_size))
         return (
             kept if kept.data and (not fetched.data or kept.skipped < fetched.skipped) else fetched
         )
@@ -186,6 +195,7 @@ class LogReader:
 
 
 _CUT = "only the start and the end of so much output are kept; see `logs` in prorata.yaml"
+_CUT_OFF = "its end may be missing: it was lost with its supervisor or its node"
 _EXPIRED = "they were let go for their age or to make room; see `logs` in prorata.yaml"
 
 
