@@ -6,6 +6,8 @@ import selectors
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from prorata_core.runtime import Clock
+
 T = TypeVar("T")
 
 START = 1_800_000_000.0
@@ -60,6 +62,20 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return self.run_until_complete(work)
         finally:
             asyncio._set_running_loop(outer)
+
+
+class VirtualClock(Clock):
+    """A simulated machine's clocks. Add to `ahead_seconds` to set its wall clock."""
+
+    def __init__(self, loop: VirtualLoop) -> None:
+        self._loop = loop
+        self.ahead_seconds = 0.0
+
+    def now(self) -> float:
+        return self._loop.now + self.ahead_seconds
+
+    def steady(self) -> float:
+        return self._loop.time()
 
 
 class Alarm:

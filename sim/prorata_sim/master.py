@@ -12,12 +12,12 @@ from google.protobuf.message import Message
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.settings import Settings
+from prorata_core.store import MemoryStore
 from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol import Master, master_id
 from prorata_master.protocol.state import events
 from prorata_sim.clock import Alarm, VirtualLoop
-from prorata_sim.disk import Disk
 from prorata_sim.network import Faults, Link
 
 _log = logging.getLogger("prorata.sim.master")
@@ -35,7 +35,7 @@ class SimulatedMaster:
         self._loop = loop
         self._faults = faults
         self._settings = settings
-        self._disk = Disk()
+        self._disk = MemoryStore()
         self._epoch = 0
         self._numbers = itertools.count(1)
         self._links: dict[int, Link[Any, Any]] = {}

@@ -13,11 +13,11 @@ from prorata_core.refusals import refusal_to_wire
 from prorata_core.resources import Kind, Resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.settings import Settings
+from prorata_core.store import MemoryStore
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Provider, Report
 from prorata_sim.clock import Alarm, VirtualLoop
-from prorata_sim.disk import Disk
 from prorata_sim.master import RESTART_SECONDS, SimulatedMaster
 from prorata_sim.network import Faults, Link
 from prorata_sim.process import Process
@@ -51,7 +51,7 @@ class Node:
         self._labels = labels
         self._on_process = on_process
         self._providers = _reports_of_providers(settings, labels)
-        self._disk = Disk()
+        self._disk = MemoryStore()
         self._boots = 0
         self._supervised: dict[str, Process] = {}
         self._link: Link[Report, Order] | None = None

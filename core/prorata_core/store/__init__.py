@@ -1,5 +1,7 @@
-"""What must outlive a process: versioned, checksummed msgpack records in SQLite."""
+"""What must outlive a process: msgpack records behind one interface, in SQLite or in memory."""
 
-from prorata_core.store.writer import RecordStore, Superseded
+from prorata_core.store.interface import FencedStore, Store, Superseded
+from prorata_core.store.memory import MemoryStore
+from prorata_core.store.writer import RecordStore
 
-__all__ = ["RecordStore", "Superseded"]
+__all__ = ["FencedStore", "MemoryStore", "RecordStore", "Store", "Superseded"]

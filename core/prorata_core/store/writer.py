@@ -15,20 +15,17 @@ from prorata_core.records import Record, RecordKey
 from prorata_core.store import faults, file, reserve
 from prorata_core.store.faults import explained
 from prorata_core.store.file import Contents
+from prorata_core.store.interface import FencedStore, Superseded
 from prorata_core.store.witness import Witness
 
 
-class Superseded(StorageError):
-    """Another process has opened the store since this one did."""
-
-
-class RecordStore:
+class RecordStore(FencedStore):
     """A lock keeps a second writer out and, where locks fail, the epoch fences out the first.
 
     It may be used from any thread.
     """
 
-    _witness: Witness
+    blocks = True
 
     def __init__(self, path: Path, version: int) -> None:
         """Open or create it. `version` is that of the records' format."""
@@ -47,31 +44,12 @@ class RecordStore:
             reserve.replenish(path, self._db)
             self._resources = stack.pop_all()
 
-    @property
-    def store_id(self) -> str:
-        return self._witness.store_id
-
-    @property
-    def epoch(self) -> int:
-        """Higher than that of any earlier writer, also if an older copy has been put back."""
-        return self._witness.epoch
-
-    @property
-    def last_id(self) -> int:
-        """The highest that `commit` has been told of, also if an older copy has been put back."""
-        return self._witness.last_id
-
     def load(self) -> dict[RecordKey, Record]:
-        """Every record, in the order in which they were first written."""
         with self._in_use, explained(self.path, "read"):
             contents = file.read(self.path, self._db, file.LAYOUT)
         return contents.records(self.path, self._version)
 
     def commit(self, writes: Mapping[RecordKey, Record | None], *, last_id: int = 0) -> None:
-        """Write all or nothing, to disk, before returning. None erases a record.
-
-        `last_id` is the highest number that these writes give out, and that must not be used again.
-        """
         bodies = {k: msgpack.packb([self._version, r]) for k, r in writes.items() if r is not None}
         kept = [(*key, file.checksum(*key, body), body) for key, body in bodies.items()]
         erased = [key for key, record in writes.items() if record is None]
@@ -80,12 +58,12 @@ class RecordStore:
                 self._db.execute("BEGIN IMMEDIATE")
                 self._write(kept, erased)
             if last_id > self.last_id:
-                self._witness = replace(self._witness, last_id=last_id)
+                self.last_id = last_id
                 with suppress(OSError):  # The commit stands, and the next one catches up.
-                    self._witness.update(self.path)
+                    replace(self._witness, last_id=last_id).update(self.path)
 
     def tend(self) -> str | None:
-        """Call it now and then, to regain the reserve. Returns what an operator should be told."""
+        """Regain the reserve."""
         if not os.access(self.path, os.W_OK):
             return f"{self.path} cannot be written; check that it is there, and its permissions"
         try:
@@ -115,6 +93,7 @@ class RecordStore:
             seal ^= file.checksum(store_id, last) ^ file.checksum(store_id, epoch)
             self._db.execute("UPDATE writer SET epoch = ?, seal = ?", (epoch, seal))
         self._witness = replace(known, epoch=epoch)
+        self.store_id, self.epoch, self.last_id = known.store_id, epoch, known.last_id
         if witness:
             self._witness.update(self.path)
         else:

@@ -22,8 +22,7 @@ class Archives:
         self._sizes: dict[str, int] = {}
         self._last_read = "", b""
         """A job's replicas are launched one after another, and share one reading and check."""
-        directory.mkdir(exist_ok=True, mode=0o700)
-        for path in directory.iterdir():
+        for path in directory.glob("*"):
             if path.name in self._users:
                 self._sizes[path.name] = path.stat().st_size
             else:

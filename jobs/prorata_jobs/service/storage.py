@@ -9,7 +9,8 @@ from pathlib import Path
 
 from prorata_core.errors import StorageError
 from prorata_core.records import Record, RecordKey
-from prorata_core.store import RecordStore
+from prorata_core.runtime import Clock
+from prorata_core.store import FencedStore, RecordStore
 from prorata_jobs.core import records
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import Changes, JobQueue
@@ -22,11 +23,22 @@ ARCHIVES_DIRECTORY = "working-dirs"
 
 
 class Storage:
-    def __init__(self, state_dir: Path) -> None:
-        self._store = RecordStore(state_dir / STORE_FILE, records.VERSION)
+    def __init__(
+        self,
+        state_dir: Path,
+        store: FencedStore | None = None,
+        clock: Clock | None = None,
+        task_suffix: str = "",
+    ) -> None:
+        """With a `store` of the caller's, only a job's working directory needs `state_dir`."""
+        if store is None:
+            store = RecordStore(state_dir / STORE_FILE, records.VERSION)
+            (state_dir / ARCHIVES_DIRECTORY).mkdir(exist_ok=True, mode=0o700)
+        self._store = store
+        self.clock = clock or Clock()
         self.store_id = self._store.store_id
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
-        self.queue = JobQueue(secrets.token_hex(2), self._load())
+        self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
         self.archives = Archives(state_dir / ARCHIVES_DIRECTORY, digests)

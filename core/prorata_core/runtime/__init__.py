@@ -1,0 +1,5 @@
+"""What runs a pure core: its clocks, and the one loop that steps, commits and sends."""
+
+from prorata_core.runtime.clock import Clock
+
+__all__ = ["Clock"]
