@@ -28,7 +28,7 @@ class RolePolicy:
     weight: float = 1.0
     guarantee: Quantities = field(default_factory=Quantities)
     limit: Mapping[str, int] = field(default_factory=dict)
-    """Thousandths by name. A missing name has no limit."""
+    """Limits are thousandths by name. A missing name has no limit."""
     burst_revocable: bool = False
 
 
@@ -67,21 +67,21 @@ class Demand:
     id: str
     shape: Quantities
     count: int
-    """Includes tasks that outstanding offers cover. Each launch takes one off."""
+    """The count includes tasks that outstanding offers cover. Each launch takes one off."""
     gang: int = 1
     """Offers come for this many tasks at once, on any agents, or not at all."""
     priority: int = 0
-    """Orders one framework's demands within a role, highest first; then they go as declared."""
+    """A framework's demands in a role go by highest priority, and then as declared."""
     revocable: Literal["never", "allowed", "only"] = "never"
     constraints: Constraints = ()
     agent_id: str | None = None
     volumes: tuple[str, ...] = ()
-    """Ids of persistent volumes that each task needs beside its shape."""
+    """Each task needs the persistent volumes with these ids, beside its shape."""
     owner: str = ""
     avoid: frozenset[str] = frozenset()
-    """Ids of agents that it is offered only if no others could hold it."""
+    """The agents with these ids are offered only if no others could hold the demand."""
     retry: bool = False
-    """Its tasks have failed before, so they are not used to try a quarantined agent."""
+    """Tasks that have failed before are not used to try a quarantined agent."""
 
 
 class Restriction(NamedTuple):
@@ -95,7 +95,7 @@ class Quarantine:
     """What keeps work off an agent."""
 
     launches: Restriction | None = None
-    """It cannot launch tasks. The other two do not stop a demand that fits no other agent."""
+    """The agent cannot launch. The other two fields do not stop a demand that fits nowhere else."""
     everyone: Restriction | None = None
     owners: Mapping[str, Restriction] = field(default_factory=dict)
 
@@ -129,7 +129,7 @@ class BookedCapacity:
     role: str
     quantities: Quantities
     lendable: bool
-    """If not, it is lent no more, and what is out is reclaimed at once."""
+    """Capacity that is not lendable is lent no more, and what is out is reclaimed at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +147,7 @@ class RoleReport:
     role: str
     policy: RolePolicy
     guarantee: Quantities
-    """As stated, or the sum of the children's."""
+    """The guarantee is as stated, or else the sum of the children's."""
     allocated: Quantities
     """The subtree's offers and tasks, revocable ones included."""
     consumed: Quantities

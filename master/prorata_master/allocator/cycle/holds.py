@@ -60,7 +60,7 @@ class Holds:
         self._sweep_at = _FEW
 
     def is_moot(self, client: Client, pending: PendingDemand, pool: Pool, short: set[str]) -> bool:
-        """A quick test that `passed` would change nothing, as it would for most of a long group."""
+        """A quick test that `passed` would change nothing, as is so for most waiting demands."""
         group, aside = pending.group, self.by_client.get(client)
         if aside and aside.group is not group:
             return aside.group is not None and aside.group.place < pending.place
@@ -158,7 +158,7 @@ class Holds:
         return min((aside.until for aside in self.by_client.values()), default=None)
 
     def _best_mode(self, view: Availability, group: DemandGroup) -> Placer | None:
-        """The way of taking that quota allows now or, failing that, once tasks have ended."""
+        """The mode that quota allows now or, failing that, once tasks have ended."""
         client = view.client
         placers = [Placer(view, group, borrowing) for borrowing in modes(client, group)]
         for placer in placers:

@@ -55,7 +55,7 @@ class Cycles:
         return offers
 
     def reconsider_holds(self) -> None:
-        """Those whom a hold turned away may have moved ahead of it since."""
+        """Revisit held pools, since the clients that a hold turned away may now be ahead of it."""
         for pool in self._contested:
             self._state.pools.mark_dirty(pool)
         self._contested.clear()

@@ -62,7 +62,7 @@ class Availability:
     def available(
         self, pool: Pool, free: Resources, borrowing: bool, empty: bool = False
     ) -> Resources:
-        """What it could be offered out of `free` if there were no quota."""
+        """What the client could be offered out of `free` if there were no quota."""
         if self.set_asides:
             free = without_set_asides(free, pool, self.set_asides)
         client = self.client

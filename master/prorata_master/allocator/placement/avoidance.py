@@ -23,7 +23,7 @@ def aversion(agent: Pool, demand: Demand) -> Aversion:
 
 
 def may_try(agent: Pool, demand: Demand) -> bool:
-    """Whether one of its tasks may be what shows if the agent's commands still fail."""
+    """Whether a task of the demand may be used to test if the agent's commands still fail."""
     unscathed = not demand.retry and agent.id not in demand.avoid
     return unscathed and all(restriction.on_trial for restriction in _restrictions(agent, demand))
 

@@ -33,7 +33,7 @@ class Obstacle(NamedTuple):
 
 
 def modes(client: Client, group: DemandGroup) -> tuple[bool, ...]:
-    """Whether to borrow, in order of preference."""
+    """The modes in which the group may be placed, best first. True is borrowed."""
     revocable = group.demand.revocable
     firm = () if revocable == "only" else (False,)
     return (*firm, True) if revocable != "never" and client.subscription.takes_revocable else firm
@@ -57,7 +57,7 @@ class Placer:
         empty: bool = False,
         tolerance: Aversion | None = None,
     ) -> None:
-        """It can suppose that `freed` has been reclaimed, or that the cluster is `empty`.
+        """A placer can suppose that `freed` has been reclaimed, or that the cluster is `empty`.
 
         With `tolerance` it uses exactly the agents to which its aversion is no greater.
         """
@@ -74,7 +74,7 @@ class Placer:
         self._taken: dict[Pool, Resources] = {}
 
     def quota_allows(self, tasks: int) -> bool:
-        """Without the help of reservations, which quota does not bound."""
+        """Whether quota allows `tasks` without reservations, which quota does not bound."""
         return not self.allowance or within(self.group.shape, self.allowance, tasks)
 
     def has_reservations(self) -> bool:
@@ -129,7 +129,7 @@ class Placer:
         return available - self._taken[pool] if pool in self._taken else available
 
     def reachable(self, agent: Pool) -> dict[Pool, Resources]:
-        """Its room on the agent, and on the external providers that the agent reaches."""
+        """What is available on the agent, and on the external providers that the agent reaches."""
         by_pool = {agent: self.available(agent)}
         pools = self.view.state.pools
         if pools.externals and self.view.client.subscription.takes_external:
@@ -153,12 +153,12 @@ class Placer:
         return "quarantined"
 
     def fit(self, agent: Pool, most: int) -> Placement | Obstacle:
-        """As many tasks as fit, up to `most`."""
+        """Place as many tasks as fit on the agent, up to `most`."""
         self.agents_tried += 1
         if excluded := self.exclusion(agent):
             return Obstacle(excluded)
         if agent.quarantine and (agent.quarantine.launches or self._avoids(agent)):
-            most = min(most, self.group.demand.gang)  # It is on trial.
+            most = min(most, self.group.demand.gang)  # The agent is on trial.
         if placement := self._plain_fit(agent, most):
             return placement
         by_pool = self.reachable(agent)

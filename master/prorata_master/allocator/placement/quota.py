@@ -35,7 +35,7 @@ class Quota(NamedTuple):
     """Whether to suppose that all that is borrowed has been given back."""
 
     def allowance(self, names: Collection[str], borrowing: bool) -> Tally:
-        """The most of each resource that it may take. One that is missing has no bound."""
+        """The most of each resource that the role may take. One that is missing has no bound."""
         most: Tally = {}
         if self.role.quota_ancestors or self.tree.root.need:
             for name, amount, _, _ in self.ceilings(names, borrowing):
@@ -57,11 +57,11 @@ class Quota(NamedTuple):
         return self._under_limit(node, name) - self._held(node, name)
 
     def unmet_guarantee(self, name: str) -> int:
-        """How much it can take off the required headroom."""
+        """How much the role can take off the required headroom."""
         return sum(self._unmet(node, name) for node in self.role.quota_ancestors)
 
     def _firm_ceilings(self, name: str, names: Collection[str]) -> Iterator[Ceiling]:
-        """At each bound: what the offer takes off the need there, plus what nobody needs."""
+        """Each ceiling is what the offer takes off the need there, plus what nobody needs."""
         owed = 0
         for node in self.role.quota_ancestors:
             owed += self._unmet(node, name)
@@ -108,7 +108,7 @@ def within(amounts: Amounts, allowance: Amounts, times: int = 1) -> bool:
 
 
 def open_guarantee(role: Role, name: str) -> int:
-    """Its own and its ancestors' guarantees, less what they pledge to their children."""
+    """The guarantees of a role and its ancestors, less those of their children."""
     return sum(
         node.guarantee.get(name, 0) - node.child_guarantees.get(name, 0)
         for node in role.quota_ancestors

@@ -59,7 +59,7 @@ def _within_quota(view: Availability, available: Resources) -> Resources:
 def _loan(
     view: Availability, pool: Pool, free: Resources, firm: Resources, extra_only: bool
 ) -> Resources:
-    """What it may borrow beside `firm`."""
+    """What the client may borrow beside `firm`."""
     rest = free.where(lambda kind: kind.revocable) if extra_only else free - firm
     loan = view.available(pool, rest, borrowing=True).where(lambda kind: kind.revocable)
     allowance = view.quota().allowance(loan.scalars.milli, borrowing=True)

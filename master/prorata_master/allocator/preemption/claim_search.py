@@ -1,4 +1,4 @@
-"""Finding room for a declared demand among borrowed work, one gang at a time, on a supposition."""
+"""Finding room for a declared demand among borrowed work, one gang at a time, in simulation."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ClaimSearch:
         candidates: list[Victim],
         tasks: dict[Pool, int],
     ) -> None:
-        """`tasks` are those that it has claimed room for already, by agent."""
+        """`tasks` counts, by agent, the tasks for which room has been claimed already."""
         self._view = view
         self._group = group
         self._shares = shares
@@ -143,7 +143,7 @@ class ClaimSearch:
         victims = fewest(candidates, lambda some: self._shortfall(agent, tasks, some), allowed)
         if victims is None:
             return None
-        # No kill for a task that a volume or a filter would stop anyway.
+        # Nothing is killed for a task that a volume or a filter would stop anyway.
         placement = self._placer(victims, agent).fit(agent, tasks)
         return victims if isinstance(placement, Placement) and placement.tasks == tasks else None
 

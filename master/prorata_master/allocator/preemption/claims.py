@@ -18,9 +18,9 @@ from prorata_master.allocator.state.entities import Allocation, Client, Pool, Ro
 class Claim(SetAside):
     victims: list[Allocation] = field(default_factory=list)
     tasks: dict[Pool, int] = field(default_factory=dict)
-    """On each agent, if the claimant declares demand."""
+    """A claimant that declares demand has room for this many tasks on each agent."""
     roles: tuple[Role, ...] = ()
-    """Those that keep quota for it."""
+    """These roles keep quota for the claim."""
     amounts: Quantities = field(default_factory=Quantities)
 
 
@@ -34,7 +34,7 @@ class Claims:
         self.tally(claim)
 
     def tally(self, claim: Claim) -> None:
-        """Derive the room and quota that it keeps from its tasks."""
+        """Derive the room and quota that a claim keeps from its tasks."""
         if claim.group is None:
             amounts = Quantities.sum(claim.pools.values())
         else:

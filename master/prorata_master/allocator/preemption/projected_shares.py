@@ -81,7 +81,7 @@ class ProjectedShares:
 
 
 def _branches(role: Role) -> Iterator[Share[Client]]:
-    """From the role's own frameworks up to its top-level role."""
+    """The nodes of the fair order, from the role's own frameworks up to its top-level role."""
     yield role.own
     yield from (node.share for node in role.path[:-1])
 

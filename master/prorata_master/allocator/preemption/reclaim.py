@@ -169,7 +169,7 @@ class Reclaimer:
         ]
 
     def _for_undeclared(self, client: Client, shares: ProjectedShares, now: float) -> list[Reclaim]:
-        """It counts as wanting its role's guarantee, less what it could have without a kill."""
+        """A client with no demand counts as wanting its guarantee, less what is free for it."""
         state = self._state
         if (client, None) in self._claims.by_claimant or client in self._failed:
             return []

@@ -8,7 +8,7 @@ from prorata_master.allocator.state.entities import Allocation, Pool
 
 
 def over_quota(state: ClusterState) -> list[Grant]:
-    """Takes every offer off the books, and tries to make each again by the usual rule."""
+    """Uncharge every offer, and find those that the usual rule would not make again."""
     tree = state.tree
     offers = [alloc for alloc in state.allocs.values() if alloc.is_offer]
     for offer in offers:

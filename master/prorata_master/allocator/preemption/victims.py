@@ -18,7 +18,7 @@ class Victim(NamedTuple):
     """A revocable task or offer, which goes whole."""
 
     parts: tuple[Allocation, ...]
-    """Its grant on an agent, and then those on external providers."""
+    """The allocation on an agent comes first, and then those on external providers."""
     frees: Quantities
 
     @property
@@ -44,7 +44,7 @@ def cost_of(victims: Sequence[Victim]) -> Cost:
 
 
 def borrowers(state: ClusterState, revocable: Iterable[Allocation]) -> list[Victim]:
-    """Those that have no notice yet, cheapest first."""
+    """The revocable work that is not being preempted yet, cheapest first."""
     mains = dict.fromkeys(
         state.allocs.get(loan.grant.paired_with or loan.grant, loan)
         for loan in revocable

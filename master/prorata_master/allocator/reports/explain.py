@@ -126,7 +126,7 @@ class Explainer:
         return why or self._kept_for_others(client, group)
 
     def _avoiding(self, placer: Placer) -> Why | None:
-        """It has room only on agents that it keeps off."""
+        """Explain a demand that has room only on agents that it avoids."""
         pools, demand = self._state.pools, placer.group.demand
         failed_on = filter(None, map(pools.by_id.get, sorted(demand.avoid)))
         heedless = Placer(
@@ -146,7 +146,7 @@ class Explainer:
         return None
 
     def _set_aside(self, client: Client, borrowing: bool) -> Why:
-        """Only bookings are in its way."""
+        """Explain a demand that only bookings keep waiting."""
         booked_by_role = self._state.booked_by_role
         if own := next(
             (role.name for role in client.role.path if role.name in booked_by_role), None
@@ -180,7 +180,7 @@ class Explainer:
         return Why("reclaiming", f"{tasks} being reclaimed, {left} left", "wait: it is next")
 
     def _never(self, ideal: Placer) -> Why | None:
-        """Why it would not fit even if nothing were running."""
+        """Why the demand would not fit even if nothing were running."""
         gang, shape = ideal.group.demand.gang, ideal.group.shape
         fitting, obstacle, _ = self._survey(ideal)
         if fitting >= gang:

@@ -44,13 +44,13 @@ class Charge:
     """What holding some resources counts for."""
 
     exclusive: Amounts
-    """Toward fair share: every scalar but shared volumes."""
+    """Every scalar but shared volumes counts toward fair share."""
     firm: Amounts
-    """Toward guarantees, headroom and limits: unreserved scalars. Reserved ones count anyway."""
+    """Unreserved scalars count toward guarantees, headroom and limits. Reserved ones always do."""
     revocable: Amounts
-    """Toward limits."""
+    """Revocable scalars count toward limits."""
     shared: tuple[Kind, ...] = ()
-    """Toward fair share, once at each node however many copies are held below it."""
+    """A shared volume counts toward fair share once at each node, however many hold it below."""
 
 
 def charge_for(resources: Resources) -> Charge:

@@ -23,10 +23,11 @@ class Clients:
         self.by_framework: dict[str, dict[str, Client]] = {}
         self.changed: dict[Client, None] = {}
         self.woken: dict[Client, None] = {}
-        self.postponed: dict[Client, None] = {}  # those that used up their part of a cycle
+        self.postponed: dict[Client, None] = {}  # These used up their part of a cycle.
         self.active: dict[Client, None] = {}
-        self.undeclared: dict[Client, None] = {}  # the active ones that take whole agents
-        self.sizes: dict[tuple[Size, bool], int] = {}  # the others' tasks, and if they may borrow
+        self.undeclared: dict[Client, None] = {}  # These are active, and take whole agents.
+        # `sizes` counts the waiting groups by their shape and by whether they may borrow.
+        self.sizes: dict[tuple[Size, bool], int] = {}
         self.short_of_quota: dict[Role, dict[Client, None]] = {}
         # Those who declare demand and wait for headroom are not listed: it is often all of them.
         self.short_of_headroom = self.headroom_grew = False
@@ -85,7 +86,7 @@ class Clients:
         self._tree.prune(client.role)
 
     def wake(self, client: Client) -> None:
-        """It may now be able to use something that was free all along."""
+        """The client may now be able to use something that was free all along."""
         client.parked = False
         client.searched.clear()
         self.changed[client] = self.woken[client] = None
@@ -117,13 +118,13 @@ class Clients:
                 self.woken[client] = None
 
     def settle_changed(self) -> None:
-        """Done once a cycle, since an accept takes a client into the order and out again."""
+        """Settle once a cycle, since an accept takes a client into the order and out again."""
         for client in self.changed:
             self.settle(client)
         self.changed.clear()
 
     def settle(self, client: Client) -> None:
-        """Bring its place in the fair order in line with what it wants."""
+        """Bring a client's place in the fair order in line with what it wants."""
         heads = [] if client.suppressed else client.backlog.heads()
         if heads != client.heads:
             self._set_heads(client, heads)

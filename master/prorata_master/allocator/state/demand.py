@@ -46,11 +46,11 @@ class DemandGroup:
         self.key = key
         self.demand = demand
         self.shape = demand.shape.milli
-        self.size = frozenset(self.shape.items())  # the shape, as a key that is quick to look up
+        self.size = frozenset(self.shape.items())  # This form is quick to look up.
         self.one_task = self.as_scalars(1)
         self.by_id: dict[str, PendingDemand] = {}
-        self.place = NOT_WAITING  # that of its first waiting demand, as of the last `heads`
-        # By whether it borrows: a layout of the pools, and the `Aversion` it puts up with there.
+        self.place = NOT_WAITING  # `heads` sets it to the first waiting demand's place.
+        # For each mode, this has a layout of the pools and the `Aversion` tolerated in it.
         self.tolerances: dict[bool, tuple[int, int]] = {}
         self._offered = offered
         self._head: PendingDemand | None = None
@@ -60,12 +60,12 @@ class DemandGroup:
         return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
 
     def missing(self, pending: PendingDemand) -> int:
-        """Its tasks that no offer covers, in whole gangs."""
+        """The demand's tasks that no offer covers, in whole gangs."""
         tasks = pending.count - self._offered.get(pending.demand.id, 0)
         return tasks - tasks % pending.demand.gang if tasks > 0 else 0
 
     def head(self) -> PendingDemand | None:
-        """The first that is waiting. It goes on from the last answer, until `rewind`."""
+        """The first demand that is waiting. The search resumes there, until `rewind`."""
         if self._rest is None:
             self._rest = iter(self.by_id.values())
             self._head = next(self._rest, None)
@@ -74,7 +74,7 @@ class DemandGroup:
         return self._head
 
     def rewind(self) -> None:
-        """`by_id` has changed, or one of them may be waiting again."""
+        """Search from the start, since the demands have changed or one may be waiting again."""
         self._head = self._rest = None
 
     def backlog(self, at_most: int) -> int:
@@ -94,7 +94,7 @@ class Backlog:
         self._offered: Tally = {}
 
     def declare(self, demands: Sequence[Demand]) -> bool:
-        """Returns whether it asks for anything new.
+        """Replace the demands, and return whether they ask for anything new.
 
         A group that is declared again stays the same object, and keeps what is held for it.
         """

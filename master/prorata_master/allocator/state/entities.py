@@ -45,20 +45,20 @@ class Role:
         self.share = share
         self.own = own
         self.policy = DEFAULT_POLICY
-        # From this role up to the root, and those of them that have a quota or burst revocably.
+        # `path` runs from this role to the root. Quota ancestors have a quota or burst revocably.
         self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
         self.quota_ancestors: tuple[Role, ...] = parent.quota_ancestors if parent else ()
         self.consumed_here: Tally = {}
-        self.consumed: Tally = {}  # kept only where quota reads it
+        self.consumed: Tally = {}  # This is kept only where quota reads it.
         self.borrowed: Tally = {}
         self.need: Tally = {}
         self.unmet: Tally = {}
-        self.child_guarantees: Tally = {}  # the children's guarantees
-        self.reserved = 0  # kinds reserved to this very role, over all pools
+        self.child_guarantees: Tally = {}
+        self.reserved = 0  # This counts the kinds that pools reserve to this very role.
 
     @property
     def guarantee(self) -> Amounts:
-        """As stated or, for a resource that is not, the sum of the children's."""
+        """The stated guarantee, and for other resources the sum of the children's."""
         return {**self.child_guarantees, **self.policy.guarantee.milli}
 
     def sum_consumed(self) -> Tally:
@@ -68,7 +68,7 @@ class Role:
         return total
 
     def subtree(self) -> Iterator[Role]:
-        """Parents first, siblings by name."""
+        """The role and its descendants, parents first and siblings by name."""
         yield self
         for name in sorted(self.children):
             yield from self.children[name].subtree()
@@ -91,11 +91,11 @@ class Client:
         self.declares = False
         self.backlog = Backlog()
         self.heads: Sequence[PendingDemand] = []
-        self.searched: set[DemandGroup] = set()  # those that are known to fit nothing that is free
+        self.searched: set[DemandGroup] = set()  # These groups fit nothing that is free.
         self.allocs: dict[Allocation, None] = {}
-        self.parked = False  # at a limit that rules out every offer
-        self.active = False  # in the fair order
-        self.reclaims = True  # until it turns down what was reclaimed for it
+        self.parked = False  # A parked client is at a limit that rules out every offer.
+        self.active = False  # An active client is in the fair order.
+        self.reclaims = True  # It stops when the client declines what was reclaimed for it.
 
     def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
         role = self.role.name
@@ -118,17 +118,17 @@ class Pool:
         self.hostname = hostname
         self.attributes = attributes
         self.is_agent = not external
-        self.reach: dict[str, None] = {}  # the ids of the agents that reach an external provider
+        self.reach: dict[str, None] = {}  # These agents, by id, reach an external provider.
         self.active = True
         self.quarantine: Quarantine | None = None
         self.total = self.free = EMPTY
-        self.charge = charge_for(EMPTY)  # for all of `total`
+        self.charge = charge_for(EMPTY)  # This is the charge for all of `total`.
         self.has_gpus = False
-        self.overdrawn = False  # whether more is held than there is
+        self.overdrawn = False  # An overdrawn pool has less than is held.
         self.allocs: dict[Allocation, None] = {}
         self.bookings: Sequence[BookedCapacity] = ()
         self.indexed: Amounts = NOTHING
-        # What came back last, and `free` before it did. Mostly the same goes out again.
+        # What was released last is mostly drawn again, so this keeps it and `free` before it.
         self._undo: tuple[Resources, Resources] | None = None
 
     def source_of(self, resources: Resources) -> Resources:
@@ -160,7 +160,7 @@ class Pool:
         self._undo = None
 
     def restore(self, drawn: Resources) -> None:
-        """Its allocation has been removed."""
+        """Give back what an allocation drew, once it has been removed."""
         if self.overdrawn:
             self.recount()
         else:
@@ -179,7 +179,7 @@ class Allocation:
     client: Client
     pool: Pool
     drawn: Resources
-    """What it takes out of the pool's free resources."""
+    """The allocation takes this out of the pool's free resources."""
     charge: Charge
     is_offer: bool
     started: float = 0.0

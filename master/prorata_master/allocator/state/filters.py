@@ -19,7 +19,7 @@ class Filter:
     client: Client
     pool: Pool
     refused: Resources | None
-    """`None` is all of the pool."""
+    """`None` refuses all of the pool."""
     until: float
     lifted: bool = False
 
@@ -70,7 +70,7 @@ class Filters:
         self, client: Client, pool: Pool, refused: Resources | None, seconds: float, now: float
     ) -> None:
         if self._per_framework[client.framework_id] >= limits.FILTERS_PER_FRAMEWORK:
-            seconds = 0  # so that it goes soon, and the framework still cannot spin
+            seconds = 0  # The filter goes soon, and the framework still cannot spin.
         new = Filter(client, pool, refused, now + max(seconds, self._interval_seconds))
         for old in [*self.on.get(pool, {}).get(client, ())]:
             if old.until <= new.until and new.covers(old.refused):
@@ -81,7 +81,7 @@ class Filters:
         heappush(self._timers, (new.until, next(self._serials), new))
 
     def clear_client(self, client: Client) -> bool:
-        """Returns whether it had any."""
+        """Lift a client's filters, and return whether it had any."""
         filters = [*self._of.get(client, ())]
         for held in filters:
             self._lift(held)

@@ -29,11 +29,11 @@ class Pools:
         self.with_providers: dict[Pool, None] = {}
         self.with_reservations: dict[Pool, None] = {}
         self.with_volume: dict[str, dict[Pool, None]] = {}
-        self.dirty: dict[Pool, None] = {}  # those that the next cycle must visit
-        self.unindexed: dict[Pool, None] = {}  # those that may be on the wrong buckets
+        self.dirty: dict[Pool, None] = {}  # The next cycle must visit these.
+        self.unindexed: dict[Pool, None] = {}  # These may be in the wrong buckets.
         self.quarantined: dict[Pool, None] = {}
-        self.avoided: dict[Pool, None] = {}  # passed over for others, in the present layout
-        self.layout = 0  # counts changes in what could ever fit where
+        self.avoided: dict[Pool, None] = {}  # These were passed over in the present layout.
+        self.layout = 0  # This counts changes in what could ever fit where.
         self._with_free: dict[Pool, None] = {}
         self._free_index: dict[str, dict[int, dict[Pool, None]]] = {}
         self._free: Tally = {}
@@ -134,7 +134,7 @@ def cuttable(resources: Resources) -> Amounts:
 
 
 def _having(pools: Iterable[Pool], amounts: list[tuple[str, int]]) -> Iterator[Pool]:
-    """Most agents of a fragmented cluster lack one thing or another. A trial costs far more."""
+    """Most agents of a fragmented cluster lack one thing or another. A placer costs far more."""
     for pool in pools:
         free = pool.indexed
         for name, amount in amounts:

@@ -21,8 +21,8 @@ class RoleTree:
         self._rescales = rescales
         self.root = Role(roles.ROOT, None, order.root, order.root)
         self.by_name = {roles.ROOT: self.root}
-        self.capacity: Tally = {}  # all that is not revocable
-        self.under_guarantee: dict[Role, None] = {}  # roles with something unmet
+        self.capacity: Tally = {}  # Capacity leaves out what is revocable.
+        self.under_guarantee: dict[Role, None] = {}  # These roles have something unmet.
 
     def ensure(self, name: str) -> Role:
         role = self.by_name.get(name)
@@ -48,7 +48,7 @@ class RoleTree:
         return self.by_name[name].policy if name in self.by_name else DEFAULT_POLICY
 
     def set_policies(self, policies: Mapping[str, RolePolicy]) -> bool:
-        """All or none. Returns whether anything changed."""
+        """Set all of the policies or none, and return whether anything changed."""
         changes = {name: new for name, new in policies.items() if new != self.policy(name)}
         for name, policy in changes.items():
             _check_numbers(name, policy)
@@ -96,7 +96,7 @@ class RoleTree:
         return self.capacity.get(name, 0) - self.root.consumed.get(name, 0)
 
     def spare(self) -> Tally:
-        """Of each resource that a guarantee still needs, the headroom that none does."""
+        """The headroom that no guarantee needs, for each resource that one still does."""
         return {name: self.available(name) - need for name, need in self.root.need.items()}
 
     def has_waiting_guarantee(self) -> bool:
