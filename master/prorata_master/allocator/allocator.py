@@ -56,7 +56,7 @@ class Allocator:
             self._reclaimer.reconsider()
 
     def role_policy(self, role: str) -> RolePolicy:
-        """As set, or the default."""
+        """The role's policy as set, or the default."""
         return self._state.tree.policy(role)
 
     def excess_offers(self) -> list[Grant]:
@@ -68,24 +68,24 @@ class Allocator:
     def add_agent(
         self, agent_id: str, total: Resources, hostname: str, attributes: Mapping[str, str]
     ) -> None:
-        """`total` includes its local providers' resources and any extra revocable ones."""
+        """Add an agent. `total` includes its local providers' and extra revocable resources."""
         agent = self._pools.by_id[agent_id] = Pool(agent_id, hostname, attributes)
         self._state.set_total(agent, total, agents=1)
 
     def add_external(self, pool_id: str, total: Resources) -> None:
-        """An external provider. It is offered only while an active agent reaches it."""
+        """Add an external provider. It is offered only while an active agent reaches it."""
         pool = self._pools.by_id[pool_id] = Pool(pool_id, "", {}, external=True)
         self._pools.externals[pool] = None
         self._state.set_total(pool, total)
 
     def set_reach(self, pool_id: str, agent_ids: Collection[str]) -> None:
-        """Which agents reach an external provider."""
+        """Set which agents reach an external provider."""
         pool = self._pools.by_id[pool_id]
         pool.reach = dict.fromkeys(sorted(agent_ids))
         self._pools.rearranged(pool)
 
     def set_smallest_unit(self, provider: str, unit: Quantities) -> None:
-        """The least of a provider's resources (those with `Kind.provider`) worth offering."""
+        """Set the least of a provider's resources that is worth offering."""
         if unit != self._pools.smallest_units.get(provider, Quantities()):
             self._pools.smallest_units[provider] = unit
             for pool in self._pools.with_providers:
@@ -144,7 +144,7 @@ class Allocator:
     # Frameworks
 
     def set_framework(self, framework_id: str, subscription: Subscription) -> None:
-        """Add or update. Roles that it has left lose their filters and demand."""
+        """Add or update a framework. It loses its filters and demand in roles that it leaves."""
         known = self._clients.by_framework.get(framework_id, {})
         for client in self._clients.subscribed(framework_id, known.keys() - subscription.roles):
             self._state.filters.clear_client(client)
@@ -155,7 +155,7 @@ class Allocator:
             self._clients.wake(client)
 
     def remove_framework(self, framework_id: str) -> None:
-        """It is offered nothing more. Grants that it still holds count until they are released."""
+        """The framework is offered nothing more. Its grants count until they are released."""
         self.set_framework(framework_id, UNSUBSCRIBED)
 
     def suppress(self, framework_id: str, roles: Collection[str]) -> None:
@@ -171,7 +171,7 @@ class Allocator:
             self._clients.wake(client)
 
     def declare(self, framework_id: str, role: str, demands: Sequence[Demand] | None) -> None:
-        """Replace its demand in a role. With `None` it is offered whole agents again.
+        """Replace a framework's demand in a role. With `None` it is offered whole agents again.
 
         A new demand or a higher count clears the role's filters.
         """
@@ -186,14 +186,14 @@ class Allocator:
                 self._clients.wake(client)
 
     def demands(self, framework_id: str, role: str) -> Sequence[Demand] | None:
-        """As declared, less what has been launched since."""
+        """The framework's demands as declared, less what has been launched since."""
         client = self._clients.find(framework_id, role)
         return client.backlog.demands() if client and client.declares else None
 
     # Grants
 
     def allocate(self, now: float, *, everything: bool = False) -> list[Grant]:
-        """One cycle. Costs next to nothing if nothing has changed since the last.
+        """Run one cycle. It costs next to nothing if nothing has changed since the last.
 
         Only with `everything` does it make offers of nothing but shared volumes, which never run
         out: pass it at most once per interval.
@@ -317,6 +317,11 @@ class Allocator:
     def unmet_demand(self) -> list[tuple[Quantities, int]]:
         """Shapes and counts that are waiting and that limits would allow, for the autoscaler."""
         return unmet_demand(self._state)
+
+    @property
+    def unsettled_cycles(self) -> int:
+        """How many cycles were stopped by their cap of rounds. Each shows a bug."""
+        return self._state.unsettled_cycles
 
     def validate(self) -> None:
         """Recompute every derived total from the grants, and assert that it matches."""

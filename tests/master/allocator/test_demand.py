@@ -229,8 +229,11 @@ def test_a_cycle_that_never_settles_ends_all_the_same_and_soon_goes_on(passes, m
         cycle._state.pools.mark_dirty(pool)
 
     monkeypatch.setattr(Cycle, "_visit", restless)
-    assert shown(cluster.allocate()) == [("a", "a0", "cpus:2")]
+    assert shown(cluster.allocator.allocate(0)) == [("a", "a0", "cpus:2")]
     assert cluster.allocator.next_wake() < 1
+    assert cluster.allocator.unsettled_cycles == 1
+    with pytest.raises(AssertionError, match="cap of rounds"):
+        cluster.allocator.validate()
 
 
 def test_unmet_demand_leaves_out_what_is_offered_and_what_no_new_agent_could_meet():

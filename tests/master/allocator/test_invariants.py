@@ -184,9 +184,9 @@ class Operations(RuleBasedStateMachine):
 
     def check_nothing_was_missed(self):
         """A cycle looks only at what is new. One that looks at everything must find no more."""
-        if self.allocator._holds.by_client:
-            return  # who is behind a hold is looked at again once an interval
         twin = copy.deepcopy(self.allocator)
+        twin._cycles.reconsider_holds()  # The allocator does this only once an interval.
+        twin.allocate(self.cluster.now)
         twin._pools.layout += 1
         for pool in twin._pools.by_id.values():
             twin._pools.mark_dirty(pool)

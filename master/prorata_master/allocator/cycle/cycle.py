@@ -1,4 +1,4 @@
-"""One allocation cycle: two passes over the pools that have news, each in fair order."""
+"""One allocation cycle: two passes over the dirty pools, each in fair order."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand, Size
 from prorata_master.allocator.state.entities import Allocation, Client, Pool
 
-# Tasks are dealt one at a time unless they are tiny. Then a deal is this part of the cluster, or
+# Tasks are placed one at a time unless they are tiny. Then a batch is this part of the cluster, or
 # of an even share of it, whichever is smaller.
 _BATCHES = 1024
 _BATCHES_PER_CLIENT = 32
@@ -56,9 +56,7 @@ class Cycle:
         self._guarantees_only = False
         self._offers: dict[Hashable, Allocation] = {}
         self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
-        self._guarantee_holds: dict[
-            SetAside, None
-        ] = {}  # those of the first pass bind all of the second
+        self._guarantee_holds: dict[SetAside, None] = {}  # These bind all of the second pass.
         self.contested: dict[Pool, None] = {}
         self.quota_contested = False
         self._out_of_quota: dict[tuple[DemandGroup, bool], int] = {}  # as of which revision
@@ -79,6 +77,7 @@ class Cycle:
             revision = self._state.revision
             self._round()
             idle_rounds += self._state.revision == revision
+        self._state.unsettled_cycles += self._state.is_dirty
         self._state.pools.reindex()
         return [alloc.grant for alloc in self._offers.values()]
 
@@ -269,7 +268,7 @@ class Cycle:
         )
 
     def _business_test(self, pool: Pool) -> Callable[[Client], bool]:
-        """Eligibility, less those who wait on an agent that is nearer to having room.
+        """Test if a client is eligible and holds no other agent that is nearer to having room.
 
         Large tasks gather at the front of the order, so most visits pass many of them.
         """
@@ -310,9 +309,7 @@ class Cycle:
         if client.declares:
             return self._serve_demand(client, pool)
         offer = self._whole_offer(client, pool)
-        if (
-            offer is None or not pool.bookings
-        ):  # using its booked capacity can leave it more to borrow
+        if offer is None or not pool.bookings:  # Using a booking can leave more to borrow.
             self._passed.add(client)
         if offer is None:
             return False
@@ -378,7 +375,7 @@ class Cycle:
         return False
 
     def _pass_if_stalled(self, client: Client, group: DemandGroup) -> bool:
-        """If quota has stopped it since the last offer, it needs no trial, and its hold stands."""
+        """Skip a group that quota has stopped since the last offer. Its hold stands."""
         if not self._out_of_quota or not all(
             self._out_of_quota.get((group, borrowing)) == self._state.revision
             for borrowing in self._modes(client, group)
@@ -442,7 +439,7 @@ class Cycle:
         return max(min(int(part / share), missing), 1) if share else missing
 
     def _anywhere(self, placer: Placer, first: Pool | None) -> list[Placement]:
-        """One whole gang, on any agents."""
+        """Place one whole gang on any agents."""
         gang = placer.group.demand.gang
         attempt = (placer.group, placer.borrowing)
         if attempt in self._unplaceable or not (candidates := placer.candidates(gang)):
@@ -531,5 +528,5 @@ def _is_within(size: Size, spare: Amounts) -> bool:
 
 
 def _roams(group: DemandGroup) -> bool:
-    """Whether a visit to one agent can place it on others."""
+    """Whether a visit to one agent can place the group on others."""
     return group.demand.gang > 1 or group.demand.revocable == "allowed"

@@ -12,6 +12,7 @@ from prorata_master.allocator.state.fair_order import Share
 
 
 def audit(state: ClusterState) -> None:
+    assert not state.unsettled_cycles, "a cycle hit its cap of rounds"
     state.order.refresh()
     allocs = [*state.allocs.values()]
     for alloc in allocs:

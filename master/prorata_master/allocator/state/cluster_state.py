@@ -22,13 +22,12 @@ class ClusterState:
         self.clients = Clients(self.tree, self.order)
         self.filters = Filters(self.pools, policy.interval_seconds)
         self.allocs: dict[Grant, Allocation] = {}
-        self.revocable: dict[Allocation, None] = {}  # the revocable allocations
-        self.preempting: dict[Allocation, float] = {}  # those being reclaimed, and their deadlines
-        self.paired: dict[
-            Grant, list[Allocation]
-        ] = {}  # external allocations by their agent's grant
-        self.booked_by_role: dict[str, Tally] = {}  # by role, over all agents
+        self.revocable: dict[Allocation, None] = {}
+        self.preempting: dict[Allocation, float] = {}  # The values are deadlines.
+        self.paired: dict[Grant, list[Allocation]] = {}  # The key is the grant on the agent.
+        self.booked_by_role: dict[str, Tally] = {}
         self.revision = 0
+        self.unsettled_cycles = 0  # Only a bug makes a cycle hit its cap of rounds.
 
     @property
     def is_dirty(self) -> bool:

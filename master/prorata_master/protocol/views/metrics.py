@@ -24,6 +24,7 @@ _OWN_COUNTERS = (
 def metrics(state: State) -> Response.GetMetrics:
     values = {f"master/{name}": value for name, value in _mesos_metrics(state).items()}
     values |= {f"prorata/{name}": state.counters[name] for name in _OWN_COUNTERS}
+    values["prorata/unsettled_cycles"] = state.allocator.unsettled_cycles
     return Response.GetMetrics(
         metrics=[pb.Metric(name=n, value=v) for n, v in sorted(values.items())]
     )

@@ -28,6 +28,7 @@ _COUNTERS = {
     "tasks_launched": "Tasks sent to agents.",
     "tasks_preempted": "Revocable tasks that were given notice.",
     "calls_refused": "Calls that the master turned down.",
+    "unsettled_cycles": "Allocation cycles stopped by their cap of rounds. Each shows a bug.",
 }
 
 

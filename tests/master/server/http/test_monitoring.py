@@ -30,6 +30,7 @@ async def test_prometheus_reads_tasks_resources_and_roles(master, cluster):  # n
     }
     assert values["prorata_agents", "connected"] == 1
     assert values["prorata_resources", "cpus"] == 2
+    assert values["prorata_unsettled_cycles_total",] == 0
     assert values["prorata_tasks_ended_total", "failed"] == 1
     assert values["prorata_role_guarantee", "cpus", "eng"] == 1
     assert values["prorata_role_limit", "gpus", 'eng/"quoted"'] == 0
