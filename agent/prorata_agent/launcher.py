@@ -7,18 +7,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from prorata_agent.core import effects, events
+from prorata_agent.drivers import process
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
-from prorata_agent.supervisor_link import SupervisorLink
-from prorata_core import accelerators
+from prorata_agent.supervisor.link import SupervisorLink
 from prorata_core.disk import DiskSpace
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Resources
 from prorata_core.units import size_in_bytes
-from prorata_core.wire import common_pb2 as pb
 
 log = logging.getLogger("prorata.agent")
 
@@ -116,37 +115,12 @@ class Launcher:
         self._resized.pop(start.launch_id, None)
 
     def _spawn(self, start: effects.Start, sandbox: Sandbox, published: Mapping[str, str]) -> None:
-        variables = {
-            "PRORATA_SANDBOX": sandbox.files,
-            "MESOS_SANDBOX": sandbox.files,
-            "MESOS_DIRECTORY": sandbox.files,
-            "PRORATA_PRIVATE_DIR": sandbox.private,
-            **start.variables,
-            **published,
-            **own_variables(start.command),
-        }
-        limits = _limits(self._resized.get(start.launch_id, start.resources))
-        program, argv = program_and_argv(start.command)
-        self._supervisor.send(
-            messages.Spawn(
-                start.launch_id, program, argv, sandbox.files, variables, *limits, sandbox.output
-            )
-        )
+        cpus, memory = _limits(self._resized.get(start.launch_id, start.resources))
+        spawn = process.spawn_task(start, sandbox, published)
+        self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
 
     def _fail(self, launch_id: str, message: str, *, node_fault: bool) -> None:
         self._handle(events.ProcessEnded(launch_id, None, error=message, node_fault=node_fault))
-
-
-def program_and_argv(command: pb.CommandInfo) -> tuple[str, list[str]]:
-    if command.shell:
-        return "/bin/sh", ["sh", "-c", command.value]
-    return command.value, list(command.arguments) or [command.value]
-
-
-def own_variables(command: pb.CommandInfo) -> dict[str, str]:
-    """A command may set any variable but those that keep it off other tasks' accelerators."""
-    variables = command.environment.variables
-    return {v.name: v.value for v in variables if v.name not in accelerators.ALL_VARIABLES}
 
 
 def _limits(resources: Resources) -> tuple[int, int]:

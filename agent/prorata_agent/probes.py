@@ -5,9 +5,9 @@ import uuid
 
 import aiohttp
 
-from prorata_agent.launcher import own_variables, program_and_argv
+from prorata_agent.drivers import process
 from prorata_agent.supervisor import messages
-from prorata_agent.supervisor_link import SupervisorLink
+from prorata_agent.supervisor.link import SupervisorLink
 from prorata_agent.urls import as_given
 from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
@@ -45,11 +45,9 @@ class Prober:
 
     async def _run(self, launch_id: str, command: pb.CommandInfo) -> str:
         name = f"check-{uuid.uuid4().hex}"
-        program, argv = program_and_argv(command)
         self._running[name] = asyncio.get_running_loop().create_future()
         try:
-            variables = own_variables(command)
-            self._tell(messages.Spawn(name, program, argv, "", variables, beside=launch_id))
+            self._tell(process.spawn_beside(launch_id, name, command))
             ended = await self._running[name]
         finally:
             del self._running[name]

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from prorata_agent.checkpoint import Checkpoint
-from prorata_agent.core import Agent, Facts, effects, events
-from prorata_agent.environment import base_environment
+from prorata_agent.core import Agent, AgentConfig, effects, events
+from prorata_agent.drivers.environment import base_environment
 from prorata_agent.http import server
 from prorata_agent.http.executor_api import ExecutorApi
 from prorata_agent.http.operator_api import OperatorApi
@@ -27,7 +27,7 @@ from prorata_agent.sandboxes.disk_watch import DiskWatch
 from prorata_agent.sandboxes.layout import Sandboxes
 from prorata_agent.sandboxes.removal import Remover
 from prorata_agent.supervisor import messages
-from prorata_agent.supervisor_link import SupervisorLink
+from prorata_agent.supervisor.link import SupervisorLink
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import StorageError
@@ -114,7 +114,7 @@ class AgentService:
         port = listener.getsockname()[1]
         if port != identity.http_port:
             directory.write_identity(Identity(identity.agent_id, port))
-        facts = self._facts(identity.agent_id, port)
+        facts = self._config(identity.agent_id, port)
         self._core = Agent(facts, records, time.monotonic(), self._wall_clock_ahead)
         self._disk = DiskWatch(self._sandboxes, self._core, self._remover, self._handle)
 
@@ -159,7 +159,7 @@ class AgentService:
             "agent %s started in %s; %s", identity.agent_id, directory.path, self.info.isolation
         )
 
-    def _facts(self, agent_id: str, port: int) -> Facts:
+    def _config(self, agent_id: str, port: int) -> AgentConfig:
         node = self._node
         offered = node.offered(self._settings.agent, self._directory.path)
         devices = node.devices(offered)
@@ -176,7 +176,7 @@ class AgentService:
         for name, value in sorted(node.labels.items()):
             self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
         user = psutil.Process().username()
-        return Facts(self.info, self._settings.agent, user, devices)
+        return AgentConfig(self.info, self._settings.agent, user, devices)
 
     def _halt(self) -> None:
         self._step()

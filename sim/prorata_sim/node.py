@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from prorata_agent.core import Agent, Facts, effects, events
+from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_agent.providers.pool import Pool
 from prorata_agent.providers.roster import Roster, describe
 from prorata_core import accelerators, provider_link
@@ -92,7 +92,7 @@ class Node:
         if not self.alive or self.core:
             return
         _log.info("%s started on %s", self.agent_id, self.node_id)
-        self.core = Agent(self._facts(), self._disk.load(), self._loop.now)
+        self.core = Agent(self._config(), self._disk.load(), self._loop.now)
         self._handle(
             events.SupervisorMet(self.node_id, dict.fromkeys(self._supervised, 1)),
             *(_ended(process) for process in self._supervised.values() if not process.running),
@@ -106,7 +106,7 @@ class Node:
         self._alarm.set(None)
         self._hang_up()
 
-    def _facts(self) -> Facts:
+    def _config(self) -> AgentConfig:
         devices = {
             name: [str(number) for number in range(count)]
             for name in accelerators.NAMES
@@ -122,7 +122,7 @@ class Node:
         )
         for name, value in self._labels.items():
             info.attributes.add(name=name, type=pb.Value.TEXT, text=pb.Value.Text(value=value))
-        return Facts(info, self._settings.agent, devices=devices)
+        return AgentConfig(info, self._settings.agent, devices=devices)
 
     # The stream to the master
 

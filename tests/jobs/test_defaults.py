@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from prorata_agent.environment import base_environment
+from prorata_agent.drivers.environment import base_environment
 from prorata_core.resources import Resources
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core.model import Attempt, Job, Launch

@@ -13,8 +13,8 @@ from prorata_agent.core.effects import (
     Signal,
 )
 from prorata_agent.core.history import Subject
-from prorata_agent.core.ledger import Facts, Ledger, Status, held_by, subject
-from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_agent.core.runs import Executor, Task, TerminalStatus
+from prorata_agent.core.state import AgentConfig, AgentState, Status, held_by, subject
 from prorata_core import __version__
 from prorata_core.errors import NotFound
 from prorata_core.records import Record, RecordKey
@@ -23,14 +23,14 @@ from prorata_core.wire import common_pb2 as pb
 
 _MASTER_RECORD = ("master", "")
 
-_STOPPED = Verdict(pb.TASK_GONE, "the agent was stopped", Status.REASON_AGENT_REMOVED)
-_SHUT_DOWN = Verdict(
+_STOPPED = TerminalStatus(pb.TASK_GONE, "the agent was stopped", Status.REASON_AGENT_REMOVED)
+_SHUT_DOWN = TerminalStatus(
     pb.TASK_KILLED, "its executor was shut down", Status.REASON_EXECUTOR_TERMINATED
 )
-_NEVER_STARTED = Verdict(
+_NEVER_STARTED = TerminalStatus(
     pb.TASK_DROPPED, "the agent restarted before it could start", Status.REASON_AGENT_RESTARTED
 )
-_UNSUPERVISED = Verdict(
+_UNSUPERVISED = TerminalStatus(
     pb.TASK_GONE,
     "its supervisor or its node died, and what was left of it has been killed",
     Status.REASON_EXECUTOR_TERMINATED,
@@ -45,28 +45,28 @@ class Agent:
 
     def __init__(
         self,
-        facts: Facts,
+        config: AgentConfig,
         records: Mapping[RecordKey, Record],
         now: float,
         wall_clock_ahead: float = 0.0,
     ) -> None:
         """`records` are all that earlier steps wrote, in the order of their first writing."""
-        self._ledger = ledger = Ledger(facts, now)
-        ledger.history.wall_clock_ahead = wall_clock_ahead
+        self._state = state = AgentState(config, now)
+        state.history.wall_clock_ahead = wall_clock_ahead
         self._master = records.get(_MASTER_RECORD, {"store_id": "", "epoch": 0})
         self._providers: Sequence[link.Provider] = ()
         self._registered = False
         self._stopping = False
         for (kind, launch_id), record in records.items():
             if kind == history.KIND:
-                ledger.history.restore(launch_id, record)
+                state.history.restore(launch_id, record)
         for cls in Executor, Task:
             for (kind, launch_id), record in records.items():
                 if kind == cls.KIND:
-                    ledger.add(cls.from_record(launch_id, record))
+                    state.add(cls.from_record(launch_id, record))
 
     def handle(self, event: events.Event, now: float) -> None:
-        self._ledger.now = now
+        self._state.now = now
         match event:
             case events.OrderReceived():
                 self._on_order(event.order)
@@ -75,7 +75,7 @@ class Agent:
             case events.DiskMeasured():
                 self._on_disk(event)
             case events.WallClockSet():
-                self._ledger.history.wall_clock_ahead = event.ahead_seconds
+                self._state.history.wall_clock_ahead = event.ahead_seconds
             case events.SupervisorMet():
                 self._on_supervisor(event)
             case events.Connected() | events.Disconnected():
@@ -83,7 +83,7 @@ class Agent:
             case events.ProvidersChanged():
                 self._providers = event.providers
                 changed = link.Report.Providers(providers=event.providers)
-                self._ledger.report(link.Report(providers=changed))
+                self._state.report(link.Report(providers=changed))
             case events.StopRequested():
                 self._stop()
             case events.Probed() | events.Published():
@@ -92,24 +92,24 @@ class Agent:
                 self._on_executor(event)
 
     def step(self, now: float) -> Effects:
-        ledger = self._ledger
-        ledger.now = now
-        for launch_id in [launch_id for launch_id, time in ledger.due.items() if time <= now]:
+        state = self._state
+        state.now = now
+        for launch_id in [launch_id for launch_id, time in state.due.items() if time <= now]:
             self._on_due(launch_id)
-        for executor in [e for e in ledger.executors.values() if not e.tasks and not e.custom]:
-            executors.retire(ledger, executor, 0)
-        ledger.history.collect(now, ledger.effects)
-        return ledger.take_effects()
+        for executor in [e for e in state.executors.values() if not e.tasks and not e.custom]:
+            executors.retire(state, executor, 0)
+        state.history.collect(now, state.effects)
+        return state.take_effects()
 
     def next_wake(self) -> float | None:
-        times = list(self._ledger.due.values())
-        if (collection := self._ledger.history.next_collection()) is not None:
+        times = list(self._state.due.values())
+        if (collection := self._state.history.next_collection()) is not None:
             times.append(collection)
         return min(times, default=None)
 
     def validate(self) -> None:
-        ledger = self._ledger
-        for task in ledger.tasks.values():
+        state = self._state
+        for task in state.tasks.values():
             waiting = [update.sequence for update in task.unacknowledged]
             assert waiting == list(range(task.sequence - len(waiting) + 1, task.sequence + 1))
             if task.ended:
@@ -118,186 +118,186 @@ class Agent:
                 assert not task.devices
             else:
                 assert (task.supervisor is None) == (self._custom_executor(task) is not None)
-        for executor in ledger.executors.values():
-            live = {t.launch_id for t in ledger.tasks.values() if not t.ended}
-            own = {i for i in live if ledger.tasks[i].executor == executor.launch_id}
+        for executor in state.executors.values():
+            live = {t.launch_id for t in state.tasks.values() if not t.ended}
+            own = {i for i in live if state.tasks[i].executor == executor.launch_id}
             assert set(executor.tasks) == own
-        assert all(ledger.find(launch_id) for launch_id in ledger.due)
+        assert all(state.find(launch_id) for launch_id in state.due)
 
     # Questions
 
     @property
     def info(self) -> pb.AgentInfo:
-        return self._ledger.facts.info
+        return self._state.config.info
 
     @property
     def has_processes(self) -> bool:
-        return any(run.supervisor is not None for run in self._ledger.runs())
+        return any(run.supervisor is not None for run in self._state.runs())
 
     @property
     def has_unacknowledged(self) -> bool:
-        return any(task.unacknowledged for task in self._ledger.tasks.values())
+        return any(task.unacknowledged for task in self._state.tasks.values())
 
     def result_file(self, launch_id: str) -> str:
         """The path in its sandbox whose content `ProcessEnded` is to carry, if there is one."""
-        task = self._ledger.tasks.get(launch_id)
+        task = self._state.tasks.get(launch_id)
         return task.result_file if task else ""
 
     def executor_launch(self, framework_id: str, executor_id: str) -> str:
-        for executor in self._ledger.executors.values():
+        for executor in self._state.executors.values():
             if executor.custom and subject(executor) == (framework_id, executor_id, True):
                 return executor.launch_id
         raise NotFound("no such executor is running on this agent")
 
     def sandbox_of(self, framework_id: str, name: str) -> str | None:
         """That of the latest task with this id or, if there is none, of the latest executor."""
-        find = self._ledger.history.sandbox_of
+        find = self._state.history.sandbox_of
         return find(Subject(framework_id, name)) or find(Subject(framework_id, name, True))
 
     def sandbox_subject(self, sandbox: str) -> Subject | None:
-        return self._ledger.history.subject_of(sandbox)
+        return self._state.history.subject_of(sandbox)
 
     def sandboxes(self) -> set[str]:
         """All that are in use or kept."""
-        return self._ledger.history.kept_sandboxes() | {r.sandbox for r in self._ledger.runs()}
+        return self._state.history.kept_sandboxes() | {r.sandbox for r in self._state.runs()}
 
     def ended_sandboxes(self) -> set[str]:
-        in_use = {run.sandbox for run in self._ledger.runs() if run.supervisor is not None}
-        return self._ledger.history.kept_sandboxes() - in_use
+        in_use = {run.sandbox for run in self._state.runs() if run.supervisor is not None}
+        return self._state.history.kept_sandboxes() - in_use
 
     def sandbox_of_launch(self, launch_id: str) -> str | None:
-        run = self._ledger.find(launch_id)
+        run = self._state.find(launch_id)
         return run.sandbox if run else None
 
     def disk_grants(self, disk_bytes: int) -> dict[str, disk.DiskGrant]:
-        return disk.grants(self._ledger, disk_bytes)
+        return disk.grants(self._state, disk_bytes)
 
     # The master
 
     def _on_stream(self, *, opened: bool) -> None:
-        ledger = self._ledger
-        ledger.effects.reports.clear()
-        ledger.connected, self._registered = opened, False
+        state = self._state
+        state.effects.reports.clear()
+        state.connected, self._registered = opened, False
         if not opened:
             return
         register = link.Report.Register(
-            agent_info=ledger.facts.info,
+            agent_info=state.config.info,
             version=__version__,
             epoch=self._master["epoch"],
             store_id=self._master["store_id"],
             providers=self._providers,
-            executors=[executor.message for executor in ledger.executors.values()],
+            executors=[executor.message for executor in state.executors.values()],
         )
-        for task in ledger.tasks.values():
+        for task in state.tasks.values():
             register.tasks.add(
                 task=task.message, unacknowledged=task.unacknowledged, sequence=task.sequence
             )
-        ledger.report(link.Report(register=register))
-        for task in ledger.tasks.values():
-            commands.report_output(ledger, task)
+        state.report(link.Report(register=register))
+        for task in state.tasks.values():
+            commands.report_output(state, task)
 
     def _on_registered(self, order: link.Order.Registered) -> None:
-        ledger, seen = self._ledger, self._master["epoch"]
+        state, seen = self._state, self._master["epoch"]
         if order.store_id == self._master["store_id"] and order.epoch < seen:
             self._on_stream(opened=False)
-            ledger.instruct(HangUp(f"the master of epoch {order.epoch} was replaced by {seen}"))
-        elif ledger.connected:
+            state.instruct(HangUp(f"the master of epoch {order.epoch} was replaced by {seen}"))
+        elif state.connected:
             self._registered = True
             self._master = {"store_id": order.store_id, "epoch": order.epoch}
-            ledger.effects.writes[_MASTER_RECORD] = self._master
-            ledger.effects.log.append(f"registered with the master of epoch {order.epoch}")
+            state.effects.writes[_MASTER_RECORD] = self._master
+            state.effects.log.append(f"registered with the master of epoch {order.epoch}")
 
     def _on_order(self, order: link.Order) -> None:
-        ledger, kind = self._ledger, order.WhichOneof("order")
+        state, kind = self._state, order.WhichOneof("order")
         if kind == "registered":
             self._on_registered(order.registered)
         elif not self._registered:
             return
-        elif kind == "acknowledge" and (task := ledger.tasks.get(order.acknowledge.launch_id)):
-            ledger.acknowledge(task, order.acknowledge.sequence)
+        elif kind == "acknowledge" and (task := state.tasks.get(order.acknowledge.launch_id)):
+            state.acknowledge(task, order.acknowledge.sequence)
         elif kind == "launch":
-            launching.launch(ledger, order.launch, stopping=self._stopping)
-        elif kind == "kill" and (task := ledger.tasks.get(order.kill.launch_id)):
+            launching.launch(state, order.launch, stopping=self._stopping)
+        elif kind == "kill" and (task := state.tasks.get(order.kill.launch_id)):
             self._on_kill(task, order.kill)
         elif kind == "apply":
-            ledger.instruct(Apply(order.apply))
+            state.instruct(Apply(order.apply))
         elif kind == "file_question":
             asked = order.file_question
-            ledger.instruct(AnswerFile(asked, self.sandbox_of(asked.framework_id, asked.task_id)))
-        elif executor := ledger.executors.get(order.shutdown_executor.launch_id):
+            state.instruct(AnswerFile(asked, self.sandbox_of(asked.framework_id, asked.task_id)))
+        elif executor := state.executors.get(order.shutdown_executor.launch_id):
             self._shut_down(executor, _SHUT_DOWN)
-        elif executor := ledger.executors.get(order.framework_message.launch_id):
-            executors.pass_message(ledger, executor, order.framework_message.data)
+        elif executor := state.executors.get(order.framework_message.launch_id):
+            executors.pass_message(state, executor, order.framework_message.data)
 
     def _on_kill(self, task: Task, order: link.Order.Kill) -> None:
         grace = order.grace_seconds if order.HasField("grace_seconds") else task.grace_seconds
         if order.HasField("max_grace_seconds"):
             grace = min(grace, order.max_grace_seconds)
         reason = order.reason if order.HasField("reason") else None
-        verdict = Verdict(pb.TASK_KILLED, order.message or "the task was killed", reason)
-        self._kill(task, verdict, max(0.0, grace))
+        ending = TerminalStatus(pb.TASK_KILLED, order.message or "the task was killed", reason)
+        self._kill(task, ending, max(0.0, grace))
 
-    def _kill(self, task: Task, verdict: Verdict, grace_seconds: float) -> None:
+    def _kill(self, task: Task, ending: TerminalStatus, grace_seconds: float) -> None:
         if task.ended:
             return
         if executor := self._custom_executor(task):
-            executors.kill(self._ledger, executor, task, verdict, grace_seconds)
+            executors.kill(self._state, executor, task, ending, grace_seconds)
         else:
-            commands.kill(self._ledger, task, verdict, grace_seconds)
+            commands.kill(self._state, task, ending, grace_seconds)
 
-    def _shut_down(self, executor: Executor, verdict: Verdict) -> None:
+    def _shut_down(self, executor: Executor, ending: TerminalStatus) -> None:
         if executor.custom:
-            executors.shut_down(self._ledger, executor, verdict)
+            executors.shut_down(self._state, executor, ending)
             return
-        executor.verdict = verdict
-        self._ledger.changed(executor)
+        executor.ending = ending
+        self._state.changed(executor)
         for task in list(executor.tasks.values()):
-            self._kill(task, verdict, min(task.grace_seconds, executor.grace_seconds))
+            self._kill(task, ending, min(task.grace_seconds, executor.grace_seconds))
 
     def _stop(self) -> None:
         self._stopping = True
-        for run in self._ledger.runs():
+        for run in self._state.runs():
             if run.supervisor is not None:
                 if isinstance(run, Executor):
-                    executors.shut_down(self._ledger, run, _STOPPED)
+                    executors.shut_down(self._state, run, _STOPPED)
                 else:
-                    commands.kill(self._ledger, run, _STOPPED, run.grace_seconds)
-                self._ledger.doom(run, _STOPPED, self._ledger.facts.settings.kill_grace)
+                    commands.kill(self._state, run, _STOPPED, run.grace_seconds)
+                self._state.schedule_kill(run, _STOPPED, self._state.config.settings.kill_grace)
 
     # Processes
 
     def _on_supervisor(self, met: events.SupervisorMet) -> None:
-        ledger = self._ledger
-        ledger.supervisor = met.supervisor_id
-        supervised = {run.launch_id: run for run in ledger.runs() if run.supervisor is not None}
+        state = self._state
+        state.supervisor = met.supervisor_id
+        supervised = {run.launch_id: run for run in state.runs() if run.supervisor is not None}
         for launch_id in met.pids:
             if launch_id not in supervised:
-                ledger.instruct(Forget(launch_id))
+                state.instruct(Forget(launch_id))
         for launch_id, run in supervised.items():
             if launch_id in met.pids:
                 self._adopt(run, met.pids[launch_id])
                 continue
             # A supervisor forgets nothing unasked. If it is the same one, the order never came.
-            verdict = _NEVER_STARTED if run.supervisor == met.supervisor_id else _UNSUPERVISED
+            ending = _NEVER_STARTED if run.supervisor == met.supervisor_id else _UNSUPERVISED
             if isinstance(run, Task):
-                commands.finish(ledger, run, verdict)
+                commands.finish(state, run, ending)
             else:
-                executors.finish(ledger, run, verdict, None)
+                executors.finish(state, run, ending, None)
 
     def _adopt(self, run: Task | Executor, pid: int) -> None:
         """Do again whatever may have been stored but not done when the agent died."""
-        ledger = self._ledger
+        state = self._state
         if pid:
             self._on_started(run.launch_id, pid)
-        if run.verdict and (run.force_at is None or isinstance(run, Task)):
-            ledger.instruct(Signal(run.launch_id, force=run.force_at is None))
+        if run.ending and (run.force_at is None or isinstance(run, Task)):
+            state.instruct(Signal(run.launch_id, force=run.force_at is None))
         if isinstance(run, Task):
-            commands.resume_probing(ledger, run)
+            commands.resume_probing(state, run)
             return
-        executors.await_subscription(ledger, run)
-        ledger.instruct(Resize(run.launch_id, held_by(run)))
+        executors.await_subscription(state, run)
+        state.instruct(Resize(run.launch_id, held_by(run)))
         while task := next((task for task in run.tasks.values() if task.publishing), None):
-            executors.withdraw(ledger, run, task, _NEVER_STARTED)
+            executors.withdraw(state, run, task, _NEVER_STARTED)
 
     def _on_process(
         self, event: events.ProcessStarted | events.ProcessWrote | events.ProcessEnded
@@ -306,66 +306,66 @@ class Agent:
             self._on_started(event.launch_id, event.pid)
         elif isinstance(event, events.ProcessEnded):
             self._on_ended(event)
-        elif task := self._ledger.tasks.get(event.launch_id):
+        elif task := self._state.tasks.get(event.launch_id):
             task.output_sizes = event.output_sizes
-            commands.report_output(self._ledger, task)
+            commands.report_output(self._state, task)
 
     def _on_disk(self, measured: events.DiskMeasured) -> None:
         """There is no grace, in which they would go on writing."""
-        for run, verdict in disk.on_measured(self._ledger, measured):
-            self._ledger.doom(run, verdict, 0)
-            self._ledger.force_if_due(run)
+        for run, ending in disk.on_measured(self._state, measured):
+            self._state.schedule_kill(run, ending, 0)
+            self._state.force_if_due(run)
 
     def _on_started(self, launch_id: str, pid: int) -> None:
-        run = self._ledger.find(launch_id)
+        run = self._state.find(launch_id)
         if run is None or run.supervisor is None or run.pid:
             return
         if isinstance(run, Task):
-            commands.on_started(self._ledger, run, pid)
+            commands.on_started(self._state, run, pid)
         else:
-            executors.on_started(self._ledger, run, pid)
+            executors.on_started(self._state, run, pid)
 
     def _on_ended(self, ended: events.ProcessEnded) -> None:
-        run = self._ledger.find(ended.launch_id)
+        run = self._state.find(ended.launch_id)
         if run is None or run.supervisor is None:
             return
         if isinstance(run, Task):
-            commands.on_ended(self._ledger, run, ended)
+            commands.on_ended(self._state, run, ended)
         else:
-            executors.on_ended(self._ledger, run, ended)
+            executors.on_ended(self._state, run, ended)
 
     def _on_due(self, launch_id: str) -> None:
-        ledger = self._ledger
-        run = ledger.find(launch_id)
+        state = self._state
+        run = state.find(launch_id)
         if run is None or (isinstance(run, Task) and run.ended):
             return
-        ledger.changed(run)
+        state.changed(run)
         if isinstance(run, Executor):
-            executors.on_due(ledger, run)
+            executors.on_due(state, run)
         elif executor := self._custom_executor(run):
-            executors.on_task_due(ledger, executor, run)
+            executors.on_task_due(state, executor, run)
         else:
-            commands.on_due(ledger, run)
+            commands.on_due(state, run)
 
     def _on_answer(self, event: events.Probed | events.Published) -> None:
-        task = self._ledger.tasks.get(event.launch_id)
+        task = self._state.tasks.get(event.launch_id)
         if task is None or task.ended:
             return
         if isinstance(event, events.Probed):
-            commands.on_probed(self._ledger, task, event.problem)
+            commands.on_probed(self._state, task, event.problem)
         elif task.publishing and (executor := self._custom_executor(task)):
-            executors.on_published(self._ledger, executor, task, event.error)
+            executors.on_published(self._state, executor, task, event.error)
 
     def _on_executor(self, event: events.ExecutorCalled | events.ExecutorLeft) -> None:
-        executor = self._ledger.executors.get(event.launch_id)
+        executor = self._state.executors.get(event.launch_id)
         if isinstance(event, events.ExecutorLeft):
             if executor and executor.subscribed:
-                executors.await_subscription(self._ledger, executor)
+                executors.await_subscription(self._state, executor)
         elif executor:
-            executors.on_call(self._ledger, executor, event.call)
+            executors.on_call(self._state, executor, event.call)
         else:
             raise NotFound("the executor has ended")
 
     def _custom_executor(self, task: Task) -> Executor | None:
-        executor = self._ledger.executors.get(task.executor)
+        executor = self._state.executors.get(task.executor)
         return executor if executor and executor.custom else None

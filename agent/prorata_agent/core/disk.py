@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prorata_agent.core.events import DiskMeasured, DiskUse
-from prorata_agent.core.ledger import Ledger, Status, held_by
-from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_agent.core.runs import Executor, Task, TerminalStatus
+from prorata_agent.core.state import AgentState, Status, held_by
 from prorata_core.disk import DiskSpace
 from prorata_core.errors import quoted
 from prorata_core.resources.messages import resources_from_wire
@@ -31,37 +31,39 @@ class DiskGrant(NamedTuple):
     """Those that it may write to, by their paths in the sandbox."""
 
 
-def grants(ledger: Ledger, disk_bytes: int) -> dict[str, DiskGrant]:
+def grants(state: AgentState, disk_bytes: int) -> dict[str, DiskGrant]:
     """Of every launch that has a process. `disk_bytes` is the size of the file system."""
-    offered_bytes = size_in_bytes(resources_from_wire(ledger.facts.info.resources).scalars["disk"])
+    offered_bytes = size_in_bytes(resources_from_wire(state.config.info.resources).scalars["disk"])
     half_bytes = min(offered_bytes or disk_bytes, disk_bytes) // 2
-    default_bytes = size_in_bytes(ledger.facts.settings.default_disk or 0) or half_bytes
-    runs = [run for run in ledger.runs() if run.supervisor is not None]
+    default_bytes = size_in_bytes(state.config.settings.default_disk or 0) or half_bytes
+    runs = [run for run in state.runs() if run.supervisor is not None]
     return {run.launch_id: _grant(run, default_bytes) for run in runs}
 
 
-def on_measured(ledger: Ledger, measured: DiskMeasured) -> list[tuple[Task | Executor, Verdict]]:
+def on_measured(
+    state: AgentState, measured: DiskMeasured
+) -> list[tuple[Task | Executor, TerminalStatus]]:
     """Free what can be freed, and return the runs that must end."""
-    space, granted = measured.space, grants(ledger, measured.space.total)
+    space, granted = measured.space, grants(state, measured.space.total)
     uses = {launch_id: use for launch_id, use in measured.running.items() if launch_id in granted}
     causes = {i: cause for i, use in uses.items() if (cause := _overrun(granted[i], use))}
     excess = {launch_id: _excess(granted[launch_id], use) for launch_id, use in uses.items()}
-    if not space.is_critical or ledger.excess_before_shortage is None:
-        ledger.excess_before_shortage = excess
+    if not space.is_critical or state.excess_before_shortage is None:
+        state.excess_before_shortage = excess
     # The files of a run that is being ended are the first to go, so those of others can wait.
     if space.free < space.low_mark and not causes:
-        freed_bytes = ledger.history.free(space, measured.ended, ledger.now, ledger.effects)
+        freed_bytes = state.history.free(space, measured.ended, state.now, state.effects)
         after = space._replace(free=space.free + freed_bytes)
-        if victim := _victim(after, excess, ledger.excess_before_shortage):
+        if victim := _victim(after, excess, state.excess_before_shortage):
             causes[victim] = (
                 f"the node's disk ran short, and it held the most that was not granted, "
                 f"{format_size(excess[victim])}; ask for disk"
             )
     if causes and space.is_full:
-        ledger.disk_overrun_at = ledger.now
+        state.disk_overrun_at = state.now
     reason = Status.REASON_CONTAINER_LIMITATION_DISK
-    runs = [(run, causes[run.launch_id]) for run in ledger.runs() if run.launch_id in causes]
-    return [(run, Verdict(pb.TASK_FAILED, cause, reason)) for run, cause in runs]
+    runs = [(run, causes[run.launch_id]) for run in state.runs() if run.launch_id in causes]
+    return [(run, TerminalStatus(pb.TASK_FAILED, cause, reason)) for run, cause in runs]
 
 
 def _victim(space: DiskSpace, excess: Mapping[str, int], before: Mapping[str, int]) -> str | None:

@@ -32,7 +32,7 @@ class Subject(NamedTuple):
     is_executor: bool = False
 
 
-class Past(NamedTuple):
+class EndedLaunch(NamedTuple):
     launch_id: str
     subject: Subject
     sandbox: str
@@ -64,7 +64,7 @@ class History:
         self._keep_seconds = keep_seconds
         self._ended: set[str] = set()
         # Both are oldest first, and a launch passes from the one to the other.
-        self._kept: deque[Past] = deque()
+        self._kept: deque[EndedLaunch] = deque()
         self._collected: deque[str] = deque()
         self._latest: dict[Subject, tuple[str, str]] = {}
 
@@ -74,7 +74,7 @@ class History:
     def begin(self, launch_id: str, subject: Subject, sandbox: str) -> None:
         self._latest[subject] = launch_id, sandbox
 
-    def end(self, past: Past, effects: Effects) -> None:
+    def end(self, past: EndedLaunch, effects: Effects) -> None:
         self._ended.add(past.launch_id)
         self._kept.append(past)
         at = past.ended_at + self.wall_clock_ahead
@@ -87,7 +87,7 @@ class History:
         self.begin(launch_id, subject, record["sandbox"])
         self._ended.add(launch_id)
         ended_at = record["at"] - self.wall_clock_ahead
-        self._kept.append(Past(launch_id, subject, record["sandbox"], ended_at))
+        self._kept.append(EndedLaunch(launch_id, subject, record["sandbox"], ended_at))
 
     def sandbox_of(self, subject: Subject) -> str | None:
         latest = self._latest.get(subject)
@@ -140,7 +140,7 @@ class History:
             self._ended.remove(launch_id)
             effects.writes[KIND, launch_id] = None
 
-    def _remove(self, past: Past, effects: Effects) -> None:
+    def _remove(self, past: EndedLaunch, effects: Effects) -> None:
         self._collected.append(past.launch_id)
         if self._latest.get(past.subject) == (past.launch_id, past.sandbox):
             del self._latest[past.subject]

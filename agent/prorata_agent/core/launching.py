@@ -3,8 +3,8 @@
 from prorata_agent.core import commands, executors
 from prorata_agent.core.devices import device_counts
 from prorata_agent.core.history import sandbox_name
-from prorata_agent.core.ledger import Ledger, Status, held_by
-from prorata_agent.core.runs import Executor, Task, Verdict
+from prorata_agent.core.runs import Executor, Task, TerminalStatus
+from prorata_agent.core.state import AgentState, Status, held_by
 from prorata_agent.core.uris import parse_uri
 from prorata_core import limits
 from prorata_core.errors import ProrataError, Unsupported, quoted
@@ -15,38 +15,38 @@ from prorata_core.wire import common_pb2 as pb
 Launch = link.Order.Launch
 
 
-def launch(ledger: Ledger, order: Launch, *, stopping: bool) -> None:
-    if not order.items or any(ledger.knows(item.task.launch_id) for item in order.items):
+def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
+    if not order.items or any(state.knows(item.task.launch_id) for item in order.items):
         return
-    is_new = order.start_executor and not ledger.knows(order.executor.launch_id)
+    is_new = order.start_executor and not state.knows(order.executor.launch_id)
     if is_new:
-        ledger.add(_new_executor(ledger, order))
-    executor = ledger.executors.get(order.executor.launch_id)
-    tasks = [_new_task(ledger, order, item, executor) for item in order.items]
+        state.add(_new_executor(state, order))
+    executor = state.executors.get(order.executor.launch_id)
+    tasks = [_new_task(state, order, item, executor) for item in order.items]
     for task in tasks:
-        ledger.add(task)
+        state.add(task)
 
-    objection = _obstacle(order, executor, stopping) or _flaw(ledger, order, executor, tasks)
+    objection = _obstacle(order, executor, stopping) or _flaw(state, order, executor, tasks)
     if objection:
         for task in tasks:
-            ledger.conclude(task, objection)
+            state.conclude(task, objection)
         if executor and is_new:
-            executors.retire(ledger, executor, None)
+            executors.retire(state, executor, None)
     elif not executor or not executor.custom:
         for task, item in zip(tasks, order.items, strict=True):
-            commands.start(ledger, task, item.info)
+            commands.start(state, task, item.info)
     elif is_new:
-        executors.start(ledger, executor)
+        executors.start(state, executor)
     else:
-        executors.enqueue(ledger, executor, tasks)
+        executors.enqueue(state, executor, tasks)
 
 
-def _new_executor(ledger: Ledger, order: Launch) -> Executor:
+def _new_executor(state: AgentState, order: Launch) -> Executor:
     launch_id, info = order.executor.launch_id, order.executor.info
     executor = Executor(
         launch_id=launch_id,
         sandbox=sandbox_name(info.executor_id.value, launch_id),
-        grace_seconds=ledger.facts.settings.kill_grace,
+        grace_seconds=state.config.settings.kill_grace,
         message=link.Executor(),
         framework=pb.FrameworkInfo(),
     )
@@ -57,12 +57,14 @@ def _new_executor(ledger: Ledger, order: Launch) -> Executor:
     return executor
 
 
-def _new_task(ledger: Ledger, order: Launch, item: Launch.Item, executor: Executor | None) -> Task:
+def _new_task(
+    state: AgentState, order: Launch, item: Launch.Item, executor: Executor | None
+) -> Task:
     launch_id, info = item.task.launch_id, item.info
     task = Task(
         launch_id=launch_id,
         sandbox=sandbox_name(info.task_id.value, launch_id),
-        grace_seconds=ledger.facts.settings.kill_grace,
+        grace_seconds=state.config.settings.kill_grace,
         message=pb.Task(),
         executor=order.executor.launch_id,
         group=order.items[0].task.launch_id if order.group else "",
@@ -82,23 +84,23 @@ def _seconds(duration: pb.DurationInfo) -> float:
     return max(0, min(duration.nanoseconds / 1e9, limits.DURATION_SECONDS))
 
 
-def _obstacle(order: Launch, executor: Executor | None, stopping: bool) -> Verdict | None:
+def _obstacle(order: Launch, executor: Executor | None, stopping: bool) -> TerminalStatus | None:
     if stopping:
-        return Verdict(pb.TASK_DROPPED, "the agent is stopping", Status.REASON_AGENT_REMOVED)
-    if order.HasField("executor") and (not executor or executor.verdict):
+        return TerminalStatus(pb.TASK_DROPPED, "the agent is stopping", Status.REASON_AGENT_REMOVED)
+    if order.HasField("executor") and (not executor or executor.ending):
         message = "the task's executor has ended; launch it again"
-        return Verdict(pb.TASK_DROPPED, message, Status.REASON_EXECUTOR_TERMINATED)
+        return TerminalStatus(pb.TASK_DROPPED, message, Status.REASON_EXECUTOR_TERMINATED)
     return None
 
 
 def _flaw(
-    ledger: Ledger, order: Launch, executor: Executor | None, tasks: list[Task]
-) -> Verdict | None:
+    state: AgentState, order: Launch, executor: Executor | None, tasks: list[Task]
+) -> TerminalStatus | None:
     try:
-        _check_command(ledger, order.executor.info.command)
+        _check_command(state, order.executor.info.command)
         for item in order.items:
-            _check_command(ledger, item.info.command)
-            _check_command(ledger, item.info.health_check.command)
+            _check_command(state, item.info.command)
+            _check_command(state, item.info.health_check.command)
         # A process's devices are fixed when it starts, so they cannot follow its tasks.
         if executor and executor.custom:
             for name in device_counts(Resources.sum(map(held_by, tasks))):
@@ -107,12 +109,12 @@ def _flaw(
                 )
     except ProrataError as error:
         reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
-        return Verdict(pb.TASK_ERROR, str(error), reason)
+        return TerminalStatus(pb.TASK_ERROR, str(error), reason)
     return None
 
 
-def _check_command(ledger: Ledger, command: pb.CommandInfo) -> None:
-    own = ledger.facts.user
+def _check_command(state: AgentState, command: pb.CommandInfo) -> None:
+    own = state.config.user
     if command.user and command.user != own:
         raise Unsupported(
             f"commands here run as {own}, not as {quoted(command.user)}; leave user unset"

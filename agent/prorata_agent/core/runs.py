@@ -12,7 +12,7 @@ from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
 
-class Verdict(NamedTuple):
+class TerminalStatus(NamedTuple):
     """What a task's terminal update is to say."""
 
     state: pb.TaskState.ValueType
@@ -34,14 +34,14 @@ class Run:
     pid: int = 0
     devices: dict[str, list[str]] = field(default_factory=dict)
     """The ids of its accelerators, by resource name."""
-    verdict: Verdict | None = None
+    ending: TerminalStatus | None = None
     """Set once it is being killed."""
     force_at: float | None = None
-    """When SIGKILL is due. None beside a verdict means that it has been sent."""
+    """When SIGKILL is due. None beside a terminal status means that it has been sent."""
 
     @property
     def overran_disk(self) -> bool:
-        reason = self.verdict and self.verdict.reason
+        reason = self.ending and self.ending.reason
         return reason == pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK
 
     def _common_record(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Run:
             "supervisor": self.supervisor,
             "pid": self.pid,
             "devices": {name: list(ids) for name, ids in self.devices.items()},
-            "verdict": self.verdict and list(self.verdict),
+            "verdict": self.ending and list(self.ending),
             "force_at": self.force_at,
         }
 
@@ -89,7 +89,7 @@ class Task(Run):
 
     @property
     def expires_at(self) -> float | None:
-        if self.max_seconds is None or not self.pid or self.verdict:
+        if self.max_seconds is None or not self.pid or self.ending:
             return None
         return self.started_at + self.max_seconds
 
@@ -166,6 +166,7 @@ class Executor(Run):
 
 
 def _common_fields(launch_id: str, record: Record) -> dict[str, Any]:
-    verdict = record["verdict"] and Verdict(*record["verdict"])
+    ending = record["verdict"] and TerminalStatus(*record["verdict"])
     devices = {name: list(ids) for name, ids in record["devices"].items()}
-    return {**record, "launch_id": launch_id, "devices": devices, "verdict": verdict}
+    fields = {name: value for name, value in record.items() if name != "verdict"}
+    return fields | {"launch_id": launch_id, "devices": devices, "ending": ending}

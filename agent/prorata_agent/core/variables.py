@@ -2,8 +2,8 @@
 
 from itertools import islice
 
-from prorata_agent.core.ledger import Facts
 from prorata_agent.core.runs import Executor, Run, Task
+from prorata_agent.core.state import AgentConfig
 from prorata_core import accelerators
 from prorata_core.resources import Ranges, Resources
 
@@ -11,18 +11,18 @@ from prorata_core.resources import Ranges, Resources
 _LISTED_PORTS = 1024
 
 
-def task_variables(task: Task, resources: Resources, facts: Facts) -> dict[str, str]:
+def task_variables(task: Task, resources: Resources, config: AgentConfig) -> dict[str, str]:
     message = task.message
-    variables = _shared(task, message.framework_id.value, message.role, resources, facts)
+    variables = _shared(task, message.framework_id.value, message.role, resources, config)
     variables["PRORATA_TASK_ID"] = message.task_id.value
     return variables
 
 
 def executor_variables(
-    executor: Executor, resources: Resources, facts: Facts, timeout_seconds: float
+    executor: Executor, resources: Resources, config: AgentConfig, timeout_seconds: float
 ) -> dict[str, str]:
-    info, agent = executor.message.info, facts.info
-    return _shared(executor, info.framework_id.value, executor.message.role, resources, facts) | {
+    info, agent = executor.message.info, config.info
+    return _shared(executor, info.framework_id.value, executor.message.role, resources, config) | {
         "MESOS_FRAMEWORK_ID": info.framework_id.value,
         "MESOS_EXECUTOR_ID": info.executor_id.value,
         "MESOS_AGENT_ID": agent.id.value,
@@ -38,9 +38,9 @@ def executor_variables(
 
 
 def _shared(
-    run: Run, framework_id: str, role: str, resources: Resources, facts: Facts
+    run: Run, framework_id: str, role: str, resources: Resources, config: AgentConfig
 ) -> dict[str, str]:
-    agent, ports = facts.info, _ports(resources)
+    agent, ports = config.info, _ports(resources)
     variables = {
         "PRORATA_FRAMEWORK_ID": framework_id,
         "PRORATA_AGENT_ID": agent.id.value,
@@ -49,7 +49,7 @@ def _shared(
         "PRORATA_PORTS": ",".join(ports),
     }
     # GPUs are hidden even where none is known, since Ray does not detect them all.
-    for name in {"gpus", *facts.devices}:
+    for name in {"gpus", *config.devices}:
         variables |= accelerators.visibility(name, run.devices.get(name, ()))
     for index, port in enumerate(ports):
         variables[f"PORT{index}"] = port

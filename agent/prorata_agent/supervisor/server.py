@@ -8,8 +8,8 @@ import time
 from collections import deque
 
 from prorata_agent.supervisor import messages
+from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
-from prorata_agent.supervisor.gathering import Gathering
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
@@ -32,7 +32,7 @@ class Server:
         self._codec = messages.Codec()
         self._orders: deque[messages.Message] = deque()
         self._unsent = bytearray()
-        self._gathering = Gathering()
+        self._batcher = Batcher()
         self._node: int | None = None
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -62,7 +62,7 @@ class Server:
             self._isolation.close()
 
     def _wait(self) -> None:
-        seconds = min(self._gathering.send_at, self._captures.due_at) - time.monotonic()
+        seconds = min(self._batcher.send_at, self._captures.due_at) - time.monotonic()
         if self._trees.any_live:
             seconds = min(seconds, self._isolation.patrol_seconds)
         if self._trees.any_draining:
@@ -115,7 +115,7 @@ class Server:
         for message in self._codec.decode(data):
             self._orders.append(message)
             if isinstance(message, messages.Spawn):
-                self._gathering.spawn_ordered()
+                self._batcher.spawn_ordered()
         if not data:
             while self._orders:
                 self._obey_up_to_a_spawn()
@@ -130,7 +130,7 @@ class Server:
         while self._orders:
             self._obey(message := self._orders.popleft())
             if isinstance(message, messages.Spawn):
-                self._gathering.spawn_done()
+                self._batcher.spawn_done()
                 return
 
     def _obey(self, message: messages.Message) -> None:
@@ -157,15 +157,15 @@ class Server:
         if self._agent and not backed_up:
             self._unsent += self._codec.encode(message)
             if isinstance(message, messages.Ended):
-                self._gathering.ended(time.monotonic())
+                self._batcher.ended(time.monotonic())
             else:
-                self._gathering.started(time.monotonic())
+                self._batcher.started(time.monotonic())
 
     def _flush(self) -> None:
         now = time.monotonic()
-        if now < self._gathering.send_at < math.inf:
+        if now < self._batcher.send_at < math.inf:
             return
-        self._gathering.sent(now)
+        self._batcher.sent(now)
         if not self._agent or not self._unsent:
             return
         try:

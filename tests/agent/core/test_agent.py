@@ -6,7 +6,7 @@ import msgpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prorata_agent.core import Agent, Facts, effects, events, history
+from prorata_agent.core import Agent, AgentConfig, effects, events, history
 from prorata_core.errors import ProrataError
 from prorata_core.settings.agent import AgentSettings
 from prorata_core.states import TERMINAL_TASK_STATES
@@ -19,7 +19,7 @@ from tests.agent import orders
 class Bench:
     def __init__(self, **agent_settings):
         info = pb.AgentInfo(hostname="node", id={"value": "agent"})
-        self.facts = Facts(info, AgentSettings(**agent_settings))
+        self.facts = AgentConfig(info, AgentSettings(**agent_settings))
         self.now = 1000.0
         self.records, self.updates = {}, {}
         self.supervisor, self.processes, self.outcomes = 0, set(), {}

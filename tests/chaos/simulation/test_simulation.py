@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from prorata_agent.core.ledger import Ledger as AgentLedger
+from prorata_agent.core.state import Ledger as AgentLedger
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import holdings

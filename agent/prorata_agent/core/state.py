@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from prorata_agent.core.devices import choose_devices, device_counts
 from prorata_agent.core.effects import Effects, Forget, Instruction, Signal
 from prorata_agent.core.events import ProcessEnded
-from prorata_agent.core.history import History, Past, Subject
-from prorata_agent.core.runs import Executor, Run, Task, Verdict
+from prorata_agent.core.history import EndedLaunch, History, Subject
+from prorata_agent.core.runs import Executor, Run, Task, TerminalStatus
 from prorata_core.errors import quoted
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
@@ -27,7 +27,7 @@ _LIMITED_RESOURCES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class AgentConfig:
     """What an agent is told about itself."""
 
     info: pb.AgentInfo
@@ -37,14 +37,14 @@ class Facts:
     """The ids that are offered, for each kind of accelerator that the node has."""
 
 
-class Ledger:
-    def __init__(self, facts: Facts, now: float) -> None:
-        self.facts = facts
+class AgentState:
+    def __init__(self, config: AgentConfig, now: float) -> None:
+        self.config = config
         self.now = now
         self.tasks: dict[str, Task] = {}
         """Those that are running, or have updates that are not acknowledged."""
         self.executors: dict[str, Executor] = {}
-        self.history = History(facts.settings.keep_sandboxes, facts.settings.keep_sandboxes_for)
+        self.history = History(config.settings.keep_sandboxes, config.settings.keep_sandboxes_for)
         self.supervisor = ""
         self.connected = False
         self.disk_overrun_at = -math.inf
@@ -115,7 +115,7 @@ class Ledger:
         task.sequence += 1
         task.message.state = status.state
         status.task_id.value = task.message.task_id.value
-        status.agent_id.value = self.facts.info.id.value
+        status.agent_id.value = self.config.info.id.value
         if task.message.HasField("executor_id"):
             status.executor_id.value = task.message.executor_id.value
         status.timestamp = status.timestamp or self.now + self.history.wall_clock_ahead
@@ -129,12 +129,12 @@ class Ledger:
         if task.ended:
             self._retire(task, status)
 
-    def conclude(self, task: Task, verdict: Verdict, status: Status | None = None) -> None:
+    def conclude(self, task: Task, ending: TerminalStatus, status: Status | None = None) -> None:
         """Send the terminal update, with whatever more `status` holds."""
         status = Status(source=Status.SOURCE_AGENT) if status is None else status
-        status.state, status.message = verdict.state, verdict.message
-        if verdict.reason is not None:
-            status.reason = verdict.reason
+        status.state, status.message = ending.state, ending.message
+        if ending.reason is not None:
+            status.reason = ending.reason
         if limited := _LIMITED_RESOURCES.get(status.reason):
             status.limitation.resources.extend(
                 r for r in task.message.resources if r.name == limited
@@ -151,7 +151,9 @@ class Ledger:
     def remember(self, run: Task | Executor) -> None:
         """Once it has ended."""
         wrote = isinstance(run, Task) and any(run.output_sizes)
-        past = Past(run.launch_id, subject(run), run.sandbox, self.now, wrote, run.overran_disk)
+        past = EndedLaunch(
+            run.launch_id, subject(run), run.sandbox, self.now, wrote, run.overran_disk
+        )
         self.history.end(past, self.effects)
 
     def _locate(self, task: Task, container: pb.ContainerStatus) -> None:
@@ -160,7 +162,7 @@ class Ledger:
         container.executor_pid = run.pid
         container.container_id.value = run.launch_id
         if not container.network_infos:
-            container.network_infos.add().ip_addresses.add(ip_address=self.facts.info.ip)
+            container.network_infos.add().ip_addresses.add(ip_address=self.config.info.ip)
 
     def _retire(self, task: Task, status: Status) -> None:
         task.undelivered = None
@@ -175,18 +177,20 @@ class Ledger:
         run.supervisor = self.supervisor
         for name, count in device_counts(resources).items():
             in_use = (device for other in self.runs() for device in other.devices.get(name, ()))
-            run.devices[name] = choose_devices(self.facts.devices.get(name, ()), in_use, count)
+            run.devices[name] = choose_devices(self.config.devices.get(name, ()), in_use, count)
 
     def release_process(self, run: Run) -> None:
         run.supervisor, run.devices = None, {}
         self.instruct(Forget(run.launch_id))
 
-    def doom(self, run: Task | Executor, verdict: Verdict, grace_seconds: float) -> bool:
+    def schedule_kill(
+        self, run: Task | Executor, ending: TerminalStatus, grace_seconds: float
+    ) -> bool:
         """Set the time of SIGKILL, or bring it forward. Returns whether this is the first call."""
         force_at = self.now + grace_seconds
-        first = run.verdict is None
+        first = run.ending is None
         if first:
-            run.verdict, run.force_at = verdict, force_at
+            run.ending, run.force_at = ending, force_at
         elif run.force_at is not None:
             run.force_at = min(run.force_at, force_at)
         self.changed(run)
@@ -215,21 +219,21 @@ def held_by(run: Task | Executor) -> Resources:
     return Resources.sum([own, *map(held_by, run.tasks.values())])
 
 
-def imposed_verdict(run: Task | Executor, ended: ProcessEnded) -> Verdict | None:
+def imposed_status(run: Task | Executor, ended: ProcessEnded) -> TerminalStatus | None:
     """Why the process ended, unless it did so of its own accord."""
     # A process that fills the disk often fails of that before it can be killed.
-    if run.verdict and (ended.signalled or (run.overran_disk and ended.exit_code)):
-        return run.verdict
+    if run.ending and (ended.signalled or (run.overran_disk and ended.exit_code)):
+        return run.ending
     if ended.fatal_peak_bytes:
         limit = format_size(size_in_bytes(held_by(run).scalars["mem"]))
-        return Verdict(
+        return TerminalStatus(
             pb.TASK_FAILED,
             f"the {run.KIND} ran out of memory at a peak of {format_size(ended.fatal_peak_bytes)}, "
             f"with a limit of {limit}; ask for more mem",
             Status.REASON_CONTAINER_LIMITATION_MEMORY,
         )
     if not run.pid:
-        return Verdict(pb.TASK_FAILED, ended.error, Status.REASON_CONTAINER_LAUNCH_FAILED)
+        return TerminalStatus(pb.TASK_FAILED, ended.error, Status.REASON_CONTAINER_LAUNCH_FAILED)
     return None
 
 

@@ -14,7 +14,7 @@ _LONGEST_SECONDS = 0.025
 _ANSWER_SECONDS = 0.05
 
 
-class Gathering:
+class Batcher:
     def __init__(self) -> None:
         self._spawns_waiting = self._ends_unsent = self._ends_unanswered = 0
         self._ready_at = math.inf

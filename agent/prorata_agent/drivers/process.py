@@ -1,0 +1,39 @@
+"""The command as it is, on the host, as the agent's user."""
+
+from collections.abc import Mapping
+
+from prorata_agent.core.effects import Start
+from prorata_agent.sandboxes.layout import Sandbox
+from prorata_agent.supervisor.messages import Spawn
+from prorata_core import accelerators
+from prorata_core.wire import common_pb2 as pb
+
+
+def spawn_task(start: Start, sandbox: Sandbox, published: Mapping[str, str]) -> Spawn:
+    """`published` are the variables that providers have set."""
+    variables = {
+        **dict.fromkeys(("PRORATA_SANDBOX", "MESOS_SANDBOX", "MESOS_DIRECTORY"), sandbox.files),
+        "PRORATA_PRIVATE_DIR": sandbox.private,
+        **start.variables,
+        **published,
+        **_own_variables(start.command),
+    }
+    program, argv = _program_and_argv(start.command)
+    return Spawn(start.launch_id, program, argv, sandbox.files, variables, output=sandbox.output)
+
+
+def spawn_beside(launch_id: str, name: str, command: pb.CommandInfo) -> Spawn:
+    """A second process in a running task's place, such as a health check."""
+    return Spawn(name, *_program_and_argv(command), "", _own_variables(command), beside=launch_id)
+
+
+def _program_and_argv(command: pb.CommandInfo) -> tuple[str, list[str]]:
+    if command.shell:
+        return "/bin/sh", ["sh", "-c", command.value]
+    return command.value, list(command.arguments) or [command.value]
+
+
+def _own_variables(command: pb.CommandInfo) -> dict[str, str]:
+    """A command may set any variable but those that keep it off other tasks' accelerators."""
+    variables = command.environment.variables
+    return {v.name: v.value for v in variables if v.name not in accelerators.ALL_VARIABLES}
