@@ -13,9 +13,9 @@ from prorata_core.errors import Conflict
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import Policy, RolePolicy
-from prorata_master.plan.follower import Follower
-from prorata_master.plan.ledger import Ledger
-from prorata_master.plan.model import Caps, Definition, Stage, Terms
+from prorata_master.plan.follower import PlanFollower
+from prorata_master.plan.model import Caps, Definition, PlanTerms, Stage
+from prorata_master.plan.registry import BookingRegistry
 
 AGENTS = 8
 AGENT = "cpus:32;gpus:8"
@@ -34,19 +34,19 @@ class Cluster:
     def __init__(self, size: int) -> None:
         self.random = random.Random(size)
         self.horizon = size * SECONDS_PER_BOOKING
-        self.allocator, self.ledger = Allocator(Policy()), Ledger()
-        self.follower = Follower(self.ledger, self.allocator, 30, lambda *_: None)
+        self.allocator, self.registry = Allocator(Policy()), BookingRegistry()
+        self.follower = PlanFollower(self.registry, self.allocator, 30, lambda *_: None)
         self.follower.read_clock(0)
         target = Quantities.parse(AGENT) * AGENTS
         self.allocator.set_roles({"eng": RolePolicy(guarantee=target)})
-        self.follower.set_terms({"eng": Terms(target, Caps(at_once=0.75, average=0.25))})
+        self.follower.set_terms({"eng": PlanTerms(target, Caps(at_once=0.75, average=0.25))})
         for agent_id in map(str, range(AGENTS)):
             self.allocator.add_agent(agent_id, parse_resources(AGENT), agent_id, {})
             self.follower.set_agent(agent_id, Quantities.parse(AGENT))
         self.follower.step(0)
-        while len(self.ledger.live) < size:
+        while len(self.registry.live) < size:
             with suppress(Conflict):
-                self.book(self.request(f"b{len(self.ledger.live)}"))
+                self.book(self.request(f"b{len(self.registry.live)}"))
         self.follower.step(0)
 
     def request(self, name: str) -> Definition:
@@ -59,15 +59,15 @@ class Cluster:
         )
 
     def book(self, definition: Definition) -> None:
-        self.ledger.create(definition, f"team-{self.random.randrange(OWNERS)}", 0)
+        self.registry.create(definition, f"team-{self.random.randrange(OWNERS)}", 0)
 
     def accept_and_follow(self, definition: Definition) -> None:
         self.book(definition)
         self.follower.step(0)
 
     def utilisation(self) -> float:
-        plan = self.ledger.plans["eng"]
-        runs = plan.table.total.runs(0, self.horizon)
+        plan = self.registry.plans["eng"]
+        runs = plan.table.total.segments(0, self.horizon)
         booked = sum(run.level["gpus"] * (run.end - run.start) for run in runs)
         return booked / (plan.capacity["gpus"] * self.horizon)
 
@@ -86,7 +86,7 @@ def time_admission(cluster: Cluster) -> float:
         with suppress(Conflict):
             request = cluster.request("probe")
             samples.append(cpu_microseconds(partial(cluster.accept_and_follow, request)))
-            cluster.ledger.forget(cluster.ledger.cancel("probe", 0))
+            cluster.registry.forget(cluster.registry.cancel("probe", 0))
             cluster.follower.step(0)
     return statistics.median(samples)
 
@@ -100,7 +100,7 @@ def time_refusal(cluster: Cluster) -> float:
         began = time.process_time()
         try:
             cluster.book(Definition("probe", "eng", stages, start, start + 2 * HOUR))
-            cluster.ledger.forget(cluster.ledger.cancel("probe", 0))
+            cluster.registry.forget(cluster.registry.cancel("probe", 0))
         except Conflict:
             samples.append((time.process_time() - began) * 1e6)
     cluster.follower.step(0)

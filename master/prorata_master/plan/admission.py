@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from prorata_master.plan.caps import Breach
+from prorata_master.plan.caps import CapViolation
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import Booking, Definition, Slot, shortest_window
 from prorata_master.plan.placement import place
@@ -16,17 +16,17 @@ _LATENESS_SECONDS = 60
 _TRIES_AGAINST_AVERAGE_CAP = 32
 
 
-class Misfit(NamedTuple):
+class Rejection(NamedTuple):
     """The first window that a booking does not fit."""
 
     window: Window
-    breach: Breach | None = None
+    violation: CapViolation | None = None
     """Set if there was room, but the owner's average cap forbade it."""
     begun: bool = False
     """Whether part of it is running, and so cannot move."""
 
 
-def admit(draft: Draft, old: Booking | None = None) -> Misfit | None:
+def admit(draft: Draft, old: Booking | None = None) -> Rejection | None:
     """Draft every occurrence that is not yet past.
 
     An update leaves alone the occurrences of `old` that it does not change. In the others,
@@ -40,45 +40,45 @@ def admit(draft: Draft, old: Booking | None = None) -> Misfit | None:
     for window in windows:
         if window.start == window.end:
             continue
-        draft.turn_to(window.occurrence)
+        draft.select_occurrence(window.occurrence)
         span = window.start, window.end
         if span not in unchanged:
-            if misfit := _redo(draft, window, old.slots if old else ()):
-                return misfit
+            if rejection := _redo(draft, window, old.slots if old else ()):
+                return rejection
         elif not unchanged[span]:
             _begin(draft, window)  # it was dropped, and is no reason to refuse the update
     return None
 
 
-def fit(draft: Draft, window: Window) -> Misfit | None:
+def fit(draft: Draft, window: Window) -> Rejection | None:
     """Draft one occurrence afresh, no earlier than its window opens."""
     definition = draft.definition
     counts = {index: stage.count for index, stage in enumerate(definition.stages)}
-    mark, start, placement, breach = len(draft.slots), window.start, definition.placement, None
+    mark, start, placement, violation = len(draft.slots), window.start, definition.placement, None
     for _ in range(_TRIES_AGAINST_AVERAGE_CAP):
         if not place(draft, counts, start, window.end, placement):
             break
         slots = draft.slots[mark:]
-        worst = draft.breach(slots)
+        worst = draft.violation(slots)
         if not worst:
             return None
-        breach = breach or worst
+        violation = violation or worst
         draft.undo_to(mark)
         if placement == "earliest":
             start = min(slot.start for slot in slots) + worst.delay_seconds
         placement = "earliest"
-    return Misfit(window, breach)
+    return Rejection(window, violation)
 
 
-def _redo(draft: Draft, window: Window, old: Sequence[Slot]) -> Misfit | None:
+def _redo(draft: Draft, window: Window, old: Sequence[Slot]) -> Rejection | None:
     begun = [s for s in old if window.start <= s.start < window.end and s.start <= draft.now]
     if not begun:
         return _begin(draft, window)
     over = all(s.end <= draft.now for s in old if s.occurrence == begun[-1].occurrence)
-    return None if over and draft.definition.recurrence else _carry_on(draft, window, begun)
+    return None if over and draft.definition.recurrence else _continue_begun(draft, window, begun)
 
 
-def _begin(draft: Draft, window: Window) -> Misfit | None:
+def _begin(draft: Draft, window: Window) -> Rejection | None:
     stages = draft.definition.stages
     last_start = window.end - shortest_window(stages, draft.definition.combination)
     tolerance = min(_LATENESS_SECONDS, *(stage.duration_seconds - 1 for stage in stages))
@@ -87,16 +87,16 @@ def _begin(draft: Draft, window: Window) -> Misfit | None:
     return fit(draft, window._replace(start=max(window.start, min(draft.now, last_start))))
 
 
-def _carry_on(draft: Draft, window: Window, begun: Sequence[Slot]) -> Misfit | None:
+def _continue_begun(draft: Draft, window: Window, begun: Sequence[Slot]) -> Rejection | None:
     """Added tasks get their whole duration if they can, and otherwise join those that run."""
-    mark, breach = len(draft.slots), None
+    mark, violation = len(draft.slots), None
     for join in (False, True):
         if resume(draft, window, begun, pinned=True, join=join):
-            breach = draft.breach(draft.slots[mark:])
-            if not breach:
+            violation = draft.violation(draft.slots[mark:])
+            if not violation:
                 return None
             draft.undo_to(mark)
-    return Misfit(window._replace(start=draft.now), breach, begun=True)
+    return Rejection(window._replace(start=draft.now), violation, begun=True)
 
 
 def _unchanged(old: Booking, new: Definition) -> dict[tuple[int, int], list[Slot]]:

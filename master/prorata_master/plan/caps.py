@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from prorata_core.resources import Quantities
-from prorata_master.plan.model import FOREVER, Recurrence, Slot, Terms
-from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.model import FOREVER, PlanTerms, Recurrence, Slot
+from prorata_master.plan.resource_profile import ResourceProfile
 from prorata_master.plan.windows import clock_change
 
 
-class Breach(NamedTuple):
+class CapViolation(NamedTuple):
     """A window over which the owner would hold too much of a resource on average."""
 
     delay_seconds: int
@@ -24,11 +24,11 @@ class Breach(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Allowance:
+class OwnerUsage:
     """One owner's standing in one plan."""
 
-    terms: Terms
-    held: Skyline
+    terms: PlanTerms
+    held: ResourceProfile
     """All that the owner has booked, in the past too."""
 
     def tasks_at_once(self, shape: Quantities, start: int, end: int) -> int:
@@ -43,35 +43,37 @@ class Allowance:
             if name in target
         )
 
-    def breach(self, slots: Sequence[Slot], recurrence: Recurrence | None) -> Breach | None:
-        """The average cap's worst breach by `slots`, which `held` already includes."""
+    def violation(
+        self, slots: Sequence[Slot], recurrence: Recurrence | None
+    ) -> CapViolation | None:
+        """The average cap's worst violation by `slots`, which `held` already includes."""
         caps = self.terms.caps
         if caps.average >= 1 or not slots:
             return None
-        new = Skyline(slots)
+        new = ResourceProfile(slots)
         start, end = min(s.start for s in slots), max(s.end for s in slots)
-        breaches = [
-            breach
+        violations = [
+            violation
             for name, most in new.peak(start, end).items()
             if name in self.terms.target
-            for breach in self._breaches(name, most, new, start, end, recurrence)
+            for violation in self._violations(name, most, new, start, end, recurrence)
         ]
-        return max(breaches, default=None)
+        return max(violations, default=None)
 
-    def _breaches(
+    def _violations(
         self,
         name: str,
         most: int,
-        new: Skyline,
+        new: ResourceProfile,
         start: int,
         end: int,
         recurrence: Recurrence | None,
-    ) -> list[Breach]:
+    ) -> list[CapViolation]:
         length = self.terms.caps.window_seconds
         allowed = round(self.terms.target[name] * self.terms.caps.average * length)
         held = _Integral(self.held, name, start - length, end + length)
         added = _Integral(new, name, start - length, end + length)
-        breaches = []
+        violations = []
         # The sum over a sliding window peaks where one of its edges meets a change of level.
         for opens in {edge - offset for edge in held.edges for offset in (0, length)}:
             closes = opens + length
@@ -86,18 +88,23 @@ class Allowance:
                 # Moving later helps only once the slots stick out of the window, or if they
                 # already do; and then by at most their height each second.
                 delay = max(0, closes - end) - (-excess // most)
-                breaches.append(Breach(delay, name, opens, total / length))
-        return breaches
+                violations.append(CapViolation(delay, name, opens, total / length))
+        return violations
 
 
 class _Integral:
     """Thousandths times seconds of one resource, over any part of a fixed interval."""
 
-    def __init__(self, skyline: Skyline, name: str, start: int, end: int) -> None:
-        runs = list(skyline.runs(start, end))
-        self.edges = [run.start for run in runs]
-        self._heights = [run.level[name] for run in runs]
-        self._sums = [0, *accumulate(run.level[name] * (run.end - run.start) for run in runs)]
+    def __init__(self, profile: ResourceProfile, name: str, start: int, end: int) -> None:
+        segments = list(profile.segments(start, end))
+        self.edges = [segment.start for segment in segments]
+        self._heights = [segment.level[name] for segment in segments]
+        self._sums = [
+            0,
+            *accumulate(
+                segment.level[name] * (segment.end - segment.start) for segment in segments
+            ),
+        ]
 
     def between(self, start: int, end: int) -> int:
         return self._up_to(end) - self._up_to(start)

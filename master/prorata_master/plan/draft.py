@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
-from prorata_master.plan.caps import Allowance, Breach
+from prorata_master.plan.caps import CapViolation, OwnerUsage
 from prorata_master.plan.model import Definition, Slot
 from prorata_master.plan.timetable import Timetable
 from prorata_master.plan.windows import stages_of
@@ -18,14 +18,14 @@ class Draft:
     """A context in which one booking takes room. On leaving it, the plan is as it was."""
 
     def __init__(
-        self, table: Timetable, definition: Definition, now: int, allowance: Allowance | None = None
+        self, table: Timetable, definition: Definition, now: int, usage: OwnerUsage | None = None
     ) -> None:
         self.table = table
         self._series = definition
         self.definition = definition
         """With the durations of the occurrence in hand."""
         self.now = now
-        self.allowance = allowance
+        self.usage = usage
         self.occurrence = 0
         self.slots: list[Slot] = []
 
@@ -35,7 +35,7 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         self.undo_to(0)
 
-    def turn_to(self, occurrence: int) -> None:
+    def select_occurrence(self, occurrence: int) -> None:
         self.occurrence = occurrence
         if self._series.recurrence:
             self.definition = replace(self._series, stages=stages_of(self._series, occurrence))
@@ -73,20 +73,20 @@ class Draft:
                 )
             self.slots.append(slot)
             self.table.add([slot])
-            if self.allowance:
-                self.allowance.held.add(slot.start, slot.end, slot.amount)
+            if self.usage:
+                self.usage.held.add(slot.start, slot.end, slot.amount)
 
     def undo_to(self, mark: int) -> None:
         """Give back all but the first `mark` slots."""
         while len(self.slots) > mark:
             slot = self.slots.pop()
             self.table.remove([slot])
-            if self.allowance:
-                self.allowance.held.subtract(slot.start, slot.end, slot.amount)
+            if self.usage:
+                self.usage.held.subtract(slot.start, slot.end, slot.amount)
 
-    def breach(self, slots: Sequence[Slot]) -> Breach | None:
+    def violation(self, slots: Sequence[Slot]) -> CapViolation | None:
         """How these of its slots pass the owner's average cap, if they do."""
-        return self.allowance.breach(slots, self._series.recurrence) if self.allowance else None
+        return self.usage.violation(slots, self._series.recurrence) if self.usage else None
 
     def result(self) -> tuple[Slot, ...]:
         """Its slots in order, with those that differ only in their number of tasks merged."""
@@ -95,7 +95,7 @@ class Draft:
             tasks[slot._replace(tasks=0)] += slot.tasks
         return tuple(sorted(slot._replace(tasks=count) for slot, count in tasks.items()))
 
-    def first_chance(self, stage: int, start: int, end: int) -> int:
+    def earliest_start(self, stage: int, start: int, end: int) -> int:
         """Skip the starts at which the plan, even taken as one pool, has no room for a gang."""
         spec, capacity = self.definition.stages[stage], self.table.total_capacity
         ceiling = {name: capacity[name] - n * spec.gang for name, n in spec.shape.items()}
@@ -104,17 +104,17 @@ class Draft:
     def change_after(self, time: int) -> int:
         """The next time at which there may be more room."""
         change = self.table.change_after(time)
-        return min(change, self.allowance.held.change_after(time)) if self.allowance else change
+        return min(change, self.usage.held.change_after(time)) if self.usage else change
 
     def change_before(self, time: int) -> int:
         change = self.table.change_before(time)
-        return max(change, self.allowance.held.change_before(time)) if self.allowance else change
+        return max(change, self.usage.held.change_before(time)) if self.usage else change
 
     def _allowed(self, stage: int, start: int, end: int) -> int:
         spec = self.definition.stages[stage]
-        if not self.allowance:
+        if not self.usage:
             return spec.count
-        return self.allowance.tasks_at_once(spec.shape, max(start, self.now), end)
+        return self.usage.tasks_at_once(spec.shape, max(start, self.now), end)
 
     def _fits(self, stage: int, start: int, end: int) -> dict[str, int]:
         """How many tasks each agent has room for. If no gang can fit, none is asked."""

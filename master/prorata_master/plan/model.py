@@ -138,7 +138,7 @@ class Caps:
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class PlanTerms:
     """What a bookable role puts into its plan."""
 
     target: Quantities

@@ -81,7 +81,7 @@ class _Sweep:
             if self.backwards:
                 start = -draft.change_before(-start)
             else:
-                start = draft.first_chance(stage, max(draft.now, draft.change_after(start)), end)
+                start = draft.earliest_start(stage, max(draft.now, draft.change_after(start)), end)
         return []
 
     def without_gaps(self, stages: list[tuple[int, int]], start: int, end: int) -> bool:

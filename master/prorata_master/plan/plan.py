@@ -7,24 +7,24 @@ from dataclasses import replace
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import Quantities
 from prorata_core.units import format_duration
-from prorata_master.plan.admission import Misfit, admit
-from prorata_master.plan.caps import Allowance
+from prorata_master.plan.admission import Rejection, admit
+from prorata_master.plan.caps import OwnerUsage
 from prorata_master.plan.draft import Draft
-from prorata_master.plan.model import Booking, Definition, Slot, Terms, format_time, until
+from prorata_master.plan.model import Booking, Definition, PlanTerms, Slot, format_time, until
 from prorata_master.plan.refusal import explain
-from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.resource_profile import ResourceProfile
 from prorata_master.plan.timetable import Timetable
 from prorata_master.plan.windows import stages_of, window_of, windows_of
 
 
 class Plan:
-    def __init__(self, role: str, terms: Terms) -> None:
+    def __init__(self, role: str, terms: PlanTerms) -> None:
         self.role = role
         self.terms = terms
         self.shares: dict[str, Quantities] = {}
         """What is set aside on each agent."""
         self.table = Timetable()
-        self._held: defaultdict[str, Skyline] = defaultdict(Skyline)
+        self._held: defaultdict[str, ResourceProfile] = defaultdict(ResourceProfile)
 
     @property
     def capacity(self) -> Quantities:
@@ -50,7 +50,7 @@ class Plan:
         if not self._held[booking.owner]:
             del self._held[booking.owner]
 
-    def offer(self, booking: Booking, definition: Definition, now: int) -> Booking:
+    def try_place(self, booking: Booking, definition: Definition, now: int) -> Booking:
         """`booking` as it would be with this definition. Changes nothing; raises if refused.
 
         A booking that has slots is in the plan, and they are not counted against it.
@@ -58,13 +58,13 @@ class Plan:
         self._check_promised(definition)
         self.remove(replace(booking, spent=()))
         try:
-            allowance = Allowance(self.terms, self._held[booking.owner])
-            with Draft(self.table, definition, now, allowance) as draft:
-                misfit = admit(draft, booking if booking.slots else None)
+            usage = OwnerUsage(self.terms, self._held[booking.owner])
+            with Draft(self.table, definition, now, usage) as draft:
+                rejection = admit(draft, booking if booking.slots else None)
                 slots = draft.result()
-                misfit = misfit or _breach_with_spent(draft, allowance, booking.slots)
-            if misfit:
-                why = explain(self.table, allowance, definition, misfit, now)
+                rejection = rejection or _violation_with_spent(draft, usage, booking.slots)
+            if rejection:
+                why = explain(self.table, usage, definition, rejection, now)
                 raise Conflict(f"{definition.name} does not fit the plan of {self.role}: {why}")
         finally:
             self.add(replace(booking, spent=()))
@@ -87,8 +87,8 @@ class Plan:
         held: defaultdict[str, list[Slot]] = defaultdict(list)
         for booking in bookings:
             held[booking.owner] += booking.slots + booking.spent
-        expected = {owner: Skyline(slots) for owner, slots in held.items() if slots}
-        assert {owner: skyline for owner, skyline in self._held.items() if skyline} == expected
+        expected = {owner: ResourceProfile(slots) for owner, slots in held.items() if slots}
+        assert {owner: profile for owner, profile in self._held.items() if profile} == expected
         assert self.capacity <= self.terms.target
 
     def _check_promised(self, definition: Definition) -> None:
@@ -124,11 +124,11 @@ class Plan:
                 for name in sorted(target)
                 if name not in shapes
             ),
-            *_cut_by_the_clocks(definition),
+            *_clock_change_warnings(definition),
         )
 
 
-def _cut_by_the_clocks(definition: Definition) -> Iterator[str]:
+def _clock_change_warnings(definition: Definition) -> Iterator[str]:
     for occurrence, start, end in windows_of(definition):
         if end - start >= definition.window_seconds:
             continue
@@ -158,12 +158,12 @@ def _given_up(old: Iterable[Slot], new: Iterable[Slot], now: int) -> list[Slot]:
     return given_up
 
 
-def _breach_with_spent(draft: Draft, allowance: Allowance, old: Iterable[Slot]) -> Misfit | None:
+def _violation_with_spent(draft: Draft, usage: OwnerUsage, old: Iterable[Slot]) -> Rejection | None:
     """Moving a booking on must not wipe out what it has held so far."""
     spent = _given_up(old, draft.slots, draft.now)
     for slot in spent:
-        allowance.held.add(slot.start, slot.end, slot.amount)
-    breach = draft.breach([s for s in draft.slots if s.start >= draft.now]) if spent else None
+        usage.held.add(slot.start, slot.end, slot.amount)
+    violation = draft.violation([s for s in draft.slots if s.start >= draft.now]) if spent else None
     for slot in spent:
-        allowance.held.subtract(slot.start, slot.end, slot.amount)
-    return Misfit(window_of(draft.definition, 0), breach, begun=True) if breach else None
+        usage.held.subtract(slot.start, slot.end, slot.amount)
+    return Rejection(window_of(draft.definition, 0), violation, begun=True) if violation else None

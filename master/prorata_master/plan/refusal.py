@@ -5,8 +5,8 @@ from dataclasses import replace
 from prorata_core.errors import OverLimit
 from prorata_core.resources import Quantities
 from prorata_core.units import format_amount, format_duration
-from prorata_master.plan.admission import Misfit, admit, fit
-from prorata_master.plan.caps import Allowance, Breach
+from prorata_master.plan.admission import Rejection, admit, fit
+from prorata_master.plan.caps import CapViolation, OwnerUsage
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import (
     FOREVER,
@@ -16,7 +16,7 @@ from prorata_master.plan.model import (
     only,
     shortest_window,
 )
-from prorata_master.plan.skyline import Run, Skyline
+from prorata_master.plan.resource_profile import ResourceProfile, Segment
 from prorata_master.plan.timetable import Timetable
 from prorata_master.plan.windows import Window, window_of
 
@@ -25,43 +25,43 @@ _SEARCH_WINDOWS = 400
 
 
 def explain(
-    table: Timetable, allowance: Allowance, definition: Definition, misfit: Misfit, now: int
+    table: Timetable, usage: OwnerUsage, definition: Definition, rejection: Rejection, now: int
 ) -> str:
     """One line: what is short and when, then what to do about it."""
-    refusal = _Refusal(table, allowance, definition, now)
-    cause, window = refusal.cause(misfit), window_of(definition, misfit.window.occurrence)
+    refusal = _Refusal(table, usage, definition, now)
+    cause, window = refusal.cause(rejection), window_of(definition, rejection.window.occurrence)
     if (length := window.end - window.start) != definition.window_seconds:
         cause += f" (the clocks change then, so that window lasts {format_duration(length)})"
-    return f"{cause}; {refusal.remedy(misfit)}"
+    return f"{cause}; {refusal.remedy(rejection)}"
 
 
 class _Refusal:
-    def __init__(self, table: Timetable, allowance: Allowance, definition: Definition, now: int):
+    def __init__(self, table: Timetable, usage: OwnerUsage, definition: Definition, now: int):
         self._table = table
-        self._allowance = allowance
+        self._usage = usage
         self._definition = definition
         self._now = now
 
-    def cause(self, misfit: Misfit) -> str:
-        if misfit.breach:
-            return self._average_cap(misfit.breach)
+    def cause(self, rejection: Rejection) -> str:
+        if rejection.violation:
+            return self._average_cap(rejection.violation)
         if problem := self._too_large():
             return problem
         with Draft(self._table, self._definition, self._now) as uncapped:
-            uncapped.turn_to(misfit.window.occurrence)
-            if not misfit.begun and not fit(uncapped, misfit.window):
-                return self._cap_at_once(misfit.window)
-        if shortage := self._shortage(misfit.window):
+            uncapped.select_occurrence(rejection.window.occurrence)
+            if not rejection.begun and not fit(uncapped, rejection.window):
+                return self._cap_at_once(rejection.window)
+        if shortage := self._shortage(rejection.window):
             return shortage
-        if misfit.begun:
+        if rejection.begun:
             return "it has begun, and the agents that it runs on have no room for the change"
-        return self._crowding(misfit.window)
+        return self._crowding(rejection.window)
 
-    def remedy(self, misfit: Misfit) -> str:
-        if misfit.begun:
+    def remedy(self, rejection: Rejection) -> str:
+        if rejection.begun:
             return "ask for less, or cancel it and book again"
         alone = self._definition
-        unbooked = Allowance(self._allowance.terms, Skyline())
+        unbooked = OwnerUsage(self._usage.terms, ResourceProfile())
         with Draft(Timetable(self._table.capacity), alone, alone.start, unbooked) as draft:
             if admit(draft):
                 sizes = self._table.capacity.values()
@@ -69,7 +69,7 @@ class _Refusal:
                     return "no start would fit, so ask for a smaller shape"
                 return "no start would fit, so ask for less or allow a longer window"
         try:
-            start, fits = self._earliest_start(misfit)
+            start, fits = self._earliest_start(rejection)
         except OverLimit:
             return "try a later start"
         if fits:
@@ -90,24 +90,24 @@ class _Refusal:
         has = ";".join(f"{name}:{format_amount(nearest[name])}" for name in sorted(shape))
         return f"no agent of the plan can hold one task of {shape} (the nearest has {has})"
 
-    def _average_cap(self, breach: Breach) -> str:
-        terms = self._allowance.terms
-        allowed = round(terms.target[breach.name] * terms.caps.average)
+    def _average_cap(self, violation: CapViolation) -> str:
+        terms = self._usage.terms
+        allowed = round(terms.target[violation.name] * terms.caps.average)
         return (
-            f"its owner would hold {breach.name}:{format_amount(round(breach.average))} on average "
-            f"over the {format_duration(terms.caps.window_seconds)} from "
-            f"{format_time(breach.start)}, and the cap is {format_amount(allowed)} "
+            f"its owner would hold {violation.name}:{format_amount(round(violation.average))} "
+            f"on average over the {format_duration(terms.caps.window_seconds)} from "
+            f"{format_time(violation.start)}, and the cap is {format_amount(allowed)} "
             f"({terms.caps.average * 100:g}% of the plan)"
         )
 
     def _cap_at_once(self, window: Window) -> str:
-        terms = self._allowance.terms
+        terms = self._usage.terms
         names = only(terms.target, Quantities.sum(s.shape for s in self._definition.stages))
         cap = Quantities({name: round(n * terms.caps.at_once) for name, n in names.items()})
         text = f"one owner may hold {cap} at once ({terms.caps.at_once * 100:g}% of the plan)"
-        run = _fullest(self._allowance.held, window, names)
-        if held := only(run.level, names):
-            return f"{text}, and this one already has {held} {_during(run)}"
+        segment = _fullest(self._usage.held, window, names)
+        if held := only(segment.level, names):
+            return f"{text}, and this one already has {held} {_during(segment)}"
         return f"{text}, which is too little for this booking"
 
     def _shortage(self, window: Window) -> str | None:
@@ -120,34 +120,36 @@ class _Refusal:
                     f"it needs {need} at once, and the whole plan is {need - capacity} short "
                     f"of that {_during(window)}"
                 )
-            for run in self._table.total.runs(window.start, window.end):
-                if short := need - (capacity - run.level):
-                    return f"it needs {need} at once, and is {short} short {_during(run)}"
+            for segment in self._table.total.segments(window.start, window.end):
+                if short := need - (capacity - segment.level):
+                    return f"it needs {need} at once, and is {short} short {_during(segment)}"
         return None
 
     def _crowding(self, window: Window) -> str:
         shapes = Quantities.sum(stage.shape for stage in self._definition.stages)
-        run = _fullest(self._table.total, window, shapes)
-        free = only(self._table.total_capacity - run.level, shapes)
+        segment = _fullest(self._table.total, window, shapes)
+        free = only(self._table.total_capacity - segment.level, shapes)
         agents = len(self._table.capacity)
         split = f", split over {agents} agents," if agents > 1 else ""
         return (
             f"its tasks do not all fit {_during(window)}: the {free} that is free "
-            f"{_during(run)}{split} is too little"
+            f"{_during(segment)}{split} is too little"
         )
 
     # The earliest start
 
-    def _earliest_start(self, misfit: Misfit) -> tuple[int, bool]:
+    def _earliest_start(self, rejection: Rejection) -> tuple[int, bool]:
         """Slide the windows later until they fit. Each step skips what certainly would not."""
         definition = self._definition
         times = definition.recurrence.times if definition.recurrence else 1
         for _ in range(max(4, _SEARCH_WINDOWS // times)):
-            definition = definition.starting_at(definition.start + self._delay_for(misfit.window))
-            with Draft(self._table, definition, self._now, self._allowance) as draft:
+            definition = definition.starting_at(
+                definition.start + self._delay_for(rejection.window)
+            )
+            with Draft(self._table, definition, self._now, self._usage) as draft:
                 if not (again := admit(draft)):
                     return definition.start, True
-            misfit = again
+            rejection = again
         return definition.start, False
 
     def _delay_for(self, window: Window) -> int:
@@ -162,8 +164,8 @@ class _Refusal:
         for choice in choices:
             unhurried = replace(self._definition, stages=choice, placement="earliest")
             if shortest_window(choice, unhurried.combination) <= length:
-                with Draft(self._table, unhurried, self._now, self._allowance) as draft:
-                    draft.turn_to(window.occurrence)
+                with Draft(self._table, unhurried, self._now, self._usage) as draft:
+                    draft.select_occurrence(window.occurrence)
                     if not fit(draft, window._replace(end=FOREVER // 2)):
                         ends.append(max(slot.end for slot in draft.slots))
         delay = min(ends, default=0) - window.end
@@ -181,12 +183,12 @@ class _Refusal:
         return length == stage.duration_seconds
 
 
-def _fullest(skyline: Skyline, window: Window, names: Quantities) -> Run:
-    def weight(run: Run) -> float:
-        return sum(run.level[name] / milli for name, milli in names.items())
+def _fullest(profile: ResourceProfile, window: Window, names: Quantities) -> Segment:
+    def weight(segment: Segment) -> float:
+        return sum(segment.level[name] / milli for name, milli in names.items())
 
-    return max(skyline.runs(window.start, window.end), key=weight)
+    return max(profile.segments(window.start, window.end), key=weight)
 
 
-def _during(span: Run | Window) -> str:
+def _during(span: Segment | Window) -> str:
     return f"from {format_time(span.start)} to {format_time(span.end)}"

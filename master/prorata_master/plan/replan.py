@@ -24,7 +24,7 @@ Slots = tuple[Slot, ...]
 class _Occurrence(NamedTuple):
     """Sorts by claim to stay: highest priority first, then oldest."""
 
-    lowness: int
+    negated_priority: int
     sequence: int
     number: int
     name: str
@@ -48,32 +48,32 @@ class _Replanner:
         self._bookings = bookings
         self._now = now
         # For every occurrence that has been lifted: what the table has for it now.
-        self._seated: dict[_Occurrence, Slots] = {}
+        self._assigned: dict[_Occurrence, Slots] = {}
 
     def run(self) -> None:
         """Keep in place what still fits; move the rest; make room at the cost of the lowest."""
         affected = self._owners_of(self._table.overbooked(self._now))
         for occurrence in affected:
-            self._seat(occurrence, ())
+            self._assign(occurrence, ())
         waiting = [occurrence for occurrence in affected if not self._restore(occurrence)]
         while waiting:
             occurrence = heapq.heappop(waiting)
-            if not self._find_room(occurrence) and not self._ask_neighbours(occurrence):
+            if not self._find_room(occurrence) and not self._move_neighbours(occurrence):
                 for evicted in self._evict_for(occurrence):
                     heapq.heappush(waiting, evicted)
 
     def roll_back(self) -> dict[str, dict[int, Slots]]:
         changes: dict[str, dict[int, Slots]] = {}
-        for occurrence, slots in sorted(self._seated.items()):
+        for occurrence, slots in sorted(self._assigned.items()):
             if slots != self._original(occurrence):
                 changes.setdefault(occurrence.name, {})[occurrence.number] = slots
-                self._seat(occurrence, self._original(occurrence))
+                self._assign(occurrence, self._original(occurrence))
         return changes
 
     def _restore(self, occurrence: _Occurrence) -> bool:
         """Put it back exactly where it was, if it fits there."""
         table, slots = self._table, self._original(occurrence)
-        self._seat(occurrence, slots)
+        self._assign(occurrence, slots)
         fits = all(
             slot.agent_id in table.capacity
             and table.load(slot.agent_id).peak(max(slot.start, self._now), slot.end)
@@ -82,7 +82,7 @@ class _Replanner:
             if slot.end > self._now
         )
         if not fits:
-            self._seat(occurrence, ())
+            self._assign(occurrence, ())
         return fits
 
     def _find_room(self, occurrence: _Occurrence) -> bool:
@@ -93,22 +93,22 @@ class _Replanner:
         begun = [slot for slot in slots if slot.start <= self._now]
         definition, found = self._bookings[occurrence.name].definition, Slots()
         with suppress(OverLimit), Draft(self._table, definition, self._now) as draft:
-            draft.turn_to(occurrence.number)
+            draft.select_occurrence(occurrence.number)
             if retake(draft, slots) or resume(draft, window, begun, pinned=False):
                 found = draft.result()
-        self._seat(occurrence, found)
+        self._assign(occurrence, found)
         return bool(found)
 
-    def _ask_neighbours(self, occurrence: _Occurrence) -> bool:
+    def _move_neighbours(self, occurrence: _Occurrence) -> bool:
         """Move others that have not begun, whatever their rank, if then all of them fit."""
         movable = [rival for rival in self._rivals(occurrence) if self._can_wait(rival)]
         before = {rival: self._slots(rival) for rival in movable[-_NEIGHBOURS:]}
         for rival in before:
-            self._seat(rival, ())
+            self._assign(rival, ())
         if before and all(map(self._find_room, [occurrence, *before])):
             return True
         for other, slots in [(occurrence, ()), *before.items()]:
-            self._seat(other, slots)
+            self._assign(other, slots)
         return False
 
     def _evict_for(self, occurrence: _Occurrence) -> list[_Occurrence]:
@@ -118,7 +118,7 @@ class _Replanner:
         while lower:
             for _ in range(min(len(lower), max(1, len(evicted)))):
                 evicted.append(lower.pop())
-                self._seat(evicted[-1], ())
+                self._assign(evicted[-1], ())
             if self._find_room(occurrence):
                 break
         return evicted
@@ -149,10 +149,12 @@ class _Replanner:
 
     def _slots(self, occurrence: _Occurrence) -> Slots:
         return (
-            self._seated[occurrence] if occurrence in self._seated else self._original(occurrence)
+            self._assigned[occurrence]
+            if occurrence in self._assigned
+            else self._original(occurrence)
         )
 
-    def _seat(self, occurrence: _Occurrence, slots: Slots) -> None:
+    def _assign(self, occurrence: _Occurrence, slots: Slots) -> None:
         self._table.remove(self._slots(occurrence))
         self._table.add(slots)
-        self._seated[occurrence] = slots
+        self._assigned[occurrence] = slots

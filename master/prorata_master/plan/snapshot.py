@@ -18,7 +18,7 @@ class Snapshot:
     """For each active booking's role, its room by agent."""
     booked_capacity: Mapping[str, list[BookedCapacity]] = field(default_factory=dict)
     """By agent. They add up to its share."""
-    good_until: int = FOREVER
+    valid_until: int = FOREVER
 
 
 def take_snapshot(plan: Plan, now: int, lead_seconds: int) -> Snapshot:

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from prorata_core.resources import Quantities
 from prorata_master.plan.model import FOREVER, Slot
-from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.resource_profile import ResourceProfile
 
-_EMPTY = Skyline()
+_EMPTY = ResourceProfile()
 
 
 class Timetable:
     """Records slots without judging them. No question costs more for slots at other times."""
 
     def __init__(self, capacity: Mapping[str, Quantities] | None = None) -> None:
-        self.total = Skyline()
-        self._by_agent: defaultdict[str, Skyline] = defaultdict(Skyline)
+        self.total = ResourceProfile()
+        self._by_agent: defaultdict[str, ResourceProfile] = defaultdict(ResourceProfile)
         # Each list has slots of about one length, in order of start. So those that reach a given
         # time are found by bisection, however long some other slot may be.
         self._by_length: defaultdict[int, list[Slot]] = defaultdict(list)
@@ -43,7 +43,7 @@ class Timetable:
             peers = self._by_length[_length_class(slot)]
             del peers[bisect_left(peers, slot)]
 
-    def load(self, agent_id: str) -> Skyline:
+    def load(self, agent_id: str) -> ResourceProfile:
         return self._by_agent.get(agent_id, _EMPTY)
 
     def free(self, agent_id: str, start: int, end: int) -> Quantities:
@@ -61,9 +61,9 @@ class Timetable:
         return {
             slot
             for agent_id, load in self._by_agent.items()
-            for run in load.runs(now, FOREVER)
-            if not run.level <= self.capacity.get(agent_id, Quantities())
-            for slot in self.overlapping(run.start, run.end)
+            for segment in load.segments(now, FOREVER)
+            if not segment.level <= self.capacity.get(agent_id, Quantities())
+            for slot in self.overlapping(segment.start, segment.end)
             if slot.agent_id == agent_id
         }
 

@@ -49,7 +49,7 @@ _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
 _BODY_OPTIONAL = {_Scheduler.REVIVE, _Scheduler.SUPPRESS}
 
 # Anyone with a credential may ask. The answer is the Response field that is named like the type.
-_QUESTIONS: dict[int, Callable[[State, Principal, _Operator], Message]] = {
+_QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_HEALTH: lambda s, p, c: Response.GetHealth(healthy=not health.problems(s)),
     _Operator.GET_VERSION: lambda s, p, c: Response.GetVersion(
         version_info=pb.VersionInfo(version=__version__)
@@ -130,8 +130,8 @@ def from_operator(state: State, event: OperatorCalled) -> None:
     call, principal = event.call, event.principal
     check_well_formed(call)
     name = _Operator.Type.Name(call.type)
-    if call.type in _QUESTIONS:
-        state.reply(event.request, _response(name, _QUESTIONS[call.type](state, principal, call)))
+    if call.type in _QUERIES:
+        state.reply(event.request, _response(name, _QUERIES[call.type](state, principal, call)))
     elif call.type in _CHANGES:
         state.reply(event.request, _response(name, _change(state, principal, call)))
     elif call.type in (_Operator.READ_FILE, _Operator.LIST_FILES):
@@ -154,7 +154,7 @@ def from_agent(state: State, event: AgentReported) -> None:
         agents.register(state, event.link, report.register)
         agent = state.agent_links[event.link]
     elif kind == "update":
-        tasks.hear(state, agent, report.update)
+        tasks.apply_update(state, agent, report.update)
     elif kind == "providers":
         pools.set_providers(state, agent, pools.read_providers(report.providers.providers))
         operations.dispatch_pending(state)

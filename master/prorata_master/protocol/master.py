@@ -62,15 +62,15 @@ class Master:
     ) -> None:
         """`info.id` must be `master_id(...)`, different for every master of a store."""
         self.state = state = State(settings, info, store_id, now)
-        state.bookings = Bookings(state)
+        state.bookings = self._bookings = Bookings(state)
         self._last_full_cycle = -math.inf
         roles.restore(state, {name: r for (kind, name), r in records.items() if kind == "role"})
         for wanted, restore in _RESTORERS.items():
             for (kind, name), record in records.items():
                 if kind == wanted:
                     restore(state, name, record)
-        state.bookings.restore(records)
-        self._beat()
+        self._bookings.restore(records)
+        self._heartbeat()
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, ClockStepped):
@@ -123,7 +123,7 @@ class Master:
         state = self.state
         state.advance(now)
         state.timers.run_due(state.steady)
-        state.bookings.step()
+        self._bookings.step()
         if not state.offers_paused:
             self._allocate()
         effects, state.effects = state.effects, Effects()
@@ -136,7 +136,7 @@ class Master:
         if not state.offers_paused:
             steady.append(state.allocator.next_wake())
         times = [state.to_wall_clock(time) for time in steady if time is not None]
-        return min([*times, state.bookings.next_wake() or math.inf])
+        return min([*times, self._bookings.next_wake() or math.inf])
 
     def jobs_address(self) -> str | None:
         """Where the job queue listens."""
@@ -156,15 +156,15 @@ class Master:
             offers.make(state, state.allocator.allocate(state.steady, everything=everything))
             reclaims = state.allocator.reclaim(state.steady)
             for reclaim in reclaims:
-                self._take_back(reclaim)
+                self._reclaim(reclaim)
             if not reclaims:
                 return
             everything = False
         state.after(0, "allocate", lambda: None)
 
-    def _take_back(self, reclaim: Reclaim) -> None:
+    def _reclaim(self, reclaim: Reclaim) -> None:
         state = self.state
-        grace_seconds = state.bookings.grace_seconds(reclaim)
+        grace_seconds = self._bookings.grace_seconds(reclaim)
         match holder := state.holder(reclaim.grant):
             case Offer():
                 offers.rescind(state, [holder])
@@ -187,13 +187,13 @@ class Master:
         if agent := state.agent_links.get(link):
             agents.disconnect(state, agent)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         state = self.state
         heartbeat = scheduler_pb2.Event(type=scheduler_pb2.Event.HEARTBEAT)
         for framework in state.framework_links.values():
             state.tell(framework, heartbeat)
         state.publish(lambda: master_pb2.Event(type=master_pb2.Event.HEARTBEAT))
-        state.after(state.settings.heartbeat_interval, "heartbeat", self._beat)
+        state.after(state.settings.heartbeat_interval, "heartbeat", self._heartbeat)
 
 
 def master_id(store_id: str, incarnation: str) -> str:

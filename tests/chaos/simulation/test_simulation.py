@@ -11,7 +11,7 @@ import pytest
 from prorata_agent.core.state import Ledger as AgentLedger
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_master.protocol.operations import operations
-from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.tasks import tasks, updates
 from prorata_sdk.ledger import Ledger as DriverLedger
 from prorata_sim import Cluster
@@ -50,13 +50,13 @@ def agent_takes_a_repeated_launch_for_a_new_one(patch):
 
 
 def master_does_not_count_the_tasks_of_its_predecessor(patch):
-    hold = holdings.hold
+    hold = allocations.record_task
 
     def hold_own(state, task, *more):
         if task.record.launch_id.startswith(state.info.id):
             hold(state, task, *more)
 
-    patch(holdings, "hold", hold_own)
+    patch(allocations, "record_task", hold_own)
 
 
 def master_frees_a_seat_when_it_orders_the_kill(patch):
@@ -64,7 +64,7 @@ def master_frees_a_seat_when_it_orders_the_kill(patch):
 
     def kill_and_free(state, task, *arguments, **keywords):
         kill(state, task, *arguments, **keywords)
-        holdings.release_task(state, task, "provider:solver")
+        allocations.release_task(state, task, "provider:solver")
 
     patch(tasks, "kill", kill_and_free)
 

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from prorata_core.resources import Quantities
-from prorata_master.plan.ledger import Ledger
-from prorata_master.plan.model import Caps, Definition, Stage, Terms, shortest_window
+from prorata_master.plan.model import Caps, Definition, PlanTerms, Stage, shortest_window
+from prorata_master.plan.registry import BookingRegistry
 
 q = Quantities.parse
 HOUR = 3600
@@ -23,18 +23,18 @@ def ask(name, *stages, start=0, deadline=None, **options):
 
 def ledger_of(*agents, caps=None):
     """A plan for `eng` on agents a0, a1, ..., each given as CPUs or as quantities."""
-    ledger = Ledger()
+    registry = BookingRegistry()
     shares = _shares(agents)
-    ledger.set_terms({"eng": Terms(Quantities.sum(shares.values()), caps or Caps())})
-    ledger.plans["eng"].set_agents(shares, shares)
-    return ledger
+    registry.set_terms({"eng": PlanTerms(Quantities.sum(shares.values()), caps or Caps())})
+    registry.plans["eng"].set_agents(shares, shares)
+    return registry
 
 
-def shrink(ledger, *agents, now=0):
-    plan, shares = ledger.plans["eng"], _shares(agents)
+def shrink(registry, *agents, now=0):
+    plan, shares = registry.plans["eng"], _shares(agents)
     plan.set_agents(shares, shares)
-    ledger.refit(plan, now, "capacity fell")
-    ledger.validate()
+    registry.refit(plan, now, "capacity fell")
+    registry.validate()
     assert not plan.table.overbooked(now)
 
 

@@ -38,47 +38,49 @@ def hours(booking):
     return [(end - start) / HOUR for start, end in waves(booking)]
 
 
-def assert_tiled(ledger):
-    ledger.validate()
-    spans = sorted(span for booking in ledger.live.values() for span in waves(booking))
+def assert_tiled(registry):
+    registry.validate()
+    spans = sorted(span for booking in registry.live.values() for span in waves(booking))
     assert all(end == start for (_, end), (start, _) in pairwise(spans))
 
 
 @pytest.mark.parametrize(("change", "odd"), [(SPRING, 11), (AUTUMN, 13)])
 def test_day_and_night_meet_exactly(change, odd):
-    ledger = ledger_of(4)
-    day = ledger.create(series("day", change, 8, stage(4, 12 * HOUR)), "a", 0)
-    night = ledger.create(series("night", change, 20, stage(4, 12 * HOUR)), "b", 0)
+    registry = ledger_of(4)
+    day = registry.create(series("day", change, 8, stage(4, 12 * HOUR)), "a", 0)
+    night = registry.create(series("night", change, 20, stage(4, 12 * HOUR)), "b", 0)
     assert (hours(day), hours(night)) == ([12, 12, 12], [12, odd, 12])
     assert ["lasts only 11h" in warning for warning in night.warnings] == [True] * (odd < 12)
-    assert_tiled(ledger)
+    assert_tiled(registry)
 
 
 @given(st.sampled_from(CHANGES), st.sets(st.integers(0, 95), min_size=1, max_size=8))
 def test_any_shifts_that_fill_the_day_meet_exactly(change, quarters):
-    ledger, edges = ledger_of(1), sorted(quarters)
+    registry, edges = ledger_of(1), sorted(quarters)
     for opens, closes in pairwise([*edges, edges[0] + 96]):
         work = stage(1, (closes - opens) * 900)
-        ledger.create(series(f"shift{opens}", change, opens / 4, work), "a", 0)
-    assert_tiled(ledger)
+        registry.create(series(f"shift{opens}", change, opens / 4, work), "a", 0)
+    assert_tiled(registry)
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(("period", "length"), [("daily", DAY), ("weekly", 7 * DAY)])
 def test_a_series_without_a_break_is_within_its_owners_caps(change, period, length):
-    ledger = ledger_of(4, caps=Caps(at_once=0.5, average=0.5))
-    always = ledger.create(series("always", change, 9, stage(2, length), period=period), "a", 0)
+    registry = ledger_of(4, caps=Caps(at_once=0.5, average=0.5))
+    always = registry.create(series("always", change, 9, stage(2, length), period=period), "a", 0)
     assert len(hours(always)) == 3
-    assert_tiled(ledger)
+    assert_tiled(registry)
 
 
 @pytest.mark.parametrize("change", [SPRING, AUTUMN])
 @pytest.mark.parametrize("hour", [8, 20])
 def test_the_average_cap_forgives_the_change_and_no_more(change, hour):
-    ledger = ledger_of(4, caps=Caps(average=0.5))
+    registry = ledger_of(4, caps=Caps(average=0.5))
     with pytest.raises(Conflict, match="on average"):
-        ledger.create(series("more", change, hour, stage(4, 12 * HOUR + 60)), "a", 0)
-    assert len(hours(ledger.create(series("half", change, hour, stage(4, 12 * HOUR)), "a", 0))) == 3
+        registry.create(series("more", change, hour, stage(4, 12 * HOUR + 60)), "a", 0)
+    assert (
+        len(hours(registry.create(series("half", change, hour, stage(4, 12 * HOUR)), "a", 0))) == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,22 +112,22 @@ def test_an_occurrence_that_the_clocks_skip_is_left_out_with_a_warning():
 
 @pytest.mark.parametrize(("change", "odd"), [(SPRING, 11), (AUTUMN, 13)])
 def test_the_odd_night_keeps_its_length_when_it_is_updated_or_moved(change, odd):
-    ledger, night = ledger_of(2, 0), series("night", change, 20, stage(1, 12 * HOUR))
-    ledger.create(night, "a", 0)
+    registry, night = ledger_of(2, 0), series("night", change, 20, stage(1, 12 * HOUR))
+    registry.create(night, "a", 0)
     during = night.start + DAY + HOUR
-    ledger.update(replace(night, stages=(stage(2, 12 * HOUR),)), during)
-    shrink(ledger, 0, 2, now=during)
-    assert hours(ledger.get("night")) == [odd, 12]
-    assert list(waves(ledger.get("night")).values()) == [2, 2]
+    registry.update(replace(night, stages=(stage(2, 12 * HOUR),)), during)
+    shrink(registry, 0, 2, now=during)
+    assert hours(registry.get("night")) == [odd, 12]
+    assert list(waves(registry.get("night")).values()) == [2, 2]
 
 
 def test_a_stored_series_whose_slots_ignore_the_change_keeps_them():
     night = series("night", SPRING, 20, stage(1, 12 * HOUR))
     booked = ledger_of(1).create(night, "a", 0)
     slots = tuple(slot._replace(end=slot.start + 12 * HOUR) for slot in booked.slots)
-    ledger = ledger_of(1)
-    ledger.restore([replace(booked, slots=slots)])
-    shrink(ledger, 1)
-    assert ledger.update(replace(night, priority=1), 0).slots == slots
-    shrink(ledger, 0, 1)
-    assert hours(ledger.get("night")) == [12, 11, 12]
+    registry = ledger_of(1)
+    registry.restore([replace(booked, slots=slots)])
+    shrink(registry, 1)
+    assert registry.update(replace(night, priority=1), 0).slots == slots
+    shrink(registry, 0, 1)
+    assert hours(registry.get("night")) == [12, 11, 12]

@@ -9,9 +9,9 @@ from prorata_core.errors import ProrataError
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import BookedCapacity, Policy, RolePolicy
-from prorata_master.plan.follower import Follower
-from prorata_master.plan.ledger import Ledger
-from prorata_master.plan.model import Terms
+from prorata_master.plan.follower import PlanFollower
+from prorata_master.plan.model import PlanTerms
+from prorata_master.plan.registry import BookingRegistry
 from tests.master.plan.plans import ask, q, stage
 
 GRACE = 3
@@ -45,8 +45,8 @@ class Watched(Allocator):
 
 class World:
     def __init__(self, target, *agents):
-        self.allocator, self.ledger, self.clock = Watched(), Ledger(), 0
-        self.follower = Follower(self.ledger, self.allocator, GRACE, self.expire)
+        self.allocator, self.registry, self.clock = Watched(), BookingRegistry(), 0
+        self.follower = PlanFollower(self.registry, self.allocator, GRACE, self.expire)
         self.follower.read_clock(0)
         self.set_target(target)
         for i, cpus in enumerate(agents):
@@ -58,9 +58,9 @@ class World:
 
     def set_target(self, cpus):
         target = q(f"cpus:{cpus}")
-        self.follower.stand_aside()
+        self.follower.suspend_guarantees()
         self.allocator.set_roles({"eng": RolePolicy(guarantee=target)})
-        self.follower.set_terms({"eng": Terms(target)})
+        self.follower.set_terms({"eng": PlanTerms(target)})
 
     def add_agent(self, agent_id, cpus):
         self.allocator.add_agent(agent_id, parse_resources(f"cpus:{cpus}"), agent_id, {})
@@ -71,7 +71,7 @@ class World:
         self.allocator.remove_pool(agent_id)
 
     def book(self, definition):
-        self.ledger.create(definition, "ads-team", self.follower.now)
+        self.registry.create(definition, "ads-team", self.follower.now)
         self.step(self.clock)
 
     def step(self, clock):
@@ -105,7 +105,7 @@ def test_a_loss_is_taken_before_anything_else_so_what_it_drops_expires_in_the_sa
     assert world.step(5)[0] == ("expire", "eng/n3")
     assert world.allocator.booked() == {"eng/n6": 6, "eng/n1": 1}
     assert (
-        "lost agent a1 and shrank from cpus:10 to cpus:7" in world.ledger.get("n3").notice.message
+        "lost agent a1 and shrank from cpus:10 to cpus:7" in world.registry.get("n3").notice.message
     )
 
 
@@ -137,10 +137,10 @@ def test_a_plan_takes_only_room_that_is_free_of_firm_work_and_grows_as_that_ends
     task = world.allocator.record_task("f", "ops", "a0", parse_resources("cpus:3"), now=0)
     world.set_target(4)
     world.step(0)
-    assert world.ledger.plans["eng"].capacity == q("cpus:1")
+    assert world.registry.plans["eng"].capacity == q("cpus:1")
     world.allocator.release(task)
     world.step(world.follower.next_wake())
-    assert world.ledger.plans["eng"].capacity == q("cpus:4")
+    assert world.registry.plans["eng"].capacity == q("cpus:4")
     assert world.follower.next_wake() is None
 
 
@@ -184,11 +184,11 @@ def act(world, agents, kind, *details):
         deadline = now + delay + work.duration_seconds + slack
         definition = ask(name, work, start=now + delay, deadline=deadline)
         if kind == "update":
-            world.ledger.update(definition, now)
+            world.registry.update(definition, now)
         else:
-            world.ledger.create(definition, "ads-team", now)
+            world.registry.create(definition, "ads-team", now)
     elif kind == "cancel":
-        world.ledger.cancel(details[0], now)
+        world.registry.cancel(details[0], now)
     elif kind == "tick":
         world.clock += details[0]
     elif kind == "wake":
@@ -204,7 +204,7 @@ def act(world, agents, kind, *details):
 @given(st.lists(actions, min_size=10, max_size=40))
 def test_whatever_happens_the_allocator_matches_the_plan_and_never_passes_it(script):
     world, agents = World(8, 4, 4, 4), {"a0", "a1", "a2"}
-    allocator, plan = world.allocator, world.ledger.plans["eng"]
+    allocator, plan = world.allocator, world.registry.plans["eng"]
     world.step(1000)
 
     def never_more_than_the_plan():
@@ -220,13 +220,13 @@ def test_whatever_happens_the_allocator_matches_the_plan_and_never_passes_it(scr
         world.step(world.clock)
 
         now = world.follower.now
-        world.ledger.validate()
+        world.registry.validate()
         allocator.validate()
         assert not plan.table.overbooked(now)
         assert plan.capacity["cpus"] == min(plan.terms.target["cpus"], 4000 * len(agents))
         running = {
             booking.definition.task_role: tasks
-            for booking in world.ledger.live.values()
+            for booking in world.registry.live.values()
             if (tasks := sum(s.tasks for s in booking.slots if s.start <= now < s.end))
         }
         assert allocator.booked() == running

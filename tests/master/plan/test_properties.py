@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import Quantities
 from prorata_master.plan.model import Caps, shortest_window
-from prorata_master.plan.skyline import Skyline
+from prorata_master.plan.resource_profile import ResourceProfile
 from tests.master.plan.plans import ask, ledger_of, shrink, stage
 
 HORIZON = 12
@@ -46,18 +46,18 @@ def definitions(draw, parts=any_stages, combination=combinations, name="x"):
     return ask(name, *chosen, start=start, deadline=deadline, **options)
 
 
-def busy_ledger(sizes, background, caps=None):
-    ledger = ledger_of(*sizes, caps=caps)
+def busy_registry(sizes, background, caps=None):
+    registry = ledger_of(*sizes, caps=caps)
     for i, (start, duration, count) in enumerate(background):
         with suppress(Conflict):
-            ledger.create(ask(f"b{i}", stage(count, duration), start=start), "ads-team", 0)
-    return ledger
+            registry.create(ask(f"b{i}", stage(count, duration), start=start), "ads-team", 0)
+    return registry
 
 
-def free_by_second(ledger):
-    shares = ledger.plans["eng"].shares
+def free_by_second(registry):
+    shares = registry.plans["eng"].shares
     free = Counter({(a, t): share["cpus"] for a, share in shares.items() for t in range(40)})
-    for booking in ledger.live.values():
+    for booking in registry.live.values():
         for slot in booking.slots:
             for t in range(slot.start, slot.end):
                 free[slot.agent_id, t] -= slot.amount["cpus"]
@@ -78,8 +78,8 @@ def keeps_its_promise(definition, gangs):
     return in_order and (gapless or definition.combination == "order")
 
 
-def fits_by_brute_force(ledger, definition):
-    free, agent_ids = free_by_second(ledger), list(ledger.plans["eng"].shares)
+def fits_by_brute_force(registry, definition):
+    free, agent_ids = free_by_second(registry), list(registry.plans["eng"].shares)
 
     def search(todo, placed):
         if not todo:
@@ -107,9 +107,9 @@ def fits_by_brute_force(ledger, definition):
     return search([i for todo in gangs for i in todo], [])
 
 
-def assert_sound(ledger, booking, now=0):
+def assert_sound(registry, booking, now=0):
     definition = booking.definition
-    assert all(left >= 0 for (_, t), left in free_by_second(ledger).items() if t >= now)
+    assert all(left >= 0 for (_, t), left in free_by_second(registry).items() if t >= now)
     together, totals = Counter(), Counter()
     for slot in booking.slots:
         assert definition.start <= slot.start < slot.end <= definition.deadline
@@ -122,30 +122,30 @@ def assert_sound(ledger, booking, now=0):
     assert keeps_its_promise(definition, list(together))
 
 
-def admitted(ledger, definition):
+def admitted(registry, definition):
     try:
-        assert_sound(ledger, ledger.create(definition, "ads-team", 0))
+        assert_sound(registry, registry.create(definition, "ads-team", 0))
     except Conflict:
         return False
     finally:
-        ledger.validate()
+        registry.validate()
     return True
 
 
 @quick
 @given(st.lists(spans, max_size=12), st.data())
 def test_a_skyline_agrees_with_a_list_of_seconds(additions, data):
-    skyline, naive = Skyline(), [0] * (HORIZON + 5)
+    profile, naive = ResourceProfile(), [0] * (HORIZON + 5)
     removals = additions[: data.draw(st.integers(0, len(additions)))]
-    for change, sign, items in [(skyline.add, 1, additions), (skyline.subtract, -1, removals)]:
+    for change, sign, items in [(profile.add, 1, additions), (profile.subtract, -1, removals)]:
         for start, length, height in items:
             change(start, start + length, Quantities({"cpus": height}))
             naive[start : start + length] = [n + sign * height for n in naive[start:][:length]]
-    runs = list(skyline.runs(0, len(naive)))
+    runs = list(profile.segments(0, len(naive)))
     assert [run.level["cpus"] for run in runs for _ in range(run.start, run.end)] == naive
     assert all(a.level != b.level for a, b in pairwise(runs))
     start, length, _ = data.draw(spans)
-    assert skyline.peak(start, start + length)["cpus"] == max(naive[start : start + length])
+    assert profile.peak(start, start + length)["cpus"] == max(naive[start : start + length])
 
 
 single_gangs = st.lists(stages(gangs=(1, 1), gang=(1, 3)), min_size=1, max_size=3)
@@ -162,59 +162,59 @@ exact_cases = st.one_of(
 @given(exact_cases, st.lists(spans, max_size=6))
 def test_admission_agrees_with_brute_force(case, background):
     sizes, definition = case
-    ledger = busy_ledger(sizes, background)
-    assert fits_by_brute_force(ledger, definition) == admitted(ledger, definition)
+    registry = busy_registry(sizes, background)
+    assert fits_by_brute_force(registry, definition) == admitted(registry, definition)
 
 
 @quick
 @given(agents, st.lists(spans, max_size=6), definitions())
 def test_whatever_is_admitted_keeps_every_rule(sizes, background, definition):
-    ledger = busy_ledger(sizes, background)
-    before = dict(ledger.live)
-    assert admitted(ledger, definition) or ledger.live == before
+    registry = busy_registry(sizes, background)
+    before = dict(registry.live)
+    assert admitted(registry, definition) or registry.live == before
 
 
 @quick
 @given(exact_cases, st.lists(spans, min_size=3, max_size=8))
 def test_the_start_that_a_refusal_names_is_the_earliest(case, background):
     sizes, definition = case
-    ledger = busy_ledger(sizes, background)
+    registry = busy_registry(sizes, background)
     try:
-        ledger.create(definition, "ads-team", 0)
+        registry.create(definition, "ads-team", 0)
     except Conflict as refusal:
         named = re.search(r"would fit is (\S+)$", str(refusal))
         later = (definition.starting_at(t) for t in range(definition.start, HORIZON + 6))
-        expected = next((d.start for d in later if admitted(ledger, d)), None)
+        expected = next((d.start for d in later if admitted(registry, d)), None)
         assert (named and datetime.fromisoformat(named[1]).timestamp()) == expected
 
 
 @quick
 @given(st.lists(spans, max_size=10), st.integers(2, 8))
 def test_caps_agree_with_a_sum_over_every_window(requests, window):
-    ledger = ledger_of(8, caps=Caps(at_once=0.5, average=0.25, window_seconds=window))
+    registry = ledger_of(8, caps=Caps(at_once=0.5, average=0.25, window_seconds=window))
     held = [0] * (HORIZON + 5)
     for i, (start, length, count) in enumerate(requests):
         then = [n + count * (start <= t < start + length) for t, n in enumerate(held)]
         allowed = max(then) <= 4 and all(sum(then[t:][:window]) <= 2 * window for t in range(17))
-        assert admitted(ledger, ask(f"b{i}", stage(count, length), start=start)) == allowed
+        assert admitted(registry, ask(f"b{i}", stage(count, length), start=start)) == allowed
         held = then if allowed else held
 
 
 @quick
 @given(agents, st.data())
 def test_a_loss_leaves_whole_bookings_that_fit_and_drops_none_that_could_stay(sizes, data):
-    ledger = ledger_of(*sizes)
+    registry = ledger_of(*sizes)
     for i in range(5):
         with suppress(Conflict, Invalid):
-            ledger.create(data.draw(definitions(name=f"b{i}")), "ads-team", 0)
-    before, now = dict(ledger.live), data.draw(st.integers(-1, 5))
-    ledger.end_due(now)
-    shrink(ledger, *(data.draw(st.integers(0, size)) for size in sizes), now=now)
-    free = free_by_second(ledger)
+            registry.create(data.draw(definitions(name=f"b{i}")), "ads-team", 0)
+    before, now = dict(registry.live), data.draw(st.integers(-1, 5))
+    registry.end_due(now)
+    shrink(registry, *(data.draw(st.integers(0, size)) for size in sizes), now=now)
+    free = free_by_second(registry)
     for name, old in before.items():
-        new = ledger.get(name)
+        new = registry.get(name)
         if not new.outcome:
-            assert_sound(ledger, new, now)
+            assert_sound(registry, new, now)
             assert bool(new.notice) == (new.slots != old.slots)
         elif new.outcome == "dropped":
             wanted = Counter()

@@ -9,7 +9,7 @@ from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
-from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, executors, tasks, updates
@@ -19,36 +19,36 @@ _Status = pb.TaskStatus
 
 
 @dataclass(frozen=True, slots=True)
-class Running:
+class Reported:
     """By launch id."""
 
     tasks: dict[str, tuple[KnownTask, Resources]]
     executors: dict[str, tuple[agent_link_pb2.Executor, Resources]]
 
 
-def read(report: Report.Register) -> Running:
+def read(report: Report.Register) -> Reported:
     """Check it all before any of it is believed."""
     for role in {known.task.role for known in report.tasks} | {e.role for e in report.executors}:
         check_role(role)
-    return Running(
+    return Reported(
         {k.task.launch_id: (k, resources_from_wire(k.task.resources)) for k in report.tasks},
         {e.launch_id: (e, resources_from_wire(e.info.resources)) for e in report.executors},
     )
 
 
-def adopt(state: State, agent: Agent, running: Running) -> None:
+def adopt(state: State, agent: Agent, reported: Reported) -> None:
     for task in list(agent.tasks.values()):
-        if task.record.launch_id not in running.tasks:
-            _write_off(state, task)
-    for launch_id, (known, resources) in running.tasks.items():
-        if launch_id in agent.settled and known.task.state in TERMINAL_TASK_STATES:
+        if task.record.launch_id not in reported.tasks:
+            _mark_missing(state, task)
+    for launch_id, (known, resources) in reported.tasks.items():
+        if launch_id in agent.completed_launches and known.task.state in TERMINAL_TASK_STATES:
             updates.acknowledge_to_agent(state, agent, launch_id, known.sequence)
             continue
         task = agent.tasks.get(launch_id) or _add_task(state, agent, known, resources)
         _catch_up(state, task, known)
-    for launch_id in [i for i in agent.executors if i not in running.executors]:
+    for launch_id in [i for i in agent.executors if i not in reported.executors]:
         executors.ended(state, agent, Report.ExecutorEnded(launch_id=launch_id))
-    for launch_id, (record, resources) in running.executors.items():
+    for launch_id, (record, resources) in reported.executors.items():
         executor = agent.executors.get(launch_id)
         if executor is None:
             framework = state.frameworks.get(record.info.framework_id.value)
@@ -61,13 +61,13 @@ def adopt(state: State, agent: Agent, running: Running) -> None:
     demotions.forget(state, agent, sorted(ended))
 
 
-def _write_off(state: State, task: Task) -> None:
+def _mark_missing(state: State, task: Task) -> None:
     if task.sequence:
         why = "its agent came back without it"
-        tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_RESTARTED, why)
+        tasks.set_state(state, task, pb.TASK_GONE, _Status.REASON_AGENT_RESTARTED, why)
     else:
         why = "the launch never reached its agent"
-        tasks.declare(state, task, pb.TASK_DROPPED, _Status.REASON_AGENT_DISCONNECTED, why)
+        tasks.set_state(state, task, pb.TASK_DROPPED, _Status.REASON_AGENT_DISCONNECTED, why)
 
 
 def _add_task(state: State, agent: Agent, known: KnownTask, resources: Resources) -> Task:
@@ -76,21 +76,21 @@ def _add_task(state: State, agent: Agent, known: KnownTask, resources: Resources
     if known.unacknowledged or record.state in TERMINAL_TASK_STATES:
         record.state = pb.TASK_STAGING
     heard = known.unacknowledged[0].sequence - 1 if known.unacknowledged else known.sequence
-    task = Task(record, resources, agent, _heir(state, agent, record), sequence=heard)
+    task = Task(record, resources, agent, _framework_of(state, agent, record), sequence=heard)
     tasks.add(state, task)
     return task
 
 
-def _heir(state: State, agent: Agent, record: pb.Task) -> Framework | None:
+def _framework_of(state: State, agent: Agent, record: pb.Task) -> Framework | None:
     """The framework that is to hear of a task which the master did not know."""
     framework = state.frameworks.get(record.framework_id.value)
-    if framework is None or record.launch_id in agent.disowned:
+    if framework is None or record.launch_id in agent.orphaned:
         return None
     if namesake := framework.tasks.get(record.task_id.value):
         # A framework reuses an id only when it has given up on the earlier launch.
         if namesake.record.launched_at >= record.launched_at:
             return None
-        tasks.disown(state, namesake, "its id has been used again")
+        tasks.orphan(state, namesake, "its id has been used again")
     return framework
 
 
@@ -98,11 +98,11 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
     alive = known.task.state not in TERMINAL_TASK_STATES
     if task.ended and alive:
         # It was declared gone, but it is here and has to be counted until it has been killed.
-        task = _revive_disowned(state, task, known)
+        task = _revive_as_orphan(state, task, known)
     if alive:
-        holdings.hold(state, task)
+        allocations.record_task(state, task)
     for update in known.unacknowledged:
-        tasks.hear(state, task.agent, update)
+        tasks.apply_update(state, task.agent, update)
     if not known.unacknowledged:
         task.sequence = max(task.sequence, known.sequence)
     if (
@@ -110,14 +110,14 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
         and known.task.state != task.record.state
     ):
         reason = _Status.REASON_AGENT_REREGISTERED
-        tasks.declare(state, task, known.task.state, reason, "its agent is back")
+        tasks.set_state(state, task, known.task.state, reason, "its agent is back")
     if task.framework is None:
-        tasks.disown(state, task, "nobody owns it any more")
+        tasks.orphan(state, task, "nobody owns it any more")
     elif task.kill and not task.ended:
         state.order(task.agent, Order(kill=task.kill))
 
 
-def _revive_disowned(state: State, ended: Task, known: KnownTask) -> Task:
+def _revive_as_orphan(state: State, ended: Task, known: KnownTask) -> Task:
     """`ended` stays with its framework until that has acknowledged the end."""
     record = pb.Task.FromString(known.task.SerializeToString())
     task = Task(record, ended.resources, ended.agent, None, sequence=known.sequence)

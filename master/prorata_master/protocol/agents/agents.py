@@ -20,9 +20,9 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Event
 from prorata_master.protocol.agents import adoption
 from prorata_master.protocol.operations import operations
-from prorata_master.protocol.resources import holdings, offers, pools
+from prorata_master.protocol.resources import allocations, offers, pools
 from prorata_master.protocol.state.checks import check_count, checked_id
-from prorata_master.protocol.state.entities import Agent, Departure, Pool, Presence
+from prorata_master.protocol.state.entities import Agent, GoneReason, Pool, Presence
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, executors, files, quarantine, tasks
 from prorata_master.protocol.views import views
@@ -32,10 +32,10 @@ _Status = pb.TaskStatus
 
 def register(state: State, link: int, report: Report.Register) -> None:
     info = pb.AgentInfo.FromString(report.agent_info.SerializeToString())
-    _check_welcome(state, report)
+    _check_registration(state, report)
     resources = resources_from_wire(info.resources)
     providers = pools.read_providers(report.providers)
-    running = adoption.read(report)
+    reported = adoption.read(report)
 
     agent = state.agents.get(info.id.value) or _add(state, info, state.now)
     if agent.link is not None:
@@ -44,13 +44,13 @@ def register(state: State, link: int, report: Report.Register) -> None:
         _leave_allocator(state, agent)
     was, before = agent.presence, _record(agent)
     if was is Presence.GONE:
-        agent.disowned = frozenset(known.task.launch_id for known in report.tasks)
+        agent.orphaned = frozenset(known.task.launch_id for known in report.tasks)
     if agent.version:
         agent.reregistered_at = state.now
     agent.info, agent.version, agent.resources = info, report.version or "unknown", resources
     address = pb.Address(hostname=info.hostname, ip=info.ip or None, port=info.port)
     agent.url = pb.URL(scheme="http", address=address)
-    agent.link, agent.tasks_known, agent.departure = link, True, None
+    agent.link, agent.tasks_known, agent.gone_reason = link, True, None
     agent.pool.idle_since = state.now
     state.agent_links[link] = agent
     registered = Order.Registered(epoch=state.info.epoch, store_id=state.store_id)
@@ -58,14 +58,14 @@ def register(state: State, link: int, report: Report.Register) -> None:
 
     _join_allocator(state, agent)
     pools.set_providers(state, agent, providers)
-    adoption.adopt(state, agent, running)
+    adoption.adopt(state, agent, reported)
     if _record(agent) != before or was is Presence.RECOVERING:
         save(state, agent)
     operations.dispatch_pending(state)
     if agent.drain is not None:
         drain_tasks(state, agent)
     update_activity(state, agent)
-    state.awaited.discard(agent.id)
+    state.recovering_agents.discard(agent.id)
     state.log(f"agent {agent.id} on {info.hostname} registered with {len(agent.tasks)} tasks")
     if was is not Presence.DISCONNECTED:
         _publish_added(state, agent)
@@ -111,18 +111,20 @@ def drain_tasks(state: State, agent: Agent) -> None:
         executors.shut_down(state, executor)
 
 
-def mark_gone(state: State, agent: Agent, departure: Departure) -> None:
+def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
     """Its tasks will never be heard of again. If it does return, any that are left are killed."""
     cut_off(state, agent, Unavailable("the agent has been marked gone"))
     _lose(state, agent, Presence.GONE)
-    agent.departure = departure
+    agent.gone_reason = gone_reason
     quarantine.lift(state, agent)
     for task in list(agent.tasks.values()):
-        if departure is Departure.NODE_DIED:
-            tasks.declare(state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died")
+        if gone_reason is GoneReason.NODE_DIED:
+            tasks.set_state(
+                state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died"
+            )
         else:
             reason, why = _Status.REASON_AGENT_REMOVED_BY_OPERATOR, "an operator removed its agent"
-            tasks.declare(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
+            tasks.set_state(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
     operations.agent_gone(state, agent)
     demotions.forget(state, agent, agent.demoted)
     save(state, agent)
@@ -137,14 +139,14 @@ def restore(state: State, _agent_id: str, record: Record) -> None:
     agent = _add(state, pb.AgentInfo.FromString(record["info"]), record["registered_at"])
     agent.version, agent.deactivated = record["version"], record["deactivated"]
     agent.resources = resources_from_wire(agent.info.resources)
-    agent.departure = record["departure"] and Departure(record["departure"])
-    agent.disowned = frozenset(record["disowned"])
+    agent.gone_reason = record["departure"] and GoneReason(record["departure"])
+    agent.orphaned = frozenset(record["disowned"])
     if record["drain"] is not None:
         agent.drain = pb.DrainConfig.FromString(record["drain"])
     if record["lost"]:
         agent.presence = Presence(record["lost"])
     else:
-        state.awaited.add(agent.id)
+        state.recovering_agents.add(agent.id)
         _await_return(state, agent)
 
 
@@ -155,14 +157,14 @@ def _record(agent: Agent) -> Record:
         "version": agent.version,
         "registered_at": agent.registered_at,
         "lost": agent.presence.value if lost else None,
-        "departure": agent.departure and agent.departure.value,
+        "departure": agent.gone_reason and agent.gone_reason.value,
         "deactivated": agent.deactivated,
         "drain": None if agent.drain is None else agent.drain.SerializeToString(),
-        "disowned": sorted(agent.disowned),
+        "disowned": sorted(agent.orphaned),
     }
 
 
-def _check_welcome(state: State, report: Report.Register) -> None:
+def _check_registration(state: State, report: Report.Register) -> None:
     info = report.agent_info
     if checked_id(info.id.value, "agent").startswith(EXTERNAL_POOL_PREFIX):
         raise Invalid(f"an agent's id cannot start with {EXTERNAL_POOL_PREFIX}")
@@ -172,9 +174,9 @@ def _check_welcome(state: State, report: Report.Register) -> None:
     if known is None:
         check_count(len(state.agents) + 1, limits.AGENTS, "agents")
         state.require_store()
-    elif known.departure is Departure.RETIRED and known.info == info:
+    elif known.gone_reason is GoneReason.RETIRED and known.info == info:
         raise Conflict("this agent process has been retired; a new one is welcome")
-    elif known.departure is Departure.NODE_DIED and known.info.node_id == info.node_id:
+    elif known.gone_reason is GoneReason.NODE_DIED and known.info.node_id == info.node_id:
         raise Conflict(f"Ray has declared the node {info.node_id} dead; start Ray on it again")
 
 
@@ -203,7 +205,7 @@ def _join_allocator(state: State, agent: Agent) -> None:
 def _leave_allocator(state: State, agent: Agent) -> None:
     """What its tasks hold of external providers stays held: they may still be using it."""
     for task in agent.tasks.values():
-        holdings.release_task(state, task, agent.id)
+        allocations.release_task(state, task, agent.id)
     for executor in list(agent.executors.values()):
         executors.remove(state, executor)
     operations.release_in(state, agent.pool)
@@ -221,7 +223,7 @@ def _mark_unreachable(state: State, agent: Agent) -> None:
     _lose(state, agent, Presence.UNREACHABLE)
     for task in list(agent.tasks.values()):
         why = "its agent stopped answering"
-        tasks.declare(state, task, pb.TASK_UNREACHABLE, _Status.REASON_AGENT_REMOVED, why)
+        tasks.set_state(state, task, pb.TASK_UNREACHABLE, _Status.REASON_AGENT_REMOVED, why)
     save(state, agent)
 
 
@@ -231,7 +233,7 @@ def _lose(state: State, agent: Agent, presence: Presence) -> None:
         _leave_allocator(state, agent)
     agent.presence, agent.lost_at = presence, state.now
     state.timers.cancel(agent)
-    state.awaited.discard(agent.id)
+    state.recovering_agents.discard(agent.id)
     state.log(f"agent {agent.id} is {presence}")
     if is_news:
         state.counters["agent_removals"] += 1

@@ -5,7 +5,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call
 from prorata_master.protocol.agents import agents
 from prorata_master.protocol.state.checks import checked_seconds
-from prorata_master.protocol.state.entities import Agent, Departure, Presence
+from prorata_master.protocol.state.entities import Agent, GoneReason, Presence
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import quarantine
 
@@ -26,7 +26,7 @@ def finish_drain(state: State, agent: Agent) -> None:
     drained = agent.drain is not None and agent.link is not None and not agent.pool.holders
     if drained and agent.drain and agent.drain.mark_gone:
         agent.drain = None
-        agents.mark_gone(state, agent, Departure.REMOVED)
+        agents.mark_gone(state, agent, GoneReason.REMOVED)
 
 
 def deactivate(state: State, call: Call.DeactivateAgent) -> None:
@@ -44,11 +44,11 @@ def mark_gone(state: State, call: Call.MarkAgentGone) -> None:
     agent = state.agent(call.agent_id.value)
     if not call.dead_node_id:
         agent.deactivated = True  # should it return, it gets no work until it is resumed
-        agents.mark_gone(state, agent, Departure.REMOVED)
+        agents.mark_gone(state, agent, GoneReason.REMOVED)
     elif call.dead_node_id == agent.info.node_id and agent.presence is not Presence.GONE:
         # A drain is of a node. The one that takes its place starts afresh.
         agent.deactivated, agent.drain = False, None
-        agents.mark_gone(state, agent, Departure.NODE_DIED)
+        agents.mark_gone(state, agent, GoneReason.NODE_DIED)
 
 
 def retire(state: State, call: Call.RetireAgent) -> None:
@@ -62,7 +62,7 @@ def retire(state: State, call: Call.RetireAgent) -> None:
             f"agent {agent.id} holds reservations or part of a plan; release those first"
         )
     agent.deactivated, agent.drain = False, None
-    agents.mark_gone(state, agent, Departure.RETIRED)
+    agents.mark_gone(state, agent, GoneReason.RETIRED)
 
 
 def _set_availability(

@@ -13,14 +13,14 @@ from prorata_core.units import format_duration
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.allocator.model import Grant, Reclaim, own_scalars
-from prorata_master.plan.follower import MARGIN_SECONDS, Changes, Follower, Rooms
-from prorata_master.plan.ledger import Ledger
+from prorata_master.plan.follower import MARGIN_SECONDS, CapacityByAgent, Changes, PlanFollower
 from prorata_master.plan.model import Booking
+from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings import expiry, records, roles
 from prorata_master.protocol.bookings.listing import listing
 from prorata_master.protocol.bookings.wire import booking_to_wire, definition_from_wire
 from prorata_master.protocol.resources import offers
-from prorata_master.protocol.state.entities import Agent, Departure, Presence
+from prorata_master.protocol.state.entities import Agent, GoneReason, Presence
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions
 
@@ -28,13 +28,13 @@ from prorata_master.protocol.tasks import demotions
 class Bookings:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._ledger = Ledger()
+        self._registry = BookingRegistry()
         grace_seconds = state.settings.reclaim_grace
-        self._follower = Follower(self._ledger, state.allocator, grace_seconds, self._expire)
+        self._follower = PlanFollower(self._registry, state.allocator, grace_seconds, self._expire)
         self._changed_agents: dict[str, None] = {}
         self._expected: set[str] = set()
         self._previous_step = self._follower.read_clock(state.now)
-        self._overstaying: dict[Grant, int] = {}
+        self._overrunning: dict[Grant, int] = {}
         """Tasks that have just outlived their room, and since when, oldest first."""
 
     def restore(self, stored: Mapping[RecordKey, Record]) -> None:
@@ -42,15 +42,15 @@ class Bookings:
         for (kind, launch_id), demotion in stored.items():
             if kind == demotions.KIND:
                 demotions.restore(self._state, launch_id, demotion)
-        ledger, terms = self._ledger, roles.terms_of(self._state.roles)
-        ledger.set_terms(terms)
-        for role, plan in ledger.plans.items():
+        registry, terms = self._registry, roles.terms_of(self._state.roles)
+        registry.set_terms(terms)
+        for role, plan in registry.plans.items():
             if record := stored.get((records.PLAN, role)):
                 records.restore_plan(plan, record)
         saved = (record for (kind, _), record in stored.items() if kind == records.BOOKING)
-        ledger.restore(map(records.booking_from_record, saved))
-        self._follower.fence([*ledger.live.values(), *ledger.finished.values()])
-        for plan in ledger.plans.values():
+        registry.restore(map(records.booking_from_record, saved))
+        self._follower.make_burst_revocable([*registry.live.values(), *registry.finished.values()])
+        for plan in registry.plans.values():
             self._changed_agents |= dict.fromkeys(plan.shares)
         self._read_agents()
         self._follower.set_terms(terms)
@@ -62,9 +62,9 @@ class Bookings:
         self.step()
         now = self._follower.now
         if call.type == pb.Call.LIST:
-            return listing(self._ledger, principal, call.list, now)
+            return listing(self._registry, principal, call.list, now)
         if call.type == pb.Call.GET:
-            booking = self._ledger.get(call.name)
+            booking = self._registry.get(call.name)
             if not principal.may_touch(booking.owner):
                 principal.check_role(booking.definition.role)
             return pb.Response(now=now, booking=booking_to_wire(booking, now))
@@ -80,23 +80,23 @@ class Bookings:
             return self._create(principal, call.definition, now)
         if call.type not in (pb.Call.UPDATE, pb.Call.CANCEL):
             raise Invalid("the bookings call has no type; use CREATE, UPDATE, CANCEL, GET or LIST")
-        old = self._ledger.get(call.name if call.type == pb.Call.CANCEL else call.definition.name)
+        old = self._registry.get(call.name if call.type == pb.Call.CANCEL else call.definition.name)
         principal.check_owner(old.owner, f"the booking {old.name}")
         if call.type == pb.Call.CANCEL:
-            return self._ledger.cancel(old.name, now)
+            return self._registry.cancel(old.name, now)
         principal.check_role(old.definition.role)
         definition = definition_from_wire(call.definition, old.definition.start, now)
-        return self._ledger.update(definition, now)
+        return self._registry.update(definition, now)
 
     def _create(self, principal: Principal, message: pb.Definition, now: int) -> Booking:
         # A repeated call that names no start means the start that the first one got.
-        existing = self._ledger.live.get(message.name)
+        existing = self._registry.live.get(message.name)
         start = existing.definition.start if existing else now
         definition = definition_from_wire(message, start, now)
         principal.check_role(definition.role)
-        if not existing and definition.role in self._ledger.plans:
+        if not existing and definition.role in self._registry.plans:
             roles.check_vacant(self._state, definition, principal.name)
-        booking = self._ledger.create(definition, principal.name, now)
+        booking = self._registry.create(definition, principal.name, now)
         if not existing:  # what was offered there before is not the booking's to use
             offers.rescind_grants(self._state, self._state.allocator.grants(definition.task_role))
         return booking
@@ -120,46 +120,46 @@ class Bookings:
         self._read_agents()
         self._announce(self._follower.step(self._state.now))
         self._previous_step = now = self._follower.now
-        while self._overstaying and not self._state.offers_paused:
-            grant, since = next(iter(self._overstaying.items()))
+        while self._overrunning and not self._state.offers_paused:
+            grant, since = next(iter(self._overrunning.items()))
             if since + self._follower.lead_seconds >= now >= since:
                 break
-            del self._overstaying[grant]
+            del self._overrunning[grant]
 
     def next_wake(self) -> float | None:
         """On the wall clock."""
         return self._follower.next_wake()
 
     def grace_seconds(self, reclaim: Reclaim) -> float:
-        return self._cut_short(reclaim.grant, max(0.0, reclaim.deadline - self._state.steady))
+        return self._capped_grace(reclaim.grant, max(0.0, reclaim.deadline - self._state.steady))
 
-    def _cut_short(self, grant: Grant, grace_seconds: float) -> float:
+    def _capped_grace(self, grant: Grant, grace_seconds: float) -> float:
         """A task that overstays its booking has had its time, and must not delay the next."""
-        since = self._overstaying.get(grant)
+        since = self._overrunning.get(grant)
         start = None if since is None else self._follower.first_start(grant.pool_id, since)
         if start is None:
             return grace_seconds
         return max(0.0, min(grace_seconds, start - MARGIN_SECONDS - self._state.now))
 
-    def _expire(self, task_role: str, rooms: Rooms) -> None:
-        state, plan = self._state, self._ledger.plans.get(parent(task_role))
+    def _expire(self, task_role: str, rooms: CapacityByAgent) -> None:
+        state, plan = self._state, self._registry.plans.get(parent(task_role))
         promised = plan.terms.target if plan else Quantities()
         for grant in expiry.expire(state, task_role, rooms, promised):
-            self._overstaying[grant] = min(self._previous_step + 1, self._follower.now)
+            self._overrunning[grant] = min(self._previous_step + 1, self._follower.now)
             if expiry.kills_on_expiry(state, task_role):
-                grace_seconds = self._cut_short(grant, state.settings.reclaim_grace)
+                grace_seconds = self._capped_grace(grant, state.settings.reclaim_grace)
                 expiry.end(state, grant, grace_seconds, f"its time in {task_role} is up")
 
     def _announce(self, changes: Changes) -> None:
         state = self._state
-        for plan in changes.reshared:
+        for plan in changes.reassigned:
             state.store(records.PLAN, plan.role, records.plan_to_record(plan))
             state.log(f"the plan of {plan.role} is {plan.capacity} on {len(plan.shares)} agents")
         for booking in changes.forgotten:
             state.store(records.BOOKING, str(booking.sequence), None)
         for booking in changes.saved:
             state.store(records.BOOKING, str(booking.sequence), records.booking_to_record(booking))
-        for booking in (*changes.saved, *changes.turned):
+        for booking in (*changes.saved, *changes.state_changed):
             self._tell(booking)
 
     def _tell(self, booking: Booking) -> None:
@@ -186,7 +186,7 @@ class Bookings:
 
     def needs(self, agent_id: str) -> bool:
         """Whether part of a plan is set aside on it."""
-        return any(agent_id in plan.shares for plan in self._ledger.plans.values())
+        return any(agent_id in plan.shares for plan in self._registry.plans.values())
 
     def _read_agents(self) -> None:
         if not self._changed_agents and not self._expected:
@@ -217,41 +217,41 @@ class Bookings:
     @contextmanager
     def changing_roles(self, configs: Mapping[str, master_pb2.RoleConfig]) -> Iterator[None]:
         """Surrounds a change of these roles, which may be refused. `state.roles` changes inside."""
-        state, ledger = self._state, self._ledger
+        state, registry = self._state, self._registry
         self.step()
         for role in configs:
-            roles.check_unbooked(ledger, role, "have settings")
-        roles.check_terms(ledger, roles.terms_of(state.roles | dict(configs)))
+            roles.check_unbooked(registry, role, "have settings")
+        roles.check_terms(registry, roles.terms_of(state.roles | dict(configs)))
         for role in configs:
-            for finished in list(roles.bookings_over(ledger, role)):
-                ledger.forget(finished)
+            for finished in list(roles.bookings_over(registry, role)):
+                registry.forget(finished)
         self.step()
-        self._follower.stand_aside()
+        self._follower.suspend_guarantees()
         try:
             yield
         finally:
             terms = roles.terms_of(state.roles)
-            for role in sorted(ledger.plans.keys() - terms.keys()):
+            for role in sorted(registry.plans.keys() - terms.keys()):
                 state.store(records.PLAN, role, None)
             self._follower.set_terms(terms)
             self.step()
 
     def check_use(self, principal: Principal, role: str) -> None:
         """May a framework of this principal subscribe to the role?"""
-        for booking in roles.bookings_over(self._ledger, role):
+        for booking in roles.bookings_over(self._registry, role):
             if not booking.outcome:
                 principal.check_owner(booking.owner, f"the booking {booking.name}")
 
     def check_reserve(self, role: str) -> None:
         """A reservation would outlast the booking."""
-        roles.check_unbooked(self._ledger, role, "hold reservations")
+        roles.check_unbooked(self._registry, role, "hold reservations")
 
     def validate(self) -> None:
-        self._ledger.validate()
+        self._registry.validate()
 
 
 def _may_return(agent: Agent | None) -> bool:
     """A node that is started again is a new one to Ray, and brings the same agent back."""
     return agent is not None and (
-        agent.presence is Presence.RECOVERING or agent.departure is Departure.NODE_DIED
+        agent.presence is Presence.RECOVERING or agent.gone_reason is GoneReason.NODE_DIED
     )

@@ -4,7 +4,7 @@ from prorata_core.resources import Quantities
 from prorata_core.roles import parent
 from prorata_core.wire.master_pb2 import RoleConfig
 from prorata_master.allocator.model import Grant
-from prorata_master.plan.follower import Rooms
+from prorata_master.plan.follower import CapacityByAgent
 from prorata_master.plan.model import only
 from prorata_master.protocol.resources import offers
 from prorata_master.protocol.resources.roles import config_of
@@ -13,7 +13,9 @@ from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, executors, tasks
 
 
-def expire(state: State, task_role: str, rooms: Rooms, promised: Quantities) -> list[Grant]:
+def expire(
+    state: State, task_role: str, rooms: CapacityByAgent, promised: Quantities
+) -> list[Grant]:
     """Make borrowers of the firm tasks that `rooms` do not cover, and return their grants.
 
     Only the resources in `promised` count. The youngest tasks stay, since the others have had more

@@ -4,30 +4,32 @@ from prorata_core.access import Principal
 from prorata_core.errors import Invalid
 from prorata_core.roles import ROOT, check_role, is_within
 from prorata_core.wire import bookings_pb2 as pb
-from prorata_master.plan.ledger import Ledger
 from prorata_master.plan.model import FOREVER, Booking, Slot
+from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings.wire import LISTED_INTERVALS, booking_to_wire, plan_to_wire
 
 
-def listing(ledger: Ledger, principal: Principal, call: pb.Call.List, now: int) -> pb.Response:
+def listing(
+    registry: BookingRegistry, principal: Principal, call: pb.Call.List, now: int
+) -> pb.Response:
     subtree = check_role(call.role) if call.role else ROOT
     start = call.start if call.HasField("start") else now
     end = call.end if call.HasField("end") else FOREVER
     if not 0 <= start < end <= FOREVER:
         raise Invalid("the interval to list is empty; let it end after it starts, and after now")
-    roles = {r for r in ledger.plans if is_within(r, subtree) and principal.may_use(r)}
+    roles = {r for r in registry.plans if is_within(r, subtree) and principal.may_use(r)}
 
     found: list[tuple[Booking, list[Slot]]] = []
-    for booking in ledger.live.values():
+    for booking in registry.live.values():
         slots = [slot for slot in booking.slots if slot.start < end and slot.end > start]
         if slots and booking.definition.role in roles:
             found.append((booking, slots))
     found.sort(key=lambda pair: (pair[1][0].start, pair[0].sequence))
     if call.finished:
-        recent = reversed(ledger.finished.values())
+        recent = reversed(registry.finished.values())
         found += [(b, list(b.slots)) for b in recent if b.definition.role in roles]
 
-    plans = (plan_to_wire(ledger.plans[role], start, end) for role in sorted(roles))
+    plans = (plan_to_wire(registry.plans[role], start, end) for role in sorted(roles))
     response = pb.Response(now=now, plans=plans)
     room = LISTED_INTERVALS
     for booking, slots in found:

@@ -8,12 +8,12 @@ from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.roles import is_within, lineage, parent
 from prorata_core.wire.master_pb2 import RoleConfig
-from prorata_master.plan.ledger import Ledger
-from prorata_master.plan.model import Booking, Caps, Definition, Terms
+from prorata_master.plan.model import Booking, Caps, Definition, PlanTerms
+from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.state.state import State
 
 
-def terms_of(configs: Mapping[str, RoleConfig]) -> dict[str, Terms]:
+def terms_of(configs: Mapping[str, RoleConfig]) -> dict[str, PlanTerms]:
     """For each bookable role. A role that states no guarantee has its children's."""
     if not any(config.bookable for config in configs.values()):
         return {}
@@ -27,17 +27,17 @@ def terms_of(configs: Mapping[str, RoleConfig]) -> dict[str, Terms]:
         if config.bookable:
             caps = config.booking_caps
             limits = Caps(caps.at_once, caps.average, round(caps.window_seconds))
-            terms[role] = Terms(stated - below[role], limits)
+            terms[role] = PlanTerms(stated - below[role], limits)
     return dict(sorted(terms.items()))
 
 
-def bookings_over(ledger: Ledger, role: str) -> Iterator[Booking]:
+def bookings_over(registry: BookingRegistry, role: str) -> Iterator[Booking]:
     """Those, finished or not, whose role is `role` or above it."""
-    return filter(None, map(ledger.of_task_role, lineage(role)))
+    return filter(None, map(registry.of_task_role, lineage(role)))
 
 
-def check_unbooked(ledger: Ledger, role: str, action: str) -> None:
-    for booking in bookings_over(ledger, role):
+def check_unbooked(registry: BookingRegistry, role: str, action: str) -> None:
+    for booking in bookings_over(registry, role):
         if not booking.outcome:
             raise Conflict(
                 f"{role} belongs to the booking {booking.name}, and cannot {action}; "
@@ -45,15 +45,15 @@ def check_unbooked(ledger: Ledger, role: str, action: str) -> None:
             )
 
 
-def check_terms(ledger: Ledger, terms: Mapping[str, Terms]) -> None:
+def check_terms(registry: BookingRegistry, terms: Mapping[str, PlanTerms]) -> None:
     """A plan may shrink under its bookings, but not cease to cover a resource that they use."""
     lost = {
         role: {
             name for name in plan.terms.target if role not in terms or not terms[role].target[name]
         }
-        for role, plan in ledger.plans.items()
+        for role, plan in registry.plans.items()
     }
-    for booking in ledger.live.values() if any(lost.values()) else ():
+    for booking in registry.live.values() if any(lost.values()) else ():
         role = booking.definition.role
         if used := [
             n for stage in booking.definition.stages for n in stage.shape if n in lost[role]

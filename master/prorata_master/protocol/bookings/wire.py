@@ -203,7 +203,7 @@ def _slot_to_wire(slot: Slot) -> pb.Slot:
 
 
 def plan_to_wire(plan: Plan, start: int, end: int) -> pb.Plan:
-    runs = (run for run in plan.table.total.runs(start, end) if run.level)
+    segments = (segment for segment in plan.table.total.segments(start, end) if segment.level)
     return pb.Plan(
         role=plan.role,
         target=quantities_to_wire(plan.terms.target),
@@ -213,7 +213,9 @@ def plan_to_wire(plan: Plan, start: int, end: int) -> pb.Plan:
             for agent_id, share in sorted(plan.shares.items())
         ],
         load=[
-            pb.Plan.Load(start=run.start, end=run.end, booked=quantities_to_wire(run.level))
-            for run in islice(runs, LISTED_INTERVALS)
+            pb.Plan.Load(
+                start=segment.start, end=segment.end, booked=quantities_to_wire(segment.level)
+            )
+            for segment in islice(segments, LISTED_INTERVALS)
         ],
     )

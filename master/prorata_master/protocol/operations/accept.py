@@ -6,7 +6,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import conversions, offers, pools
-from prorata_master.protocol.resources.basket import Basket
+from prorata_master.protocol.resources.accepted_offers import AcceptedOffers
 from prorata_master.protocol.resources.conversions import Caller
 from prorata_master.protocol.state.checks import check_count, checked_id
 from prorata_master.protocol.state.entities import Framework, Offer
@@ -28,18 +28,18 @@ def accept(state: State, framework: Framework, call: Call.Accept) -> None:
         _drop(state, framework, call, problem)
         return
 
-    basket = Basket(state, framework, held)
+    accepted = AcceptedOffers(state, framework, held)
     for operation in call.operations:
         if operation.type == _Operation.LAUNCH:
             for task in operation.launch.task_infos:
-                launch.task(state, basket, task)
+                launch.task(state, accepted, task)
         elif operation.type == _Operation.LAUNCH_GROUP:
-            launch.group(state, basket, operation.launch_group)
+            launch.group(state, accepted, operation.launch_group)
         else:
-            _convert(state, basket, operation)
-    for offer, unused in basket.leftovers():
+            _convert(state, accepted, operation)
+    for offer, unused in accepted.leftovers():
         offers.refuse(state, offer, unused, call.filters)
-    _end_met_requests(state, framework, basket.role)
+    _end_met_requests(state, framework, accepted.role)
 
 
 def _check_operation_ids(framework: Framework, call: Call.Accept) -> None:
@@ -88,23 +88,23 @@ def _is_repeated(state: State, framework: Framework, operation: _Operation) -> b
     return repeated
 
 
-def _convert(state: State, basket: Basket, operation: _Operation) -> None:
-    framework = basket.framework
+def _convert(state: State, accepted: AcceptedOffers, operation: _Operation) -> None:
+    framework = accepted.framework
     if _is_repeated(state, framework, operation):
         return
-    caller = Caller(framework.principal, basket.role)
+    caller = Caller(framework.principal, accepted.role)
     try:
         conversion = conversions.conversion_of(operation, caller)
-        basket.check_holds(conversion.consumed, "the operation")
-        pool = state.pools[pools.pool_id_of(state, next(iter(conversion.consumed)), basket.agent)]
+        accepted.check_holds(conversion.consumed, "the operation")
+        pool = state.pools[pools.pool_id_of(state, next(iter(conversion.consumed)), accepted.agent)]
         conversion = operations.check(state, pool, conversion, caller)
     except ProrataError as error:
         transient = isinstance(error, StorageError)
         outcome = pb.OPERATION_DROPPED if transient else pb.OPERATION_ERROR
         operations.reject(state, framework, operation, outcome, str(error))
     else:
-        operations.apply(state, pool, operation, conversion, framework, basket.role)
-        basket.convert(conversion.consumed, conversion.converted)
+        operations.apply(state, pool, operation, conversion, framework, accepted.role)
+        accepted.convert(conversion.consumed, conversion.converted)
 
 
 def _end_met_requests(state: State, framework: Framework, role: str) -> None:

@@ -16,13 +16,13 @@ from prorata_core.states import TERMINAL_OPERATION_STATES
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol.resources import conversions, holdings, offers, pools
+from prorata_master.protocol.resources import allocations, conversions, offers, pools
 from prorata_master.protocol.resources.conversions import Caller, Conversion
 from prorata_master.protocol.state.entities import (
     Agent,
     Capability,
-    Departure,
     Framework,
+    GoneReason,
     Operation,
     Pool,
     Presence,
@@ -73,8 +73,10 @@ def apply(
     state.log(f"{_Info.Type.Name(info.type)} on {pool.id}: {format_resources(conversion.consumed)}")
     if conversion.converted is not None:
         # Offers of a shared volume can be out while it counts as free.
-        doomed = conversion.destroys
-        outdated = [o for o in pool.offers.values() if any(k in o.grant.resources for k in doomed)]
+        affected = conversion.destroys
+        outdated = [
+            o for o in pool.offers.values() if any(k in o.grant.resources for k in affected)
+        ]
         offers.rescind(state, outdated)
         pools.convert(state, pool, conversion.consumed, conversion.converted)
     if conversion.converted is not None and not conversion.destroys:
@@ -101,7 +103,7 @@ def reject(
 
 def ended(state: State, agent: Agent, report: Report.OperationEnded) -> None:
     operation = state.operations.get(report.uuid)
-    if operation is None or operation.order is None or operation.carrier is not agent:
+    if operation is None or operation.order is None or operation.agent_in_charge is not agent:
         return
     assert operation.pool
     outcome, info = report.status.state, operation.record.info
@@ -111,7 +113,7 @@ def ended(state: State, agent: Agent, report: Report.OperationEnded) -> None:
     if info.type == _Info.DESTROY and outcome != pb.OPERATION_FINISHED:
         # The volume has left the books, and the next of its name must not inherit its data.
         operation.record.latest_status.message = report.status.message
-        operation.carrier = None
+        operation.agent_in_charge = None
         state.retry_later(operation, partial(_dispatch, state, operation))
         return
     _release(state, operation)
@@ -123,9 +125,11 @@ def ended(state: State, agent: Agent, report: Report.OperationEnded) -> None:
 
 
 def dispatch_pending(state: State) -> None:
-    """Agents or providers have come or gone: find a carrier for whatever has lost its own."""
+    """Agents or providers have come or gone: find an agent for whatever has lost its own."""
     for operation in state.operations.values():
-        if operation.order and (operation.carrier is None or operation.carrier.link is None):
+        if operation.order and (
+            operation.agent_in_charge is None or operation.agent_in_charge.link is None
+        ):
             _dispatch(state, operation)
 
 
@@ -144,7 +148,7 @@ def agent_gone(state: State, agent: Agent) -> None:
             and operation.order
             and operation.record.info.type != _Info.DESTROY
         ):
-            removed = agent.departure is Departure.REMOVED
+            removed = agent.gone_reason is GoneReason.REMOVED
             outcome = pb.OPERATION_GONE_BY_OPERATOR if removed else pb.OPERATION_DROPPED
             _finish(state, operation, outcome, "its agent is gone")
 
@@ -187,7 +191,9 @@ def reconcile(state: State, framework: Framework, call: Call.ReconcileOperations
             status = pb.OperationStatus(
                 operation_id=pb.OperationID(value=operation_id),
                 agent_id=pb.AgentID(value=agent_id) if agent_id else None,
-                state=pb.OPERATION_UNKNOWN if exact else _going_by(state.agents.get(agent_id)),
+                state=pb.OPERATION_UNKNOWN
+                if exact
+                else _state_of_unknown(state.agents.get(agent_id)),
             )
         _send(state, framework, status)
 
@@ -199,16 +205,16 @@ def tell_latest(state: State, framework: Framework, operation_id: str) -> None:
 def _latest_status(state: State, operation: Operation) -> pb.OperationStatus:
     status = pb.OperationStatus()
     status.CopyFrom(operation.record.latest_status)
-    if operation.order and operation.carrier is None:
+    if operation.order and operation.agent_in_charge is None:
         status.state = pb.OPERATION_RECOVERING if state.recovering else pb.OPERATION_UNREACHABLE
     return status
 
 
-def _going_by(agent: Agent | None) -> OperationState:
+def _state_of_unknown(agent: Agent | None) -> OperationState:
     """What Mesos says of an operation that it does not know, on this agent."""
     if agent and agent.presence is Presence.RECOVERING:
         return pb.OPERATION_RECOVERING
-    if agent and agent.departure is Departure.REMOVED:
+    if agent and agent.gone_reason is GoneReason.REMOVED:
         return pb.OPERATION_GONE_BY_OPERATOR
     if agent and agent.presence is Presence.UNREACHABLE:
         return pb.OPERATION_UNREACHABLE
@@ -260,15 +266,17 @@ def _dispatch(state: State, operation: Operation) -> None:
         )
         pool.holders[operation.grant] = operation
     candidates = (state.agents[i] for i in (pool.reporters if pool.external else [pool.id]))
-    operation.carrier = next((agent for agent in candidates if agent.link is not None), None)
-    if operation.carrier:
+    operation.agent_in_charge = next(
+        (agent for agent in candidates if agent.link is not None), None
+    )
+    if operation.agent_in_charge:
         state.timers.cancel(operation)
-        state.order(operation.carrier, Order(apply=order))
+        state.order(operation.agent_in_charge, Order(apply=order))
 
 
 def _release(state: State, operation: Operation) -> None:
     if operation.grant:
-        holdings.release(state, operation.grant)
+        allocations.release(state, operation.grant)
         operation.grant = None
 
 
@@ -279,7 +287,7 @@ def _finish(
     message: str = "",
     converted: Resources | None = None,
 ) -> None:
-    operation.order, operation.carrier, operation.retry_seconds = None, None, 0
+    operation.order, operation.agent_in_charge, operation.retry_seconds = None, None, 0
     status = operation.record.latest_status
     status.state, status.uuid.value = outcome, state.new_uuid()
     status.ClearField("message")

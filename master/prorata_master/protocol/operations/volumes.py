@@ -57,7 +57,7 @@ def create_named(state: State, principal: Principal, call: Call.CreateNamedVolum
             if alike and call.agent_id.value in ("", pool.id):
                 return
             raise Conflict(f"{role} has a different volume named {volume.id}; choose another name")
-    pool, disk = _roomiest_disk(state, call, role, size)
+    pool, disk = _largest_free_disk(state, call, role, size)
     made = disk
     if disk.role is None:
         _check_limits(state, role, size)
@@ -130,7 +130,7 @@ def _not_in_use(state: State, pool: Pool) -> Resources:
     return total - held - borrowed
 
 
-def _roomiest_disk(
+def _largest_free_disk(
     state: State, call: Call.CreateNamedVolume, role: str, size: int
 ) -> tuple[Pool, Kind]:
     """Disk that the role has reserved already comes first."""

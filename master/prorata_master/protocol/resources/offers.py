@@ -101,20 +101,20 @@ def close(state: State, offer: Offer) -> None:
 
 def rescind(state: State, offers: Iterable[Offer]) -> list[Offer]:
     """Take back these offers and the rest of their bundles. Returns all that were taken."""
-    doomed = {
+    affected = {
         member: None
         for offer in offers
         for member in (
             state.bundles[offer.grant.bundle].values() if offer.grant.bundle else [offer]
         )
     }
-    for offer in doomed:
+    for offer in affected:
         close(state, offer)
         event = Event(type=Event.RESCIND)
         event.rescind.offer_id.value = offer.id
         state.tell(offer.framework, event)
-    state.counters["offers_rescinded"] += len(doomed)
-    return list(doomed)
+    state.counters["offers_rescinded"] += len(affected)
+    return list(affected)
 
 
 def rescind_grants(state: State, grants: Iterable[Grant]) -> None:

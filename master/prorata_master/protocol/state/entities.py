@@ -17,7 +17,7 @@ from prorata_master.allocator.model import Grant
 
 Capability = pb.FrameworkInfo.Capability
 
-_SETTLED_PER_AGENT = 128
+_COMPLETED_KEPT = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +84,7 @@ class Presence(StrEnum):
     GONE = "gone"
 
 
-class Departure(StrEnum):
+class GoneReason(StrEnum):
     """Why an agent is gone."""
 
     NODE_DIED = "node died"
@@ -109,8 +109,8 @@ class Agent:
     """It has told this master what it runs."""
     deactivated: bool = False
     drain: pb.DrainConfig | None = None
-    departure: Departure | None = None
-    disowned: frozenset[str] = frozenset()
+    gone_reason: GoneReason | None = None
+    orphaned: frozenset[str] = frozenset()
     """Launches that it still had when it came back, after their frameworks were told otherwise."""
     demoted: dict[str, str] = field(default_factory=dict)
     """By launch id, the role in which it now borrows."""
@@ -119,7 +119,7 @@ class Agent:
     tasks: dict[str, Task] = field(default_factory=dict)
     """By launch id, as are `executors`."""
     executors: dict[str, Executor] = field(default_factory=dict)
-    settled: deque[str] = field(default_factory=partial(deque, maxlen=_SETTLED_PER_AGENT))
+    completed_launches: deque[str] = field(default_factory=partial(deque, maxlen=_COMPLETED_KEPT))
     """Its latest launches to be forgotten, in case it has missed their last acknowledgements."""
 
     @property
@@ -201,7 +201,7 @@ class Operation:
     role: str = ""
     order: agent_link_pb2.Order.Apply | None = None
     """What is still to be done."""
-    carrier: Agent | None = None
+    agent_in_charge: Agent | None = None
     grant: Grant | None = None
     retry_seconds: float = 0.0
 

@@ -1,19 +1,18 @@
 """All that the master knows, and the ways in which its rules speak to the outside."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import NotFound, ProrataError, StorageError, quoted
 from prorata_core.records import Record
 from prorata_core.settings import Settings
-from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
+from prorata_core.wire import agent_link_pb2, bookings_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import Grant, Policy
@@ -30,15 +29,26 @@ from prorata_master.protocol.state.events import Close, Effects, Reply, Send
 from prorata_master.protocol.state.suspicion import Suspicions
 from prorata_master.protocol.state.timers import Timers
 
-if TYPE_CHECKING:
-    from prorata_master.protocol.bookings.bookings import Bookings
-
 _FIRST_RETRY_SECONDS = 10.0
 _LONGEST_RETRY_SECONDS = 600.0
 
 
+class BookingHooks(Protocol):
+    """What the other rules ask of `bookings.Bookings`, which is built on top of them."""
+
+    def execute(self, principal: Principal, call: bookings_pb2.Call) -> bookings_pb2.Response: ...
+    def agent_changed(self, agent_id: str) -> None: ...
+    def needs(self, agent_id: str) -> bool: ...
+    def check_use(self, principal: Principal, role: str) -> None: ...
+    def check_reserve(self, role: str) -> None: ...
+    def validate(self) -> None: ...
+    def changing_roles(
+        self, configs: Mapping[str, master_pb2.RoleConfig]
+    ) -> AbstractContextManager[None]: ...
+
+
 class State:
-    bookings: Bookings
+    bookings: BookingHooks
 
     def __init__(self, settings: Settings, info: pb.MasterInfo, store_id: str, now: float) -> None:
         self.settings = settings
@@ -67,7 +77,7 @@ class State:
         self.roles_from_file: dict[str, master_pb2.RoleConfig] = {}
         self.frameworks: dict[str, Framework] = {}
         self.agents: dict[str, Agent] = {}
-        self.awaited: set[str] = set()
+        self.recovering_agents: set[str] = set()
         """Agents in the store that have not come back since this master started."""
         self.suspicions = Suspicions()
         self.stored_quarantines: dict[str, Record] = {}
@@ -90,7 +100,7 @@ class State:
 
     @property
     def recovering(self) -> bool:
-        return bool(self.awaited)
+        return bool(self.recovering_agents)
 
     @property
     def offers_paused(self) -> bool:

@@ -12,7 +12,7 @@ from prorata_core.resources.messages import resources_from_wire, resources_to_wi
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.model import as_revocable
-from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Executor, Task
 from prorata_master.protocol.state.state import State
 
@@ -31,7 +31,7 @@ def demote(state: State, holder: Task | Executor, role: str) -> None:
         state.allocator.make_revocable(grant, role)
     apply_to_task(holder)
     if holder.stored:
-        holdings.store(state, holder)
+        allocations.store(state, holder)
 
 
 def apply_to_task(task: Task) -> None:

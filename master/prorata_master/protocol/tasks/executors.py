@@ -4,7 +4,7 @@ from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Executor, Framework
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions
@@ -33,7 +33,7 @@ def remove(state: State, executor: Executor) -> None:
     del executor.agent.executors[executor.record.launch_id]
     if executor.framework:
         del executor.framework.executors[executor.agent.id, executor.id]
-    holdings.release(state, executor.grant)
+    allocations.release(state, executor.grant)
 
 
 def ended(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:

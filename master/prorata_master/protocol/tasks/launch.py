@@ -10,8 +10,8 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol.resources import holdings, pools
-from prorata_master.protocol.resources.basket import Basket
+from prorata_master.protocol.resources import allocations, pools
+from prorata_master.protocol.resources.accepted_offers import AcceptedOffers
 from prorata_master.protocol.state.entities import Agent, Capability, Executor, Framework, Task
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import executors, quarantine, reconciliation, tasks, updates
@@ -35,14 +35,16 @@ class _Launch:
     """Set if the executor is yet to be started."""
 
 
-def task(state: State, basket: Basket, info: pb.TaskInfo) -> None:
+def task(state: State, accepted: AcceptedOffers, info: pb.TaskInfo) -> None:
     executor = info.executor if info.HasField("executor") else None
-    _launch(state, basket, [info], executor, in_group=False)
+    _launch(state, accepted, [info], executor, in_group=False)
 
 
-def group(state: State, basket: Basket, operation: pb.Offer.Operation.LaunchGroup) -> None:
+def group(
+    state: State, accepted: AcceptedOffers, operation: pb.Offer.Operation.LaunchGroup
+) -> None:
     if operation.task_group.tasks:
-        _launch(state, basket, operation.task_group.tasks, operation.executor, in_group=True)
+        _launch(state, accepted, operation.task_group.tasks, operation.executor, in_group=True)
 
 
 def drop(state: State, framework: Framework, info: pb.TaskInfo, why: str) -> None:
@@ -55,28 +57,28 @@ def drop(state: State, framework: Framework, info: pb.TaskInfo, why: str) -> Non
 
 def _launch(
     state: State,
-    basket: Basket,
+    accepted: AcceptedOffers,
     infos: Sequence[pb.TaskInfo],
     executor_info: pb.ExecutorInfo | None,
     *,
     in_group: bool,
 ) -> None:
     try:
-        launch = _checked(state, basket, infos, executor_info, in_group)
+        launch = _checked(state, accepted, infos, executor_info, in_group)
     except ProrataError as error:
         outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
         reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
         for info in infos:
-            _refuse(state, basket.framework, info, outcome, reason, str(error))
+            _refuse(state, accepted.framework, info, outcome, reason, str(error))
         return
     order = Order()
     order.launch.group = in_group
     if launch.executor_info:
-        order.launch.executor.CopyFrom(_executor_for(state, basket, launch).record)
+        order.launch.executor.CopyFrom(_executor_for(state, accepted, launch).record)
         order.launch.start_executor = launch.executor_resources is not None
-        order.launch.framework_info.CopyFrom(basket.framework.info)
+        order.launch.framework_info.CopyFrom(accepted.framework.info)
     for info, resources in launch.tasks:
-        record = _start(state, basket, launch, info, resources)
+        record = _start(state, accepted, launch, info, resources)
         item = order.launch.items.add(info=info, task=record)
         if launch.executor_info:
             _fill_in(item.info, record)
@@ -93,20 +95,20 @@ def _fill_in(info: pb.TaskInfo, record: pb.Task) -> None:
 
 def _checked(
     state: State,
-    basket: Basket,
+    accepted: AcceptedOffers,
     infos: Sequence[pb.TaskInfo],
     executor_info: pb.ExecutorInfo | None,
     in_group: bool,
 ) -> _Launch:
-    if basket.agent is None:
+    if accepted.agent is None:
         raise Invalid("a task needs an agent; accept one's offer together with the provider's")
-    launch = _Launch(basket.agent, [])
+    launch = _Launch(accepted.agent, [])
     task_ids = {info.task_id.value for info in infos}
     for info in infos:
         check_task(info, in_group=in_group)
         if in_group and executor_info and info.HasField("executor"):
-            check_same_executor(info, executor_info, basket.framework.id)
-        if info.task_id.value in basket.framework.tasks or len(task_ids) < len(infos):
+            check_same_executor(info, executor_info, accepted.framework.id)
+        if info.task_id.value in accepted.framework.tasks or len(task_ids) < len(infos):
             raise Conflict(f"the task id {quoted(info.task_id.value)} is in use; choose another")
         if info.agent_id.value != launch.agent.id:
             raise Invalid(
@@ -117,9 +119,9 @@ def _checked(
     if not all(wanted):
         raise Invalid("the task uses no resources; give it some of its offer")
     if executor_info:
-        _check_executor(state, basket.framework, launch, executor_info, in_group)
+        _check_executor(state, accepted.framework, launch, executor_info, in_group)
         wanted.append(launch.executor_resources or Resources())
-    basket.check_holds(wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted), "the task")
+    accepted.check_holds(wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted), "the task")
     return launch
 
 
@@ -135,7 +137,7 @@ def _sum_of_distinct(parts: list[Resources]) -> Resources:
 def _read_resources(state: State, agent: Agent, messages: Sequence[pb.Resource]) -> Resources:
     resources = resources_from_wire(messages)
     for kind, amount in resources.items():
-        whole = kind.name in agent.info.whole_units or holdings.is_numbered(agent, kind.provider)
+        whole = kind.name in agent.info.whole_units or allocations.is_numbered(agent, kind.provider)
         if whole and isinstance(amount, int) and amount % MILLI:
             raise Invalid(f"{kind.name} is {format_amount(amount)}; use a whole number")
         if kind.size and amount != kind.size:
@@ -163,49 +165,51 @@ def _check_executor(
         raise Conflict(f"executor {running.id} is running with another command; choose another id")
 
 
-def _executor_for(state: State, basket: Basket, launch: _Launch) -> Executor:
+def _executor_for(state: State, accepted: AcceptedOffers, launch: _Launch) -> Executor:
     assert launch.executor_info
     if launch.executor_resources is None:
-        return basket.framework.executors[launch.agent.id, launch.executor_info.executor_id.value]
-    basket.take(launch.executor_resources)
+        return accepted.framework.executors[launch.agent.id, launch.executor_info.executor_id.value]
+    accepted.take(launch.executor_resources)
     del launch.executor_info.resources[:]
-    launch.executor_info.resources.extend(resources_to_wire(launch.executor_resources, basket.role))
-    record = agent_link_pb2.Executor(
-        info=launch.executor_info, launch_id=state.new_id("E"), role=basket.role
+    launch.executor_info.resources.extend(
+        resources_to_wire(launch.executor_resources, accepted.role)
     )
-    return executors.add(state, launch.agent, basket.framework, record, launch.executor_resources)
+    record = agent_link_pb2.Executor(
+        info=launch.executor_info, launch_id=state.new_id("E"), role=accepted.role
+    )
+    return executors.add(state, launch.agent, accepted.framework, record, launch.executor_resources)
 
 
 def _start(
-    state: State, basket: Basket, launch: _Launch, info: pb.TaskInfo, resources: Resources
+    state: State, accepted: AcceptedOffers, launch: _Launch, info: pb.TaskInfo, resources: Resources
 ) -> pb.Task:
-    agent, framework = launch.agent, basket.framework
+    agent, framework = launch.agent, accepted.framework
     record = pb.Task(
         name=info.name,
         task_id=info.task_id,
         framework_id=framework.info.id,
         agent_id=agent.info.id,
         state=pb.TASK_STAGING,
-        resources=resources_to_wire(resources, basket.role),
+        resources=resources_to_wire(resources, accepted.role),
         labels=info.labels if info.HasField("labels") else None,
         discovery=info.discovery if info.HasField("discovery") else None,
         executor_id=launch.executor_info.executor_id if launch.executor_info else None,
         launch_id=state.new_id("L"),
-        role=basket.role,
+        role=accepted.role,
         priority=info.priority,
         launched_at=state.now,
-        units=holdings.choose_units(state, agent, resources),
+        units=allocations.choose_units(state, agent, resources),
         sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
     )
-    basket.take(resources)
+    accepted.take(resources)
     launched = Task(record, resources, agent, framework)
     tasks.add(state, launched)
-    holdings.hold(state, launched, basket.demand_met_by(resources))
+    allocations.record_task(state, launched, accepted.demand_met_by(resources))
     quarantine.launched(state, launched, framework, info.provenance)
     state.counters["tasks_launched"] += 1
     state.log(
         f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "
-        f"in {basket.role} with {format_resources(resources)} from offer {basket.offer_ids}"
+        f"in {accepted.role} with {format_resources(resources)} from offer {accepted.offer_ids}"
     )
     return record
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
-from prorata_master.protocol.state.entities import Capability, Departure, Framework, Presence, Task
+from prorata_master.protocol.state.entities import Capability, Framework, GoneReason, Presence, Task
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import updates
 
@@ -50,7 +50,7 @@ def _of_known_task(task: Task) -> _Answer | None:
 def _of_unknown_task(state: State, agent_id: str, *, exact: bool) -> _Answer | None:
     agent = state.agents.get(agent_id)
     if agent and agent.presence is Presence.GONE:
-        gone = pb.TASK_GONE_BY_OPERATOR if agent.departure is Departure.REMOVED else pb.TASK_GONE
+        gone = pb.TASK_GONE_BY_OPERATOR if agent.gone_reason is GoneReason.REMOVED else pb.TASK_GONE
         return _Answer(gone, "its agent is gone")
     suspects = [agent] if agent else [] if agent_id else state.agents.values()
     silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}

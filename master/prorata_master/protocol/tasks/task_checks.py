@@ -53,14 +53,14 @@ def check_executor(executor: pb.ExecutorInfo, framework_id: str, *, of_group: bo
 def check_same_executor(task: pb.TaskInfo, of_group: pb.ExecutorInfo, framework_id: str) -> None:
     """A group's task may repeat the group's executor."""
     ours = task.executor.framework_id.value in ("", framework_id)
-    if not ours or _essence(task.executor) != _essence(of_group):
+    if not ours or _compared_fields(task.executor) != _compared_fields(of_group):
         raise Invalid(
             f"task {quoted(task.task_id.value)} names another executor than its group's; "
             "repeat that one, or name none"
         )
 
 
-def _essence(executor: pb.ExecutorInfo) -> tuple[object, ...]:
+def _compared_fields(executor: pb.ExecutorInfo) -> tuple[object, ...]:
     """What Mesos compares of two executors."""
     return (
         executor.type,

@@ -6,7 +6,7 @@ from prorata_core.wire import agent_link_pb2, master_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.protocol.resources import holdings
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.checks import checked_seconds
 from prorata_master.protocol.state.entities import (
     Agent,
@@ -44,10 +44,10 @@ def restore(state: State, _launch_id: str, record: Record) -> None:
         framework = None
     task = Task(message, resources_from_wire(message.resources), agent, framework, stored=True)
     add(state, task)
-    holdings.hold(state, task)
+    allocations.record_task(state, task)
 
 
-def hear(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
+def apply_update(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
     """An update from the task's agent, perhaps not for the first time."""
     task = agent.tasks.get(update.launch_id)
     if task is None:
@@ -66,7 +66,7 @@ def hear(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
         updates.skip(state, task, update.sequence)
 
 
-def declare(state: State, task: Task, new_state: TaskState, reason: Reason, message: str) -> None:
+def set_state(state: State, task: Task, new_state: TaskState, reason: Reason, message: str) -> None:
     """A change of state that the master, not the agent, has decided on."""
     if task.ended:
         return
@@ -106,7 +106,7 @@ def kill(
         state.order(task.agent, Order(kill=task.kill))
 
 
-def disown(state: State, task: Task, why: str) -> None:
+def orphan(state: State, task: Task, why: str) -> None:
     """Kill it with no word to anyone. It counts until it has ended."""
     kill(state, task, why, reason=_Status.REASON_FRAMEWORK_REMOVED)
     updates.abandon(state, task)
@@ -149,7 +149,7 @@ def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
     state.log(f"task {task.id} of {record.framework_id.value} is {name}{detail}")
     owner = _owner(state, task)
     if task.ended:
-        holdings.release_task(state, task)
+        allocations.release_task(state, task)
         state.counters[name.lower()] += 1
         state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
     quarantine.heard(state, task, status)

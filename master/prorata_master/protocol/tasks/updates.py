@@ -117,7 +117,7 @@ def _settle(state: State, task: Task, sequence: int) -> None:
     if task.ended:
         if task.agent.tasks.get(task.record.launch_id) is task:
             del task.agent.tasks[task.record.launch_id]
-            task.agent.settled.append(task.record.launch_id)
+            task.agent.completed_launches.append(task.record.launch_id)
             demotions.forget(state, task.agent, [task.record.launch_id])
         if task.framework:
             del task.framework.tasks[task.id]

@@ -93,7 +93,9 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
             )
             if state.offers_paused:
                 entry.code, entry.remedy = "recovering", "wait for them, or for agent_timeout"
-                entry.reason = f"the master has restarted, and awaits {len(state.awaited)} agents"
+                entry.reason = (
+                    f"the master has restarted, and awaits {len(state.recovering_agents)} agents"
+                )
     return view
 
 

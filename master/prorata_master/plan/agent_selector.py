@@ -2,17 +2,17 @@
 
 from prorata_core.resources import Quantities
 from prorata_master.allocator.allocator import Allocator
-from prorata_master.plan.ledger import Ledger
 from prorata_master.plan.model import FOREVER, only
 from prorata_master.plan.plan import Plan
+from prorata_master.plan.registry import BookingRegistry
 from prorata_master.plan.shares import choose_shares
 
 
-class Survey:
+class AgentSelector:
     """Chooses the plans' agents. It looks again only if something changed or a plan is short."""
 
-    def __init__(self, ledger: Ledger, allocator: Allocator) -> None:
-        self._ledger = ledger
+    def __init__(self, registry: BookingRegistry, allocator: Allocator) -> None:
+        self._registry = registry
         self._allocator = allocator
         self.sizes: dict[str, Quantities] = {}
         """For each agent that can take bookings, its own unreserved scalars."""
@@ -29,13 +29,13 @@ class Survey:
         else:
             self.sizes[agent_id] = size
         self._rooms = None
-        plans = self._ledger.plans.values()
+        plans = self._registry.plans.values()
         if any(agent_id in plan.shares or _is_short(plan) for plan in plans):
-            self.look_again()
+            self.invalidate()
         elif plans:  # it can at best let a plan use fewer agents, which is not urgent
             self._due = min(self._due, self._last + 1)
 
-    def look_again(self) -> None:
+    def invalidate(self) -> None:
         self._due, self._rooms = -FOREVER, None
 
     def next_wake(self) -> int:
@@ -45,9 +45,9 @@ class Survey:
         """Returns the plans whose agents changed. Their bookings have been made to fit."""
         if now < self._due:
             return []
-        plans = self._ledger.plans.values()
+        plans = self._registry.plans.values()
         rooms = {a: self._allocator.bookable(a) for a in self.sizes} if plans else {}
-        changed = [p for p in plans if rooms != self._rooms and self._reshare(p, rooms, now)]
+        changed = [p for p in plans if rooms != self._rooms and self._reassign(p, rooms, now)]
         self._rooms = None if changed else rooms
         # Nothing announces the end of the firm work that keeps a plan short.
         could_grow = any(self._could_grow(plan) for plan in plans)
@@ -58,12 +58,12 @@ class Survey:
         missing = plan.terms.target - plan.capacity
         if not missing:
             return False
-        planned = Quantities.sum(other.capacity for other in self._ledger.plans.values())
+        planned = Quantities.sum(other.capacity for other in self._registry.plans.values())
         return bool(missing & (Quantities.sum(self.sizes.values()) - planned))
 
-    def _reshare(self, plan: Plan, rooms: dict[str, Quantities], now: int) -> bool:
+    def _reassign(self, plan: Plan, rooms: dict[str, Quantities], now: int) -> bool:
         rooms, target = dict(rooms), plan.terms.target
-        for other in self._ledger.plans.values():
+        for other in self._registry.plans.values():
             for agent_id in other.shares.keys() & rooms.keys() if other is not plan else ():
                 rooms[agent_id] -= other.shares[agent_id]
         sizes = self.sizes
@@ -79,7 +79,7 @@ class Survey:
             return False
         before, gone = plan.capacity, sorted(plan.shares.keys() - sizes.keys())
         plan.set_agents(shares, capacity)
-        self._ledger.refit(plan, now, _cause(plan, before, gone))
+        self._registry.refit(plan, now, _cause(plan, before, gone))
         return True
 
 

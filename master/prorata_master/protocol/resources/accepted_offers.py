@@ -9,7 +9,7 @@ from prorata_master.protocol.state.entities import Framework, Offer
 from prorata_master.protocol.state.state import State
 
 
-class Basket:
+class AcceptedOffers:
     def __init__(self, state: State, framework: Framework, offers: list[Offer]) -> None:
         self.framework = framework
         self.role = offers[0].grant.role

@@ -1,4 +1,4 @@
-"""Amounts over time, stored as runs, so that a year costs no more than a second."""
+"""Amounts over time, stored as segments, so that a year costs no more than a second."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,14 +8,14 @@ from prorata_core.resources import Quantities
 from prorata_master.plan.model import FOREVER, Slot
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     start: int
     end: int
     level: Quantities
 
 
-class Skyline:
-    """A step function for each resource. Neighbouring runs always differ."""
+class ResourceProfile:
+    """A step function for each resource. Neighbouring segments always differ."""
 
     __slots__ = ("_levels", "_times")
 
@@ -45,12 +45,12 @@ class Skyline:
                     most[name] = milli
         return Quantities(most)
 
-    def runs(self, start: int, end: int) -> Iterator[Run]:
-        """The whole interval in order, empty runs included."""
+    def segments(self, start: int, end: int) -> Iterator[Segment]:
+        """The whole interval in order, empty segments included."""
         times = self._times
         for i in range(bisect_right(times, start) - 1, bisect_left(times, end)):
             following = times[i + 1] if i + 1 < len(times) else FOREVER
-            yield Run(max(times[i], start), min(following, end), self._levels[i])
+            yield Segment(max(times[i], start), min(following, end), self._levels[i])
 
     def first_gap(self, start: int, end: int, length: int, ceiling: Mapping[str, int]) -> int:
         """The first time from `start` after which it stays within `ceiling` for `length`.
@@ -77,7 +77,7 @@ class Skyline:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Skyline)
+            isinstance(other, ResourceProfile)
             and self._times == other._times
             and self._levels == other._levels
         )

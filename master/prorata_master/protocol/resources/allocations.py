@@ -9,7 +9,7 @@ from prorata_master.protocol.state.entities import Agent, Pool, Task
 from prorata_master.protocol.state.state import State
 
 
-def hold(state: State, task: Task, demand_id: str | None = None) -> None:
+def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
     """Charge a task to each pool that it draws on, is not yet charged to, and the allocator has."""
     record = task.record
     for pool_id, resources in pools.split(state, task.resources, task.agent).items():

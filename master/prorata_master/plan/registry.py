@@ -12,8 +12,8 @@ from prorata_master.plan.model import (
     Definition,
     Notice,
     Outcome,
+    PlanTerms,
     Slot,
-    Terms,
     format_time,
     until,
 )
@@ -22,7 +22,7 @@ from prorata_master.plan.replan import replan
 from prorata_master.plan.windows import window_of
 
 
-class Ledger:
+class BookingRegistry:
     """Bookings are values: each change replaces one, through `_put`."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Ledger:
         if len(self.live) >= limits.BOOKINGS:
             raise OverLimit(f"there are {limits.BOOKINGS:,} bookings already; cancel some")
         blank = Booking(definition, owner, self._last_sequence + 1, now)
-        return self._put(self._plan_for(definition).offer(blank, definition, now))
+        return self._put(self._plan_for(definition).try_place(blank, definition, now))
 
     def update(self, definition: Definition, now: int) -> Booking:
         """Replace a booking's definition, or raise and leave it as it was."""
@@ -64,7 +64,7 @@ class Ledger:
             )
         if definition == booking.definition:
             return booking
-        placed = self._plan_for(definition).offer(booking, definition, now)
+        placed = self._plan_for(definition).try_place(booking, definition, now)
         return self._put(replace(placed, notice=None), instead_of=booking)
 
     def cancel(self, name: str, now: int) -> Booking:
@@ -90,7 +90,7 @@ class Ledger:
 
     # What time and the cluster do
 
-    def set_terms(self, terms: Mapping[str, Terms]) -> None:
+    def set_terms(self, terms: Mapping[str, PlanTerms]) -> None:
         """Which roles are bookable. The caller has seen to it that no other has a live booking."""
         for booking in list(self.finished.values()):
             if booking.definition.role not in terms:
