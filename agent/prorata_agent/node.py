@@ -20,7 +20,7 @@ from prorata_core.settings.agent import AgentSettings
 from prorata_core.units import MILLI
 
 _MIB = 1 << 20
-_PORTS = Ranges([(31_000, 32_000)])
+PORTS = Ranges([(31_000, 32_000)])
 # Ray's name, ours, and how many of Ray's units make one of ours.
 _BUILT_IN = (("CPU", "cpus", 1), ("GPU", "gpus", 1), ("memory", "mem", _MIB))
 _RAYS_OWN = re.compile(
@@ -62,7 +62,7 @@ class Node:
     def offered(self, settings: AgentSettings, work_dir: Path) -> Resources:
         # The disk's size, not its free space, so that the total is the same after a restart.
         disk_bytes = _less_the_systems_part(shutil.disk_usage(work_dir).total, 5 << 30)
-        return self._offered(settings, {"disk": disk_bytes // _MIB * MILLI, "ports": _PORTS})
+        return self._offered(settings, {"disk": disk_bytes // _MIB * MILLI, "ports": PORTS})
 
     def bundle(self, settings: AgentSettings) -> dict[str, float]:
         """What to hold in Ray: all that is offered, as far as the node has it."""

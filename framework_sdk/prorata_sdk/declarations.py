@@ -5,7 +5,6 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
@@ -13,11 +12,8 @@ from prorata_core.roles import check_role
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import scheduler_pb2
 from prorata_core.wire.scheduler_pb2 import Call
-from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire, several
+from prorata_sdk.demand import Demand, WholeAgents, constraints_to_wire, demand_to_wire, several
 from prorata_sdk.task import labels_to_wire
-
-if TYPE_CHECKING:
-    from prorata_sdk.framework import Identity
 
 _Capability = pb.FrameworkInfo.Capability
 _CAPABILITIES = (
@@ -31,6 +27,18 @@ _CAPABILITIES = (
     _Capability.EXACT_RECONCILIATION,
 )
 _UNDOABLE_UPDATES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    name: str
+    roles: tuple[str, ...]
+    key: str | None
+    id: str | None
+    failover_seconds: float
+    labels: Mapping[str, str]
+    whole_agents: WholeAgents | None
+    follows_output: bool = False
 
 
 @dataclass(slots=True)

@@ -223,16 +223,18 @@ class Driver:
             self._ledger.repeat()
             await self._deliveries.retry()
 
-    async def _send(self, link: Connection) -> None:
+    def _take_calls(self) -> list[Call]:
         # In this order, a task's id is free before it is used again, a new count already leaves
         # out what was launched, and a kill finds its task.
-        stopping, tearing_down = self._stopping, self._tearing_down
-        calls = [
+        return [
             *self._deliveries.acknowledgements(),
             *self._offers.answers(),
             *self._declarations.news(),
             *self._ledger.calls(),
         ]
+
+    async def _send(self, link: Connection) -> None:
+        stopping, tearing_down, calls = self._stopping, self._tearing_down, self._take_calls()
         if calls or self._handled_since_checkpoint:
             while not await self._guarded(self._checkpoint(calls)):
                 if self._stopping:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, ProrataError
 from prorata_core.roles import DEFAULT_ROLE
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_sdk.callables import TaskFailed
-from prorata_sdk.declarations import checked_roles
+from prorata_sdk.declarations import Identity, checked_roles
 from prorata_sdk.demand import WholeAgents
 from prorata_sdk.driver import Driver
 from prorata_sdk.offer import Offer
@@ -21,18 +20,6 @@ from prorata_sdk.updates import OperationUpdate, Preemption, Update
 _log = logging.getLogger("prorata.sdk")
 
 _INTERRUPT_SECONDS = 5.0
-
-
-@dataclass(frozen=True, slots=True)
-class Identity:
-    name: str
-    roles: tuple[str, ...]
-    key: str | None
-    id: str | None
-    failover_seconds: float
-    labels: Mapping[str, str]
-    whole_agents: WholeAgents | None
-    follows_output: bool = False
 
 
 class Framework:

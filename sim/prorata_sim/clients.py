@@ -13,6 +13,9 @@ from prorata_sdk import Operator
 from prorata_sim.master import SimulatedMaster
 from prorata_sim.network import Down, Link, Up
 
+NOWHERE = Endpoint("simulated:0")
+"""For clients that must name an endpoint, and never connect to it."""
+
 _RETRY_SECONDS = 0.1
 
 
@@ -66,7 +69,7 @@ class SimulatedOperator(Operator):
     def __init__(
         self, master: SimulatedMaster, principal: Principal, patience_seconds: float = 30
     ) -> None:
-        super().__init__(Endpoint("simulated:0"), patience_seconds=patience_seconds)
+        super().__init__(NOWHERE, patience_seconds=patience_seconds)
         self._master = master
         self._principal = principal
 

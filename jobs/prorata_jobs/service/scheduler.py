@@ -2,28 +2,19 @@
 
 import asyncio
 import logging
-import time
-from collections import Counter
 from collections.abc import Sequence
 
 from prorata_core import limits
-from prorata_core.endpoint import join_address
-from prorata_core.errors import ProrataError
 from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
-from prorata_core.resources import Ranges, Resources
-from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_jobs.core.model import Launch, Placement, ReplicaGroup
-from prorata_jobs.core.tasks import task_for
+from prorata_jobs.core.dispatch import Dispatcher
+from prorata_jobs.core.model import Launch
 from prorata_jobs.service.logs.archive import LaunchKey
 from prorata_jobs.service.logs.collector import LogCollector
 from prorata_jobs.service.storage import Storage
-from prorata_sdk import Demand, Framework, Offer, Update
+from prorata_sdk import Framework, Offer, Update
 
 _log = logging.getLogger("prorata.jobs")
-
-# Each task carries a copy of the working directory, and an agent's tasks go in one message.
-_GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
 
 
 class JobScheduler(Framework):
@@ -43,22 +34,13 @@ class JobScheduler(Framework):
         self._storage = storage
         self._logs = logs
         self._queue = storage.queue
-        self._declared: dict[str, list[str]] = {}
+        self._dispatcher = Dispatcher(storage.queue, storage.archives.read)
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
 
     def pass_on_orders(self) -> None:
         """The driver sends them after the next `checkpoint`."""
         self._set_alarm(self._queue.next_wake())
-        orders = self._queue.take_orders()
-        if orders.demands and set(self.driver.roles) != self._queue.role_queues.keys():
-            self.driver.update(roles=list(self._queue.role_queues))
-        for role, demands in orders.demands.items():
-            if role in self._queue.role_queues:
-                self._declare(role, demands)
-            else:
-                self._declared.pop(role, None)
-        for task_id in orders.kills:
-            self.driver.kill(task_id)
+        self._dispatcher.pass_on_orders(self.driver)
 
     def report_problem(self, problem: str) -> None:
         """Tell the master, which answers for the cluster's health, what is wrong with the store."""
@@ -96,7 +78,7 @@ class JobScheduler(Framework):
         if update.ended:
             _log.info("task %s is %s %r", update.task_id, update.state.name, update.message)
         found = self._find(update.task_id)
-        self._queue.updated(update, time.time())
+        self._queue.updated(update, self._storage.clock.now())
         if found and update.ended:
             output, counted = update.status.output, update.status.HasField("output")
             self._logs.ended(*found, (output.stdout, output.stderr) if counted else None)
@@ -124,66 +106,16 @@ class JobScheduler(Framework):
             self._alarm = None
         if at is not None and self._alarm is None:
             loop = asyncio.get_running_loop()
-            self._alarm = at, loop.call_later(at - time.time(), self._wake, at)
+            self._alarm = at, loop.call_later(at - self._storage.clock.now(), self._wake, at)
 
     def _wake(self, at: float) -> None:
         self._alarm = None
-        self._queue.advance(max(at, time.time()))  # The clock may have been set back since.
+        # The clock may have been set back since.
+        self._queue.advance(max(at, self._storage.clock.now()))
         self.pass_on_orders()
 
-    def _declare(self, role: str, demands: list[Demand]) -> None:
-        ids = [demand.id for demand in demands]
-        for old in self._declared.get(role, ()):
-            # A demand that is replaced keeps its place, so several are declared afresh.
-            if ids != [old]:
-                self.driver.withdraw(old, role)
-        for demand in demands:
-            self.driver.declare(demand)
-        self._declared[role] = ids
-
     def _fill(self, offers: Sequence[Offer]) -> None:
-        """Launch on offers that were cut to one demand, a whole replica group at a time."""
-        role, demand = offers[0].role, offers[0].demand
-        assert demand
         if self._storage.failure:
             return  # A launch that is not stored could be made twice.
-        while group := self._queue.next_for(role, demand.id):
-            size = len(group.ranks)
-            places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
-            if len(places) < size:
-                return
-            self._launch(group, places)
-
-    def _launch(self, group: ReplicaGroup, places: list[Offer]) -> None:
-        job, now = group.job, time.time()
-        try:
-            archive = self._storage.archives.read(job.working_dir) if job.working_dir else None
-        except OSError as error:
-            self._queue.give_up(group, f"its working directory cannot be read: {error}", now)
-            return
-        together = max(Counter(places).values())
-        if together * (len(archive or b"") + job.spec.ByteSize()) > _GANG_BYTES_PER_AGENT:
-            problem = (
-                f"{together} replicas on one agent need more than {_GANG_BYTES_PER_AGENT >> 20} "
-                "MiB of working directory between them; use --exclude, or a shared volume"
-            )
-            self._queue.give_up(group, problem, now)
-            return
-        parts = [offer.take() for offer in places]
-        launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
-        for offer, part, launch in zip(places, parts, launches, strict=True):
-            _log.info("task %s takes offer %s on %s", launch.task_id, offer.id, offer.agent_id)
-            try:
-                offer.launch(task_for(group, launch, part, archive))
-            except ProrataError as error:
-                # The driver never knew of it, so no update would ever end it.
-                status = pb.TaskStatus(state=pb.TASK_ERROR, message=str(error))
-                status.task_id.value = launch.task_id
-                self._queue.updated(Update(status), now)
-
-
-def _placement(offer: Offer, part: Resources) -> Placement:
-    ranges = [r for kind, r in part.items() if kind.name == "ports" and isinstance(r, Ranges)]
-    port = min((r.spans[0][0] for r in ranges), default=0)
-    address = join_address(offer.ip or offer.hostname, port) if port else ""
-    return Placement(offer.agent_id, offer.hostname, address)
+        for launch in self._dispatcher.fill(offers, self._storage.clock.now()):
+            _log.info("task %s is launched on %s", launch.task_id, launch.agent_id)

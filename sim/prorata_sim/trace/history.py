@@ -77,8 +77,8 @@ class History:
             role = entry.config.role
             if entry.share or below[role]:
                 roles[role] = Standing(entry.share, entry.due, below[role])
-            for name, amount in entry.allocated.amounts.items() if not parent(role) else ():
-                allocated[name] += amount * MILLI / self.total[name]
+            for name in allocated if not parent(role) else ():
+                allocated[name] += entry.allocated.amounts.get(name, 0) * MILLI / self.total[name]
         sample = Sample(allocated, roles)
         while self.next_sample < until:
             self.samples.append(sample)

@@ -3,18 +3,14 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
-from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import pytest
 
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core import views
-from prorata_jobs.core.model import Job
-from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.spec import checked_spec
-from prorata_jobs.service import scheduler
 from prorata_sim import Cluster
+from tests.simulated_queue import SimulatedQueue
 
 TEAMS = ("ads", "build", "ml", "sales")
 HOUR = 3600
@@ -24,10 +20,9 @@ class Site:
     """Each node has 2 CPUs. On those in `bad`, every command exits at once."""
 
     def __init__(self, cluster):
-        self.cluster, self.queue, self.bad = cluster, JobQueue("feed", {}), set()
-        storage = SimpleNamespace(queue=self.queue, failure="", save=lambda: asyncio.sleep(0))
-        logs = create_autospec(scheduler.LogCollector, instance=True)
-        self.scheduler = cluster.start(scheduler.JobScheduler(storage, logs, "127.0.0.1:1"))
+        self.cluster, self.service, self.bad = cluster, SimulatedQueue(cluster), set()
+        cluster.wait(self.service.start())
+        self.queue = self.service.queue
         cluster.on_process = self._on_process
 
     def add_nodes(self, count, bad=0):
@@ -35,18 +30,15 @@ class Site:
         self.bad = set(nodes[:bad])
 
     def submit(self, *scripts, owner="admin", cpus=1, **fields):
-        async def queue_them():
-            for script in scripts:
-                resources = {"amounts": {"cpus": cpus}}
-                spec = Spec(command=["sh", "-c", script], role=owner, resources=resources, **fields)
-                spec = checked_spec(spec)
-                jobs.append(Job(self.queue.number_for(spec), owner, spec, self.cluster.now))
-                self.queue.add(jobs[-1])
-            self.scheduler.pass_on_orders()
+        def submission(script):
+            resources = {"amounts": {"cpus": cpus}}
+            spec = Spec(command=["sh", "-c", script], role=owner, resources=resources, **fields)
+            return self.service.submit(checked_spec(spec), owner)
 
-        jobs = []
-        self.cluster.wait(queue_them())
-        return jobs
+        async def submit_together():
+            return await asyncio.gather(*map(submission, scripts))
+
+        return self.cluster.wait(submit_together())
 
     def finish(self, jobs, within_seconds):
         """Returns how many replicas failed for good. `seen` gets each state of each agent."""
@@ -79,9 +71,8 @@ class Site:
 
 
 @pytest.fixture
-def site(monkeypatch):
+def site():
     with Cluster({"principals": {team: {"roles": [team]} for team in TEAMS}}) as cluster:
-        monkeypatch.setattr(scheduler, "time", SimpleNamespace(time=lambda: cluster.now))
         yield Site(cluster)
 
 

@@ -1,0 +1,108 @@
+"""Between the queue and its driver: orders become calls, and offers become launches."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from prorata_core import limits
+from prorata_core.endpoint import join_address
+from prorata_core.errors import ProrataError
+from prorata_core.resources import Ranges, Resources
+from prorata_core.wire import common_pb2 as pb
+from prorata_jobs.core.model import Launch, Placement, ReplicaGroup
+from prorata_jobs.core.queue import JobQueue
+from prorata_jobs.core.tasks import task_for
+from prorata_sdk.demand import Demand
+from prorata_sdk.offer import Offer
+from prorata_sdk.updates import Update
+
+# Each task carries a copy of the working directory, and an agent's tasks go in one message.
+_GANG_BYTES_PER_AGENT = limits.MESSAGE_BYTES * 3 // 4
+
+
+class Calls(Protocol):
+    """The part of the SDK's `Driver` that takes orders."""
+
+    @property
+    def roles(self) -> tuple[str, ...]: ...
+    def update(self, *, roles: Sequence[str]) -> None: ...
+    def declare(self, demand: Demand) -> None: ...
+    def withdraw(self, demand_id: str, role: str) -> None: ...
+    def kill(self, task_id: str) -> None: ...
+
+
+class Dispatcher:
+    def __init__(self, queue: JobQueue, read_archive: Callable[[str], bytes]) -> None:
+        """`read_archive` finds a working directory by its digest, or raises `OSError`."""
+        self._queue = queue
+        self._read_archive = read_archive
+        self._declared: dict[str, list[str]] = {}
+
+    def pass_on_orders(self, driver: Calls) -> None:
+        orders, roles = self._queue.take_orders(), self._queue.role_queues
+        if orders.demands and set(driver.roles) != roles.keys():
+            driver.update(roles=list(roles))
+        for role, demands in orders.demands.items():
+            if role in roles:
+                self._declare(driver, role, demands)
+            else:
+                self._declared.pop(role, None)
+        for task_id in orders.kills:
+            driver.kill(task_id)
+
+    def fill(self, offers: Sequence[Offer], now: float) -> list[Launch]:
+        """Launch on offers that were cut to one demand, a whole replica group at a time."""
+        role, demand = offers[0].role, offers[0].demand
+        assert demand
+        launches: list[Launch] = []
+        while group := self._queue.next_for(role, demand.id):
+            size = len(group.ranks)
+            places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
+            if len(places) < size:
+                break
+            launches += self._launch(group, places, now)
+        return launches
+
+    def _declare(self, driver: Calls, role: str, demands: list[Demand]) -> None:
+        ids = [demand.id for demand in demands]
+        for old in self._declared.get(role, ()):
+            # A demand that is replaced keeps its place, so several are declared afresh.
+            if ids != [old]:
+                driver.withdraw(old, role)
+        for demand in demands:
+            driver.declare(demand)
+        self._declared[role] = ids
+
+    def _launch(self, group: ReplicaGroup, places: list[Offer], now: float) -> list[Launch]:
+        job = group.job
+        try:
+            archive = self._read_archive(job.working_dir) if job.working_dir else None
+        except OSError as error:
+            self._queue.give_up(group, f"its working directory cannot be read: {error}", now)
+            return []
+        together = max(Counter(places).values())
+        if together * (len(archive or b"") + job.spec.ByteSize()) > _GANG_BYTES_PER_AGENT:
+            problem = (
+                f"{together} replicas on one agent need more than {_GANG_BYTES_PER_AGENT >> 20} "
+                "MiB of working directory between them; use --exclude, or a shared volume"
+            )
+            self._queue.give_up(group, problem, now)
+            return []
+        parts = [offer.take() for offer in places]
+        launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
+        for offer, part, launch in zip(places, parts, launches, strict=True):
+            try:
+                offer.launch(task_for(group, launch, part, archive))
+            except ProrataError as error:
+                # The driver never knew of it, so no update would ever end it.
+                status = pb.TaskStatus(state=pb.TASK_ERROR, message=str(error))
+                status.task_id.value = launch.task_id
+                self._queue.updated(Update(status), now)
+        return launches
+
+
+def _placement(offer: Offer, part: Resources) -> Placement:
+    ranges = [r for kind, r in part.items() if kind.name == "ports" and isinstance(r, Ranges)]
+    port = min((r.spans[0][0] for r in ranges), default=0)
+    address = join_address(offer.ip or offer.hostname, port) if port else ""
+    return Placement(offer.agent_id, offer.hostname, address)
