@@ -15,15 +15,15 @@ _MISSED_HEARTBEATS = 3
 
 
 class Connection:
-    def __init__(self, stream: Stream, news: asyncio.Event) -> None:
-        """`news` is set whenever events come or the stream ends."""
+    def __init__(self, stream: Stream, wakeup: asyncio.Event) -> None:
+        """`wakeup` is set whenever events come or the stream ends."""
         self.ended = False
         self.finished = False
         """Whether this side chose to end it."""
         self.error: ProrataError | None = Unavailable("the master ended the stream")
         """Why it is over. None only if the master has read all that was sent."""
         self._stream = stream
-        self._news = news
+        self._wakeup = wakeup
         self._events: list[Event] = []
         self._taken = asyncio.Event()
         self._silence_seconds: float | None = _SUBSCRIBE_SECONDS
@@ -70,7 +70,7 @@ class Connection:
             self.error = Unavailable(f"the master was silent for {self._silence_seconds:g} s")
         finally:
             self.ended = True
-            self._news.set()
+            self._wakeup.set()
 
     async def _read_batch(self) -> bool:
         async with asyncio.timeout(self._silence_seconds):
@@ -80,5 +80,5 @@ class Connection:
             self._silence_seconds = _MISSED_HEARTBEATS * interval or None
         if events and not self.finished:
             self._events += events
-            self._news.set()
+            self._wakeup.set()
         return events is not None

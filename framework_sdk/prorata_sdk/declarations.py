@@ -66,7 +66,7 @@ class Declarations:
         self._redeclared: set[str] = set()
         self._revived: set[str] = set()
         self._newly_suppressed: set[str] = set()
-        self._unheard = self._joined, self._redeclared, self._revived, self._newly_suppressed
+        self._unsent = self._joined, self._redeclared, self._revived, self._newly_suppressed
 
     @property
     def takes_whole_agents(self) -> bool:
@@ -137,7 +137,7 @@ class Declarations:
             # The first stays, since the master is known to accept it.
             del self._earlier[1:-_UNDOABLE_UPDATES]
             self._earlier.append((self.identity, self._demands, set(self._suppressed)))
-            self._become(identity)
+            self._set_identity(identity)
 
     def undo_update(self) -> bool:
         """Step back after a refusal. If it was an earlier update's, another refusal follows."""
@@ -149,7 +149,7 @@ class Declarations:
         self._suppressed |= suppressed & dropped
         self._joined |= dropped
         self._redeclared |= dropped
-        self._become(identity)
+        self._set_identity(identity)
         return True
 
     def subscribed(self, framework_id: str) -> None:
@@ -159,7 +159,7 @@ class Declarations:
             self._earlier.clear()
 
     def subscribe_call(self) -> Call:
-        self._forget_news()
+        self._mark_sent()
         subscribe = Call.Subscribe(
             framework_info=self._info(),
             suppressed_roles=sorted(self._suppressed),
@@ -175,7 +175,7 @@ class Declarations:
             type=Call.SUBSCRIBE, subscribe=subscribe, framework_id=subscribe.framework_info.id
         )
 
-    def news(self) -> list[Call]:
+    def take_calls(self) -> list[Call]:
         calls = []
         if self._updated:
             update = Call.UpdateFramework(
@@ -193,7 +193,7 @@ class Declarations:
         if self._newly_suppressed:
             suppress = Call.Suppress(roles=sorted(self._newly_suppressed))
             calls.append(Call(type=Call.SUPPRESS, suppress=suppress))
-        self._forget_news()
+        self._mark_sent()
         return calls
 
     def role_or_only(self, role: str | None) -> str:
@@ -207,19 +207,19 @@ class Declarations:
     def _chosen(self, roles: Sequence[str]) -> set[str]:
         return {self.role_or_only(role) for role in roles or self.identity.roles}
 
-    def _become(self, identity: Identity) -> None:
+    def _set_identity(self, identity: Identity) -> None:
         kept = set(identity.roles)
         self._joined |= kept - set(self._demands)
-        for roles in (self._suppressed, *self._unheard):
+        for roles in (self._suppressed, *self._unsent):
             roles.intersection_update(kept)
         self._demands = {role: self._demands.get(role, {}) for role in identity.roles}
         self._demand_count = sum(map(len, self._demands.values()))
         self.identity = identity
         self._updated = True
 
-    def _forget_news(self) -> None:
+    def _mark_sent(self) -> None:
         self._updated = False
-        for roles in self._unheard:
+        for roles in self._unsent:
             roles.clear()
 
     def _empty_declaration(self, role: str) -> scheduler_pb2.RoleDemand:

@@ -5,18 +5,18 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from prorata_core.wire.scheduler_pb2 import Call
-from prorata_sdk.ledger import Recent
+from prorata_sdk.tracker import RecentSet
 from prorata_sdk.updates import OperationUpdate, Update
 
-News: TypeAlias = Update | OperationUpdate
+AnyUpdate: TypeAlias = Update | OperationUpdate
 
 
 class Deliveries:
-    def __init__(self, handle: Callable[[News], Awaitable[bool]]) -> None:
+    def __init__(self, handle: Callable[[AnyUpdate], Awaitable[bool]]) -> None:
         """`handle` says whether the handler returned."""
         self._handle = handle
-        self._handled = Recent[bytes]()
-        self._stuck: dict[tuple[type, str], deque[News]] = {}
+        self._handled = RecentSet[bytes]()
+        self._stuck: dict[tuple[type, str], deque[AnyUpdate]] = {}
         """By subject, the update whose handler raised and those behind it. An agent holds
         back a task's changes of health while many are unacknowledged, so they stay few."""
         self._acknowledgements: list[Call] = []
@@ -25,7 +25,7 @@ class Deliveries:
     def stuck(self) -> bool:
         return bool(self._stuck)
 
-    async def receive(self, update: News, record: Callable[[], bool]) -> None:
+    async def receive(self, update: AnyUpdate, record: Callable[[], bool]) -> None:
         """`record` is called the first time that an update is seen, and says if it is news."""
         uuid, subject = _uuid(update), _subject(update)
         waiting = self._stuck.get(subject)
@@ -51,7 +51,7 @@ class Deliveries:
         calls, self._acknowledgements = self._acknowledgements, []
         return calls
 
-    def _acknowledge(self, update: News) -> None:
+    def _acknowledge(self, update: AnyUpdate) -> None:
         uuid = _uuid(update)
         if not uuid:
             return
@@ -70,9 +70,9 @@ class Deliveries:
         self._acknowledgements.append(call)
 
 
-def _uuid(update: News) -> bytes:
+def _uuid(update: AnyUpdate) -> bytes:
     return update.status.uuid if isinstance(update, Update) else update.status.uuid.value
 
 
-def _subject(update: News) -> tuple[type, str]:
+def _subject(update: AnyUpdate) -> tuple[type, str]:
     return type(update), update.task_id if isinstance(update, Update) else update.operation_id

@@ -1,14 +1,11 @@
 """Runs a framework against the master, through any number of connections."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import (
@@ -24,15 +21,13 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_sdk.connection import Connection
 from prorata_sdk.declarations import Declarations
-from prorata_sdk.deliveries import Deliveries, News
+from prorata_sdk.deliveries import AnyUpdate, Deliveries
 from prorata_sdk.demand import Demand
-from prorata_sdk.ledger import Ledger
-from prorata_sdk.offer_book import OfferBook
+from prorata_sdk.handlers import Handlers
+from prorata_sdk.offer import OutstandingOffers
+from prorata_sdk.tracker import Tracker
 from prorata_sdk.transport import GrpcTransport, Transport
 from prorata_sdk.updates import OperationUpdate, Preemption, TaskState, Update
-
-if TYPE_CHECKING:
-    from prorata_sdk.framework import Framework
 
 _log = logging.getLogger("prorata.sdk")
 
@@ -42,7 +37,7 @@ _FIRST_REPEAT_SECONDS = 1.0
 _LONGEST_REPEAT_SECONDS = 8.0
 _CHECKPOINT_RETRY_SECONDS = 1.0
 # The ways in which a subscription fails that say nothing against it.
-_PASSING = (Unavailable, StorageError, ProrataError)
+_TRANSIENT_ERRORS = (Unavailable, StorageError, ProrataError)
 
 
 class Driver:
@@ -50,7 +45,7 @@ class Driver:
 
     def __init__(
         self,
-        framework: Framework,
+        framework: Handlers,
         endpoint: Endpoint | None = None,
         *,
         patience_seconds: float = 30,
@@ -72,10 +67,10 @@ class Driver:
         self._carry_on_unsaved = carry_on_unsaved
         self._unsaved_ends: dict[bytes, Call] = {}
         """Acknowledgements that wait for a checkpoint, by the update's uuid."""
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._declarations = Declarations(framework._identity)
-        self._ledger = Ledger()
-        self._offers = OfferBook(self._declarations, self._ledger, self._news.set)
+        self._tracker = Tracker()
+        self._offers = OutstandingOffers(self._declarations, self._tracker, self._wakeup.set)
         self._deliveries = Deliveries(self._deliver)
         self._connected = False
         self._stopping = False
@@ -100,60 +95,60 @@ class Driver:
     @property
     def tasks(self) -> Mapping[str, TaskState]:
         """A live view of the tasks that have not ended, by id."""
-        return MappingProxyType(self._ledger.tasks)
+        return MappingProxyType(self._tracker.tasks)
 
     def declare(self, demand: Demand) -> None:
         """Add a demand, or replace the one of its role and id. Each launch takes one off."""
         self._declarations.declare(demand)
-        self._news.set()
+        self._wakeup.set()
 
     def withdraw(self, demand_id: str = "default", role: str | None = None) -> None:
         self._declarations.withdraw(self._declarations.role_or_only(role), demand_id)
-        self._news.set()
+        self._wakeup.set()
 
     def suppress(self, *roles: str) -> None:
         """Be offered nothing in these roles, or with none, in any."""
         self._declarations.suppress(roles)
-        self._news.set()
+        self._wakeup.set()
 
     def revive(self, *roles: str) -> None:
         """Undo `suppress`, and every `Offer.decline`."""
         self._declarations.revive(roles)
-        self._news.set()
+        self._wakeup.set()
 
     def update(
         self, *, roles: Sequence[str] | None = None, labels: Mapping[str, str] | None = None
     ) -> None:
         """Tasks in a role that is dropped go on. If the master refuses, the change is undone."""
         self._declarations.update(roles, labels)
-        self._news.set()
+        self._wakeup.set()
 
     def kill(self, task_id: str, grace_seconds: float | None = None) -> None:
         """Repeated until the task ends. Does nothing to one that has."""
-        self._ledger.kill(task_id, grace_seconds)
-        self._news.set()
+        self._tracker.kill(task_id, grace_seconds)
+        self._wakeup.set()
 
     def adopt(self, task_id: str, agent_id: str = "") -> None:
         """Follow a task that an earlier run launched, or meant to: it is sure to be told its end.
 
         Without `agent_id`, the answer may have to wait for every agent after a master's restart.
         """
-        self._ledger.adopt(task_id, agent_id)
-        self._news.set()
+        self._tracker.adopt(task_id, agent_id)
+        self._wakeup.set()
 
     def adopt_operation(self, operation_id: str, agent_id: str = "") -> None:
-        self._ledger.adopt_operation(operation_id, agent_id)
-        self._news.set()
+        self._tracker.adopt_operation(operation_id, agent_id)
+        self._wakeup.set()
 
     def stop(self) -> None:
         """End `run`. The tasks go on for `failover_seconds`, for another run to take over."""
         self._stopping = True
-        self._news.set()
+        self._wakeup.set()
 
     def teardown(self) -> None:
         """End the framework, its tasks, and `run`."""
         self._tearing_down = True
-        self._news.set()
+        self._wakeup.set()
 
     async def run(self) -> None:
         """Until `stop` or `teardown`. Raises if it is refused, or displaced by another run."""
@@ -162,7 +157,7 @@ class Driver:
             await self._keep_connected()
         finally:
             self._connected = False
-            self._offers.void()
+            self._offers.forget_all()
             await self._framework.on_stop()
 
     async def _keep_connected(self) -> None:
@@ -170,7 +165,7 @@ class Driver:
         give_up_at = clock() + self._patience_seconds
         pause_seconds, told = _FIRST_RECONNECT_SECONDS, ""
         while not self._stopping:
-            async with self._transport.open() as stream, Connection(stream, self._news) as link:
+            async with self._transport.open() as stream, Connection(stream, self._wakeup) as link:
                 link.send([self._declarations.subscribe_call()])
                 await self._serve(link)
             if self._stopping or link.error is None:
@@ -185,7 +180,7 @@ class Driver:
                 if str(link.error) != told:
                     told = str(link.error)
                     _log.warning("framework %s cannot connect: %s", self.id, told)
-            elif type(link.error) not in _PASSING:
+            elif type(link.error) not in _TRANSIENT_ERRORS:
                 await self._subscription_refused(link.error)
             elif clock() >= give_up_at:
                 raise link.error
@@ -194,7 +189,7 @@ class Driver:
 
     async def _serve(self, link: Connection) -> None:
         while True:
-            self._news.clear()
+            self._wakeup.clear()
             for event in link.take_events():
                 await self._handle(event)
             if link.ended:
@@ -209,18 +204,18 @@ class Driver:
             with contextlib.suppress(TimeoutError):
                 due = self._repeat_at if self._connected and self._repeat_at < math.inf else None
                 async with asyncio.timeout_at(due):
-                    await self._news.wait()
+                    await self._wakeup.wait()
 
     async def _repeat_if_due(self) -> None:
         now = asyncio.get_running_loop().time()
-        if not (self._ledger.unsettled or self._deliveries.stuck):
+        if not (self._tracker.unsettled or self._deliveries.stuck):
             self._repeat_at, self._repeat_seconds = math.inf, _FIRST_REPEAT_SECONDS
         elif self._repeat_at == math.inf:
             self._repeat_at = now + self._repeat_seconds
         elif now >= self._repeat_at:
             self._repeat_seconds = min(2 * self._repeat_seconds, _LONGEST_REPEAT_SECONDS)
             self._repeat_at = now + self._repeat_seconds
-            self._ledger.repeat()
+            self._tracker.repeat()
             await self._deliveries.retry()
 
     def _take_calls(self) -> list[Call]:
@@ -229,8 +224,8 @@ class Driver:
         return [
             *self._deliveries.acknowledgements(),
             *self._offers.answers(),
-            *self._declarations.news(),
-            *self._ledger.calls(),
+            *self._declarations.take_calls(),
+            *self._tracker.take_calls(),
         ]
 
     async def _send(self, link: Connection) -> None:
@@ -263,8 +258,8 @@ class Driver:
     def _without_saving(self, call: Call) -> Call | None:
         """What is sent in place of a call that follows from state that has not been saved."""
         if call.type == Call.ACCEPT:
-            self._ledger.doubt_all()
-            self._news.set()
+            self._tracker.reconcile_all()
+            self._wakeup.set()
             decline = Call.Decline(offer_ids=call.accept.offer_ids, filters=call.accept.filters)
             return Call(type=Call.DECLINE, decline=decline)
         if call.type == Call.ACKNOWLEDGE and call.acknowledge.task_id.value not in self.tasks:
@@ -285,7 +280,7 @@ class Driver:
             case Event.UPDATE_OPERATION_STATUS:
                 update = OperationUpdate(event.update_operation_status.status)
                 await self._deliveries.receive(
-                    update, lambda: self._ledger.record_operation(update)
+                    update, lambda: self._tracker.record_operation(update)
                 )
             case Event.OUTPUT:
                 task_id, sizes = event.output.task_id.value, event.output.sizes
@@ -295,8 +290,8 @@ class Driver:
             case Event.REFUSED:
                 await self._refused(event.refused)
             case Event.PREEMPTION:
-                news = event.preemption
-                notice = Preemption(news.task_id.value, news.deadline, news.reason)
+                sent = event.preemption
+                notice = Preemption(sent.task_id.value, sent.deadline, sent.reason)
                 await self._guarded(framework.on_preemption(notice))
             case Event.BOOKING_UPDATED:
                 await self._guarded(framework.on_booking(event.booking_updated))
@@ -306,8 +301,8 @@ class Driver:
     async def _subscribed(self, subscribed: Event.Subscribed) -> None:
         self._connected = True
         self._declarations.subscribed(subscribed.framework_id.value)
-        self._ledger.doubt_all()
-        self._ledger.start_listing()
+        self._tracker.reconcile_all()
+        self._tracker.start_listing()
         self._repeat_at, self._repeat_seconds = math.inf, _FIRST_REPEAT_SECONDS
         await self._guarded(self._framework.on_connected())
 
@@ -315,7 +310,7 @@ class Driver:
         _log.info("framework %s lost its connection: %s", self.id, error)
         self._connected = False
         self._deliveries.acknowledgements()  # the master sends those updates again
-        for offer in self._offers.void():
+        for offer in self._offers.forget_all():
             await self._guarded(self._framework.on_rescinded(offer))
         await self._guarded(self._framework.on_disconnected())
 
@@ -331,7 +326,7 @@ class Driver:
         if refused.call == Call.UPDATE_FRAMEWORK:
             self._declarations.undo_update()
         elif refused.call == Call.ACCEPT:  # whose tasks and operations the master never took in
-            self._ledger.doubt_all()
+            self._tracker.reconcile_all()
         await self._guarded(self._framework.on_refused(refusal_from_wire(refused.refusal)))
 
     async def _offered(self, messages: Sequence[pb.Offer]) -> None:
@@ -344,15 +339,15 @@ class Driver:
             await self._guarded(self._framework.on_offers(singles))
 
     async def _updated(self, update: Update) -> None:
-        if self._ledger.is_marker(update.status):
-            if self._ledger.end_listing():
+        if self._tracker.is_marker(update.status):
+            if self._tracker.end_listing():
                 await self._guarded(self._framework.on_reconciled())
             return
         if update.state in (TaskState.ERROR, TaskState.DROPPED):
-            self._declarations.restate(self._ledger.role_of(update.task_id))
-        await self._deliveries.receive(update, lambda: self._ledger.record(update))
+            self._declarations.restate(self._tracker.role_of(update.task_id))
+        await self._deliveries.receive(update, lambda: self._tracker.record(update))
 
-    async def _deliver(self, update: News) -> bool:
+    async def _deliver(self, update: AnyUpdate) -> bool:
         if isinstance(update, Update):
             return await self._guarded(self._framework.on_update(update))
         return await self._guarded(self._framework.on_operation(update))

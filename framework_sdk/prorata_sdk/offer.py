@@ -1,10 +1,12 @@
-"""An offer, and the tasks and operations that are carved out of it."""
+"""Offers that await an answer, and the tasks and operations that are carved out of them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from prorata_core import limits
 from prorata_core.errors import Conflict, Invalid, NotFound, quoted
@@ -16,11 +18,10 @@ from prorata_core.states import EXTERNAL_POOL_PREFIX
 from prorata_core.units import MILLI, format_amount, parse_amount
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import scheduler_pb2
+from prorata_sdk.declarations import Declarations
 from prorata_sdk.demand import Demand, Shape, several, to_quantities
 from prorata_sdk.task import Task, task_to_wire, to_nanoseconds
-
-if TYPE_CHECKING:
-    from prorata_sdk.offer_book import OfferBook
+from prorata_sdk.tracker import Tracker
 
 _Operation = pb.Offer.Operation
 _UNUSED_REFUSE_SECONDS = 5.0
@@ -35,7 +36,9 @@ class Offer:
     Each takes effect on `resources` at once, so a task can use a volume made the line before.
     """
 
-    def __init__(self, message: pb.Offer, book: OfferBook, demand: Demand | None) -> None:
+    def __init__(
+        self, message: pb.Offer, outstanding: OutstandingOffers, demand: Demand | None
+    ) -> None:
         self.id = message.id.value
         self.agent_id = message.agent_id.value
         self.role = message.allocation_info.role
@@ -44,7 +47,7 @@ class Offer:
         self.resources = resources_from_wire(message.resources)
         """What is left of it."""
         self._message = message
-        self._book = book
+        self._outstanding = outstanding
         self._parts = {self.id: self.agent_id}
         self._set_aside = Resources()
         self._operations: list[pb.Offer.Operation] = []
@@ -75,7 +78,7 @@ class Offer:
     @property
     def open(self) -> bool:
         """False once it has been answered, rescinded or lost with the connection."""
-        return self._book.is_open(self)
+        return self._outstanding.is_open(self)
 
     @property
     def room(self) -> int:
@@ -83,7 +86,7 @@ class Offer:
         if self.demand is None or self._bytes > _FULL_ACCEPT_BYTES or not self.open:
             return 0
         left = self._message.task_count - self._launched
-        return max(0, min(left, self._book.wanted(self.role, self.demand)))
+        return max(0, min(left, self._outstanding.wanted(self.role, self.demand)))
 
     def fits(self, shape: Shape) -> bool:
         if self._bytes > _FULL_ACCEPT_BYTES or not self.open:
@@ -100,11 +103,11 @@ class Offer:
     def launch(self, task: Task) -> str:
         """Returns the task's id. From here on, the framework is sure to be told how it ends."""
         self._check_open()
-        task_id = task.id or self._book.new_id()
+        task_id = task.id or self._outstanding.new_id()
         info = task_to_wire(task, task_id, self.agent_id)
         part, volumes = self._part(task.resources, self.resources), self._mounted(task.volumes)
         info.resources.extend(resources_to_wire(part + volumes if volumes else part, self.role))
-        self._book.launched(self, task_id)
+        self._outstanding.launched(self, task_id)
 
         if self._set_aside and part <= self._set_aside:
             self._set_aside -= part
@@ -127,7 +130,7 @@ class Offer:
         """Give back what is left, and do not be offered it for `seconds` or until `revive`."""
         self._refuse_seconds = to_nanoseconds(seconds) / 1e9
         self._held = False
-        self._book.changed(self)
+        self._outstanding.changed(self)
 
     def join(self, other: Offer) -> None:
         """Merge in an unused offer of this agent, or of an external provider in its reach."""
@@ -141,7 +144,7 @@ class Offer:
             )
         self._parts |= other._parts
         self.resources += other.resources + other._set_aside
-        self._book.joined(self, other)
+        self._outstanding.joined(self, other)
 
     # Operations. Each returns the id under which `Framework.on_operation` is told the outcome.
 
@@ -162,7 +165,7 @@ class Offer:
         if not ours:
             raise Conflict(f"offer {self.id} has nothing free that is reserved to {self.role}")
         part = ours if resources is None else self._part(resources, ours)
-        freed = part.relabel(lambda kind: kind._replace(reservations=kind.reservations[:-1]))
+        freed = part.relabel(Kind.without_last_reservation)
         unreserve = _Operation.Unreserve(resources=self._wire(part))
         return self._apply(_Operation(type=_Operation.UNRESERVE, unreserve=unreserve), part, freed)
 
@@ -185,15 +188,13 @@ class Offer:
         volume = Resources({kind: kind.size})
         destroy = _Operation.Destroy(volumes=self._wire(volume))
         operation = _Operation(type=_Operation.DESTROY, destroy=destroy)
-        return self._apply(operation, volume, Resources({_disk_under(kind): kind.size}))
+        return self._apply(operation, volume, Resources({kind.as_disk(): kind.size}))
 
     def grow_volume(self, volume_id: str, by: str | float) -> str:
         """The larger volume comes in a later offer, as a smaller one does."""
         kind = self._volume(volume_id)
         volume = Resources({kind: kind.size})
-        addition = self._part(
-            Resources({_disk_under(kind): parse_amount("disk", by)}), self.resources
-        )
+        addition = self._part(Resources({kind.as_disk(): parse_amount("disk", by)}), self.resources)
         grow = _Operation.GrowVolume(volume=self._wire(volume)[0], addition=self._wire(addition)[0])
         operation = _Operation(type=_Operation.GROW_VOLUME, grow_volume=grow)
         return self._apply(operation, volume + addition, Resources())
@@ -239,7 +240,7 @@ class Offer:
         self._check_open()
         pools = (EXTERNAL_POOL_PREFIX + kind.provider for kind in used)
         pool = next((pool for pool in pools if pool in self._parts.values()), self.agent_id)
-        operation.id.value = self._book.applied(self, pool)
+        operation.id.value = self._outstanding.applied(self, pool)
         self.resources = self.resources - used + made
         self._operations.append(operation)
         return operation.id.value
@@ -305,6 +306,117 @@ class Offer:
         return Call(type=Call.ACCEPT, accept=accept)
 
 
+class OutstandingOffers:
+    """The offers that are not yet answered. It joins each `Offer` to the rest of the driver."""
+
+    def __init__(
+        self, declarations: Declarations, tracker: Tracker, wake: Callable[[], None]
+    ) -> None:
+        self._declarations = declarations
+        self._tracker = tracker
+        self._wake = wake
+        self._open: dict[str, Offer] = {}
+        """Under the id of each of its parts."""
+        self._due: dict[str, Offer] = {}
+        """Those that may need an answer now."""
+        self._id_prefix = secrets.token_hex(5)
+        self._id_numbers = itertools.count(1)
+
+    def receive(self, messages: Iterable[pb.Offer]) -> tuple[list[Offer], list[list[Offer]]]:
+        """The single offers and the gangs, less those cut to a demand that has since changed."""
+        offers = [self._add(message) for message in messages if message.id.value not in self._open]
+        for offer in offers:
+            if mate := self._open.get(offer._message.paired_offer_id.value):
+                mate.join(offer)
+        singles: list[Offer] = []
+        gangs: dict[str, list[Offer]] = {}
+        for offer in filter(self.is_open, offers):
+            if not offer._message.HasField("demand_id"):
+                if self._declarations.takes_whole_agents:
+                    singles.append(offer)
+                else:
+                    offer.decline(0)
+            elif offer.demand is None or not offer.fits(offer.demand.shape):
+                offer.decline(0)
+            elif offer.demand.gang > 1:
+                gangs.setdefault(offer._message.bundle_id or offer.id, []).append(offer)
+            else:
+                singles.append(offer)
+        return singles, list(gangs.values())
+
+    def rescind(self, offer_id: str) -> Offer | None:
+        """The offer, if it was being held. The master itself fails what was launched on one."""
+        offer = self._open.get(offer_id)
+        if offer is None or offer._operations:
+            return None
+        del offer._parts[offer_id], self._open[offer_id]
+        self._close(offer)
+        if offer._parts:  # what was joined to it goes back
+            offer._refuse_seconds = 0
+            self._due[offer.id] = offer
+        else:
+            self._due.pop(offer.id, None)
+        return offer if offer._held else None
+
+    def forget_all(self) -> list[Offer]:
+        """Forget all, as the master does when the connection ends. Returns the held ones."""
+        held = [o for id, o in self._open.items() if id == o.id and o._held and not o._operations]
+        self._open.clear()
+        self._due.clear()
+        return held
+
+    def answers(self) -> list[scheduler_pb2.Call]:
+        due, self._due = self._due, {}
+        answered = [o for o in due.values() if o._operations or not (o._held and o.open)]
+        for offer in answered:
+            self._close(offer)
+        return [offer._answer() for offer in answered]
+
+    # What an offer asks.
+
+    def is_open(self, offer: Offer) -> bool:
+        return self._open.get(offer.id) is offer
+
+    def wanted(self, role: str, demand: Demand) -> int:
+        return self._declarations.wanted(role, demand.id)
+
+    def new_id(self) -> str:
+        return f"{self._id_prefix}-{next(self._id_numbers)}"
+
+    def launched(self, offer: Offer, task_id: str) -> None:
+        self._tracker.launched(task_id, offer.agent_id, offer.role)
+        if offer.demand:
+            self._declarations.launched(offer.role, offer.demand.id)
+        self.changed(offer)
+
+    def applied(self, offer: Offer, pool_id: str) -> str:
+        operation_id = self.new_id()
+        self._tracker.applied(operation_id, pool_id)
+        self.changed(offer)
+        return operation_id
+
+    def joined(self, offer: Offer, other: Offer) -> None:
+        self._open.update(dict.fromkeys(other._parts, offer))
+        self._due.pop(other.id, None)
+
+    def changed(self, offer: Offer) -> None:
+        if self.is_open(offer):
+            self._due[offer.id] = offer
+            self._wake()
+
+    def _add(self, message: pb.Offer) -> Offer:
+        demand = None
+        if message.HasField("demand_id"):
+            demand = self._declarations.demand(message.allocation_info.role, message.demand_id)
+        offer = Offer(message, self, demand)
+        self._open[offer.id] = self._due[offer.id] = offer
+        return offer
+
+    def _close(self, offer: Offer) -> None:
+        for part in offer._parts:
+            self._open.pop(part, None)
+
+
 def reserved_to(
     resources: Resources, role: str, labels: Mapping[str, str] | None = None
 ) -> Resources:
@@ -314,8 +426,3 @@ def reserved_to(
 
 def _is_raw(kind: Kind) -> bool:
     return kind.source is not None and kind.source.type == "RAW"
-
-
-def _disk_under(volume: Kind) -> Kind:
-    whole = volume.source is not None and volume.source.id and volume.source.type != "PATH"
-    return volume._replace(volume=None, size=volume.size if whole else 0)

@@ -20,7 +20,7 @@ from prorata_core.wire import master_pb2_grpc
 from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
 from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
-from prorata_sdk.task import to_nanoseconds
+from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
 from prorata_sdk.transport import RETRY_SECONDS, wait_or_raise
 
 _CALL_SECONDS = 120.0
@@ -208,7 +208,7 @@ class Operator:
             role=role,
             size=parse_amount("disk", size) / MILLI,
             shared=shared,
-            agent_id=_agent(agent_id),
+            agent_id=agent_id_to_wire(agent_id),
             provider=provider,
         )
         await self.execute(Call(type=Call.CREATE_NAMED_VOLUME, create_named_volume=create))
@@ -217,7 +217,9 @@ class Operator:
         self, volume_id: str, *, role: str | None = None, agent_id: str | None = None
     ) -> None:
         """Delete a volume and its data. `role` and `agent_id` are needed only where ids repeat."""
-        destroy = Call.DestroyNamedVolume(id=volume_id, role=role, agent_id=_agent(agent_id))
+        destroy = Call.DestroyNamedVolume(
+            id=volume_id, role=role, agent_id=agent_id_to_wire(agent_id)
+        )
         await self.execute(Call(type=Call.DESTROY_NAMED_VOLUME, destroy_named_volume=destroy))
 
     async def drain(self, agent_id: str, *, max_grace_seconds: float | None = None) -> None:
@@ -293,13 +295,9 @@ def _framework(framework_id: str | None) -> pb.FrameworkID | None:
     return pb.FrameworkID(value=framework_id) if framework_id else None
 
 
-def _agent(agent_id: str | None) -> pb.AgentID | None:
-    return pb.AgentID(value=agent_id) if agent_id else None
-
-
 def _sandbox(framework_id: str, task_id: str, agent_id: str | None) -> Call.Sandbox:
     return Call.Sandbox(
         framework_id=_framework(framework_id),
         task_id=pb.TaskID(value=task_id),
-        agent_id=_agent(agent_id),
+        agent_id=agent_id_to_wire(agent_id),
     )

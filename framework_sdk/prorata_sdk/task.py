@@ -66,6 +66,10 @@ def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
     return info
 
 
+def agent_id_to_wire(agent_id: str | None) -> pb.AgentID | None:
+    return pb.AgentID(value=agent_id) if agent_id else None
+
+
 def labels_to_wire(labels: Mapping[str, str]) -> pb.Labels:
     return pb.Labels(labels=[pb.Label(key=key, value=value) for key, value in labels.items()])
 

@@ -74,6 +74,14 @@ class Kind(NamedTuple):
             return self.volume.container_path or self.volume.id
         return self.source.id if self.source else ""
 
+    def as_disk(self) -> "Kind":
+        """The disk that this volume is made of. A MOUNT or BLOCK disk stays in one piece."""
+        whole = self.source is not None and self.source.id and self.source.type != "PATH"
+        return self._replace(volume=None, size=self.size if whole else 0)
+
+    def without_last_reservation(self) -> "Kind":
+        return self._replace(reservations=self.reservations[:-1])
+
     def is_open_to(self, role: str) -> bool:
         """A reservation serves its role and all below it."""
         return not self.reservations or is_within(role, self.reservations[-1].role)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.provider_link import consumed_by
 from prorata_core.records import Record
-from prorata_core.resources import Resources, format_resources
+from prorata_core.resources import Kind, Resources, format_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.states import TERMINAL_OPERATION_STATES
 from prorata_core.wire import common_pb2 as pb
@@ -118,7 +118,7 @@ def ended(state: State, agent: Agent, report: Report.OperationEnded) -> None:
         return
     _release(state, operation)
     if info.type == _Info.DESTROY:
-        converted = consumed_by(info).relabel(conversions.as_disk)
+        converted = consumed_by(info).relabel(Kind.as_disk)
     elif outcome == pb.OPERATION_FINISHED:
         pools.convert(state, operation.pool, consumed_by(info), converted)
     _finish(state, operation, outcome, report.status.message, converted)

@@ -85,9 +85,9 @@ def destroy_named(state: State, principal: Principal, call: Call.DestroyNamedVol
     if len(matches) > 1:
         raise Conflict(f"{len(matches)} volumes are named {call.id}; name the role or the agent")
     pool, kind = matches[0]
-    volume, disk = Resources({kind: kind.size}), conversions.as_disk(kind)
+    volume, disk = Resources({kind: kind.size}), kind.as_disk()
     if (_MADE_FOR_VOLUME, call.id) in disk.reservations[-1].labels:
-        disk = disk._replace(reservations=disk.reservations[:-1])
+        disk = disk.without_last_reservation()
     info = _Operation(
         type=_Operation.DESTROY, destroy=_Operation.Destroy(volumes=resources_to_wire(volume))
     )

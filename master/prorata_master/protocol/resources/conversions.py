@@ -75,12 +75,6 @@ def checked_against(
     return replace(conversion, converted=conversion.converted.relabel(settle))
 
 
-def as_disk(kind: Kind) -> Kind:
-    """The disk that a volume is made of."""
-    whole = kind.source is not None and bool(kind.source.id) and kind.source.type != "PATH"
-    return kind._replace(volume=None, size=kind.size if whole else 0)
-
-
 def _reserve(operation: Operation, caller: Caller) -> Conversion:
     wanted = resources_from_wire(operation.reserve.resources)
     for kind in wanted:
@@ -90,7 +84,7 @@ def _reserve(operation: Operation, caller: Caller) -> Conversion:
         if caller.role not in (None, kind.role):
             raise Invalid(f"an offer to {caller.role} cannot be reserved to {kind.role}")
     if not operation.reserve.source:
-        return Conversion(wanted.relabel(_without_last_reservation), wanted)
+        return Conversion(wanted.relabel(Kind.without_last_reservation), wanted)
     if caller.role is not None:
         raise Unsupported("`source` is for operators; unreserve and then reserve")
     source = resources_from_wire(operation.reserve.source)
@@ -103,7 +97,7 @@ def _unreserve(operation: Operation, caller: Caller) -> Conversion:
     reserved = resources_from_wire(operation.unreserve.resources)
     for kind in reserved:
         _check_reservation(kind, caller)
-    return Conversion(reserved, reserved.relabel(_without_last_reservation))
+    return Conversion(reserved, reserved.relabel(Kind.without_last_reservation))
 
 
 def _check_reservation(kind: Kind, caller: Caller) -> None:
@@ -113,10 +107,6 @@ def _check_reservation(kind: Kind, caller: Caller) -> None:
         raise Invalid(f"volume {kind.volume.id} keeps its reservation; destroy it first")
     if owner := kind.reservations[-1].principal:
         caller.principal.check_owner(owner, f"a reservation in the name of {quoted(owner)}")
-
-
-def _without_last_reservation(kind: Kind) -> Kind:
-    return kind._replace(reservations=kind.reservations[:-1])
 
 
 def _static_part(kind: Kind) -> Kind:
@@ -133,12 +123,12 @@ def _create(operation: Operation, caller: Caller) -> Conversion:
         return kind._replace(volume=replace(_volume_of(kind), principal=owner))
 
     volumes = _read_volumes(resources_from_wire(operation.create.volumes)).relabel(owned)
-    return Conversion(volumes.relabel(as_disk), volumes)
+    return Conversion(volumes.relabel(Kind.as_disk), volumes)
 
 
 def _destroy(operation: Operation, _: Caller) -> Conversion:
     volumes = _read_volumes(consumed_by(operation))
-    return Conversion(volumes, volumes.relabel(as_disk), destroys=volumes)
+    return Conversion(volumes, volumes.relabel(Kind.as_disk), destroys=volumes)
 
 
 def _read_volumes(volumes: Resources) -> Resources:
@@ -157,7 +147,7 @@ def _volume_of(kind: Kind) -> Volume:
 def _grow(operation: Operation, _: Caller) -> Conversion:
     kind = _resizable(operation.grow_volume.volume)
     addition = resources_from_wire([operation.grow_volume.addition])
-    if list(addition) != [as_disk(kind)]:
+    if list(addition) != [kind.as_disk()]:
         raise Invalid(f"a volume grows by disk like its own, not {format_resources(addition)!r}")
     grown = _sized(kind, kind.size + addition.scalars["disk"])
     return Conversion(_sized(kind, kind.size) + addition, grown)
@@ -168,13 +158,13 @@ def _shrink(operation: Operation, _: Caller) -> Conversion:
     cut = to_milli(operation.shrink_volume.subtract.value, "subtract")
     if not 0 < cut < kind.size:
         raise Invalid("a volume shrinks by more than nothing and less than its size")
-    freed = Resources({as_disk(kind): cut})
+    freed = Resources({kind.as_disk(): cut})
     return Conversion(_sized(kind, kind.size), _sized(kind, kind.size - cut) + freed)
 
 
 def _resizable(message: pb.Resource) -> Kind:
     kind = next(iter(resources_from_wire([message])), Kind("disk"))
-    if _volume_of(kind).shared or as_disk(kind).size:
+    if _volume_of(kind).shared or kind.as_disk().size:
         raise Invalid("a volume that is shared, or fills a MOUNT disk, cannot be resized")
     return kind
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from prorata_core.errors import Conflict, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
-from prorata_sdk.task import to_nanoseconds
+from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
 from prorata_sdk.updates import OperationState, OperationUpdate, TaskState, Update
 
 K = TypeVar("K", bound=Hashable)
@@ -20,7 +20,7 @@ _REMEMBERED = 20_000
 _END_OF_LIST = "prorata.io-end-of-reconciliation"
 
 
-class Recent(Generic[K]):
+class RecentSet(Generic[K]):
     """A set that forgets its oldest members."""
 
     def __init__(self) -> None:
@@ -44,29 +44,36 @@ class _Placement:
     role: str = ""
 
 
-class Ledger:
+class Tracker:
+    """The live tasks and operations. It reconciles and kills them until the master answers."""
+
     def __init__(self) -> None:
         self.tasks: dict[str, TaskState] = {}
         """Those that have not ended."""
         self._placements: dict[str, _Placement] = {}
         self._operations: dict[str, tuple[str, OperationState]] = {}
-        self._ended_tasks = Recent[str]()
-        self._ended_operations = Recent[str]()
+        self._ended_tasks = RecentSet[str]()
+        self._ended_operations = RecentSet[str]()
         self._kills: dict[str, int | None] = {}
         """Grace periods in nanoseconds."""
 
         # What the master is asked about until it answers. Dicts, to keep their order.
-        self._doubted_tasks: dict[str, None] = {}
-        self._doubted_operations: dict[str, None] = {}
+        self._unreconciled_tasks: dict[str, None] = {}
+        self._unreconciled_operations: dict[str, None] = {}
         self._listing = False
 
         self._new_kills: dict[str, None] = {}
-        self._asking = False
+        self._reconcile_due = False
 
     @property
     def unsettled(self) -> bool:
         """Whether `repeat` would have anything to send."""
-        return bool(self._listing or self._doubted_tasks or self._doubted_operations or self._kills)
+        return bool(
+            self._listing
+            or self._unreconciled_tasks
+            or self._unreconciled_operations
+            or self._kills
+        )
 
     def role_of(self, task_id: str) -> str:
         placement = self._placements.get(task_id)
@@ -85,14 +92,14 @@ class Ledger:
     def adopt(self, task_id: str, agent_id: str) -> None:
         if task_id not in self.tasks and task_id not in self._ended_tasks:
             self.launched(task_id, agent_id, "")
-            self._doubted_tasks[task_id] = None
-            self._asking = True
+            self._unreconciled_tasks[task_id] = None
+            self._reconcile_due = True
 
     def adopt_operation(self, operation_id: str, pool_id: str) -> None:
         if operation_id not in self._operations and operation_id not in self._ended_operations:
             self.applied(operation_id, pool_id)
-            self._doubted_operations[operation_id] = None
-            self._asking = True
+            self._unreconciled_operations[operation_id] = None
+            self._reconcile_due = True
 
     def kill(self, task_id: str, grace_seconds: float | None) -> None:
         grace = None if grace_seconds is None else to_nanoseconds(grace_seconds)
@@ -101,18 +108,18 @@ class Ledger:
             self._kills[task_id] = grace
             self._new_kills[task_id] = None
 
-    def doubt_all(self) -> None:
+    def reconcile_all(self) -> None:
         """Any launch, update or kill may have been lost, as with a connection."""
-        self._doubted_tasks = dict.fromkeys(self.tasks)
-        self._doubted_operations = dict.fromkeys(self._operations)
+        self._unreconciled_tasks = dict.fromkeys(self.tasks)
+        self._unreconciled_operations = dict.fromkeys(self._operations)
         self.repeat()
 
     def start_listing(self) -> None:
         """Ask also for the tasks that it does not know of."""
-        self._listing = self._asking = True
+        self._listing = self._reconcile_due = True
 
     def repeat(self) -> None:
-        self._asking = True
+        self._reconcile_due = True
         self._new_kills = dict.fromkeys(self._kills)
 
     def is_marker(self, status: pb.TaskStatus) -> bool:
@@ -128,11 +135,11 @@ class Ledger:
         task_id, state = update.task_id, update.state
         if task_id in self._ended_tasks:
             return False
-        asked = task_id in self._doubted_tasks or task_id in self._kills
+        asked = task_id in self._unreconciled_tasks or task_id in self._kills
         if state is TaskState.UNKNOWN and not asked:
             return False  # it is about an earlier task of this id
         known = self.tasks.get(task_id)
-        self._doubted_tasks.pop(task_id, None)
+        self._unreconciled_tasks.pop(task_id, None)
         if update.ended:
             for table in (self.tasks, self._placements, self._kills, self._new_kills):
                 table.pop(task_id, None)
@@ -143,7 +150,7 @@ class Ledger:
             self._placements[task_id] = _Placement(update.agent_id)
         if state is TaskState.UNREACHABLE:
             # A master that restarts does not know whom to tell when the agent is gone for good.
-            self._doubted_tasks[task_id] = None
+            self._unreconciled_tasks[task_id] = None
         return state is not known or bool(update.status.uuid)
 
     def record_operation(self, update: OperationUpdate) -> bool:
@@ -151,51 +158,49 @@ class Ledger:
         if operation_id in self._ended_operations:
             return False
         pool_id, known = self._operations.pop(operation_id, (update.agent_id, None))
-        self._doubted_operations.pop(operation_id, None)
+        self._unreconciled_operations.pop(operation_id, None)
         if update.ended:
             self._ended_operations.add(operation_id)
             return True
         self._operations[operation_id] = (pool_id, state)
         if state is not OperationState.PENDING:
-            self._doubted_operations[operation_id] = None
+            self._unreconciled_operations[operation_id] = None
         return state is not known
 
-    def calls(self) -> list[Call]:
+    def take_calls(self) -> list[Call]:
         calls = [self._kill_call(task_id) for task_id in self._new_kills]
-        if self._asking:
-            calls += self._questions()
-        self._new_kills, self._asking = {}, False
+        if self._reconcile_due:
+            calls += self._reconcile_calls()
+        self._new_kills, self._reconcile_due = {}, False
         return calls
 
     def _kill_call(self, task_id: str) -> Call:
-        agent_id = _agent(self._placements[task_id].agent_id)
+        agent_id = agent_id_to_wire(self._placements[task_id].agent_id)
         kill = Call.Kill(task_id=pb.TaskID(value=task_id), agent_id=agent_id)
         if (grace := self._kills[task_id]) is not None:
             kill.kill_policy.grace_period.nanoseconds = grace
         return Call(type=Call.KILL, kill=kill)
 
-    def _questions(self) -> list[Call]:
+    def _reconcile_calls(self) -> list[Call]:
         calls = []
         tasks = [
             Call.Reconcile.Task(
-                task_id=pb.TaskID(value=id), agent_id=_agent(self._placements[id].agent_id)
+                task_id=pb.TaskID(value=id),
+                agent_id=agent_id_to_wire(self._placements[id].agent_id),
             )
-            for id in self._doubted_tasks
+            for id in self._unreconciled_tasks
         ]
         if self._listing:
             calls.append(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))
             tasks.append(Call.Reconcile.Task(task_id=pb.TaskID(value=_END_OF_LIST)))
         if tasks:
             calls.append(Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=tasks)))
-        if self._doubted_operations:
+        if self._unreconciled_operations:
             asked = Call.ReconcileOperations()
-            for id in self._doubted_operations:
+            for id in self._unreconciled_operations:
                 asked.operations.add(
-                    operation_id=pb.OperationID(value=id), agent_id=_agent(self._operations[id][0])
+                    operation_id=pb.OperationID(value=id),
+                    agent_id=agent_id_to_wire(self._operations[id][0]),
                 )
             calls.append(Call(type=Call.RECONCILE_OPERATIONS, reconcile_operations=asked))
         return calls
-
-
-def _agent(agent_id: str) -> pb.AgentID | None:
-    return pb.AgentID(value=agent_id) if agent_id else None
