@@ -8,7 +8,7 @@ import pytest
 
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_sdk import Demand, Driver, Framework, Task, TaskState, WholeAgents, ledger
+from prorata_sdk import Demand, Driver, Framework, Task, TaskState, WholeAgents, tracker
 from prorata_sdk.bookings import Booking, Bookings, define, stage
 from prorata_sdk.testing import Batch
 from prorata_sim import Cluster
@@ -406,7 +406,7 @@ def test_what_it_keeps_does_not_grow_with_the_tasks_that_it_has_run(cluster, mon
         parts = getattr(thing, "__dict__", {}).values() if depth else ()
         return sum(size(part, depth - 1) for part in parts)
 
-    monkeypatch.setattr(ledger, "_REMEMBERED", 10)
+    monkeypatch.setattr(tracker, "_REMEMBERED", 10)
     batch = cluster.start(Batch("sleep 1"))
     sizes = []
     for _ in range(2):
