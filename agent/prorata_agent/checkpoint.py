@@ -17,6 +17,7 @@ import msgpack
 
 from prorata_core.errors import StorageError
 from prorata_core.records import Record, RecordKey
+from prorata_core.store import Store
 
 VERSION = 2
 
@@ -26,7 +27,7 @@ _LEAST_REWRITE_BYTES = 4 << 20
 _BOOT_ID_FILE = Path("/proc/sys/kernel/random/boot_id")
 
 
-class Checkpoint:
+class Checkpoint(Store):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._header = {"version": VERSION, "boot": _BOOT_ID_FILE.read_text().strip()}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from prorata_agent.checkpoint import Checkpoint
-from prorata_agent.core import Agent, AgentConfig, effects, events
+from prorata_agent.core import AgentConfig, effects, events
 from prorata_agent.drivers.environment import base_environment
 from prorata_agent.http import server
 from prorata_agent.http.executor_api import ExecutorApi
@@ -22,6 +21,7 @@ from prorata_agent.node import Node
 from prorata_agent.outcomes import read_outcome
 from prorata_agent.probes import Prober
 from prorata_agent.providers import ProviderHub
+from prorata_agent.runner import AgentRunner
 from prorata_agent.sandboxes import reading
 from prorata_agent.sandboxes.disk_watch import DiskWatch
 from prorata_agent.sandboxes.layout import Sandboxes
@@ -30,19 +30,16 @@ from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.link import SupervisorLink
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import StorageError
-from prorata_core.logs import log_lines
 from prorata_core.resources.messages import resources_to_wire
+from prorata_core.runtime import Clock
 from prorata_core.settings import Settings
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
 log = logging.getLogger("prorata.agent")
 
-_STORE_RETRY_SECONDS = 1.0
 _SIGKILL_SECONDS = 10.0
 _LAST_UPDATES_SECONDS = 1.0
-_CLOCK_DRIFT_SECONDS = 0.1
 # No stream takes more of a small disk than this part.
 _STREAM_PART_OF_THE_DISK = 32
 
@@ -70,15 +67,9 @@ class AgentService:
         self._checkpoint = Checkpoint(self._directory.checkpoint)
         self._sandboxes = Sandboxes(self._directory.path)
         self._remover = Remover(self._sandboxes)
-        self._master = MasterLink(endpoint, self._handle)
         self._parts = AsyncExitStack()
         self._errands: set[asyncio.Task[None]] = set()
-        self._running = self._step_is_due = self._end_supervisor = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._wake_at: float | None = None
-        self._wall_clock_ahead = time.time() - time.monotonic()
-        self._storage_error = ""
-        self._unstored_outcomes: list[str] = []
+        self._running = self._end_supervisor = False
 
     async def start(self) -> None:
         """Returns once it has taken over what was running. The master need not be up."""
@@ -102,7 +93,6 @@ class AgentService:
         await self._parts.aclose()
 
     async def _start_parts(self) -> None:
-        self._loop = asyncio.get_running_loop()
         directory, parts, settings = self._directory, self._parts, self._settings
         await directory.acquire()
         parts.callback(directory.release)
@@ -114,8 +104,12 @@ class AgentService:
         port = listener.getsockname()[1]
         if port != identity.http_port:
             directory.write_identity(Identity(identity.agent_id, port))
-        facts = self._config(identity.agent_id, port)
-        self._core = Agent(facts, records, time.monotonic(), self._wall_clock_ahead)
+        config = self._config(identity.agent_id, port)
+        self._runner = AgentRunner(
+            config, self._checkpoint, records, Clock(), self._carry_out, self._send
+        )
+        self._core, self._handle = self._runner.core, self._runner.handle
+        self._master = MasterLink(self._endpoint, self._handle)
         self._disk = DiskWatch(self._sandboxes, self._core, self._remover, self._handle)
 
         environment = base_environment(os.environ, self._added_environment)
@@ -137,7 +131,7 @@ class AgentService:
         )
         self._launcher = Launcher(self._sandboxes, self._supervisor, self._hub, self._handle)
         self._prober = Prober(self._supervisor)
-        self._executors = ExecutorApi(self._core, self._handle, self._step)
+        self._executors = ExecutorApi(self._core, self._handle, self._runner.step)
         operators = OperatorApi(self._core, self._sandboxes, self._endpoint)
 
         self._running = True
@@ -179,26 +173,15 @@ class AgentService:
         return AgentConfig(self.info, self._settings.agent, user, devices)
 
     def _halt(self) -> None:
-        self._step()
+        self._runner.step()
+        self._runner.halt()
         self._running = False
         self._launcher.stop()
         self._remover.stop()
-        for pending in (*self._errands, self._timer):
-            if pending:
-                pending.cancel()
+        for errand in self._errands:
+            errand.cancel()
 
     # In
-
-    def _handle(self, event: events.Event) -> None:
-        """All that is handled in one turn of the loop shares one step."""
-        now = time.monotonic()
-        if abs((ahead := time.time() - now) - self._wall_clock_ahead) > _CLOCK_DRIFT_SECONDS:
-            self._wall_clock_ahead = ahead
-            self._core.handle(events.WallClockSet(ahead), now)
-        self._core.handle(event, now)
-        if not self._step_is_due:
-            self._step_is_due = True
-            self._loop.call_soon(self._step)
 
     def _on_supervisor(self, received: list[messages.Message]) -> None:
         for message in received:
@@ -229,54 +212,12 @@ class AgentService:
 
     # Out
 
-    def _step(self) -> None:
-        self._step_is_due = False
-        if not self._running:
-            return
-        now = time.monotonic()
-        done = self._core.step(now)
-        if done.writes or self._storage_error:
-            self._store(done)
-        for instruction in done.instructions:
-            self._carry_out(instruction)
+    def _send(self, reports: list[link.Report]) -> None:
         self._supervisor.flush()
-        self._master.send(done.reports)
-        log_lines(log, done.log)
-        self._set_timer(now + _STORE_RETRY_SECONDS if self._storage_error else None, now)
-
-    def _store(self, done: effects.Effects) -> None:
-        """On a full disk nothing new starts, but tasks can still be killed and reported."""
-        try:
-            self._checkpoint.commit(done.writes)
-        except StorageError as error:
-            if not self._storage_error:
-                log.error("%s; starting nothing until it can be written", error)
-            self._storage_error = str(error)
-            return
-        self._storage_error = ""
-        while self._unstored_outcomes:
-            self._launcher.forget(self._unstored_outcomes.pop())
-
-    def _set_timer(self, latest: float | None, now: float) -> None:
-        wake_at = min(filter(None, (latest, self._core.next_wake())), default=None)
-        # A timer that is too early is left alone: it costs one idle step.
-        if wake_at is not None and (self._wake_at is None or wake_at < self._wake_at):
-            if self._timer:
-                self._timer.cancel()
-            self._wake_at, self._timer = wake_at, self._loop.call_later(wake_at - now, self._wake)
-
-    def _wake(self) -> None:
-        self._wake_at = None
-        self._step()
+        self._master.send(reports)
 
     def _carry_out(self, instruction: effects.Instruction) -> None:
         match instruction:
-            case effects.Start(launch_id) if self._storage_error:
-                error = self._storage_error
-                self._handle(events.ProcessEnded(launch_id, None, error=error, node_fault=True))
-            case effects.Forget(launch_id) if self._storage_error:
-                self._launcher.signal(effects.Signal(launch_id, force=True))
-                self._unstored_outcomes.append(launch_id)
             case effects.Start():
                 self._launcher.start(instruction)
             case effects.Forget(launch_id):
@@ -295,7 +236,7 @@ class AgentService:
                 self._start_errand(self._run_errand(instruction))
 
     def _start_errand(self, errand: Coroutine[None, None, None]) -> None:
-        task = self._loop.create_task(errand)
+        task = asyncio.create_task(errand)
         self._errands.add(task)
         task.add_done_callback(self._errands.discard)
 

@@ -12,8 +12,6 @@ T = TypeVar("T")
 
 START = 1_800_000_000.0
 """When every simulation begins, in seconds since the epoch."""
-# More than the rounding error of a time since the epoch, so that no alarm rings early.
-_TICK_SECONDS = 1e-6
 
 
 class _Jump(selectors.SelectSelector):
@@ -32,7 +30,9 @@ class _Jump(selectors.SelectSelector):
 class VirtualLoop(asyncio.SelectorEventLoop):
     """It does no I/O and starts no thread, so the same calls always run in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, thread_seconds: Callable[[], float] = lambda: 0) -> None:
+        """`thread_seconds` says how long work that is meant for a thread takes."""
+        self._thread_seconds = thread_seconds
         self._jump = _Jump()
         super().__init__(self._jump)
 
@@ -48,6 +48,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self, executor: object, function: Callable[..., T], *args: Any
     ) -> "asyncio.Task[T]":
         async def inline() -> T:
+            if seconds := self._thread_seconds():
+                await asyncio.sleep(seconds)
             return function(*args)
 
         return self.create_task(inline())
@@ -67,37 +69,18 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 class VirtualClock(Clock):
     """A simulated machine's clocks. Add to `ahead_seconds` to set its wall clock."""
 
+    poll_seconds = math.inf  # or a simulated week would take a step each second
+
     def __init__(self, loop: VirtualLoop) -> None:
         self._loop = loop
         self.ahead_seconds = 0.0
+
+    @property
+    def loop(self) -> VirtualLoop:
+        return self._loop
 
     def now(self) -> float:
         return self._loop.now + self.ahead_seconds
 
     def steady(self) -> float:
         return self._loop.time()
-
-
-class Alarm:
-    """Calls `ring` at the time that was last set."""
-
-    def __init__(self, loop: VirtualLoop, ring: Callable[[], None]) -> None:
-        self._loop = loop
-        self._ring = ring
-        self._timer: asyncio.TimerHandle | None = None
-        self._at: float | None = None
-
-    def set(self, at: float | None) -> None:
-        at = None if at == math.inf else at
-        if at == self._at:
-            return
-        if self._timer:
-            self._timer.cancel()
-        self._at = at
-        if at is not None:
-            due = max(at - START, self._loop.time()) + _TICK_SECONDS
-            self._timer = self._loop.call_at(due, self._go_off)
-
-    def _go_off(self) -> None:
-        self._at = None
-        self._ring()

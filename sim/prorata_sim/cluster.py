@@ -59,12 +59,12 @@ class Cluster:
         """Set it to decide the fate of each new process, with `Process.exit`."""
         self.raise_handler_errors = True
         """Clear it to let handlers raise as they would in production."""
-        self._loop = VirtualLoop()
+        self._faults = faults or Faults()
+        self._loop = VirtualLoop(self._faults.commit_seconds)
         self._loop.set_exception_handler(self._on_loop_error)
         self._errors: list[BaseException] = []
         self._interrupt: asyncio.Future[None] = self._loop.create_future()
         """Done at the first error, so that the clock stops there."""
-        self._faults = faults or Faults()
         self._master = SimulatedMaster(self._loop, self._faults, self.settings)
         self._nodes: dict[str, Node] = {}
         self._runs: dict[Framework, _Run] = {}

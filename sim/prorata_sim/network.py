@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from prorata_core.errors import ProrataError, Unavailable
+from prorata_core.errors import ProrataError, StorageError, Unavailable
+from prorata_core.records import Record, RecordKey
+from prorata_core.store import MemoryStore
 from prorata_sim.clock import VirtualLoop
 
 M = TypeVar("M", bound=Message)
@@ -32,6 +34,32 @@ class Faults:
     def crashes(self, process: str, point: str) -> bool:
         """Whether `process`, "master" or an agent's id, dies at this point of a step."""
         return False
+
+    def commit_seconds(self) -> float:
+        """Of a commit that waits for a disk. Steps go on meanwhile."""
+        return 0
+
+    def fails_write(self, process: str) -> bool:
+        return False
+
+
+class FaultyStore(MemoryStore):
+    """Its writer can die on either side of a commit, and the commit can fail."""
+
+    def __init__(self, faults: Faults, process: str, dies: Callable[[str], bool]) -> None:
+        """`dies` is given a point, and says whether the writer has died by then."""
+        super().__init__()
+        self._faults = faults
+        self._process = process
+        self._dies = dies
+
+    def commit(self, writes: Mapping[RecordKey, Record | None], *, last_id: int = 0) -> None:
+        if self._dies("before the commit"):
+            return
+        if self._faults.fails_write(self._process):
+            raise StorageError(f"the disk of {self._process} is full")
+        super().commit(writes, last_id=last_id)
+        self._dies("after the commit")
 
 
 @dataclass(frozen=True, slots=True)

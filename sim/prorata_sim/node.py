@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_agent.providers.pool import Pool
 from prorata_agent.providers.roster import Roster, describe
+from prorata_agent.runner import AgentRunner
 from prorata_core import accelerators, provider_link
 from prorata_core.access import AGENT
 from prorata_core.errors import ProrataError, Unsupported
@@ -13,13 +14,12 @@ from prorata_core.refusals import refusal_to_wire
 from prorata_core.resources import Kind, Resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.settings import Settings
-from prorata_core.store import MemoryStore
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Provider, Report
-from prorata_sim.clock import Alarm, VirtualLoop
+from prorata_sim.clock import VirtualClock, VirtualLoop
 from prorata_sim.master import RESTART_SECONDS, SimulatedMaster
-from prorata_sim.network import Faults, Link
+from prorata_sim.network import Faults, FaultyStore, Link
 from prorata_sim.process import Process
 
 _log = logging.getLogger("prorata.sim.agent")
@@ -41,8 +41,6 @@ class Node:
     ) -> None:
         self.agent_id = agent_id
         self.resources = resources
-        self.core: Agent | None = None
-        """None while the agent is down."""
         self.alive = False
         self._loop = loop
         self._faults = faults
@@ -51,13 +49,18 @@ class Node:
         self._labels = labels
         self._on_process = on_process
         self._providers = _reports_of_providers(settings, labels)
-        self._disk = MemoryStore()
+        self._store = FaultyStore(faults, agent_id, self._dies)
+        self._runner: AgentRunner | None = None
         self._boots = 0
         self._supervised: dict[str, Process] = {}
         self._link: Link[Report, Order] | None = None
         self._cut_off_until = 0.0
-        self._alarm = Alarm(loop, self._step)
         self.boot()
+
+    @property
+    def core(self) -> Agent | None:
+        """None while the agent is down."""
+        return self._runner.core if self._runner else None
 
     @property
     def node_id(self) -> str:
@@ -92,7 +95,10 @@ class Node:
         if not self.alive or self.core:
             return
         _log.info("%s started on %s", self.agent_id, self.node_id)
-        self.core = Agent(self._config(), self._disk.load(), self._loop.now)
+        store, clock = self._store, VirtualClock(self._loop)
+        self._runner = AgentRunner(
+            self._config(), store, store.load(), clock, self._carry_out, self._send
+        )
         self._handle(
             events.SupervisorMet(self.node_id, dict.fromkeys(self._supervised, 1)),
             *(_ended(process) for process in self._supervised.values() if not process.running),
@@ -102,8 +108,9 @@ class Node:
 
     def _end_agent(self) -> None:
         _log.info("%s died", self.agent_id)
-        self.core = None
-        self._alarm.set(None)
+        if self._runner:
+            self._runner.halt()
+        self._runner = None
         self._hang_up()
 
     def _config(self) -> AgentConfig:
@@ -153,40 +160,27 @@ class Node:
     # Steps
 
     def _handle(self, *happened: events.Event) -> None:
-        if self.core:
+        if self._runner:
             for event in happened:
-                self.core.handle(event, self._loop.now)
-            self._step()
+                self._runner.handle(event)
 
     def _soon(self, event: events.Event) -> None:
         """Only for the agent that is running now. Its successor hears from the supervisor."""
         core = self.core
         self._loop.call_soon(lambda: self._handle(event) if self.core is core else None)
 
-    def _step(self) -> None:
-        assert self.core
-        done = self.core.step(self._loop.now)
-        for line in done.log:
-            _log.info("%s: %s", self.agent_id, line)
-        if self._dies("before the commit"):
-            return
-        self._disk.commit(done.writes)
-        for instruction in done.instructions:
-            if self._dies("before an instruction"):
-                return
-            self._carry_out(instruction)
-        if self._dies("before the reports"):
-            return
-        if self._link:
-            self._link.up.send(done.reports)
-        self._alarm.set(self.core.next_wake())
+    def _send(self, reports: list[Report]) -> None:
+        if not self._dies("before the reports") and self._link:
+            self._link.up.send(reports)
 
     def _dies(self, point: str) -> bool:
-        if self._faults.crashes(self.agent_id, point):
+        if self.core and self._faults.crashes(self.agent_id, point):
             self.crash_agent()
         return self.core is None
 
     def _carry_out(self, instruction: effects.Instruction) -> None:
+        if self._dies("before an instruction"):
+            return
         match instruction:
             case effects.Start():
                 self._start(instruction)

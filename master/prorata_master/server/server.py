@@ -13,6 +13,7 @@ from prorata_core import __version__, rpc
 from prorata_core.access import Keyring
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid
+from prorata_core.runtime import Clock
 from prorata_core.settings import Settings, TlsSettings
 from prorata_core.store import RecordStore
 from prorata_core.wire import common_pb2 as pb
@@ -26,6 +27,8 @@ from prorata_master.server.jobs_relay import JOBS_SERVICE, JobsRelay
 log = logging.getLogger("prorata.master")
 
 STORE_FILE = "master.db"
+
+_TEND_SECONDS = 0.5
 
 
 class MasterServer:
@@ -56,7 +59,8 @@ class MasterServer:
             stack.push_async_callback(server.stop, 0.2)
             http_socket = stack.enter_context(bind(settings.bind, settings.http_port))
             self.http_port = http_socket.getsockname()[1]
-            self.engine = Engine(settings, _describe(self._host, self.http_port), store)
+            self.engine = Engine(settings, _describe(self._host, self.http_port), store, Clock())
+            self.engine.every(_TEND_SECONDS, self.engine.tend_store)
             stack.push_async_callback(self.engine.stop)
 
             relay = JobsRelay(self.engine, self._keyring)

@@ -14,36 +14,20 @@ from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol import STORE_VERSION
 from prorata_master.protocol.state.events import AgentReported, FrameworkCalled
-from prorata_master.server import engine as engine_module
 from prorata_master.server.engine import Engine
-from prorata_sim.clock import VirtualLoop
+from prorata_sim.clock import VirtualClock, VirtualLoop
 
 Event = scheduler_pb2.Event
 STEPS = [3600, -3600, 25, -25]
 
 
-class Machine:
-    """Stands in for the `time` module, under a virtual loop."""
-
-    def __init__(self):
-        self.loop = VirtualLoop()
-        self.set_by = 0
-
-    def monotonic(self):
-        return self.loop.time()
-
-    def time(self):
-        return self.loop.now + self.set_by
-
-
 @pytest.fixture
-def on_a_machine(tmp_path, monkeypatch):
-    machine = Machine()
-    monkeypatch.setattr(engine_module, "time", machine)
+def on_a_machine(tmp_path):
+    machine = VirtualClock(VirtualLoop())
 
     async def run(scenario):
         with contextlib.closing(RecordStore(tmp_path / "master.db", STORE_VERSION)) as store:
-            engine = Engine(parse_settings({}), pb.MasterInfo(id="", ip=0, port=0), store)
+            engine = Engine(parse_settings({}), pb.MasterInfo(id="", ip=0, port=0), store, machine)
             await scenario(engine, machine)
             engine.validate()
             await engine.stop()
@@ -76,9 +60,9 @@ def test_offers_and_heartbeats_keep_their_pace(on_a_machine, step):
         with engine.link() as agent, engine.link() as framework:
             register(engine, agent)
             subscribe(engine, framework)
-            machine.loop.call_later(7, setattr, machine, "set_by", step)
+            machine.loop.call_later(7, setattr, machine, "ahead_seconds", step)
             async for batch in framework.batches():
-                heard += [(event.type, round(machine.monotonic())) for event in batch]
+                heard += [(event.type, round(machine.steady())) for event in batch]
                 if any(kind == Event.RESCIND for kind, _ in heard):
                     break
         assert [at for kind, at in heard if kind == Event.RESCIND] == [30]
@@ -98,12 +82,12 @@ def test_absent_peers_get_their_whole_timeout_and_timestamps_follow_the_clock(on
             register(engine, agent)
             subscribe(engine, framework)
         await asyncio.sleep(10)
-        machine.set_by = step
+        machine.ahead_seconds = step
         await asyncio.sleep(19)
         assert await awaited() == (1, 1)
         await asyncio.sleep(2)
         assert await awaited() == (0, 0)
         [ended] = (await ask(engine, "get_frameworks")).completed_frameworks
-        assert ended.unregistered_time.nanoseconds / 1e9 == pytest.approx(machine.time() - 1, abs=1)
+        assert ended.unregistered_time.nanoseconds / 1e9 == pytest.approx(machine.now() - 1, abs=1)
 
     on_a_machine(scenario)

@@ -199,8 +199,12 @@ async def test_a_refused_call_is_an_event_and_the_stream_goes_on(master):
         assert await connected_frameworks(master) == 1
 
 
-async def test_a_bug_in_one_call_disturbs_nobody_else(master, monkeypatch):
+async def test_a_bug_in_one_call_restarts_the_master_once(master, monkeypatch):
     monkeypatch.setattr(role_views, "weights", lambda state: 1 / 0)
+    async with subscribed(master) as stream:
+        with pytest.raises(ProrataError, match="internal error"):
+            await weighted_roles(master)
+        assert isinstance(await end_of(stream), Unavailable)
     async with subscribed(master):
         with pytest.raises(ProrataError, match="internal error"):
             await weighted_roles(master)
