@@ -97,7 +97,7 @@ def test_state_is_validated_at_the_end():
     cluster = Cluster()
     cluster.add_agent()
     cluster.start(Service("serve"))
-    [task] = cluster._nodes["agent-1"].core._ledger.tasks.values()
+    [task] = cluster._nodes["agent-1"].core._state.tasks.values()
     task.supervisor = None
     with pytest.raises(AssertionError), cluster:
         pass
