@@ -42,7 +42,7 @@ def say(*parts: object) -> None:
 
 
 def note(*parts: object) -> None:
-    """One line of progress."""
+    """Print one line of progress on stderr."""
     _write(sys.stderr, [parts])
 
 
@@ -81,7 +81,7 @@ def fields(values: Mapping[str, object]) -> None:
 
 
 def size(milli_mib: int) -> str:
-    """`512MiB`, `1.5GiB`."""
+    """Write a size in its largest unit, as in `512MiB` or `1.5GiB`."""
     value, unit = milli_mib, 0
     while value >= 1024 * MILLI and unit + 1 < len(_SIZE_UNITS):
         value, unit = round(value / 1024), unit + 1
@@ -98,7 +98,7 @@ def amounts(milli: Quantities | Mapping[str, int]) -> str:
 
 
 def duration(seconds: float) -> str:
-    """To about two units: `45s`, `3m20s`, `2h5m`, `3d4h`."""
+    """Write a duration to about two units: `45s`, `3m20s`, `2h5m`, `3d4h`."""
     step = 1 if seconds < 3600 else 60 if seconds < 86_400 else 3600
     return format_duration(max(0, round(seconds / step)) * step)
 

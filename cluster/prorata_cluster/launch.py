@@ -47,7 +47,7 @@ class Request:
     bind: str | None = None
 
     def digests(self) -> dict[str, str]:
-        """One for each thing that takes a restart to change."""
+        """A digest of each setting that takes a restart to change."""
         values = {key: value for key, value in self.settings if key != "roles"}
         values["--nodes"] = self.nodes or 1
         values["--resources"] = self.resources
@@ -78,7 +78,7 @@ class Outcome:
     record: ClusterRecord
     endpoint: Endpoint
     started: bool
-    """False if it was up already."""
+    """Whether this call started the cluster, which may have been up already."""
     roles: Response.UpdateRoles
     needs_restart: list[str]
 
@@ -97,7 +97,7 @@ def bring_up(home: Home, request: Request) -> Outcome:
 
 
 def local_endpoint(home: Home) -> Endpoint:
-    """The admin's, from `home` alone: the environment may name another cluster."""
+    """The admin's endpoint, from `home` alone: the environment may name another cluster."""
     return Endpoint(
         home.address_file.read_text().strip(),
         read_token(home.token_file) if home.token_file.exists() else "",
@@ -210,7 +210,7 @@ class _Start:
                 raise
 
     def _endpoint(self, host: str) -> Endpoint:
-        """The admin's."""
+        """The master's address, with the admin's token."""
         ca = checked_ca(self.settings.tls, host) if self.settings.tls else None
         address = join_address(host, self.settings.grpc_port)
         return Endpoint(address, self.credentials.admin_token, ca)

@@ -23,7 +23,7 @@ _OBJECT_STORE_BYTES = 80 * _MIB
 
 
 def node_name(number: int) -> str:
-    """Counted from 1, which is the head."""
+    """Nodes are counted from 1, which is the head."""
     return f"{_NAME_PREFIX}{number}"
 
 

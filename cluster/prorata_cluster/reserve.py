@@ -25,7 +25,7 @@ def drawn_on(home: Home) -> Iterator[None]:
 
 
 def replenish(home: Home) -> None:
-    """As far as there is room."""
+    """Make the reserve whole again, as far as the disk has room."""
     with contextlib.suppress(OSError):
         home.reserve.mkdir(exist_ok=True)
         for number in range(_FILES):

@@ -13,7 +13,7 @@ from prorata_sdk import Operator
 
 
 def check_roles(settings: Settings, config: Path | None) -> None:
-    """By trying them on a master that has nothing else."""
+    """Try the roles on a master that has nothing else, and raise its refusal."""
     master = Master(settings, MasterInfo(id="trial", ip=0, port=0), "trial", {}, now=0.0)
     master.handle(OperatorCalled(1, ADMIN, _update(settings)), now=0.0)
     for effect in master.step(now=0.0).outputs:

@@ -75,7 +75,7 @@ class ScratchCluster:
 
     @property
     def environment(self) -> dict[str, str]:
-        """In which a process takes this for the local cluster."""
+        """The variables with which a process takes this for the local cluster."""
         others = {k: v for k, v in os.environ.items() if not k.startswith("PRORATA_")}
         return others | {"PRORATA_HOME": str(self.home.path)}
 
@@ -93,7 +93,7 @@ class ScratchCluster:
         return record
 
     def endpoint(self, principal: str | None = None) -> Endpoint:
-        """The admin's, or that of a principal in the settings."""
+        """The endpoint of the admin, or of a principal in the settings."""
         admin = local_endpoint(self.home)
         token = read_token(self.home.tokens / principal) if principal else admin.token
         return Endpoint(admin.address, token, admin.ca)

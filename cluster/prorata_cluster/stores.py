@@ -24,7 +24,7 @@ from prorata_master.server.server import STORE_FILE as MASTER_FILE
 class Store:
     file_name: str
     version: int
-    """Of its records."""
+    """The version of its records' format."""
 
     def path(self, home: Home) -> Path:
         return home.state / self.file_name

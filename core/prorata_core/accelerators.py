@@ -15,7 +15,7 @@ VARIABLES = {
     "TPU": ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),
     "TTNPU": ("TT_VISIBLE_DEVICES",),
 }
-"""By resource name, which is Ray's own for all but `gpus`."""
+"""The variables by resource name, which is Ray's own for all but `gpus`."""
 
 NAMES = tuple(VARIABLES)
 ALL_VARIABLES = frozenset(name for names in VARIABLES.values() for name in names)

@@ -14,7 +14,7 @@ class Principal:
     roles: tuple[str, ...] = ()
     """The subtrees that it may use."""
     operator: bool = False
-    """May use every role, change the cluster, and act on what others own."""
+    """An operator may use every role, change the cluster, and act on what others own."""
     agent: bool = False
 
     def may_use(self, role: str) -> bool:
@@ -51,7 +51,7 @@ class Keyring:
     """Finds the principal of a token. It keeps digests, so lookups leak nothing by their timing."""
 
     def __init__(self, tokens: Mapping[str, Principal] | None) -> None:
-        """With `None`, everyone is let in."""
+        """If `tokens` is None, every caller is let in."""
         self._principals = None if tokens is None else {_digest(t): p for t, p in tokens.items()}
 
     @property

@@ -14,7 +14,7 @@ FULL_BELOW_BYTES = 1 << 20
 
 
 def free_bytes(path: Path) -> int:
-    """On the file system of `path`. Without an inode to spare, it is 0."""
+    """The bytes free on the file system of `path`. Without an inode to spare, there are none."""
     found = os.statvfs(path)
     if found.f_files and not found.f_favail:
         return 0
@@ -23,14 +23,14 @@ def free_bytes(path: Path) -> int:
 
 
 class DiskSpace(NamedTuple):
-    """In bytes."""
+    """The size of a file system and what is free of it, in bytes."""
 
     total: int
     free: int
 
     @staticmethod
     def of(path: Path) -> "DiskSpace":
-        """Of the file system that `path` is on, or would be on if it were made."""
+        """Measure the file system that `path` is on, or would be on if it were made."""
         there = next(each for each in (path, *path.parents) if each.exists())
         return DiskSpace(shutil.disk_usage(there).total or sys.maxsize, free_bytes(there))
 

@@ -6,6 +6,6 @@ _YOUNG_OBJECTS = 50_000
 
 
 def collect_seldom() -> None:
-    """By default it runs every 700 objects, and in time walks all that Ray has imported."""
+    """By default the collector runs every 700 objects, and walks all that Ray has imported."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -52,7 +52,7 @@ class Home:
 
     @property
     def ray_logs(self) -> Path:
-        """Those of an embedded Ray, in a directory for each node."""
+        """The logs of an embedded Ray, in a directory for each node."""
         return self.logs / "ray"
 
     @property

@@ -33,7 +33,7 @@ class _Formatter(logging.Formatter):
 
 
 def log_lines(logger: logging.Logger, lines: Sequence[str]) -> None:
-    """As one record, since each costs about as much as the deciding of a launch."""
+    """Log the lines as one record, since a record costs about as much as deciding a launch."""
     if lines:
         logger.info("\n".join(lines))
 

@@ -13,7 +13,7 @@ from prorata_core.wire import common_pb2 as pb
 AGENT_VARIABLE = "PRORATA_AGENT_DIR"
 NAME_VARIABLE = "PRORATA_PROVIDER_NAME"
 ENDPOINT_FILE = Path("providers/endpoint.json")
-"""Below an agent's work directory."""
+"""The path is relative to an agent's work directory."""
 STORAGE_POOL = DiskSource("RAW")
 
 _FORMAT = 1

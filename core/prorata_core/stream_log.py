@@ -75,7 +75,7 @@ class StreamLog:
         return Part(0 if first is None else first - offset, data, self.size)
 
     def read_as_file(self, offset: int, length: int) -> Part:
-        """Of the file that has what is kept, and a line in place of each cut."""
+        """Read from the file that has what is kept, with a line in place of each cut."""
         data, size, previous_end = b"", 0, 0
         for start, end in self._segments:
             if start > previous_end:

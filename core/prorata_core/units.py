@@ -65,7 +65,7 @@ def parse_amount(name: str, text: str | float) -> int:
 
 
 def parse_bytes(name: str, text: str) -> int:
-    """Of a size that has its unit, such as `100B` or `4KiB`."""
+    """The bytes in a size that has its unit, such as `100B` or `4KiB`."""
     match = _AMOUNT.fullmatch(text.strip().lower()[: limits.NAME_LENGTH])
     if not match or match["unit"] not in _MIB_PER_UNIT:
         raise Invalid(f"{name} is {quoted(text)}; give a size with its unit, such as 4KiB")
@@ -79,7 +79,7 @@ def format_amount(milli: int) -> str:
 
 
 def size_in_bytes(milli: int) -> int:
-    """Of an amount of `mem` or `disk`."""
+    """The bytes in an amount of `mem` or `disk`."""
     return (milli << 20) // MILLI
 
 
@@ -135,5 +135,5 @@ def format_duration(seconds: float) -> str:
 
 
 def format_moment(epoch_seconds: float) -> str:
-    """In the local time zone."""
+    """Write a timestamp in the local time zone."""
     return datetime.fromtimestamp(epoch_seconds).strftime("%Y-%m-%d %H:%M:%S")

@@ -67,7 +67,7 @@ class Bookings:
         self._operator = operator
 
     async def create(self, definition: Definition) -> Booking:
-        """Repeating it returns the booking that it made."""
+        """Repeating the call returns the booking that the first call made."""
         return (await self._call(pb.Call(type=pb.Call.CREATE, definition=definition))).booking
 
     async def update(self, definition: Definition) -> Booking:

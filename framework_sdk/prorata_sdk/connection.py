@@ -21,7 +21,7 @@ class Connection:
         self.finished = False
         """Whether this side chose to end it."""
         self.error: ProrataError | None = Unavailable("the master ended the stream")
-        """Why it is over. None only if the master has read all that was sent."""
+        """Why the stream ended. It is None only if the master has read all that was sent."""
         self._stream = stream
         self._wakeup = wakeup
         self._events: list[Event] = []

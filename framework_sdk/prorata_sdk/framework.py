@@ -23,7 +23,7 @@ class Framework(Handlers):
     """
 
     driver: Driver
-    """There from `on_start` on."""
+    """The driver is set before `on_start` is called."""
 
     def __init__(
         self,

@@ -98,7 +98,7 @@ class Operator:
             give_up_at = time.monotonic() + self._patience_seconds
 
     async def master(self) -> Response.GetMaster:
-        """Its address, version and start time, and whether it is still recovering."""
+        """The master's address, version and start time, and whether it is still recovering."""
         return (await self.execute(Call(type=Call.GET_MASTER))).get_master
 
     async def principal(self) -> Response.GetPrincipal:
@@ -106,7 +106,7 @@ class Operator:
         return (await self.execute(Call(type=Call.GET_PRINCIPAL))).get_principal
 
     async def metrics(self) -> dict[str, float]:
-        """By name, such as `master/cpus_total`."""
+        """The master's metrics by name, such as `master/cpus_total`."""
         response = await self.execute(Call(type=Call.GET_METRICS))
         return {metric.name: metric.value for metric in response.get_metrics.metrics}
 
@@ -136,7 +136,7 @@ class Operator:
         return list((await self.execute(Call(type=Call.GET_PROVIDERS))).get_providers.providers)
 
     async def volumes(self) -> list[Response.GetVolumes.Volume]:
-        """Those of the caller's roles, including any whose agent or provider is away."""
+        """The volumes of the caller's roles, including any whose agent or provider is away."""
         return list((await self.execute(Call(type=Call.GET_VOLUMES))).get_volumes.volumes)
 
     async def explain(
@@ -169,7 +169,7 @@ class Operator:
         return await self.update_roles(config)
 
     async def update_roles(self, *roles: RoleConfig) -> Response.UpdateRoles:
-        """All are applied, or none."""
+        """Apply all of these roles' settings, or none."""
         call = Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=roles))
         return (await self.execute(call)).update_roles
 

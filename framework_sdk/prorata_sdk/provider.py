@@ -68,7 +68,7 @@ class Provider:
     smallest_unit = ""
     """The least that is worth offering, as in `"disk:1GiB"`."""
     poll_seconds = 1.0
-    """Between one call of `capacity` and the next."""
+    """The time between one call of `capacity` and the next."""
 
     async def capacity(self) -> str | Resources:
         """All that it has, in use or not, as in `"seats:4"`. Asked every `poll_seconds`.

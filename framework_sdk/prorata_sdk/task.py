@@ -21,10 +21,10 @@ class Task:
     command: Command
     """A line for `sh -c`, a program and its arguments, or a callable that takes nothing."""
     resources: Shape | Resources | None = None
-    """By default, the shape of the demand that the offer was cut to."""
+    """What the task uses. By default it is the shape of the offer's demand."""
     _: KW_ONLY
     id: str | None = None
-    """By default a new one, which `Offer.launch` returns."""
+    """By default the task gets a new id, which `Offer.launch` returns."""
     name: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -39,14 +39,14 @@ class Task:
     priority: int = 0
     """Among revocable tasks, the lowest is reclaimed first."""
     grace_seconds: float | None = None
-    """Between SIGTERM and SIGKILL."""
+    """The time between SIGTERM and SIGKILL."""
     time_limit_seconds: float | None = None
     extra: pb.TaskInfo | None = None
     """Merged into the message that is sent, for the rest: a health check, URIs, discovery."""
 
 
 def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
-    """All but the resources, which the offer decides."""
+    """The task's message, without its resources, which the offer decides."""
     info = pb.TaskInfo(name=task.name or task_id, command=_command(task))
     info.task_id.value, info.agent_id.value = task_id, agent_id
     if task.labels:

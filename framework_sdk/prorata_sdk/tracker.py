@@ -49,13 +49,13 @@ class Tracker:
 
     def __init__(self) -> None:
         self.tasks: dict[str, TaskState] = {}
-        """Those that have not ended."""
+        """The state of each task that has not ended."""
         self._placements: dict[str, _Placement] = {}
         self._operations: dict[str, tuple[str, OperationState]] = {}
         self._ended_tasks = RecentSet[str]()
         self._ended_operations = RecentSet[str]()
         self._kills: dict[str, int | None] = {}
-        """Grace periods in nanoseconds."""
+        """The grace period of each kill that is under way, in nanoseconds."""
 
         # What the master is asked about until it answers. Dicts, to keep their order.
         self._unreconciled_tasks: dict[str, None] = {}
@@ -109,13 +109,13 @@ class Tracker:
             self._new_kills[task_id] = None
 
     def reconcile_all(self) -> None:
-        """Any launch, update or kill may have been lost, as with a connection."""
+        """Ask about everything again, since any launch, update or kill may have been lost."""
         self._unreconciled_tasks = dict.fromkeys(self.tasks)
         self._unreconciled_operations = dict.fromkeys(self._operations)
         self.repeat()
 
     def start_listing(self) -> None:
-        """Ask also for the tasks that it does not know of."""
+        """Ask the master also for the tasks that this tracker does not know of."""
         self._listing = self._reconcile_due = True
 
     def repeat(self) -> None:
@@ -126,12 +126,12 @@ class Tracker:
         return status.task_id.value == _END_OF_LIST
 
     def end_listing(self) -> bool:
-        """Whether the marker is the first since the connection was made."""
+        """Note the end-of-list marker, and say whether it is this connection's first."""
         was_listing, self._listing = self._listing, False
         return was_listing
 
     def record(self, update: Update) -> bool:
-        """Whether it is news. A task ends once, and reconciliation mostly repeats what is known."""
+        """Record an update, and say whether it is news. Reconciliation mostly repeats things."""
         task_id, state = update.task_id, update.state
         if task_id in self._ended_tasks:
             return False

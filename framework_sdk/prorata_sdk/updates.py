@@ -155,7 +155,7 @@ class OperationUpdate:
 
     @property
     def resources(self) -> Resources:
-        """What it made."""
+        """The resources that the operation made."""
         return resources_from_wire(self.status.converted_resources)
 
     def __repr__(self) -> str:

@@ -170,7 +170,7 @@ class Request:
 
 
 def _deadline_is_default(definition: pb.Definition) -> bool:
-    """If so it follows the start and the durations, when an update changes them."""
+    """A default deadline follows the start and the durations when an update changes them."""
     return bool(definition.stages) and definition.deadline == default_deadline(definition)
 
 

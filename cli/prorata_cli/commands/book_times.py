@@ -70,7 +70,7 @@ def local_zone_name() -> str:
 
 
 def show_time(seconds: float) -> str:
-    """In the local zone, and in a form that `parse_time` reads."""
+    """Write a time in the local zone, in a form that `parse_time` reads."""
     local = datetime.fromtimestamp(seconds, UTC).astimezone()
     return local.isoformat(timespec="seconds").replace("+00:00", "Z")
 

@@ -144,7 +144,7 @@ def _row(booking: pb.Booking, now: float) -> list[object]:
 
 
 def _next_span(booking: pb.Booking, now: float) -> tuple[int, int] | None:
-    """From the first slot to the last of the occurrence that is running or next."""
+    """The start and the end of the occurrence that is running, or else of the next."""
     coming = next((slot for slot in booking.slots if slot.end > now), None)
     slots = [slot for slot in booking.slots if not coming or slot.occurrence == coming.occurrence]
     return (min(s.start for s in slots), max(s.end for s in slots)) if slots else None

@@ -100,7 +100,7 @@ def trace(
 
 
 def _drawer(path: Path | None) -> Callable[[Any], None]:
-    """Fails now, not after a long replay."""
+    """Check now that the plot can be drawn, and not after a long replay."""
     if path is None:
         return lambda histories: None
     try:
@@ -143,7 +143,7 @@ def _read(path: Path, file_format: Format | None, columns: list[str], encoding: 
 
 
 def _compressed(workload: "Workload", factor: float) -> "Workload":
-    """Also starts it at time 0."""
+    """Make the jobs arrive `factor` times as fast, with the first at time 0."""
     if not 1e-3 <= factor <= 1e12:
         raise Invalid(f"--compress is {factor:g}; use a number such as 2, or 0.5 to slow it down")
     first = min(job.submitted_at for job in workload.jobs)

@@ -67,7 +67,7 @@ def _say_remedy(remedy: str) -> None:
 
 
 async def _reasons(operator: Operator, subject: str) -> list[dict[str, str]]:
-    """Of the role and of the frameworks that `subject` names, each reason once."""
+    """Why the role or the frameworks that `subject` names are waiting, each reason once."""
     frameworks = [each.framework_info for each in (await operator.frameworks()).frameworks]
     names = {info.id.value: info.name for info in frameworks}
     named = [id for id, name in names.items() if subject in (id, name)]

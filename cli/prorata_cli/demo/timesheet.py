@@ -17,7 +17,7 @@ class Run:
 
 
 def now() -> float:
-    """By the clock that the tasks read."""
+    """The time on the clock that the tasks read."""
     return float(_CLOCK.read_text().split()[0])
 
 

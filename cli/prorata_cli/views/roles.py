@@ -101,7 +101,7 @@ def config_json(config: RoleConfig) -> dict[str, object]:
 
 
 def _branches(names: Sequence[str]) -> Iterator[str]:
-    """Each role in full, indented under its parent, so that a line found by grep is still whole."""
+    """Indent each role under its parent. It is named in full, so that grep finds all of it."""
     for name in names:
         yield "  " * (len(list(roles.lineage(name))) - 1) + name
 

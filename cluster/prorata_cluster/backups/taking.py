@@ -95,5 +95,5 @@ def _items(home: Home, copies: list[StoreCopy], archives: dict[Path, IO[bytes]])
 
 
 def _files_in(directory: Path) -> list[Path]:
-    """Without those that are still being written, whose names start with a dot."""
+    """The files in a directory, but not those still being written, which start with a dot."""
     return sorted(path for path in directory.glob("[!.]*") if path.is_file())

@@ -19,7 +19,7 @@ class Story:
 
 
 def stories(entries: Iterable[Entry]) -> dict[str, Story]:
-    """By task id."""
+    """What became of each task, by its id."""
     found: dict[str, Story] = defaultdict(Story)
     for entry in entries:
         match entry.what, entry.details:
@@ -39,7 +39,7 @@ def outcomes(entries: Iterable[Entry]) -> Counter[str]:
 
 
 def violations(entries: Sequence[Entry], cpus_per_agent: int) -> list[str]:
-    """Every task takes one CPU."""
+    """Every promise that the entries show to be broken. Each task takes one CPU."""
     by_task = stories(entries)
     found = [f"task {task} {fault}" for task, story in by_task.items() for fault in _faults(story)]
     on_agent, in_seat = defaultdict(list), defaultdict(list)

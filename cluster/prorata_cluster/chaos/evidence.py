@@ -23,7 +23,7 @@ class Evidence:
         self._bytes_read = 0
 
     def append(self, lines: Iterable[str]) -> None:
-        """In one write, so that a kill leaves all of them or none."""
+        """Append the lines in one write, so that a kill leaves all of them or none."""
         file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             os.write(file, "".join(lines).encode())

@@ -162,7 +162,7 @@ class Storm:
         return Recovery(noticed - struck, back - struck)
 
     async def await_calm(self) -> None:
-        """Until every agent has started a task and every framework has been offered something."""
+        """Wait until every agent has started a task and every framework has had an offer."""
         since = time.time()
         for node in ("node-1", *WORKER_NODES):
             await self._seen(since, "started", (await self._agent(node)).agent_info.id.value)
@@ -194,7 +194,7 @@ class Storm:
         return broken + checker.violations(self.evidence.entries(), CPUS_PER_NODE)
 
     def _task_processes(self) -> list[int]:
-        """Anywhere on the machine, whoever their parent is by now."""
+        """The pids of this run's tasks anywhere on the machine, whoever their parent is by now."""
         mine = str(self.evidence.path)
         everyone = psutil.process_iter(["environ"])
         return [p.pid for p in everyone if (p.info["environ"] or {}).get(load.MARK) == mine]
@@ -235,7 +235,7 @@ class Storm:
 
 
 def _is_shepherd(pid: int) -> bool:
-    """One that has just been forked has yet to take its name."""
+    """A shepherd that has just been forked has yet to take its name."""
     process = psutil.Process(pid)
     parent = process.parent()
     return process.name() == shepherd.NAME or bool(parent and parent.cmdline() == process.cmdline())

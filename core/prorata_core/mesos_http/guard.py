@@ -87,7 +87,7 @@ def credentials(request: web.Request) -> tuple[str, str]:
 
 
 def token_refusal(token: str) -> Unauthenticated:
-    """In the terms of HTTP, where the keyring's own advice is for the command line."""
+    """A refusal in the terms of HTTP, since the keyring's own advice is for the command line."""
     if token:
         return Unauthenticated("the token is not this cluster's; ask the operator for one")
     return Unauthenticated("no token was given; send one as the Basic password, or as Bearer")

@@ -25,7 +25,7 @@ _SILENT_DEFAULTS = frozenset({"prorata.v1.Resource.role", "prorata.v1.FrameworkI
 
 
 def to_json(message: Message) -> dict[str, Any]:
-    """Ready for `json.dumps`."""
+    """The message as a value for `json.dumps`."""
     written = dict(_defaults(message.DESCRIPTOR))
     for field, value in message.ListFields():
         written[field.name] = _writer(field)(value)
@@ -33,7 +33,7 @@ def to_json(message: Message) -> dict[str, Any]:
 
 
 def from_json(value: object, cls: type[M]) -> M:
-    """From what `json.loads` gave. Required fields are not checked."""
+    """Build a message from what `json.loads` gave. Required fields are not checked."""
     message = cls()
     _fill(message, value)
     return message

@@ -50,7 +50,7 @@ def connect(record: ClusterRecord, *, show_output: bool = True) -> None:
 
 @contextlib.contextmanager
 def connected(record: ClusterRecord) -> Iterator[None]:
-    """For the length of the block, in silence. Ray's variables are then as they were."""
+    """Be a silent driver for the length of the block, and then restore Ray's variables."""
     before = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     try:
         connect(record, show_output=False)

@@ -97,7 +97,7 @@ class StartingNode:
             self._link.sendall(json.dumps(order).encode() + b"\n")
 
     def wait(self) -> None:
-        """Until it is in the cluster."""
+        """Wait until the node is in the cluster."""
         answer = b""
         with self._link, self._link.makefile("rb") as link, contextlib.suppress(ConnectionError):
             answer = link.read()

@@ -25,7 +25,7 @@ def adopt_environment(variables: Mapping[str, str]) -> None:
 
 
 def mute_notices() -> None:
-    """Until this driver disconnects. Ray prints news of dead nodes and workers to its stdout."""
+    """Keep Ray from printing news of dead nodes and workers, until this driver disconnects."""
     driver = worker.global_worker
     driver.threads_stopped.set()
     driver.gcs_error_subscriber.close()  # type: ignore[attr-defined]
@@ -56,7 +56,7 @@ def autoscaler_is_running() -> bool:
 
 
 def requestable_accelerators(bundle: Mapping[str, float]) -> dict[str, float]:
-    """Those in it, besides GPUs, in amounts that an actor may ask for. Three TPUs is not one."""
+    """The bundle's accelerators, GPUs aside, whose amounts an actor may ask for: not 3 TPUs."""
     return {
         name: amount
         for name, amount in bundle.items()
@@ -66,12 +66,12 @@ def requestable_accelerators(bundle: Mapping[str, float]) -> dict[str, float]:
 
 
 def machine_memory_bytes() -> int:
-    """Or its container's."""
+    """The memory of this machine, or of the container that this process is in."""
     return int(get_system_memory())
 
 
 def is_head(node: Mapping[str, Any]) -> bool:
-    """Of an entry of `ray.nodes()`."""
+    """Whether an entry of `ray.nodes()` is the head."""
     return HEAD_NODE_RESOURCE_NAME in node["Resources"]
 
 

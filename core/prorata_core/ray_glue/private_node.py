@@ -143,7 +143,7 @@ def start_node(
 
 
 def await_nodes(cluster_address: str, labels: Mapping[str, str], count: int) -> None:
-    """Until that many living nodes have these labels. It needs no driver."""
+    """Wait until `count` living nodes have these labels. This needs no driver."""
     gcs = _raylet.GcsClient(address=cluster_address)
     while count > sum(
         node.state == node.ALIVE and labels.items() <= dict(node.labels).items()

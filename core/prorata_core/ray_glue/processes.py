@@ -65,7 +65,7 @@ def kill_trees(roots: Iterable[ProcessId]) -> None:
 
 
 def _started(pid: int) -> str:
-    """Nothing if it has ended."""
+    """The boot and the tick at which a process started, or "" if it has ended."""
     try:
         stat = Path(f"/proc/{pid}/stat").read_bytes()
     except (FileNotFoundError, ProcessLookupError):

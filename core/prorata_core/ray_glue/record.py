@@ -17,7 +17,7 @@ class EmbeddedNode:
     root: ProcessId
     """Every process of the node is below it."""
     daemons: list[ProcessId] = field(default_factory=list)
-    """Those that it cannot live without."""
+    """The processes that the node cannot live without."""
     ray_id: str = ""
     helpers: list[ProcessId] = field(default_factory=list)
     """Ray's other processes. By these and the daemons it is still found if its root is killed."""
@@ -33,11 +33,11 @@ class ClusterRecord:
     ray_directory: str = ""
     """The temporary files of an embedded Ray. Empty if the Ray is someone else's."""
     nodes: dict[str, EmbeddedNode] = field(default_factory=dict)
-    """By name, the head first."""
+    """The embedded nodes by name, with the head first."""
     settings: dict[str, str] = field(default_factory=dict)
     """A digest of each setting that the cluster started with."""
     http_url: str = ""
-    """Set once the start is complete."""
+    """The master's HTTP address. It is set once the start is complete."""
 
     @property
     def embedded(self) -> bool:

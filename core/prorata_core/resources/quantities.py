@@ -23,7 +23,7 @@ class Quantities:
 
     @staticmethod
     def parse(typed: str | Mapping[str, str | float]) -> Quantities:
-        """From `"cpus:2;mem:4GiB"` or `{"cpus": 2, "mem": "4GiB"}`."""
+        """Read `"cpus:2;mem:4GiB"` or `{"cpus": 2, "mem": "4GiB"}`."""
         return Quantities(parse_amounts(typed))
 
     @staticmethod
@@ -44,7 +44,7 @@ class Quantities:
         return Quantities.sum((self, other))
 
     def __sub__(self, other: Quantities) -> Quantities:
-        """Stops at zero."""
+        """Subtract, and stop at zero for each resource."""
         theirs = other.milli
         return Quantities({name: n - theirs.get(name, 0) for name, n in self.milli.items()})
 
@@ -52,11 +52,11 @@ class Quantities:
         return Quantities({name: n * times for name, n in self.milli.items()})
 
     def __and__(self, other: Quantities) -> Quantities:
-        """The smaller of each."""
+        """The smaller amount of each resource."""
         return Quantities({name: min(n, other[name]) for name, n in self.milli.items()})
 
     def __or__(self, other: Quantities) -> Quantities:
-        """The larger of each."""
+        """The larger amount of each resource."""
         return self + (other - self)
 
     def __le__(self, other: Quantities) -> bool:

@@ -26,7 +26,7 @@ class AgentSettings(Section):
     """For how long a custom executor may run without being subscribed."""
 
     default_disk: Annotated[Size, Field(gt=0)] | None = None
-    """For a task that asks for none. Without it, half of what the agent offers."""
+    """The disk of a task that asks for none. By default it is half of the agent's."""
     keep_sandboxes: Annotated[int, Field(ge=0, le=100_000)] = 10_000
     keep_sandboxes_for: Duration = 7 * 86_400.0
 

@@ -83,7 +83,7 @@ class PrincipalSettings(Section):
     roles: Annotated[tuple[RolePath, ...], LIST] = ()
     operator: bool = False
     token_file: FilePath | None = None
-    """Without it, `up` makes a token."""
+    """If no file is given, `up` makes a token."""
 
 
 class TlsSettings(Section):
@@ -95,14 +95,14 @@ class TlsSettings(Section):
 
 class AutoscalerSettings(Section):
     enabled: bool | None = None
-    """Without it, whenever Ray's autoscaler is running."""
+    """By default it is on whenever Ray's autoscaler is running."""
     retire_after: PositiveDuration = 60.0
     return_after: PositiveDuration = 900.0
     """If Ray keeps a node for this long after its agent has retired, the agent comes back."""
 
 
 def _zero_withholds(typed: Any, validate: ValidatorFunctionWrapHandler) -> AgentSettings:
-    """Or `gpus: 0` would read as not given, and every GPU would be offered."""
+    """Otherwise `gpus: 0` would read as not given, and every GPU would be offered."""
     agent: AgentSettings = validate(typed)
     zeros = names_set_to_nothing(typed.get("resources") or "") if isinstance(typed, dict) else []
     return agent.model_copy(update={"withhold": (*agent.withhold, *zeros)})

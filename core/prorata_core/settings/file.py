@@ -50,7 +50,7 @@ def load_settings(path: Path) -> Settings:
 
 
 def parse_settings(typed: object, directory: Path | None = None) -> Settings:
-    """From what YAML would give. Relative paths start at `directory`."""
+    """Check the settings that YAML would give. Relative paths start at `directory`."""
     try:
         return Settings.model_validate(typed, context={"directory": directory or Path.cwd()})
     except ValidationError as error:
@@ -102,7 +102,7 @@ def _expanded_size(node: Node, known: dict[int, int]) -> int:
 
 
 def _with_text_keys(value: Any) -> Any:
-    """A role may be called 2024."""
+    """Make every key text, since YAML reads a role called 2024 as a number."""
     if isinstance(value, dict):
         return {str(key): _with_text_keys(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

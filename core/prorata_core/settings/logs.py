@@ -10,9 +10,9 @@ from prorata_core.units import MILLI, size_in_bytes
 
 class LogSettings(Section):
     stream_size: Annotated[Size, Field(ge=MILLI // 16)] = 64 * MILLI
-    """Of one task's stdout, and again of its stderr."""
+    """The most that is kept of one task's stdout, and again of its stderr."""
     total_size: Annotated[Size, Field(gt=0)] = 10 * 1024 * MILLI
-    """Of all jobs' output, on the master's machine."""
+    """The most that is kept of all jobs' output, on the master's machine."""
     keep_for: Duration = 30 * 86_400.0
 
     @property

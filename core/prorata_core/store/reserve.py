@@ -29,7 +29,7 @@ def replenish(path: Path, db: sqlite3.Connection) -> str | None:
 
 
 def _regain(path: Path, db: sqlite3.Connection) -> bool:
-    """Whether there was room to."""
+    """Try to allocate the reserve again, and say whether there was room."""
     journal = companion(path, "journal")
     journal_lacks = max(_JOURNAL_BYTES - (journal.stat().st_size if journal.exists() else 0), 0)
     if db.execute("SELECT 1 FROM reserve").fetchone():  # An earlier try was cut short.

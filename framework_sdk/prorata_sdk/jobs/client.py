@@ -27,7 +27,7 @@ _QUIET_OUTAGE_SECONDS = 5.0
 
 
 class JobClient:
-    """To be used in `async with`. A refusal is a `ProrataError`."""
+    """A client of the job queue, for use in `async with`. A refusal is a `ProrataError`."""
 
     def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
         """An absent master or queue is retried for `patience_seconds`.
@@ -107,7 +107,7 @@ class JobClient:
         return await self._unary(self._stub.Submit, submission)
 
     async def get(self, job_id: str) -> Job:
-        """With its `launches`."""
+        """The job, with its `launches`."""
         return await self._unary(self._stub.Get, _id(job_id))
 
     async def list(
@@ -130,7 +130,7 @@ class JobClient:
         return await self._unary(self._stub.Kill, _id(job_id))
 
     async def wait(self, job_id: str) -> Job:
-        """The job as it ended."""
+        """Wait for the job to end, and return it."""
         async for job in self.watch(job_id):
             last = job
         return last

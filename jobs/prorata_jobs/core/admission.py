@@ -99,7 +99,7 @@ def join_booking(spec: jobs_pb2.Spec, booking: _Booking, submitter: Principal) -
 
 
 def why_booking_is_over(job: Job, booking: _Booking | None) -> str:
-    """Nothing, if the job has no booking or may go on waiting for it."""
+    """Why the job can no longer run in its booking, or "" if it has none or may wait on."""
     if not job.spec.booking:
         return ""
     if booking is None or (booking.task_role, booking.owner) != (job.spec.role, job.booked_by):

@@ -116,5 +116,5 @@ def _device_count(spec: jobs_pb2.Spec) -> int:
 
 
 def _whole_number(text: str) -> int:
-    """Zero if it is not one."""
+    """The number in `text`, or 0 if it is not a whole number."""
     return int(text) if re.fullmatch(r"[0-9]{1,6}", text) else 0

@@ -13,13 +13,13 @@ T = TypeVar("T", bound=Hashable)
 @dataclass(slots=True)
 class _Account(Generic[T]):
     sizes: dict[T, int] = field(default_factory=dict)
-    """Oldest first."""
+    """The size of each item, oldest first."""
     total: int = 0
     below: dict[str, _Account[T]] = field(default_factory=dict)
 
     @property
     def dispensable(self) -> int:
-        """All but its newest item, which somebody may be about to look at."""
+        """The size of all but the newest item, which somebody may be about to look at."""
         return self.total - next(reversed(self.sizes.values()))
 
 

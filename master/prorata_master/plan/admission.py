@@ -21,7 +21,7 @@ class Rejection(NamedTuple):
 
     window: Window
     violation: CapViolation | None = None
-    """Set if there was room, but the owner's average cap forbade it."""
+    """This is set if there was room, but the owner's average cap forbade it."""
     begun: bool = False
     """Whether part of it is running, and so cannot move."""
 

@@ -23,7 +23,7 @@ class AgentSelector:
         self._last = -FOREVER
 
     def set_agent(self, agent_id: str, size: Quantities | None) -> None:
-        """`None` if it can no longer take bookings."""
+        """A `size` of None means that the agent can no longer take bookings."""
         if size is None:
             self.sizes.pop(agent_id, None)
         else:

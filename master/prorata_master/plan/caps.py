@@ -20,12 +20,12 @@ class CapViolation(NamedTuple):
     name: str
     start: int
     average: float
-    """In thousandths."""
+    """The owner's average over that window, in thousandths."""
 
 
 @dataclass(frozen=True, slots=True)
 class OwnerUsage:
-    """One owner's standing in one plan."""
+    """What one owner holds of one plan, and the caps on it."""
 
     terms: PlanTerms
     held: ResourceProfile

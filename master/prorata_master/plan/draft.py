@@ -23,7 +23,7 @@ class Draft:
         self.table = table
         self._series = definition
         self.definition = definition
-        """With the durations of the occurrence in hand."""
+        """The booking's definition, with the durations of the selected occurrence."""
         self.now = now
         self.usage = usage
         self.occurrence = 0

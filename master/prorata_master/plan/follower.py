@@ -31,7 +31,7 @@ class Changes:
     saved: list[Booking] = field(default_factory=list)
     forgotten: list[Booking] = field(default_factory=list)
     state_changed: list[Booking] = field(default_factory=list)
-    """Otherwise unchanged, they went from pending to active or back."""
+    """Bookings that only went from pending to active, or back."""
     reassigned: list[Plan] = field(default_factory=list)
 
 
@@ -186,7 +186,7 @@ class PlanFollower:
             self._set_booked_capacity(agent_id)
 
     def _set_guarantees(self, role: str, snapshot: Snapshot, target: Quantities) -> None:
-        """All releases, then growth from the smallest up, so the sum never passes the plan."""
+        """Shrink first, then grow from the smallest up, so the sum never passes the plan."""
         new = {r: Quantities.sum(rooms.values()) for r, rooms in snapshot.rooms.items()}
         unbooked = f"{role}/{UNBOOKED}"
         new[unbooked] = target - Quantities.sum(new.values())
@@ -214,7 +214,7 @@ class PlanFollower:
         return RolePolicy(guarantee=guarantee, burst_revocable=is_booking)
 
     def _reset_roles(self, forgotten: Iterable[Booking]) -> None:
-        """Unless a newer booking or an operator has taken the role over."""
+        """Reset forgotten bookings' roles, unless a newer booking or an operator has them."""
         of_a_booking = RolePolicy(burst_revocable=True)
         for role in (booking.definition.task_role for booking in forgotten):
             if (

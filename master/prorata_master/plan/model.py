@@ -107,7 +107,7 @@ class Booking:
     """Counts bookings in order of acceptance. Unlike a name, it is never used again."""
     accepted_at: int
     slots: tuple[Slot, ...] = ()
-    """In order of start."""
+    """The booking's slots, in order of start."""
     spent: tuple[Slot, ...] = ()
     """Time that was held before an update or a move. It still counts towards the owner's caps."""
     outcome: Outcome | None = None

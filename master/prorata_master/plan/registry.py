@@ -29,7 +29,7 @@ class BookingRegistry:
         self.plans: dict[str, Plan] = {}
         self.live: dict[str, Booking] = {}
         self.finished: dict[int, Booking] = {}
-        """By sequence number, in the order in which they finished."""
+        """Finished bookings by sequence number, in the order in which they finished."""
         self._by_task_role: dict[str, Booking] = {}
         self._ends: list[tuple[int, str]] = []
         self._last_sequence = 0
@@ -39,7 +39,7 @@ class BookingRegistry:
     # What owners do
 
     def create(self, definition: Definition, owner: str, now: int) -> Booking:
-        """Repeating it returns the booking that it made."""
+        """Repeating the call returns the booking that the first call made."""
         if existing := self.live.get(definition.name):
             if (existing.definition, existing.owner) == (definition, owner):
                 return existing
@@ -68,7 +68,7 @@ class BookingRegistry:
         return self._put(replace(placed, notice=None), instead_of=booking)
 
     def cancel(self, name: str, now: int) -> Booking:
-        """One that has already finished stays as it is."""
+        """A booking that has already finished stays as it is."""
         booking = self.get(name)
         return booking if booking.outcome else self._finish(booking, "cancelled", now)
 

@@ -22,7 +22,7 @@ Slots = tuple[Slot, ...]
 
 
 class _Occurrence(NamedTuple):
-    """Sorts by claim to stay: highest priority first, then oldest."""
+    """Occurrences sort by their claim to stay: the highest priority first, then the oldest."""
 
     negated_priority: int
     sequence: int
@@ -86,7 +86,7 @@ class _Replanner:
         return fits
 
     def _find_room(self, occurrence: _Occurrence) -> bool:
-        """Where it was, or at the same times on other agents, or anywhere in its window."""
+        """Place it where it was, or at its times on other agents, or anywhere in its window."""
         if self._restore(occurrence):
             return True
         slots, window = self._original(occurrence), self._window(occurrence)

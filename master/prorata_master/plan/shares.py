@@ -40,7 +40,7 @@ def _floors(target: Quantities, rooms: ByAgent, booked: ByAgent) -> dict[str, Qu
 def _pick_agents(
     target: Quantities, rooms: ByAgent, floors: ByAgent, current: ByAgent
 ) -> list[str]:
-    """Those with bookings, and then always the one that covers most of what is missing."""
+    """Pick the agents with bookings, then always the one that covers most of what is missing."""
     picked = list(floors)
     missing = target - Quantities.sum(rooms[agent_id] for agent_id in picked)
 
@@ -67,7 +67,7 @@ def _coverage(room: Quantities, missing: Quantities, target: Quantities) -> floa
 def _divide(
     target: Quantities, rooms: ByAgent, floors: ByAgent, agent_ids: list[str]
 ) -> dict[str, Quantities]:
-    """First in the target's own proportions, so that no agent has GPUs without CPUs beside them."""
+    """Divide first in the target's proportions, so that no agent has GPUs without CPUs."""
     shares = {agent_id: floors.get(agent_id, Quantities()) for agent_id in agent_ids}
     left = target - Quantities.sum(shares.values())
     for in_proportion in (True, False):

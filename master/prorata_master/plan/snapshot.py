@@ -17,7 +17,7 @@ class Snapshot:
     rooms: Mapping[str, Mapping[str, Quantities]] = field(default_factory=dict)
     """For each active booking's role, its room by agent."""
     booked_capacity: Mapping[str, list[BookedCapacity]] = field(default_factory=dict)
-    """By agent. They add up to its share."""
+    """What is booked on each agent. It adds up to the plan's share of that agent."""
     valid_until: int = FOREVER
 
 

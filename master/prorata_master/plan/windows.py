@@ -19,7 +19,7 @@ class Window(NamedTuple):
     occurrence: int
     start: int
     end: int
-    """The same as `start`, if the clocks skip all of it."""
+    """This equals `start` if the clocks skip the whole window."""
 
 
 def window_of(definition: Definition, occurrence: int) -> Window:

@@ -32,7 +32,7 @@ from prorata_master.protocol.tasks import executors, quarantine, tasks
 from prorata_master.protocol.views import health
 
 STORE_VERSION = 1
-"""Of the records that this code writes. Raise it, and add a migration, when one changes shape."""
+"""The version of the records written here. When one changes shape, raise it and add a migration."""
 
 # In the order in which they depend on one another.
 _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
@@ -96,7 +96,7 @@ class Master:
             self.refuse(event, error)
 
     def refuse(self, event: Event, error: ProrataError) -> None:
-        """Tell the sender of `event`. Who is not yet subscribed, and any agent, loses the link."""
+        """Refuse `event`. An agent loses its link, and so does a caller not yet subscribed."""
         state = self.state
         state.counters["calls_refused"] += 1
         match event:
@@ -130,7 +130,7 @@ class Master:
         return effects
 
     def next_wake(self) -> float | None:
-        """On the wall clock."""
+        """When `step` is next due, on the wall clock."""
         state = self.state
         steady = [state.timers.next_deadline()]
         if not state.offers_paused:

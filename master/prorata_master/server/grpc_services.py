@@ -61,7 +61,7 @@ class _Service:
     async def _converse(
         self, link: Link, listen: Awaitable[None], write: Callable[[list[Any]], Awaitable[None]]
     ) -> None:
-        """Until either side ends the link. A peer that never reads cannot hold it open."""
+        """Relay both ways until either side ends the link. A peer that never reads is cut off."""
 
         async def speak() -> None:
             async for batch in link.batches():

@@ -47,7 +47,7 @@ class JobsRelay(grpc.GenericRpcHandler):
         return grpc.unary_stream_rpc_method_handler(relay)
 
     async def channel(self) -> grpc.aio.Channel:
-        """To the queue that is subscribed now."""
+        """A channel to the queue that is subscribed now."""
         address = self._engine.jobs_address()
         if address is None:
             raise Unavailable("the job queue is not running; `prorata up` starts it")

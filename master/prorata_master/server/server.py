@@ -34,7 +34,7 @@ _TEND_SECONDS = 0.5
 class MasterServer:
     engine: Engine
     address: str
-    """Of its gRPC port, as `host:port`."""
+    """The address of the gRPC port, as `host:port`."""
     http_port: int
 
     def __init__(

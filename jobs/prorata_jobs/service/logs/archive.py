@@ -33,7 +33,7 @@ class LaunchKey(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Of a launch that has ended."""
+    """What a launch that has ended wrote in all."""
 
     sizes: tuple[int, ...]
     """What it wrote to each stream."""
@@ -64,14 +64,14 @@ class LogArchive:
         return self._totals.get(key.job, {}).get(key)
 
     def ended_launches(self, job: Job) -> dict[tuple[int, int], LaunchKey]:
-        """By rank and attempt. It goes further back than the job's own record does."""
+        """The job's ended launches by rank and attempt, further back than its own record goes."""
         return {(key.rank, key.attempt): key for key in self._totals.get(job, ())}
 
     def stream(self, key: LaunchKey, stream: str) -> StreamLog:
         return StreamLog(self._path(key), stream, is_new=key not in self._kept)
 
     def append(self, key: LaunchKey, stream: str, offset: int, data: bytes) -> None:
-        """It leaves the last of the disk to the stores."""
+        """Add to a stream's copy, unless that would take the last of the disk from the stores."""
         if DiskSpace.of(self._directory).is_critical:
             raise StorageError(f"the disk of {self._directory} is nearly full")
         try:

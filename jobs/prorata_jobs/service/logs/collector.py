@@ -26,18 +26,18 @@ LATE_OUTPUT_SECONDS = 30.0
 
 @dataclass(slots=True)
 class _Copy:
-    """Of one launch. Each list is by stream."""
+    """How far one launch's output has been copied. Each list has an item for each stream."""
 
     launch: Launch
     offsets: list[int]
     sizes: list[int]
-    """As last heard."""
+    """The streams' sizes, as the agent last reported them."""
     give_up_at: float | None = None
 
 
 @dataclass(slots=True)
 class _Backlog:
-    """Of one agent."""
+    """The launches on one agent that have output to be copied."""
 
     keys: dict[LaunchKey, None] = field(default_factory=dict)
     is_backing_off: bool = False
@@ -59,7 +59,7 @@ class LogCollector:
         self._enqueue(key, launch).sizes = list(sizes)
 
     def ended(self, key: LaunchKey, launch: Launch, sizes: Sequence[int] | None) -> None:
-        """Without `sizes`, the agent is asked for them."""
+        """Note that a launch has ended. If `sizes` is None, its agent is asked for them."""
         if sizes is not None:
             self.archive.record(key, Totals(tuple(sizes), copied=not any(sizes)))
         if sizes is None or any(sizes):
@@ -182,7 +182,7 @@ class LogCollector:
         return key not in self._copies
 
     def _write_off(self, key: LaunchKey, copy: _Copy) -> None:
-        """Its agent has nothing of it: either no longer, or because it never ran."""
+        """Give up on output that the agent lacks: it has expired, or the launch never ran."""
         del self._copies[key]
         if totals := self.archive.totals(key):
             self.archive.record(key, totals._replace(copied=True))
@@ -196,5 +196,5 @@ def was_cut_off(launch: Launch) -> bool:
 
 
 def never_ran(launch: Launch, sizes: Sequence[int]) -> bool:
-    """Of an ended launch that its agent does not know, and that was heard to write `sizes`."""
+    """Whether an ended launch, unknown to its agent and heard to write `sizes`, never ran."""
     return launch.exit_code in (None, EXIT_NOT_RUN) and not any(sizes)

@@ -27,11 +27,11 @@ _LONGEST_PAUSE_SECONDS = 0.1
 
 @dataclass(slots=True)
 class _Cursor:
-    """In the output of one launch. Streams are known by their index."""
+    """A reader's place in the output of one launch. Streams are known by their index."""
 
     key: LaunchKey
     launch: Launch | None
-    """None for an attempt so early that the job no longer has its record."""
+    """This is None for an attempt so early that the job no longer has its record."""
     offsets: dict[int, int]
     stops: dict[int, int] = field(default_factory=dict)
     """Each stream's size, once no more of it is wanted."""
@@ -51,7 +51,7 @@ class LogReader:
         self._ranks = range(query.rank, query.rank + 1) if one else range(job.spec.replicas)
         self._resume = {(c.rank, c.attempt, c.stream): c.end for c in query.resume}
         self._cursors: dict[int, _Cursor] = {}
-        """By rank."""
+        """The cursor of each replica, by its rank."""
         self._unlisted: dict[tuple[int, int], LaunchKey] = {}
 
     async def chunks(self, changed: asyncio.Event) -> AsyncIterator[LogChunk]:
@@ -77,7 +77,7 @@ class LogReader:
             pause_seconds = min(1.5 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
     def _unread(self) -> list[_Cursor]:
-        """Of each replica, the earliest launch that has more to give."""
+        """The cursor of each replica's earliest launch that has more to give."""
         unread = []
         for group in self._job.groups:
             for rank in group.ranks:

@@ -20,14 +20,14 @@ _Status = pb.TaskStatus
 
 @dataclass(frozen=True, slots=True)
 class Reported:
-    """By launch id."""
+    """The tasks and executors that an agent reports, by launch id."""
 
     tasks: dict[str, tuple[KnownTask, Resources]]
     executors: dict[str, tuple[agent_link_pb2.Executor, Resources]]
 
 
 def read(report: Report.Register) -> Reported:
-    """Check it all before any of it is believed."""
+    """Check the whole registration before any of it changes the master's state."""
     for role in {known.task.role for known in report.tasks} | {e.role for e in report.executors}:
         check_role(role)
     return Reported(
@@ -71,7 +71,7 @@ def _mark_missing(state: State, task: Task) -> None:
 
 
 def _add_task(state: State, agent: Agent, known: KnownTask, resources: Resources) -> Task:
-    """Start from before its unacknowledged updates, which are then heard in the usual way."""
+    """Add the task as it was before its unacknowledged updates, which are applied next."""
     record = pb.Task.FromString(known.task.SerializeToString())
     if known.unacknowledged or record.state in TERMINAL_TASK_STATES:
         record.state = pb.TASK_STAGING

@@ -89,7 +89,7 @@ def cut_off(state: State, agent: Agent, error: ProrataError) -> None:
 
 
 def update_activity(state: State, agent: Agent) -> None:
-    """Start or stop its offers, as its link and its operator allow."""
+    """Start or stop an agent's offers, as its link and its operator allow."""
     if agent.counted:
         state.allocator.set_active(agent.id, agent.active)
         if not agent.active:
@@ -112,7 +112,7 @@ def drain_tasks(state: State, agent: Agent) -> None:
 
 
 def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
-    """Its tasks will never be heard of again. If it does return, any that are left are killed."""
+    """End an agent's tasks for good. If the agent does return, any that are left are killed."""
     cut_off(state, agent, Unavailable("the agent has been marked gone"))
     _lose(state, agent, Presence.GONE)
     agent.gone_reason = gone_reason
@@ -188,7 +188,7 @@ def _add(state: State, info: pb.AgentInfo, registered_at: float) -> Agent:
 
 
 def _attributes(info: pb.AgentInfo) -> tuple[str, dict[str, str]]:
-    """What constraints can test."""
+    """The host name and the attributes of an agent, which constraints can test."""
     return info.hostname, {
         attribute.name: attribute.text.value for attribute in reversed(info.attributes)
     }
@@ -203,7 +203,7 @@ def _join_allocator(state: State, agent: Agent) -> None:
 
 
 def _leave_allocator(state: State, agent: Agent) -> None:
-    """What its tasks hold of external providers stays held: they may still be using it."""
+    """What the agent's tasks hold of external providers stays held, as it may be in use."""
     for task in agent.tasks.values():
         allocations.release_task(state, task, agent.id)
     for executor in list(agent.executors.values()):

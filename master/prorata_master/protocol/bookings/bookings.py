@@ -35,7 +35,7 @@ class Bookings:
         self._expected: set[str] = set()
         self._previous_step = self._follower.read_clock(state.now)
         self._overrunning: dict[Grant, int] = {}
-        """Tasks that have just outlived their room, and since when, oldest first."""
+        """The tasks that have just outlived their booking, and since when, oldest first."""
 
     def restore(self, stored: Mapping[RecordKey, Record]) -> None:
         """Called once with every stored record, after the rest of the state is restored."""
@@ -116,7 +116,7 @@ class Bookings:
     # Time
 
     def step(self) -> None:
-        """Called before each allocation."""
+        """Bring the allocator in line with the plans. Call it before each allocation."""
         self._read_agents()
         self._announce(self._follower.step(self._state.now))
         self._previous_step = now = self._follower.now
@@ -127,7 +127,7 @@ class Bookings:
             del self._overrunning[grant]
 
     def next_wake(self) -> float | None:
-        """On the wall clock."""
+        """When `step` is next due, on the wall clock."""
         return self._follower.next_wake()
 
     def grace_seconds(self, reclaim: Reclaim) -> float:
@@ -181,11 +181,11 @@ class Bookings:
     # Agents
 
     def agent_changed(self, agent_id: str) -> None:
-        """It came, went, changed size or was deactivated. It is read at the next step."""
+        """Read an agent at the next step: it came, went, changed size or was deactivated."""
         self._changed_agents[agent_id] = None
 
     def needs(self, agent_id: str) -> bool:
-        """Whether part of a plan is set aside on it."""
+        """Whether part of a plan is set aside on this agent."""
         return any(agent_id in plan.shares for plan in self._registry.plans.values())
 
     def _read_agents(self) -> None:
@@ -237,13 +237,13 @@ class Bookings:
             self.step()
 
     def check_use(self, principal: Principal, role: str) -> None:
-        """May a framework of this principal subscribe to the role?"""
+        """Refuse a subscription to a role that lies within another principal's booking."""
         for booking in roles.bookings_over(self._registry, role):
             if not booking.outcome:
                 principal.check_owner(booking.owner, f"the booking {booking.name}")
 
     def check_reserve(self, role: str) -> None:
-        """A reservation would outlast the booking."""
+        """Refuse a reservation in a booking's role, since it would outlast the booking."""
         roles.check_unbooked(self._registry, role, "hold reservations")
 
     def validate(self) -> None:

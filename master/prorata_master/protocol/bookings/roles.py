@@ -14,7 +14,7 @@ from prorata_master.protocol.state.state import State
 
 
 def terms_of(configs: Mapping[str, RoleConfig]) -> dict[str, PlanTerms]:
-    """For each bookable role. A role that states no guarantee has its children's."""
+    """The terms of each bookable role. A role that states no guarantee has its children's."""
     if not any(config.bookable for config in configs.values()):
         return {}
     below: defaultdict[str, Quantities] = defaultdict(Quantities)
@@ -32,7 +32,7 @@ def terms_of(configs: Mapping[str, RoleConfig]) -> dict[str, PlanTerms]:
 
 
 def bookings_over(registry: BookingRegistry, role: str) -> Iterator[Booking]:
-    """Those, finished or not, whose role is `role` or above it."""
+    """The bookings, finished or not, whose role is `role` or above it."""
     return filter(None, map(registry.of_task_role, lineage(role)))
 
 

@@ -175,7 +175,7 @@ def definition_to_wire(definition: Definition) -> pb.Definition:
 
 
 def booking_to_wire(booking: Booking, now: int, slots: Iterable[Slot] | None = None) -> pb.Booking:
-    """With all of its slots, unless `slots` says which."""
+    """The message has all of the booking's slots, unless `slots` says which."""
     message = pb.Booking(
         definition=definition_to_wire(booking.definition),
         owner=booking.owner,

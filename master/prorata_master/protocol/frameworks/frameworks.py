@@ -91,7 +91,7 @@ def request(state: State, framework: Framework, call: Call.Request) -> None:
 
 
 def disconnect(state: State, framework: Framework) -> None:
-    """Its link has closed. Its tasks go on until its failover timeout."""
+    """The framework's link has closed. Its tasks go on until its failover timeout."""
     _unlink(state, framework)
     state.log(f"framework {framework.id} disconnected")
     _await_return(state, framework, framework.info.failover_timeout)
@@ -207,7 +207,7 @@ def _send_error(state: State, framework: Framework, message: str) -> None:
 
 
 def _unlink(state: State, framework: Framework) -> None:
-    """Its offers, filters and demand go with its link."""
+    """A framework's offers, filters and demand go with its link."""
     assert framework.link is not None
     del state.framework_links[framework.link]
     framework.link = None

@@ -22,7 +22,7 @@ from prorata_master.protocol.state.checks import check_count, checked_role
 from prorata_master.protocol.state.entities import Capability
 
 Declarations = dict[str, list[Demand] | None]
-"""By role. None withdraws the declaration."""
+"""Demands by role. None withdraws a role's declaration."""
 
 _PSEUDO_ATTRIBUTES = {
     AttributeConstraint.Selector.HOSTNAME: None,
@@ -120,7 +120,7 @@ def read_requests(roles: frozenset[str], requests: Collection[pb.Request]) -> De
 
 @lru_cache(maxsize=4096)
 def _read_demand(encoded: bytes) -> Demand:
-    """Cached, because each REQUEST repeats every demand that has not changed."""
+    """Reading is cached, because each REQUEST repeats every demand that has not changed."""
     check_count(len(encoded), limits.DEMAND_BYTES, "bytes in one demand")
     message = scheduler_pb2.Demand.FromString(encoded)
     shape = quantities_from_wire(message.shape)

@@ -81,7 +81,7 @@ def _drop(state: State, framework: Framework, call: Call.Accept, why: str) -> No
 
 
 def _is_repeated(state: State, framework: Framework, operation: _Operation) -> bool:
-    """If so, it is not applied again, and the framework is told how the first went."""
+    """A repeated operation is not applied again: the framework is told how the first went."""
     repeated = operation.HasField("id") and operation.id.value in framework.operations
     if repeated:
         operations.tell_latest(state, framework, operation.id.value)

@@ -167,7 +167,7 @@ def acknowledge(state: State, framework: Framework, call: Call.AcknowledgeOperat
 
 
 def abandon(state: State, operation: Operation) -> None:
-    """Nobody is to hear of it again. It is still carried out."""
+    """Stop reporting on an operation. It is still carried out."""
     if operation.framework:
         del operation.framework.operations[operation.record.info.id.value]
         operation.framework = None

@@ -96,7 +96,7 @@ def destroy_named(state: State, principal: Principal, call: Call.DestroyNamedVol
 
 
 def every_volume(state: State) -> Iterator[tuple[Pool, Kind]]:
-    """Including those whose agent or provider is away."""
+    """Every volume with its pool, including those whose agent or provider is away."""
     for pool in state.pools.values():
         yield from ((pool, kind) for kind in pool.converted if kind.volume)
 
@@ -111,7 +111,7 @@ def _present_pool(state: State, pool_id: str) -> Pool:
 def _apply(
     state: State, pool: Pool, info: _Operation, conversion: Conversion, caller: Caller
 ) -> None:
-    """Offers give way to it. Tasks do not."""
+    """Apply an operator's operation. It rescinds offers in its way, and never ends tasks."""
     provider = next(iter(conversion.consumed)).provider
     if provider and provider not in pools.providers_of(state, pool):
         raise Conflict(f"provider {quoted(provider)} is not there; see `prorata providers`")

@@ -33,7 +33,7 @@ class AcceptedOffers:
             raise Conflict(f"{who} needs {asked}, and its offers have {left or 'none'} left")
 
     def take(self, resources: Resources) -> None:
-        """A shared volume stays, for other tasks."""
+        """Use up resources. A shared volume stays, for other tasks."""
         if any(kind.shared for kind in resources):
             self._touched += resources.where(lambda kind: kind.shared)
             resources = resources.where(lambda kind: not kind.shared)

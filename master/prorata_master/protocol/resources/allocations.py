@@ -43,7 +43,7 @@ def store(state: State, task: Task) -> None:
 
 
 def release_task(state: State, task: Task, pool_id: str | None = None) -> None:
-    """In one pool, or in all."""
+    """Release what a task holds in one pool or, by default, in all."""
     for held_in in [pool_id] if pool_id else list(task.grants):
         if grant := task.grants.pop(held_in, None):
             for units in _units_in(task, grant.resources):

@@ -20,7 +20,7 @@ _SourceType = pb.Resource.DiskInfo.Source
 class Conversion:
     consumed: Resources
     converted: Resources | None
-    """None if only the provider can tell."""
+    """What the operation makes, or None if only the provider can tell."""
     destroys: Resources = field(default_factory=Resources)
     """Volumes whose data is to be deleted."""
 
@@ -29,11 +29,11 @@ class Conversion:
 class Caller:
     principal: Principal
     role: str | None
-    """That of the offers. An operator's call has none."""
+    """The role of the accepted offers. An operator's call has none."""
 
 
 def conversion_of(operation: Operation, caller: Caller) -> Conversion:
-    """From the operation alone. `checked_against` adds what depends on the pool."""
+    """Read an operation by itself. `checked_against` adds the rules that need the pool."""
     if operation.type not in _READERS:
         raise Unsupported("the operation has no type, or one that this master does not know")
     check_present(operation, Operation.Type.Name(operation.type).lower())

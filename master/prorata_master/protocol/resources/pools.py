@@ -19,7 +19,7 @@ from prorata_master.protocol.state.state import State
 
 
 def total(state: State, pool: Pool) -> Resources:
-    """What it has now. Reservations and volumes wait out of sight while their provider is away."""
+    """A pool's resources, less the reservations and volumes of providers that are away."""
     providers = providers_of(state, pool)
     reported = Resources.sum(provider.resources for provider in providers.values())
     if not pool.external:
@@ -29,7 +29,7 @@ def total(state: State, pool: Pool) -> Resources:
 
 
 def providers_of(state: State, pool: Pool) -> dict[str, Provider]:
-    """Those that are alive."""
+    """The pool's providers that are alive, by name."""
     if pool.external:
         latest = next(reversed(pool.reporters.values()), None)
         return {pool.external.name: latest} if latest else {}
@@ -52,7 +52,7 @@ def pool_id_of(state: State, kind: Kind, agent: Agent | None) -> str:
 
 
 def split(state: State, resources: Resources, agent: Agent | None) -> dict[str, Resources]:
-    """By pool id, the agent's own first."""
+    """Divide resources by the id of their pool, with the agent's own first."""
     if agent and not any(kind.provider for kind in resources):
         return {agent.id: resources}
     pool_ids = {kind: pool_id_of(state, kind, agent) for kind in resources}

@@ -134,7 +134,7 @@ def _by_role(configs: Iterable[RoleConfig]) -> dict[str, RoleConfig]:
 
 
 def _complete(config: RoleConfig) -> RoleConfig:
-    """Checked, and with every field set, so that equal settings are equal messages."""
+    """Check a role's settings and set every field, so that equal settings are equal messages."""
     role, caps = config.role, config.booking_caps
     if not _WEIGHTS[0] <= config.weight <= _WEIGHTS[1]:
         raise Invalid(f"the weight of {role} is {config.weight:g}; use a number from 1e-6 to 1e6")

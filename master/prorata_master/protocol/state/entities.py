@@ -31,16 +31,16 @@ class Framework:
     removed_at: float | None = None
     link: int | None = None
     recovered: bool = False
-    """Known from the store, and not yet back."""
+    """Whether it is known from the store, and has not yet subscribed again."""
     roles: frozenset[str] = frozenset()
     capabilities: frozenset[int] = frozenset()
     constraints: scheduler_pb2.OfferConstraints | None = None
     requested_roles: set[str] = field(default_factory=set)
-    """Where its demand came as plain Mesos requests, and so ends when they are met."""
+    """The roles whose demand came as plain Mesos requests, and so ends when those are met."""
     offers: dict[str, Offer] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     executors: dict[tuple[str, str], Executor] = field(default_factory=dict)
-    """By agent id and executor id."""
+    """The framework's executors, by agent id and executor id."""
     operations: dict[str, Operation] = field(default_factory=dict)
 
     def can(self, capability: int) -> bool:
@@ -66,13 +66,13 @@ class Pool:
     id: str
     external: pb.ResourceProviderInfo | None = None
     reporters: dict[str, Provider] = field(default_factory=dict)
-    """Of an external provider, by agent id. The last one to have changed is believed."""
+    """Each agent's report of an external provider. The last to have changed is believed."""
     consumed: Resources = field(default_factory=Resources)
     converted: Resources = field(default_factory=Resources)
     offers: dict[str, Offer] = field(default_factory=dict)
     holders: dict[Grant, Task | Executor | Operation] = field(default_factory=dict)
     units_held: dict[tuple[str, str], set[int]] = field(default_factory=dict)
-    """By provider and resource."""
+    """The numbers that tasks hold, by provider and resource."""
     idle_since: float = 0.0
 
 
@@ -106,21 +106,21 @@ class Agent:
     url: pb.URL = field(default_factory=pb.URL)
     link: int | None = None
     tasks_known: bool = False
-    """It has told this master what it runs."""
+    """Whether the agent has told this master what it runs."""
     deactivated: bool = False
     drain: pb.DrainConfig | None = None
     gone_reason: GoneReason | None = None
     orphaned: frozenset[str] = frozenset()
-    """Launches that it still had when it came back, after their frameworks were told otherwise."""
+    """The launches that the agent came back with after they had been reported as gone."""
     demoted: dict[str, str] = field(default_factory=dict)
-    """By launch id, the role in which it now borrows."""
+    """The role in which each demoted launch now borrows, by launch id."""
     resources: Resources = field(default_factory=Resources)
     providers: dict[str, Provider] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
-    """By launch id, as are `executors`."""
+    """The agent's tasks by launch id. So are its `executors` kept."""
     executors: dict[str, Executor] = field(default_factory=dict)
     completed_launches: deque[str] = field(default_factory=partial(deque, maxlen=_COMPLETED_KEPT))
-    """Its latest launches to be forgotten, in case it has missed their last acknowledgements."""
+    """The launches that ended last, in case the agent has missed their acknowledgements."""
 
     @property
     def counted(self) -> bool:
@@ -150,17 +150,17 @@ class PendingUpdate:
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """Kept from its launch until its last update is acknowledged."""
+    """A task is kept from its launch until its last update is acknowledged."""
 
     record: pb.Task
     resources: Resources
     agent: Agent
     framework: Framework | None
-    """None once nobody is to hear of it again."""
+    """This is None once the task is an orphan, of which nobody is to hear again."""
     grants: dict[str, Grant] = field(default_factory=dict)
-    """By pool id."""
+    """What the task holds in each pool, by the pool's id."""
     sequence: int = 0
-    """Of the latest update heard from the agent."""
+    """The number of the latest update that came from the agent."""
     updates: deque[PendingUpdate] = field(default_factory=deque)
     retry_seconds: float = 0.0
     kill: agent_link_pb2.Order.Kill | None = None
@@ -200,7 +200,7 @@ class Operation:
     framework: Framework | None
     role: str = ""
     order: agent_link_pb2.Order.Apply | None = None
-    """What is still to be done."""
+    """The order that an agent has yet to carry out."""
     agent_in_charge: Agent | None = None
     grant: Grant | None = None
     retry_seconds: float = 0.0

@@ -18,7 +18,7 @@ class FrameworkCalled:
     principal: Principal
     call: scheduler_pb2.Call
     request: int | None = None
-    """With it the outcome is a `Reply`. Without, only a refusal is told, as a REFUSED event."""
+    """A request gets a `Reply`. Any other call hears only of a refusal, as a REFUSED event."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class AgentReported:
 @dataclass(frozen=True, slots=True)
 class OperatorCalled:
     request: int
-    """For SUBSCRIBE, also the link on which the events come."""
+    """For SUBSCRIBE, this number is also the link on which the events come."""
     principal: Principal
     call: master_pb2.Call
 
@@ -64,7 +64,7 @@ class Send:
     link: int
     message: scheduler_pb2.Event | agent_link_pb2.Order | master_pb2.Event
     can_wait: bool = False
-    """For a moment, to share a write with the link's next message."""
+    """Whether the message may wait a moment, to share a write with the link's next one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +89,6 @@ class Effects:
     """Commit `writes` as one transaction. Only then carry out `outputs`, in order."""
 
     writes: dict[RecordKey, Record | None] = field(default_factory=dict)
-    """None erases the record."""
+    """A value of None erases the record."""
     outputs: list[Output] = field(default_factory=list)
     log: list[str] = field(default_factory=list)

@@ -58,7 +58,7 @@ class State:
         self.now = now
         """The wall clock, for bookings and timestamps."""
         self.steady = now
-        """The same, less its steps. It never goes back. Timers and the allocator run on it."""
+        """A clock that ignores steps of the wall clock. Timers and the allocator run on it."""
         self._seconds_lost = 0.0
         self.timers = Timers()
         self.effects = Effects()
@@ -93,7 +93,7 @@ class State:
         self.file_requests: dict[int, tuple[Agent, bool]] = {}
 
         self.completed_tasks: deque[tuple[str, pb.Task]] = deque(maxlen=limits.COMPLETED_TASKS)
-        """Each with its owner."""
+        """The latest tasks to have ended, each with its owner."""
         self.completed_frameworks: deque[Framework] = deque(maxlen=limits.COMPLETED_FRAMEWORKS)
         self.counters: Counter[str] = Counter()
         self._serials = count(1)
@@ -111,7 +111,7 @@ class State:
 
     @property
     def id_prefix(self) -> str:
-        """Starts every id that a master of this store has made."""
+        """The prefix of every id that a master of this store has made."""
         return self.info.id.partition("-")[0] + "-"
 
     def advance(self, now: float) -> None:
@@ -159,14 +159,14 @@ class State:
         return self.agents[agent_id]
 
     def holder(self, grant: Grant) -> Offer | Task | Executor | Operation | None:
-        """None if it has been released."""
+        """The holder of a grant, or None if the grant has been released."""
         pool = self.pools.get(grant.pool_id)
         return self.offers.get(grant) or (pool.holders.get(grant) if pool else None)
 
     # Effects
 
     def require_store(self) -> None:
-        """Call it before changing anything on which an answer will depend."""
+        """Refuse if the store is failing. Call it before a change on which an answer depends."""
         if self.store_failure:
             raise StorageError(self.store_failure)
 
@@ -190,7 +190,7 @@ class State:
             self.effects.outputs.append(Send(agent.link, order, can_wait))
 
     def publish(self, make_event: Callable[[], master_pb2.Event], owner: str | None = None) -> None:
-        """To the operator streams that may see it: all of them, if it has no owner."""
+        """Send an event to the operator streams that may see it. With no owner, all may."""
         if self.watchers:
             event = make_event()
             for link, principal in self.watchers.items():

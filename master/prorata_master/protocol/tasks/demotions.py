@@ -40,7 +40,7 @@ def apply_to_task(task: Task) -> None:
 
 
 def apply_to_executor(agent: Agent, record: agent_link_pb2.Executor) -> Resources | None:
-    """What it now holds, if it has been demoted."""
+    """Rewrite a demoted executor's record, and return the resources that it now holds."""
     if role := agent.demoted.get(record.launch_id):
         record.role = role
         return _borrow(record.info.resources, role)

@@ -32,7 +32,7 @@ class _Launch:
     tasks: list[tuple[pb.TaskInfo, Resources]]
     executor_info: pb.ExecutorInfo | None = None
     executor_resources: Resources | None = None
-    """Set if the executor is yet to be started."""
+    """This is set if the executor is yet to be started."""
 
 
 def task(state: State, accepted: AcceptedOffers, info: pb.TaskInfo) -> None:

@@ -21,7 +21,7 @@ def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> None:
 
 
 def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:
-    """Say nothing while the answer could still change."""
+    """Send a task's latest state, or nothing while the answer could still change."""
     task, exact = framework.tasks.get(task_id), framework.can(Capability.EXACT_RECONCILIATION)
     if task and task.updates and exact:
         updates.send(state, framework, task.updates[0].status)

@@ -94,7 +94,7 @@ def kill(
     grace_seconds: float | None = None,
     max_grace_seconds: float | None = None,
 ) -> None:
-    """Now, or as soon as its agent is back."""
+    """Order the kill now or, if the task's agent is away, as soon as it is back."""
     if not task.ended:
         task.kill = Order.Kill(
             launch_id=task.record.launch_id,
@@ -107,13 +107,13 @@ def kill(
 
 
 def orphan(state: State, task: Task, why: str) -> None:
-    """Kill it with no word to anyone. It counts until it has ended."""
+    """Kill a task and tell no framework. Its resources stay allocated until it has ended."""
     kill(state, task, why, reason=_Status.REASON_FRAMEWORK_REMOVED)
     updates.abandon(state, task)
 
 
 def preempt(state: State, task: Task, grace_seconds: float, why: str) -> None:
-    """Give notice to its framework and, by SIGTERM, to the task."""
+    """Give notice of a preemption to the framework and, by SIGTERM, to the task."""
     notice = Event.Preemption(
         task_id=task.record.task_id, deadline=state.now + grace_seconds, reason=why
     )
@@ -165,6 +165,6 @@ def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
 
 
 def _owner(state: State, task: Task) -> str:
-    """Its framework's principal. Only operators see a task that has none."""
+    """The principal of the task's framework. Only operators see a task that has none."""
     framework = state.frameworks.get(task.record.framework_id.value)
     return framework.principal.name if framework else ""

@@ -39,7 +39,7 @@ def master_status(
 
 
 def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
-    """Once, in the terms that the framework knows."""
+    """Send a status once, in the states that the framework knows."""
     event = Event(type=Event.UPDATE)
     event.update.status.CopyFrom(status)
     if status.state in PARTITION_AWARE_STATES and not framework.can(Capability.PARTITION_AWARE):
@@ -50,7 +50,7 @@ def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
 
 
 def enqueue(state: State, task: Task, update: PendingUpdate) -> None:
-    """Send it in its turn."""
+    """Queue an update behind those that the framework has not acknowledged."""
     if task.framework is None:
         _settle(state, task, update.sequence)
         return
@@ -67,14 +67,14 @@ def skip(state: State, task: Task, sequence: int) -> None:
 
 
 def deliver(state: State, task: Task) -> None:
-    """Start over from the oldest update."""
+    """Send a task's unacknowledged updates again, from the oldest."""
     for update in task.updates:
         update.sent = False
     _send_unsent(state, task)
 
 
 def _send_unsent(state: State, task: Task) -> None:
-    """A framework that is away gets them on its return."""
+    """A framework that is away gets its updates when it returns."""
     framework = task.framework
     if framework is None or framework.link is None:
         return
@@ -88,7 +88,7 @@ def _send_unsent(state: State, task: Task) -> None:
 
 
 def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> None:
-    """One that is late or repeated changes nothing."""
+    """An acknowledgement that is late or repeated changes nothing."""
     task = framework.tasks.get(call.task_id.value)
     if task is None or not task.updates or task.updates[0].status.uuid != call.uuid:
         return

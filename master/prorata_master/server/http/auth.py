@@ -16,7 +16,7 @@ _PUBLIC = "needs_no_credential"
 
 
 def public(handler: H) -> H:
-    """For a function or method whose answer tells nothing about the cluster."""
+    """Mark a handler whose answer tells nothing about the cluster."""
     setattr(handler, _PUBLIC, True)
     return handler
 

@@ -120,7 +120,7 @@ class Endpoints:
         return web.json_response({m.name: m.value for m in metrics.get_metrics.metrics})
 
     async def _ask(self, request: web.Request, *types: "Call.Type.ValueType") -> list[Response]:
-        """All in one turn of the loop, so that the answers agree."""
+        """Ask all in one turn of the loop, so that the answers agree."""
         principal = self._site.principal(request)
         execute = self._site.engine.execute
         return await asyncio.gather(*(execute(principal, Call(type=each)) for each in types))
