@@ -6,8 +6,8 @@ import os
 import pytest
 
 from prorata_cluster.chaos import checker
-from prorata_cluster.chaos.evidence import Entry
-from prorata_cluster.chaos.storm import storm
+from prorata_cluster.chaos.event_log import Entry
+from prorata_cluster.chaos.injector import under_load
 
 SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 
@@ -16,7 +16,7 @@ SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 @pytest.mark.timeout(600)
 async def test_every_promise_holds_through_every_fault(capsys):
     print(f"PRORATA_CHAOS_SEED={SEED}")
-    async with storm(SEED) as running:
+    async with under_load(SEED) as running:
         # A frozen agent takes long to be given up on, so the other node is struck meanwhile.
         frozen = asyncio.ensure_future(running.freeze_agent("node-3"))
         meanwhile = [
@@ -26,13 +26,13 @@ async def test_every_promise_holds_through_every_fault(capsys):
             "provider killed",
             "node killed",
         ]
-        for fault in running.dice.sample(meanwhile, len(meanwhile)):
+        for fault in running.rng.sample(meanwhile, len(meanwhile)):
             await running.faults[fault]("node-2")
         await frozen
         await running.kill_master("node-1")
-        await running.await_calm()
-        assert await running.verdict() == []
-        outcomes = checker.outcomes(running.evidence.entries())
+        await running.await_steady_state()
+        assert await running.finish() == []
+        outcomes = checker.outcomes(running.event_log.entries())
     assert outcomes.keys() >= {"FINISHED", "FAILED", "GONE"}
     assert "raylet" not in capsys.readouterr().out  # where `prorata chaos --json` prints
 

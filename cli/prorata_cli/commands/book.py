@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.commands import book_request as typed
 from prorata_cli.commands import book_view as view
+from prorata_cli.commands.book_request import Request, as_options
 from prorata_cli.commands.book_times import localized, parse_time
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound, ProrataError
@@ -26,29 +26,16 @@ _SKEW_SECONDS = 3  # between reading this machine's clock and the master's accep
 
 
 @group.command()
+@as_options
 @options.blocking
 async def create(
     name: Name,
     role: Annotated[str, typer.Option(metavar="ROLE", help="A bookable role.")],
-    shape: typed.Shape = None,
-    count: typed.Count = None,
-    duration: typed.Duration = None,
-    gang: typed.Gang = None,
-    stages: typed.Stages = None,
-    combine: typed.Combine = None,
-    start: typed.Start = None,
-    deadline: typed.Deadline = None,
-    placement: typed.Placement = None,
-    priority: typed.Priority = None,
-    repeat: typed.Repeat = None,
-    times: typed.Times = None,
-    time_zone: typed.TimeZone = None,
+    request: Request,
     master: options.Master = None,
     as_json: options.Json = False,
 ) -> None:
     """Book capacity, or learn why it does not fit and when it would."""
-    work = (shape, count, duration, gang, stages, combine)
-    request = typed.Request(*work, start, deadline, placement, priority, repeat, times, time_zone)
     blank = Definition(name=name, role=role)
     definition = request.applied_to(blank, datetime.now(UTC))
     async with _connected(master) as bookings:
@@ -97,29 +84,13 @@ async def show(name: Name, master: options.Master = None, as_json: options.Json 
 
 
 @group.command()
+@as_options
 @options.blocking
 async def update(
-    name: Name,
-    shape: typed.Shape = None,
-    count: typed.Count = None,
-    duration: typed.Duration = None,
-    gang: typed.Gang = None,
-    stages: typed.Stages = None,
-    combine: typed.Combine = None,
-    start: typed.Start = None,
-    deadline: typed.Deadline = None,
-    placement: typed.Placement = None,
-    priority: typed.Priority = None,
-    repeat: typed.Repeat = None,
-    times: typed.Times = None,
-    time_zone: typed.TimeZone = None,
-    master: options.Master = None,
-    as_json: options.Json = False,
+    name: Name, request: Request, master: options.Master = None, as_json: options.Json = False
 ) -> None:
     """Change only the options given. If the result does not fit, nothing changes."""
-    work = (shape, count, duration, gang, stages, combine)
-    request = typed.Request(*work, start, deadline, placement, priority, repeat, times, time_zone)
-    if all(value is None for value in vars(request).values()):
+    if request == Request():
         raise Invalid("say what to change, such as --count 4 or --duration 3h")
     async with _connected(master) as bookings:
         old = await bookings.get(name)
@@ -142,7 +113,7 @@ async def cancel(name: Name, master: options.Master = None, as_json: options.Jso
 
 
 async def _as_first_typed(
-    bookings: Bookings, request: typed.Request, blank: Definition
+    bookings: Bookings, request: Request, blank: Definition
 ) -> Definition | None:
     """What `+10m` meant when the booking of this name was made, if that gives its window."""
     try:

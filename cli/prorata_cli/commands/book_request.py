@@ -1,10 +1,12 @@
 """The options of `book create` and `book update`, and the definition that they make."""
 
+import functools
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,66 +19,6 @@ from prorata_core.wire import bookings_pb2 as pb
 from prorata_master.protocol.bookings.wire import default_deadline
 from prorata_sdk.bookings import stage
 
-Shape = Annotated[
-    str | None, typer.Option(metavar="RESOURCES", help="What one task needs: 'gpus:1;cpus:4'.")
-]
-Count = Annotated[int | None, typer.Option(metavar="N", help="How many tasks. Default: 1.")]
-Duration = Annotated[str | None, typer.Option(metavar="TIME", help="How long each runs: 2h.")]
-Gang = Annotated[int | None, typer.Option(metavar="N", help="Tasks that must start together.")]
-Stages = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--stage",
-        metavar="STAGE",
-        help="Instead of the four above, once for each stage: "
-        "'shape=gpus:1;cpus:4,count=8,duration=2h,gang=4'.",
-    ),
-]
-Combine = Annotated[
-    Literal["all", "any", "order", "order-no-gap"] | None,
-    typer.Option(help="How the stages go together. Default: all."),
-]
-Start = Annotated[
-    str | None,
-    typer.Option(metavar="WHEN", help="The window opens: now (default), +10m, 09:00 or ISO 8601."),
-]
-Deadline = Annotated[
-    str | None,
-    typer.Option(metavar="WHEN", help="The window closes. Default: the start plus the duration."),
-]
-Placement = Annotated[
-    Literal["earliest", "latest", "spread"] | None,
-    typer.Option(help="Where in the window. Default: earliest."),
-]
-Priority = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        min=-1_000_000,
-        max=1_000_000,
-        help="When capacity is lost, the lowest is dropped first. Default: 0.",
-    ),
-]
-Repeat = Annotated[
-    Literal["daily", "weekly", "never"] | None,
-    typer.Option(help="Book the window again and again."),
-]
-Times = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        min=1,
-        max=limits.OCCURRENCES_PER_BOOKING,
-        help="How many occurrences in all. Default: 90 days' worth.",
-    ),
-]
-TimeZone = Annotated[
-    str | None,
-    typer.Option(
-        metavar="ZONE", help="Of the recurrence and of times without an offset. Default: local."
-    ),
-]
-
 _STAGE_KEYS = ("shape", "count", "duration", "gang")
 
 
@@ -84,19 +26,75 @@ _STAGE_KEYS = ("shape", "count", "duration", "gang")
 class Request:
     """What was typed. `None` leaves a part of the definition as it is."""
 
-    shape: Shape
-    count: Count
-    duration: Duration
-    gang: Gang
-    stages: Stages
-    combine: Combine
-    start: Start
-    deadline: Deadline
-    placement: Placement
-    priority: Priority
-    repeat: Repeat
-    times: Times
-    time_zone: TimeZone
+    shape: Annotated[
+        str | None, typer.Option(metavar="RESOURCES", help="What one task needs: 'gpus:1;cpus:4'.")
+    ] = None
+    count: Annotated[int | None, typer.Option(metavar="N", help="How many tasks. Default: 1.")] = (
+        None
+    )
+    duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long each runs: 2h.")
+    ] = None
+    gang: Annotated[
+        int | None, typer.Option(metavar="N", help="Tasks that must start together.")
+    ] = None
+    stages: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--stage",
+            metavar="STAGE",
+            help="Instead of the four above, once for each stage: "
+            "'shape=gpus:1;cpus:4,count=8,duration=2h,gang=4'.",
+        ),
+    ] = None
+    combine: Annotated[
+        Literal["all", "any", "order", "order-no-gap"] | None,
+        typer.Option(help="How the stages go together. Default: all."),
+    ] = None
+    start: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN", help="The window opens: now (default), +10m, 09:00 or ISO 8601."
+        ),
+    ] = None
+    deadline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN", help="The window closes. Default: the start plus the duration."
+        ),
+    ] = None
+    placement: Annotated[
+        Literal["earliest", "latest", "spread"] | None,
+        typer.Option(help="Where in the window. Default: earliest."),
+    ] = None
+    priority: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=-1_000_000,
+            max=1_000_000,
+            help="When capacity is lost, the lowest is dropped first. Default: 0.",
+        ),
+    ] = None
+    repeat: Annotated[
+        Literal["daily", "weekly", "never"] | None,
+        typer.Option(help="Book the window again and again."),
+    ] = None
+    times: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=limits.OCCURRENCES_PER_BOOKING,
+            help="How many occurrences in all. Default: 90 days' worth.",
+        ),
+    ] = None
+    time_zone: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ZONE", help="Of the recurrence and of times without an offset. Default: local."
+        ),
+    ] = None
 
     def applied_to(self, base: pb.Definition, now: datetime) -> pb.Definition:
         definition = pb.Definition()
@@ -167,6 +165,21 @@ class Request:
             every.times = self.times
         if self.time_zone or not every.HasField("time_zone"):
             every.time_zone = find_zone(self.time_zone or local_zone_name()).key
+
+
+def as_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer an option for each field of a `Request`, in place of the parameter `request`."""
+    fields = inspect.signature(Request).parameters
+    parameters = list((own := inspect.signature(command)).parameters.values())
+    index = list(own.parameters).index("request")
+    parameters[index : index + 1] = fields.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(request=Request(**{name: given.pop(name) for name in fields}), **given)
+
+    run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return run
 
 
 def _deadline_is_default(definition: pb.Definition) -> bool:

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from prorata_cluster.chaos.evidence import Entry
+from prorata_cluster.chaos.event_log import Entry
 
 _NEVER_RAN = {"DROPPED", "ERROR", "UNKNOWN"}
 
 
 @dataclass(slots=True)
-class Story:
+class TaskHistory:
     launches: int = 0
     starts: list[Entry] = field(default_factory=list)
     exit: Entry | None = None
@@ -18,9 +18,9 @@ class Story:
     """States and exit codes. Being told the same end again is allowed."""
 
 
-def stories(entries: Iterable[Entry]) -> dict[str, Story]:
+def histories(entries: Iterable[Entry]) -> dict[str, TaskHistory]:
     """What became of each task, by its id."""
-    found: dict[str, Story] = defaultdict(Story)
+    found: dict[str, TaskHistory] = defaultdict(TaskHistory)
     for entry in entries:
         match entry.what, entry.details:
             case "launched", (task_id, *_):
@@ -35,18 +35,20 @@ def stories(entries: Iterable[Entry]) -> dict[str, Story]:
 
 
 def outcomes(entries: Iterable[Entry]) -> Counter[str]:
-    return Counter(state for story in stories(entries).values() for state, _ in story.ends)
+    return Counter(state for history in histories(entries).values() for state, _ in history.ends)
 
 
 def violations(entries: Sequence[Entry], cpus_per_agent: int) -> list[str]:
     """Every promise that the entries show to be broken. Each task takes one CPU."""
-    by_task = stories(entries)
-    found = [f"task {task} {fault}" for task, story in by_task.items() for fault in _faults(story)]
+    by_task = histories(entries)
+    found = [
+        f"task {task} {fault}" for task, history in by_task.items() for fault in _faults(history)
+    ]
     on_agent, in_seat = defaultdict(list), defaultdict(list)
-    for story in by_task.values():
-        for start in story.starts:
+    for history in by_task.values():
+        for start in history.starts:
             # A task that was killed is known to have run only at its start.
-            span = start.time, story.exit.time if story.exit else start.time
+            span = start.time, history.exit.time if history.exit else start.time
             _, agent, seat = start.details
             on_agent[agent].append(span)
             in_seat[seat].append(span)
@@ -59,17 +61,17 @@ def violations(entries: Sequence[Entry], cpus_per_agent: int) -> list[str]:
     return found
 
 
-def _faults(story: Story) -> Iterator[str]:
-    if story.launches != 1:
-        yield f"was launched {story.launches} times"
-    if len(story.starts) > 1:
-        yield f"ran {len(story.starts)} times"
-    if len(story.ends) != 1:
-        yield f"reached {len(story.ends)} terminal states: {sorted(story.ends)}"
-    for state, exit_code in story.ends:
-        if state in _NEVER_RAN and story.starts:
+def _faults(history: TaskHistory) -> Iterator[str]:
+    if history.launches != 1:
+        yield f"was launched {history.launches} times"
+    if len(history.starts) > 1:
+        yield f"ran {len(history.starts)} times"
+    if len(history.ends) != 1:
+        yield f"reached {len(history.ends)} terminal states: {sorted(history.ends)}"
+    for state, exit_code in history.ends:
+        if state in _NEVER_RAN and history.starts:
             yield f"ran, and was reported {state}"
-        true_code = story.exit.details[1] if story.exit else "None"
+        true_code = history.exit.details[1] if history.exit else "None"
         if state in ("FINISHED", "FAILED") and exit_code != true_code:
             yield f"exited with {true_code}, and was reported {state} with {exit_code}"
         if (state == "FINISHED") != (exit_code == "0") and state in ("FINISHED", "FAILED"):

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from prorata_cluster.chaos.evidence import Evidence, line
+from prorata_cluster.chaos.event_log import EventLog, line
 from prorata_sdk import Demand, Framework, Grant, Offer, Provider, Task, Update
 
 SEATS = 2
@@ -24,12 +24,12 @@ exit $2
 
 
 class Worker(Framework):
-    """After a restart it learns from the evidence what it had launched, as from a database."""
+    """After a restart it learns from the event log what it had launched, as from a database."""
 
-    def __init__(self, role: str, evidence: Path, seed: int) -> None:
+    def __init__(self, role: str, event_log: Path, seed: int) -> None:
         super().__init__(role, roles=role)
         self._role, self._seed = role, seed
-        self._evidence = Evidence(evidence)
+        self._event_log = EventLog(event_log)
         self._unsaved: list[str] = []
         self._quiet = False
 
@@ -44,7 +44,7 @@ class Worker(Framework):
         return os.getpid()
 
     async def on_start(self) -> None:
-        entries = self._evidence.entries()
+        entries = self._event_log.entries()
         ended = {entry.details[0] for entry in entries if entry.what == "told-end"}
         launched = [
             e.details for e in entries if e.what == "launched" and e.details[2] == self._role
@@ -52,14 +52,14 @@ class Worker(Framework):
         for task_id, agent_id, _ in launched:
             if task_id not in ended:
                 self.driver.adopt(task_id, agent_id)
-        self._dice = random.Random(f"{self._seed} {self._role} {len(launched)}")
+        self._rng = random.Random(f"{self._seed} {self._role} {len(launched)}")
         self._declare()
 
     async def on_connected(self) -> None:
-        self._evidence.append([line("connected", self._role)])
+        self._event_log.append([line("connected", self._role)])
 
     async def on_disconnected(self) -> None:
-        self._evidence.append([line("disconnected", self._role)])
+        self._event_log.append([line("disconnected", self._role)])
 
     async def on_offers(self, offers: Sequence[Offer]) -> None:
         for offer in offers:
@@ -74,7 +74,7 @@ class Worker(Framework):
         self._unsaved.append(line(what, update.task_id, update.state.name, update.exit_code))
 
     async def checkpoint(self) -> None:
-        self._evidence.append(self._unsaved)
+        self._event_log.append(self._unsaved)
         self._unsaved.clear()
 
     def _declare(self) -> None:
@@ -83,9 +83,9 @@ class Worker(Framework):
         self.driver.declare(Demand("cpus:1;mem:32;seats:1", count, id="seat", priority=1))
 
     def _task(self) -> Task:
-        seconds, code = self._dice.uniform(0.05, 1.5), self._dice.choice([0, 0, 0, 3, 7])
+        seconds, code = self._rng.uniform(0.05, 1.5), self._rng.choice([0, 0, 0, 3, 7])
         arguments = ["sh", "-c", _SCRIPT, "task", f"{seconds:.2f}", str(code)]
-        return Task(arguments, env={MARK: str(self._evidence.path)})
+        return Task(arguments, env={MARK: str(self._event_log.path)})
 
 
 class Seats(Provider):

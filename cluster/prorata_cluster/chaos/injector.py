@@ -1,4 +1,4 @@
-"""A scratch cluster under load, and the faults that can be struck at it."""
+"""A scratch cluster under load, and the faults that can be injected into it."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,15 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import psutil
 
 from prorata_agent.supervisor import shepherd
 from prorata_cluster.chaos import checker, load
-from prorata_cluster.chaos.evidence import Evidence
+from prorata_cluster.chaos.event_log import EventLog
+from prorata_cluster.progress import progress
 from prorata_cluster.scratch import ScratchCluster
 from prorata_core.errors import Unavailable
 from prorata_core.ray_glue import NODE_LABEL
@@ -40,8 +42,48 @@ class Recovery:
     recovered_seconds: float
 
 
+async def run(minutes: float, seed: int) -> dict[str, Any]:
+    """Inject faults for a time, and report how long recovery took and what was broken."""
+    recoveries: dict[str, list[Recovery]] = {}
+    stuck = []
+    async with under_load(seed) as running:
+        end = time.monotonic() + 60 * minutes
+        for fault, node in running.schedule():
+            await asyncio.sleep(running.rng.uniform(0, 2))
+            try:
+                recovery = await running.faults[fault](node)
+                await running.await_steady_state()
+            except Unavailable as error:
+                stuck.append(f"no recovery from {fault}: {error}")
+                break
+            recoveries.setdefault(fault, []).append(recovery)
+            progress.info(f"{fault}: recovered in {recovery.recovered_seconds:.1f} s")
+            if time.monotonic() > end:
+                break
+        violations = stuck + await running.finish()
+        outcomes = checker.outcomes(running.event_log.entries())
+    faults = {
+        fault: {
+            "count": len(all_of_them),
+            "noticed_seconds": _spread([each.noticed_seconds for each in all_of_them]),
+            "recovered_seconds": _spread([each.recovered_seconds for each in all_of_them]),
+        }
+        for fault, all_of_them in sorted(recoveries.items())
+    }
+    return {
+        "seed": seed,
+        "faults": faults,
+        "tasks": dict(outcomes.most_common()),
+        "violations": violations,
+    }
+
+
+def _spread(seconds: list[float]) -> dict[str, float]:
+    return {"median": round(median(seconds), 2), "longest": round(max(seconds), 2)}
+
+
 @contextlib.asynccontextmanager
-async def storm(seed: int) -> AsyncIterator["Storm"]:
+async def under_load(seed: int) -> AsyncIterator["FaultInjector"]:
     provider = {
         "name": "seats",
         "type": "command",
@@ -51,21 +93,21 @@ async def storm(seed: int) -> AsyncIterator["Storm"]:
     resources = f"cpus:{CPUS_PER_NODE};mem:1GiB;disk:1GiB"
     with ScratchCluster(settings, 1 + len(WORKER_NODES), resources) as cluster, cluster.ray():
         async with Operator(cluster.endpoint(), patience_seconds=_PATIENCE_SECONDS) as operator:
-            running = Storm(cluster, operator, seed)
-            await running.await_calm()
+            running = FaultInjector(cluster, operator, seed)
+            await running.await_steady_state()
             yield running
 
 
-class Storm:
+class FaultInjector:
     """Each fault returns once the cluster has recovered, or raises `Unavailable`."""
 
     def __init__(self, cluster: ScratchCluster, operator: Operator, seed: int) -> None:
-        self.dice = random.Random(seed)
-        self.evidence = Evidence(cluster.directory / "evidence")
+        self.rng = random.Random(seed)
+        self.event_log = EventLog(cluster.directory / "evidence")
         self._cluster, self._operator = cluster, operator
         self._workers: dict[str, FrameworkActor] = {
             role: run_as_actor(
-                load.Worker(role, self.evidence.path, seed),
+                load.Worker(role, self.event_log.path, seed),
                 cluster.endpoint(),
                 restartable=True,
             )
@@ -84,55 +126,63 @@ class Storm:
     def schedule(self) -> Iterator[tuple[str, str]]:
         """Faults and their nodes, for ever. Each kind comes once before any comes again."""
         while True:
-            for name in self.dice.sample(list(self.faults), len(self.faults)):
-                yield name, self.dice.choice(WORKER_NODES)
+            for name in self.rng.sample(list(self.faults), len(self.faults)):
+                yield name, self.rng.choice(WORKER_NODES)
 
     async def kill_master(self, _node: str) -> Recovery:
         """Noticed when a framework loses its stream, and recovered when offers flow again."""
-        struck = _kill((await self._operator.master()).master_info.process_id)
-        noticed = await self._seen(struck, "disconnected")
+        injected_at = _kill((await self._operator.master()).master_info.process_id)
+        noticed = await self._seen(injected_at, "disconnected")
         back = await self._seen(noticed, "connected")
-        return Recovery(noticed - struck, await self._seen(back, "offered") - struck)
+        return Recovery(noticed - injected_at, await self._seen(back, "offered") - injected_at)
 
     async def kill_agent(self, node: str) -> Recovery:
         info = (await self._agent(node)).agent_info
-        struck = _kill(info.process_id)
+        injected_at = _kill(info.process_id)
         noticed = await self._agent_is(node, lambda a: not a.active or a.agent_info != info)
         back = await self._agent_is(node, lambda a: a.active and a.agent_info != info)
-        return Recovery(noticed - struck, await self._offered_again(info.id.value, back) - struck)
+        return Recovery(
+            noticed - injected_at, await self._offered_again(info.id.value, back) - injected_at
+        )
 
     async def kill_supervisor(self, node: str) -> Recovery:
         agent_id = (await self._agent(node)).agent_info.id.value
         supervisor = await self._process(node, "prorata_agent.supervisor")
-        struck = _kill(supervisor)
+        injected_at = _kill(supervisor)
         noticed = await _until(
             lambda: self._find(node, "prorata_agent.supervisor") not in (None, supervisor),
             "a new supervisor",
         )
-        return Recovery(noticed - struck, await self._seen(noticed, "started", agent_id) - struck)
+        return Recovery(
+            noticed - injected_at, await self._seen(noticed, "started", agent_id) - injected_at
+        )
 
     async def freeze_agent(self, node: str) -> Recovery:
         """It stays frozen until its tasks are unreachable. Recovery is timed from the thaw."""
         info = (await self._agent(node)).agent_info
-        struck = _kill(info.process_id, signal.SIGSTOP)
+        injected_at = _kill(info.process_id, signal.SIGSTOP)
         try:
             noticed = await self._agent_is(node, lambda agent: not agent.active)
             await self._agent_is(node, lambda agent: agent.state == "unreachable")
         finally:
             thawed = _kill(info.process_id, signal.SIGCONT)
-        return Recovery(noticed - struck, await self._offered_again(info.id.value, thawed) - thawed)
+        return Recovery(
+            noticed - injected_at, await self._offered_again(info.id.value, thawed) - thawed
+        )
 
     async def kill_node(self, node: str) -> Recovery:
         """Noticed when its tasks are gone. Recovery is timed from the start of its replacement."""
         agent_id = (await self._agent(node)).agent_info.id.value
-        struck = time.time()
+        injected_at = time.time()
         await asyncio.to_thread(self._cluster.kill_node, node)
         noticed = await self._agent_is(node, lambda agent: agent.state == "gone")
         await asyncio.to_thread(self._cluster.add_node, node)
-        return Recovery(noticed - struck, await self._offered_again(agent_id, noticed) - noticed)
+        return Recovery(
+            noticed - injected_at, await self._offered_again(agent_id, noticed) - noticed
+        )
 
     async def kill_framework(self, _node: str) -> Recovery:
-        role = self.dice.choice(list(self._workers))
+        role = self.rng.choice(list(self._workers))
 
         async def subscription() -> tuple[bool, int]:
             listed = (await self._operator.frameworks()).frameworks
@@ -143,10 +193,12 @@ class Storm:
             return await subscription() != before
 
         before = await subscription()
-        struck = _kill(await asyncio.to_thread(self._workers[role].call, "pid"))
+        injected_at = _kill(await asyncio.to_thread(self._workers[role].call, "pid"))
         noticed = await _until(changed, "the framework's disconnection")
-        back = await self._seen(struck, "connected", role)
-        return Recovery(noticed - struck, await self._seen(back, "offered", role) - struck)
+        back = await self._seen(injected_at, "connected", role)
+        return Recovery(
+            noticed - injected_at, await self._seen(back, "offered", role) - injected_at
+        )
 
     async def kill_provider(self, node: str) -> Recovery:
         agent_id = (await self._agent(node)).agent_info.id
@@ -156,12 +208,12 @@ class Storm:
             return (agent_id in seats.agent_ids) == wanted
 
         await _until(lambda: is_reported(True), "the provider")
-        struck = _kill(await self._process(node, load.__name__))
+        injected_at = _kill(await self._process(node, load.__name__))
         noticed = await _until(lambda: is_reported(False), "the provider's absence")
         back = await _until(lambda: is_reported(True), "the provider's return")
-        return Recovery(noticed - struck, back - struck)
+        return Recovery(noticed - injected_at, back - injected_at)
 
-    async def await_calm(self) -> None:
+    async def await_steady_state(self) -> None:
         """Wait until every agent has started a task and every framework has had an offer."""
         since = time.time()
         for node in ("node-1", *WORKER_NODES):
@@ -169,7 +221,7 @@ class Storm:
         for role in self._workers:
             await self._seen(since, "offered", role)
 
-    async def verdict(self) -> list[str]:
+    async def finish(self) -> list[str]:
         """Stop the load, let it end, and list every promise that was broken."""
 
         async def all_ended() -> bool:
@@ -191,11 +243,11 @@ class Storm:
                 await _until(condition, what)
             except Unavailable as error:
                 broken.append(str(error))
-        return broken + checker.violations(self.evidence.entries(), CPUS_PER_NODE)
+        return broken + checker.violations(self.event_log.entries(), CPUS_PER_NODE)
 
     def _task_processes(self) -> list[int]:
         """The pids of this run's tasks anywhere on the machine, whoever their parent is by now."""
-        mine = str(self.evidence.path)
+        mine = str(self.event_log.path)
         everyone = psutil.process_iter(["environ"])
         return [p.pid for p in everyone if (p.info["environ"] or {}).get(load.MARK) == mine]
 
@@ -230,8 +282,10 @@ class Storm:
         return await self._seen(since - 2 * _POLL_SECONDS, "offered", agent_id)
 
     async def _seen(self, since: float, what: str, *details: str) -> float:
-        await _until(lambda: self.evidence.first(since, what, *details), " ".join([*details, what]))
-        return self.evidence.first(since, what, *details) or since
+        await _until(
+            lambda: self.event_log.first(since, what, *details), " ".join([*details, what])
+        )
+        return self.event_log.first(since, what, *details) or since
 
 
 def _is_shepherd(pid: int) -> bool:
@@ -243,9 +297,9 @@ def _is_shepherd(pid: int) -> bool:
 
 def _kill(pid: int, number: signal.Signals = signal.SIGKILL) -> float:
     assert pid > 0, "0 would mean this whole process group"
-    struck = time.time()
+    injected_at = time.time()
     os.kill(pid, number)
-    return struck
+    return injected_at
 
 
 async def _until(condition: Callable[[], Any], what: str) -> float:

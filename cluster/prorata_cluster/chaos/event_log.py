@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     details: tuple[str, ...]
 
 
-class Evidence:
+class EventLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._entries: list[Entry] = []
