@@ -170,13 +170,13 @@ def test_moving_to_another_address_keeps_the_check_on_open_access(load):
 
 
 def test_the_example_keeps_nothing_from_a_small_machine():
-    example = load_settings(Path(__file__).parents[2] / "prorata.yaml")
+    example = load_settings(Path(__file__).parents[3] / "prorata.yaml")
     assert example.roles["eng"].weight == 3
     assert not any(role.guarantee for role in example.roles.values())
 
 
 def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
     sections = [Settings, RoleSettings, PrincipalSettings, TlsSettings, AutoscalerSettings]
     keys = [key for section in (*sections, BookingCaps) for key in section.model_fields]
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)] == []

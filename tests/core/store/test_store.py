@@ -12,7 +12,7 @@ from prorata_core.errors import Conflict, StorageError
 from prorata_core.store import RecordStore, Superseded, file, writer
 from tests.small_disk import SmallDisk, filled
 
-RELEASED = Path(__file__).parents[1] / "data/state/0.1.0/home/state"
+RELEASED = Path(__file__).parents[2] / "data/state/0.1.0/home/state"
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ def live_on_the_reserve(disk):
 
 
 def test_on_a_full_disk_it_opens_and_works_from_a_reserve_which_it_regains(tmp_path):
-    script = f"from tests.core.test_store import *; live_on_the_reserve({str(tmp_path)!r})"
+    script = f"from tests.core.store.test_store import *; live_on_the_reserve({str(tmp_path)!r})"
     with SmallDisk(tmp_path, "24m") as disk:
         command = [*disk.entering, sys.executable, "-c", script]
-        subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+        subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
