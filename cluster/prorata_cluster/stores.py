@@ -12,7 +12,7 @@ from pathlib import Path
 from prorata_core.errors import Conflict, StorageError
 from prorata_core.home import Home
 from prorata_core.store import faults, file, writer
-from prorata_core.store.witness import Witness
+from prorata_core.store.marker import StoreMarker
 from prorata_jobs.core import records
 from prorata_jobs.service.storage import ARCHIVES_DIRECTORY
 from prorata_jobs.service.storage import STORE_FILE as JOBS_FILE
@@ -44,7 +44,7 @@ def prepare(home: Home) -> None:
     with _writers_kept_out(home):
         found = {s: writer.inspect(s.path(home), s.version) for s in STORES.values()}
         missing = [store.path(home) for store, contents in found.items() if contents is None]
-        # Both are made before either is used. So this shows a loss where no witness does.
+        # Both are made before either is used. So this shows a loss where no marker does.
         if missing and (archives_of(home).exists() or any(c and c.bodies for c in found.values())):
             raise faults.unusable(missing[0], "is missing")
         for path in missing:
@@ -59,15 +59,15 @@ def reset(home: Home, store: Store) -> Path:
         files = [path, *(file.companion(path, kind) for kind in ("journal", "wal", "shm"))]
         aside = keep_aside(home, [*files, archives_of(home)] if store is JOBS else files)
         contents = file.Contents()
-        Witness(contents.store_id, last_id=known.last_id if known else 0).create(path)
+        StoreMarker(contents.store_id, last_id=known.last_id if known else 0).create(path)
         file.create(path, contents)
     return aside
 
 
-def last_known(path: Path) -> Witness | None:
-    """Damage to the witness does not stand in the way of a repair."""
+def last_known(path: Path) -> StoreMarker | None:
+    """Damage to the marker does not stand in the way of a repair."""
     with contextlib.suppress(StorageError):
-        return Witness.of(path)
+        return StoreMarker.of(path)
     return None
 
 

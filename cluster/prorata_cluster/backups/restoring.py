@@ -16,7 +16,7 @@ from prorata_core.disk import replacing, sync_directory
 from prorata_core.errors import Conflict
 from prorata_core.home import Home
 from prorata_core.store import file
-from prorata_core.store.witness import Witness
+from prorata_core.store.marker import StoreMarker
 from prorata_core.units import format_moment
 from prorata_jobs.core import records
 
@@ -50,16 +50,16 @@ def restore(home: Home, source: Path) -> Restored:
         }
         counted = loaded["jobs"].get(records.COUNTER_KEY, {}).get("last", 0)
         copies["jobs"].last_id = max(copies["jobs"].last_id, counted)
-        witnesses = {
-            name: witness_after(copies[name], stores.last_known(store.path(home)), time.time())
+        markers = {
+            name: marker_after(copies[name], stores.last_known(store.path(home)), time.time())
             for name, store in stores.STORES.items()
         }
         unfinished = sum(job.result is None for job in records.read_jobs(loaded["jobs"]))
-        aside = _exchange(home, staged, witnesses)
-    return Restored(copies["jobs"].taken_at, unfinished, witnesses["jobs"].last_id + 1, aside)
+        aside = _exchange(home, staged, markers)
+    return Restored(copies["jobs"].taken_at, unfinished, markers["jobs"].last_id + 1, aside)
 
 
-def witness_after(copy: StoreCopy, known: Witness | None, now: float) -> Witness:
+def marker_after(copy: StoreCopy, known: StoreMarker | None, now: float) -> StoreMarker:
     """Counts that are past any which the store has reached since it was copied.
 
     Agents obey no earlier epoch than one that they have seen, and a job's id is never used again.
@@ -71,9 +71,9 @@ def witness_after(copy: StoreCopy, known: Witness | None, now: float) -> Witness
             made = format_moment(copy.taken_at)
             raise Conflict(f"the backup was made at {made}, which is still to come; set the clock")
         unseen = math.ceil((now - copy.taken_at) * _MOST_PER_SECOND)
-    known = known or Witness(copy.store_id)
+    known = known or StoreMarker(copy.store_id)
     epoch = max(copy.epoch + unseen, known.epoch)
-    return Witness(copy.store_id, epoch, max(copy.last_id + unseen, known.last_id))
+    return StoreMarker(copy.store_id, epoch, max(copy.last_id + unseen, known.last_id))
 
 
 def _contents(copy: StoreCopy) -> file.Contents:
@@ -95,13 +95,13 @@ def _unpack(items: Iterable[Item], staged: Home) -> dict[str, StoreCopy]:
     return copies
 
 
-def _exchange(home: Home, staged: Home, witnesses: dict[str, Witness]) -> Path | None:
+def _exchange(home: Home, staged: Home, markers: dict[str, StoreMarker]) -> Path | None:
     """The stores leave first and come last. So `up` refuses a home where this was cut short."""
     old = [path for path in sorted(home.state.iterdir()) if path.suffix != ".lock"]
     old += [path for path in credentials_of(home) if path.exists()]
     aside = stores.keep_aside(home, old) if old else None
-    for name, witness in witnesses.items():
-        witness.create(stores.STORES[name].path(home))
+    for name, marker in markers.items():
+        marker.create(stores.STORES[name].path(home))
     store_files = [store.path(staged) for store in stores.STORES.values()]
     for path in (*credentials_of(staged), stores.archives_of(staged), *store_files):
         if path.exists():

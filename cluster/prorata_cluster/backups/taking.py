@@ -15,7 +15,7 @@ from prorata_cluster.progress import progress
 from prorata_core.errors import Conflict, Invalid, NotFound, StorageError
 from prorata_core.home import Home
 from prorata_core.store import faults, file
-from prorata_core.store.witness import Witness
+from prorata_core.store.marker import StoreMarker
 from prorata_jobs.service.archives import digest_of
 
 
@@ -44,8 +44,8 @@ def credentials_of(home: Home) -> list[Path]:
 
 def _check_target(home: Home, target: Path) -> None:
     place = target.parent.resolve() / target.name
-    witnesses = Witness.path_for(stores.JOBS.path(home)).parent
-    ours = [home.state, witnesses, home.cluster_file, home.address_file, *credentials_of(home)]
+    markers = StoreMarker.path_for(stores.JOBS.path(home)).parent
+    ours = [home.state, markers, home.cluster_file, home.address_file, *credentials_of(home)]
     if any(place.is_relative_to(path.resolve()) for path in ours):
         raise Invalid(f"{target} is among the cluster's own files; name a file elsewhere")
     if os.path.lexists(target) and (target.is_symlink() or not target.is_file()):
@@ -61,14 +61,14 @@ def _copy(home: Home, name: str, freeze: contextlib.ExitStack) -> StoreCopy:
     if not path.exists():
         raise faults.unusable(path, "is missing")
     contents = freeze.enter_context(file.frozen(path))
-    witness = Witness.of(path) or Witness(contents.store_id)
-    witness.check(path, contents.store_id)
+    marker = StoreMarker.of(path) or StoreMarker(contents.store_id)
+    marker.check(path, contents.store_id)
     fields = {
         "name": name,
         "taken_at": time.time(),
         "store_id": contents.store_id,
-        "epoch": max(contents.epoch, witness.epoch),
-        "last_id": witness.last_id,
+        "epoch": max(contents.epoch, marker.epoch),
+        "last_id": marker.last_id,
         "rows": [(*key, body) for key, body in contents.bodies.items()],
     }
     return StoreCopy.model_validate(fields)

@@ -16,7 +16,7 @@ from prorata_core.store import faults, file, reserve
 from prorata_core.store.faults import explained
 from prorata_core.store.file import Contents
 from prorata_core.store.interface import FencedStore, Superseded
-from prorata_core.store.witness import Witness
+from prorata_core.store.marker import StoreMarker
 
 
 class RecordStore(FencedStore):
@@ -60,7 +60,7 @@ class RecordStore(FencedStore):
             if last_id > self.last_id:
                 self.last_id = last_id
                 with suppress(OSError):  # The commit stands, and the next one catches up.
-                    replace(self._witness, last_id=last_id).update(self.path)
+                    replace(self._marker, last_id=last_id).update(self.path)
 
     def tend(self) -> str | None:
         """Regain the reserve."""
@@ -84,20 +84,20 @@ class RecordStore(FencedStore):
         self._db.execute("PRAGMA journal_mode = PERSIST")
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA secure_delete = FAST")
-        witness = Witness.of(self.path)
-        known = witness or Witness(contents.store_id)
+        marker = StoreMarker.of(self.path)
+        known = marker or StoreMarker(contents.store_id)
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             store_id, last, seal = self._db.execute("SELECT * FROM writer").fetchone()
             epoch = max(last, known.epoch) + 1
             seal ^= file.checksum(store_id, last) ^ file.checksum(store_id, epoch)
             self._db.execute("UPDATE writer SET epoch = ?, seal = ?", (epoch, seal))
-        self._witness = replace(known, epoch=epoch)
+        self._marker = replace(known, epoch=epoch)
         self.store_id, self.epoch, self.last_id = known.store_id, epoch, known.last_id
-        if witness:
-            self._witness.update(self.path)
+        if marker:
+            self._marker.update(self.path)
         else:
-            self._witness.create(self.path)
+            self._marker.create(self.path)
 
     def _write(self, kept: list[tuple[str, str, int, bytes]], erased: list[RecordKey]) -> None:
         db = self._db
@@ -124,8 +124,8 @@ def inspect(path: Path, version: int) -> Contents | None:
     if path.exists():
         with file.frozen(path) as contents:
             contents.records(path, version)
-    if witness := Witness.of(path):
-        witness.check(path, contents.store_id if contents else None)
+    if marker := StoreMarker.of(path):
+        marker.check(path, contents.store_id if contents else None)
     elif not contents and any(file.companion(path, k).exists() for k in ("journal", "wal")):
         raise faults.unusable(path, "is missing")
     return contents

@@ -192,7 +192,7 @@ class Master:
         heartbeat = scheduler_pb2.Event(type=scheduler_pb2.Event.HEARTBEAT)
         for framework in state.framework_links.values():
             state.tell(framework, heartbeat)
-        state.publish(lambda: master_pb2.Event(type=master_pb2.Event.HEARTBEAT))
+        state.publish("heartbeat", lambda: None)
         state.after(state.settings.heartbeat_interval, "heartbeat", self._heartbeat)
 
 

@@ -15,7 +15,6 @@ from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import EXTERNAL_POOL_PREFIX
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire import master_pb2
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Event
 from prorata_master.protocol.agents import adoption
@@ -68,7 +67,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     state.recovering_agents.discard(agent.id)
     state.log(f"agent {agent.id} on {info.hostname} registered with {len(agent.tasks)} tasks")
     if was is not Presence.DISCONNECTED:
-        _publish_added(state, agent)
+        state.publish("agent_added", lambda: {"agent": views.agent(state, agent)})
 
 
 def disconnect(state: State, agent: Agent) -> None:
@@ -240,10 +239,7 @@ def _lose(state: State, agent: Agent, presence: Presence) -> None:
         failure = Event(type=Event.FAILURE, failure=Event.Failure(agent_id=agent.info.id))
         for framework in state.framework_links.values():
             state.tell(framework, failure)
-        removed = master_pb2.Event.AgentRemoved(agent_id=agent.info.id)
-        state.publish(
-            lambda: master_pb2.Event(type=master_pb2.Event.AGENT_REMOVED, agent_removed=removed)
-        )
+        state.publish("agent_removed", lambda: {"agent_id": agent.info.id})
 
 
 def _forget_long_gone(state: State) -> None:
@@ -257,12 +253,3 @@ def _forget_long_gone(state: State) -> None:
         if not any(operation.pool is agent.pool for operation in state.operations.values()):
             del state.agents[agent.id], state.pools[agent.id]
             state.store("agent", agent.id, None)
-
-
-def _publish_added(state: State, agent: Agent) -> None:
-    event = master_pb2.Event
-    state.publish(
-        lambda: event(
-            type=event.AGENT_ADDED, agent_added=event.AgentAdded(agent=views.agent(state, agent))
-        )
-    )

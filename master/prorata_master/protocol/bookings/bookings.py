@@ -175,8 +175,7 @@ class Bookings:
             owns = framework.principal.name == booking.owner
             if owns or any(is_within(own, role) for own in framework.roles):
                 state.tell(framework, event)
-        kind = master_pb2.Event.BOOKING_UPDATED
-        state.publish(lambda: master_pb2.Event(type=kind, booking_updated=message), booking.owner)
+        state.publish("booking_updated", lambda: message, booking.owner)
 
     # Agents
 

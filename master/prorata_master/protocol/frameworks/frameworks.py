@@ -55,7 +55,7 @@ def subscribe(state: State, link: int, principal: Principal, call: Call.Subscrib
     for operation in framework.operations.values():
         operations.deliver(state, operation)
     state.log(f"framework {framework.id} {quoted(framework.info.name)} of {owner.name} subscribed")
-    _publish(state, framework, added=known is None)
+    _publish(state, framework, "framework_updated" if known else "framework_added")
 
 
 def update(state: State, framework: Framework, call: Call.UpdateFramework) -> None:
@@ -234,22 +234,10 @@ def _remove(state: State, framework: Framework, why: str) -> None:
     state.completed_frameworks.append(replace(framework, removed_at=state.now, executors={}))
     state.store("framework", framework.id, None)
     state.log(f"framework {framework.id} removed: {why}")
-    event = master_pb2.Event
-    state.publish(
-        lambda: event(
-            type=event.FRAMEWORK_REMOVED,
-            framework_removed=event.FrameworkRemoved(framework_info=framework.info),
-        ),
-        framework.principal.name,
-    )
+    owner = framework.principal.name
+    state.publish("framework_removed", lambda: {"framework_info": framework.info}, owner)
 
 
-def _publish(state: State, framework: Framework, *, added: bool = False) -> None:
-    def make_event() -> master_pb2.Event:
-        event = master_pb2.Event()
-        event.type = event.FRAMEWORK_ADDED if added else event.FRAMEWORK_UPDATED
-        body = event.framework_added if added else event.framework_updated
-        body.framework.CopyFrom(views.framework(state, framework))
-        return event
-
-    state.publish(make_event, framework.principal.name)
+def _publish(state: State, framework: Framework, name: str = "framework_updated") -> None:
+    owner = framework.principal.name
+    state.publish(name, lambda: {"framework": views.framework(state, framework)}, owner)

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 from prorata_core import limits
 from prorata_core.access import Principal
@@ -189,10 +189,14 @@ class State:
         if agent.link is not None:
             self.effects.outputs.append(Send(agent.link, order, can_wait))
 
-    def publish(self, make_event: Callable[[], master_pb2.Event], owner: str | None = None) -> None:
-        """Send an event to the operator streams that may see it. With no owner, all may."""
+    def publish(self, name: str, make_body: Callable[[], Any], owner: str | None = None) -> None:
+        """Send an event to the operator streams that may see it. With no owner, all may.
+
+        `name` is its type and its field. The body is made only if there is a stream.
+        """
         if self.watchers:
-            event = make_event()
+            fields = {} if (body := make_body()) is None else {name: body}
+            event = master_pb2.Event(type=master_pb2.Event.Type.Value(name.upper()), **fields)
             for link, principal in self.watchers.items():
                 if owner is None or principal.may_touch(owner):
                     self.effects.outputs.append(Send(link, event))

@@ -2,7 +2,7 @@
 
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
-from prorata_core.wire import agent_link_pb2, master_pb2
+from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
@@ -27,13 +27,7 @@ def add(state: State, task: Task) -> None:
     task.agent.tasks[task.record.launch_id] = task
     if task.framework:
         task.framework.tasks[task.id] = task
-    state.publish(
-        lambda: master_pb2.Event(
-            type=master_pb2.Event.TASK_ADDED,
-            task_added=master_pb2.Event.TaskAdded(task=task.record),
-        ),
-        _owner(state, task),
-    )
+    state.publish("task_added", lambda: {"task": task.record}, _owner(state, task))
 
 
 def restore(state: State, _launch_id: str, record: Record) -> None:
@@ -153,15 +147,8 @@ def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
         state.counters[name.lower()] += 1
         state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
     quarantine.heard(state, task, status)
-    state.publish(
-        lambda: master_pb2.Event(
-            type=master_pb2.Event.TASK_UPDATED,
-            task_updated=master_pb2.Event.TaskUpdated(
-                framework_id=record.framework_id, status=record.statuses[-1], state=record.state
-            ),
-        ),
-        owner,
-    )
+    update = {"framework_id": record.framework_id, "state": record.state}
+    state.publish("task_updated", lambda: update | {"status": record.statuses[-1]}, owner)
 
 
 def _owner(state: State, task: Task) -> str:

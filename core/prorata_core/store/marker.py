@@ -21,7 +21,7 @@ _FIELDS = struct.Struct("<32sQQ")
 
 
 @dataclass(frozen=True, slots=True)
-class Witness:
+class StoreMarker:
     store_id: str
     epoch: int = 0
     last_id: int = 0
@@ -32,8 +32,8 @@ class Witness:
         return store.parent.with_name(f"{store.parent.name}-witness") / store.stem
 
     @staticmethod
-    def of(store: Path) -> Witness | None:
-        path = Witness.path_for(store)
+    def of(store: Path) -> StoreMarker | None:
+        path = StoreMarker.path_for(store)
         try:
             data = path.read_bytes()
         except FileNotFoundError:
@@ -42,7 +42,7 @@ class Witness:
         if len(fields) < _FIELDS.size or data != _with_checksum(fields):
             raise StorageError(f"{path} is damaged; remove it, and it is made again from {store}")
         store_id, epoch, last_id = _FIELDS.unpack(fields)
-        return Witness(store_id.decode(), epoch, last_id)
+        return StoreMarker(store_id.decode(), epoch, last_id)
 
     def check(self, store: Path, store_id: str | None) -> None:
         """`store_id` is that of the file that is there, if one is."""
