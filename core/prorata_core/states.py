@@ -20,6 +20,15 @@ PARTITION_AWARE_STATES = frozenset(
 )
 """The states that other frameworks know only as TASK_LOST."""
 
+OVER_LIMIT_REASONS = frozenset(
+    {
+        pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
+        pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
+        pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED,
+    }
+)
+"""A task that passed a limit of its own says nothing against its agent."""
+
 TERMINAL_OPERATION_STATES = frozenset(
     {
         pb.OPERATION_FINISHED,

@@ -79,14 +79,18 @@ def warn_of_quarantines(agents: Sequence[Agent]) -> None:
         shared = [each for each in agent.quarantines if not each.owner]
         for quarantine in shared[:1] or agent.quarantines:
             whose = f" for {quarantine.owner}" if quarantine.owner else ""
-            left = quarantine.trial_at - time.time()
-            trial = (
-                f"It is tried again in {output.duration(left)}" if left > 0 else "It is on trial"
-            )
+            verdict = "may be at fault" if quarantine.suspected else f"is quarantined{whose}"
             output.warn(
-                f"{name(agent)} is quarantined{whose}: {quarantine.reason}. {trial}; "
-                f"`prorata agents resume {name(agent)}` puts it back at once"
+                f"{name(agent)} {verdict}: {quarantine.reason}. {_outlook(agent, quarantine)}"
             )
+
+
+def _outlook(agent: Agent, quarantine: Agent.Quarantine) -> str:
+    if not quarantine.trial_at:
+        return f"It is still given them; if they are sound, `prorata agents drain {name(agent)}`"
+    left = quarantine.trial_at - time.time()
+    trial = f"It is tried again in {output.duration(left)}" if left > 0 else "It is on trial"
+    return f"{trial}; `prorata agents resume {name(agent)}` puts it back at once"
 
 
 def to_json(agent: Agent) -> dict[str, object]:
@@ -96,7 +100,7 @@ def to_json(agent: Agent) -> dict[str, object]:
         "pid": info.process_id,
         "state": agent.state,
         "quarantines": [
-            {"owner": each.owner or None, "reason": each.reason, "trial_at": each.trial_at}
+            {"owner": each.owner or None, "reason": each.reason, "trial_at": each.trial_at or None, "suspected": each.suspected}
             for each in agent.quarantines
         ],
         "name": name(agent),

@@ -1546,12 +1546,17 @@ class Offer(google.protobuf.message.Message):
     BUNDLE_ID_FIELD_NUMBER: builtins.int
     REACHABLE_FROM_FIELD_NUMBER: builtins.int
     PAIRED_OFFER_ID_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
     hostname: builtins.str
     demand_id: builtins.str
     """On an offer cut to declared demand: which, and how many of its tasks fit."""
     task_count: builtins.int
     bundle_id: builtins.str
     """Offers that share it arrive in one event and are rescinded together: a gang, or a pair."""
+    trial: builtins.bool
+    """Like tasks have been failing on the agent, and the next will show if they still do. It says
+    most if it is the task least like them.
+    """
     @property
     def id(self) -> global___OfferID: ...
     @property
@@ -1595,9 +1600,10 @@ class Offer(google.protobuf.message.Message):
         bundle_id: builtins.str | None = ...,
         reachable_from: collections.abc.Iterable[global___AgentID] | None = ...,
         paired_offer_id: global___OfferID | None = ...,
+        trial: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "task_count", b"task_count", "url", b"url"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "reachable_from", b"reachable_from", "resources", b"resources", "task_count", b"task_count", "url", b"url"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "reachable_from", b"reachable_from", "resources", b"resources", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> None: ...
 
 global___Offer = Offer
 
@@ -2537,7 +2543,7 @@ class TaskInfo(google.protobuf.message.Message):
 
     @property
     def provenance(self) -> global___Provenance:
-        """With it, a command that fails at once counts toward its agent's quarantine."""
+        """With it, a command that fails counts toward its agent's quarantine."""
 
     def __init__(
         self,

@@ -1067,20 +1067,26 @@ class Response(google.protobuf.message.Message):
                 OWNER_FIELD_NUMBER: builtins.int
                 REASON_FIELD_NUMBER: builtins.int
                 TRIAL_AT_FIELD_NUMBER: builtins.int
+                SUSPECTED_FIELD_NUMBER: builtins.int
                 owner: builtins.str
                 """Whose work. Not set if everyone's."""
                 reason: builtins.str
                 trial_at: builtins.float
-                """From when it is given one task at a time, until one does well."""
+                """From when it is given one task at a time, until one does well. Not set on a
+                suspicion that has lapsed, and keeps nothing off the agent any more.
+                """
+                suspected: builtins.bool
+                """Nothing shows yet whether the agent or the owner's jobs are at fault."""
                 def __init__(
                     self,
                     *,
                     owner: builtins.str | None = ...,
                     reason: builtins.str | None = ...,
                     trial_at: builtins.float | None = ...,
+                    suspected: builtins.bool | None = ...,
                 ) -> None: ...
-                def HasField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "trial_at", b"trial_at"]) -> builtins.bool: ...
-                def ClearField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "trial_at", b"trial_at"]) -> None: ...
+                def HasField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "suspected", b"suspected", "trial_at", b"trial_at"]) -> builtins.bool: ...
+                def ClearField(self, field_name: typing.Literal["owner", b"owner", "reason", b"reason", "suspected", b"suspected", "trial_at", b"trial_at"]) -> None: ...
 
             AGENT_INFO_FIELD_NUMBER: builtins.int
             ACTIVE_FIELD_NUMBER: builtins.int

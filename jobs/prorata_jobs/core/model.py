@@ -53,6 +53,8 @@ class Launch:
     exit_code: int | None = None
     message: str = ""
     ended_at: float | None = None
+    over_limit: bool = False
+    """A launch that passed its own limit of memory, disk or time would on any node."""
 
     @property
     def live(self) -> bool:

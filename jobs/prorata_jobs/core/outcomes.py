@@ -1,5 +1,6 @@
 """What the end of a task means for its launch, its replica group and its job."""
 
+from prorata_core.states import OVER_LIMIT_REASONS
 from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
 from prorata_jobs.core.model import (
@@ -29,6 +30,7 @@ _SPARE_RETRIES = 2
 def end_launch(group: ReplicaGroup, launch: Launch, update: Update, now: float) -> None:
     status = update.status
     launch.ended_at, launch.exit_code, launch.message = now, update.exit_code, update.message
+    launch.over_limit = status.reason in OVER_LIMIT_REASONS
     if update.succeeded:
         launch.state, launch.exit_code, launch.message = "succeeded", 0, ""
     elif status.reason == _Status.REASON_MAX_COMPLETION_TIME_REACHED:

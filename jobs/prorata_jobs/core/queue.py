@@ -117,9 +117,10 @@ class JobQueue:
 
     # The master
 
-    def next_for(self, role: str, demand_id: str) -> ReplicaGroup | None:
+    def next_for(self, role: str, demand_id: str, *, trial: bool = False) -> ReplicaGroup | None:
         """Whose turn it is to take an offer that was cut to this demand."""
-        return self.role_queues[role].first_for(demand_id) if role in self.role_queues else None
+        role_queue = self.role_queues.get(role)
+        return role_queue.next_for(demand_id, trial) if role_queue else None
 
     def begin_attempt(
         self, group: ReplicaGroup, placements: Sequence[Placement], now: float
@@ -204,7 +205,7 @@ class JobQueue:
                 and group.attempt_count == attempt_count
                 and (retry := retry_of(group))
             ):
-                patient = now < retry.patient_until
+                patient = retry.avoid and now < retry.patient_until
                 role_queue.remove(group)
                 role_queue.add(group, retry.avoid if patient else (), retry=True)
                 self._changed_roles.add(job.spec.role)

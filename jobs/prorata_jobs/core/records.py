@@ -43,6 +43,7 @@ _LAUNCH_FIELDS = (
     "exit_code",
     "message",
     "ended_at",
+    "over_limit",
 )
 
 

@@ -17,7 +17,7 @@ _NODES_AVOIDED = 8
 class Retry(NamedTuple):
     due: float
     avoid: tuple[str, ...]
-    """The ids of the agents on which it failed."""
+    """These agents may be to blame for its failures."""
 
     @property
     def patient_until(self) -> float:
@@ -30,7 +30,12 @@ def retry_of(group: ReplicaGroup) -> Retry | None:
     if not culprits:
         return None
     delay = min(_FIRST_DELAY_SECONDS * 2 ** (len(culprits) - 1), _LONGEST_DELAY_SECONDS)
-    avoid = {launch.agent_id for launch in culprits[-_NODES_AVOIDED:]}
+    suspects = [launch for launch in culprits[-_NODES_AVOIDED:] if not launch.over_limit]
+    ran_on = [launch.agent_id for launch in suspects if launch.state == "failed"]
+    if len(set(ran_on)) < len(ran_on):
+        # It has waited for another node in vain once, and does not for each of its retries.
+        suspects = [launch for launch in suspects if launch.state == "node_failed"]
+    avoid = {launch.agent_id for launch in suspects}
     return Retry((culprits[-1].ended_at or 0) + delay, tuple(sorted(avoid)))
 
 

@@ -107,10 +107,10 @@ class RoleQueue:
     def is_backing_off(self, group: ReplicaGroup) -> bool:
         return _key(group) not in self._queue_of
 
-    def first_for(self, demand_id: str) -> ReplicaGroup | None:
-        """Whose turn it is to take an offer that was cut to this demand."""
+    def next_for(self, demand_id: str, trial: bool) -> ReplicaGroup | None:
+        """The last in line tries a doubtful node: the first may be as broken as its neighbours."""
         queue = self._queues_by_id.get(demand_id.partition(".")[0])
-        return self._groups[queue.keys[0]] if queue else None
+        return self._groups[queue.keys[-1 if trial else 0]] if queue else None
 
     def place_of(self, group: ReplicaGroup) -> tuple[str, int]:
         """The first demand of its shape queue, and how many replicas are ahead of it there."""

@@ -117,6 +117,7 @@ class Allocator:
         if quarantine != agent.quarantine:
             agent.quarantine = quarantine
             set_member(self._pools.quarantined, agent, quarantine is not None)
+            self._state.revision += 1
             self._pools.rearranged(agent)
             self._holds.forget(agent)
             self._claims.forget(agent)

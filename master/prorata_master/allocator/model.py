@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from prorata_core import accelerators
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 
 UNBOOKED = ".unbooked"
@@ -84,10 +85,37 @@ class Demand:
     """Tasks that have failed before are not used to try a quarantined agent."""
 
 
+class Scope(NamedTuple):
+    """The commands of an owner, or with none everyone's. A broken GPU fails only some."""
+
+    owner: str = ""
+    accelerated: bool = False
+
+
+class Workload(NamedTuple):
+    """Tasks that are taken to be alike, in judging an agent on which some have failed."""
+
+    owner: str
+    shape: Quantities
+
+    @staticmethod
+    def of(owner: str, amounts: Quantities) -> Workload:
+        names = ("cpus", "mem", *accelerators.NAMES)
+        return Workload(owner, Quantities({name: amounts[name] for name in names}))
+
+    @property
+    def scopes(self) -> tuple[Scope, ...]:
+        everyone = Scope("", any(self.shape[name] for name in accelerators.NAMES))
+        return (everyone, everyone._replace(owner=self.owner)) if self.owner else (everyone,)
+
+
 class Restriction(NamedTuple):
     on_trial: bool
-    """Whether the agent may be given one task, or one gang."""
+    """An agent on trial may be given one task, or one gang."""
     reason: str
+    proven: bool = True
+    passed_over: frozenset[Workload] = frozenset()
+    """These may not be the trial yet, since other work would say more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +123,8 @@ class Quarantine:
     """What keeps work off an agent."""
 
     launches: Restriction | None = None
-    """The agent cannot launch. The other two fields do not stop a demand that fits nowhere else."""
-    everyone: Restriction | None = None
-    owners: Mapping[str, Restriction] = field(default_factory=dict)
+    commands: Mapping[Scope, Restriction] = field(default_factory=dict)
+    """These do not stop a demand that fits no other agent."""
 
 
 @dataclass(eq=False, slots=True)

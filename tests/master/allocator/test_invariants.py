@@ -14,6 +14,7 @@ from prorata_master.allocator.model import (
     Demand,
     Quarantine,
     Restriction,
+    Scope,
     Subscription,
 )
 from tests.master.allocator.cluster import Cluster, q, quota, r
@@ -43,7 +44,7 @@ DEMANDS = st.builds(
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
     avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),
 )
-RESTRICTIONS = st.sampled_from([None, Restriction(True, "on trial"), Restriction(False, "paused")])
+RESTRICTIONS = st.sampled_from([None, Restriction(True, "on trial"), Restriction(False, "paused"), Restriction(False, "suspected", proven=False)])
 
 
 def is_firm(kind):
@@ -105,7 +106,8 @@ class Operations(RuleBasedStateMachine):
     @rule(index=INDEX, launches=st.none() | RESTRICTIONS, everyone=RESTRICTIONS)
     def quarantine(self, index, launches, everyone):
         if self.agents:
-            quarantine = Quarantine(launches, everyone) if launches or everyone else None
+            commands = {Scope(): everyone} if everyone else {}
+            quarantine = Quarantine(launches, commands) if launches or everyone else None
             self.allocator.set_quarantine(self.agents[index % len(self.agents)], quarantine)
 
     @rule(

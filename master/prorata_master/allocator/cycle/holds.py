@@ -103,6 +103,9 @@ class Holds:
             return None
 
         gang = group.demand.gang
+        if placer.room_forgone(gang):
+            self.served(client, group)
+            return None
         if placer.quota_allows(gang) or placer.has_reservations():
             lacking = self._wait_on(placer, wait, pool, short)
             if lacking is None:

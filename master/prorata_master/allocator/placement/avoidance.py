@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from prorata_master.allocator.model import Demand, Restriction
+from prorata_master.allocator.model import Demand, Restriction, Workload
 from prorata_master.allocator.state.entities import Pool
 
 
@@ -11,21 +11,27 @@ class Aversion(IntEnum):
 
     NONE = 0
     FAILED_THERE = 1
-    COMMANDS_FAIL = 2
-    LAUNCHES_FAIL = 3
+    SUSPECTED = 2
+    """Up to here it is a preference, for which no work is preempted or held back."""
+    COMMANDS_FAIL = 3
+    LAUNCHES_FAIL = 4
     """No demand puts up with this."""
 
 
 def aversion(agent: Pool, demand: Demand) -> Aversion:
-    if _restrictions(agent, demand):
-        return Aversion.COMMANDS_FAIL
+    if restrictions := _restrictions(agent, demand):
+        proven = any(restriction.proven for restriction in restrictions)
+        return Aversion.COMMANDS_FAIL if proven else Aversion.SUSPECTED
     return Aversion.FAILED_THERE if agent.id in demand.avoid else Aversion.NONE
 
 
 def may_try(agent: Pool, demand: Demand) -> bool:
     """Whether a task of the demand may be used to test if the agent's commands still fail."""
     unscathed = not demand.retry and agent.id not in demand.avoid
-    return unscathed and all(restriction.on_trial for restriction in _restrictions(agent, demand))
+    return unscathed and all(
+        each.on_trial and Workload.of(demand.owner, demand.shape) not in each.passed_over
+        for each in _restrictions(agent, demand)
+    )
 
 
 def is_on_offer(agent: Pool) -> bool:
@@ -43,5 +49,5 @@ def reason_to_avoid(agent: Pool, demand: Demand) -> str:
 def _restrictions(agent: Pool, demand: Demand) -> list[Restriction]:
     if agent.quarantine is None:
         return []
-    either = agent.quarantine.everyone, agent.quarantine.owners.get(demand.owner)
-    return [restriction for restriction in either if restriction]
+    commands, scopes = agent.quarantine.commands, Workload.of(demand.owner, demand.shape).scopes
+    return [commands[scope] for scope in scopes if scope in commands]

@@ -176,13 +176,26 @@ class Placer:
             shapes.setdefault(source[0], {})[name] = amount
         return self._cut(agent, fitting, by_pool, shapes, volumes)
 
+    def room_forgone(self, most: int) -> int:
+        """How many tasks, up to `most`, could start now but for the demand's mere preference."""
+        pools, demand = self.view.state.pools, self.group.demand
+        if not (pools.quarantined or demand.avoid):
+            return 0
+        lenient = Placer(self.view, self.group, self.borrowing, tolerance=Aversion.SUSPECTED)
+        doubtful = (*pools.quarantined, *filter(None, map(pools.by_id.get, demand.avoid)))
+        if not any(isinstance(lenient.fit(a, 1), Placement) and self._avoids(a) for a in doubtful):
+            return 0
+        tasks = sum(each.tasks for each in lenient.spread(lenient.candidates(demand.gang), most))
+        return tasks - tasks % demand.gang
+
     def _avoids(self, agent: Pool) -> bool:
         averse = aversion(agent, self.group.demand)
         if self._tolerance is not None or not averse:
             return averse > (self._tolerance or Aversion.NONE)
         layout, known = self.view.state.pools.layout, self.group.tolerances
         if self.borrowing not in known or known[self.borrowing][0] != layout:
-            enough = filter(self._could_ever_fit, (Aversion.NONE, Aversion.FAILED_THERE))
+            milder = Aversion.NONE, Aversion.FAILED_THERE, Aversion.SUSPECTED
+            enough = filter(self._could_ever_fit, milder)
             known[self.borrowing] = layout, next(enough, Aversion.COMMANDS_FAIL)
         return averse > known[self.borrowing][1]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Reclaim, own_scalars
 from prorata_master.allocator.placement.availability import Availability, exclusion
-from prorata_master.allocator.placement.placer import modes
+from prorata_master.allocator.placement.placer import Placer, modes
 from prorata_master.allocator.placement.quota import is_under_guarantee, open_guarantee
 from prorata_master.allocator.preemption.claim_search import ClaimSearch
 from prorata_master.allocator.preemption.claims import Claim, Claims
@@ -132,6 +132,11 @@ class Reclaimer:
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
         if guaranteed <= sum(before.values()) and not shares.has_richer_borrower(client.role):
             return []
+        if forgone := max((Placer(view, group, b).room_forgone(wanted) for b in possible), default=0):
+            # Nobody dies for a preference, so it takes only what its guarantee needs beyond that.
+            wanted = guaranteed = guaranteed - forgone
+            if wanted <= sum(before.values()):
+                return []
 
         candidates = [
             v for v in borrowers(self._state, self._state.revocable) if _may_end(v, pending, client)

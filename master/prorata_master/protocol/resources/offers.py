@@ -8,7 +8,7 @@ from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.allocator.model import Grant
+from prorata_master.allocator.model import Demand, Grant, Workload
 from prorata_master.protocol.state.entities import Capability, Framework, Offer
 from prorata_master.protocol.state.state import State
 
@@ -41,6 +41,20 @@ def make(state: State, grants: list[Grant]) -> None:
         state.tell(framework, event)
 
 
+def demand_of(state: State, offer: Offer) -> Demand | None:
+    demands = state.allocator.demands(offer.framework.id, offer.grant.role) or ()
+    return next((each for each in demands if each.id == offer.grant.demand_id), None)
+
+
+def _is_trial(state: State, offer: Offer) -> bool:
+    agent_id = offer.grant.pool_id
+    demand = demand_of(state, offer) if state.suspicions.restrictions(agent_id) else None
+    if demand is None or offer.grant.tasks > demand.gang:
+        return False
+    streaks = state.suspicions.restricting(agent_id, Workload.of(demand.owner, demand.shape))
+    return bool(streaks) and all(streak.on_trial for streak in streaks)
+
+
 def describe(state: State, offer: Offer, message: pb.Offer) -> None:
     grant, framework = offer.grant, offer.framework
     message.id.value = offer.id
@@ -63,6 +77,8 @@ def describe(state: State, offer: Offer, message: pb.Offer) -> None:
     if grant.demand_id is not None:
         message.demand_id = grant.demand_id
         message.task_count = grant.tasks
+        if _is_trial(state, offer):
+            message.trial = True
     if grant.bundle:
         message.bundle_id = f"{state.info.id}-B{grant.bundle}"
     if grant.paired_with in state.offers:
