@@ -60,7 +60,7 @@ async def test_a_node_that_fails_every_command_is_shown(cluster, prorata, capsys
     assert (await cluster.jobs.wait(job)).exit_code == 0
     agents = await listed()
     assert (agents["a"]["state"], agents["b"]["state"]) == ("quarantined", "active")
-    reason = "jobs of admin fail at once there and not elsewhere (exit code 1)"
+    reason = "jobs of admin fail there and not elsewhere (exit code 1)"
     assert agents["a"]["quarantines"][0]["reason"] == reason
     for command in ("status", "agents"):
         assert f"is quarantined: {reason}" in (await prorata(command))[1]

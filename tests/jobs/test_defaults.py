@@ -99,6 +99,16 @@ async def test_default_memory_follows_the_agents_and_stays_within_a_limit(cluste
 
     await cluster.add_agents()
     assert await memory("cpus:1;mem:100") == 100
-    assert [await memory(f"cpus:{cpus}") for cpus in (0.1, 1, 2)] == [256, 1024, 2048]
+    assert [await memory(f"cpus:{cpus}") for cpus in (0.1, 1, 2)] == [256, 512, 1024]
     await cluster.operator.set_role("eng", limit="mem:600")
     assert await memory("cpus:1", role="eng", gang=True, replicas=2) == 300
+
+
+async def test_default_memory_keeps_no_job_waiting_beside_a_reservation_or_a_neighbour(cluster):
+    await cluster.add_agents()
+    [agent] = (await cluster.operator.agents()).agents
+    await cluster.operator.reserve(agent.agent_info.id.value, "db", "mem:1100")
+    neighbour = await cluster.sh("echo up; sleep 99", "cpus:1;mem:600")
+    await anext(cluster.jobs.logs(neighbour, follow=True))
+    job = await cluster.jobs.wait(await cluster.sh("true", "cpus:1"))
+    assert (job.exit_code, job.spec.resources.amounts["mem"]) == (0, 256)

@@ -26,6 +26,7 @@ class Narrator:
         self._pending: asyncio.TimerHandle | None = None
         self._latest = Job()
         self._repeat_seconds = _SAME_REASON_SECONDS
+        self._restarts_said = 0
 
     async def follow(self, client: JobClient, job_id: str) -> Job:
         """Returns the job as it ended."""
@@ -48,7 +49,7 @@ class Narrator:
     def _heard(self, job: Job) -> None:
         before, self._latest = self._latest, job
         if before.id and job.restarts > before.restarts:
-            output.note(f"job {job.id} is queued again: {job.restart_reason}")
+            self._say_restart(job)
         if self._pending and job.reason_code != before.reason_code and self._said.id:
             self._pending.cancel()
             self._pending = None
@@ -56,6 +57,18 @@ class Narrator:
             same = job.reason_code == self._said.reason_code
             seconds = self._repeat_seconds if same else _QUIET_SECONDS
             self._pending = asyncio.get_running_loop().call_later(seconds, self._say_why)
+
+    def _say_restart(self, job: Job) -> None:
+        """A sweep can restart thousands of replicas, so its count must double between lines."""
+        together = job.spec.replicas == 1 or (job.spec.gang and not job.spec.min_replicas)
+        if together or job.restarts == 1:
+            output.note(f"job {job.id} is queued again: {job.restart_reason}")
+        elif job.restarts >= 2 * self._restarts_said:
+            so_far = f"{job.restarts:,} restarts so far"
+            output.note(f"job {job.id} is queued again ({so_far}): {job.restart_reason}")
+        else:
+            return
+        self._restarts_said = job.restarts
 
     def _say_why(self) -> None:
         job, self._pending = self._latest, None

@@ -55,7 +55,8 @@ class Dispatcher:
         role, demand = offers[0].role, offers[0].demand
         assert demand
         launches: list[Launch] = []
-        while group := self._queue.next_for(role, demand.id):
+        trial = any(offer.trial for offer in offers)
+        while group := self._queue.next_for(role, demand.id, trial=trial):
             size = len(group.ranks)
             places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
             if len(places) < size:

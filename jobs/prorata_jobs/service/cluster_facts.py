@@ -33,6 +33,8 @@ class NodeTypes(NamedTuple):
     present: set[Resources]
     past: set[Resources]
     """An autoscaler may bring these back."""
+    usages: set[tuple[Resources, Resources]]
+    """Each is the total of an active agent, and what is allocated of it."""
 
 
 class _Shared(Generic[T]):
@@ -103,13 +105,18 @@ class ClusterFacts:
 
     async def _list_node_types(self) -> NodeTypes:
         said = await self._operator.agents()
-        present = [*(agent.agent_info for agent in said.agents), *said.recovered_agents]
-        past = [agent.agent_info for agent in said.lost_agents]
-        seconds = _NODES_SECONDS + _NODES_SECONDS_PER_AGENT * len(present)
+        present = {resources_from_wire(info.resources) for info in said.recovered_agents}
+        past = {resources_from_wire(agent.agent_info.resources) for agent in said.lost_agents}
+        usages = set()
+        for agent in said.agents:
+            # Unlike its info, its total has the reservations that were made since it started.
+            total = resources_from_wire(agent.total_resources)
+            present.add(total)
+            if agent.state == "active":
+                usages.add((total, resources_from_wire(agent.allocated_resources)))
+        seconds = _NODES_SECONDS + _NODES_SECONDS_PER_AGENT * len(said.agents)
         self._node_types_seconds = seconds if present else 0.0
-        return NodeTypes(
-            *({resources_from_wire(info.resources) for info in infos} for infos in (present, past))
-        )
+        return NodeTypes(present, past, usages)
 
     async def _explain(self) -> Explanations:
         said = await self._operator.explain(framework_id=self._framework_id())

@@ -89,11 +89,14 @@ class Intake:
         return booking
 
     async def _choose_memory(self, spec: jobs_pb2.Spec, booking: Booking | None) -> None:
-        configs = admission.configs_in(await self._facts.role_tree.get(_JUST_ASKED_SECONDS))
-        present, past = await self._facts.node_types()
+        tree = await self._facts.role_tree.get(_JUST_ASKED_SECONDS)
+        present, past, usages = await self._facts.node_types()
         nodes = memory.nodes_for(spec, present) or memory.nodes_for(spec, past)
-        ceilings = memory.ceilings_of(spec, configs, booking)
-        spec.resources.amounts["mem"] = memory.default_memory(spec, nodes, ceilings) / MILLI
+        ceilings = memory.ceilings_of(spec, tree, booking)
+        # What is free now says nothing of what a booking will have.
+        vacancies = set() if booking else memory.vacancies_for(spec, usages)
+        amount = memory.default_memory(spec, nodes, ceilings, vacancies)
+        spec.resources.amounts["mem"] = amount / MILLI
 
     async def _booking_of(
         self, spec: jobs_pb2.Spec, configs: admission.RoleConfigs

@@ -156,12 +156,12 @@ def test_failures_use_up_retries_and_interruptions_do_not(world):
 def test_retries_back_off_and_avoid_their_nodes_through_restarts(world):
     job, world.step_seconds, delays = world.submit(retries=20), 0, []
     for number in range(10):
-        world.tell(world.launch(agent=f"node-{number % 2}")[0], "failed")
+        world.tell(world.launch(agent=f"node-{number}")[0], "failed")
         world.restart()
         assert (world.demands, world.job(job).reason_code) == ({}, "backoff")
         delays.append(world.queue.next_wake() - world.now)
         world.wake()
-        assert world.demands["eng"][0].avoid == ("node-0", "node-1")[: number + 1]
+        assert world.demands["eng"][0].avoid == tuple(f"node-{n}" for n in range(number + 1))[-8:]
     assert delays == [0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60]
     world.wake()
     assert world.demands["eng"][0].avoid == ()

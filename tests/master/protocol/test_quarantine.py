@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prorata_core.access import Principal
+from prorata_core.resources import Quantities
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.protocol.state.suspicion import EVERYONE, LAUNCHES, Run, Suspicions
+from prorata_master.allocator.model import Workload
+from prorata_master.protocol.state.suspicion import Run, Suspicions
 from tests.master.protocol.world import World, demand, task
 
 FULL_DISK = {"node_fault": True, "source": "SOURCE_AGENT", "message": "the disk is full"}
@@ -123,7 +125,7 @@ def test_a_team_cannot_fail_in_the_name_of_others(world):
     agent, framework = world.agent(), world.framework("a", principal=Principal("a", ("a",)))
     for owner in ("admin", "b", "c"):
         fail(agent, launch(world, framework, provenance={"owner": owner}), exit_code=1)
-    assert list(world.master.state.suspicions.streaks["a1"]) == ["a"]
+    assert {o for s in world.master.state.suspicions.streaks["a1"].values() for o in s.works} == {"a"}
 
 
 STEPS = st.lists(
@@ -142,7 +144,8 @@ def replay(steps, owners, outcome=lambda run, action: action):
     for number, (action, pick) in enumerate(steps):
         if action == "launch":
             work = f"w{number // 2}-{pick % len(owners)}"
-            run = Run(f"a{pick // 30}", owners[pick % len(owners)], work, work)
+            workload = Workload(owners[pick % len(owners)], Quantities({"cpus": 1000}))
+            run = Run(f"a{pick // 30}", workload, work, work)
             rule.launched(str(number), live.setdefault(str(number), run), now)
         elif action == "wait":
             now += pick
@@ -157,9 +160,9 @@ def replay(steps, owners, outcome=lambda run, action: action):
                     rule.failed(launch_id, "exit code 1", now, owners)
                 case "pass":
                     rule.started(launch_id, run.agent_id)
-                    rule.succeeded(launch_id)
+                    rule.succeeded(launch_id, now)
                 case _:
-                    rule.ended(launch_id)
+                    rule.ended(launch_id, now)
         rule.review(now)
         rule.validate()
         yield rule
@@ -173,17 +176,17 @@ def streaks_of(rule):
 @given(STEPS)
 def test_whatever_one_team_does_its_commands_keep_no_agent_from_others(steps):
     for rule in replay(steps, ["ads"]):
-        assert all(scope in ("ads", LAUNCHES) for _, scope, _ in streaks_of(rule))
+        assert all(scope.owner for _, scope, streak in streaks_of(rule) if streak.restricts)
 
 
 @settings(max_examples=60)
 @given(STEPS)
 def test_commands_that_fail_everywhere_prove_nothing(steps):
     def only_ml_passes(run, _):
-        return "pass" if run.owner == "ml" else "fail"
+        return "pass" if run.workload.owner == "ml" else "fail"
 
     for rule in replay(steps, ["ads", "build", "ml"], only_ml_passes):
-        assert not any(streak.reason or s == EVERYONE for _, s, streak in streaks_of(rule))
+        assert not any(streak.reason for _, _, streak in streaks_of(rule))
 
 
 @settings(max_examples=60)
@@ -196,4 +199,4 @@ def test_only_the_bad_agent_is_suspected_and_in_time_all_is_forgotten(steps):
         assert rule.streaks.keys() <= {"a0"}
     rule.review(10**6)
     rule.review(10**7)
-    assert not rule.is_busy
+    assert not rule.streaks

@@ -13,7 +13,9 @@ const listing = (title, page, columns, nothing) =>
 const quarantine = ({ quarantines }) =>
   quarantines
     .slice(0, quarantines[0]?.owner ? undefined : 1)
-    .map(({ owner, reason }) => h("div.muted", owner ? `quarantined for ${owner}: ${reason}` : reason));
+    .map(({ owner, reason, suspected }) =>
+      h("div.muted", owner && !suspected ? `quarantined for ${owner}: ${reason}` : reason),
+    );
 
 export async function agents(get, { filter = "" }) {
   const data = await get("agents", { filter });
