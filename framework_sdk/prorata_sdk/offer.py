@@ -88,6 +88,11 @@ class Offer:
         left = self._message.task_count - self._launched
         return max(0, min(left, self._outstanding.wanted(self.role, self.demand)))
 
+    @property
+    def trial(self) -> bool:
+        """Whether its task will show if an agent on which like tasks failed still fails them."""
+        return self._message.trial
+
     def fits(self, shape: Shape) -> bool:
         if self._bytes > _FULL_ACCEPT_BYTES or not self.open:
             return False

@@ -89,3 +89,11 @@ def test_a_number_out_of_range_is_named(capsys, monkeypatch, tmp_path, option, m
     monkeypatch.setenv("PRORATA_HOME", str(tmp_path))
     assert run(["run", "--master", "127.0.0.1", option, "true"]) == 1
     assert message in capsys.readouterr().err
+
+
+async def test_the_restarts_of_a_sweep_are_told_in_a_few_lines(cluster, prorata):  # noqa: F811
+    await cluster.add_agents()
+    sweep = "--replicas", "32", "--retries", "1", "--cpus", "0.5"
+    code, said = await prorata("run", *sweep, "sh", "-c", "sleep 0.1; [ $PRORATA_ATTEMPT = 2 ]")
+    assert code == 0
+    assert 1 <= said.count("is queued again") <= 6

@@ -100,7 +100,12 @@ def to_json(agent: Agent) -> dict[str, object]:
         "pid": info.process_id,
         "state": agent.state,
         "quarantines": [
-            {"owner": each.owner or None, "reason": each.reason, "trial_at": each.trial_at or None, "suspected": each.suspected}
+            {
+                "owner": each.owner or None,
+                "reason": each.reason,
+                "trial_at": each.trial_at or None,
+                "suspected": each.suspected,
+            }
             for each in agent.quarantines
         ],
         "name": name(agent),

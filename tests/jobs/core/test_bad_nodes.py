@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from prorata_agent.core.events import ProcessEnded, ProcessStarted
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core import views
 from prorata_jobs.core.spec import checked_spec
@@ -14,6 +15,7 @@ from tests.simulated_queue import SimulatedQueue
 
 TEAMS = ("ads", "build", "ml", "sales")
 HOUR = 3600
+WEEK = 168 * HOUR
 
 
 class Site:
@@ -23,15 +25,34 @@ class Site:
         self.cluster, self.service, self.bad = cluster, SimulatedQueue(cluster), set()
         cluster.wait(self.service.start())
         self.queue = self.service.queue
+        self.failure_seconds = 0.01
         cluster.on_process = self._on_process
 
-    def add_nodes(self, count, bad=0):
-        nodes = [self.cluster.add_agent("cpus:2;mem:2048;ports:[1-9]") for _ in range(count)]
+    def add_nodes(self, count, bad=0, gpus=0):
+        resources = f"cpus:2;gpus:{gpus};mem:2048;ports:[1-9]"
+        nodes = [self.cluster.add_agent(resources) for _ in range(count)]
         self.bad = set(nodes[:bad])
 
-    def submit(self, *scripts, owner="admin", cpus=1, **fields):
+    def fail_launches(self, agent_id):
+        node, fault = self.cluster._nodes[agent_id], {"error": "the disk is full"}
+        node._start = lambda s: node._soon(
+            ProcessEnded(s.launch_id, None, **fault, node_fault=True)
+        )
+
+    def fail_rays(self, agent_id, after_seconds):
+        """As a replica does whose Ray did not come up, the task itself blames the node."""
+
+        def start(order):
+            node._soon(ProcessStarted(order.launch_id, pid=1))
+            ended = ProcessEnded(order.launch_id, 125, error="no Ray", node_fault=True)
+            node._loop.call_later(after_seconds, node._handle, ended)
+
+        node = self.cluster._nodes[agent_id]
+        node._start = start
+
+    def submit(self, *scripts, owner="admin", cpus=1, gpus=0, **fields):
         def submission(script):
-            resources = {"amounts": {"cpus": cpus}}
+            resources = {"amounts": {"cpus": cpus, "gpus": gpus}}
             spec = Spec(command=["sh", "-c", script], role=owner, resources=resources, **fields)
             return self.service.submit(checked_spec(spec), owner)
 
@@ -57,6 +78,15 @@ class Site:
         listing = self.cluster.wait(self.cluster.operator.agents())
         return {agent.agent_info.id.value: agent for agent in listing.agents}
 
+    def shown(self, agent_id):
+        return [each.reason for each in self.agents()[agent_id].quarantines]
+
+    def fill(self, nodes, owner="ml", **fields):
+        """Trainings that have long been running take the first nodes."""
+        jobs = self.submit(*[f"sleep {WEEK}"] * nodes, owner=owner, cpus=2, **fields)
+        self.cluster.advance(100)
+        return jobs
+
     def why(self, job):
         said = self.cluster.wait(self.cluster.operator.explain())
         outlook = views.Outlook(self.cluster.now, {(x.role, x.demand_id): x for x in said})
@@ -67,7 +97,11 @@ class Site:
 
     def _on_process(self, process):
         if process.agent_id in self.bad:
-            process.exit(127, after_seconds=0.01)
+            process.exit(127, after_seconds=self.failure_seconds)
+
+
+def lost(jobs):
+    return sum(bool(job.result and job.result.exit_code) for job in jobs)
 
 
 @pytest.fixture
@@ -85,18 +119,159 @@ def test_a_bad_node_of_two_eats_few_of_200(site, as_replicas, retries, seconds, 
     assert site.finish(jobs, 120 * seconds + 10) <= most_lost
     assert site.ever_quarantined() == {"agent-1"}
     [quarantine, _] = site.agents()["agent-1"].quarantines
-    assert quarantine.reason == "jobs of admin fail at once there and not elsewhere (exit code 127)"
+    assert quarantine.reason == "jobs of admin fail there and not elsewhere (exit code 127)"
 
 
-def test_a_bad_node_is_known_before_any_long_job_has_ended(site):
+@pytest.mark.parametrize(("retries", "most_lost"), [(0, 6), (1, 0)])
+def test_one_node_of_ten_that_fails_every_command_eats_few_of_200(site, retries, most_lost):
+    site.add_nodes(10, bad=1)
+    assert site.finish(site.submit(*["sleep 10"] * 200, retries=retries), 150) <= most_lost
+    assert site.ever_quarantined() == {"agent-1"}
+
+
+def test_one_node_of_ten_that_fails_every_launch_costs_none_of_200(site):
+    site.add_nodes(10)
+    site.fail_launches("agent-1")
+    assert site.finish(site.submit(*["sleep 10"] * 200), 150) == 0
+    assert site.ever_quarantined() == {"agent-1"}
+    assert site.shown("agent-1") == ["every launch fails (the disk is full)"]
+
+
+@pytest.mark.parametrize(("seconds", "most_lost"), [(0.01, 12), (65, 12), (540, 8)])
+def test_a_bad_node_is_held_off_before_any_long_job_has_ended(site, seconds, most_lost):
     site.add_nodes(2, bad=1)
-    jobs = site.submit(*[f"sleep {HOUR}"] * 50)
+    site.failure_seconds = seconds
+    jobs = site.submit(*[f"sleep {HOUR}"] * 100)
     site.cluster.advance(HOUR - 60)
-    assert sum(bool(job.result) for job in jobs) <= 8
+    assert lost(jobs) <= most_lost
+    assert site.shown("agent-1") == ["the last jobs of admin there have failed (exit code 127)"]
+    site.cluster.advance(HOUR)
     assert site.agents()["agent-1"].state == "quarantined"
-    why = site.why(jobs[-1])
-    assert why.reason_code == "quarantined"
-    assert why.reason.startswith("agent-1 has room, but is quarantined: jobs of admin fail")
+    assert site.why(jobs[50]).reason.startswith("agent-1 has room, but is quarantined: jobs of")
+
+
+def test_a_node_on_which_ray_keeps_failing_to_start_is_quarantined(site):
+    site.add_nodes(2)
+    site.fail_rays("agent-1", after_seconds=540)
+    assert site.finish(site.submit(*["sleep 300"] * 60), 3 * HOUR) == 0
+    assert site.shown("agent-1")[0].endswith("fail there and not elsewhere (it could not be run)")
+
+
+def test_a_broken_gpu_is_found_though_other_jobs_pass_there_and_they_go_on(site):
+    def break_trainings(process):
+        if process.agent_id == "agent-1" and "300" in process.command:
+            process.exit(1, after_seconds=1)
+
+    site.add_nodes(2, gpus=2)
+    site.cluster.on_process = break_trainings
+    trainings = []
+    for _ in range(40):
+        trainings += site.submit("sleep 300", "sleep 300", gpus=1, owner="ads")
+        site.submit("sleep 1", owner="ads")
+    site.cluster.advance(1000)
+    assert lost(trainings) <= 12
+    assert site.shown("agent-1")[0].startswith("accelerator jobs of ads fail there and not")
+    [helper] = site.submit("sleep 1", owner="ads")
+    assert (site.finish([helper], 2), site.ran_on(helper)) == (0, ["agent-1"])
+
+
+def test_a_few_broken_jobs_on_the_good_node_send_nothing_to_one_that_is_proven_bad(site):
+    site.add_nodes(2, bad=1)
+    site.submit("sleep 20", replicas=40, owner="ads")
+    site.cluster.advance(600)
+    jobs = site.submit(*["sleep 1; exit 1"] * 4, *["sleep 600"] * 100, owner="ads")
+    site.cluster.advance(100)
+    assert lost(jobs[4:]) <= 1
+
+
+def test_the_only_node_with_room_is_set_aside_when_every_team_fails_there(site):
+    site.add_nodes(3)
+    site.fill(2)
+    site.bad, jobs = {"agent-3"}, []
+    for number in range(40):
+        jobs += site.submit("sleep 600", owner=TEAMS[number % 4])
+        site.cluster.advance(120)
+    assert lost(jobs) <= 17
+    assert site.agents()["agent-3"].state == "quarantined"
+    assert site.shown("agent-3")[0] == "jobs of several owners keep failing there (exit code 127)"
+
+
+@pytest.mark.parametrize("trainer", ["ml", "ads"])
+@pytest.mark.parametrize("seconds", [1, 70])
+def test_a_doomed_sweep_idles_the_one_free_node_for_five_minutes_at_most(site, trainer, seconds):
+    site.add_nodes(2)
+    site.fill(1, trainer)
+    doomed = site.submit(*[f"sleep {seconds}; exit 1"] * 40, owner="ads")
+    assert site.finish(doomed, 300 + 21 * seconds + 5) == 40
+    assert not site.ever_quarantined()
+    [warning] = site.agents()["agent-2"].quarantines
+    assert (warning.suspected, warning.HasField("trial_at")) == (True, False)
+
+
+@pytest.mark.parametrize("cpus", [1, 0.5])
+def test_good_jobs_behind_the_broken_middle_of_a_sweep_are_hardly_delayed(site, cpus):
+    site.add_nodes(4)
+    site.submit(*[f"sleep {WEEK}"] * 6)
+    site.submit(*["sleep 2; exit 1"] * 12)
+    good = site.submit(*["sleep 600"] * 20, cpus=cpus)
+    assert site.finish(good, 20 * 600 * cpus / 2 + 900) == 0
+    assert not site.ever_quarantined()
+
+
+@pytest.mark.parametrize(("teams", "seconds"), [(2, 10), (3, 610)])
+def test_teams_with_broken_sweeps_keep_another_off_the_free_node_briefly(site, teams, seconds):
+    site.add_nodes(teams + 1)
+    for team in TEAMS[:teams]:
+        site.submit(*[f"sleep {WEEK}"] * 2, owner=team)
+    for team in TEAMS[:teams]:
+        site.submit("sleep 1; exit 1", owner=team, replicas=100)
+    site.cluster.advance(400)
+    assert site.finish(site.submit("sleep 5", owner="sales"), seconds) == 0
+
+
+@pytest.mark.parametrize(("jobs", "retries"), [(1, 3), (5, 0)])
+def test_nobody_is_preempted_for_failing_jobs_that_have_room(site, jobs, retries):
+    site.add_nodes(4)
+    trainings = site.fill(3, preemptible=True)
+    doomed = []
+    for _ in range(jobs):
+        doomed += site.submit("sleep 3; exit 1", owner="ads", retries=retries)
+        site.cluster.advance(4)
+    assert site.finish(doomed, 700) == jobs
+    assert [job.restarts for job in trainings] == [0, 0, 0]
+
+
+def test_a_guarantee_is_still_reclaimed_beyond_the_room_that_is_avoided(site):
+    site.add_nodes(4)
+    site.cluster.wait(site.cluster.operator.set_role("ads", guarantee="cpus:4"))
+    trainings = site.fill(3, preemptible=True)
+    site.bad = {"agent-4"}
+    for _ in range(3):
+        site.finish(site.submit("sleep 1", owner="ads", cpus=2), 1)
+    site.submit("sleep 999", owner="ads", cpus=2, replicas=9)
+    site.cluster.advance(10)
+    assert sum(job.restarts for job in trainings) == 1
+
+
+def test_a_retry_that_has_room_holds_none_elsewhere(site):
+    site.add_nodes(2)
+    site.submit(f"sleep {WEEK}", owner="ml", constraints=["hostname=agent-2"])
+    site.submit("sleep 5; exit 1", owner="ads", retries=3, cpus=2)
+    site.cluster.advance(10)
+    others = site.submit("sleep 10", owner="build", replicas=9, constraints=["hostname=agent-2"])
+    assert site.finish(others, 95) == 0
+
+
+def test_a_job_waits_for_another_node_once_and_not_for_each_retry(site):
+    site.add_nodes(2)
+    site.fill(1)
+    assert site.finish(site.submit("sleep 90; exit 1", retries=3), 600 + 4 * 90 + 10) == 1
+
+
+def test_a_job_that_passed_its_own_limit_waits_for_no_other_node(site):
+    site.add_nodes(2)
+    site.fill(1)
+    assert site.finish(site.submit("sleep 99", retries=3, time_limit_seconds=5), 25) == 1
 
 
 def test_half_of_the_nodes_being_bad_loses_no_job_that_has_retries(site):
@@ -108,7 +283,7 @@ def test_half_of_the_nodes_being_bad_loses_no_job_that_has_retries(site):
 def test_a_mended_node_is_tried_with_one_job_and_then_gets_its_fill(site):
     site.add_nodes(2, bad=1)
     site.submit("sleep 10", replicas=200)
-    site.cluster.advance(14)
+    site.cluster.advance(24)
     assert site.agents()["agent-1"].state == "quarantined"
     site.bad.clear()
 

@@ -44,7 +44,14 @@ DEMANDS = st.builds(
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
     avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),
 )
-RESTRICTIONS = st.sampled_from([None, Restriction(True, "on trial"), Restriction(False, "paused"), Restriction(False, "suspected", proven=False)])
+RESTRICTIONS = st.sampled_from(
+    [
+        None,
+        Restriction(True, "on trial"),
+        Restriction(False, "paused"),
+        Restriction(False, "suspected", proven=False),
+    ]
+)
 
 
 def is_firm(kind):

@@ -125,7 +125,9 @@ def test_a_team_cannot_fail_in_the_name_of_others(world):
     agent, framework = world.agent(), world.framework("a", principal=Principal("a", ("a",)))
     for owner in ("admin", "b", "c"):
         fail(agent, launch(world, framework, provenance={"owner": owner}), exit_code=1)
-    assert {o for s in world.master.state.suspicions.streaks["a1"].values() for o in s.works} == {"a"}
+    assert {o for s in world.master.state.suspicions.streaks["a1"].values() for o in s.works} == {
+        "a"
+    }
 
 
 STEPS = st.lists(

@@ -12,7 +12,13 @@ from prorata_master.allocator.model import Demand, Quarantine, Restriction, Scop
 from prorata_master.protocol.resources import offers
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.state.suspicion import FIRST_PAUSE_SECONDS, LAUNCHES, Run, Streak, jobs_of
+from prorata_master.protocol.state.suspicion import (
+    FIRST_PAUSE_SECONDS,
+    LAUNCHES,
+    Run,
+    Streak,
+    jobs_of,
+)
 
 _Status = pb.TaskStatus
 _View = Response.GetAgents.Agent.Quarantine

@@ -176,7 +176,10 @@ def _agent(agent: Response.GetAgents.Agent) -> Json:
         "id": info.id.value,
         "name": _name(info),
         "state": agent.state,
-        "quarantines": [{"owner": each.owner, "reason": each.reason, "suspected": each.suspected} for each in agent.quarantines],
+        "quarantines": [
+            {"owner": each.owner, "reason": each.reason, "suspected": each.suspected}
+            for each in agent.quarantines
+        ],
         "tasks": agent.task_count,
         "isolation": info.isolation,
         "labels": {k: v for k, v in _labels(info).items() if not k.startswith(_SYSTEM_LABELS)},
