@@ -16,6 +16,7 @@ from prorata_core.errors import (
     TlsMismatch,
     Unavailable,
 )
+from prorata_core.queue_link import Unsaved
 from prorata_core.refusals import refusal_from_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
@@ -50,21 +51,14 @@ class Driver:
         *,
         patience_seconds: float = 30,
         transport: Transport | None = None,
-        carry_on_unsaved: bool = False,
     ) -> None:
-        """`patience_seconds` bounds the wait for the first connection, and for no later one.
-
-        With `carry_on_unsaved`, a `checkpoint` that raises `StorageError` holds up nothing, so that
-        tasks can still be killed. Its launches are dropped, and end as lost ones do, and a task's
-        last update is acknowledged after the next `checkpoint` that returns.
-        """
+        """`patience_seconds` bounds the wait for the first connection, and for no later one."""
         if not hasattr(framework, "_identity"):
             raise Invalid(f"{type(framework).__name__}.__init__ must call super().__init__()")
         framework.driver = self
         self._framework = framework
         self._transport = transport or GrpcTransport(endpoint or Endpoint.find())
         self._patience_seconds = patience_seconds
-        self._carry_on_unsaved = carry_on_unsaved
         self._unsaved_ends: dict[bytes, Call] = {}
         """Acknowledgements that wait for a checkpoint, by the update's uuid."""
         self._wakeup = asyncio.Event()
@@ -247,9 +241,7 @@ class Driver:
         """Leave in `calls` what may be sent now."""
         try:
             await self._framework.checkpoint()
-        except StorageError:
-            if not self._carry_on_unsaved:
-                raise
+        except Unsaved:
             calls[:] = filter(None, map(self._without_saving, calls))
         else:
             calls[:0] = self._unsaved_ends.values()

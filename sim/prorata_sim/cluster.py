@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from prorata_core.access import ADMIN, Principal
-from prorata_core.errors import Conflict, NotFound, quoted
+from prorata_core.errors import Conflict, NotFound, StorageError, quoted
 from prorata_core.resources import parse_resources
 from prorata_core.settings import Settings, parse_settings
 from prorata_core.wire import common_pb2 as pb
@@ -224,7 +224,11 @@ class Cluster:
         gone = Call.MarkAgentGone(agent_id=pb.AgentID(value=agent_id), dead_node_id=node_id)
         operator = SimulatedOperator(self._master, ADMIN, patience_seconds=math.inf)
         with contextlib.suppress(NotFound):  # it died before it had registered
-            await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
+            while True:
+                with contextlib.suppress(StorageError):
+                    await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
+                    return
+                await asyncio.sleep(RESTART_SECONDS)
 
     def _settle(self) -> None:
         if not self._loop.is_running():

@@ -64,7 +64,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         async with self._call(context) as caller:
             job = views.find(self._queue, request.value, caller)
             _log.info("%s kills job %s", caller.name, job.id)
-            self._queue.kill(job, caller.name, time.time())
+            self._queue.kill(job, caller.name, self._storage.now())
             self._scheduler.pass_on_orders()
             # A full disk is when a kill matters most. It is carried out now, and stored later.
             with contextlib.suppress(StorageError):

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Sequence
 
 from prorata_core import limits
-from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
+from prorata_core.errors import StorageError
+from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL, Unsaved
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_jobs.core.dispatch import Dispatcher
 from prorata_jobs.core.model import Launch
@@ -35,11 +36,9 @@ class JobScheduler(Framework):
         self._logs = logs
         self._queue = storage.queue
         self._dispatcher = Dispatcher(storage.queue, storage.archives.read)
-        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
 
     def pass_on_orders(self) -> None:
         """The driver sends them after the next `checkpoint`."""
-        self._set_alarm(self._queue.next_wake())
         self._dispatcher.pass_on_orders(self.driver)
 
     def report_problem(self, problem: str) -> None:
@@ -54,10 +53,8 @@ class JobScheduler(Framework):
         for launch in self._queue.live_launches():
             self.driver.adopt(launch.task_id, launch.agent_id)
         self._queue.restate()
+        self._storage.on_timer = self.pass_on_orders
         self.pass_on_orders()
-
-    async def on_stop(self) -> None:
-        self._set_alarm(None)
 
     async def on_connected(self) -> None:
         _log.info("subscribed as %s", self.driver.id)
@@ -78,7 +75,7 @@ class JobScheduler(Framework):
         if update.ended:
             _log.info("task %s is %s %r", update.task_id, update.state.name, update.message)
         found = self._find(update.task_id)
-        self._queue.updated(update, self._storage.clock.now())
+        self._queue.updated(update, self._storage.now())
         if found and update.ended:
             output, counted = update.status.output, update.status.HasField("output")
             self._logs.ended(*found, (output.stdout, output.stderr) if counted else None)
@@ -92,7 +89,10 @@ class JobScheduler(Framework):
         self.booking_news.set()
 
     async def checkpoint(self) -> None:
-        await self._storage.save()
+        try:
+            await self._storage.save()
+        except StorageError as error:
+            raise Unsaved(str(error)) from None
 
     def _find(self, task_id: str) -> tuple[LaunchKey, Launch] | None:
         if (live := self._queue.live_launch(task_id)) is None:
@@ -100,22 +100,8 @@ class JobScheduler(Framework):
         group, launch = live
         return LaunchKey(group.job, launch.rank, group.attempt_count, task_id), launch
 
-    def _set_alarm(self, at: float | None) -> None:
-        if self._alarm and self._alarm[0] != at:
-            self._alarm[1].cancel()
-            self._alarm = None
-        if at is not None and self._alarm is None:
-            loop = asyncio.get_running_loop()
-            self._alarm = at, loop.call_later(at - self._storage.clock.now(), self._wake, at)
-
-    def _wake(self, at: float) -> None:
-        self._alarm = None
-        # The clock may have been set back since.
-        self._queue.advance(max(at, self._storage.clock.now()))
-        self.pass_on_orders()
-
     def _fill(self, offers: Sequence[Offer]) -> None:
         if self._storage.failure:
             return  # A launch that is not stored could be made twice.
-        for launch in self._dispatcher.fill(offers, self._storage.clock.now()):
+        for launch in self._dispatcher.fill(offers, self._storage.now()):
             _log.info("task %s is launched on %s", launch.task_id, launch.agent_id)

@@ -92,12 +92,7 @@ class QueueServer:
     async def _drive(self) -> None:
         while True:
             try:
-                await Driver(
-                    self._scheduler,
-                    self._endpoint,
-                    patience_seconds=math.inf,
-                    carry_on_unsaved=True,
-                ).run()
+                await Driver(self._scheduler, self._endpoint, patience_seconds=math.inf).run()
             except ProrataError as error:
                 if not self._scheduler.subscribed.is_set():
                     raise
@@ -130,7 +125,7 @@ class QueueServer:
             waiting = list(queue.role_queues.get(role, ()))
             if booking := await self._facts.booking(name):
                 seen[role] = booking
-            queue.booking_seen(waiting, booking, time.time())
+            queue.booking_seen(waiting, booking, self._storage.now())
             self._scheduler.pass_on_orders()
             await self._storage.save()
 

@@ -1,19 +1,22 @@
-"""The queue on disk. Whoever asks while a write is under way shares the next one."""
+"""The queue on the runner: what it changes is stored, and then told to those who wait for it."""
 
 import asyncio
 import contextlib
+import copy
 import logging
+import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from prorata_core.errors import StorageError
+from prorata_core.errors import StorageError, Unavailable
 from prorata_core.records import Record, RecordKey
-from prorata_core.runtime import Clock
+from prorata_core.runtime import Clock, Runner, Writes
 from prorata_core.store import FencedStore, RecordStore
 from prorata_jobs.core import records
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.queue import Changes, JobQueue
+from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.service.archives import Archives
 
 _log = logging.getLogger("prorata.jobs")
@@ -22,7 +25,18 @@ STORE_FILE = "jobs.db"
 ARCHIVES_DIRECTORY = "working-dirs"
 
 
-class Storage:
+@dataclass(slots=True)
+class _Step:
+    writes: Writes
+    changed: dict[Job, None]
+    ended: list[Job]
+    arriving: list[Job]
+    answers: list[asyncio.Future[None]]
+
+
+class Storage(Runner[_Step]):
+    _store: FencedStore
+
     def __init__(
         self,
         state_dir: Path,
@@ -34,40 +48,42 @@ class Storage:
         if store is None:
             store = RecordStore(state_dir / STORE_FILE, records.VERSION)
             (state_dir / ARCHIVES_DIRECTORY).mkdir(exist_ok=True, mode=0o700)
-        self._store = store
-        self.clock = clock or Clock()
+        super().__init__(store, clock or Clock(), _log)
         self.store_id = self._store.store_id
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
         self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
         self.archives = Archives(state_dir / ARCHIVES_DIRECTORY, digests)
-        self._writing = asyncio.Lock()
-        self._unsaved = Changes()
+        self.on_timer: Callable[[], None] = lambda: None
+        """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
-        self.failure = ""
-        """Why the last write failed, if it did."""
-        self._refusal = ""
+        self._answers: list[asyncio.Future[None]] = []
+        self._ended: list[Job] = []
+        """Their working directories are kept until their ends are stored."""
         self._watchers: dict[Job, set[asyncio.Event]] = {}
+
+    def now(self) -> float:
+        """The wall clock, for the queue, which first hears of any step in it."""
+        return self.read_clocks()[0]
 
     async def save(self) -> None:
         """Return once all that has happened so far is stored. A failed write is kept for later."""
-        await asyncio.shield(self._save())
+        if self.stopped:
+            raise Unavailable("the job queue is stopping")
+        self._answers.append(answer := self.clock.loop.create_future())
+        self.step()
+        await answer
 
     async def add(self, job: Job) -> None:
         """Store a new job and then queue it, or do neither."""
         self._arriving.append(job)
-        # The write that fails may be a later one than the job's.
-        with contextlib.suppress(StorageError):
-            await self.save()
-        if job.id not in self.queue.jobs:
-            raise StorageError(self._refusal)
+        await self.save()
 
     async def tend(self) -> str:
-        """Store what could not be stored before. Returns what is wrong with the store, or ""."""
-        await self._catch_up()
+        """Returns what is wrong with the store, or ""."""
         warning = await asyncio.to_thread(self._store.tend)
-        return self.failure or warning or ""
+        return str(self.failure or warning or "")
 
     @contextlib.contextmanager
     def watching(self, job: Job) -> Iterator[asyncio.Event]:
@@ -83,14 +99,12 @@ class Storage:
                 del self._watchers[job]
 
     async def close(self) -> None:
-        await self._catch_up()
-        async with self._writing:
-            self._store.close()
+        await self.stop()
+        await asyncio.to_thread(self._store.close)
 
-    async def _catch_up(self) -> None:
-        if self.failure:
-            with contextlib.suppress(StorageError):
-                await self.save()
+    def halt(self) -> None:
+        self._refuse_waiting(Unavailable("the job queue is stopping"))
+        super().halt()
 
     def _load(self) -> dict[RecordKey, Record]:
         """A store that was put back has not counted the jobs that came after its backup."""
@@ -100,34 +114,57 @@ class Storage:
             self._store.commit({}, last_id=counted)
         return stored | {records.COUNTER_KEY: {"last": self._store.last_id}}
 
-    async def _save(self) -> None:
-        async with self._writing:
-            changes = self.queue.take_changes()
-            self._unsaved.writes |= changes.writes
-            self._unsaved.jobs |= changes.jobs
-            ended = [job for job in self._unsaved.jobs if job.result]
-            arriving, self._arriving = self._arriving, []
-            new: records.Writes = {records.job_key(j): records.job_record(j) for j in arriving}
-            try:
-                if writes := self._unsaved.writes | new:
-                    last_id = max((job.number for job in arriving), default=0)
-                    await asyncio.to_thread(self._store.commit, writes, last_id=last_id)
-            except StorageError as error:
-                if not self.failure:
-                    _log.error("%s; starting nothing until it can be written", error)
-                self.failure = self._refusal = str(error)
-                self._wake_watchers(changes)
-                raise
-            self.failure = ""
-            saved, self._unsaved = self._unsaved, Changes()
-            for job in arriving:
-                self.queue.add(job)
-            for job in ended:
-                if job.working_dir:
-                    self.archives.release(job.working_dir)
-            self._wake_watchers(saved)
+    def _step_core(self, now: float, steady: float) -> tuple[_Step, float]:
+        if (self.queue.next_wake() or math.inf) <= now:
+            self.queue.advance(now)
+            self.on_timer()
+        changes = self.queue.take_changes()
+        new: Writes = {records.job_key(job): records.job_record(job) for job in self._arriving}
+        ended = [job for job in changes.jobs if job.result and job.working_dir]
+        step = _Step(changes.writes | new, changes.jobs, ended, self._arriving, self._answers)
+        self._arriving, self._answers = [], []
+        return step, (self.queue.next_wake() or math.inf) - now
 
-    def _wake_watchers(self, changes: Changes) -> None:
-        for job in changes.jobs:
+    def _commit(self, writes: Writes) -> None:
+        counter = writes.get(records.COUNTER_KEY) or {}
+        try:
+            self._store.commit(writes, last_id=counter.get("last", 0))
+        except (TypeError, ValueError, OverflowError) as error:
+            # The queue cannot start again by itself, so it must not get ahead of its store.
+            raise StorageError(f"a job's record cannot be encoded: {error}") from error
+
+    def _carry_out(self, step: _Step) -> None:
+        _answer(step.answers, self.failure)
+        self._ended += step.ended
+        for job in step.arriving:
+            if self.failure:
+                del self._unsaved[records.job_key(job)]
+            else:
+                self.queue.add(job)
+        for job in step.changed:
             for event in self._watchers.get(job, ()):
                 event.set()
+        while self._ended and not self.failure:
+            self.archives.release(self._ended.pop().working_dir)
+
+    def _on_clock_step(self, seconds: float, now: float, steady: float) -> None:
+        self.step_soon()
+
+    def _on_bug(self, error: Exception) -> None:
+        _log.error("failed in a step", exc_info=error)
+        self._refuse_waiting(error)
+
+    def _refuse_waiting(self, error: Exception) -> None:
+        _answer(self._answers, error)
+        for step in (*self._committing, *self._waiting):
+            _answer(step.answers, error)
+
+
+def _answer(answers: list[asyncio.Future[None]], error: Exception | None) -> None:
+    for answer in answers:
+        if answer.done():
+            continue
+        if error:
+            answer.set_exception(copy.copy(error))  # or one traceback would grow with each raise
+        else:
+            answer.set_result(None)

@@ -41,6 +41,7 @@ def main() -> int:
     if options.log is not None:
         show_log(options.log)
         return 0
+    logging.disable()
     seen: Counter[str] = Counter()
     failed = 0
     signal.signal(signal.SIGVTALRM, give_up)

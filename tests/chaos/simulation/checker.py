@@ -26,6 +26,26 @@ class Checker:
         self.processes: dict[str, Process] = {}
         self.uuids: set[bytes] = set()
         self.node_deaths: dict[str, list[float]] = {agent_id: [] for agent_id in agents}
+        self.unstored_since: dict[str, float] = {}
+        """Of the master and each agent, if its last write failed."""
+        self.forgotten: set[str] = set()
+
+    def died(self, who: str) -> None:
+        """On a full disk kills and updates go on, and what was never stored dies with its writer.
+
+        So a second story may be told of how such a task ended. Every other promise holds.
+        """
+        if (since := self.unstored_since.pop(who, None)) is None:
+            return
+        for process in self.processes.values():
+            if who == "master":  # It stores only those that hold a provider's resources.
+                unstored = not process.running and any(kind.provider for kind in process.resources)
+            else:
+                unstored = process.agent_id == who and (
+                    process.running or process.ended_at >= since
+                )
+            if unstored:
+                self.forgotten.add(process.task_id)
 
     def started(self, process: Process) -> None:
         require(process.task_id not in self.processes, "no launch runs twice", process)
@@ -53,6 +73,8 @@ class Checker:
         """Seen on the wire, since a driver hides what comes after a task's end."""
         uuid = update.status.uuid
         # A master that has restarted repeats, in order, what an agent had no acknowledgement of.
+        if update.task_id in self.forgotten:
+            return
         if uuid and (update.ended or uuid not in self.uuids):
             self.uuids.add(uuid)
             for _, end in journal.ends.get(update.task_id, []):
@@ -63,7 +85,8 @@ class Checker:
         for task_id, ends in journal.ends.items():
             require(task_id in journal.launched, "only launched tasks end", ends)
             states = {update.state for _, update in ends}
-            require(len(states) == 1, "a task has one terminal state", ends)
+            agreed = len(states) == 1 or task_id in self.forgotten
+            require(agreed, "a task has one terminal state", ends)
             self._check_truth(*ends[0])
         require(not journal.open_operations, "every operation ends", journal.open_operations)
         for outcomes in journal.outcomes.values():
@@ -92,10 +115,13 @@ class Checker:
         process = self.processes.get(update.task_id)
         if process is None:
             ran = update.state in (TaskState.FINISHED, TaskState.FAILED)
+            ran &= not update.message.endswith("is full")  # Nothing starts on a full disk.
             require(not ran, "what a framework is told is true", (update, "it never ran"))
             return
         over = process.ended_at is not None and process.ended_at <= told_at
         require(over, "no process is orphaned", (process, f"outlived {update}"))
+        if update.task_id in self.forgotten:
+            return
         # An outcome can die with its node, but in no other way.
         node_died = any(
             process.started_at <= t <= told_at for t in self.node_deaths[process.agent_id]

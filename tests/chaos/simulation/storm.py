@@ -7,7 +7,7 @@ from collections import Counter
 
 from google.protobuf.message import Message
 
-from prorata_core.errors import Conflict
+from prorata_core.errors import Conflict, StorageError
 from prorata_core.provider_link import STORAGE_POOL
 from prorata_core.resources import Kind, Resources, parse_resources
 from prorata_core.settings import parse_settings
@@ -20,6 +20,7 @@ from tests.chaos.simulation.workers import Keeper, Team, Worker
 
 STORM_SECONDS = 25
 RECOVERY_SECONDS = 300
+FULL_DISK_SECONDS = 3
 SCRATCH_MIB = 1024
 SETTINGS = parse_settings(
     {
@@ -69,6 +70,7 @@ class Storm(Faults):
         self.seen: Counter[str] = Counter()
         """What has happened, to show that the seeds reach what they are meant to."""
         self.raging = False
+        self.full_until: dict[str, float] = {}
         # Each seed has its own mix: faults that are always on hide the bugs of the others.
         self.rates = {
             fault: rng.choice([0, rate / 4, rate])
@@ -82,6 +84,8 @@ class Storm(Faults):
                 "framework": 0.02,
                 "blow": 0.4,
                 "operator": 0.15,
+                "slow disk": 0.5,
+                "full disk": 0.03,
             }.items()
         }
         self.checker = Checker({name: parse_resources(text) for name, text in AGENTS.items()})
@@ -122,11 +126,25 @@ class Storm(Faults):
         return self.strikes("repeat")
 
     def crashes(self, process: str, point: str) -> bool:
-        if process == "master":
-            return self.strikes("master")
-        if self.strikes("node"):
+        if process != "master" and self.strikes("node"):
             self.kill_node(process)
-        return self.strikes("agent")
+        if struck := self.strikes("master" if process == "master" else "agent"):
+            self.checker.died(process)
+        return struck
+
+    def commit_seconds(self) -> float:
+        return self.rng.uniform(0.001, 0.3) if self.strikes("slow disk") else 0
+
+    def fails_write(self, process: str) -> bool:
+        if self.strikes("full disk"):
+            self.full_until[process] = self.cluster.now + self.rng.choice(
+                [0.001, 0.5, FULL_DISK_SECONDS]
+            )
+        if full := process in self.full_until and self.cluster.now < self.full_until[process]:
+            self.checker.unstored_since.setdefault(process, self.cluster.now)
+        else:
+            self.checker.unstored_since.pop(process, None)
+        return full
 
     def may_die(self, worker: Worker) -> bool:
         if struck := self.strikes("framework"):
@@ -166,9 +184,11 @@ class Storm(Faults):
             if self.strikes("blow"):
                 self.blow()
             if self.strikes("operator"):
-                await self.interfere()
+                with contextlib.suppress(StorageError):
+                    await self.interfere()
             self.cluster.validate()
         self.raging = False
+        await asyncio.sleep(FULL_DISK_SECONDS + 1.5)  # and until the master has tried it again
         for agent_id in self.drained:
             await self.cluster.operator.resume(agent_id)
         await self.cluster.operator.set_role("sales", guarantee={"cpus": 2})
@@ -180,8 +200,10 @@ class Storm(Faults):
         seconds = rng.choice([0.5, 3, 10])
         match rng.randrange(7):
             case 0:
+                self.checker.died("master")
                 cluster.crash_master(seconds)
             case 1:
+                self.checker.died(agent_id)
                 cluster.crash_agent(agent_id, seconds)
             case 2:
                 self.kill_node(agent_id)
@@ -197,8 +219,8 @@ class Storm(Faults):
         if rng.random() < 0.5:
             await operator.set_role("sales", guarantee={"cpus": rng.randrange(1, 5)})
         elif (agent_id := rng.choice([*AGENTS])) in self.drained:
-            self.drained.remove(agent_id)
             await operator.resume(agent_id)
+            self.drained.remove(agent_id)
         else:
             self.drained.append(agent_id)
             await operator.drain(agent_id, max_grace_seconds=0.5)
@@ -221,6 +243,7 @@ class Storm(Faults):
     def kill_node(self, agent_id: str) -> None:
         if agent_id not in self.dead_nodes:
             self.dead_nodes.add(agent_id)
+            self.checker.died(agent_id)
             self.checker.node_deaths[agent_id].append(self.cluster.now)
             self.cluster.kill_node(agent_id, confirm_seconds=self.rng.uniform(0, 8))
             if agent_id != MORTAL_AGENT or self.rng.random() < 0.5:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from prorata_agent.core.state import Ledger as AgentLedger
+from prorata_agent.core.state import AgentState
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.tasks import tasks, updates
-from prorata_sdk.ledger import Ledger as DriverLedger
+from prorata_sdk.tracker import Tracker
 from prorata_sim import Cluster
 from tests.chaos.simulation.checker import Violation
 from tests.chaos.simulation.storm import simulate
@@ -24,6 +24,7 @@ SEEDS = 200
 def test_every_promise_holds_on_every_seed():
     seen = sum(map(simulate, range(SEEDS)), Counter())
     faults = {"drop", "repeat", "delay", "master", "agent", "node", "framework", "blow", "operator"}
+    faults |= {"slow disk", "full disk"}
     work = {"preemption", "reserve", "create", "shrink", "destroy", "disk", "destroy disk"}
     ends = {"FINISHED", "FAILED", "KILLED", "DROPPED", "GONE", "UNKNOWN"}
     assert {name for name in faults | work | ends if seen[name] < 20} == set()
@@ -46,7 +47,7 @@ def test_a_seed_tells_the_same_story_in_any_process():
 
 
 def agent_takes_a_repeated_launch_for_a_new_one(patch):
-    patch(AgentLedger, "knows", lambda self, launch_id: False)
+    patch(AgentState, "knows", lambda self, launch_id: False)
 
 
 def master_does_not_count_the_tasks_of_its_predecessor(patch):
@@ -89,7 +90,7 @@ def master_keeps_what_an_operation_held(patch):
 
 
 def driver_does_not_reconcile(patch):
-    patch(DriverLedger, "doubt_all", lambda self: None)
+    patch(Tracker, "reconcile_all", lambda self: None)
 
 
 @pytest.mark.parametrize(
