@@ -81,6 +81,8 @@ class ReplicaGroup:
     """Set once it will not be run again."""
     running: int = 0
     """How many `live_launches` there are. A large gang cannot count them at each end."""
+    retry_at: float = 0.0
+    """When its latest back-off ends. It moves with each step of the clock, and is not stored."""
 
     @property
     def live_launches(self) -> list[Launch]:

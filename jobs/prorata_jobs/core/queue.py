@@ -1,6 +1,7 @@
 """The queue: which jobs exist, what they wait for, and what to do with each offer and update."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from prorata_jobs.core.model import (
     Result,
 )
 from prorata_jobs.core.retention import Retention
-from prorata_jobs.core.retries import retry_of
+from prorata_jobs.core.retries import PATIENCE_SECONDS, retry_of
 from prorata_jobs.core.role_queue import RoleQueue
 from prorata_sdk.demand import Demand
 from prorata_sdk.updates import TaskState, Update
@@ -48,7 +49,9 @@ class Changes:
 
 
 class JobQueue:
-    def __init__(self, store_id: str, stored: Mapping[RecordKey, Record]) -> None:
+    def __init__(
+        self, store_id: str, stored: Mapping[RecordKey, Record], now: float = math.inf
+    ) -> None:
         self.jobs: dict[str, Job] = {}
         """Oldest first."""
         self.role_queues: dict[str, RoleQueue] = {}
@@ -68,7 +71,7 @@ class JobQueue:
         self._changed_roles: set[str] = set()
         self._demands_per_role = _DEMANDS_PER_ROLE
         for job in records.read_jobs(stored):
-            self.add(job)
+            self.add(job, now)
         for job in sorted(self._finished, key=lambda job: job.ended_at or 0):
             self._finished.discard(job)
             self._remember(job)
@@ -94,7 +97,7 @@ class JobQueue:
         self._changes.writes[records.COUNTER_KEY] = {"last": self._last_number}
         return self._last_number
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, now: float = math.inf) -> None:
         self.jobs[job.id] = job
         if job.key:
             self._by_key[job.owner, job.key] = job
@@ -106,7 +109,7 @@ class JobQueue:
         self._changed_roles.add(job.spec.role)
         for group in job.groups:
             self._track(group)
-            self._enqueue(group)
+            self._enqueue(group, now)
 
     def kill(self, job: Job, by: str, now: float) -> None:
         if job.result is None and not job.killed_by:
@@ -135,7 +138,7 @@ class JobQueue:
         self._track(group)
         job.started_at = job.started_at or now
         for spare in _spares_of(group):
-            self._enqueue(spare)
+            self._enqueue(spare, now)
         self._changed_groups[group] = None
         self._touch(job, now)
         return launches
@@ -203,14 +206,22 @@ class JobQueue:
             if (
                 group in role_queue
                 and group.attempt_count == attempt_count
-                and (retry := retry_of(group))
+                and (retry := retry_of(group, now))
             ):
-                patient = retry.avoid and now < retry.patient_until
+                patient_until = group.retry_at + PATIENCE_SECONDS
+                patient = retry.avoid and now < patient_until
                 role_queue.remove(group)
                 role_queue.add(group, retry.avoid if patient else (), retry=True)
                 self._changed_roles.add(job.spec.role)
                 if patient:
-                    self._remind(group, retry.patient_until)
+                    self._remind(group, patient_until)
+
+    def clock_stepped(self, seconds: float) -> None:
+        """The wall clock was set, which makes no back-off longer or shorter."""
+        self._reminders = sorted((at + seconds, job, i, n) for at, job, i, n in self._reminders)
+        for role_queue in self.role_queues.values():
+            for group in role_queue:
+                group.retry_at += seconds
 
     # What has come of it
 
@@ -261,12 +272,13 @@ class JobQueue:
             group.running += 1
             group.job.running += 1
 
-    def _enqueue(self, group: ReplicaGroup) -> None:
+    def _enqueue(self, group: ReplicaGroup, now: float) -> None:
         role_queue = self.role_queues[group.job.spec.role]
         if not _wants_to_run(group) or group in role_queue:
             return
-        if retry := retry_of(group):
+        if retry := retry_of(group, now):
             role_queue.add_backing_off(group)
+            group.retry_at = retry.due
             self._remind(group, retry.due)
         else:
             role_queue.add(group)
@@ -304,15 +316,15 @@ class JobQueue:
         if group.running:
             self._changes.writes[records.end_key(group.job, launch)] = records.launch_record(launch)
         else:
-            self._end_attempt(group, launch)
+            self._end_attempt(group, launch, now)
         self._touch(group.job, now)
 
-    def _end_attempt(self, group: ReplicaGroup, last: Launch) -> None:
+    def _end_attempt(self, group: ReplicaGroup, last: Launch, now: float) -> None:
         outcomes.judge_attempt(group)
         if _wants_to_run(group):
             group.job.restarts += 1
             group.job.restart_reason = outcomes.why_again(group)
-            self._enqueue(group)
+            self._enqueue(group, now)
         self._changed_groups[group] = None
         earlier = (launch for launch in group.attempts[-1].launches if launch is not last)
         self._changes.writes |= {records.end_key(group.job, launch): None for launch in earlier}

@@ -19,12 +19,8 @@ class Retry(NamedTuple):
     avoid: tuple[str, ...]
     """These agents may be to blame for its failures."""
 
-    @property
-    def patient_until(self) -> float:
-        return self.due + PATIENCE_SECONDS
 
-
-def retry_of(group: ReplicaGroup) -> Retry | None:
+def retry_of(group: ReplicaGroup, now: float) -> Retry | None:
     """None if it has not failed, however often it was interrupted."""
     culprits = list(filter(None, map(culprit_of, group.attempts)))
     if not culprits:
@@ -36,7 +32,8 @@ def retry_of(group: ReplicaGroup) -> Retry | None:
         # It has waited for another node in vain once, and does not for each of its retries.
         suspects = [launch for launch in suspects if launch.state == "node_failed"]
     avoid = {launch.agent_id for launch in suspects}
-    return Retry((culprits[-1].ended_at or 0) + delay, tuple(sorted(avoid)))
+    failed_at = min(culprits[-1].ended_at or 0, now)  # The clock may have been set back since.
+    return Retry(failed_at + delay, tuple(sorted(avoid)))
 
 
 def culprit_of(attempt: Attempt) -> Launch | None:

@@ -14,7 +14,6 @@ from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
-from prorata_jobs.core.retries import retry_of
 
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
@@ -162,8 +161,8 @@ def _why_waiting(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
         wait = format_duration(max(0, round(min(starts, default=0) - outlook.now)))
         return Reason("booking", f"booking {job.spec.booking} starts in {wait}")
     group = next(group for group in job.groups if group in role_queue)
-    if role_queue.is_backing_off(group) and (retry := retry_of(group)):
-        wait = format_duration(max(1, round(retry.due - outlook.now)))
+    if role_queue.is_backing_off(group):
+        wait = format_duration(max(1, round(group.retry_at - outlook.now)))
         return Reason("backoff", f"it is tried again within {wait}")
     demand_id, ahead = role_queue.place_of(group)
     if said := outlook.explanations.get((role, demand_id)):

@@ -51,7 +51,7 @@ class Storage(Runner[_Step]):
         super().__init__(store, clock or Clock(), _log)
         self.store_id = self._store.store_id
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
-        self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load())
+        self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load(), self.clock.now())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
         self.archives = Archives(state_dir / ARCHIVES_DIRECTORY, digests)
@@ -148,7 +148,7 @@ class Storage(Runner[_Step]):
             self.archives.release(self._ended.pop().working_dir)
 
     def _on_clock_step(self, seconds: float, now: float, steady: float) -> None:
-        self.step_soon()
+        self.queue.clock_stepped(seconds)
 
     def _on_bug(self, error: Exception) -> None:
         _log.error("failed in a step", exc_info=error)
