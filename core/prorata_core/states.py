@@ -1,6 +1,12 @@
-"""What task and operation states mean."""
+"""What task and operation states mean, and which of a task's states may follow which."""
 
+from enum import StrEnum
+from typing import TypeAlias
+
+from prorata_core.errors import Invalid
 from prorata_core.wire import common_pb2 as pb
+
+TaskState: TypeAlias = "pb.TaskState.ValueType"
 
 TERMINAL_TASK_STATES = frozenset(
     {
@@ -41,3 +47,47 @@ TERMINAL_OPERATION_STATES = frozenset(
 
 EXTERNAL_POOL_PREFIX = "provider:"
 """Starts what an external provider's offers have in place of an agent id."""
+
+
+class Reporter(StrEnum):
+    """Who says that a task has a new state."""
+
+    AGENT = "agent"
+    EXECUTOR = "executor"
+    MASTER = "master"
+
+
+_STARTED = {pb.TASK_STARTING, pb.TASK_RUNNING, pb.TASK_KILLING}
+_LIVE = {pb.TASK_STAGING, *_STARTED, pb.TASK_UNREACHABLE}
+_ENDED = TERMINAL_TASK_STATES
+
+# Each row is a reporter, some states, and the states to which it may move a task from those.
+# No row leads out of a terminal state, and none leads to TASK_UNKNOWN, which is only an answer.
+_TRANSITIONS = (
+    # A command that the agent runs only moves on. A health check repeats TASK_RUNNING.
+    (Reporter.AGENT, {pb.TASK_STAGING}, {*_STARTED, *_ENDED}),
+    (Reporter.AGENT, _STARTED - {pb.TASK_KILLING}, {pb.TASK_RUNNING, pb.TASK_KILLING, *_ENDED}),
+    (Reporter.AGENT, {pb.TASK_KILLING}, _ENDED),
+    # As in Mesos, a custom executor may report in any order. The master holds all that agents
+    # forward to this row, and alone knows a task as unreachable.
+    (Reporter.EXECUTOR, _LIVE, {*_STARTED, *_ENDED}),
+    # The master has lost the agent, or the agent has come back without the task.
+    (Reporter.MASTER, _LIVE, PARTITION_AWARE_STATES - {pb.TASK_UNKNOWN}),
+    # The agent has registered, and the master takes on the state that it has there.
+    (Reporter.MASTER, {pb.TASK_STAGING, pb.TASK_UNREACHABLE}, {*_LIVE, *_ENDED}),
+)
+_ALLOWED = {(by, old, new) for by, olds, news in _TRANSITIONS for old in olds for new in news}
+
+
+def transition(task: pb.Task, new: TaskState, by: Reporter) -> None:
+    """Move `task` to a new state. A move that the table lacks is a bug of ours."""
+    if (by, task.state, new) not in _ALLOWED:
+        move = f"from {pb.TaskState.Name(task.state)} to {pb.TaskState.Name(new)}"
+        raise AssertionError(f"the {by} cannot move launch {task.launch_id} {move}")
+    task.state = new
+
+
+def check_reported(new: TaskState, by: Reporter) -> None:
+    """Refuse a state from another process that it could report of no task."""
+    if (by, pb.TASK_STAGING, new) not in _ALLOWED:
+        raise Invalid(f"an {by} cannot send {pb.TaskState.Name(new)}")

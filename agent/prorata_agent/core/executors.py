@@ -7,6 +7,7 @@ from prorata_agent.core.state import AgentState, Status, held_by, imposed_status
 from prorata_agent.core.variables import executor_variables
 from prorata_core import limits
 from prorata_core.errors import Denied, Invalid, OverLimit, Unavailable, quoted
+from prorata_core.states import Reporter, check_reported
 from prorata_core.units import format_duration
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
@@ -263,8 +264,7 @@ def _repeat_or_drop(state: AgentState, executor: Executor, received: set[str]) -
 def _check_status(executor: Executor, status: Status, *, backlog: bool = True) -> None:
     if len(status.uuid) != _UUID_BYTES:
         raise Invalid(f"a status needs a uuid of {_UUID_BYTES} bytes")
-    if status.state in (pb.TASK_STAGING, pb.TASK_UNREACHABLE, pb.TASK_UNKNOWN):
-        raise Invalid(f"an executor cannot send {pb.TaskState.Name(status.state)}")
+    check_reported(status.state, Reporter.EXECUTOR)
     if status.ByteSize() > 2 * limits.RESULT_BYTES:
         raise OverLimit(f"a status holds at most {2 * limits.RESULT_BYTES >> 20} MiB")
     task = _task_named(executor, status.task_id.value)
@@ -282,7 +282,7 @@ def _take_update(state: AgentState, executor: Executor, sent: Status) -> None:
         status.source = Status.SOURCE_EXECUTOR
         if task.ending and task.ending.reason is not None and status.state == pb.TASK_KILLED:
             status.reason = task.ending.reason
-        state.update(task, status)
+        state.update(task, status, Reporter.EXECUTOR)
         if task.ended:
             state.instruct(Resize(executor.launch_id, held_by(executor)))
     acknowledged = Event.Acknowledged(task_id=sent.task_id, uuid=sent.uuid)

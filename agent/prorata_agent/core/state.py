@@ -14,6 +14,7 @@ from prorata_core.errors import quoted
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.settings.agent import AgentSettings
+from prorata_core.states import Reporter, transition
 from prorata_core.units import format_size, size_in_bytes
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
@@ -110,10 +111,10 @@ class AgentState:
 
     # Updates
 
-    def update(self, task: Task, status: Status) -> None:
+    def update(self, task: Task, status: Status, by: Reporter = Reporter.AGENT) -> None:
         """Complete `status`, and send it as the task's next."""
+        transition(task.message, status.state, by)
         task.sequence += 1
-        task.message.state = status.state
         status.task_id.value = task.message.task_id.value
         status.agent_id.value = self.config.info.id.value
         if task.message.HasField("executor_id"):

@@ -239,3 +239,13 @@ def test_what_is_remembered_does_not_grow_with_the_number_of_tasks(monkeypatch):
         bench.end(name)
         bench.order(orders.acknowledge(name, 2))
     assert (len(bench.records), len(bench.agent.sandboxes())) == (1 + 20, 5)
+
+
+def test_an_executor_may_report_live_states_in_any_order_and_nothing_follows_the_end():
+    bench = Bench()
+    bench.order(LAUNCHES[2])
+    bench.call(Call.SUBSCRIBE)
+    states = [pb.TASK_KILLING, pb.TASK_RUNNING, pb.TASK_STARTING, pb.TASK_LOST, pb.TASK_RUNNING]
+    for number, state in enumerate(states):
+        take(bench, ("update", "d", state), number)
+    assert [status.state for status in bench.updates["d"].values()] == states[:-1]

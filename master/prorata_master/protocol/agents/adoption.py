@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.roles import check_role
-from prorata_core.states import TERMINAL_TASK_STATES
+from prorata_core.states import TERMINAL_TASK_STATES, Reporter, check_reported
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
@@ -30,6 +30,9 @@ def read(report: Report.Register) -> Reported:
     """Check the whole registration before any of it changes the master's state."""
     for role in {known.task.role for known in report.tasks} | {e.role for e in report.executors}:
         check_role(role)
+    states = {update.status.state for known in report.tasks for update in known.unacknowledged}
+    for each in states | ({known.task.state for known in report.tasks} - {pb.TASK_STAGING}):
+        check_reported(each, Reporter.AGENT)
     return Reported(
         {k.task.launch_id: (k, resources_from_wire(k.task.resources)) for k in report.tasks},
         {e.launch_id: (e, resources_from_wire(e.info.resources)) for e in report.executors},

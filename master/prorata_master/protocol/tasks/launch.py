@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unsupported, quoted
 from prorata_core.resources import Resources, format_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
+from prorata_core.states import TaskState
 from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
@@ -218,7 +219,7 @@ def _refuse(
     state: State,
     framework: Framework,
     info: pb.TaskInfo,
-    outcome: updates.TaskState,
+    outcome: TaskState,
     reason: updates.Reason,
     why: str,
 ) -> None:

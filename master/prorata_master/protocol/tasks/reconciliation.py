@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from prorata_core.states import TaskState
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
 from prorata_master.protocol.state.entities import Capability, Framework, GoneReason, Presence, Task
@@ -10,7 +11,7 @@ from prorata_master.protocol.tasks import updates
 
 
 class _Answer(NamedTuple):
-    state: updates.TaskState
+    state: TaskState
     message: str
 
 

@@ -2,6 +2,7 @@
 
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
+from prorata_core.states import Reporter, TaskState, check_reported, transition
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
@@ -17,7 +18,7 @@ from prorata_master.protocol.state.entities import (
 )
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, quarantine, reconciliation, updates
-from prorata_master.protocol.tasks.updates import Reason, TaskState
+from prorata_master.protocol.tasks.updates import Reason
 
 _Status = pb.TaskStatus
 
@@ -43,6 +44,7 @@ def restore(state: State, _launch_id: str, record: Record) -> None:
 
 def apply_update(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
     """An update from the task's agent, perhaps not for the first time."""
+    check_reported(update.status.state, Reporter.AGENT)
     task = agent.tasks.get(update.launch_id)
     if task is None:
         updates.acknowledge_to_agent(state, agent, update.launch_id, update.sequence)
@@ -50,7 +52,7 @@ def apply_update(state: State, agent: Agent, update: agent_link_pb2.Update) -> N
     is_news = update.sequence > task.sequence and not task.ended
     task.sequence = max(task.sequence, update.sequence)
     if is_news:
-        _transition(state, task, update.status)
+        _record(state, task, update.status, Reporter.EXECUTOR)
     hidden = update.status.state == pb.TASK_KILLING and not (
         task.framework and task.framework.can(Capability.TASK_KILLING_STATE)
     )
@@ -71,7 +73,7 @@ def set_state(state: State, task: Task, new_state: TaskState, reason: Reason, me
     if new_state == pb.TASK_UNREACHABLE:
         status.unreachable_time.nanoseconds = int(state.now * 1e9)
     was_unreachable = task.record.state == pb.TASK_UNREACHABLE
-    _transition(state, task, status)
+    _record(state, task, status, Reporter.MASTER)
     aware = task.framework and task.framework.can(Capability.PARTITION_AWARE)
     if was_unreachable and task.ended and not aware:
         updates.skip(state, task, 0)  # it has had its TASK_LOST
@@ -128,9 +130,9 @@ def kill_on_request(state: State, framework: Framework, call: Call.Kill) -> None
         reconciliation.tell_latest(state, framework, call.task_id.value, call.agent_id.value)
 
 
-def _transition(state: State, task: Task, status: pb.TaskStatus) -> None:
+def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> None:
     record = task.record
-    record.state = status.state
+    transition(record, status.state, by)
     for index, earlier in enumerate(record.statuses):
         if earlier.state == status.state:
             del record.statuses[index]

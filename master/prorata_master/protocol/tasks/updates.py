@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from prorata_core import limits
-from prorata_core.states import PARTITION_AWARE_STATES
+from prorata_core.states import PARTITION_AWARE_STATES, TaskState
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
@@ -14,7 +14,6 @@ from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
-TaskState: TypeAlias = "pb.TaskState.ValueType"
 
 
 def master_status(

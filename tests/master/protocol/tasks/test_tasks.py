@@ -243,3 +243,17 @@ def test_history_is_bounded(monkeypatch):
     state = world.master.state
     assert not state.agents["a1"].tasks
     assert len(state.timers) < 100
+
+
+@pytest.mark.parametrize("impossible", ["STAGING", "UNREACHABLE", "UNKNOWN"])
+def test_an_agent_that_reports_an_impossible_state_is_refused_and_changes_nothing(
+    world, impossible
+):
+    agent, framework = world.agent(), world.framework()
+    framework.launch(task())
+    agent.update("t", "RUNNING", impossible)
+    assert str(agent.closed_with) == f"an agent cannot send TASK_{impossible}"
+    agent.register()
+    assert agent.link is None
+    framework.acknowledge()
+    assert framework.reconcile("t") == ["RUNNING"]
