@@ -15,7 +15,7 @@ from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
 from prorata_core.records import RecordKey
 from prorata_core.rpc import Outbox
-from prorata_core.runtime import Clock, Runner
+from prorata_core.runtime import Alarm, Clock, Runner
 from prorata_core.settings import Settings
 from prorata_core.store import FencedStore, Superseded
 from prorata_core.wire import common_pb2 as pb
@@ -86,6 +86,7 @@ class Engine(Runner[Effects]):
         self._backoff = CrashBackoff()
         self._wary_until = -math.inf
         self._step_has_failed = False
+        self._next_load = Alarm(clock, self._load_again)
         self._load(self.clock.now())
         self.step_soon()
 
@@ -161,6 +162,7 @@ class Engine(Runner[Effects]):
     def halt(self, why: str = "the master is stopping") -> None:
         """Links end with no word to the master, so that a restart finds every framework again."""
         super().halt()
+        self._next_load.cancel()
         for chore in self._chores:
             chore.cancel()
         self._end_everything(Unavailable(why))
@@ -265,13 +267,21 @@ class Engine(Runner[Effects]):
         """Forget all that is not in the store. Nobody has been told of it."""
         self._drop_effects()
         self._end_everything(error)
+        if not self.stopped:
+            self._load_again()
+
+    def _load_again(self) -> None:
+        """It serves nobody for as long as the store cannot be read."""
         now, steady = self.read_clocks()
         try:
             self._load(now)
-        except ProrataError as unreadable:
-            log.error("%s", unreadable)
-            self.halt(str(unreadable))
-        self._alarm.ring_by(steady + _RESTART_PAUSE_SECONDS)
+        except ProrataError as error:
+            log.error("%s", error)
+            self.stopped = True
+            self._next_load.ring_by(steady + _RESTART_PAUSE_SECONDS)
+        else:
+            self.stopped = False
+            self._alarm.ring_by(steady + _RESTART_PAUSE_SECONDS)
 
     def _end_everything(self, error: ProrataError) -> None:
         while self._links:

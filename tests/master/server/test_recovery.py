@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from prorata_core.access import ADMIN
-from prorata_core.errors import ProrataError, Unavailable
+from prorata_core.errors import ProrataError, StorageError, Unavailable
 from prorata_core.settings import parse_settings
 from prorata_core.store import MemoryStore
 from prorata_core.wire import common_pb2 as pb
@@ -92,6 +92,27 @@ def test_a_record_that_cannot_be_encoded_is_a_bug_like_any_other(run, monkeypatc
             await weigh(engine, "lost")
         await weigh(engine, "later")
         assert await weighted(engine) == ["later"]
+
+    run(scenario)
+
+
+def test_it_waits_for_a_store_that_can_be_neither_written_nor_read(run, monkeypatch):
+    def fail(*arguments):
+        raise StorageError("the database is locked")
+
+    async def scenario(engine):
+        await weigh(engine, "kept")
+        with monkeypatch.context() as patch:
+            patch.setattr(MemoryStore, "commit", fail)
+            patch.setattr(MemoryStore, "load", fail)
+            with pytest.raises(StorageError):
+                await weigh(engine, "refused")
+            await asyncio.sleep(5)
+            with pytest.raises(Unavailable):
+                await weighted(engine)
+        await asyncio.sleep(3)
+        await weigh(engine, "later")
+        assert await weighted(engine) == ["kept", "later"]
 
     run(scenario)
 
