@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from prorata_cli.commands.book_times import find_zone, parse_time
 from prorata_cli.main import run
+from prorata_cli.times import find_zone, parse_time
 from prorata_core.access import AGENT
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import parse_resources

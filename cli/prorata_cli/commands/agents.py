@@ -9,6 +9,7 @@ from prorata_cli import options, output
 from prorata_cli.views import agents as view
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Conflict, Invalid
+from prorata_core.presenters.cluster import Agent, agent_json, agent_name
 from prorata_core.units import parse_duration
 from prorata_sdk import Operator
 
@@ -35,7 +36,7 @@ async def agents(
     async with Operator(Endpoint.find(master)) as operator:
         found = view.every(await operator.agents(), gone=gone)
     if as_json:
-        output.print_json([view.to_json(agent) for agent in found])
+        output.print_json([agent_json(agent) for agent in found])
     else:
         view.show(found)
 
@@ -67,7 +68,7 @@ async def drain(
             await operator.drain(agent_id, max_grace_seconds=grace_seconds)
         while (found := await _find(operator, agent_id)).task_count and wait:
             if not found.deactivated:
-                raise Conflict(f"{view.name(found)} was resumed while it drained")
+                raise Conflict(f"{agent_name(found)} was resumed while it drained")
             await asyncio.sleep(_POLL_SECONDS)
     _report(found, as_json)
 
@@ -82,13 +83,13 @@ async def resume(agent: Name, master: options.Master = None, as_json: options.Js
         _report(await _find(operator, agent_id), as_json)
 
 
-async def _find(operator: Operator, typed: str) -> view.Agent:
+async def _find(operator: Operator, typed: str) -> Agent:
     return view.find(view.every(await operator.agents()), typed)
 
 
-def _report(agent: view.Agent, as_json: bool) -> None:
+def _report(agent: Agent, as_json: bool) -> None:
     if as_json:
-        output.print_json(view.to_json(agent))
+        output.print_json(agent_json(agent))
     else:
         tasks = output.count(agent.task_count, "task")
-        output.say(f"{view.name(agent)} is {agent.state}, with {tasks}")
+        output.say(f"{agent_name(agent)} is {agent.state}, with {tasks}")

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.commands import book_view as view
-from prorata_cli.commands.book_request import Request, as_options
-from prorata_cli.commands.book_times import localized, parse_time
+from prorata_cli.booking_options import Request, as_options
+from prorata_cli.times import localized, parse_time
+from prorata_cli.views import bookings as view
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound, ProrataError
 from prorata_sdk.bookings import Booking, Bookings, Definition

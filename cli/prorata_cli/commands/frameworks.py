@@ -5,16 +5,16 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.views.agents import scalars
 from prorata_core.endpoint import Endpoint
-from prorata_core.wire.master_pb2 import Response
+from prorata_core.presenters import Json
+from prorata_core.presenters.cluster import framework_json
+from prorata_core.units import MILLI
 from prorata_sdk import Operator
 
 app = typer.Typer()
 group = typer.Typer()
 app.add_typer(group, name="frameworks")
 
-Framework = Response.GetFrameworks.Framework
 
 _STATE_STYLES = {"connected": "green", "disconnected": "yellow", "ended": "dim"}
 _ROLES_SHOWN = 5
@@ -33,13 +33,13 @@ async def frameworks(
         return
     async with Operator(Endpoint.find(master)) as operator:
         listing = await operator.frameworks()
-    found = [(f, "connected" if f.connected else "disconnected") for f in listing.frameworks]
-    found += [(framework, "ended") for framework in listing.completed_frameworks if ended]
+    found = [framework_json(each) for each in listing.frameworks]
+    found += [framework_json(each, ended=True) for each in listing.completed_frameworks if ended]
     if as_json:
-        output.print_json([_json(*entry) for entry in found])
+        output.print_json(found)
     else:
         columns = ["framework", "name", "principal", "state", "roles", "in use", "offered"]
-        output.table(columns, [_row(*entry) for entry in found], "No frameworks")
+        output.table(columns, map(_row, found), "No frameworks")
 
 
 @group.command()
@@ -53,34 +53,17 @@ async def teardown(
     output.say(f"{framework} is torn down")
 
 
-def _row(framework: Framework, state: str) -> list[object]:
-    info, roles = framework.framework_info, _roles(framework)
+def _row(framework: Json) -> list[object]:
+    roles, state = framework["roles"], framework["state"]
     more = f" and {len(roles) - _ROLES_SHOWN} more" if len(roles) > _ROLES_SHOWN else ""
     return [
-        info.id.value,
-        info.name,
-        info.principal,
+        *(framework[key] for key in ("id", "name", "principal")),
         output.Styled(state, _STATE_STYLES[state]),
         ",".join(roles[:_ROLES_SHOWN]) + more,
-        output.amounts(scalars(framework.allocated_resources)),
-        output.amounts(scalars(framework.offered_resources)),
+        _amounts(framework["allocated"]),
+        _amounts(framework["offered"]),
     ]
 
 
-def _json(framework: Framework, state: str) -> dict[str, object]:
-    info = framework.framework_info
-    return {
-        "id": info.id.value,
-        "name": info.name,
-        "principal": info.principal,
-        "state": state,
-        "roles": _roles(framework),
-        "allocated": scalars(framework.allocated_resources).to_floats(),
-        "offered": scalars(framework.offered_resources).to_floats(),
-    }
-
-
-def _roles(framework: Framework) -> list[str]:
-    info = framework.framework_info
-    multi_role = any(c.type == c.MULTI_ROLE for c in info.capabilities)
-    return list(info.roles) if multi_role else [info.role]
+def _amounts(floats: dict[str, float]) -> str:
+    return output.amounts({name: round(amount * MILLI) for name, amount in floats.items()})

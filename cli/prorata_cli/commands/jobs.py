@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.commands import jobs_view
-from prorata_cli.commands.jobs_output import Narrator, print_logs
+from prorata_cli.following import StatusPrinter, print_logs
+from prorata_cli.views import jobs as jobs_view
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
+from prorata_core.presenters.jobs import job_json, launch_json, state_of
 from prorata_core.units import parse_bytes
 from prorata_sdk.jobs import Job, JobClient, State
 
@@ -60,7 +61,7 @@ async def jobs(
             found += page.jobs
             after = page.next
     if as_json:
-        output.print_json([jobs_view.as_json(job) for job in found])
+        output.print_json([job_json(job) for job in found])
         return
     filtered = states or role or owner
     jobs_view.print_table(found, "No job matches." if filtered else "No jobs. Try `prorata run`.")
@@ -110,11 +111,11 @@ async def wait(
         for job_id in job_ids[1:]:
             await client.get(job_id)  # A wrong id should not show only hours later.
         for job_id in job_ids:
-            narrator = Narrator()
-            ended.append(await narrator.follow(client, job_id))
-            narrator.conclude(ended[-1])
+            printer = StatusPrinter()
+            ended.append(await printer.follow(client, job_id))
+            printer.conclude(ended[-1])
     if as_json:
-        output.print_json([jobs_view.as_json(job) for job in ended])
+        output.print_json([job_json(job) for job in ended])
     raise typer.Exit(next((job.exit_code for job in ended if job.exit_code), 0))
 
 
@@ -131,14 +132,14 @@ async def kill(job_ids: JobIds, master: options.Master = None) -> None:
                     latest[index] = job if job.ended_at else await client.wait(job.id)
     for was, job in zip(before, latest, strict=True):
         if was.ended_at:
-            output.say(f"job {job.id} had already ended ({jobs_view.state_of(job)})")
+            output.say(f"job {job.id} had already ended ({state_of(job)})")
         else:
-            output.say(f"job {job.id} {jobs_view.state_of(job)}")
+            output.say(f"job {job.id} {state_of(job)}")
 
 
 def _show(job: Job, as_json: bool) -> None:
     if as_json:
-        output.print_json(jobs_view.as_json(job) | {"launches": jobs_view.launches_as_json(job)})
+        output.print_json(job_json(job) | {"launches": [*map(launch_json, job.launches)]})
     else:
         jobs_view.print_details(job)
 

@@ -9,6 +9,7 @@ from prorata_cli import options, output
 from prorata_cli.views import roles as view
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid
+from prorata_core.presenters.cluster import config_json
 from prorata_core.resources.messages import quantities_to_wire
 from prorata_core.resources.quantities import parse_amounts
 from prorata_core.roles import check_role
@@ -95,7 +96,7 @@ async def _report(
 ) -> None:
     tree = await operator.roles()
     if as_json:
-        changed = [view.config_json(config) for config in answer.changed]
+        changed = [config_json(config) for config in answer.changed]
         output.print_json({"changed": changed, "warnings": list(answer.warnings)})
     elif answer.changed:
         output.say("Set ", view.describe(answer.changed[0]))

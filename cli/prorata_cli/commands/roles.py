@@ -5,6 +5,7 @@ import typer
 from prorata_cli import options, output
 from prorata_cli.views import roles as view
 from prorata_core.endpoint import Endpoint
+from prorata_core.presenters.cluster import role_tree_json
 from prorata_sdk import Operator
 
 app = typer.Typer()
@@ -22,6 +23,6 @@ async def roles(master: options.Master = None, as_json: options.Json = False) ->
     async with Operator(Endpoint.find(master)) as operator:
         tree = await operator.roles()
     if as_json:
-        output.print_json(view.to_json(tree))
+        output.print_json(role_tree_json(tree))
     else:
         view.show(tree)

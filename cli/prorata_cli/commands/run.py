@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.commands.jobs_output import Narrator, print_logs
+from prorata_cli.following import StatusPrinter, print_logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.quantities import split_items
@@ -149,14 +149,14 @@ async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
 
 async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
     job = await submitted
-    narrator = Narrator()
-    watching = asyncio.create_task(narrator.follow(client, job.id))
+    printer = StatusPrinter()
+    watching = asyncio.create_task(printer.follow(client, job.id))
     try:
         gaps = await print_logs(client, job, follow=True)
         job = await watching
     finally:
         watching.cancel()
-    narrator.conclude(job)
+    printer.conclude(job)
     # A script that goes on after `prorata run ... > data` must not take a part for the whole.
     cut = any(gap.stream == LogChunk.STDOUT and gap.data for gap in gaps)
     return job.exit_code or int(cut and not sys.stdout.isatty())

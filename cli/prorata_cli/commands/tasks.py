@@ -9,10 +9,10 @@ import typer
 from prorata_cli import options, output
 from prorata_cli.views import agents
 from prorata_core.endpoint import Endpoint
-from prorata_core.resources import format_resources
+from prorata_core.presenters.cluster import agent_name, task_json
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.roles import ROOT, check_role, is_within
-from prorata_core.wire.common_pb2 import Task, TaskState, TaskStatus
+from prorata_core.wire.common_pb2 import Task
 from prorata_sdk import Operator
 
 app = typer.Typer()
@@ -39,9 +39,9 @@ async def tasks(
     every = [*listing.completed_tasks, *listing.unreachable_tasks, *listing.tasks]
     found = sorted((t for t in every if is_within(t.role, subtree)), key=lambda t: t.launched_at)
     if as_json:
-        output.print_json([_json(task) for task in found])
+        output.print_json([task_json(task) for task in found])
         return
-    names = {a.agent_info.id.value: agents.name(a) for a in agents.every(known_agents, gone=True)}
+    names = {a.agent_info.id.value: agent_name(a) for a in agents.every(known_agents, gone=True)}
     for known in (*frameworks.frameworks, *frameworks.completed_frameworks):
         names[known.framework_info.id.value] = known.framework_info.name
     columns = ["task", "framework", "role", "node", "state", "age", "resources"]
@@ -50,40 +50,15 @@ async def tasks(
 
 
 def _row(task: Task, names: dict[str, str]) -> list[object]:
-    resources, state, last = resources_from_wire(task.resources), _state(task), _last(task)
-    code = f" ({last.exit_code})" if last.exit_code else ""
-    borrowed = " (revocable)" if any(kind.revocable for kind in resources) else ""
+    row = task_json(task)
+    code = f" ({row['exit_code']})" if row["exit_code"] else ""
     return [
-        task.task_id.value,
-        names.get(task.framework_id.value, task.framework_id.value),
-        task.role,
-        names.get(task.agent_id.value, task.agent_id.value),
-        output.Styled(state + code, _STATE_STYLES.get(state, "yellow")),
+        row["id"],
+        names.get(row["framework"], row["framework"]),
+        row["role"],
+        names.get(row["agent"], row["agent"]),
+        output.Styled(row["state"] + code, _STATE_STYLES.get(row["state"], "yellow")),
         output.duration(time.time() - task.launched_at),
-        output.amounts(resources.quantities) + borrowed,
+        output.amounts(resources_from_wire(task.resources).quantities)
+        + " (revocable)" * row["revocable"],
     ]
-
-
-def _json(task: Task) -> dict[str, object]:
-    resources, last = resources_from_wire(task.resources), _last(task)
-    return {
-        "id": task.task_id.value,
-        "name": task.name,
-        "framework": task.framework_id.value,
-        "role": task.role,
-        "agent": task.agent_id.value,
-        "state": _state(task),
-        "exit_code": last.exit_code if last.HasField("exit_code") else None,
-        "message": last.message,
-        "launched_at": task.launched_at,
-        "revocable": any(kind.revocable for kind in resources),
-        "resources": format_resources(resources),
-    }
-
-
-def _state(task: Task) -> str:
-    return TaskState.Name(task.state).removeprefix("TASK_").lower()
-
-
-def _last(task: Task) -> TaskStatus:
-    return task.statuses[-1] if task.statuses else TaskStatus()

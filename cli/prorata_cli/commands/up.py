@@ -65,6 +65,7 @@ def up(
 async def _report(outcome: "Outcome", as_json: bool) -> None:
     from prorata_cli.views import roles
     from prorata_cli.views.status import Status
+    from prorata_core.presenters.cluster import config_json
     from prorata_sdk import Operator
 
     async with Operator(outcome.endpoint) as operator:
@@ -72,7 +73,7 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
     if as_json:
         changes = {
             "started": outcome.started,
-            "changed_roles": [roles.config_json(role) for role in outcome.roles.changed],
+            "changed_roles": [config_json(role) for role in outcome.roles.changed],
             "needs_restart": outcome.needs_restart,
         }
         output.print_json(status.to_json() | changes)

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,6 +10,8 @@ from prorata_cli import options, output
 from prorata_cli.views import agents
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import StorageError
+from prorata_core.presenters import Json
+from prorata_core.presenters.cluster import volume_json
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import EXTERNAL_POOL_PREFIX, TERMINAL_OPERATION_STATES
 from prorata_core.units import MILLI
@@ -136,26 +138,12 @@ async def _deletion_of(
     return next(pending, None)
 
 
-async def _volumes(operator: Operator) -> list[dict[str, Any]]:
-    volumes = [
-        {
-            "id": kind.volume.id,
-            "role": kind.role,
-            "size": kind.size / MILLI,
-            "shared": kind.shared,
-            "provider": kind.provider or None,
-            "agent_id": listed.agent_id.value,
-            "users": listed.users,
-            "available": listed.available,
-        }
-        for listed in await operator.volumes()
-        for kind in resources_from_wire([listed.resource])
-        if kind.volume
-    ]
+async def _volumes(operator: Operator) -> list[Json]:
+    volumes = map(volume_json, await operator.volumes())
     return sorted(volumes, key=lambda volume: (volume["id"], volume["role"], volume["agent_id"]))
 
 
-def _as_row(volume: dict[str, Any]) -> list[object]:
+def _as_row(volume: Json) -> list[object]:
     state = output.Styled(f"used by {volume['users']}" if volume["users"] else "idle", "")
     return [
         volume["id"],
@@ -167,10 +155,10 @@ def _as_row(volume: dict[str, Any]) -> list[object]:
     ]
 
 
-def _size(volume: dict[str, Any]) -> str:
+def _size(volume: Json) -> str:
     return output.size(round(volume["size"] * MILLI))
 
 
-def _place(volume: dict[str, Any]) -> str:
+def _place(volume: Json) -> str:
     provider, agent = volume["provider"], volume["agent_id"]
     return f"{agent} ({provider})" if provider and agent != f"provider:{provider}" else agent

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.commands import jobs_view
 from prorata_cli.output import Styled
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import NotFound, quoted
+from prorata_core.presenters.jobs import job_json, state_of
 from prorata_sdk import Operator
 from prorata_sdk.jobs import Job, JobClient, State
 
@@ -45,9 +45,9 @@ async def why(
 
 def _tell_of_job(job: Job, as_json: bool) -> None:
     if as_json:
-        output.print_json(jobs_view.as_json(job))
+        output.print_json(job_json(job))
         return
-    state = jobs_view.state_of(job)
+    state = state_of(job)
     if job.state == State.FAILED:
         state = f"failed with exit code {job.exit_code}"
     elif job.state == State.RUNNING and job.waiting:

@@ -1,1 +1,1 @@
-"""The master's answers as tables and as JSON, where more than one command shows them."""
+"""The master's and the queue's answers as tables and text."""

@@ -1,17 +1,13 @@
 """Agents, with what they have and what of it is in use."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from prorata_cli import output
 from prorata_core.errors import Invalid, NotFound, quoted
-from prorata_core.ray_glue import NODE_LABEL
-from prorata_core.resources import Quantities, format_resources
-from prorata_core.resources.messages import resources_from_wire
-from prorata_core.wire.common_pb2 import Resource
+from prorata_core.presenters.cluster import Agent, agent_name, scalars
+from prorata_core.resources import Quantities
 from prorata_core.wire.master_pb2 import Response
-
-Agent = Response.GetAgents.Agent
 
 _STATE_STYLES = {"active": "green", "quarantined": "red", "unreachable": "red", "gone": "dim"}
 
@@ -22,7 +18,7 @@ def every(listing: Response.GetAgents, *, gone: bool = False) -> list[Agent]:
     agents = [*listing.agents, *awaited, *listing.lost_agents]
     return sorted(
         (agent for agent in agents if gone or agent.state != "gone"),
-        key=lambda agent: (len(name(agent)), name(agent), agent.agent_info.id.value),
+        key=lambda agent: (len(agent_name(agent)), agent_name(agent), agent.agent_info.id.value),
     )
 
 
@@ -35,14 +31,6 @@ def find(agents: Sequence[Agent], typed: str) -> Agent:
     if len(found) > 1:
         raise Invalid(f"{quoted(typed)} could be any of {len(found)} agents; give the agent's id")
     return found[0]
-
-
-def name(agent: Agent) -> str:
-    return _labels(agent).get(NODE_LABEL, agent.agent_info.hostname)
-
-
-def scalars(resources: Iterable[Resource]) -> Quantities:
-    return resources_from_wire(resources).scalars
 
 
 def usage(used: Quantities, total: Quantities, resource: str) -> str:
@@ -62,7 +50,7 @@ def show(agents: Sequence[Agent]) -> None:
         others = [f"{r}:{usage(used, total, r)}" for r in sorted(total) if r not in usual]
         rows.append(
             [
-                name(agent),
+                agent_name(agent),
                 agent.agent_info.id.value,
                 output.Styled(agent.state, _STATE_STYLES.get(agent.state, "yellow")),
                 agent.task_count,
@@ -79,53 +67,22 @@ def warn_of_quarantines(agents: Sequence[Agent]) -> None:
         shared = [each for each in agent.quarantines if not each.owner]
         for quarantine in shared[:1] or agent.quarantines:
             whose = f" for {quarantine.owner}" if quarantine.owner else ""
-            verdict = "may be at fault" if quarantine.suspected else f"is quarantined{whose}"
+            finding = "may be at fault" if quarantine.suspected else f"is quarantined{whose}"
             output.warn(
-                f"{name(agent)} {verdict}: {quarantine.reason}. {_outlook(agent, quarantine)}"
+                f"{agent_name(agent)} {finding}: {quarantine.reason}. {_advice(agent, quarantine)}"
             )
 
 
-def _outlook(agent: Agent, quarantine: Agent.Quarantine) -> str:
+def _advice(agent: Agent, quarantine: Agent.Quarantine) -> str:
     if not quarantine.trial_at:
-        return f"It is still given them; if they are sound, `prorata agents drain {name(agent)}`"
+        return (
+            f"It is still given them; if they are sound, `prorata agents drain {agent_name(agent)}`"
+        )
     left = quarantine.trial_at - time.time()
     trial = f"It is tried again in {output.duration(left)}" if left > 0 else "It is on trial"
-    return f"{trial}; `prorata agents resume {name(agent)}` puts it back at once"
-
-
-def to_json(agent: Agent) -> dict[str, object]:
-    info = agent.agent_info
-    return {
-        "id": info.id.value,
-        "pid": info.process_id,
-        "state": agent.state,
-        "quarantines": [
-            {
-                "owner": each.owner or None,
-                "reason": each.reason,
-                "trial_at": each.trial_at or None,
-                "suspected": each.suspected,
-            }
-            for each in agent.quarantines
-        ],
-        "name": name(agent),
-        "hostname": info.hostname,
-        "ip": info.ip,
-        "node_id": info.node_id,
-        "labels": _labels(agent),
-        "isolation": info.isolation,
-        "tasks": agent.task_count,
-        "resources": format_resources(resources_from_wire(agent.total_resources)),
-        "total": scalars(agent.total_resources).to_floats(),
-        "allocated": scalars(agent.allocated_resources).to_floats(),
-        "offered": scalars(agent.offered_resources).to_floats(),
-    }
-
-
-def _labels(agent: Agent) -> dict[str, str]:
-    return {a.name: a.text.value for a in agent.agent_info.attributes if a.HasField("text")}
+    return f"{trial}; `prorata agents resume {agent_name(agent)}` puts it back at once"
 
 
 def _names(agent: Agent) -> tuple[str, ...]:
     info = agent.agent_info
-    return info.id.value, name(agent), info.hostname, info.ip
+    return info.id.value, agent_name(agent), info.hostname, info.ip

@@ -60,46 +60,6 @@ def describe(config: RoleConfig) -> str:
     return f"{config.role}: {', '.join([*parts, *_flags(config)])}"
 
 
-def to_json(tree: Tree) -> dict[str, object]:
-    return {
-        "roles": [
-            config_json(role.config)
-            | {
-                "effective_guarantee": _json(role.guarantee),
-                "share": role.share,
-                "due": role.due,
-                "allocated": _json(role.allocated),
-                "consumed": _json(role.consumed),
-                "need": _json(role.need),
-                "frameworks": [framework.value for framework in role.frameworks],
-            }
-            for role in tree.roles
-        ],
-        "total": _json(tree.total),
-        "required_headroom": _json(tree.required_headroom),
-        "available_headroom": _json(tree.available_headroom),
-        "shortfall": _json(tree.shortfall),
-    }
-
-
-def config_json(config: RoleConfig) -> dict[str, object]:
-    caps = config.booking_caps
-    return {
-        "role": config.role,
-        "weight": config.weight,
-        "guarantee": _json(config.guarantee),
-        "limit": _json(config.limit),
-        "burst": "revocable" if config.burst_revocable else "firm",
-        "bookable": config.bookable,
-        "on_expiry": RoleConfig.OnExpiry.Name(config.on_expiry).lower(),
-        "booking_caps": {
-            "at_once": caps.at_once,
-            "average": caps.average,
-            "window_seconds": caps.window_seconds,
-        },
-    }
-
-
 def _branches(names: Sequence[str]) -> Iterator[str]:
     """Indent each role under its parent. It is named in full, so that grep finds all of it."""
     for name in names:
@@ -117,7 +77,3 @@ def _flags(config: RoleConfig) -> Iterator[str]:
 
 def _text(amounts: Quantities) -> str:
     return output.amounts(amounts_from_wire(amounts.amounts))
-
-
-def _json(amounts: Quantities) -> dict[str, float]:
-    return dict(sorted(amounts.amounts.items()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from prorata_cli import output
 from prorata_cli.views import agents, roles
+from prorata_core.presenters.cluster import Agent, agent_json, scalars
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
@@ -18,7 +19,7 @@ from prorata_sdk import Operator
 class Status:
     address: str
     master: Response.GetMaster
-    agents: list[Response.GetAgents.Agent]
+    agents: list[Agent]
     tree: Response.GetRoleTree
     providers: list[Response.GetProviders.Provider]
     record: ClusterRecord | None
@@ -35,14 +36,14 @@ class Status:
 
     @property
     def total(self) -> Quantities:
-        return Quantities.sum(agents.scalars(pool.total_resources) for pool in self._pools)
+        return Quantities.sum(scalars(pool.total_resources) for pool in self._pools)
 
     @property
     def allocated(self) -> Quantities:
-        return Quantities.sum(agents.scalars(pool.allocated_resources) for pool in self._pools)
+        return Quantities.sum(scalars(pool.allocated_resources) for pool in self._pools)
 
     @property
-    def _pools(self) -> list[Response.GetAgents.Agent | Response.GetProviders.Provider]:
+    def _pools(self) -> list[Agent | Response.GetProviders.Provider]:
         """A local provider is counted in its agent."""
         return [
             *(agent for agent in self.agents if agent.state != "unreachable"),
@@ -89,7 +90,7 @@ class Status:
             },
             "problems": list(self.master.problems),
             "ray": record and {"address": record.ray_address, "embedded": record.embedded},
-            "agents": [agents.to_json(agent) for agent in self.agents],
+            "agents": [agent_json(agent) for agent in self.agents],
             "total": self.total.to_floats(),
             "allocated": self.allocated.to_floats(),
             "shortfall": quantities_from_wire(self.tree.shortfall).to_floats(),

@@ -1,15 +1,27 @@
 """What the pages show of the cluster, cut to a size that a browser can draw every two seconds."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from aiohttp import web
 
 from prorata_core.access import ADMIN
 from prorata_core.errors import Invalid
+from prorata_core.presenters import Json, select
+from prorata_core.presenters.cluster import (
+    Agent,
+    agent_json,
+    agent_name,
+    framework_json,
+    provider_json,
+    role_json,
+    scalars,
+    task_json,
+    volume_json,
+)
 from prorata_core.resources import Quantities
-from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
+from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.wire import bookings_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
@@ -22,7 +34,6 @@ _BARS_PER_BOOKING = 60
 
 _SYSTEM_LABELS = ("ray.io/", "prorata.io/")
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 
@@ -71,9 +82,9 @@ class ClusterData:
         chosen = [
             agent
             for agent in (*view.agents, *view.lost_agents)
-            if _matches(request, _name(agent.agent_info), agent.agent_info.id.value, agent.state)
+            if _matches(request, agent_name(agent), agent.agent_info.id.value, agent.state)
         ]
-        chosen.sort(key=lambda agent: (agent.state == "gone", _name(agent.agent_info)))
+        chosen.sort(key=lambda agent: (agent.state == "gone", agent_name(agent)))
         return {
             "agents": _page(chosen, _agent),
             "providers": _page(providers, _provider),
@@ -120,33 +131,6 @@ def _page(items: Sequence[T], describe: Callable[[T], Json]) -> Json:
     return {"count": len(items), "rows": [describe(item) for item in items[:_ROWS]]}
 
 
-def _amounts(resources: Iterable[pb.Resource]) -> dict[str, float]:
-    return resources_from_wire(resources).scalars.to_floats()
-
-
-def _name(info: pb.AgentInfo) -> str:
-    return _labels(info).get("prorata.io/node", info.hostname)
-
-
-def _labels(info: pb.AgentInfo) -> dict[str, str]:
-    return {attribute.name: attribute.text.value for attribute in info.attributes}
-
-
-def _role(entry: Response.GetRoleTree.Role) -> Json:
-    config = entry.config
-    return {
-        "role": config.role,
-        "weight": config.weight,
-        "bookable": config.bookable,
-        "borrows": config.burst_revocable,
-        "allocated": dict(entry.allocated.amounts),
-        "guarantee": dict(entry.guarantee.amounts),
-        "limit": dict(config.limit.amounts),
-        "share": entry.share,
-        "due": entry.due,
-    }
-
-
 def _plan(plan: bookings_pb2.Plan) -> Json:
     return {"role": plan.role, "capacity": dict(plan.capacity.amounts)}
 
@@ -170,71 +154,46 @@ def _booking(booking: bookings_pb2.Booking) -> Json:
     }
 
 
-def _agent(agent: Response.GetAgents.Agent) -> Json:
-    info = agent.agent_info
-    return {
-        "id": info.id.value,
-        "name": _name(info),
-        "state": agent.state,
-        "quarantines": [
-            {"owner": each.owner, "reason": each.reason, "suspected": each.suspected}
-            for each in agent.quarantines
-        ],
-        "tasks": agent.task_count,
-        "isolation": info.isolation,
-        "labels": {k: v for k, v in _labels(info).items() if not k.startswith(_SYSTEM_LABELS)},
-        "total": _amounts(agent.total_resources),
-        "used": _amounts(agent.allocated_resources),
-    }
+def _role(entry: Response.GetRoleTree.Role) -> Json:
+    keys = ("role", "weight", "bookable", "allocated", "limit", "share", "due")
+    row = select(role_json(entry), *keys, guarantee="effective_guarantee")
+    return row | {"borrows": entry.config.burst_revocable}
+
+
+def _agent(agent: Agent) -> Json:
+    row = agent_json(agent)
+    labels = {k: v for k, v in row["labels"].items() if not k.startswith(_SYSTEM_LABELS)}
+    keys = ("id", "name", "state", "quarantines", "tasks", "isolation", "total")
+    return select(row, *keys, used="allocated") | {"labels": labels}
 
 
 def _provider(provider: Response.GetProviders.Provider) -> Json:
-    return {
-        "name": provider.info.name,
-        "type": provider.info.type,
+    return select(provider_json(provider), "name", "type") | {
         "scope": "external" if provider.info.external else f"on {provider.pool_id.value}",
         "agents": len(provider.agent_ids),
-        "total": _amounts(provider.total_resources),
-        "used": _amounts(provider.allocated_resources),
+        "total": scalars(provider.total_resources).to_floats(),
+        "used": scalars(provider.allocated_resources).to_floats(),
     }
 
 
 def _volume(volume: Response.GetVolumes.Volume) -> Json:
-    (kind,) = resources_from_wire([volume.resource])
-    return {
-        "id": volume.resource.disk.persistence.id,
-        "role": kind.role,
-        "size": volume.resource.scalar.value,
-        "shared": kind.shared,
-        "where": volume.agent_id.value,
-        "users": volume.users,
-        "available": volume.available,
-    }
+    keys = ("id", "role", "size", "shared", "users", "available")
+    return select(volume_json(volume), *keys, where="agent_id")
 
 
 def _framework(framework: Response.GetFrameworks.Framework) -> Json:
     info = framework.framework_info
-    return {
-        "id": info.id.value,
-        "name": info.name,
-        "owner": info.principal,
+    return select(framework_json(framework), "id", "name", owner="principal", used="allocated") | {
         "roles": list(info.roles)[:10] or [info.role] * info.HasField("role"),
         "connected": framework.connected,
         "offers": len(framework.offers),
-        "used": _amounts(framework.allocated_resources),
     }
 
 
 def _task(task: pb.Task, framework_names: dict[str, str]) -> Json:
-    latest = task.statuses[-1] if task.statuses else pb.TaskStatus()
-    return {
-        "id": task.task_id.value,
-        "framework": framework_names.get(task.framework_id.value, task.framework_id.value),
-        "role": task.role,
-        "agent": task.agent_id.value,
-        "state": pb.TaskState.Name(task.state).removeprefix("TASK_").lower(),
-        "message": latest.message[:300],
-        "resources": _amounts(task.resources),
-        "revocable": any(resource.HasField("revocable") for resource in task.resources),
-        "launched_at": task.launched_at,
+    row = task_json(task)
+    return select(row, "id", "role", "agent", "state", "revocable", "launched_at") | {
+        "framework": framework_names.get(row["framework"], row["framework"]),
+        "message": row["message"][:300],
+        "resources": scalars(task.resources).to_floats(),
     }

@@ -13,6 +13,8 @@ from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid
 from prorata_core.mesos_http import credentials
+from prorata_core.presenters import Json
+from prorata_core.presenters.jobs import job_json, launch_json
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_master.server.http.site import Site
 
@@ -26,8 +28,6 @@ _STATES = {
     "succeeded": [jobs_pb2.SUCCEEDED],
     "failed": [jobs_pb2.FAILED, jobs_pb2.KILLED],
 }
-
-Json = dict[str, Any]
 
 
 class JobData:
@@ -62,7 +62,7 @@ class JobData:
                         problem = chunk.problem or problem
         return _summary(job) | {
             "now": time.time(),
-            "launches": [_launch(launch) for launch in job.launches[:_LAUNCHES]],
+            "launches": [launch_json(launch) for launch in job.launches[:_LAUNCHES]],
             "logs": {stream: data.decode(errors="replace") for stream, data in logs.items()},
             "log_problem": problem,
         }
@@ -79,35 +79,7 @@ class JobData:
 
 def _summary(job: jobs_pb2.Job) -> Json:
     spec = job.spec
-    return {
-        "id": job.id,
-        "name": spec.name,
+    return job_json(job) | {
         "command": shlex.join(spec.command)[:2000],
-        "owner": job.owner,
-        "role": spec.role,
-        "state": jobs_pb2.State.Name(job.state).lower(),
-        "exit_code": job.exit_code if job.HasField("exit_code") else None,
-        "reason": job.reason,
-        "remedy": job.remedy,
-        "resources": dict(spec.resources.amounts),
-        "replicas": spec.replicas,
-        "running": job.running,
-        "waiting": job.waiting,
-        "restarts": job.restarts,
         "traits": [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)],
-        "submitted_at": job.submitted_at,
-        "started_at": job.started_at,
-        "ended_at": job.ended_at,
-    }
-
-
-def _launch(launch: jobs_pb2.Job.Launch) -> Json:
-    return {
-        "rank": launch.rank,
-        "attempt": launch.attempt,
-        "agent": launch.agent_id,
-        "state": launch.state,
-        "message": launch.message,
-        "started_at": launch.started_at,
-        "ended_at": launch.ended_at,
     }

@@ -66,10 +66,10 @@ export async function job(get, { id = "", rank = "0", stream = "stdout" }) {
   ].filter(Boolean);
   const launches = table(
     [
-      ["Replica", "", (launch) => h("a", { href: here({ rank: launch.rank }) }, `replica ${launch.rank}`)],
+      ["Replica", "", (launch) => h("a", { href: here({ rank: launch.replica }) }, `replica ${launch.replica}`)],
       ["Attempt", "number", (launch) => launch.attempt],
       ["State", "", (launch) => badge(launch.state)],
-      ["Agent", "", (launch) => launch.agent],
+      ["Agent", "", (launch) => launch.agent_id],
       ["Time", "number", (launch) => launch.started_at > 0 && elapsed(launch, data.now)],
       ["", "wide", (launch) => launch.message],
     ],

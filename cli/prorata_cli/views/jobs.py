@@ -1,4 +1,4 @@
-"""Jobs as tables and as JSON."""
+"""Jobs as tables."""
 
 import shlex
 import time
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from prorata_cli import output
 from prorata_cli.output import Styled
+from prorata_core.presenters.jobs import exit_code_of, state_of
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.units import format_moment
-from prorata_sdk.jobs import Job, State
+from prorata_sdk.jobs import Job
 
 _STYLES = {
     "waiting": "yellow",
@@ -20,54 +21,6 @@ _STYLES = {
 _NAME_WIDTH = 40
 
 
-def state_of(job: Job) -> str:
-    return State.Name(job.state).lower()
-
-
-def as_json(job: Job) -> dict[str, object]:
-    spec = job.spec
-    return {
-        "id": job.id,
-        "name": spec.name or None,
-        "state": state_of(job),
-        "owner": job.owner,
-        "role": spec.role,
-        "command": list(spec.command),
-        "resources": dict(sorted(spec.resources.amounts.items())),
-        "replicas": spec.replicas,
-        "priority": spec.priority,
-        "booking": spec.booking or None,
-        "waiting": job.waiting,
-        "running": job.running,
-        "restarts": job.restarts,
-        "exit_code": _exit_code(job),
-        "reason": job.reason or None,
-        "reason_code": job.reason_code or None,
-        "remedy": job.remedy or None,
-        "submitted_at": job.submitted_at,
-        "started_at": job.started_at or None,
-        "ended_at": job.ended_at or None,
-    }
-
-
-def launches_as_json(job: Job) -> list[dict[str, object]]:
-    return [
-        {
-            "replica": launch.rank,
-            "attempt": launch.attempt,
-            "task_id": launch.task_id,
-            "agent_id": launch.agent_id,
-            "hostname": launch.hostname,
-            "state": launch.state,
-            "exit_code": _exit_code(launch),
-            "message": launch.message or None,
-            "started_at": launch.started_at,
-            "ended_at": launch.ended_at or None,
-        }
-        for launch in job.launches
-    ]
-
-
 def print_table(jobs: Sequence[Job], empty: str) -> None:
     rows = [
         (
@@ -77,7 +30,7 @@ def print_table(jobs: Sequence[Job], empty: str) -> None:
             job.owner,
             f"{job.running}/{job.spec.replicas}",
             output.duration(time.time() - job.submitted_at),
-            _exit_code(job),
+            exit_code_of(job),
             _title(job),
             job.reason,
         )
@@ -93,7 +46,7 @@ def print_details(job: Job) -> None:
         "job": job.id,
         "name": spec.name,
         "state": _state_cell(job),
-        "exit code": _exit_code(job),
+        "exit code": exit_code_of(job),
         "reason": job.reason,
         "remedy": job.remedy,
         "command": shlex.join(spec.command),
@@ -112,7 +65,7 @@ def print_details(job: Job) -> None:
             launch.rank,
             launch.attempt,
             Styled(launch.state, _STYLES.get(launch.state, "")),
-            _exit_code(launch),
+            exit_code_of(launch),
             output.duration((launch.ended_at or time.time()) - launch.started_at),
             launch.agent_id,
             launch.task_id,
@@ -127,10 +80,6 @@ def print_details(job: Job) -> None:
 
 def _state_cell(job: Job) -> Styled:
     return Styled(state_of(job), _STYLES.get(state_of(job), ""))
-
-
-def _exit_code(ended: Job | Job.Launch) -> int | None:
-    return ended.exit_code if ended.HasField("exit_code") else None
 
 
 def _title(job: Job) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from prorata_cli import output
-from prorata_cli.commands.book_times import localized, show_time
+from prorata_cli.times import localized, show_time
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.units import format_duration

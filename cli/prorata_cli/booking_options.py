@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from prorata_cli.commands.book_times import find_zone, local_zone_name, parse_time
+from prorata_cli.times import find_zone, local_zone_name, parse_time
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.messages import quantities_from_wire

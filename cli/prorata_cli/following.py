@@ -18,7 +18,7 @@ _LONGEST_LINE_BYTES = 1 << 20
 _EXIT_NOT_FOUND = 127
 
 
-class Narrator:
+class StatusPrinter:
     """Says why a job waits, why it restarts and, unless its exit code does, why it ended."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Narrator:
         """Returns the job as it ended."""
         try:
             async for job in client.watch(job_id):
-                self._heard(job)
+                self._on_change(job)
         finally:
             if self._pending:
                 self._pending.cancel()
@@ -46,7 +46,7 @@ class Narrator:
         if job.exit_code == _EXIT_NOT_FOUND and " " in program and not arguments:
             output.note(f"To have a shell read it: sh -c {shlex.quote(program)}")
 
-    def _heard(self, job: Job) -> None:
+    def _on_change(self, job: Job) -> None:
         before, self._latest = self._latest, job
         if before.id and job.restarts > before.restarts:
             self._say_restart(job)

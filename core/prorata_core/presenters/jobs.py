@@ -1,0 +1,53 @@
+"""Jobs and their launches."""
+
+from prorata_core.presenters import Json
+from prorata_core.wire.jobs_pb2 import Job, State
+
+
+def state_of(job: Job) -> str:
+    return State.Name(job.state).lower()
+
+
+def job_json(job: Job) -> Json:
+    spec = job.spec
+    return {
+        "id": job.id,
+        "name": spec.name or None,
+        "state": state_of(job),
+        "owner": job.owner,
+        "role": spec.role,
+        "command": list(spec.command),
+        "resources": dict(sorted(spec.resources.amounts.items())),
+        "replicas": spec.replicas,
+        "priority": spec.priority,
+        "booking": spec.booking or None,
+        "waiting": job.waiting,
+        "running": job.running,
+        "restarts": job.restarts,
+        "exit_code": exit_code_of(job),
+        "reason": job.reason or None,
+        "reason_code": job.reason_code or None,
+        "remedy": job.remedy or None,
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at or None,
+        "ended_at": job.ended_at or None,
+    }
+
+
+def launch_json(launch: Job.Launch) -> Json:
+    return {
+        "replica": launch.rank,
+        "attempt": launch.attempt,
+        "task_id": launch.task_id,
+        "agent_id": launch.agent_id,
+        "hostname": launch.hostname,
+        "state": launch.state,
+        "exit_code": exit_code_of(launch),
+        "message": launch.message or None,
+        "started_at": launch.started_at,
+        "ended_at": launch.ended_at or None,
+    }
+
+
+def exit_code_of(ended: Job | Job.Launch) -> int | None:
+    return ended.exit_code if ended.HasField("exit_code") else None
