@@ -65,8 +65,7 @@ class Daemons:
         with contextlib.suppress(OSError, IndexError):
             logged = (directory / "start.log").read_text(errors="replace")
             problem += f"; it last logged: {logged.strip().splitlines()[-1]}"
-        last_words = _last_words(directory / "start.log")
-        raise NodeFault(f"the job's Ray did not start in {_TRIES} tries: {problem}{last_words}")
+        raise NodeFault(f"the job's Ray did not start in {_TRIES} tries: {problem}")
 
     def await_gang(self, seconds: float) -> None:
         """Until the nodes that the order named have joined."""
@@ -113,12 +112,3 @@ class Daemons:
         if isinstance(answer, str):
             raise ValueError(answer)
         return answer
-
-
-def _last_words(log_file: Path) -> str:
-    """The log stays on the node, and the cause may well be the job's own environment."""
-    try:
-        lines = log_file.read_text(errors="replace").strip().splitlines()
-    except OSError:
-        return ""
-    return f"; it said: {lines[-1].strip()[:200]}" if lines else ""

@@ -132,9 +132,8 @@ class Reclaimer:
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
         if guaranteed <= sum(before.values()) and not shares.has_richer_borrower(client.role):
             return []
-        if forgone := max(
-            (Placer(view, group, b).room_forgone(wanted) for b in possible), default=0
-        ):
+        placers = (Placer(view, group, borrowing) for borrowing in possible)
+        if forgone := max((placer.room_forgone(wanted) for placer in placers), default=0):
             # Nobody dies for a preference, so it takes only what its guarantee needs beyond that.
             wanted = guaranteed = guaranteed - forgone
             if wanted <= sum(before.values()):
