@@ -345,7 +345,7 @@ class Driver:
         return await self._guarded(self._framework.on_operation(update))
 
     async def _guarded(self, handling: Awaitable[None]) -> bool:
-        """Whether the handler returned."""
+        """Await a handler, pass what it raises to `on_error`, and say whether it returned."""
         self._handled_since_checkpoint = True
         try:
             await handling

@@ -45,7 +45,7 @@ class Offer:
         self.demand = demand
         """What it was cut to. None on an offer of a whole agent."""
         self.resources = resources_from_wire(message.resources)
-        """What is left of it."""
+        """What is left of the offer."""
         self._message = message
         self._outstanding = outstanding
         self._parts = {self.id: self.agent_id}
@@ -77,7 +77,7 @@ class Offer:
 
     @property
     def open(self) -> bool:
-        """False once it has been answered, rescinded or lost with the connection."""
+        """Whether it can be used: it is not answered, rescinded or lost with the connection."""
         return self._outstanding.is_open(self)
 
     @property
@@ -163,7 +163,7 @@ class Offer:
         return self._apply(_Operation(type=_Operation.RESERVE, reserve=reserve), part, reserved)
 
     def unreserve(self, resources: Shape | Resources | None = None) -> str:
-        """By default, all that is dynamically reserved to the role and is not a volume."""
+        """Give up a reservation: by default, all of the role's dynamic ones but its volumes."""
         ours = self.resources.where(
             lambda k: k.role == self.role and k.reservations[-1].dynamic and not k.volume
         )
@@ -321,9 +321,9 @@ class OutstandingOffers:
         self._tracker = tracker
         self._wake = wake
         self._open: dict[str, Offer] = {}
-        """Under the id of each of its parts."""
+        """Each open offer, under its own id and those of the offers that joined it."""
         self._due: dict[str, Offer] = {}
-        """Those that may need an answer now."""
+        """The offers that may need an answer now."""
         self._id_prefix = secrets.token_hex(5)
         self._id_numbers = itertools.count(1)
 

@@ -13,7 +13,7 @@ _STATE_STYLES = {"active": "green", "quarantined": "red", "unreachable": "red", 
 
 
 def every(listing: Response.GetAgents, *, gone: bool = False) -> list[Agent]:
-    """By name. Those that a restarted master still waits for are `disconnected`."""
+    """The agents, sorted by name. One that a restarted master awaits is `disconnected`."""
     awaited = [Agent(agent_info=info, state="disconnected") for info in listing.recovered_agents]
     agents = [*listing.agents, *awaited, *listing.lost_agents]
     return sorted(
@@ -23,7 +23,7 @@ def every(listing: Response.GetAgents, *, gone: bool = False) -> list[Agent]:
 
 
 def find(agents: Sequence[Agent], typed: str) -> Agent:
-    """By id, node name, host name or address, or the start of an id."""
+    """The one agent that has this id, node name, host name, address or prefix of an id."""
     exact = [agent for agent in agents if typed in _names(agent)]
     found = exact or [a for a in agents if typed and a.agent_info.id.value.startswith(typed)]
     if not found:

@@ -75,10 +75,10 @@ class ReplicaGroup:
     needs: Requirements
     spare: bool = False
     attempts: list[Attempt] = field(default_factory=list)
-    """The last few."""
+    """The group's latest attempts. Earlier ones are dropped."""
     failures: int = 0
     result: Result | None = None
-    """Set once it will not be run again."""
+    """The result is set once the group will not be run again."""
     running: int = 0
     """How many `live_launches` there are. A large gang cannot count them at each end."""
     retry_at: float = 0.0
@@ -115,9 +115,9 @@ class Job:
     # What follows is derived, and kept for speed.
     groups: list[ReplicaGroup] = field(init=False)
     waiting: int = field(init=False, default=0)
-    """Replicas in line."""
+    """How many replicas are queued."""
     running: int = field(init=False, default=0)
-    """Launches that have not ended."""
+    """How many launches have not ended."""
 
     def __post_init__(self) -> None:
         size, needs = gang_size(self.spec), Requirements.of(self.spec)

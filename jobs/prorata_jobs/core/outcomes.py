@@ -97,7 +97,7 @@ def _cause(launch: Launch) -> str:
 
 
 def job_result(job: Job) -> Result:
-    """Of a job that has nothing left waiting or running."""
+    """The result of a job that has nothing left waiting or running."""
     results = [group.result for group in job.groups if not group.spare]
     if all(result and result.exit_code == 0 for result in results):
         return Result(0)

@@ -33,16 +33,16 @@ _DEMANDS_PER_ROLE = 256
 
 @dataclass(slots=True)
 class Orders:
-    """For the master, once the changes that led to them are stored."""
+    """What the master is to be told, once the changes that led to it are stored."""
 
     kills: list[str] = field(default_factory=list)
     demands: dict[str, list[Demand]] = field(default_factory=dict)
-    """Of each role in which they have changed."""
+    """The demands of each role in which they have changed."""
 
 
 @dataclass(slots=True)
 class Changes:
-    """For the store, and then for those who watch the jobs."""
+    """What is to be stored, and the jobs whose watchers are to be told afterwards."""
 
     writes: records.Writes = field(default_factory=dict)
     jobs: dict[Job, None] = field(default_factory=dict)
@@ -53,9 +53,9 @@ class JobQueue:
         self, store_id: str, stored: Mapping[RecordKey, Record], now: float = math.inf
     ) -> None:
         self.jobs: dict[str, Job] = {}
-        """Oldest first."""
+        """Every job by its id, oldest first."""
         self.role_queues: dict[str, RoleQueue] = {}
-        """Of each role that has unfinished jobs."""
+        """A queue for each role that has unfinished jobs."""
         # Keeps tasks that an earlier store launched from being taken for ours.
         self._task_suffix = store_id[:4]
         self._last_number: int = stored.get(records.COUNTER_KEY, {}).get("last", 0)
@@ -144,7 +144,7 @@ class JobQueue:
         return launches
 
     def give_up(self, group: ReplicaGroup, problem: str, now: float) -> None:
-        """On a waiting replica group that can never be launched."""
+        """Fail a waiting replica group that can never be launched."""
         group.result = Result(EXIT_NOT_RUN, problem)
         self._dequeue(group)
         self._changed_groups[group] = None

@@ -81,7 +81,7 @@ def group_record(group: ReplicaGroup) -> Record:
 
 
 def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
-    """Oldest first."""
+    """The stored jobs, oldest first."""
     jobs = [_read_job(record) for (kind, _), record in records.items() if kind == "job"]
     for job in jobs:
         for group in job.groups:

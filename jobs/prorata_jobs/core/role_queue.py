@@ -18,8 +18,8 @@ from prorata_sdk.demand import Demand
 
 # For this many changes of shape queue the master is told the exact order. Each launch moves it on.
 _EXACT_TURNS = 16
-# Retries avoid different agents, and so have many queues. Of each kind, the first few are declared.
-_QUEUES_PER_KIND = 4
+# Retries avoid different agents, and so have many queues. A shape's first few are declared.
+_QUEUES_PER_SHAPE = 4
 
 QueueKey = tuple[int, int, int]
 """Minus the priority, the job's number and the first rank. The lowest goes first."""
@@ -29,15 +29,17 @@ def _key(group: ReplicaGroup) -> QueueKey:
     return -group.job.spec.priority, group.job.number, group.ranks.start
 
 
-class Kind(NamedTuple):
+class OwnerShape(NamedTuple):
     """An agent can be quarantined for one owner, so owners do not take each other's offers."""
 
     needs: Requirements
     owner: str
 
 
-class Ask(NamedTuple):
-    kind: Kind
+class DemandClass(NamedTuple):
+    """Replica groups of one class can take each other's offers."""
+
+    shape: OwnerShape
     avoid: tuple[str, ...]
     retry: bool
 
@@ -45,14 +47,14 @@ class Ask(NamedTuple):
 @dataclass(eq=False, slots=True)
 class ShapeQueue:
     id: str
-    ask: Ask
+    demand_class: DemandClass
     keys: list[QueueKey] = field(default_factory=list)
 
     def demand_id(self, turn: int = 0) -> str:
         return f"{self.id}.{turn}"
 
     def demand(self, role: str, turn: int, groups: int, priority: int) -> Demand:
-        (needs, owner), avoid, retry = self.ask
+        (needs, owner), avoid, retry = self.demand_class
         plain = needs.demand(role, self.demand_id(turn), groups, priority)
         return replace(plain, owner=owner, avoid=avoid, retry=retry)
 
@@ -62,10 +64,10 @@ class RoleQueue:
         self._role = role
         self._groups: dict[QueueKey, ReplicaGroup] = {}
         self._queue_of: dict[QueueKey, ShapeQueue] = {}
-        self._queues: dict[Ask, ShapeQueue] = {}
+        self._queues: dict[DemandClass, ShapeQueue] = {}
         self._queues_by_id: dict[str, ShapeQueue] = {}
-        self._retry_queues: dict[Kind, list[tuple[QueueKey, ShapeQueue]]] = {}
-        """Of each kind that has a shape queue of any sort, in the order of their first keys."""
+        self._retry_queues: dict[OwnerShape, list[tuple[QueueKey, ShapeQueue]]] = {}
+        """The retry queues of each shape that has any queue, in the order of their first keys."""
 
     def __contains__(self, group: ReplicaGroup) -> bool:
         return _key(group) in self._groups
@@ -74,35 +76,38 @@ class RoleQueue:
         return iter(self._groups.values())
 
     def add_backing_off(self, group: ReplicaGroup) -> None:
-        """It counts as waiting, but nothing is asked for it."""
+        """Count the group as waiting, but declare no demand for it yet."""
         self._groups[_key(group)] = group
         group.job.waiting += len(group.ranks)
 
     def add(self, group: ReplicaGroup, avoid: tuple[str, ...] = (), *, retry: bool = False) -> None:
         self.add_backing_off(group)
-        ask, key = Ask(Kind(group.needs, group.job.owner), avoid, retry), _key(group)
-        if queue := self._queues.get(ask):
-            self._unfile(queue)
+        demand_class, key = (
+            DemandClass(OwnerShape(group.needs, group.job.owner), avoid, retry),
+            _key(group),
+        )
+        if queue := self._queues.get(demand_class):
+            self._unindex(queue)
         else:
-            queue = ShapeQueue(_queue_id(ask), ask)
-            self._queues[ask] = self._queues_by_id[queue.id] = queue
+            queue = ShapeQueue(_queue_id(demand_class), demand_class)
+            self._queues[demand_class] = self._queues_by_id[queue.id] = queue
         self._queue_of[key] = queue
         insort(queue.keys, key)
-        self._file(queue)
+        self._index(queue)
 
     def remove(self, group: ReplicaGroup) -> None:
         key = _key(group)
         del self._groups[key]
         group.job.waiting -= len(group.ranks)
         if queue := self._queue_of.pop(key, None):
-            self._unfile(queue)
+            self._unindex(queue)
             del queue.keys[bisect_left(queue.keys, key)]
             if queue.keys:
-                self._file(queue)
+                self._index(queue)
                 return
-            del self._queues[queue.ask], self._queues_by_id[queue.id]
-            if not self._foremost(queue.ask.kind):
-                del self._retry_queues[queue.ask.kind]
+            del self._queues[queue.demand_class], self._queues_by_id[queue.id]
+            if not self._first_queues(queue.demand_class.shape):
+                del self._retry_queues[queue.demand_class.shape]
 
     def is_backing_off(self, group: ReplicaGroup) -> bool:
         return _key(group) not in self._queue_of
@@ -118,10 +123,10 @@ class RoleQueue:
         return queue.demand_id(), bisect_left(queue.keys, key) * group.needs.gang
 
     def demands(self, most: int) -> list[Demand]:
-        """At most `most`, in the order in which they should be served."""
-        # Every kind has one shape queue declared before any has two.
-        kinds = heapq.nsmallest(most, map(self._foremost, self._retry_queues), key=_first_key)
-        queues = islice(filter(None, chain.from_iterable(zip_longest(*kinds))), most)
+        """Up to `most` demands, in the order in which they should be served."""
+        # Every owner's shape has one queue declared before any has two.
+        shapes = heapq.nsmallest(most, map(self._first_queues, self._retry_queues), key=_first_key)
+        queues = islice(filter(None, chain.from_iterable(zip_longest(*shapes))), most)
         # Of each shape queue: its first key not yet declared, that key's index, its turns so far.
         heads = [(queue.keys[0], 0, 0, queue) for queue in queues]
         heapq.heapify(heads)
@@ -137,21 +142,21 @@ class RoleQueue:
                 heapq.heappush(heads, (queue.keys[end], end, turn + 1, queue))
         return demands
 
-    def _foremost(self, kind: Kind) -> list[ShapeQueue]:
+    def _first_queues(self, shape: OwnerShape) -> list[ShapeQueue]:
         """Its first attempts are always among them: they can use what the retries avoid."""
-        queues = [queue for _, queue in self._retry_queues[kind][: _QUEUES_PER_KIND - 1]]
-        if fresh := self._queues.get(Ask(kind, (), retry=False)):
+        queues = [queue for _, queue in self._retry_queues[shape][: _QUEUES_PER_SHAPE - 1]]
+        if fresh := self._queues.get(DemandClass(shape, (), retry=False)):
             insort(queues, fresh, key=lambda queue: queue.keys[0])
         return queues
 
-    def _file(self, queue: ShapeQueue) -> None:
-        order = self._retry_queues.setdefault(queue.ask.kind, [])
-        if queue.ask.retry:
+    def _index(self, queue: ShapeQueue) -> None:
+        order = self._retry_queues.setdefault(queue.demand_class.shape, [])
+        if queue.demand_class.retry:
             insort(order, (queue.keys[0], queue))
 
-    def _unfile(self, queue: ShapeQueue) -> None:
-        if queue.ask.retry:
-            order = self._retry_queues[queue.ask.kind]
+    def _unindex(self, queue: ShapeQueue) -> None:
+        if queue.demand_class.retry:
+            order = self._retry_queues[queue.demand_class.shape]
             del order[bisect_left(order, queue.keys[0], key=lambda entry: entry[0])]
 
 
@@ -159,6 +164,6 @@ def _first_key(queues: list[ShapeQueue]) -> QueueKey:
     return queues[0].keys[0]
 
 
-def _queue_id(ask: Ask) -> str:
-    """From what it asks alone, so that an offer which outlives its queue still means the same."""
-    return hashlib.sha256(repr(ask).encode()).hexdigest()[:12]
+def _queue_id(demand_class: DemandClass) -> str:
+    """The id hashes the request alone, so an offer that outlives its queue means the same."""
+    return hashlib.sha256(repr(demand_class).encode()).hexdigest()[:12]

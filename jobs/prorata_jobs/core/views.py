@@ -19,7 +19,7 @@ PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
 
 Explanations = Mapping[tuple[str, str], Response.Explain.Explanation]
-"""By role and demand id."""
+"""The master's explanations, by role and demand id."""
 
 
 class Reason(NamedTuple):
@@ -29,15 +29,15 @@ class Reason(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class MasterView:
     """What the master has said of the demand that is waiting, and of the tasks that borrow."""
 
     now: float
     explanations: Explanations = field(default_factory=dict)
     bookings: Mapping[str, Booking] = field(default_factory=dict)
-    """By the role in which their jobs run."""
+    """The bookings that jobs wait for, by the role in which those jobs run."""
     task_roles: Mapping[str, str] = field(default_factory=dict)
-    """By task id. One that has outlived its booking is no longer in its job's role."""
+    """Each task's role, by its id. A task leaves its job's role if it outlives its booking."""
 
 
 class Selection(NamedTuple):
@@ -78,8 +78,8 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
     return Selection(jobs, more, {jobs_pb2.State.Name(state): n for state, n in counts.items()})
 
 
-def summary(queue: JobQueue, job: Job, outlook: Outlook) -> jobs_pb2.Job:
-    reason = _reason(queue, job, outlook)
+def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
+    reason = _reason(queue, job, master_view)
     message = jobs_pb2.Job(
         id=job.id,
         owner=job.owner,
@@ -97,7 +97,7 @@ def summary(queue: JobQueue, job: Job, outlook: Outlook) -> jobs_pb2.Job:
         started_at=job.started_at,
         ended_at=job.ended_at,
     )
-    if (roles := _borrowing(job, outlook)) and len(roles) == job.running:
+    if (roles := _borrowing(job, master_view)) and len(roles) == job.running:
         message.spec.role, message.spec.preemptible = roles[0], True
     return message
 
@@ -122,7 +122,7 @@ def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
     ]
 
 
-def _reason(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
+def _reason(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
     live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
@@ -135,37 +135,37 @@ def _reason(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
         )
     if job.killed_by:
         return Reason("killed", f"killed by {job.killed_by}; {job.running} still to stop")
-    if roles := _borrowing(job, outlook):
+    if roles := _borrowing(job, master_view):
         return Reason(
             "borrowing",
             f"booking {job.spec.booking} no longer covers {len(roles):,} of {job.running:,} "
             f"running; borrowed from {roles[0]}, and may be preempted",
         )
-    return _why_waiting(queue, job, outlook) if job.waiting else Reason()
+    return _why_waiting(queue, job, master_view) if job.waiting else Reason()
 
 
-def _borrowing(job: Job, outlook: Outlook) -> list[str]:
+def _borrowing(job: Job, master_view: MasterView) -> list[str]:
     """The present role of each of its tasks that has outlived its booking."""
     if not (job.running and job.spec.booking):
         return []
     live = (launch for group in job.groups for launch in group.live_launches)
-    roles = (outlook.task_roles.get(launch.task_id, job.spec.role) for launch in live)
+    roles = (master_view.task_roles.get(launch.task_id, job.spec.role) for launch in live)
     return [role for role in roles if role != job.spec.role]
 
 
-def _why_waiting(queue: JobQueue, job: Job, outlook: Outlook) -> Reason:
+def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     role, role_queue = job.spec.role, queue.role_queues[job.spec.role]
-    booking = outlook.bookings.get(role)
+    booking = master_view.bookings.get(role)
     if booking and booking.state == Booking.PENDING:
-        starts = [slot.start for slot in booking.slots if slot.end > outlook.now]
-        wait = format_duration(max(0, round(min(starts, default=0) - outlook.now)))
+        starts = [slot.start for slot in booking.slots if slot.end > master_view.now]
+        wait = format_duration(max(0, round(min(starts, default=0) - master_view.now)))
         return Reason("booking", f"booking {job.spec.booking} starts in {wait}")
     group = next(group for group in job.groups if group in role_queue)
     if role_queue.is_backing_off(group):
-        wait = format_duration(max(1, round(group.retry_at - outlook.now)))
+        wait = format_duration(max(1, round(group.retry_at - master_view.now)))
         return Reason("backoff", f"it is tried again within {wait}")
     demand_id, ahead = role_queue.place_of(group)
-    if said := outlook.explanations.get((role, demand_id)):
+    if said := master_view.explanations.get((role, demand_id)):
         reason = Reason(said.code, said.reason, said.remedy)
     else:
         reason = Reason("queued", f"it is in line in {role}")

@@ -14,7 +14,7 @@ from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Call
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.views import Explanations, Outlook
+from prorata_jobs.core.views import Explanations, MasterView
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Bookings
 
@@ -57,7 +57,7 @@ class _Shared(Generic[T]):
 class ClusterFacts:
     def __init__(self, operator: Operator, framework_id: Callable[[], str | None]) -> None:
         self.awaited_bookings: dict[str, Booking] = {}
-        """As last seen, by the role in which their jobs run."""
+        """The bookings that jobs wait for, as last seen, by the role in which the jobs run."""
         self.volumes = _Shared(operator.volumes)
         self.role_tree = _Shared(operator.roles)
         self._operator = operator
@@ -88,7 +88,7 @@ class ClusterFacts:
     async def node_types(self) -> NodeTypes:
         return await self._node_types.get(self._node_types_seconds)
 
-    async def outlook(self, jobs: Sequence[Job], age_seconds: float) -> Outlook:
+    async def master_view(self, jobs: Sequence[Job], age_seconds: float) -> MasterView:
         """The master is asked only for what these jobs need, and they can be shown without it."""
         explanations: Explanations = {}
         task_roles: Mapping[str, str] = {}
@@ -97,7 +97,7 @@ class ClusterFacts:
                 explanations = await self._explanations.get(age_seconds)
             if any(job.running and job.spec.booking for job in jobs):
                 task_roles = await self._task_roles.get(age_seconds)
-        return Outlook(time.time(), explanations, self.awaited_bookings, task_roles)
+        return MasterView(time.time(), explanations, self.awaited_bookings, task_roles)
 
     async def _list_task_roles(self) -> Mapping[str, str]:
         said = await self._operator.tasks(self._framework_id(), completed=False)

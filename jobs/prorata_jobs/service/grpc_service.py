@@ -45,7 +45,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def Submit(self, request: jobs_pb2.Submission, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:
             job = await self._intake.submit(request, caller)
-            return views.summary(self._queue, job, views.Outlook(time.time()))
+            return views.summary(self._queue, job, views.MasterView(time.time()))
 
     async def Get(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:
@@ -69,7 +69,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             # A full disk is when a kill matters most. It is carried out now, and stored later.
             with contextlib.suppress(StorageError):
                 await self._storage.save()
-            return views.summary(self._queue, job, views.Outlook(time.time()))
+            return views.summary(self._queue, job, views.MasterView(time.time()))
 
     async def Watch(
         self, request: jobs_pb2.JobID, context: "_Context"
@@ -103,8 +103,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                     yield chunk
 
     async def _summaries(self, jobs: Sequence[Job], age_seconds: float) -> list[jobs_pb2.Job]:
-        outlook = await self._facts.outlook(jobs, age_seconds)
-        return [views.summary(self._queue, job, outlook) for job in jobs]
+        master_view = await self._facts.master_view(jobs, age_seconds)
+        return [views.summary(self._queue, job, master_view) for job in jobs]
 
     @contextlib.asynccontextmanager
     async def _call(self, context: "_Context") -> AsyncIterator[Principal]:

@@ -51,7 +51,7 @@ class QueueServer:
             raise
 
     async def stop(self) -> None:
-        """Its jobs go on, for the next start to take over."""
+        """Stop serving. The jobs go on, for the next start to take over."""
         await self._stack.aclose()
 
     async def _start(self) -> None:

@@ -89,8 +89,8 @@ class Site:
 
     def why(self, job):
         said = self.cluster.wait(self.cluster.operator.explain())
-        outlook = views.Outlook(self.cluster.now, {(x.role, x.demand_id): x for x in said})
-        return views.summary(self.queue, job, outlook)
+        master_view = views.MasterView(self.cluster.now, {(x.role, x.demand_id): x for x in said})
+        return views.summary(self.queue, job, master_view)
 
     def ran_on(self, job):
         return [launch.agent_id for launch in views.launches(job)]

@@ -89,7 +89,7 @@ class World:
         self.settle()
 
     def job(self, job_id):
-        return views.summary(self.queue, self.queue.jobs[job_id], views.Outlook(self.now))
+        return views.summary(self.queue, self.queue.jobs[job_id], views.MasterView(self.now))
 
     def ended(self, job_id):
         job = self.job(job_id)

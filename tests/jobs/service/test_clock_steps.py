@@ -38,7 +38,7 @@ def test_a_step_makes_no_backoff_longer_or_shorter(service, step):
     storage = service.storage
     storage.clock.ahead_seconds = step
     service.cluster.advance(1)
-    told = views.summary(service.queue, service.job, views.Outlook(storage.now()))
+    told = views.summary(service.queue, service.job, views.MasterView(storage.now()))
     assert "in 7s" in str(told)
     assert backoffs(service.cluster) == pytest.approx(BACKOFFS, abs=0.1)
 
