@@ -55,6 +55,9 @@ class AgentActor:
             self._starting = asyncio.ensure_future(self._start())
         return (await asyncio.shield(self._starting)).info.id.value
 
+    async def process_id(self) -> int:
+        return os.getpid()
+
     async def stop(self) -> None:
         with suppress(ProrataError):
             await (await self._starting).stop()

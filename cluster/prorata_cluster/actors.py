@@ -12,8 +12,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from prorata_agent.actor import stop_agent
-from prorata_cluster.controller.actor import AgentPlan, Keeper, mark_gone
+from prorata_cluster.controller.actor import AgentPlan, Keeper
 from prorata_cluster.controller.core import CONNECTED_STATES
+from prorata_cluster.controller.loop import mark_gone
 from prorata_core.access import Keyring
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable

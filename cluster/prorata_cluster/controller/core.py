@@ -39,6 +39,7 @@ class Agent:
     """None while it has tasks."""
     total: Quantities = field(default_factory=Quantities)
     allocated: Quantities = field(default_factory=Quantities)
+    process_id: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,8 @@ class Memory:
 class Start:
     node_id: str
     spare_seconds: float = 0.0
+    gone_process_id: int | None = None
+    """If the node still has this agent, it must be replaced: the master never takes it back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,12 +122,17 @@ def decide(
         MarkGone(agent) for agent in agents if _is_lost(agent, living, dead_node_ids)
     ]
     connected = {agent.node_id: agent for agent in agents if agent.state in CONNECTED_STATES}
+    # A retirement is cut short if the master's answer is lost, or if the controller dies.
+    gone = {agent.node_id: agent for agent in agents if agent.state == "gone"}
     for node in nodes:
-        agent = connected.get(node.id)
-        if node.draining:
-            actions += _follow_drain(node, agent, now) if agent else ()
+        agent, former = connected.get(node.id), gone.get(node.id)
+        if node.draining and agent:
+            actions += _follow_drain(node, agent, now)
+        elif node.draining:
+            actions += [Retire(former)] if former and node.id not in memory.retired else []
         elif agent is None or node.id in memory.retired:
-            actions += _bring_agent(node, demand, memory, scaling, now)
+            start = Start(node.id, gone_process_id=former.process_id if former else None)
+            actions += _bring_agent(start, demand, memory, scaling, now)
         elif scaling and _is_surplus(node, agent, demand, memory, scaling, now):
             actions.append(Retire(agent))
     return actions
@@ -173,18 +181,18 @@ def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:
 
 
 def _bring_agent(
-    node: Node, demand: Demand, memory: Memory, scaling: AutoscalerSettings | None, now: float
+    start: Start, demand: Demand, memory: Memory, scaling: AutoscalerSettings | None, now: float
 ) -> Iterator[Action]:
-    if node.id not in memory.retired:
-        if now >= memory.started.get(node.id, float("-inf")) + START_AGAIN_SECONDS:
-            yield Start(node.id)
+    if start.node_id not in memory.retired:
+        if now >= memory.started.get(start.node_id, float("-inf")) + START_AGAIN_SECONDS:
+            yield start
         return
-    since, total = memory.retired[node.id]
+    since, total = memory.retired[start.node_id]
     if scaling is None or demand.fits(total):
-        yield Start(node.id)
+        yield start
     elif now >= since + scaling.return_after:
         # Ray means to keep it, as one of its `min_workers`, so let it be of use.
-        yield Start(node.id, spare_seconds=scaling.return_after)
+        yield replace(start, spare_seconds=scaling.return_after)
 
 
 def _is_surplus(

@@ -149,3 +149,11 @@ def test_a_vast_backlog_is_cut_short_and_hides_no_other_shape():
     bundles = floor([], Demand({q("cpus:1"): 10**7, q("gpus:1"): 1}))
     assert len(bundles) <= MOST_BUNDLES
     assert q("gpus:1") in bundles
+
+
+def test_a_retirement_that_was_cut_short_leaves_no_useless_agent_on_the_node():
+    retired = replace(IDLE, state="gone", process_id=7)
+    assert decided(agents=[retired]) == [Start("n", gone_process_id=7)]
+    draining = [Node("n", draining=True)]
+    assert decided(draining, [retired]) == [Retire(retired)]
+    assert decided(draining, [retired], retired={"n": (NOW, IDLE.total)}) == []

@@ -1,0 +1,234 @@
+"""The loop that keeps agents in step with Ray's nodes. It knows Ray only as a `RayCluster`."""
+
+import asyncio
+import logging
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from google.protobuf.duration_pb2 import Duration
+
+from prorata_cluster.controller import core
+from prorata_core.errors import Conflict, ProrataError, Unavailable
+from prorata_core.resources import Quantities
+from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
+from prorata_core.runtime import Clock
+from prorata_core.settings.cluster import AutoscalerSettings
+from prorata_core.wire.common_pb2 import AgentID
+from prorata_core.wire.master_pb2 import Call, Response
+from prorata_sdk import Operator
+
+_log = logging.getLogger("prorata.keeper")
+
+_POLL_SECONDS = 0.25
+# Listing agents costs the master something, so it waits for this long unless a node changes.
+_REVIEW_SECONDS = 5.0
+_SCALING_REVIEW_SECONDS = 1.0
+
+
+class RayCluster(Protocol):
+    def living_nodes(self) -> list[core.Node]:
+        """With drains' deadlines on the wall clock."""
+
+    def dead_node_ids(self) -> Container[str]: ...
+
+    def autoscaler_is_running(self) -> bool: ...
+
+    def request_resources(self, bundles: Sequence[Quantities]) -> None: ...
+
+    async def start_agent(self, node_id: str) -> int:
+        """Unless the node has one. Returns the id of its process, once that is ready."""
+
+    async def stop_agent(self, node_id: str) -> None: ...
+
+
+class Controller:
+    def __init__(
+        self, ray: RayCluster, operator: Operator, settings: AutoscalerSettings, clock: Clock
+    ) -> None:
+        self.failures: dict[str, str] = {}
+        """Why agents have not started, by node id."""
+        self._ray = ray
+        self._operator = operator
+        self._settings = settings
+        self._clock = clock
+        self._memory = core.Memory()
+        self._tasks = asyncio.TaskGroup()
+        self._stopping: set[str] = set()
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._floor: list[Quantities] | None = None
+
+    async def run(self) -> None:
+        seen: list[core.Node] | None = None
+        review_at = 0.0
+        async with self._tasks:
+            while True:
+                try:
+                    nodes = self._ray.living_nodes()
+                    if nodes != seen or self._clock.steady() >= review_at:
+                        seen, review_at = nodes, self._clock.steady() + await self._review()
+                except Exception:
+                    _log.exception("could not review the cluster; trying again")
+                    await asyncio.sleep(_REVIEW_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def lift_floor(self) -> None:
+        if self._floor:
+            self._set_floor([])
+
+    async def _review(self) -> float:
+        """Act on the cluster as it is. Returns how long the next review can wait."""
+        enabled, memory = self._settings.enabled, self._memory
+        on = self._ray.autoscaler_is_running() if enabled is None else enabled
+        try:
+            agents = core.time_idleness(await _agents(self._operator), memory, self._clock.steady())
+            demand = await _demand(self._operator) if on else core.Demand()
+        except Unavailable:
+            agents, demand = None, core.Demand()
+        nodes = [self._on_steady_clock(node) for node in self._ray.living_nodes()]
+        self._forget_all_but({node.id for node in nodes})
+        changing = any(node.draining or node.id in self._stopping for node in nodes)
+        dead, scaling = self._ray.dead_node_ids(), self._settings if on else None
+        now = self._clock.steady()
+        for action in core.decide(nodes, dead, agents, demand, memory, scaling, now):
+            try:
+                await self._carry_out(action)
+            except ProrataError as error:
+                _log.warning("could not %s: %s", action, error)
+        if on and agents is not None:
+            self._set_floor(core.floor(agents, demand))
+        if agents is None or changing:
+            return 0.0
+        return _SCALING_REVIEW_SECONDS if on else _REVIEW_SECONDS
+
+    async def _carry_out(self, action: core.Action) -> None:
+        match action:
+            case core.Start(node_id) if node_id not in self._stopping:
+                self._start(action)
+            case core.MarkGone(agent):
+                _log.info("node %s is dead; agent %s is gone", agent.node_id, agent.id)
+                await mark_gone(self._operator, agent.id, agent.node_id)
+            case core.Drain(agent, grace_seconds):
+                _log.info("Ray is draining node %s; draining agent %s", agent.node_id, agent.id)
+                await self._operator.execute(_drain_call(agent, grace_seconds))
+            case core.Retire(agent) if agent.node_id not in self._stopping:
+                await self._retire(action)
+
+    def _start(self, start: core.Start) -> None:
+        node_id, now = start.node_id, self._clock.steady()
+        self._memory.started[node_id] = now
+        self._memory.spared_until[node_id] = now + start.spare_seconds
+        self._memory.retired.pop(node_id, None)
+        if earlier := self._starting.get(node_id):
+            earlier.cancel()
+        _log.info("starting the agent of node %s", node_id)
+        self._starting[node_id] = self._tasks.create_task(self._start_and_watch(start))
+
+    async def _start_and_watch(self, start: core.Start) -> None:
+        node_id = start.node_id
+        try:
+            if await self._ray.start_agent(node_id) == start.gone_process_id:
+                _log.info("node %s still has the agent that is gone; replacing it", node_id)
+                self._stop(node_id)
+            self.failures.pop(node_id, None)
+        except Exception as error:
+            _log.exception("the agent of node %s did not start", node_id)
+            if isinstance(cause := getattr(error, "cause", error), ProrataError):
+                self.failures[node_id] = str(cause)
+
+    async def _retire(self, action: core.Retire) -> None:
+        agent, now = action.agent, self._clock.steady()
+        retire = Call.RetireAgent(agent_id=_id(agent))
+        try:
+            await self._operator.execute(Call(type=Call.RETIRE_AGENT, retire_agent=retire))
+        except Conflict:
+            if not action.even_if_needed:
+                self._memory.spared_until[agent.node_id] = now + self._settings.retire_after
+                return
+        _log.info("retiring agent %s of node %s", agent.id, agent.node_id)
+        self._memory.retired[agent.node_id] = now, agent.total
+        self._stop(agent.node_id)
+
+    def _stop(self, node_id: str) -> None:
+        if node_id not in self._stopping:
+            self._stopping.add(node_id)
+            self._tasks.create_task(self._stop_and_watch(node_id))
+
+    async def _stop_and_watch(self, node_id: str) -> None:
+        try:
+            await self._ray.stop_agent(node_id)
+        except Exception:
+            _log.exception("could not stop the agent of node %s", node_id)
+        finally:
+            self._stopping.remove(node_id)
+
+    def _set_floor(self, bundles: list[Quantities]) -> None:
+        if bundles != self._floor:
+            _log.info("asking Ray's autoscaler for %s", Quantities.sum(bundles) or "nothing")
+            self._ray.request_resources(bundles)
+            self._floor = bundles
+
+    def _forget_all_but(self, living: set[str]) -> None:
+        memory = self._memory
+        for node_id in sorted((memory.started.keys() | memory.retired.keys()) - living):
+            for by_node in (memory.started, memory.retired, memory.spared_until, self.failures):
+                by_node.pop(node_id, None)
+            if starting := self._starting.pop(node_id, None):
+                starting.cancel()
+            self._stop(node_id)  # Its placement group would wait for the node for ever.
+
+    def _on_steady_clock(self, node: core.Node) -> core.Node:
+        if node.drain_deadline is None:
+            return node
+        seconds = node.drain_deadline - self._clock.now()
+        return replace(node, drain_deadline=self._clock.steady() + seconds)
+
+
+async def mark_gone(operator: Operator, agent_id: str, dead_node_id: str) -> None:
+    gone = Call.MarkAgentGone(agent_id=AgentID(value=agent_id), dead_node_id=dead_node_id)
+    await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
+
+
+async def _agents(operator: Operator) -> list[core.Agent]:
+    listing = (await operator.execute(Call(type=Call.GET_AGENTS))).get_agents
+    awaited = [
+        core.Agent(info.id.value, info.node_id, "recovered") for info in listing.recovered_agents
+    ]
+    return [*map(_agent, [*listing.agents, *listing.lost_agents]), *awaited]
+
+
+def _agent(agent: Response.GetAgents.Agent) -> core.Agent:
+    return core.Agent(
+        id=agent.agent_info.id.value,
+        node_id=agent.agent_info.node_id,
+        state=agent.state,
+        idle_since=agent.idle_since if agent.HasField("idle_since") else None,
+        process_id=agent.agent_info.process_id,
+        total=resources_from_wire(agent.total_resources).quantities,
+        allocated=resources_from_wire(agent.allocated_resources).quantities,
+    )
+
+
+async def _demand(operator: Operator) -> core.Demand:
+    counts: dict[Quantities, int] = {}
+    for waiting in (await operator.execute(Call(type=Call.GET_DEMAND))).get_demand.shapes:
+        shape = quantities_from_wire(waiting.shape)
+        counts[shape] = counts.get(shape, 0) + waiting.count
+    if not counts:
+        return core.Demand()
+    tree = (await operator.execute(Call(type=Call.GET_ROLE_TREE))).get_role_tree
+    required, available = tree.required_headroom, tree.available_headroom
+    return core.Demand(counts, quantities_from_wire(required), quantities_from_wire(available))
+
+
+def _drain_call(agent: core.Agent, grace_seconds: float | None) -> Call:
+    if grace_seconds is None:
+        deactivate = Call.DeactivateAgent(agent_id=_id(agent))
+        return Call(type=Call.DEACTIVATE_AGENT, deactivate_agent=deactivate)
+    grace = Duration(seconds=int(grace_seconds))
+    drain = Call.DrainAgent(agent_id=_id(agent), max_grace_period=grace)
+    return Call(type=Call.DRAIN_AGENT, drain_agent=drain)
+
+
+def _id(agent: core.Agent) -> AgentID:
+    return AgentID(value=agent.id)

@@ -1,0 +1,235 @@
+"""One seed: the queue's jobs on the controller's nodes, under random faults, then the checks."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from prorata_core.errors import StorageError
+from prorata_core.settings import parse_settings
+from prorata_core.store import MemoryStore
+from prorata_core.wire.jobs_pb2 import Spec, State
+from prorata_jobs.core.spec import checked_spec
+from prorata_sim import Process
+from tests.chaos.simulation.checker import require
+from tests.chaos.simulation.faults import SeededFaults
+from tests.chaos.simulation.job_checker import JobChecker
+from tests.chaos.simulation.ray_cluster import HEAD, WORKERS, RayCluster, until
+from tests.chaos.simulation.mortal_queue import MortalQueue
+
+STORM_SECONDS = 40
+LONGEST_OUTAGE_SECONDS = 10
+RECOVERY_SECONDS = 900
+NODE_SECONDS = 60
+JOBS = 10
+SETTINGS = parse_settings(
+    {
+        "agent_timeout": 2.5,
+        "offer_timeout": 5,
+        "reclaim_grace": 2,
+        "heartbeat_interval": 10,
+        "agent": {"kill_grace": 1},
+        "autoscaler": {"retire_after": 2, "return_after": 15},
+        "roles": {"ads": {"guarantee": {"cpus": 1}}, "build": {"burst": "revocable"}},
+    }
+)
+RATES = {
+    "master": 0.006,
+    "agent": 0.015,
+    "queue": 0.05,
+    "controller": 0.2,
+    "full disk": 0.1,
+    "blow": 0.5,
+    "node event": 0.4,
+}
+
+
+class QueueStore(MemoryStore):
+    """Its disk fills up for a while, and its writer can die on either side of a commit."""
+
+    def __init__(self, storm: "JobStorm") -> None:
+        super().__init__()
+        self.storm, self.full_until = storm, 0.0
+
+    def commit(self, writes, **options) -> None:
+        storm = self.storm
+        if storm.strikes("full disk"):
+            self.full_until = storm.cluster.now + storm.rng.choice([0.1, 3])
+        if storm.strikes("queue"):
+            storm.crash_queue()
+        if not storm.service.up:
+            return
+        if storm.cluster.now < self.full_until:
+            raise StorageError("the disk is full")
+        super().commit(writes, **options)
+        if storm.strikes("queue"):
+            storm.crash_queue()
+
+
+class JobStorm(SeededFaults):
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed, RATES)
+        self.cluster = RayCluster(SETTINGS, self, self.rng, self.seen)
+        self.cluster.autoscaling = self.rng.random() < 0.6
+        self.cluster.on_process = self.started
+        self.service = MortalQueue(self.cluster, QueueStore(self))
+        self.checker = JobChecker(self.cluster.deaths)
+
+    def crashes(self, process: str, point: str) -> bool:
+        return self.strikes(process if process in RATES else "agent")
+
+    def run(self) -> Counter[str]:
+        with self.cluster as cluster:
+            users = cluster.wait(self.rage())
+            cluster.wait(self.check_jobs(users), 3 * RECOVERY_SECONDS)
+            cluster.wait(self.check_nodes())
+        return self.seen
+
+    # Users and their jobs
+
+    async def use(self, key: str) -> None:
+        """Like the client, it asks again with the same key until it has an answer."""
+        rng, service = self.rng, self.service
+        spec = self.new_spec()
+        await asyncio.sleep(rng.choice([0, rng.uniform(0, STORM_SECONDS)]))
+        job = await self.insist(lambda: service.submit_once(spec, key))
+        self.checker.accepted[key] = job.id
+        if spec.name == "endless" or rng.random() < 0.1:
+            await asyncio.sleep(rng.choice([0, rng.uniform(0, 10)]))
+            self.checker.kills_asked.add(job.id)
+            await self.insist(lambda: service.kill(job.id))
+
+    async def insist(self, call):
+        while True:
+            with contextlib.suppress(StorageError, ConnectionError):
+                return await self.service.ask(call)
+            await asyncio.sleep(1)
+
+    def new_spec(self) -> Spec:
+        rng = self.rng
+        role, replicas = rng.choice(["ads", "build", "sales"]), rng.choice([1, 2, 2])
+        name = "endless" if rng.random() < 0.2 else "finite"
+        script = f"trap '' TERM; {name}" if rng.random() < 0.3 else name
+        spec = Spec(
+            name=name,
+            command=["sh", "-c", script],
+            role=role,
+            resources={"amounts": {"cpus": 0.5 if role == "sales" or replicas > 1 else 1}},
+            replicas=replicas,
+            gang=replicas > 1 and rng.random() < 0.6,
+            retries=rng.choice([0, 0, 2]),
+            preemptible=role == "build",
+            time_limit_seconds=3 if rng.random() < 0.15 else None,
+        )
+        return checked_spec(spec)
+
+    def started(self, process: Process) -> None:
+        self.checker.started(process)
+        if "endless" not in process.command:
+            code = self.rng.choice([0, 0, 0, 0, 0, 3, 4])
+            process.exit(code, after_seconds=self.rng.choice([1, 4, 15]) * self.rng.random())
+
+    # Faults
+
+    async def rage(self) -> list[asyncio.Task]:
+        cluster = self.cluster
+        for name in HEAD, *WORKERS[: self.rng.randrange(3)]:
+            cluster.join(name)
+        cluster.start_controller()
+        await self.start_queue()
+        self.raging = True
+        users = [cluster.spawn(self.use(f"key-{number}")) for number in range(JOBS)]
+        for _ in range(STORM_SECONDS):
+            await asyncio.sleep(self.rng.uniform(0, 2))
+            if self.strikes("blow"):
+                self.blow()
+            if self.strikes("node event"):
+                self.change_nodes()
+            self.validate()
+        self.raging = False
+        await asyncio.sleep(LONGEST_OUTAGE_SECONDS)
+        return users
+
+    def blow(self) -> None:
+        """A fault that falls between steps."""
+        rng, cluster = self.rng, self.cluster
+        name, seconds = rng.choice([*cluster.machines]), rng.choice([0.5, 3, 10])
+        match rng.randrange(6):
+            case 0:
+                cluster.crash_master(seconds)
+            case 1:
+                cluster.crash_agent(name, seconds)
+            case 2:
+                cluster.cut_off(name, seconds)
+            case 3:
+                cluster.crash_controller(seconds)
+            case 4:
+                self.crash_queue()
+            case 5 if self.service.up:
+                cluster.cut_off(self.service.scheduler, seconds)
+
+    def change_nodes(self) -> None:
+        rng, cluster, name = self.rng, self.cluster, self.rng.choice(WORKERS)
+        if name not in cluster.living:
+            cluster.join(name)
+        elif rng.random() < 0.5:
+            cluster.end(name, noticed_after_seconds=rng.uniform(0, 8))
+        else:
+            cluster.drain(name, rng.choice([None, 2, 10]))
+
+    def crash_queue(self) -> None:
+        if self.service.up:
+            self.service.crash()
+            self.later(self.rng.uniform(0.5, 5), lambda: self.cluster.spawn(self.start_queue()))
+
+    async def start_queue(self) -> None:
+        await self.service.start()
+        self.checker.check_kept(self.service.queue.jobs)
+
+    def validate(self) -> None:
+        self.cluster.validate()
+        if self.service.up:
+            self.service.queue.validate()
+
+    # Calm
+
+    async def check_jobs(self, users: list[asyncio.Task]) -> None:
+        await until(lambda: all(user.done() for user in users), RECOVERY_SECONDS)
+        require(len(self.checker.accepted) == JOBS, "every job is accepted", self.checker.accepted)
+        await until(lambda: not self.service.queue.role_queues, RECOVERY_SECONDS)
+        await asyncio.sleep(1)
+        self.validate()
+        # What is checked is what the store holds.
+        self.service.crash()
+        await self.start_queue()
+        jobs = self.service.queue.jobs
+        self.checker.check_ends(jobs)
+        self.seen.update(State.Name(job.state) for job in jobs.values())
+        self.seen["restarted job"] += sum(bool(job.restarts) for job in jobs.values())
+
+    async def check_nodes(self) -> None:
+        cluster = self.cluster
+
+        def unwanted() -> list[str]:
+            nodes = cluster.living_nodes()
+            return [n.id for n in nodes if n.draining or (cluster.autoscaling and not n.head)]
+
+        await until(lambda: not unwanted(), NODE_SECONDS)
+        require(not unwanted(), "idle and draining nodes are given back", unwanted())
+        cluster.autoscaling = False
+        for name in WORKERS:
+            cluster.join(name)
+        expected = {node.id: "serving" for node in cluster.living_nodes()}
+        for _ in range(NODE_SECONDS):
+            if (states := await self.agent_states()) == expected:
+                return
+            await asyncio.sleep(1)
+        require(False, "every live node ends up with an agent, and no other", states)
+
+    async def agent_states(self) -> dict[str, str]:
+        """Of each agent that is not gone, by its node's id."""
+        listing = await self.cluster.operator.agents()
+        return {
+            agent.agent_info.node_id: "serving" if agent.active else agent.state
+            for agent in (*listing.agents, *listing.lost_agents)
+            if agent.state != "gone"
+        }
