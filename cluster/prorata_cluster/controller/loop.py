@@ -9,7 +9,7 @@ from typing import Protocol
 from google.protobuf.duration_pb2 import Duration
 
 from prorata_cluster.controller import core
-from prorata_core.errors import Conflict, ProrataError, Unavailable
+from prorata_core.errors import Conflict, ProrataError, StorageError, Unavailable
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
 from prorata_core.runtime import Clock
@@ -83,7 +83,7 @@ class Controller:
         try:
             agents = core.time_idleness(await _agents(self._operator), memory, self._clock.steady())
             demand = await _demand(self._operator) if on else core.Demand()
-        except Unavailable:
+        except (Unavailable, StorageError):
             agents, demand = None, core.Demand()
         nodes = [self._on_steady_clock(node) for node in self._ray.living_nodes()]
         self._forget_all_but({node.id for node in nodes})

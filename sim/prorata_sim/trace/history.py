@@ -43,7 +43,8 @@ class History:
             max(job.submitted_at + job.duration_seconds for job in jobs) / _SAMPLES or 1.0
         )
         self.makespan_seconds = 0.0
-        self._waits: dict[int, float] = {}
+        self.wait_of: dict[int, float] = {}
+        """By the index of each job that has started."""
         self._started_at: dict[int, float] = {}
         self._completed_in: Counter[str] = Counter()
         self._reclaimed = 0
@@ -54,7 +55,7 @@ class History:
         return len(self.samples) * self.sample_seconds
 
     def started(self, job: int, now: float) -> None:
-        self._waits.setdefault(job, now - self.jobs[job].submitted_at)
+        self.wait_of.setdefault(job, now - self.jobs[job].submitted_at)
         self._started_at[job] = now
 
     def ended(self, job: int, now: float, *, completed: bool) -> None:
@@ -86,7 +87,7 @@ class History:
                 self.samples, self.sample_seconds = self.samples[::2], 2 * self.sample_seconds
 
     def waits(self) -> list[float]:
-        return sorted(self._waits.values())
+        return sorted(self.wait_of.values())
 
     def summary(self) -> dict[str, Any]:
         span = self.makespan_seconds or math.inf
@@ -119,7 +120,9 @@ class History:
         return {
             "jobs": len(jobs),
             "completed": sum(self._completed_in[each] for each in own_and_below),
-            "wait_seconds": _percentiles(sorted(self._waits[j] for j in jobs if j in self._waits)),
+            "wait_seconds": _percentiles(
+                sorted(self.wait_of[j] for j in jobs if j in self.wait_of)
+            ),
             "share": _mean([standing.share for standing in busy]),
             "due": _mean([standing.due for standing in busy]),
             "share_while_waiting": _mean([standing.share for standing in waiting]),

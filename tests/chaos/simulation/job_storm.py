@@ -6,15 +6,15 @@ from collections import Counter
 
 from prorata_core.errors import StorageError
 from prorata_core.settings import parse_settings
-from prorata_core.store import MemoryStore
 from prorata_core.wire.jobs_pb2 import Spec, State
 from prorata_jobs.core.spec import checked_spec
 from prorata_sim import Process
+from prorata_sim.network import FaultyStore
 from tests.chaos.simulation.checker import require
 from tests.chaos.simulation.faults import SeededFaults
 from tests.chaos.simulation.job_checker import JobChecker
-from tests.chaos.simulation.ray_cluster import HEAD, WORKERS, RayCluster, until
 from tests.chaos.simulation.mortal_queue import MortalQueue
+from tests.chaos.simulation.ray_cluster import HEAD, WORKERS, RayCluster, until
 
 STORM_SECONDS = 40
 LONGEST_OUTAGE_SECONDS = 10
@@ -37,45 +37,31 @@ RATES = {
     "agent": 0.015,
     "queue": 0.05,
     "controller": 0.2,
-    "full disk": 0.1,
     "blow": 0.5,
     "node event": 0.4,
 }
 
 
-class QueueStore(MemoryStore):
-    """Its disk fills up for a while, and its writer can die on either side of a commit."""
-
-    def __init__(self, storm: "JobStorm") -> None:
-        super().__init__()
-        self.storm, self.full_until = storm, 0.0
-
-    def commit(self, writes, **options) -> None:
-        storm = self.storm
-        if storm.strikes("full disk"):
-            self.full_until = storm.cluster.now + storm.rng.choice([0.1, 3])
-        if storm.strikes("queue"):
-            storm.crash_queue()
-        if not storm.service.up:
-            return
-        if storm.cluster.now < self.full_until:
-            raise StorageError("the disk is full")
-        super().commit(writes, **options)
-        if storm.strikes("queue"):
-            storm.crash_queue()
-
-
 class JobStorm(SeededFaults):
+    name = "jobs"
+
     def __init__(self, seed: int) -> None:
         super().__init__(seed, RATES)
         self.cluster = RayCluster(SETTINGS, self, self.rng, self.seen)
         self.cluster.autoscaling = self.rng.random() < 0.6
         self.cluster.on_process = self.started
-        self.service = MortalQueue(self.cluster, QueueStore(self))
+        store = FaultyStore(self, "queue", self.queue_dies)
+        store.blocks = self.rng.random() < 0.5
+        self.service = MortalQueue(self.cluster, store)
         self.checker = JobChecker(self.cluster.deaths)
 
     def crashes(self, process: str, point: str) -> bool:
         return self.strikes(process if process in RATES else "agent")
+
+    def queue_dies(self, point: str) -> bool:
+        if self.crashes("queue", point):
+            self.crash_queue()
+        return not self.service.up
 
     def run(self) -> Counter[str]:
         with self.cluster as cluster:
