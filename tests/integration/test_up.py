@@ -1,5 +1,6 @@
 """The life of an embedded cluster."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -9,11 +10,19 @@ import trustme
 
 from prorata_core.home import Home
 from prorata_core.ray_glue.processes import ProcessId, kill_trees
+from prorata_core.wire.master_pb2 import Call
+from prorata_sdk import Operator
 
 
 def everything_in(cluster) -> set[ProcessId]:
     nodes = cluster.record.nodes
     return {node.root for node in nodes.values()}.union(*map(cluster.processes, nodes))
+
+
+async def retire(cluster, agent_id: str) -> None:
+    async with Operator(cluster.endpoint()) as operator:
+        call = Call(type=Call.RETIRE_AGENT, retire_agent={"agent_id": {"value": agent_id}})
+        await operator.execute(call)
 
 
 def test_status_names_each_actors_process(cluster):
@@ -80,6 +89,11 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     cluster.until_agent("node-2", "gone")
     cluster.add_node("node-2")
     assert cluster.until_agent("node-2", "active")["id"] == ids["node-2"]
+
+    # An agent that was retired, and then never stopped, is replaced.
+    retired_pid = cluster.agents()["node-2"]["pid"]
+    asyncio.run(retire(cluster, ids["node-2"]))
+    assert cluster.until_agent("node-2", "active")["pid"] != retired_pid
 
     # When Ray drains the node, its agent leaves.
     cluster.drain_node("node-2", notice_seconds=60)

@@ -8,8 +8,10 @@ import time
 import traceback
 from collections import Counter
 
-from tests.chaos.simulation.storm import Storm, simulate
+from tests.chaos.simulation.job_storm import JobStorm
+from tests.chaos.simulation.storm import Storm
 
+_STORMS = {storm.name: storm for storm in (Storm, JobStorm)}
 _PATIENCE_SECONDS = 60  # of CPU, where a seed takes a quarter of one
 
 
@@ -17,8 +19,7 @@ def give_up(*_: object) -> None:
     raise TimeoutError(f"still running after {_PATIENCE_SECONDS} CPU s")
 
 
-def show_log(seed: int) -> None:
-    storm = Storm(seed)
+def show_log(storm: Storm | JobStorm) -> None:
     began = storm.cluster.now
 
     def stamp(record: logging.LogRecord) -> bool:
@@ -34,12 +35,14 @@ def show_log(seed: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--storm", choices=_STORMS, default=Storm.name)
     parser.add_argument("--seeds", type=int, default=1000, help="how many")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--log", type=int, metavar="SEED", help="tell what happens in one seed")
     options = parser.parse_args()
+    storm = _STORMS[options.storm]
     if options.log is not None:
-        show_log(options.log)
+        show_log(storm(options.log))
         return 0
     logging.disable()
     seen: Counter[str] = Counter()
@@ -48,7 +51,7 @@ def main() -> int:
     for seed in range(options.first, options.first + options.seeds):
         signal.setitimer(signal.ITIMER_VIRTUAL, _PATIENCE_SECONDS)
         try:
-            seen += simulate(seed)
+            seen += storm.simulate(seed)
         except Exception as error:
             failed += 1
             where = traceback.extract_tb(error.__traceback__)[-1].name

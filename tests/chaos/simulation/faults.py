@@ -12,6 +12,7 @@ from prorata_core.wire.scheduler_pb2 import Call
 from prorata_sim import Cluster, Faults
 from tests.chaos.simulation.checker import Violation
 
+FULL_DISK_SECONDS = 3
 COMMON_RATES = {"drop": 0.04, "repeat": 0.1, "delay": 0.2, "slow disk": 0.5, "full disk": 0.03}
 
 
@@ -77,5 +78,7 @@ class SeededFaults(Faults):
 
     def fails_write(self, process: str) -> bool:
         if self.strikes("full disk"):
-            self.full_until[process] = self.cluster.now + self.rng.choice([0.001, 0.5, 3])
+            self.full_until[process] = self.cluster.now + self.rng.choice(
+                [0.001, 0.5, FULL_DISK_SECONDS]
+            )
         return process in self.full_until and self.cluster.now < self.full_until[process]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from prorata_core.errors import StorageError
+from prorata_core.errors import StorageError, Unavailable
 from prorata_core.settings import parse_settings
 from prorata_core.wire.jobs_pb2 import Spec, State
 from prorata_jobs.core.spec import checked_spec
@@ -86,7 +86,7 @@ class JobStorm(SeededFaults):
 
     async def insist(self, call):
         while True:
-            with contextlib.suppress(StorageError, ConnectionError):
+            with contextlib.suppress(StorageError, Unavailable):
                 return await self.service.ask(call)
             await asyncio.sleep(1)
 

@@ -2,7 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import partial
 
+from prorata_core.errors import Unavailable
+from prorata_core.runtime import Runner
 from tests.simulated_queue import SimulatedQueue
 
 
@@ -11,23 +14,26 @@ class MortalQueue(SimulatedQueue):
 
     async def start(self) -> None:
         await super().start()
-        self.scheduler.driver._carry_on_unsaved = True
+        self.storage._on_bug = partial(Runner._on_bug, self.storage)  # Raise it, and do not log it.
         self.up, self._work = True, [asyncio.create_task(self._tend_store())]
 
     def crash(self) -> None:
         self.up = False
         self.cluster.crash_framework(self.scheduler)
+        self.storage.halt()
+        # It may have died in a handler, whose code runs on until it next waits.
+        self.scheduler.on_error = lambda error: asyncio.sleep(0)
         for task in self._work:
             task.cancel()
 
     async def ask(self, call: Callable[[], Coroutine]):
-        """Make a call that raises `ConnectionError` if the queue is down, or dies meanwhile."""
+        """Make a call that raises `Unavailable` if the queue is down, or dies meanwhile."""
         if self.up:
             self._work.append(task := asyncio.create_task(call()))
             await asyncio.wait([task])
             if not task.cancelled():
                 return task.result()
-        raise ConnectionError
+        raise Unavailable("the job queue is down")
 
     async def submit_once(self, spec, key: str):
         return self.queue.submitted("admin", key) or await self.submit(spec, key=key)

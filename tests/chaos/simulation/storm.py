@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import random
 from collections import Counter
 
 from google.protobuf.message import Message
@@ -11,16 +10,15 @@ from prorata_core.errors import Conflict, StorageError
 from prorata_core.provider_link import STORAGE_POOL
 from prorata_core.resources import Kind, Resources, parse_resources
 from prorata_core.settings import parse_settings
-from prorata_core.wire.agent_link_pb2 import Report
-from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_core.wire.scheduler_pb2 import Event
 from prorata_sdk import Demand, Framework, Offer, Update, WholeAgents
-from prorata_sim import Cluster, Faults
+from prorata_sim import Cluster
 from tests.chaos.simulation.checker import SEATS, Checker, require
+from tests.chaos.simulation.faults import FULL_DISK_SECONDS, SeededFaults
 from tests.chaos.simulation.workers import Keeper, Team, Worker
 
 STORM_SECONDS = 25
 RECOVERY_SECONDS = 300
-FULL_DISK_SECONDS = 3
 SCRATCH_MIB = 1024
 SETTINGS = parse_settings(
     {
@@ -53,6 +51,14 @@ AGENTS = {
 }
 MORTAL_AGENT = "c"
 """The one that may stay dead."""
+RATES = {
+    "master": 0.006,
+    "agent": 0.015,
+    "node": 0.003,
+    "framework": 0.02,
+    "blow": 0.4,
+    "operator": 0.15,
+}
 DEMANDS = {
     "ads": Demand("cpus:1;mem:128;ports:1", 4, role="eng/ads"),
     "train": Demand("cpus:1;gpus:1", 4, role="eng/ads", gang=2),
@@ -64,30 +70,12 @@ DEMANDS = {
 }
 
 
-class Storm(Faults):
+class Storm(SeededFaults):
+    name = "tasks"
+
     def __init__(self, seed: int) -> None:
-        self.rng = rng = random.Random(seed)
-        self.seen: Counter[str] = Counter()
-        """What has happened, to show that the seeds reach what they are meant to."""
-        self.raging = False
-        self.full_until: dict[str, float] = {}
-        # Each seed has its own mix: faults that are always on hide the bugs of the others.
-        self.rates = {
-            fault: rng.choice([0, rate / 4, rate])
-            for fault, rate in {
-                "drop": 0.04,
-                "repeat": 0.1,
-                "delay": 0.2,
-                "master": 0.006,
-                "agent": 0.015,
-                "node": 0.003,
-                "framework": 0.02,
-                "blow": 0.4,
-                "operator": 0.15,
-                "slow disk": 0.5,
-                "full disk": 0.03,
-            }.items()
-        }
+        super().__init__(seed, RATES)
+        rng = self.rng
         self.checker = Checker({name: parse_resources(text) for name, text in AGENTS.items()})
         self.cluster = Cluster(SETTINGS, faults=self)
         self.cluster.on_process = self.checker.started
@@ -98,15 +86,7 @@ class Storm(Faults):
             for name, demand in DEMANDS.items()
         }
 
-    def strikes(self, fault: str) -> bool:
-        struck = self.raging and self.rng.random() < self.rates[fault]
-        self.seen[fault] += struck
-        return struck
-
     # What the simulator asks
-
-    def delay_seconds(self) -> float:
-        return self.rng.uniform(0.01, 1.5) if self.strikes("delay") else 0.001
 
     def drops(self, message: Message) -> bool:
         if isinstance(message, Event) and message.type == Event.UPDATE:
@@ -115,15 +95,7 @@ class Storm(Faults):
                 self.checker.sent(update, team.journal)
         elif isinstance(message, Event) and message.type == Event.PREEMPTION:
             self.seen["preemption"] += 1
-        return self.strikes("drop")
-
-    def repeats(self, message: Message) -> bool:
-        # What opens a stream comes once, and a stream's end stands for a second teardown.
-        if isinstance(message, Call) and message.type in (Call.SUBSCRIBE, Call.TEARDOWN):
-            return False
-        if isinstance(message, Report) and message.HasField("register"):
-            return False
-        return self.strikes("repeat")
+        return super().drops(message)
 
     def crashes(self, process: str, point: str) -> bool:
         if process != "master" and self.strikes("node"):
@@ -132,15 +104,8 @@ class Storm(Faults):
             self.checker.died(process)
         return struck
 
-    def commit_seconds(self) -> float:
-        return self.rng.uniform(0.001, 0.3) if self.strikes("slow disk") else 0
-
     def fails_write(self, process: str) -> bool:
-        if self.strikes("full disk"):
-            self.full_until[process] = self.cluster.now + self.rng.choice(
-                [0.001, 0.5, FULL_DISK_SECONDS]
-            )
-        if full := process in self.full_until and self.cluster.now < self.full_until[process]:
+        if full := super().fails_write(process):
             self.checker.unstored_since.setdefault(process, self.cluster.now)
         else:
             self.checker.unstored_since.pop(process, None)
@@ -225,9 +190,6 @@ class Storm(Faults):
             self.drained.append(agent_id)
             await operator.drain(agent_id, max_grace_seconds=0.5)
 
-    def later(self, seconds: float, action, *arguments) -> None:
-        asyncio.get_running_loop().call_later(seconds, action, *arguments)
-
     def start(self, team: Team) -> None:
         team.worker = self.cluster.start(Keeper(team) if team.name == "db" else Worker(team))
         if team.abandons:
@@ -306,11 +268,3 @@ class Surveyor(Framework):
         for offer in offers:
             offer.hold()
         self.offers += offers
-
-
-def simulate(seed: int) -> Counter[str]:
-    try:
-        return Storm(seed).run()
-    except Exception as error:
-        error.add_note(f"seed {seed}; see its log: python -m tests.chaos.simulation --log {seed}")
-        raise

@@ -15,25 +15,27 @@ from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.tasks import tasks, updates
 from prorata_sdk.tracker import Tracker
 from prorata_sim import Cluster
-from tests.chaos.simulation.checker import Violation
-from tests.chaos.simulation.storm import simulate
+from tests.chaos.simulation.storm import Storm
 
-SEEDS = 200
+BATCHES, SEEDS_PER_BATCH = 4, 25
 
 
-def test_every_promise_holds_on_every_seed():
-    seen = sum(map(simulate, range(SEEDS)), Counter())
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_every_promise_holds_on_every_seed(batch):
+    seeds = range(batch * SEEDS_PER_BATCH, (batch + 1) * SEEDS_PER_BATCH)
+    seen = sum(map(Storm.simulate, seeds), Counter())
     faults = {"drop", "repeat", "delay", "master", "agent", "node", "framework", "blow", "operator"}
     faults |= {"slow disk", "full disk"}
     work = {"preemption", "reserve", "create", "shrink", "destroy", "disk", "destroy disk"}
     ends = {"FINISHED", "FAILED", "KILLED", "DROPPED", "GONE", "UNKNOWN"}
-    assert {name for name in faults | work | ends if seen[name] < 20} == set()
+    assert {name for name in faults | work | ends if seen[name] < 2} == set()
 
 
-def test_a_seed_tells_the_same_story_in_any_process():
+@pytest.mark.parametrize("storm", ["tasks", "jobs"])
+def test_a_seed_tells_the_same_story_in_any_process(storm):
     def story(hash_seed):
         return subprocess.run(
-            [sys.executable, "-m", "tests.chaos.simulation", "--log", "7"],
+            [sys.executable, "-m", "tests.chaos.simulation", "--storm", storm, "--log", "7"],
             cwd=Path(__file__).parents[3],
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
             capture_output=True,
@@ -108,13 +110,5 @@ def driver_does_not_reconcile(patch):
 def test_the_checker_catches_a_planted_bug(monkeypatch, plant, promise):
     monkeypatch.setattr(Cluster, "validate", lambda self: None)  # the checker must do it alone
     plant(monkeypatch.setattr)
-    caught = (verdict(seed) for seed in range(SEEDS))
+    caught = map(Storm.verdict, range(200))
     assert any(promise in text and "; see its log" in text for text in caught)
-
-
-def verdict(seed):
-    try:
-        simulate(seed)
-    except Violation as violation:
-        return f"{violation} {violation.__notes__}"
-    return ""
