@@ -56,6 +56,13 @@ def test_a_second_home_cannot_deploy_onto_the_same_ray(cluster, new_cluster):
     assert cluster.json("status")["master"]["epoch"] == 1
 
 
+def test_an_agent_that_was_retired_and_never_stopped_is_replaced(new_cluster):
+    cluster = new_cluster(nodes=1)
+    retired = cluster.agents()["node-1"]
+    asyncio.run(retire(cluster, retired["id"]))
+    assert cluster.until_agent("node-1", "active")["pid"] != retired["pid"]
+
+
 def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     """One story, because each start takes seconds. It runs over TLS, in a very long home."""
     tls = {"cert": "master.pem", "key": "master.pem", "ca": "ca.pem"}
@@ -89,11 +96,6 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     cluster.until_agent("node-2", "gone")
     cluster.add_node("node-2")
     assert cluster.until_agent("node-2", "active")["id"] == ids["node-2"]
-
-    # An agent that was retired, and then never stopped, is replaced.
-    retired_pid = cluster.agents()["node-2"]["pid"]
-    asyncio.run(retire(cluster, ids["node-2"]))
-    assert cluster.until_agent("node-2", "active")["pid"] != retired_pid
 
     # When Ray drains the node, its agent leaves.
     cluster.drain_node("node-2", notice_seconds=60)

@@ -84,7 +84,7 @@ def master_lets_the_agent_forget_an_update_before_the_framework_has_it(patch):
 
 
 def master_leaves_the_tasks_of_a_removed_framework_running(patch):
-    patch(tasks, "disown", lambda state, task, why: updates.abandon(state, task))
+    patch(tasks, "orphan", lambda state, task, why: updates.abandon(state, task))
 
 
 def master_keeps_what_an_operation_held(patch):

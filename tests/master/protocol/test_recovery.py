@@ -283,3 +283,16 @@ def test_while_the_store_cannot_be_written_changes_are_refused_and_tasks_go_on(w
         world.framework()
     framework.launch(task())
     assert agent.task("t")
+
+
+@pytest.mark.parametrize("marked_gone", [False, True])
+def test_an_agent_on_a_new_node_gets_no_work_until_that_can_be_stored(world, marked_gone):
+    agent = world.agent()
+    if marked_gone:
+        mark_node_dead(world, agent)
+    world.handle(StoreChanged("the disk is full"))
+    agent.info.node_id = "a new node"
+    assert isinstance(agent.register().closed_with, StorageError)
+    world.handle(StoreChanged(None))
+    agent.register()
+    assert agent_states(world) == ["active"]

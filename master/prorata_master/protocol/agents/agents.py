@@ -177,6 +177,9 @@ def _check_registration(state: State, report: Report.Register) -> None:
         raise Conflict("this agent process has been retired; a new one is welcome")
     elif known.gone_reason is GoneReason.NODE_DIED and known.info.node_id == info.node_id:
         raise Conflict(f"Ray has declared the node {info.node_id} dead; start Ray on it again")
+    elif known.presence is Presence.GONE or known.info.node_id != info.node_id:
+        # A master that had not stored its return would take the tasks that it gets now for gone.
+        state.require_store()
 
 
 def _add(state: State, info: pb.AgentInfo, registered_at: float) -> Agent:
