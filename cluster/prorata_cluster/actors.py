@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from prorata_agent.actor import stop_agent
-from prorata_cluster.controller.actor import AgentPlan, Keeper
+from prorata_cluster.controller.actor import AgentPlan, ControllerActor
 from prorata_cluster.controller.core import CONNECTED_STATES
 from prorata_cluster.controller.loop import mark_gone
 from prorata_core.access import Keyring
@@ -22,14 +22,16 @@ from prorata_core.home import Home
 from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
 from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.ray_glue.record import ClusterRecord
-from prorata_jobs.service.actor import start_queue, stop_queue
+from prorata_jobs.service.actor import QueueActor
 from prorata_master.server.actor import MasterActor
 from prorata_sdk import Operator
 
 T = TypeVar("T")
 
 _MASTER = "master"
-_KEEPER = "keeper"
+_QUEUE = "jobs"
+# `down` must find the controller of an earlier release by this name.
+_CONTROLLER = "keeper"
 _POLL_SECONDS = 0.1
 _START_TIMEOUT_SECONDS = 120.0
 _STOP_TIMEOUT_SECONDS = 10.0
@@ -38,7 +40,7 @@ _STOP_TIMEOUT_SECONDS = 10.0
 @dataclass(frozen=True, slots=True)
 class Actors:
     master: Any
-    keeper: Any
+    controller: Any
     queue: Any
     home: Home
 
@@ -52,7 +54,7 @@ class Actors:
         """Wait for an agent on every node. Returns the nodes that have none in time."""
         deadline = time.monotonic() + patience_seconds
         while True:
-            failures = await self._answer("keeper", self.keeper.failures.remote())
+            failures = await self._answer("node controller", self.controller.failures.remote())
             listing = await operator.agents()
             present = {a.agent_info.node_id for a in listing.agents if a.state in CONNECTED_STATES}
             excused = present | private.draining_nodes().keys()
@@ -102,16 +104,20 @@ def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: 
     master = _on_node(MasterActor, _MASTER, head_id).remote(
         plan.settings, keyring, home.state, home.logs / "master.log", host
     )
-    keeper = _on_node(Keeper, _KEEPER, head_id).remote(plan, admin, home.logs / "keeper.log")
-    queue = start_queue(admin, home, plan.settings.logs, head_id)
-    return Actors(master, keeper, queue, home)
+    controller = _on_node(ControllerActor, _CONTROLLER, head_id).remote(
+        plan, admin, home.logs / "keeper.log"
+    )
+    queue = _on_node(QueueActor, _QUEUE, head_id, get_if_exists=True, max_task_retries=-1).remote(
+        admin, home, plan.settings.logs
+    )
+    return Actors(master, controller, queue, home)
 
 
 def remove() -> None:
     """End every actor of ours, and the agents' tasks, and nothing else."""
-    _stop(_KEEPER)
+    _stop(_CONTROLLER)
     # Before the agents, so that it does not take the end of its tasks for their own failure.
-    stop_queue()
+    _stop(_QUEUE)
     with ThreadPoolExecutor(max_workers=64) as threads:
         list(threads.map(stop_agent, [node["NodeID"] for node in driver.all_nodes()]))
     _stop(_MASTER)
@@ -124,7 +130,7 @@ def joined(home: Home, record: ClusterRecord) -> Iterator[None]:
         yield
 
 
-def _on_node(cls: type, name: str, node_id: str) -> Any:
+def _on_node(cls: type, name: str, node_id: str, **more: Any) -> Any:
     return ray.remote(cls).options(
         name=name,
         namespace=NAMESPACE,
@@ -132,6 +138,7 @@ def _on_node(cls: type, name: str, node_id: str) -> Any:
         max_restarts=-1,
         num_cpus=0,
         label_selector={"ray.io/node-id": node_id},
+        **more,
     )
 
 

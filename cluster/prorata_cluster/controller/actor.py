@@ -32,7 +32,7 @@ class AgentPlan:
     work_root: Path
     task_environment: Mapping[str, str]
     share: Share | None
-    """Where all nodes are on one machine."""
+    """Each node's part of the machine, if all nodes are on one."""
 
     def start(self, node: dict[str, Any]) -> Any:
         settings = self.settings
@@ -41,7 +41,7 @@ class AgentPlan:
         return start_agent(node, settings, self.endpoint, self.work_root, self.task_environment)
 
 
-class Keeper:
+class ControllerActor:
     def __init__(self, plan: AgentPlan, endpoint: Endpoint, log_file: Path) -> None:
         log_to(log_file)
         operator = Operator(endpoint, patience_seconds=0)

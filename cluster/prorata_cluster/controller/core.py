@@ -1,6 +1,6 @@
-"""What the keeper does about Ray's nodes and the master's agents. Pure: no Ray, no clock.
+"""What the controller does about Ray's nodes and the master's agents. Pure: no Ray, no clock.
 
-Its times are on the keeper's monotonic clock.
+Its times are on the controller's monotonic clock.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ class Agent:
     node_id: str
     state: str
     idle_since: float | None = None
-    """None while it has tasks."""
+    """When its last task ended. It is None while the agent has tasks."""
     total: Quantities = field(default_factory=Quantities)
     allocated: Quantities = field(default_factory=Quantities)
     process_id: int | None = None
@@ -55,12 +55,12 @@ class Demand:
 
 
 @dataclass(slots=True)
-class Memory:
+class History:
     """What was done to each node, and when. Losing it only makes agents start again."""
 
     started: dict[str, float] = field(default_factory=dict)
     retired: dict[str, tuple[float, Quantities]] = field(default_factory=dict)
-    """With what its agent had."""
+    """When each node's agent was retired, and the resources that it had."""
     spared_until: dict[str, float] = field(default_factory=dict)
     idle: dict[tuple[str, float], float] = field(default_factory=dict)
     """When each spell of idleness was first seen, by its agent's id and the master's timestamp."""
@@ -83,7 +83,7 @@ class MarkGone:
 class Drain:
     agent: Agent
     grace_seconds: float | None
-    """With None its tasks may finish."""
+    """If this is None, the agent's tasks may finish."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +96,11 @@ class Retire:
 Action = Start | MarkGone | Drain | Retire
 
 
-def time_idleness(agents: Sequence[Agent], memory: Memory, now: float) -> list[Agent]:
+def time_idleness(agents: Sequence[Agent], history: History, now: float) -> list[Agent]:
     """Replace the master's `idle_since`, which is on a wall clock, by when it was first seen."""
     spells = [(agent.id, agent.idle_since) for agent in agents if agent.idle_since is not None]
-    memory.idle = {spell: memory.idle.get(spell, now) for spell in spells}
-    since = {agent_id: seen_at for (agent_id, _), seen_at in memory.idle.items()}
+    history.idle = {spell: history.idle.get(spell, now) for spell in spells}
+    since = {agent_id: seen_at for (agent_id, _), seen_at in history.idle.items()}
     return [replace(agent, idle_since=since.get(agent.id)) for agent in agents]
 
 
@@ -109,13 +109,13 @@ def decide(
     dead_node_ids: Container[str],
     agents: Sequence[Agent] | None,
     demand: Demand,
-    memory: Memory,
+    history: History,
     scaling: AutoscalerSettings | None,
     now: float,
 ) -> list[Action]:
     """`agents` is None while the master is away, and must have been read before `nodes`."""
     if agents is None:
-        known = memory.started.keys() | memory.retired.keys()
+        known = history.started.keys() | history.retired.keys()
         return [Start(node.id) for node in nodes if node.id not in known and not node.draining]
     living = {node.id for node in nodes}
     actions: list[Action] = [
@@ -129,11 +129,11 @@ def decide(
         if node.draining and agent:
             actions += _follow_drain(node, agent, now)
         elif node.draining:
-            actions += [Retire(former)] if former and node.id not in memory.retired else []
-        elif agent is None or node.id in memory.retired:
+            actions += [Retire(former)] if former and node.id not in history.retired else []
+        elif agent is None or node.id in history.retired:
             start = Start(node.id, gone_process_id=former.process_id if former else None)
-            actions += _bring_agent(start, demand, memory, scaling, now)
-        elif scaling and _is_surplus(node, agent, demand, memory, scaling, now):
+            actions += _bring_agent(start, demand, history, scaling, now)
+        elif scaling and _is_surplus(node, agent, demand, history, scaling, now):
             actions.append(Retire(agent))
     return actions
 
@@ -181,13 +181,13 @@ def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:
 
 
 def _bring_agent(
-    start: Start, demand: Demand, memory: Memory, scaling: AutoscalerSettings | None, now: float
+    start: Start, demand: Demand, history: History, scaling: AutoscalerSettings | None, now: float
 ) -> Iterator[Action]:
-    if start.node_id not in memory.retired:
-        if now >= memory.started.get(start.node_id, float("-inf")) + START_AGAIN_SECONDS:
+    if start.node_id not in history.retired:
+        if now >= history.started.get(start.node_id, float("-inf")) + START_AGAIN_SECONDS:
             yield start
         return
-    since, total = memory.retired[start.node_id]
+    since, total = history.retired[start.node_id]
     if scaling is None or demand.fits(total):
         yield start
     elif now >= since + scaling.return_after:
@@ -199,7 +199,7 @@ def _is_surplus(
     node: Node,
     agent: Agent,
     demand: Demand,
-    memory: Memory,
+    history: History,
     scaling: AutoscalerSettings,
     now: float,
 ) -> bool:
@@ -208,7 +208,7 @@ def _is_surplus(
         and agent.state in _SERVING_STATES
         and agent.idle_since is not None
         and now >= agent.idle_since + scaling.retire_after
-        and now >= memory.spared_until.get(node.id, 0.0)
+        and now >= history.spared_until.get(node.id, 0.0)
         and not demand.fits(agent.total)
     )
 

@@ -52,7 +52,7 @@ class Controller:
         self._operator = operator
         self._settings = settings
         self._clock = clock
-        self._memory = core.Memory()
+        self._history = core.History()
         self._tasks = asyncio.TaskGroup()
         self._stopping: set[str] = set()
         self._starting: dict[str, asyncio.Task[None]] = {}
@@ -78,10 +78,12 @@ class Controller:
 
     async def _review(self) -> float:
         """Act on the cluster as it is. Returns how long the next review can wait."""
-        enabled, memory = self._settings.enabled, self._memory
+        enabled, history = self._settings.enabled, self._history
         on = self._ray.autoscaler_is_running() if enabled is None else enabled
         try:
-            agents = core.time_idleness(await _agents(self._operator), memory, self._clock.steady())
+            agents = core.time_idleness(
+                await _agents(self._operator), history, self._clock.steady()
+            )
             demand = await _demand(self._operator) if on else core.Demand()
         except (Unavailable, StorageError):
             agents, demand = None, core.Demand()
@@ -90,7 +92,7 @@ class Controller:
         changing = any(node.draining or node.id in self._stopping for node in nodes)
         dead, scaling = self._ray.dead_node_ids(), self._settings if on else None
         now = self._clock.steady()
-        for action in core.decide(nodes, dead, agents, demand, memory, scaling, now):
+        for action in core.decide(nodes, dead, agents, demand, history, scaling, now):
             try:
                 await self._carry_out(action)
             except ProrataError as error:
@@ -116,9 +118,9 @@ class Controller:
 
     def _start(self, start: core.Start) -> None:
         node_id, now = start.node_id, self._clock.steady()
-        self._memory.started[node_id] = now
-        self._memory.spared_until[node_id] = now + start.spare_seconds
-        self._memory.retired.pop(node_id, None)
+        self._history.started[node_id] = now
+        self._history.spared_until[node_id] = now + start.spare_seconds
+        self._history.retired.pop(node_id, None)
         if earlier := self._starting.get(node_id):
             earlier.cancel()
         _log.info("starting the agent of node %s", node_id)
@@ -143,10 +145,10 @@ class Controller:
             await self._operator.execute(Call(type=Call.RETIRE_AGENT, retire_agent=retire))
         except Conflict:
             if not action.even_if_needed:
-                self._memory.spared_until[agent.node_id] = now + self._settings.retire_after
+                self._history.spared_until[agent.node_id] = now + self._settings.retire_after
                 return
         _log.info("retiring agent %s of node %s", agent.id, agent.node_id)
-        self._memory.retired[agent.node_id] = now, agent.total
+        self._history.retired[agent.node_id] = now, agent.total
         self._stop(agent.node_id)
 
     def _stop(self, node_id: str) -> None:
@@ -169,9 +171,9 @@ class Controller:
             self._floor = bundles
 
     def _forget_all_but(self, living: set[str]) -> None:
-        memory = self._memory
-        for node_id in sorted((memory.started.keys() | memory.retired.keys()) - living):
-            for by_node in (memory.started, memory.retired, memory.spared_until, self.failures):
+        history = self._history
+        for node_id in sorted((history.started.keys() | history.retired.keys()) - living):
+            for by_node in (history.started, history.retired, history.spared_until, self.failures):
                 by_node.pop(node_id, None)
             if starting := self._starting.pop(node_id, None):
                 starting.cancel()

@@ -68,7 +68,7 @@ class Daemons:
         raise NodeFault(f"the job's Ray did not start in {_TRIES} tries: {problem}")
 
     def await_gang(self, seconds: float) -> None:
-        """Until the nodes that the order named have joined."""
+        """Wait until the nodes that the order named have joined."""
         try:
             self._next_answer(seconds)
         except (OSError, ValueError):

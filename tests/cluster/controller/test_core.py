@@ -7,8 +7,8 @@ from prorata_cluster.controller.core import (
     Agent,
     Demand,
     Drain,
+    History,
     MarkGone,
-    Memory,
     Node,
     Retire,
     Start,
@@ -32,8 +32,8 @@ def waiting(shape: str, count: int = 1, **headroom: str) -> Demand:
     return Demand({q(shape): count}, **{f"{k}_headroom": q(v) for k, v in headroom.items()})
 
 
-def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, dead=(), **memory):
-    return decide(nodes, dead, agents, demand or Demand(), Memory(**memory), scaling, NOW)
+def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, dead=(), **history):
+    return decide(nodes, dead, agents, demand or Demand(), History(**history), scaling, NOW)
 
 
 def test_a_node_gets_an_agent_and_another_try_if_none_registers():
@@ -89,12 +89,12 @@ def test_an_idle_agent_retires():
 
 
 @pytest.mark.parametrize("stamp", [NOW - 3600, NOW + 3600])
-def test_idleness_is_timed_by_the_keeper_whatever_the_masters_clock_says(stamp):
-    memory = Memory()
+def test_idleness_is_timed_by_the_controller_whatever_the_masters_clock_says(stamp):
+    history = History()
 
     def retires(at, idle_since):
-        agents = time_idleness([replace(IDLE, idle_since=idle_since)], memory, NOW + at)
-        return bool(decide([NODE], (), agents, Demand(), memory, SCALING, NOW + at))
+        agents = time_idleness([replace(IDLE, idle_since=idle_since)], history, NOW + at)
+        return bool(decide([NODE], (), agents, Demand(), history, SCALING, NOW + at))
 
     assert [retires(at, stamp) for at in (0, 59, 60)] == [False, False, True]
     # Another stamp means that a task came and went between two looks.

@@ -1,4 +1,4 @@
-"""What operators, and the keeper that watches Ray, ask to be done with agents."""
+"""What operators, and the controller of nodes, ask to be done with agents."""
 
 from prorata_core.errors import Conflict
 from prorata_core.wire import common_pb2 as pb

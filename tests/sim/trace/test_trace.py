@@ -7,7 +7,7 @@ import pytest
 from prorata_cli.main import run
 from prorata_core import limits
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "traces" / "jobs.csv"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "traces" / "jobs.csv"
 CLEAN = "submit,duration,role,cpus\n0,100,a,1.5\n0,100,b,2\n50,100,a,2\n"
 
 
