@@ -15,7 +15,7 @@ from typing import Any
 
 import msgpack
 
-from prorata_core.errors import StorageError
+from prorata_core.errors import StorageError, storage_errors
 from prorata_core.records import Record, RecordKey
 from prorata_core.store import Store
 
@@ -38,10 +38,8 @@ class Checkpoint(Store):
 
     def load(self) -> dict[RecordKey, Record]:
         """In the order of their first writing. A log that is refused is left as it is."""
-        try:
+        with storage_errors("read", self._path):
             data = self._path.read_bytes() if self._path.exists() else None
-        except OSError as error:
-            raise StorageError(f"cannot read {self._path}: {error.strerror}") from None
         records: dict[RecordKey, Record] = {}
         for kind, name, record in self._changes(data) if data is not None else ():
             if record is None:

@@ -16,7 +16,7 @@ from prorata_agent import checkpoint
 from prorata_agent.node import Node
 from prorata_agent.sandboxes.layout import FILES
 from prorata_core.disk import replacing
-from prorata_core.errors import Conflict, StorageError
+from prorata_core.errors import Conflict, StorageError, storage_errors
 from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.ray_glue.processes import ProcessId
 
@@ -48,7 +48,7 @@ def directory_for(node: Node, work_root: Path) -> Path:
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", name)
     candidates = [work_root / name, *(work_root / f"{name}.{n}" for n in range(2, _NAMESAKES))]
     own = ProcessId.of(node.pid)
-    try:
+    with storage_errors("work in", work_root):
         work_root.mkdir(parents=True, exist_ok=True, mode=0o700)
         with (work_root / f".{name}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -56,8 +56,6 @@ def directory_for(node: Node, work_root: Path) -> Path:
             chosen = min(candidates, key=lambda c: (holders[c] != own, holders[c].alive))
             chosen.mkdir(exist_ok=True, mode=0o700)
             (chosen / "node").write_text(f"{own.pid} {own.started}")
-    except OSError as error:
-        raise StorageError(f"cannot work in {work_root}: {error.strerror}") from None
     return chosen
 
 
@@ -77,12 +75,10 @@ class WorkDirectory:
         self._lock: int | None = None
 
     async def acquire(self) -> None:
-        try:
+        with storage_errors("work in", self.path):
             self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
             self.sandboxes.mkdir(exist_ok=True)
             self._lock = os.open(self.path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
-        except OSError as error:
-            raise StorageError(f"cannot work in {self.path}: {error.strerror}") from None
         for _ in range(_LOCK_ATTEMPTS):
             try:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -115,11 +111,8 @@ class WorkDirectory:
 
     def write_identity(self, identity: Identity) -> None:
         stored = {"version": _IDENTITY_VERSION, **asdict(identity), "checksum": identity.checksum}
-        try:
-            with replacing(self._identity) as file:
-                file.write(msgpack.packb(stored))
-        except OSError as error:
-            raise StorageError(f"cannot write {self._identity}: {error.strerror}") from None
+        with storage_errors("write", self._identity), replacing(self._identity) as file:
+            file.write(msgpack.packb(stored))
 
     def _stored_identity(self) -> Identity:
         try:

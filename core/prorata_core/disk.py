@@ -55,6 +55,16 @@ class DiskSpace(NamedTuple):
 
 
 @contextlib.contextmanager
+def opened(path: Path | str, flags: int) -> Iterator[int]:
+    """A descriptor for the length of the block. Only its owner can read a file that this makes."""
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that only its owner can read, which takes the place of `path` once it is whole."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
@@ -73,8 +83,5 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def sync_directory(path: Path) -> None:
     """Make the names in it outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

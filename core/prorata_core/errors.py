@@ -4,6 +4,9 @@ A refusal means that nothing changed. Every transport maps these classes to its 
 and back, so a client catches the class that the master raised.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ProrataError(Exception):
     """Something that the user, not the programmer, has to put right."""
@@ -47,6 +50,15 @@ class TlsMismatch(Unavailable):
 
 class StorageError(ProrataError):
     """Stored state cannot be read or written."""
+
+
+@contextmanager
+def storage_errors(verb: str, path: object) -> Iterator[None]:
+    """Turn an `OSError` into the refusal "cannot VERB PATH", with its cause."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {verb} {path}: {error.strerror}") from None
 
 
 def quoted(text: str, longest: int = 60) -> str:

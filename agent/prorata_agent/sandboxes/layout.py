@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from prorata_core.errors import StorageError
+from prorata_core.errors import storage_errors
 from prorata_core.stream_log import STREAMS
 
 FILES, PRIVATE, OUTPUT = "sandboxes", "private", "output"
@@ -32,12 +32,10 @@ class Sandboxes:
         return {name for p in (FILES, PRIVATE, OUTPUT) for name in os.listdir(self.work_dir / p)}
 
     def prepare(self) -> None:
-        try:
+        with storage_errors("work in", self.work_dir):
             (self.work_dir / PRIVATE).mkdir(exist_ok=True)
             if not (self.work_dir / OUTPUT).exists():
                 self._move_output_out()
-        except OSError as error:
-            raise StorageError(f"cannot work in {self.work_dir}: {error.strerror}") from None
 
     def _move_output_out(self) -> None:
         """Version 0.1.0 kept it in each sandbox."""

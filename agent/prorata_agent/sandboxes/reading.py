@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from prorata_agent.sandboxes.layout import Sandbox
 from prorata_core import limits
+from prorata_core.disk import opened
 from prorata_core.errors import Denied, Invalid, NotFound, OverLimit, ProrataError, quoted
 from prorata_core.refusals import refusal_to_wire
 from prorata_core.stream_log import STREAMS, Part, StreamLog
@@ -110,20 +111,16 @@ def _confined(sandbox: str, path: str) -> Iterator[str]:
     outside = Denied(f"{quoted(path)} leads outside the sandbox")
     if ".." in path.split("/") or "\0" in path:
         raise outside
-    descriptor = None
     try:
-        descriptor = os.open(f"{sandbox}/{path}", os.O_PATH)
-        handle = f"/proc/self/fd/{descriptor}"
-        if not f"{os.readlink(handle)}/".startswith(f"{sandbox}/"):
-            raise outside
-        yield handle
+        with opened(f"{sandbox}/{path}", os.O_PATH) as descriptor:
+            handle = f"/proc/self/fd/{descriptor}"
+            if not f"{os.readlink(handle)}/".startswith(f"{sandbox}/"):
+                raise outside
+            yield handle
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(f"there is no {quoted(path)} in the sandbox") from None
     except OSError as error:
         raise Invalid(f"cannot read {quoted(path)}: {error.strerror}") from None
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def _describe_stream(sandbox: Sandbox, path: str) -> pb.FileInfo:

@@ -6,12 +6,13 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 from prorata_agent.supervisor import messages
+from prorata_core.disk import opened
 from prorata_core.errors import Conflict, ProrataError, Unavailable
 from prorata_core.linger import Linger
 from prorata_core.settings.agent import AgentSettings
@@ -86,7 +87,9 @@ class SupervisorLink:
         loop = asyncio.get_running_loop()
         connection = self._connection = _Connection(self._deliver, self._configuration)
         try:
-            with _socket_path(self._work_dir) as path:
+            with opened(self._work_dir, os.O_PATH) as directory:
+                # A socket's path holds 107 bytes, which the work directory's own may pass.
+                path = f"/proc/self/fd/{directory}/supervisor.sock"
                 try:
                     await loop.create_unix_connection(lambda: connection, path)
                 except (FileNotFoundError, ConnectionRefusedError):
@@ -190,13 +193,3 @@ class _Connection(asyncio.Protocol):
             self._transport.close()
         if not self.lost.done():
             self.lost.set_result(None)
-
-
-@contextmanager
-def _socket_path(work_dir: Path) -> Iterator[str]:
-    """A socket's path holds 107 bytes, which the work directory's own may pass."""
-    directory = os.open(work_dir, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{directory}/supervisor.sock"
-    finally:
-        os.close(directory)

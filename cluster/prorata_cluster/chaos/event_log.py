@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from prorata_core.disk import opened
+
 
 class Entry(NamedTuple):
     time: float
@@ -24,11 +26,8 @@ class EventLog:
 
     def append(self, lines: Iterable[str]) -> None:
         """Append the lines in one write, so that a kill leaves all of them or none."""
-        file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
+        with opened(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as file:
             os.write(file, "".join(lines).encode())
-        finally:
-            os.close(file)
 
     def entries(self) -> list[Entry]:
         if self.path.exists():

@@ -12,7 +12,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from prorata_core.disk import replacing
+from prorata_core.disk import opened, replacing
 from prorata_core.errors import StorageError
 from prorata_core.store.faults import unusable
 
@@ -62,11 +62,8 @@ class StoreMarker:
 
     def update(self, store: Path) -> None:
         """In place, and with no wait for the disk: the store itself has the same counts."""
-        descriptor = os.open(self.path_for(store), os.O_WRONLY)
-        try:
+        with opened(self.path_for(store), os.O_WRONLY) as descriptor:
             os.write(descriptor, self._packed())
-        finally:
-            os.close(descriptor)
 
     def _packed(self) -> bytes:
         return _with_checksum(_FIELDS.pack(self.store_id.encode(), self.epoch, self.last_id))

@@ -8,7 +8,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from prorata_core.disk import FULL_BELOW_BYTES, free_bytes
+from prorata_core.disk import FULL_BELOW_BYTES, free_bytes, opened
 from prorata_core.store.faults import is_passing
 from prorata_core.store.file import companion
 
@@ -38,7 +38,8 @@ def _regain(path: Path, db: sqlite3.Connection) -> bool:
     if free_bytes(path) < FULL_BELOW_BYTES + journal_lacks + pages_lack:
         return False
     if journal_lacks:
-        _lengthen(journal)
+        with opened(journal, os.O_RDWR | os.O_CREAT) as descriptor:
+            os.posix_fallocate(descriptor, 0, _JOURNAL_BYTES)
     if pages_lack > _PAGES_BYTES // 4:
         # Two commits, since SQLite need not write pages that one both fills and frees.
         db.execute("INSERT INTO reserve VALUES (zeroblob(?))", (_PAGES_BYTES,))
@@ -49,11 +50,3 @@ def _regain(path: Path, db: sqlite3.Connection) -> bool:
 def _bytes_left(db: sqlite3.Connection) -> int:
     query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
     return int(db.execute(query).fetchone()[0])
-
-
-def _lengthen(journal: Path) -> None:
-    descriptor = os.open(journal, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        os.posix_fallocate(descriptor, 0, _JOURNAL_BYTES)
-    finally:
-        os.close(descriptor)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgpack
 
+from prorata_core.disk import opened
 from prorata_core.errors import Conflict, StorageError
 from prorata_core.records import Record, RecordKey
 from prorata_core.store import faults, file, reserve
@@ -135,8 +136,7 @@ def inspect(path: Path, version: int) -> Contents | None:
 def locked(path: Path) -> Iterator[None]:
     """Keep every other writer out of the store, whether or not it exists."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    lock = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    try:
+    with opened(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -148,5 +148,3 @@ def locked(path: Path) -> Iterator[None]:
         with suppress(OSError):  # It only serves that message, and the disk may be full.
             os.write(lock, b"%-20d" % os.getpid())
         yield
-    finally:
-        os.close(lock)
