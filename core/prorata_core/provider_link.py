@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, Unavailable, Unsupported
-from prorata_core.resources import DiskSource, Kind, Resources
+from prorata_core.resources import DiskSource, Resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 
@@ -67,10 +67,6 @@ def finished(operation: _Operation, uuid: bytes) -> pb.OperationStatus:
     if operation.type != _Operation.DESTROY:
         creates = operation.type == _Operation.CREATE_DISK
         source = disk_to_create(operation, uuid) if creates else STORAGE_POOL
-
-        def convert(kind: Kind) -> Kind:
-            return kind._replace(source=source, size=0)
-
-        left = consumed_by(operation).relabel(convert)
+        left = consumed_by(operation).relabel(lambda kind: kind._replace(source=source, size=0))
         status.converted_resources.extend(resources_to_wire(left))
     return status

@@ -22,9 +22,9 @@ _KILL_MARGIN_SECONDS = 5.0
 
 def start(state: AgentState, executor: Executor) -> None:
     """Its first tasks must be known, since they count toward its limits."""
-    config, resources = state.config, held_by(executor)
+    resources = held_by(executor)
     state.claim_process(executor, resources)
-    variables = executor_variables(executor, resources, config, config.settings.executor_timeout)
+    variables = executor_variables(executor, resources, state.config)
     command = executor.message.info.command
     units = [units for task in executor.tasks.values() for units in task.message.units]
     state.instruct(

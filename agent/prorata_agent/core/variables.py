@@ -19,7 +19,7 @@ def task_variables(task: Task, resources: Resources, config: AgentConfig) -> dic
 
 
 def executor_variables(
-    executor: Executor, resources: Resources, config: AgentConfig, timeout_seconds: float
+    executor: Executor, resources: Resources, config: AgentConfig
 ) -> dict[str, str]:
     info, agent = executor.message.info, config.info
     return _shared(executor, info.framework_id.value, executor.message.role, resources, config) | {
@@ -32,7 +32,7 @@ def executor_variables(
         "MESOS_HTTP_COMMAND_EXECUTOR": "0",
         "MESOS_CHECKPOINT": "1",
         "MESOS_RECOVERY_TIMEOUT": "15mins",
-        "MESOS_SUBSCRIPTION_BACKOFF_MAX": f"{min(2.0, timeout_seconds / 2):f}secs",
+        "MESOS_SUBSCRIPTION_BACKOFF_MAX": f"{min(2.0, config.settings.executor_timeout / 2):f}secs",
         "MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD": f"{executor.grace_seconds:f}secs",
     }
 

@@ -76,15 +76,8 @@ class Command:
         """Not through the event loop: uvloop would fork, which is unsafe beside gRPC."""
         if self._log_file.exists() and self._log_file.stat().st_size > _LOG_BYTES:
             self._log_file.replace(f"{self._log_file}.1")
+        shell = ["/bin/sh", "-c", _TETHER, "sh", str(self._settings.workdir), str(_GRACE_SECONDS)]
         with self._log_file.open("ab") as output:
-            shell = [
-                "/bin/sh",
-                "-c",
-                _TETHER,
-                "sh",
-                str(self._settings.workdir),
-                str(_GRACE_SECONDS),
-            ]
             return subprocess.Popen(
                 [*shell, *self._settings.command],
                 stdin=tether,

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from prorata_cluster.chaos.event_log import Entry
 
@@ -80,8 +81,4 @@ def _faults(history: TaskHistory) -> Iterator[str]:
 
 def _most_at_once(spans: Iterable[tuple[float, float]]) -> int:
     changes = sorted(change for start, end in spans for change in ((start, 0, 1), (end, 1, -1)))
-    most = running = 0
-    for _, _, step in changes:
-        running += step
-        most = max(most, running)
-    return most
+    return max(accumulate((step for _, _, step in changes), initial=0))

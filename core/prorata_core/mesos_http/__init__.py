@@ -6,7 +6,6 @@ from prorata_core.mesos_http.codec import (
     RecordStream,
     accepted_type,
     read_message,
-    record,
     respond,
 )
 from prorata_core.mesos_http.dialect import Dialect, is_ours
@@ -30,7 +29,6 @@ __all__ = [
     "is_ours",
     "mended",
     "read_message",
-    "record",
     "refusals",
     "respond",
     "to_json",

@@ -56,7 +56,7 @@ def create(home: Home, record: ClusterRecord) -> None:
     record.ray_directory = tempfile.mkdtemp(prefix=_DIRECTORY_PREFIX, dir=parent)
     record.save(home)
     loopback.prepare(Path(record.ray_directory))
-    _clear(home.ray_logs)
+    shutil.rmtree(home.ray_logs, ignore_errors=True)
     home.ray_logs.mkdir(parents=True)
 
 
@@ -129,8 +129,4 @@ def destroy(home: Home, record: ClusterRecord) -> None:
                 if 4 * size < free_bytes(home.path):
                     shutil.move(logs, link)
     if Path(record.ray_directory).name.startswith(_DIRECTORY_PREFIX):
-        _clear(Path(record.ray_directory))
-
-
-def _clear(directory: Path) -> None:
-    shutil.rmtree(directory, ignore_errors=True)
+        shutil.rmtree(record.ray_directory, ignore_errors=True)
