@@ -82,6 +82,15 @@ def several(texts: Sequence[str]) -> tuple[str, ...]:
 
 
 def demand_to_wire(demand: Demand) -> scheduler_pb2.Demand:
+    """Frameworks declare the same demands again and again, so their encodings are cached."""
+    try:
+        encoded = _encode_cached(demand)
+    except TypeError:  # It holds a list or a dict, which cannot be hashed.
+        encoded = _encode(demand)
+    return scheduler_pb2.Demand.FromString(encoded)
+
+
+def _encode(demand: Demand) -> bytes:
     shape = to_quantities(demand.shape)
     if not shape:
         raise Invalid(f"demand {quoted(demand.id)} asks for nothing; give a shape like 'cpus:1'")
@@ -110,7 +119,10 @@ def demand_to_wire(demand: Demand) -> scheduler_pb2.Demand:
         message.constraints.CopyFrom(constraints_to_wire(demand.constraints))
     if demand.agent_id:
         message.agent_id.value = demand.agent_id
-    return message
+    return message.SerializeToString()
+
+
+_encode_cached = lru_cache(maxsize=4096)(_encode)
 
 
 def constraints_to_wire(texts: Sequence[str]) -> scheduler_pb2.OfferConstraints.RoleConstraints:

@@ -10,6 +10,7 @@ import typer
 
 from prorata_cli import options, output
 from prorata_core.errors import Invalid
+from prorata_core.garbage import collect_seldom
 from prorata_core.resources import Quantities
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def trace(
         f"with {output.amounts(total)}"
     )
 
+    collect_seldom()
     histories = {}
     for name, settings in policies.items():
         with _progress(name, len(jobs)) as advance:

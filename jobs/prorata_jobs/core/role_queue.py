@@ -9,6 +9,7 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
@@ -53,10 +54,13 @@ class ShapeQueue:
     def demand_id(self, turn: int = 0) -> str:
         return f"{self.id}.{turn}"
 
-    def demand(self, role: str, turn: int, groups: int, priority: int) -> Demand:
-        (needs, owner), avoid, retry = self.demand_class
-        plain = needs.demand(role, self.demand_id(turn), groups, priority)
-        return replace(plain, owner=owner, avoid=avoid, retry=retry)
+
+@lru_cache(maxsize=4096)
+def _demand(queue: ShapeQueue, role: str, turn: int, groups: int, priority: int) -> Demand:
+    """It is cached, because a change to one of a role's demands declares them all again."""
+    (needs, owner), avoid, retry = queue.demand_class
+    plain = needs.demand(role, queue.demand_id(turn), groups, priority)
+    return replace(plain, owner=owner, avoid=avoid, retry=retry)
 
 
 class RoleQueue:
@@ -137,7 +141,7 @@ class RoleQueue:
             end = len(queue.keys)
             if heads and len(demands) < exact_turns:
                 end = bisect_left(queue.keys, heads[0][0], start)
-            demands.append(queue.demand(self._role, turn, end - start, priority=-key[0]))
+            demands.append(_demand(queue, self._role, turn, end - start, priority=-key[0]))
             if end < len(queue.keys):
                 heapq.heappush(heads, (queue.keys[end], end, turn + 1, queue))
         return demands
