@@ -8,7 +8,6 @@ from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, ProrataError
@@ -38,12 +37,6 @@ def command_for(function: Callable[[], object]) -> pb.CommandInfo:
         ],
         result_file=RESULT_FILE,
     )
-
-
-def read_result(data: bytes) -> tuple[bool, Any]:
-    """Whether the callable returned, and its value or its traceback."""
-    returned, value = pickle.loads(data)
-    return returned, value
 
 
 def pickled(thing: object) -> bytes:

@@ -1,5 +1,6 @@
 """What a framework is told about its tasks and operations."""
 
+import pickle
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -8,7 +9,7 @@ from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
 from prorata_core.wire import common_pb2 as pb
-from prorata_sdk.callables import TaskFailed, read_result
+from prorata_sdk.callables import TaskFailed
 
 
 class TaskState(IntEnum):
@@ -103,7 +104,7 @@ class Update:
         """What the task's callable returned. Raises `TaskFailed` if it did not."""
         if not self.data:
             raise TaskFailed(f"task {self.task_id} has no result: {self._summary}")
-        returned, value = read_result(self.data)
+        returned, value = pickle.loads(self.data)  # as `callable_main` wrote it
         if not returned:
             raise TaskFailed(f"task {self.task_id} raised {value.splitlines()[-1]}", value)
         return value

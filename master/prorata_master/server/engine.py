@@ -153,9 +153,6 @@ class Engine(Runner[Effects]):
             self._store_warning = warning
             self.submit(self._store_news())
 
-    def jobs_address(self) -> str | None:
-        return self.core.jobs_address()
-
     def validate(self) -> None:
         self.core.validate()
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -82,33 +83,32 @@ class _Service:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # a write to a peer that has left is no news
 
-    async def _submit(self, link: Link, pacer: Pacer, events: Iterable[Event]) -> None:
-        for event in events:
-            if link.ended.is_set():
-                return
-            started = time.perf_counter()
-            self._engine.submit(event)
-            if pacer.spend(time.perf_counter() - started):
-                await pacer.give_way()
+    async def _listen(
+        self, link: Link, batches: AsyncIterator[Iterable[Event]], *, limited: bool
+    ) -> None:
+        pacer = Pacer(limited=limited)
+        async for events in batches:
+            for event in events:
+                if link.ended.is_set():
+                    break
+                started = time.perf_counter()
+                self._engine.submit(event)
+                if pacer.spend(time.perf_counter() - started):
+                    await pacer.give_way()
+        # It has said all that it will. What the master makes of that is still to go out.
+        await self._engine.settled()
 
 
 class _Scheduler(_Service, scheduler_pb2_grpc.SchedulerServicer):
     async def Connect(  # type: ignore[override]
         self, batches: AsyncIterator[scheduler_pb2.Calls], context: Context
     ) -> None:
-        async def listen(link: Link, principal: Principal) -> None:
-            pacer = Pacer(limited=True)
-            async for batch in batches:
-                calls = (FrameworkCalled(link.id, principal, call) for call in batch.calls)
-                await self._submit(link, pacer, calls)
-            # It has said all that it will. What the master makes of that is still to go out.
-            await self._engine.settled()
-
         async with authenticated(self._keyring, context) as principal:
             with self._engine.link() as link:
+                called = partial(FrameworkCalled, link.id, principal)
                 await self._converse(
                     link,
-                    listen(link, principal),
+                    self._listen(link, (map(called, b.calls) async for b in batches), limited=True),
                     lambda events: context.write(scheduler_pb2.Events(events=events)),
                 )
 
@@ -117,20 +117,14 @@ class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
     async def Connect(  # type: ignore[override]
         self, batches: AsyncIterator[agent_link_pb2.Reports], context: Context
     ) -> None:
-        async def listen(link: Link, principal: Principal) -> None:
-            pacer = Pacer(limited=False)
-            # Only a real agent may make the master gather more than one message.
-            async for reports in _whole_reports(batches, gather=principal.agent):
-                await self._submit(
-                    link, pacer, (AgentReported(link.id, principal, r) for r in reports)
-                )
-            await self._engine.settled()
-
         async with authenticated(self._keyring, context) as principal:
             with self._engine.link() as link:
+                reported = partial(AgentReported, link.id, principal)
+                # Only a real agent may make the master gather more than one message.
+                whole = _whole_reports(batches, gather=principal.agent)
                 await self._converse(
                     link,
-                    listen(link, principal),
+                    self._listen(link, (map(reported, b) async for b in whole), limited=False),
                     lambda orders: context.write(agent_link_pb2.Orders(orders=orders)),
                 )
 

@@ -48,7 +48,7 @@ class JobsRelay(grpc.GenericRpcHandler):
 
     async def channel(self) -> grpc.aio.Channel:
         """A channel to the queue that is subscribed now."""
-        address = self._engine.jobs_address()
+        address = self._engine.core.jobs_address()
         if address is None:
             raise Unavailable("the job queue is not running; `prorata up` starts it")
         if self._channel is None or address != self._address:

@@ -2,7 +2,7 @@
 
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -15,12 +15,6 @@ from prorata_core.settings import TlsSettings
 from prorata_master.server.http import dashboard, mesos, monitoring
 from prorata_master.server.http.auth import credential_check
 from prorata_master.server.http.site import Site
-
-_ROUTES: list[Callable[[Site], Iterable[web.AbstractRouteDef]]] = [
-    mesos.routes,
-    dashboard.routes,
-    monitoring.routes,
-]
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -60,8 +54,7 @@ def _application(site: Site) -> web.Application:
         client_max_size=limits.MESSAGE_BYTES,
         middlewares=[refusals, browser_guard(names), credential_check(site.keyring)],
     )
-    for routes in _ROUTES:
-        app.add_routes(routes(site))
+    app.add_routes([*mesos.routes(site), *dashboard.routes(site), *monitoring.routes(site)])
     return app
 
 

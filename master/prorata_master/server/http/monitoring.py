@@ -73,19 +73,14 @@ class _Snapshot(Collector):
 
     def _master(self) -> Iterator[Metric]:
         master, values = self.master, self.values
-        yield GaugeMetricFamily(
-            "prorata_epoch", "Grows with each start of a master.", master.master_info.epoch
-        )
-        yield GaugeMetricFamily(
-            "prorata_recovering", "1 while agents are awaited.", master.recovering
-        )
-        yield GaugeMetricFamily(
-            "prorata_store_writable", "0 while writes fail.", not master.store_failure
-        )
-        yield GaugeMetricFamily("prorata_healthy", "1 while /health is 200.", not master.problems)
-        yield GaugeMetricFamily(
-            "prorata_offers", "Unanswered offers.", values["master/outstanding_offers"]
-        )
+        for name, meaning, value in (
+            ("epoch", "Grows with each start of a master.", master.master_info.epoch),
+            ("recovering", "1 while agents are awaited.", master.recovering),
+            ("store_writable", "0 while writes fail.", not master.store_failure),
+            ("healthy", "1 while /health is 200.", not master.problems),
+            ("offers", "Unanswered offers.", values["master/outstanding_offers"]),
+        ):
+            yield GaugeMetricFamily(f"prorata_{name}", meaning, value)
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"prorata_{name}", meaning, values[f"prorata/{name}"])
         for ours, theirs, states in (

@@ -4,37 +4,24 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
 
 from prorata_core.mesos_http import to_json
+from prorata_core.presenters import Json
 from prorata_core.resources import Quantities, Ranges
-from prorata_core.resources.messages import (
-    quantities_from_wire,
-    quantities_to_wire,
-    resources_from_wire,
-)
+from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
 from prorata_core.roles import lineage
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Response
 from prorata_master.server.http.mesos.dialect import as_mesos
 
-Json = dict[str, Any]
 _Agent = Response.GetAgents.Agent
 _Framework = Response.GetFrameworks.Framework
 
 _AGENT_CAPABILITIES = ["MULTI_ROLE", "HIERARCHICAL_ROLE", "RESERVATION_REFINEMENT"]
 _TASK_LISTS = ("tasks", "unreachable_tasks", "completed_tasks")
-
-
-@dataclass(frozen=True, slots=True)
-class TaskQuery:
-    framework_id: str | None
-    task_id: str | None
-    oldest_first: bool
-    page: slice
 
 
 def state(master: Response.GetMaster, whole: Response.GetState) -> Json:
@@ -48,12 +35,7 @@ def state(master: Response.GetMaster, whole: Response.GetState) -> Json:
         "elected_time": master.elected_time,
         "capabilities": [each.Type.Name(each.type) for each in info.capabilities],
         "leader": info.pid,
-        "leader_info": {
-            "id": info.id,
-            "pid": info.pid,
-            "port": info.port,
-            "hostname": info.hostname,
-        },
+        "leader_info": {key: getattr(info, key) for key in ("id", "pid", "port", "hostname")},
         "flags": {},
         "activated_slaves": active,
         "deactivated_slaves": len(agents.agents) - active,
@@ -99,17 +81,17 @@ def frameworks(whole: Response.GetState, framework_id: str | None) -> Json:
     }
 
 
-def tasks(known: Response.GetTasks, query: TaskQuery) -> Json:
+def tasks(known: Response.GetTasks, query: Mapping[str, str], page: slice) -> Json:
+    framework_id, task_id = query.get("framework_id"), query.get("task_id")
     chosen = [
         task
         for key in _TASK_LISTS
         for task in getattr(known, key)
-        if query.framework_id in (None, task.framework_id.value)
-        and query.task_id in (None, task.task_id.value)
+        if framework_id in (None, task.framework_id.value) and task_id in (None, task.task_id.value)
     ]
     chosen.sort(key=lambda task: task.launched_at)
-    ordered = chosen if query.oldest_first else chosen[::-1]
-    return {"tasks": [_task(task) for task in ordered[query.page]]}
+    ordered = chosen if query.get("order") == "asc" else chosen[::-1]
+    return {"tasks": [_task(task) for task in ordered[page]]}
 
 
 def roles(tree: Response.GetRoleTree, agents: Response.GetAgents) -> Json:
@@ -144,9 +126,9 @@ def _role(role: Response.GetRoleTree.Role, offered: Quantities, reserved: Quanti
             "consumed": dict(role.consumed.amounts),
         },
         "resources": dict(role.allocated.amounts),
-        "allocated": _amounts(quantities_from_wire(role.allocated) - offered),
-        "offered": _amounts(offered),
-        "reserved": _amounts(reserved),
+        "allocated": (quantities_from_wire(role.allocated) - offered).to_floats(),
+        "offered": offered.to_floats(),
+        "reserved": reserved.to_floats(),
         "frameworks": [framework_id.value for framework_id in role.frameworks],
     }
 
@@ -158,10 +140,6 @@ def _by_subtree(owned: Iterable[tuple[str, pb.Resource]]) -> Mapping[str, Quanti
         for ancestor in lineage(role):
             totals[ancestor] += scalars
     return totals
-
-
-def _amounts(quantities: Quantities) -> dict[str, float]:
-    return dict(quantities_to_wire(quantities).amounts)
 
 
 def _agent_info(info: pb.AgentInfo) -> Json:

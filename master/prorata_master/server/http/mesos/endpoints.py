@@ -102,14 +102,9 @@ class Endpoints:
     async def _tasks(self, request: web.Request) -> web.Response:
         offset = max(_number(request, "offset", 0), 0)
         limit = _number(request, "limit", _DEFAULT_TASK_LIMIT)
-        query = documents.TaskQuery(
-            framework_id=request.query.get("framework_id"),
-            task_id=request.query.get("task_id"),
-            oldest_first=request.query.get("order") == "asc",
-            page=slice(offset, None if limit < 0 else offset + limit),
-        )
+        page = slice(offset, None if limit < 0 else offset + limit)
         (tasks,) = await self._ask(request, Call.GET_TASKS)
-        return await _write(partial(documents.tasks, tasks.get_tasks, query))
+        return await _write(partial(documents.tasks, tasks.get_tasks, request.query, page))
 
     async def _roles(self, request: web.Request) -> web.Response:
         tree, agents = await self._ask(request, Call.GET_ROLE_TREE, Call.GET_AGENTS)

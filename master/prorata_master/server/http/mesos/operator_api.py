@@ -4,7 +4,6 @@ import asyncio
 
 from aiohttp import web
 
-from prorata_core.access import Principal
 from prorata_core.errors import Invalid, NotFound
 from prorata_core.mesos_http import RecordStream, accepted_type, is_ours, read_message, respond
 from prorata_core.wire.master_pb2 import Call
@@ -32,37 +31,25 @@ _NEVER_404 = {
 }
 
 
-class OperatorApi:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/api/v1", self._post)]
-
-    async def _post(self, request: web.Request) -> web.StreamResponse:
-        principal = self._site.principal(request)
-        call = await read_message(request, Call)
-        if call.type == Call.SUBSCRIBE:
-            return await self._subscribe(request, principal, call)
-        accepted_type(request)  # refuse now, and not after a change
-        try:
-            response = await self._site.engine.execute(principal, call)
-        except NotFound as error:
-            raise Invalid(str(error)) if call.type in _NEVER_404 else error from None
-        if not response.HasField("type"):
-            return web.Response(status=202 if call.type in _OPERATIONS else 200)
-        # Whoever makes one of our own calls can read our own fields. A large state takes long to
-        # write, and offers must go on meanwhile.
-        return await asyncio.to_thread(
-            lambda: respond(request, response if is_ours(call.type) else as_mesos(response))
-        )
-
-    async def _subscribe(
-        self, request: web.Request, principal: Principal, call: Call
-    ) -> web.StreamResponse:
+async def post(site: Site, request: web.Request) -> web.StreamResponse:
+    principal = site.principal(request)
+    call = await read_message(request, Call)
+    if call.type == Call.SUBSCRIBE:
         stream = RecordStream(request)
-        with self._site.engine.link() as link:
-            self._site.engine.submit(OperatorCalled(link.id, principal, call))
+        with site.engine.link() as link:
+            site.engine.submit(OperatorCalled(link.id, principal, call))
             batches = link.batches()
             first = await streams.opening(batches)
             return await streams.relay(request, stream, link, first, batches)
+    accepted_type(request)  # refuse now, and not after a change
+    try:
+        response = await site.engine.execute(principal, call)
+    except NotFound as error:
+        raise Invalid(str(error)) if call.type in _NEVER_404 else error from None
+    if not response.HasField("type"):
+        return web.Response(status=202 if call.type in _OPERATIONS else 200)
+    # Whoever makes one of our own calls can read our own fields. A large state takes long to
+    # write, and offers must go on meanwhile.
+    return await asyncio.to_thread(
+        lambda: respond(request, response if is_ours(call.type) else as_mesos(response))
+    )

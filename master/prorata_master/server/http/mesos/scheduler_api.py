@@ -28,10 +28,7 @@ class SchedulerApi:
         self._site = site
         self._by_framework: dict[str, _Subscription] = {}
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/api/v1/scheduler", self._post)]
-
-    async def _post(self, request: web.Request) -> web.StreamResponse:
+    async def post(self, request: web.Request) -> web.StreamResponse:
         principal = self._site.principal(request)
         call = await read_message(request, Call)
         if call.type == Call.SUBSCRIBE:
