@@ -10,7 +10,7 @@ from typing import Self, TypeAlias, cast
 import grpc
 
 from prorata_core import rpc
-from prorata_core.endpoint import Endpoint, check_token
+from prorata_core.endpoint import check_token
 from prorata_core.resources import Kind, Quantities, Resources, parse_resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
 from prorata_core.resources.quantities import parse_amounts
@@ -21,21 +21,15 @@ from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
 from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
 from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
-from prorata_sdk.transport import RETRY_SECONDS, wait_or_raise
-
-_CALL_SECONDS = 120.0
+from prorata_sdk.transport import RETRY_SECONDS, Client
 
 _Amounts: TypeAlias = Shape | None
 
 
-class Operator:
+class Operator(Client):
     """A client of the master, to be used in `async with`. A refusal is a `ProrataError`."""
 
-    def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
-        """A master that is absent, as during a restart, is retried for `patience_seconds`."""
-        self.endpoint = endpoint or Endpoint.find()
-        self._patience_seconds = patience_seconds
-        self._open: master_pb2_grpc.OperatorAsyncStub | None = None
+    _open: "master_pb2_grpc.OperatorAsyncStub | None" = None
 
     async def __aenter__(self) -> Self:
         self._channel = rpc.open_channel(self.endpoint)
@@ -59,21 +53,11 @@ class Operator:
 
         With `token`, it is made with another principal's rights.
         """
-        endpoint = (
-            self.endpoint if token is None else replace(self.endpoint, token=check_token(token))
-        )
+        caller = None if token is None else replace(self.endpoint, token=check_token(token))
         # With an id, the master knows a call that it has already carried out.
         identified = Call(request_id=secrets.token_hex(16))
         identified.MergeFrom(call)
-        give_up_at = time.monotonic() + self._patience_seconds
-        while True:
-            try:
-                response: Response = await self._stub.Execute(
-                    identified, metadata=endpoint.metadata, timeout=_CALL_SECONDS
-                )
-                return response
-            except grpc.aio.AioRpcError as failure:
-                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
+        return await self._unary(self._stub.Execute, identified, caller)
 
     async def events(self) -> AsyncIterator[Event]:
         """SUBSCRIBED with the whole state, then its changes. A reconnection starts over."""
@@ -90,7 +74,7 @@ class Operator:
                         yield event
             except grpc.aio.AioRpcError as failure:
                 if not heard:
-                    await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
+                    await self._wait_or_raise(failure, give_up_at)
                     continue
             finally:
                 stream.cancel()

@@ -1,10 +1,10 @@
-"""A framework's stream to the master. The simulator puts its own in the place of gRPC."""
+"""Streams and calls to the master. The simulator puts its own in the place of gRPC."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Protocol, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import Protocol, TypeVar, cast
 
 import grpc
 
@@ -14,7 +14,10 @@ from prorata_core.errors import Unavailable
 from prorata_core.wire import scheduler_pb2, scheduler_pb2_grpc
 from prorata_core.wire.scheduler_pb2 import Call, Event
 
+T = TypeVar("T")
+
 RETRY_SECONDS = 0.1
+_CALL_SECONDS = 120.0
 
 
 class Stream(Protocol):
@@ -80,19 +83,39 @@ class _GrpcStream:
             yield scheduler_pb2.Calls(calls=calls)
 
 
-async def wait_or_raise(
-    failure: grpc.aio.AioRpcError, channel: grpc.aio.Channel, endpoint: Endpoint, give_up_at: float
-) -> None:
-    """Pause before a failed call is made again, unless that cannot help or it is too late."""
-    error = rpc.error_from(failure)
-    if not isinstance(error, Unavailable):
-        raise error from None
-    connected = channel.get_state() is grpc.ChannelConnectivity.READY
-    if not connected and (mismatch := await tls.find_mismatch(endpoint)):
-        raise mismatch from None
-    if time.monotonic() >= give_up_at:
-        raise (error if connected else _no_master(endpoint)) from None
-    await asyncio.sleep(RETRY_SECONDS)
+class Client:
+    """What the operator's client and the queue's share: calls that outlast a restart."""
+
+    _channel: grpc.aio.Channel
+
+    def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
+        """A master or queue that is absent, as in a restart, is retried for `patience_seconds`."""
+        self.endpoint = endpoint or Endpoint.find()
+        self._patience_seconds = patience_seconds
+
+    async def _unary(
+        self, method: Callable[..., Awaitable[T]], request: object, caller: Endpoint | None = None
+    ) -> T:
+        """The call carries the token of `caller`, which by default is this client's endpoint."""
+        metadata = (caller or self.endpoint).metadata
+        give_up_at = time.monotonic() + self._patience_seconds
+        while True:
+            try:
+                return await method(request, metadata=metadata, timeout=_CALL_SECONDS)
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, give_up_at)
+
+    async def _wait_or_raise(self, failure: grpc.aio.AioRpcError, give_up_at: float) -> None:
+        """Pause before a failed call is made again, unless that cannot help or it is too late."""
+        error = rpc.error_from(failure)
+        if not isinstance(error, Unavailable):
+            raise error from None
+        connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
+        if not connected and (mismatch := await tls.find_mismatch(self.endpoint)):
+            raise mismatch from None
+        if time.monotonic() >= give_up_at:
+            raise (error if connected else _no_master(self.endpoint)) from None
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 def _no_master(endpoint: Endpoint) -> Unavailable:

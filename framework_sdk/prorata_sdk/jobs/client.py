@@ -4,38 +4,29 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 import grpc
 
 from prorata_core import limits, rpc
-from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page, Spec
 from prorata_sdk.demand import Shape, several
 from prorata_sdk.jobs.working_dir import pack
 from prorata_sdk.operator import amounts_to_wire
-from prorata_sdk.transport import wait_or_raise
+from prorata_sdk.transport import Client
 
-T = TypeVar("T")
-
-_CALL_SECONDS = 120.0
 _QUIET_OUTAGE_SECONDS = 5.0
 
 
-class JobClient:
-    """A client of the job queue, for use in `async with`. A refusal is a `ProrataError`."""
+class JobClient(Client):
+    """A client of the job queue, for use in `async with`. A refusal is a `ProrataError`.
 
-    def __init__(self, endpoint: Endpoint | None = None, *, patience_seconds: float = 30) -> None:
-        """An absent master or queue is retried for `patience_seconds`.
-
-        Once `watch`, `wait` or a following `logs` has been answered, it reconnects for ever.
-        """
-        self.endpoint = endpoint or Endpoint.find()
-        self._patience_seconds = patience_seconds
+    Once `watch`, `wait` or a following `logs` has been answered, it reconnects for ever.
+    """
 
     async def __aenter__(self) -> Self:
         self._channel = rpc.open_channel(self.endpoint)
@@ -150,7 +141,7 @@ class JobClient:
                     yield last
                 return
             except grpc.aio.AioRpcError as failure:
-                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
+                await self._wait_or_raise(failure, give_up_at)
             finally:
                 call.cancel()
             lost_at = lost_at or time.monotonic()
@@ -187,17 +178,9 @@ class JobClient:
                     give_up_at = time.monotonic() + patience_seconds
                 return
             except grpc.aio.AioRpcError as failure:
-                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
+                await self._wait_or_raise(failure, give_up_at)
             finally:
                 call.cancel()
-
-    async def _unary(self, method: Callable[..., Awaitable[T]], request: object) -> T:
-        give_up_at = time.monotonic() + self._patience_seconds
-        while True:
-            try:
-                return await method(request, metadata=self.endpoint.metadata, timeout=_CALL_SECONDS)
-            except grpc.aio.AioRpcError as failure:
-                await wait_or_raise(failure, self._channel, self.endpoint, give_up_at)
 
 
 def _check_ranges(replicas: int, min_replicas: int | None, retries: int, priority: int) -> None:
