@@ -10,13 +10,12 @@ from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_sdk import Operator
+from prorata_sdk.transport import RETRY_SECONDS
 from prorata_sim.master import SimulatedMaster
 from prorata_sim.network import Down, Link, Up
 
 NOWHERE = Endpoint("simulated:0")
 """For clients that must name an endpoint, and never connect to it."""
-
-_RETRY_SECONDS = 0.1
 
 
 class _Stream(Generic[Up, Down]):
@@ -90,7 +89,7 @@ class SimulatedOperator(Operator):
             except Unavailable:
                 if clock() >= give_up_at:
                     raise
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def events(self) -> AsyncIterator[master_pb2.Event]:
         while True:
@@ -106,4 +105,4 @@ class SimulatedOperator(Operator):
                 pass
             finally:
                 stream.link.hang_up()
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)

@@ -7,7 +7,6 @@ import typer
 from prorata_cli import options, output
 from prorata_core.endpoint import Endpoint, split_address
 from prorata_core.errors import Unavailable
-from prorata_core.wire.master_pb2 import Call
 from prorata_sdk import Operator
 
 app = typer.Typer()
@@ -19,7 +18,7 @@ async def dashboard(master: options.Master = None, as_json: options.Json = False
     """Print a link to the dashboard that signs you in. It works for ten minutes."""
     endpoint = Endpoint.find(master)
     async with Operator(endpoint) as operator:
-        info = (await operator.execute(Call(type=Call.GET_MASTER))).get_master.master_info
+        info = (await operator.master()).master_info
     site = (
         f"{'https' if endpoint.ca else 'http'}://{split_address(endpoint.address)[0]}:{info.port}"
     )

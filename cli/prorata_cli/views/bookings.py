@@ -81,11 +81,10 @@ def show_list(listing: pb.Response, until: int | None) -> None:
 
 def _show_plan(plan: pb.Plan, bookings: Sequence[pb.Booking], now: int, until: int | None) -> None:
     capacity, target = quantities_from_wire(plan.capacity), quantities_from_wire(plan.target)
-    agents = f"{len(plan.shares)} agent{'' if len(plan.shares) == 1 else 's'}"
     short = f", {output.amounts(target - capacity)} short of its guarantee"
     output.say(
         output.Styled(f"Plan {plan.role}", "bold"),
-        f": {output.amounts(capacity) or 'nothing'} on {agents}",
+        f": {output.amounts(capacity) or 'nothing'} on {output.count(len(plan.shares), 'agent')}",
         output.Styled(short if capacity != target else "", "yellow"),
     )
     if not plan.load:

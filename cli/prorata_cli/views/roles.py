@@ -1,10 +1,9 @@
 """Roles and the headroom that their guarantees need."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from prorata_cli import output
-from prorata_core import roles
 from prorata_core.resources.messages import amounts_from_wire
 from prorata_core.wire.common_pb2 import Quantities
 from prorata_core.wire.master_pb2 import Response, RoleConfig
@@ -14,17 +13,17 @@ Tree = Response.GetRoleTree
 
 def show(tree: Tree) -> None:
     columns = ["role", "weight", "share", "due", "guarantee", "limit", "consumed", "need", "flags"]
-    names = _branches([role.config.role for role in tree.roles])
     rows = [
         [
-            name,
+            # A role is indented under its parent, and named in full so that grep finds all of it.
+            "  " * role.config.role.count("/") + role.config.role,
             f"{role.config.weight:g}",
             output.percent(role.share),
             output.percent(role.due),
             *map(_text, (role.guarantee, role.config.limit, role.consumed, role.need)),
             ", ".join(_flags(role.config)),
         ]
-        for name, role in zip(names, tree.roles, strict=True)
+        for role in tree.roles
     ]
     output.table(columns, rows, "No roles yet; add one with `prorata role set NAME --weight 2`")
     output.say()
@@ -58,12 +57,6 @@ def describe(config: RoleConfig) -> str:
     for name, amounts in (("guarantee", config.guarantee), ("limit", config.limit)):
         parts += [f"{name} {_text(amounts)}"] if amounts.amounts else []
     return f"{config.role}: {', '.join([*parts, *_flags(config)])}"
-
-
-def _branches(names: Sequence[str]) -> Iterator[str]:
-    """Indent each role under its parent. It is named in full, so that grep finds all of it."""
-    for name in names:
-        yield "  " * (len(list(roles.lineage(name))) - 1) + name
 
 
 def _flags(config: RoleConfig) -> Iterator[str]:

@@ -8,14 +8,7 @@ from prorata_core.units import format_amount, format_duration
 from prorata_master.plan.admission import Rejection, admit, fit
 from prorata_master.plan.caps import CapViolation, OwnerUsage
 from prorata_master.plan.draft import Draft
-from prorata_master.plan.model import (
-    FOREVER,
-    Definition,
-    Stage,
-    format_time,
-    only,
-    shortest_window,
-)
+from prorata_master.plan.model import FOREVER, Definition, Stage, format_time, only, shortest_window
 from prorata_master.plan.resource_profile import ResourceProfile, Segment
 from prorata_master.plan.timetable import Timetable
 from prorata_master.plan.windows import Window, window_of

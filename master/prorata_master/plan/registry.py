@@ -7,7 +7,6 @@ from dataclasses import replace
 from prorata_core import limits
 from prorata_core.errors import Conflict, NotFound, OverLimit, quoted
 from prorata_master.plan.model import (
-    FOREVER,
     Booking,
     Definition,
     Notice,
@@ -85,9 +84,6 @@ class BookingRegistry:
         """The latest booking whose tasks run in `role`."""
         return self._by_task_role.get(role)
 
-    def next_end(self) -> int:
-        return self._ends[0][0] if self._ends else FOREVER
-
     # What time and the cluster do
 
     def set_terms(self, terms: Mapping[str, PlanTerms]) -> None:
@@ -106,7 +102,7 @@ class BookingRegistry:
         self._changed.clear()
 
     def end_due(self, now: int) -> None:
-        while self.next_end() <= now:
+        while self._ends and self._ends[0][0] <= now:
             self._finish(self.live[self._ends[0][1]], "ended", now)
 
     def refit(self, plan: Plan, now: int, cause: str) -> None:

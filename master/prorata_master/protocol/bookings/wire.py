@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from typing import cast
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prorata_core import limits
@@ -29,18 +30,6 @@ _DEFAULT_SERIES_DAYS = 90
 # Keeps a listing well within one message.
 LISTED_INTERVALS = 100_000
 
-_COMBINATIONS: dict[int, Combination] = {
-    pb.Definition.ALL: "all",
-    pb.Definition.ANY: "any",
-    pb.Definition.ORDER: "order",
-    pb.Definition.ORDER_NO_GAP: "order_no_gap",
-}
-_PLACEMENTS: dict[int, Placement] = {
-    pb.Definition.EARLIEST: "earliest",
-    pb.Definition.LATEST: "latest",
-    pb.Definition.SPREAD: "spread",
-}
-
 
 def definition_from_wire(message: pb.Definition, default_start: int, now: int) -> Definition:
     _check_names(message.name, message.role)
@@ -49,7 +38,7 @@ def definition_from_wire(message: pb.Definition, default_start: int, now: int) -
     if len(message.stages) > limits.STAGES_PER_BOOKING:
         raise OverLimit(f"too many stages; give at most {limits.STAGES_PER_BOOKING}")
     stages = tuple(map(_stage_from_wire, message.stages))
-    combination = _COMBINATIONS[message.combination]
+    combination = cast(Combination, pb.Definition.Combination.Name(message.combination).lower())
     shortest = shortest_window(stages, combination)
     start = message.start if message.HasField("start") else default_start
     deadline = message.deadline if message.HasField("deadline") else start + shortest
@@ -79,7 +68,7 @@ def definition_from_wire(message: pb.Definition, default_start: int, now: int) -
         start,
         deadline,
         combination,
-        _PLACEMENTS[message.placement],
+        cast(Placement, pb.Definition.Placement.Name(message.placement).lower()),
         message.priority,
         recurrence,
     )

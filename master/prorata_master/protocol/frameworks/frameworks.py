@@ -31,7 +31,8 @@ def subscribe(state: State, link: int, principal: Principal, call: Call.Subscrib
     if known:
         framework = known
         framework.principal, framework.reregistered_at = owner, state.now
-        _displace(state, framework)
+        _send_error(state, framework, "Framework failed over")
+        _hang_up(state, framework)
     else:
         check_count(len(state.frameworks) + 1, limits.FRAMEWORKS, "frameworks")
         state.require_store()
@@ -107,9 +108,7 @@ def tear_down_for(state: State, principal: Principal, call: master_pb2.Call.Tear
 
 def tear_down(state: State, framework: Framework) -> None:
     state.require_store()
-    if (link := framework.link) is not None:
-        _unlink(state, framework)
-        state.close(link)
+    _hang_up(state, framework)
     _remove(state, framework, "it was torn down")
 
 
@@ -180,10 +179,8 @@ def _apply(
             "registered_at": framework.registered_at,
         }
         state.store("framework", framework.id, record)
-    framework.roles, framework.capabilities = (
-        subscription.roles,
-        subscriptions.capabilities_of(info),
-    )
+    framework.roles = subscription.roles
+    framework.capabilities = subscriptions.capabilities_of(info)
     framework.requested_roles &= framework.roles
     framework.constraints = OfferConstraints.FromString(call.offer_constraints.SerializeToString())
     state.allocator.set_framework(framework.id, subscription)
@@ -195,9 +192,8 @@ def _declare(state: State, framework: Framework, declarations: Declarations) -> 
         state.allocator.declare(framework.id, role, demands)
 
 
-def _displace(state: State, framework: Framework) -> None:
+def _hang_up(state: State, framework: Framework) -> None:
     if (link := framework.link) is not None:
-        _send_error(state, framework, "Framework failed over")
         _unlink(state, framework)
         state.close(link)
 

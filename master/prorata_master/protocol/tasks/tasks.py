@@ -9,13 +9,7 @@ from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.checks import checked_seconds
-from prorata_master.protocol.state.entities import (
-    Agent,
-    Capability,
-    Framework,
-    PendingUpdate,
-    Task,
-)
+from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, quarantine, reconciliation, updates
 from prorata_master.protocol.tasks.updates import Reason
