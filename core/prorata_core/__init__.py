@@ -1,3 +1,3 @@
 """What every part of prorata shares: resources, role paths, settings and the wire format."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

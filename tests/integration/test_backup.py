@@ -31,7 +31,9 @@ def test_a_backup_runs_in_its_own_home_and_in_an_empty_one(new_cluster, tmp_path
         assert "1 job had not ended" in cluster.ok("restore", backup)
         cluster.up()
         cluster.ok("wait", job)
-        assert cluster.ok("logs", job).endswith("shipped\n")
+        logs = cluster.prorata("logs", job)
+        # The first attempt's output went with the home.
+        assert (logs.returncode, logs.stdout.endswith("shipped\n")) == (lose_home, True)
         assert (tmp_path / "starts").read_text() == "\n" * starts
         assert cluster.home.token_file.read_text() == token
         ids.append(int(cluster.ok("run", "--detach", "--", "true")))

@@ -176,7 +176,7 @@ class LogCollector:
             return level
         copy.give_up_at = copy.give_up_at or time.monotonic() + LATE_OUTPUT_SECONDS
         if level or time.monotonic() > copy.give_up_at:
-            certain = not was_cut_off(copy.launch)
+            certain = totals.certain if totals else not was_cut_off(copy.launch)
             self.archive.record(key, Totals(sizes, copied=True, certain=certain))
             del self._copies[key]
         return key not in self._copies
