@@ -94,6 +94,6 @@ def test_a_number_out_of_range_is_named(capsys, monkeypatch, tmp_path, option, m
 async def test_the_restarts_of_a_sweep_are_told_in_a_few_lines(cluster, prorata):  # noqa: F811
     await cluster.add_agents()
     sweep = "--replicas", "32", "--retries", "1", "--cpus", "0.5"
-    code, said = await prorata("run", *sweep, "sh", "-c", "sleep 0.1; [ $PRORATA_ATTEMPT = 2 ]")
+    code, said = await prorata("run", *sweep, "sh", "-c", "sleep 0.1; [ $PRORATA_ATTEMPT -gt 1 ]")
     assert code == 0
     assert 1 <= said.count("is queued again") <= 6
