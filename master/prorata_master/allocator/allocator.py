@@ -16,6 +16,7 @@ from prorata_master.allocator.model import (
     Reclaim,
     RolePolicy,
     Subscription,
+    TaskTerms,
     TreeReport,
     as_revocable,
 )
@@ -28,7 +29,8 @@ from prorata_master.allocator.reports.report import tree_report, unmet_demand
 from prorata_master.allocator.state.amounts import charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.entities import UNSUBSCRIBED, Allocation, Pool
+from prorata_master.allocator.state.entities import NO_TERMS, UNSUBSCRIBED, Allocation, Pool
+from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction, usable_gpus
 
 
 class Allocator:
@@ -142,6 +144,11 @@ class Allocator:
         """What no offer or task holds. A shared volume is always free."""
         return self._pools.by_id[pool_id].free
 
+    def gpus_fit(self, agent_id: str, gpus: int) -> bool:
+        """Whether one task's thousandths of GPUs are free as whole devices, or on one device."""
+        agent = self._pools.by_id[agent_id]
+        return usable_gpus(agent.gpu_slots, agent.free.scalars[GPUS], gpus) >= gpus
+
     # Frameworks
 
     def set_framework(self, framework_id: str, subscription: Subscription) -> None:
@@ -220,18 +227,23 @@ class Allocator:
         *,
         now: float,
         demand_id: str | None = None,
-        priority: int = 0,
+        terms: TaskTerms = NO_TERMS,
+        gpu_slot: int | None = None,
         paired_with: Grant | None = None,
     ) -> Grant:
         """Record a task, an executor or a pending operation, started at `now`.
 
         It never refuses: after a restart the framework may not be back yet, and the pool may
-        have shrunk. With `demand_id` it takes one off that demand's count.
+        have shrunk. With `demand_id` it takes one off that demand's count. A fraction of a GPU is
+        put on a slot, unless it has `gpu_slot` from before a restart.
         """
         client, pool = self._clients.ensure(framework_id, role), self._pools.by_id[pool_id]
         grant = Grant(framework_id, role, pool_id, resources, demand_id, paired_with=paired_with)
         drawn, charge = pool.source_of(resources), charge_for(resources)
-        self._state.enter(Allocation(grant, client, pool, drawn, charge, False, now, priority))
+        alloc = Allocation(grant, client, pool, drawn, charge, False, now, terms)
+        self._state.enter(alloc)
+        if pool.is_agent and is_fraction(gpus := resources.scalars[GPUS]):
+            grant.gpu_slot = pool.share_gpu(alloc, gpus, gpu_slot)
         if charge.revocable:
             self._reclaimer.check_bookings(pool)
         client.reclaims = True

@@ -22,6 +22,8 @@ class Policy:
     reclaim_grace_seconds: float = 30.0
     hold_seconds: float = 60.0
     """How long room is first kept for a large demand while no more of it comes free."""
+    burst_revocable: bool = False
+    """The default for roles that say nothing, and none of whose ancestors do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +32,10 @@ class RolePolicy:
     guarantee: Quantities = field(default_factory=Quantities)
     limit: Mapping[str, int] = field(default_factory=dict)
     """Limits are thousandths by name. A missing name has no limit."""
-    burst_revocable: bool = False
+    burst_revocable: bool | None = None
+    """Whether the subtree only borrows above its guarantee. `None` leaves it to the default."""
+    min_run_seconds: float | None = None
+    """Borrowed tasks run this long before they can be preempted. `None` is the parent's."""
 
 
 class Constraint(NamedTuple):
@@ -73,16 +78,40 @@ class Demand:
     """Offers come for this many tasks at once, on any agents, or not at all."""
     priority: int = 0
     """A framework's demands in a role go by highest priority, and then as declared."""
-    revocable: Literal["never", "allowed", "only"] = "never"
+    revocable: Literal["never", "by_role", "allowed", "only"] = "never"
+    """`by_role` is `allowed` in a role that bursts revocably, and `never` in any other."""
     constraints: Constraints = ()
     agent_id: str | None = None
     volumes: tuple[str, ...] = ()
     """Each task needs the persistent volumes with these ids, beside its shape."""
     owner: str = ""
+    """Among demands of one priority, owners take turns."""
     avoid: frozenset[str] = frozenset()
     """The agents with these ids are offered only if no others could hold the demand."""
     retry: bool = False
     """Tasks that have failed before are not used to try a quarantined agent."""
+    duration: float | None = None
+    """Each task ends within this many seconds of its start, so it can be backfilled."""
+    same: str = ""
+    """A gang stays within one value of this agent attribute, and so do all tasks of `job`."""
+    spread: str = ""
+    """Tasks go, of the values of this attribute that have room, to the one with fewest of `job`."""
+    job: str = ""
+    """The framework's name for the tasks that `same` and `spread` count together."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskTerms:
+    """What the allocator knows of a running task, beside its resources."""
+
+    priority: int = 0
+    owner: str = ""
+    duration: float | None = None
+    job: str = ""
+    gang_id: str = ""
+    """A framework's tasks with one id, if it is not empty, are preempted or promoted together."""
+    promotable: bool = False
+    """A borrowed task that is promotable becomes firm when quota has room for it."""
 
 
 class Scope(NamedTuple):
@@ -147,6 +176,8 @@ class Grant:
     """On an external provider's grant, the agent's grant that it goes with."""
     reclaimed: bool = False
     """Whether it is an offer of what was taken back for this framework."""
+    gpu_slot: int | None = None
+    """An agent's tasks that have the same slot share one GPU. Only a fraction of one has a slot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +238,8 @@ class Explanation:
     code: str
     reason: str
     remedy: str
+    expected_start: float | None = None
+    """When time limits say that there will be room for it, on the clock of `now`."""
 
 
 def own_scalars(resources: Resources) -> Quantities:

@@ -3,7 +3,14 @@
 from prorata_core.resources import Quantities, Resources, format_resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts
 from prorata_master.allocator.allocator import Allocator
-from prorata_master.allocator.model import BookedCapacity, Demand, Policy, RolePolicy, Subscription
+from prorata_master.allocator.model import (
+    BookedCapacity,
+    Demand,
+    Policy,
+    RolePolicy,
+    Subscription,
+    TaskTerms,
+)
 
 q = Quantities.parse
 r = parse_resources
@@ -84,6 +91,14 @@ class Cluster:
     def accept(self, offer):
         parts = [offer, *(other for other in self.offers if other.paired_with is offer)]
         demand = self.shapes[offer.demand_id]
+        terms = TaskTerms(
+            demand.priority,
+            demand.owner,
+            demand.duration,
+            demand.job,
+            gang_id=str(offer.bundle) if demand.gang > 1 else "",
+            promotable=demand.revocable in ("by_role", "allowed"),
+        )
         left = {part: part.resources for part in parts}
         for part in parts:
             self.drop(part)
@@ -94,7 +109,7 @@ class Cluster:
                 left[part] -= cut
                 cut += part.resources.where(lambda kind: kind.volume)
                 how = {"paired_with": held[0]} if held else {"demand_id": demand.id}
-                held.append(self._hold(part, cut, priority=demand.priority, **how))
+                held.append(self._hold(part, cut, terms=terms, **how))
             self.tasks[held[0]] = held
 
     def launch(self, offer, resources, refuse_seconds=0):

@@ -22,6 +22,7 @@ from prorata_master.allocator.state.booked import withheld_from_all
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand, Size
 from prorata_master.allocator.state.entities import Allocation, Client, Pool
+from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction
 
 # Tasks are placed one at a time unless they are tiny. Then a batch is this part of the cluster, or
 # of an even share of it, whichever is smaller.
@@ -125,7 +126,7 @@ class Cycle:
             return
         for pool in pools:
             free = pool.free
-            if not free.is_plain or not pool.is_agent or self._clients.postponed:
+            if not free.is_plain or not pool.is_agent or pool.gpu_slots or self._clients.postponed:
                 yield pool
                 continue
             client = order.first()
@@ -467,7 +468,11 @@ class Cycle:
             main: Grant | None = None
             for pool, part in placement.parts.items():
                 key = (pending, borrowing, gang_bundle, placement.agent, pool, *placement.parts)
-                grant = self._grant(key, client, pool, part, main).grant
+                alloc = self._grant(key, client, pool, part, main)
+                if pool.is_agent and is_fraction(gpus := part.scalars[GPUS] // placement.tasks):
+                    for _ in range(placement.tasks):
+                        pool.share_gpu(alloc, gpus)
+                grant = alloc.grant
                 grant.demand_id = demand.id
                 grant.tasks += placement.tasks
                 if not grant.bundle and (gang_bundle or len(placement.parts) > 1):

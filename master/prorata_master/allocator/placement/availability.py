@@ -15,6 +15,7 @@ from prorata_master.allocator.state import booked
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.gpu_slots import GPUS, Slots, is_fraction, usable_gpus
 
 Exclusion = Literal["inactive", "needs_gpu_capability", "constraints", "quarantined"]
 
@@ -91,6 +92,16 @@ def without_set_asides(free: Resources, pool: Pool, set_asides: Iterable[SetAsid
         if pool in aside.pools:
             free -= _open_to(aside, free).take_up_to(aside.pools[pool])
     return free
+
+
+def on_devices(available: Resources, slots: Slots, each: int) -> Resources:
+    """Leave out the parts of GPUs that are of no use to tasks that need `each` thousandths."""
+    if not slots and not is_fraction(each):
+        return available
+    free = available.scalars[GPUS]
+    return available - available.take_up_to(
+        Quantities({GPUS: free - usable_gpus(slots, free, each)})
+    )
 
 
 def _open_to(aside: SetAside, free: Resources) -> Resources:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from prorata_core.resources import Quantities, Resources
-from prorata_master.allocator.placement.availability import Availability, Exclusion, exclusion
+from prorata_master.allocator.placement.availability import (
+    Availability,
+    Exclusion,
+    exclusion,
+    on_devices,
+)
 from prorata_master.allocator.placement.avoidance import Aversion, aversion, is_on_offer, may_try
 from prorata_master.allocator.placement.constraints import satisfies
 from prorata_master.allocator.placement.quota import within
 from prorata_master.allocator.state.amounts import Tally, charge_for
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import EMPTY, Client, Pool
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool
+from prorata_master.allocator.state.gpu_slots import GPUS
 from prorata_master.allocator.state.pools import cuttable
 
 
@@ -43,7 +49,14 @@ class Placer:
     """One attempt to place a group's tasks. It changes nothing but itself."""
 
     __slots__ = (
-        "_taken", "_tolerance", "agents_tried", "allowance", "borrowing", "empty", "freed", "group",
+        "_taken",
+        "_tolerance",
+        "agents_tried",
+        "allowance",
+        "borrowing",
+        "empty",
+        "group",
+        "leaving",
         "view",
     )  # fmt: skip
 
@@ -53,11 +66,11 @@ class Placer:
         group: DemandGroup,
         borrowing: bool,
         *,
-        freed: Mapping[Pool, Resources] | None = None,
+        leaving: Mapping[Pool, Sequence[Allocation]] | None = None,
         empty: bool = False,
         tolerance: Aversion | None = None,
     ) -> None:
-        """A placer can suppose that `freed` has been reclaimed, or that the cluster is `empty`.
+        """A placer can suppose that the `leaving` have ended, or that the cluster is `empty`.
 
         With `tolerance` it uses exactly the agents to which its aversion is no greater.
         """
@@ -65,11 +78,11 @@ class Placer:
         self.view = view
         self.group = group
         self.borrowing = borrowing
-        self.freed = freed
+        self.leaving = leaving
         self.empty = empty
         self.allowance: Tally = {}
         if not empty and (view.client.role.quota_ancestors or view.state.tree.root.need):
-            self.allowance = view.quota(freed is not None).allowance(group.shape, borrowing)
+            self.allowance = view.quota(leaving is not None).allowance(group.shape, borrowing)
         self.agents_tried = 0
         self._taken: dict[Pool, Resources] = {}
 
@@ -123,9 +136,13 @@ class Placer:
 
     def available(self, pool: Pool) -> Resources:
         free = pool.total if self.empty else pool.free
-        if self.freed and pool in self.freed:
-            free += self.freed[pool]
+        leaving = self.leaving.get(pool, ()) if self.leaving else ()
+        if leaving:
+            free += Resources.sum(alloc.drawn for alloc in leaving)
         available = self.view.available(pool, free, self.borrowing, self.empty)
+        if pool.has_gpus and GPUS in self.group.shape:
+            slots = {} if self.empty else pool.slots_without(leaving)
+            available = on_devices(available, slots, self.group.shape[GPUS])
         return available - self._taken[pool] if pool in self._taken else available
 
     def reachable(self, agent: Pool) -> dict[Pool, Resources]:
@@ -209,10 +226,10 @@ class Placer:
     def _plain_fit(self, agent: Pool, most: int) -> Placement | None:
         """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""
         group, state, free = self.group, self.view.state, agent.free
-        supposing = self.empty or self.freed or self._taken
+        supposing = self.empty or self.leaving or self._taken
         if supposing or self.borrowing or group.demand.volumes or state.booked_by_role:
             return None
-        if not free.is_plain or agent in state.filters.on:
+        if not free.is_plain or GPUS in group.shape or agent in state.filters.on:
             return None
         for aside in self.view.set_asides:
             if agent in aside.pools:
@@ -292,5 +309,7 @@ class Placer:
         """A volume that is not reserved counts toward quota as any other disk does."""
         charge = charge_for(Resources.sum(parts.values()))
         counted = Quantities(charge.firm) + Quantities(charge.revocable)
-        allowance = self.view.quota(self.freed is not None).allowance(counted.milli, self.borrowing)
+        allowance = self.view.quota(self.leaving is not None).allowance(
+            counted.milli, self.borrowing
+        )
         return next((name for name, most in allowance.items() if counted[name] > most), None)

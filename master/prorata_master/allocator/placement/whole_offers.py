@@ -4,7 +4,13 @@ from collections.abc import Collection
 from typing import Literal
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
-from prorata_master.allocator.placement.availability import Availability, Exclusion, exclusion
+from prorata_core.units import MILLI
+from prorata_master.allocator.placement.availability import (
+    Availability,
+    Exclusion,
+    exclusion,
+    on_devices,
+)
 from prorata_master.allocator.state.amounts import Amounts, add, charge_for
 from prorata_master.allocator.state.entities import Pool
 
@@ -22,6 +28,8 @@ def whole_offer(
     if excluded := exclusion(client, pool) if pool.is_agent else _out_of_reach(view, pool):
         return excluded
     free = pool.free.where(lambda kind: kind not in spent) if spent else pool.free
+    if pool.gpu_slots:
+        free = on_devices(free, pool.gpu_slots, MILLI)
     offer = view.available(pool, free, borrowing=False)
     if client.role.quota_ancestors or state.tree.root.need:
         offer = _within_quota(view, offer)

@@ -15,7 +15,6 @@ from prorata_master.allocator.preemption.victims import (
     Victim,
     cost_of,
     fewest,
-    freed_by,
     parts_of,
     without_needless,
 )
@@ -190,9 +189,10 @@ class ClaimSearch:
 
     def _placer(self, victims: Sequence[Victim], agent: Pool | None = None) -> Placer:
         pools = (agent, *self._view.state.pools.reached_by(agent)) if agent else ()
-        leaving = [alloc for pool in pools for alloc in self._leaving.get(pool, ())]
-        freed = freed_by([*leaving, *parts_of(victims)])
-        return Placer(self._view, self._group, self._borrowing, freed=freed)
+        leaving = {pool: [*self._leaving.get(pool, ())] for pool in pools}
+        for part in parts_of(victims):
+            leaving.setdefault(part.pool, []).append(part)
+        return Placer(self._view, self._group, self._borrowing, leaving=leaving)
 
     def _choose(self, victims: Sequence[Victim]) -> None:
         self.victims |= {victim.main: victim for victim in victims}

@@ -246,4 +246,4 @@ def _may_end(victim: Victim, pending: PendingDemand, client: Client) -> bool:
     task = victim.main
     if task.client.role is not client.role or task.is_offer:
         return True
-    return pending.demand.revocable == "never" or pending.demand.priority > task.priority
+    return pending.demand.revocable == "never" or pending.demand.priority > task.terms.priority

@@ -37,7 +37,7 @@ def cost_of(victims: Sequence[Victim]) -> Cost:
     tasks = [victim.main for victim in victims if not victim.main.is_offer]
     return Cost(
         len(tasks),
-        max((task.priority for task in tasks), default=0),
+        max((task.terms.priority for task in tasks), default=0),
         max((-task.started for task in tasks), default=0.0),
         len(victims) - len(tasks),
     )

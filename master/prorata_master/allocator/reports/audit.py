@@ -47,6 +47,7 @@ def _audit_pools(state: ClusterState, allocs: list[Allocation]) -> None:
         for alloc in pool.allocs:
             free -= alloc.drawn
         assert pool.free == free, f"{pool.id}: {pool.free} is not {free}"
+        assert not pool.slots_without(pool.allocs), f"{pool.id} shares GPUs that nobody holds"
 
 
 def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources]) -> Quantities:

@@ -44,6 +44,8 @@ class ClusterState:
             self.paired.setdefault(grant.paired_with, []).append(alloc)
         if alloc.charge.revocable:
             self.revocable[alloc] = None
+        for slot, amount in alloc.gpu_shares:
+            alloc.pool.gpu_slots[slot] = alloc.pool.gpu_slots.get(slot, 0) + amount
         self._draw(alloc, alloc.drawn, alloc.charge)
 
     def enlarge(self, alloc: Allocation, more: Resources) -> None:
@@ -73,6 +75,8 @@ class ClusterState:
             client.backlog.offered(grant.demand_id, -grant.tasks)
             self.clients.changed[client] = None
         pool.restore(alloc.drawn)
+        if alloc.gpu_shares:
+            pool.gpu_slots = pool.slots_without((alloc,))
         self.pools.mark_dirty(pool)
         self.order.charge(client.share, alloc.charge.exclusive, -1)
         self._charge(alloc, alloc.charge, -1)

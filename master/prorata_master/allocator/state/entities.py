@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
@@ -13,14 +13,17 @@ from prorata_master.allocator.model import (
     Quarantine,
     RolePolicy,
     Subscription,
+    TaskTerms,
 )
 from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add, charge_for
 from prorata_master.allocator.state.demand import Backlog, DemandGroup, PendingDemand
 from prorata_master.allocator.state.fair_order import FairOrder, Share
+from prorata_master.allocator.state.gpu_slots import choose_slot
 
 DEFAULT_POLICY = RolePolicy()
 UNSUBSCRIBED = Subscription(frozenset())
 EMPTY = Resources()
+NO_TERMS = TaskTerms()
 
 
 class Role:
@@ -107,8 +110,9 @@ class Client:
 
 class Pool:
     __slots__ = (
-        "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "has_gpus",
-        "hostname", "id", "indexed", "is_agent", "overdrawn", "quarantine", "reach", "total",
+        "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "gpu_slots",
+        "has_gpus", "hostname", "id", "indexed", "is_agent", "overdrawn", "quarantine", "reach",
+        "total",
     )  # fmt: skip
 
     def __init__(
@@ -124,6 +128,7 @@ class Pool:
         self.total = self.free = EMPTY
         self.charge = charge_for(EMPTY)  # This is the charge for all of `total`.
         self.has_gpus = False
+        self.gpu_slots: dict[int, int] = {}
         self.overdrawn = False  # An overdrawn pool has less than is held.
         self.allocs: dict[Allocation, None] = {}
         self.bookings: Sequence[BookedCapacity] = ()
@@ -167,6 +172,21 @@ class Pool:
             self._undo = (drawn, self.free)
             self.free = self.free + drawn if self.allocs else self.total
 
+    def share_gpu(self, alloc: Allocation, amount: int, slot: int | None = None) -> int:
+        """Put one of an allocation's tasks on a shared GPU, and return its slot."""
+        slot = choose_slot(self.gpu_slots, amount) if slot is None else slot
+        self.gpu_slots[slot] = self.gpu_slots.get(slot, 0) + amount
+        alloc.gpu_shares += ((slot, amount),)
+        return slot
+
+    def slots_without(self, leaving: Iterable[Allocation]) -> dict[int, int]:
+        slots = dict(self.gpu_slots)
+        for alloc in leaving:
+            for slot, amount in alloc.gpu_shares:
+                if left := slots.pop(slot) - amount:
+                    slots[slot] = left
+        return slots
+
     def recount(self) -> None:
         self.free, self.overdrawn, self._undo = self.total, False, None
         for alloc in self.allocs:
@@ -183,7 +203,9 @@ class Allocation:
     charge: Charge
     is_offer: bool
     started: float = 0.0
-    priority: int = 0
+    terms: TaskTerms = NO_TERMS
+    gpu_shares: tuple[tuple[int, int], ...] = ()
+    """Each task that has a fraction of a GPU has a slot and an amount here."""
 
     @property
     def covers_demand(self) -> bool:

@@ -3,7 +3,7 @@
 from prorata_core.resources import Resources
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.allocator.model import Grant
+from prorata_master.allocator.model import Grant, TaskTerms
 from prorata_master.protocol.resources import pools
 from prorata_master.protocol.state.entities import Agent, Pool, Task
 from prorata_master.protocol.state.state import State
@@ -23,7 +23,7 @@ def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
             resources,
             now=state.steady - max(0.0, state.now - record.launched_at),
             demand_id=None if task.grants else demand_id,
-            priority=record.priority,
+            terms=TaskTerms(record.priority),
             paired_with=task.grants.get(task.agent.id),
         )
         task.grants[pool_id] = grant
