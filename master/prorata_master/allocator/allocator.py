@@ -21,10 +21,12 @@ from prorata_master.allocator.model import (
     as_revocable,
 )
 from prorata_master.allocator.preemption.claims import Claims
+from prorata_master.allocator.preemption.promotion import Promoter
 from prorata_master.allocator.preemption.reclaim import Reclaimer
 from prorata_master.allocator.preemption.stale_offers import over_quota, overdrawn
 from prorata_master.allocator.reports.audit import audit
 from prorata_master.allocator.reports.explain import Explainer
+from prorata_master.allocator.reports.lending import with_advice
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
 from prorata_master.allocator.state.amounts import charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
@@ -42,6 +44,7 @@ class Allocator:
         self._claims = Claims(self._state)
         self._cycles = Cycles(self._state, self._holds, self._claims)
         self._reclaimer = Reclaimer(self._state, self._claims)
+        self._promoter = Promoter(self._state, self._claims)
         self._pools = self._state.pools
         self._clients = self._state.clients
 
@@ -52,9 +55,15 @@ class Allocator:
 
         Raises `Invalid` or `Conflict` if the tree that would result breaks a rule.
         """
+        bursts = {name: self.role_policy(name).burst_revocable for name in policies}
         if self._state.tree.set_policies(policies):
+            for name, policy in policies.items():
+                if policy.burst_revocable != bursts[name]:
+                    for client in self._clients.matching(None, name):
+                        self._clients.wake(client)  # Its demands may now borrow, or be firm.
             self._state.loosen_quota()
             self._cycles.reconsider_holds()
+            self._promoter.reconsider()
             self._reclaimer.reconsider()
 
     def role_policy(self, role: str) -> RolePolicy:
@@ -213,9 +222,16 @@ class Allocator:
         """What must be taken back, beyond what already has notice. Call it after `allocate`."""
         return self._reclaimer.run(now)
 
+    def promote(self, now: float) -> list[Grant]:
+        """Make borrowed tasks firm where quota now has room, and return their changed grants.
+
+        Call it after `reclaim`, and before `allocate` too, so that old work goes ahead of new.
+        """
+        return self._promoter.run(now)
+
     def next_wake(self) -> float | None:
-        """When time alone could next change the answer of `allocate` or `reclaim`."""
-        times = (self._cycles.next_wake(), self._reclaimer.next_wake())
+        """When time alone could next change the answer of `allocate`, `reclaim` or `promote`."""
+        times = (self._cycles.next_wake(), self._reclaimer.next_wake(), self._promoter.next_wake())
         return min((time for time in times if time is not None), default=None)
 
     def record_task(
@@ -245,6 +261,7 @@ class Allocator:
         if pool.is_agent and is_fraction(gpus := resources.scalars[GPUS]):
             grant.gpu_slot = pool.share_gpu(alloc, gpus, gpu_slot)
         if charge.revocable:
+            self._promoter.started(alloc)
             self._reclaimer.check_bookings(pool)
         client.reclaims = True
         if demand_id is not None:
@@ -255,6 +272,7 @@ class Allocator:
     def release(self, grant: Grant) -> None:
         """An offer or a task has ended."""
         alloc = self._state.allocs[grant]
+        self._promoter.ended(alloc)
         self._state.remove(alloc)
         self._clients.prune(alloc.client)
 
@@ -271,13 +289,15 @@ class Allocator:
         self._turn_down(offer, None, self._state.policy.interval_seconds, now)
 
     def make_revocable(self, grant: Grant, role: str) -> None:
-        """Move a running task to `role`, as borrowed."""
+        """Move a running task to `role`, as borrowed. It is never promoted."""
         old = self._state.allocs[grant]
         deadline = self._state.preempting.get(old)
+        self._promoter.ended(old)
         self._state.remove(old)
         grant.role, grant.resources = role, as_revocable(grant.resources)
         client = self._clients.ensure(grant.framework_id, role)
-        new = replace(old, client=client, charge=charge_for(grant.resources))
+        terms = replace(old.terms, promotable=False)
+        new = replace(old, client=client, charge=charge_for(grant.resources), terms=terms)
         self._state.enter(new)
         self._state.revocable[new] = None
         if deadline is not None:
@@ -324,8 +344,12 @@ class Allocator:
         """Why a framework's demands, or those in a role's subtree, are waiting."""
         self._clients.settle_changed()
         explainer = Explainer(self._state, self._holds, self._claims, now)
-        clients = self._clients.matching(framework_id, role)
-        return [explanation for client in clients for explanation in explainer.explain(client)]
+        self._state.order.refresh()
+        explanations = []
+        for client in self._clients.matching(framework_id, role):
+            whys = [*explainer.explain(client)]
+            explanations += with_advice(whys, client.role, self._reclaimer.protected(client, now))
+        return explanations
 
     def unmet_demand(self) -> list[tuple[Quantities, int]]:
         """Shapes and counts that are waiting and that limits would allow, for the autoscaler."""

@@ -215,6 +215,8 @@ class RoleReport:
     due: float
     """The share that weights alone give it among the roles that hold or want something."""
     framework_ids: tuple[str, ...]
+    bursts: bool = False
+    """Whether it only borrows above its guarantee: by its policy, an ancestor's or the default."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -211,7 +211,7 @@ class PlanFollower:
 
     def _policy(self, role: str, guarantee: Quantities) -> RolePolicy:
         is_booking = self._registry.of_task_role(role) is not None
-        return RolePolicy(guarantee=guarantee, burst_revocable=is_booking)
+        return RolePolicy(guarantee=guarantee, burst_revocable=is_booking or None)
 
     def _reset_roles(self, forgotten: Iterable[Booking]) -> None:
         """Reset forgotten bookings' roles, unless a newer booking or an operator has them."""

@@ -1,5 +1,7 @@
 """Plays the master round an allocator: frameworks accept what they declared, and victims die."""
 
+from dataclasses import replace
+
 from prorata_core.resources import Quantities, Resources, format_resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts
 from prorata_master.allocator.allocator import Allocator
@@ -28,6 +30,10 @@ def shown(offers):
     return sorted((o.framework_id, o.pool_id, format_resources(o.resources)) for o in offers)
 
 
+def is_borrowed(*grants):
+    return any(kind.revocable for grant in grants for kind in grant.resources)
+
+
 class Cluster:
     """Agents are a0, a1 and so on. A framework is named after its role unless told otherwise."""
 
@@ -43,6 +49,7 @@ class Cluster:
         self.deadlines = {}
         self.killed = []
         self.reclaims = []
+        self.promoted = []
         self.relaunching = set()
         for resources in agents:
             self.add_agent(resources)
@@ -139,6 +146,7 @@ class Cluster:
             self.now += 1
 
     def _settle(self):
+        self.promoted += self.allocator.promote(self.now)
         for offer in self.allocate():
             if offer.demand_id and not offer.paired_with:
                 self.accept(offer)
@@ -149,14 +157,18 @@ class Cluster:
                 self.deadlines[reclaim.grant] = reclaim.deadline
             else:
                 self.drop(reclaim.grant)
+        self.promoted += self.allocator.promote(self.now)
         return reclaims
 
     def _kill(self, task):
         self.killed.append(task)
         self.finish(task)
         if task.framework_id in self.relaunching:
-            demand = self.shapes[task.demand_id]
-            self.want(task.framework_id, str(demand.shape), revocable=demand.revocable)
+            name, role = task.framework_id, task.role
+            demands = {demand.id: demand for demand in self.allocator.demands(name, role)}
+            count = demands[task.demand_id].count if task.demand_id in demands else 0
+            demands[task.demand_id] = replace(self.shapes[task.demand_id], count=count + 1)
+            self.allocator.declare(name, role, [*demands.values()])
 
     def of(self, name):
         return [task for task in self.tasks if task.framework_id == name]
@@ -164,6 +176,10 @@ class Cluster:
     def holds(self, name, resource="cpus"):
         grants = [grant for task in self.of(name) for grant in self.tasks[task]]
         return Resources.sum(grant.resources for grant in grants).scalars[resource] / 1000
+
+    def borrows(self, name):
+        """For each of a framework's tasks, oldest first, whether it is borrowed."""
+        return [is_borrowed(*self.tasks[task]) for task in self.of(name)]
 
     def role(self, name):
         return next(role for role in self.allocator.report().roles if role.role == name)

@@ -17,7 +17,7 @@ from prorata_master.allocator.model import (
     Scope,
     Subscription,
 )
-from tests.master.allocator.cluster import Cluster, q, quota, r
+from tests.master.allocator.cluster import Cluster, is_borrowed, q, quota, r
 
 ROLES = st.sampled_from(["a", "a/x", "a/x/p", "a/y", "b", "c"])
 FRAMEWORKS = st.sampled_from(["f", "g", "h"])
@@ -40,7 +40,7 @@ DEMANDS = st.builds(
     count=st.integers(1, 6),
     gang=st.sampled_from([1, 1, 2]),
     priority=st.integers(0, 1),
-    revocable=st.sampled_from(["never", "allowed", "only"]),
+    revocable=st.sampled_from(["never", "by_role", "by_role", "allowed", "only"]),
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
     avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),
 )
@@ -64,10 +64,15 @@ class Operations(RuleBasedStateMachine):
         minimum=st.sampled_from([(), (q("cpus:1"),)]),
         totals=st.lists(TOTALS, min_size=1, max_size=3),
         roles=st.lists(ROLES, min_size=3, max_size=3),
+        burst=st.booleans(),
     )
-    def start(self, fairness, minimum, totals, roles):
+    def start(self, fairness, minimum, totals, roles, burst):
         self.cluster = Cluster(
-            *totals, fairness=fairness, min_allocatable=minimum, reclaim_grace_seconds=2
+            *totals,
+            fairness=fairness,
+            min_allocatable=minimum,
+            reclaim_grace_seconds=2,
+            burst_revocable=burst,
         )
         self.allocator = self.cluster.allocator
         self.agents = [f"a{number}" for number in range(len(totals))]
@@ -122,12 +127,15 @@ class Operations(RuleBasedStateMachine):
         guarantee=QUOTAS,
         limit=QUOTAS,
         weight=st.integers(1, 3),
-        burst=st.integers(0, 4),
+        burst=st.sampled_from([None, None, None, False, True]),
+        min_run=st.sampled_from([None, None, 2]),
     )
-    def set_role(self, role, guarantee, limit, weight, burst):
+    def set_role(self, role, guarantee, limit, weight, burst, min_run):
         before = self.allocator.report()
         try:
-            policy = quota(guarantee, limit, weight=weight, burst_revocable=burst == 4)
+            policy = quota(
+                guarantee, limit, weight=weight, burst_revocable=burst, min_run_seconds=min_run
+            )
             self.allocator.set_roles({role: policy})
         except (Invalid, Conflict):
             assert self.allocator.report() == before
@@ -173,6 +181,7 @@ class Operations(RuleBasedStateMachine):
         cluster.now += seconds
         for task in [task for task, due in cluster.deadlines.items() if due <= cluster.now]:
             cluster.finish(task)
+        self.promote()
         before = self.margins()
         offers = cluster.allocate()
         for key, margin in self.margins().items():
@@ -183,13 +192,24 @@ class Operations(RuleBasedStateMachine):
                 cluster.accept(offer)
         for reclaim in self.allocator.reclaim(cluster.now):
             if reclaim.grant in cluster.tasks:
-                assert any(kind.revocable for kind in reclaim.grant.resources)
+                assert is_borrowed(*cluster.tasks[reclaim.grant])
                 assert reclaim.grant not in cluster.deadlines
                 cluster.deadlines[reclaim.grant] = reclaim.deadline
             else:
                 self.rescind([reclaim.grant])
+        self.promote()
         assert all(why.reason and why.remedy for why in self.allocator.explain(cluster.now))
         assert all(count > 0 for _, count in self.allocator.unmet_demand())
+
+    def promote(self):
+        cluster, before = self.cluster, self.margins()
+        for grant in self.allocator.promote(cluster.now):
+            task = grant.paired_with or grant
+            assert task not in cluster.deadlines
+            assert not is_borrowed(*cluster.tasks[task])
+            assert cluster.shapes[task.demand_id].revocable in ("by_role", "allowed")
+        for key, margin in self.margins().items():
+            assert margin >= min(before.get(key, 0), 0), key
 
     def check_nothing_was_missed(self):
         """A cycle looks only at what is new. One that looks at everything must find no more."""

@@ -2,8 +2,9 @@
 
 import pytest
 
+from prorata_core.errors import Invalid
 from prorata_core.resources import format_resources
-from tests.master.allocator.cluster import Cluster, q, quota, r, shown
+from tests.master.allocator.cluster import Cluster, booking, q, quota, r, shown
 
 GRACE = 30
 
@@ -146,18 +147,65 @@ def test_the_autoscaler_is_asked_only_for_what_limits_allow():
     assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 4)]
 
 
-def test_the_fewest_die_then_the_lowest_priority_then_the_youngest():
-    def victims(*tasks):
-        cluster = Cluster(f"cpus:{sum(cpus for cpus, _ in tasks)}", roles={"b": quota("cpus:2")})
-        for cpus, priority in tasks:
-            cluster.borrow("a", f"cpus:{cpus}", priority=priority)
-        cluster.want("b", "cpus:2")
-        cluster.run()
-        return sorted(reclaim.grant.demand_id for reclaim in cluster.reclaims)
+def preempted(cluster):
+    return sorted(reclaim.grant.demand_id for reclaim in cluster.reclaims)
 
-    assert victims((2, 9), (1, 0), (1, 0)) == ["d0"]
-    assert victims((2, 0), (2, 1)) == ["d0"]
-    assert victims((1, 0), (1, 0), (1, 0)) == ["d1", "d2"]
+
+@pytest.mark.parametrize(
+    ("tasks", "victims"),
+    [
+        pytest.param([("a", 2, 0), ("a", 1, 0), ("a", 1, 0)], ["d1", "d2"], id="two young"),
+        pytest.param([("a", 1, 0), ("a", 1, 0), ("a", 2, 0)], ["d2"], id="one young"),
+        pytest.param([("a", 2, 0), ("a", 8, 0)], ["d0"], id="small and old, not large and young"),
+        pytest.param([("a", 2, 0), ("a", 2, 1)], ["d0"], id="a role's lowest priority"),
+        pytest.param([("a", 2, 0), ("c", 2, 1000)], ["d1"], id="priority shields no role"),
+    ],
+)
+def test_victims_are_those_that_lose_the_least_work(tasks, victims):
+    cluster = Cluster(f"cpus:{sum(cpus for _, cpus, _ in tasks)}", roles={"b": quota("cpus:2")})
+    for role, cpus, priority in tasks:
+        cluster.borrow(role, f"cpus:{cpus}", priority=priority)
+        cluster.now += 3600
+    cluster.want("b", "cpus:2")
+    cluster.run()
+    assert preempted(cluster) == victims
+
+
+def test_a_gang_counts_whole():
+    cluster = Cluster(*4 * ["gpus:1"], roles={"b": quota("gpus:1")})
+    cluster.borrow("a", "gpus:1")
+    cluster.now += 100
+    cluster.borrow("a", "gpus:1", 3, gang=3)
+    cluster.now += 100
+    cluster.want("b", "gpus:1")
+    cluster.run()
+    assert preempted(cluster) == ["d0"]
+
+
+def test_a_gang_goes_whole_and_all_that_it_frees_is_used_before_more_dies():
+    cluster = Cluster(*5 * ["gpus:1"], roles={"b": quota("gpus:3")})
+    cluster.borrow("a", "gpus:1", 2)
+    cluster.now += 1000
+    cluster.borrow("a", "gpus:1", 3, gang=3)
+    cluster.now += 400
+    cluster.want("b", "gpus:1", 2)
+    cluster.run(GRACE + 1)
+    assert (preempted(cluster), cluster.holds("b", "gpus")) == (3 * ["d1"], 2)
+
+
+def test_a_gang_is_not_broken_for_a_fair_share_that_it_would_fall_below():
+    cluster = Cluster(*4 * ["gpus:1"])
+    cluster.borrow("a", "gpus:1", 4, gang=4)
+    cluster.borrow("b", "gpus:1")
+    assert cluster.reclaims == []
+
+
+def test_a_booking_takes_a_whole_gang_whatever_its_minimum_run_time():
+    cluster = Cluster("gpus:1", "gpus:1", roles={"a": quota("gpus:2", min_run_seconds=600)})
+    cluster.borrow("a", "gpus:1", 2, gang=2)
+    cluster.allocator.set_booked_capacity("a0", [booking("ml/x", "gpus:1")])
+    cluster.run()
+    assert sorted(reclaim.grant.pool_id for reclaim in cluster.reclaims) == ["a0", "a1"]
 
 
 def test_a_pair_that_greed_would_miss_beats_three():
@@ -266,3 +314,164 @@ def test_a_framework_with_no_demand_wants_its_guarantee_until_it_declines():
     cluster.allocator.revive("b", ["b"])
     cluster.run()
     assert len(cluster.reclaims) == 4
+
+
+@pytest.mark.parametrize("burst", [False, True])
+@pytest.mark.parametrize(
+    ("agent", "policy"),
+    [("cpus:4", quota()), ("cpus:4", quota("cpus:4")), ("cpus:8", quota(limit="cpus:4"))],
+)
+def test_a_teams_ordinary_job_displaces_its_preemptible_ones(agent, policy, burst):
+    cluster = Cluster(agent, roles={"a": policy}, burst_revocable=burst)
+    cluster.relaunching.add("a")
+    cluster.borrow("a", "cpus:1", 9)
+    ordinary = cluster.want("a", "cpus:2", revocable="by_role")
+    cluster.run(GRACE + 1)
+    assert ordinary in [task.demand_id for task in cluster.tasks]
+    cluster.run(3 * GRACE)
+    assert [reclaim.reason for reclaim in cluster.reclaims] == 2 * [
+        "a needs what it borrowed, for work that comes first"
+    ]
+
+
+def test_a_second_job_is_kept_what_the_first_ones_victim_leaves():
+    cluster = Cluster("cpus:2")
+    cluster.borrow("a", "cpus:2")
+    cluster.want("a", "cpus:1", 9, revocable="only", priority=1)
+    for _ in range(2):
+        cluster.want("a", "cpus:1", revocable="by_role")
+        cluster.run(2)
+    cluster.run(3 * GRACE)
+    assert (preempted(cluster), cluster.borrows("a")) == (["d0"], [False, False])
+
+
+def test_a_role_takes_its_fair_share_before_its_own_work():
+    cluster = Cluster("cpus:8")
+    cluster.borrow("b", "cpus:1", 6)
+    cluster.borrow("a", "cpus:1", 2)
+    cluster.want("a", "cpus:1", 3)
+    cluster.run(3 * GRACE)
+    assert sorted(task.role for task in cluster.killed) == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting"),
+    [
+        ({"revocable": "only"}, {"revocable": "only", "priority": 9}),
+        ({"revocable": "by_role"}, {"revocable": "by_role", "priority": 9}),
+        ({"revocable": "only", "priority": 9}, {"revocable": "by_role"}),
+        ({"revocable": "only"}, {"revocable": "never"}),
+    ],
+)
+def test_a_roles_work_does_not_die_for_its_like_nor_for_what_could_not_start(running, waiting):
+    cluster = Cluster("cpus:1", burst_revocable=True)
+    for terms in (running, waiting):
+        cluster.want("a", "cpus:1", **terms)
+        cluster.run(2)
+    assert (len(cluster.tasks), cluster.reclaims) == (1, [])
+
+
+def test_a_roles_work_does_not_die_for_a_retrys_preference():
+    cluster = Cluster("cpus:1", "cpus:1")
+    cluster.borrow("a", "cpus:1", agent_id="a1")
+    cluster.want("a", "cpus:1", revocable="by_role", avoid=frozenset(["a0"]), retry=True)
+    cluster.run(3)
+    assert (cluster.reclaims, cluster.why("a")[0]) == ([], "avoiding")
+
+
+@pytest.mark.parametrize("declares", [True, False])
+@pytest.mark.parametrize("borrower", ["v", "v/x"])
+def test_a_guarantee_is_taken_from_those_above_their_own(borrower, declares):
+    cluster = Cluster("gpus:8", roles={"v": quota("gpus:2"), "b": quota("gpus:2")})
+    cluster.borrow("a", "gpus:1", 5)
+    cluster.now += 1000
+    cluster.borrow(borrower, "gpus:1", 3)
+    cluster.want("b", "gpus:1", 2) if declares else cluster.join("b")
+    cluster.run()
+    assert sorted(reclaim.grant.role for reclaim in cluster.reclaims) == ["a", borrower]
+
+
+@pytest.mark.parametrize("shape", ["cpus:1;gpus:1", "cpus:1"])
+def test_a_fair_share_stops_at_the_victims_guarantee(shape):
+    cluster = Cluster("cpus:8;gpus:8", roles={"v": quota("gpus:6")})
+    cluster.borrow("v/x", "cpus:1;gpus:1", 8)
+    cluster.borrow("b", shape, 8)
+    cluster.run(2 * GRACE)
+    assert (cluster.holds("v/x"), cluster.holds("b")) == (6, 2)
+
+
+def test_guaranteed_cpus_that_a_role_never_used_do_not_shield_its_gpus():
+    cluster = Cluster("cpus:64;gpus:8", roles={"v": quota("cpus:32;gpus:2")})
+    cluster.borrow("v", "cpus:1;gpus:1", 8)
+    cluster.borrow("b", "cpus:1;gpus:1", 8)
+    cluster.run(2 * GRACE)
+    assert cluster.holds("b", "gpus") == 4
+
+
+def test_siblings_share_what_they_borrow_inside_their_parents_guarantee():
+    cluster = Cluster("cpus:4", roles={"v": quota("cpus:4")})
+    cluster.borrow("v/x", "cpus:1", 4)
+    cluster.borrow("v/y", "cpus:1", 4)
+    cluster.run(2 * GRACE)
+    assert cluster.holds("v/y") == 2
+
+
+@pytest.mark.parametrize(("others", "victims"), [(0, 3 * ["v"]), (1, ["a"])])
+def test_a_gang_that_straddles_its_guarantee_is_a_guarantees_last_resort(others, victims):
+    roles = {"v": quota("gpus:2"), "b": quota("gpus:1")}
+    cluster = Cluster(*(3 + others) * ["gpus:1"], roles=roles)
+    cluster.borrow("a", "gpus:1", others)
+    cluster.now += 1000
+    cluster.borrow("v", "gpus:1", 3, gang=3)
+    cluster.want("b", "gpus:1")
+    cluster.run()
+    assert [reclaim.grant.role for reclaim in cluster.reclaims] == victims
+
+
+@pytest.mark.parametrize("shape", ["gpus:2", "cpus:2;gpus:2", "cpus:2;gpus:1"])
+def test_not_even_a_last_resort_takes_from_a_role_that_is_within_its_guarantee(shape):
+    roles = {"v": quota("gpus:2"), "b": quota("gpus:2")}
+    cluster = Cluster("cpus:2;gpus:2", "cpus:2;gpus:2", roles=roles)
+    for agent in ("a0", "a1"):
+        cluster.borrow("v", "cpus:1;gpus:1", agent_id=agent)
+    cluster.want("b", shape)
+    cluster.run(3)
+    assert cluster.reclaims == []
+
+
+def test_cpus_that_ride_along_with_guaranteed_gpus_go_back_to_a_guarantee_of_cpus():
+    cluster = Cluster("cpus:4;gpus:1", roles={"v": quota("gpus:1"), "b": quota("cpus:2")})
+    cluster.borrow("v", "cpus:4;gpus:1")
+    cluster.want("b", "cpus:2")
+    cluster.run(GRACE + 1)
+    assert cluster.holds("b") == 2
+
+
+@pytest.mark.parametrize("claimant", ["guarantee", "undeclared", "fair share", "own role"])
+def test_a_minimum_run_time_is_inherited_and_the_allocator_wakes_when_it_ends(claimant):
+    guarantee = "cpus:1" if claimant in ("guarantee", "undeclared") else ""
+    roles = {"a": quota(min_run_seconds=600), "b": quota(guarantee)}
+    cluster = Cluster("cpus:2", roles=roles)
+    cluster.borrow("a/x", "cpus:1", 2)
+    name = "a/x" if claimant == "own role" else "b"
+    cluster.join(name) if claimant == "undeclared" else cluster.want(name, "cpus:1")
+    cluster.run()
+    assert "`min_run_time`" in cluster.allocator.explain(2, framework_id=name)[0].remedy
+    while not cluster.reclaims:
+        cluster.now = max(cluster.allocator.next_wake(), cluster.now)
+        cluster.run()
+    assert [reclaim.deadline for reclaim in cluster.reclaims] == [600 + GRACE]
+
+
+def test_a_child_can_waive_the_minimum_run_time():
+    roles = {"a": quota(min_run_seconds=600), "a/x": quota(min_run_seconds=0)}
+    cluster = Cluster("cpus:2", roles=roles)
+    cluster.borrow("a/x", "cpus:1", 2)
+    cluster.borrow("b", "cpus:1")
+    assert len(cluster.reclaims) == 1
+
+
+@pytest.mark.parametrize("seconds", [-1, float("inf"), float("nan")])
+def test_a_minimum_run_time_is_a_duration(seconds):
+    with pytest.raises(Invalid, match="the min_run_time of a is"):
+        Cluster(roles={"a": quota(min_run_seconds=seconds)})

@@ -353,6 +353,8 @@ class Cycle:
 
     def _hold(self, client: Client, pending: PendingDemand, pool: Pool) -> bool:
         """Keep room for a demand that was passed. Returns whether that leaves less of `pool`."""
+        if self._guarantees_only and self._must_borrow(client, pending.group):
+            return False  # A hold of the first pass would hide the room from the second.
         aside = self._holds.by_client.get(client)
         if (
             aside
@@ -374,6 +376,11 @@ class Cycle:
                 self._guarantee_holds[aside] = None
             return pool in aside.pools
         return False
+
+    def _must_borrow(self, client: Client, group: DemandGroup) -> bool:
+        if (possible := modes(client, group)) != (False, True):
+            return True in possible
+        return not Placer(self._view(client, group), group, False).quota_allows(group.demand.gang)
 
     def _pass_if_stalled(self, client: Client, group: DemandGroup) -> bool:
         """Skip a group that quota has stopped since the last offer. Its hold stands."""

@@ -41,6 +41,8 @@ class Obstacle(NamedTuple):
 def modes(client: Client, group: DemandGroup) -> tuple[bool, ...]:
     """The modes in which the group may be placed, best first. True is borrowed."""
     revocable = group.demand.revocable
+    if revocable == "by_role" and not client.role.bursts:
+        return (False,)
     firm = () if revocable == "only" else (False,)
     return (*firm, True) if revocable != "never" and client.subscription.takes_revocable else firm
 

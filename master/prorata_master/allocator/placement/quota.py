@@ -73,7 +73,7 @@ class Quota(NamedTuple):
                         name, owed + self._spare(node, name, available), node, "guarantees"
                     )
             # What the guarantee omits rides along with what it names, and is not had alone.
-            if node.policy.burst_revocable and (
+            if node in self.role.burst_ancestors and (
                 name in node.guarantee or node.need.keys().isdisjoint(names)
             ):
                 yield Ceiling(name, owed, node, "burst")
@@ -119,7 +119,7 @@ def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | N
     """The most that the role could hold if every task ended, or None if quota sets no bound."""
     bounds = [node.policy.limit[name] for node in role.quota_ancestors if name in node.policy.limit]
     if not borrowing:
-        bursting = (node.guarantee for node in role.quota_ancestors if node.policy.burst_revocable)
+        bursting = (node.guarantee for node in role.burst_ancestors)
         bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
         if name in tree.root.need:
             spare = max(tree.capacity.get(name, 0) - tree.root.child_guarantees[name], 0)

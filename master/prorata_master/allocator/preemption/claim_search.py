@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from heapq import heapify, heappop, heappush
 from itertools import count
 
@@ -10,20 +11,21 @@ from prorata_core.resources import Quantities
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.placer import Placement, Placer
 from prorata_master.allocator.preemption.projected_shares import ProjectedShares
-from prorata_master.allocator.preemption.victims import (
-    Cost,
-    Victim,
-    cost_of,
-    fewest,
-    parts_of,
-    without_needless,
-)
+from prorata_master.allocator.preemption.victims import Cost, Victim, cheapest, cost_of, parts_of
 from prorata_master.allocator.state.amounts import Amounts, Tally, add
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Allocation, Pool
 from prorata_master.allocator.state.pools import cuttable
 
-Allowed = Callable[[Sequence[Victim]], bool]
+Allowed = Callable[[Sequence[Victim], Amounts], bool]
+"""Whether these victims may go, for a claimant that is short of those amounts."""
+
+
+class Ground(Enum):
+    GUARANTEE = "guarantee"
+    LAST_RESORT = "last resort"
+    """For a guarantee, from work that is only partly above its own role's."""
+    FAIR_SHARE = "fair share"
 
 
 class ClaimSearch:
@@ -32,20 +34,16 @@ class ClaimSearch:
         view: Availability,
         group: DemandGroup,
         shares: ProjectedShares,
-        candidates: list[Victim],
         tasks: dict[Pool, int],
     ) -> None:
         """`tasks` counts, by agent, the tasks for which room has been claimed already."""
         self._view = view
         self._group = group
         self._shares = shares
-        self._candidates = candidates
+        self._candidates: Sequence[Victim] = ()
         self.tasks = dict(tasks)
         self.victims: dict[Allocation, Victim] = {}
         self._on: dict[Pool, list[Victim]] = {}
-        for victim in candidates:
-            for part in victim.parts:
-                self._on.setdefault(part.pool, []).append(victim)
         self._leaving: dict[Pool, list[Allocation]] = {}
         for alloc in view.state.preempting:
             self._leaving.setdefault(alloc.pool, []).append(alloc)
@@ -57,37 +55,44 @@ class ClaimSearch:
     def claimed(self) -> int:
         return sum(self.tasks.values())
 
-    def extend(self, up_to: int, borrowing: bool, by_right: bool) -> None:
-        """Claim whole gangs while quota allows. Without a guarantee's right, fair share decides."""
+    def extend(
+        self, up_to: int, borrowing: bool, ground: Ground, candidates: Sequence[Victim]
+    ) -> None:
+        """Claim whole gangs while quota allows. The `candidates` come cheapest first."""
         gang = self._group.demand.gang
-        self._borrowing = borrowing
-        self._line_up_agents()
+        self._borrowing, self._candidates = borrowing, candidates
         quota = self._placer(())
-        while self.claimed + gang <= up_to and quota.quota_allows(self.claimed + gang):
-            if not self._add_gang(by_right):
-                return
 
-    def spare_the_needless(self) -> None:
+        def wants_more() -> bool:
+            return self.claimed + gang <= up_to and quota.quota_allows(self.claimed + gang)
+
+        if wants_more():
+            self._line_up_agents()
+        while wants_more() and self._add_gang(ground):
+            pass
+
+    def spare_the_needless(self, borrowing: bool) -> None:
         """A large victim chosen late can make a small one chosen early unnecessary."""
-        for agent in self.tasks:
-            here = [victim for victim in self.victims.values() if victim.main.pool is agent]
-            if len(here) < 2 or any(len(victim.parts) > 1 for victim in here):
-                continue
-            self._forgo(here)
+        self._borrowing = borrowing
+        for victim in sorted(self.victims.values(), key=lambda v: v.cost, reverse=True):
+            pools = {part.pool: None for part in victim.parts}
+            if all(pool.is_agent for pool in pools):
+                self._forgo([victim])
+                claimed = (agent for agent in pools if agent in self.tasks)
+                if any(self._shortfall(a, self.tasks[a], ()) for a in claimed) or self._excess(()):
+                    self._choose([victim])
 
-            def shortfall(victims: Sequence[Victim], agent: Pool = agent) -> Amounts:
-                return self._shortfall(agent, self.tasks[agent], victims) or self._excess(victims)
-
-            self._choose(without_needless(here, shortfall))
-
-    def _add_gang(self, by_right: bool) -> bool:
+    def _add_gang(self, ground: Ground) -> bool:
         role, shape, gang = (self._view.client.role, self._group.shape, self._group.demand.gang)
         amounts = (self._group.demand.shape * gang).milli
         before = dict(self.tasks)
         chosen: list[Victim] = []
 
-        def allowed(victims: Sequence[Victim]) -> bool:
-            if by_right:
+        def allowed(victims: Sequence[Victim], short: Amounts) -> bool:
+            last_resort = ground is Ground.LAST_RESORT
+            if not self._shares.spares_guarantees(role, victims, short, last_resort):
+                return False
+            if ground is not Ground.FAIR_SHARE:
                 return True
             self._shares.lose(parts_of(chosen), -1)
             fair = self._shares.may_take(role, amounts, parts_of([*chosen, *victims]))
@@ -116,15 +121,23 @@ class ClaimSearch:
                 heappush(self._agents, (cost_of(victims), serial, agent))
                 continue
             self.tasks[agent] = self.tasks.get(agent, 0) + 1
-            heappush(self._agents, (Cost(0), serial, agent))
+            heappush(self._agents, (Cost(), serial, agent))
+            # A gang that goes leaves room on its other agents at no further cost.
+            for other in {part.pool: None for part in parts_of(victims)}:
+                if other.is_agent and other is not agent:
+                    heappush(self._agents, (Cost(), next(self._serials), other))
             return victims
         return None
 
     def _line_up_agents(self) -> None:
+        self._on = {}
+        for victim in self._candidates:
+            for pool in {part.pool: None for part in victim.parts}:
+                self._on.setdefault(pool, []).append(victim)
         pools = self._view.state.pools
-        bounds = dict.fromkeys([*pools.with_room(self._group.shape), *self._leaving], Cost(0))
+        bounds = dict.fromkeys([*pools.with_room(self._group.shape), *self._leaving], Cost())
         for pool, victims in self._on.items():
-            bounds.setdefault(pool, cost_of(victims[:1]))
+            bounds.setdefault(pool, victims[0].cost)
         self._agents = [
             (bound, next(self._serials), pool) for pool, bound in bounds.items() if pool.is_agent
         ]
@@ -136,10 +149,10 @@ class ClaimSearch:
         tasks = self.tasks.get(agent, 0) + 1
         pools = (agent, *self._view.state.pools.reached_by(agent))
         near = {victim.main: victim for pool in pools for victim in self._on.get(pool, ())}
-        candidates = [victim for main, victim in near.items() if main not in self.victims]
+        candidates = [v.within(pools) for main, v in near.items() if main not in self.victims]
         if len(pools) > 1:
-            candidates.sort(key=lambda victim: cost_of([victim]))
-        victims = fewest(candidates, lambda some: self._shortfall(agent, tasks, some), allowed)
+            candidates.sort(key=lambda victim: victim.cost)
+        victims = _cheapest(candidates, lambda some: self._shortfall(agent, tasks, some), allowed)
         if victims is None:
             return None
         # Nothing is killed for a task that a volume or a filter would stop anyway.
@@ -166,7 +179,7 @@ class ClaimSearch:
             return []
         candidates = [victim for victim in self._candidates if victim.main not in self.victims]
         under = [victim for victim in candidates if self._excess([victim]) != self._excess(())]
-        return fewest(under, self._excess, allowed)
+        return _cheapest(under, self._excess, allowed)
 
     def _excess(self, victims: Sequence[Victim]) -> Amounts:
         """By how much the claim would break a limit."""
@@ -206,3 +219,10 @@ class ClaimSearch:
             del self.victims[victim.main]
         for part in parts_of(victims):
             self._leaving[part.pool].remove(part)
+
+
+def _cheapest(
+    candidates: Sequence[Victim], shortfall: Callable[[Sequence[Victim]], Amounts], allowed: Allowed
+) -> list[Victim] | None:
+    short = shortfall(())
+    return cheapest(candidates, shortfall, lambda some: allowed(some, short)) if short else []

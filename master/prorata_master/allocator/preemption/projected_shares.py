@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from prorata_core.resources import Quantities
+from prorata_master.allocator.placement.quota import open_guarantee
+from prorata_master.allocator.preemption.victims import Victim
 from prorata_master.allocator.state.amounts import Amounts, Tally, add, dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import Allocation, Client, Role
@@ -16,6 +19,7 @@ class ProjectedShares:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._changes: dict[Share[Client], Tally] = {}
+        self._lost: dict[Role, Tally] = {}
         self.lose(state.preempting)
 
     def gain(self, role: Role, amounts: Amounts, times: int = 1) -> None:
@@ -25,6 +29,34 @@ class ProjectedShares:
     def lose(self, allocs: Iterable[Allocation], times: int = 1) -> None:
         for alloc in allocs:
             self.gain(alloc.client.role, alloc.charge.exclusive, -times)
+            for role in alloc.client.role.path:
+                add(self._lost.setdefault(role, {}), alloc.charge.exclusive, times)
+
+    def spares_guarantees(
+        self, claimant: Role, victims: Sequence[Victim], short: Collection[str], last_resort: bool
+    ) -> bool:
+        """Whether each subtree that the claimant is not in would keep its guarantee.
+
+        As a last resort, one that is above its guarantee can lose the one task or gang that takes
+        it under. Otherwise a large borrower could void everyone else's guarantee.
+        """
+        if not self._state.tree.root.child_guarantees:
+            return True
+        losses: dict[Role, list[Quantities]] = {}
+        for victim in victims:
+            for role in victim.role.path:
+                if role not in claimant.path and role.guarantee:
+                    losses.setdefault(role, []).append(victim.holds)
+        for role, lost in losses.items():
+            held = Quantities(role.share.allocated) - Quantities(self._lost.get(role))
+            guarantee, total = Quantities(role.guarantee), Quantities.sum(lost)
+            left = held - total
+            if _keeps(guarantee, held, left, short):
+                continue
+            names = _contested(claimant, guarantee, total, short) if last_resort else ()
+            if not any(left[n] + one[n] > guarantee[n] for one in lost for n in names):
+                return False
+        return True
 
     def has_richer_borrower(self, claimant: Role) -> bool:
         """A quick test that fails if `may_take` would for every victim."""
@@ -42,9 +74,11 @@ class ProjectedShares:
 
         Where its branch parts from a victim's, it must start behind the victim and not end ahead,
         so nothing is ever taken back again. Nor may it pass an even split among those who wait.
+        A role's share is no bar to its taking from itself.
         """
-        forks = {role: _fork(claimant, role) for role in {v.client.role: None for v in victims}}
-        if claimant in forks or any(
+        roles = {victim.client.role: None for victim in victims}
+        forks = {role: _fork(claimant, role) for role in roles if role is not claimant}
+        if any(
             self._rank(mine, claimant) + _ROUNDING >= self._rank(theirs, role)
             for role, (mine, theirs) in forks.items()
         ):
@@ -78,6 +112,33 @@ class ProjectedShares:
             return share.allocated
         add(held := dict(share.allocated), self._changes[share])
         return held
+
+
+def _keeps(
+    guarantee: Quantities, held: Quantities, left: Quantities, short: Collection[str]
+) -> bool:
+    """Whether going from `held` to `left` takes nothing out of a guarantee.
+
+    A role that is over in GPUs cannot hide behind guaranteed CPUs that it never used up, unless it
+    is the CPUs that are short.
+    """
+    lost = [name for name in guarantee if left[name] < held[name]]
+    under = [name for name in lost if left[name] < guarantee[name]]
+    if not under:
+        return True
+    return under != lost and not any(n in short or held[n] >= guarantee[n] for n in under)
+
+
+def _contested(
+    claimant: Role, guarantee: Quantities, lost: Quantities, short: Collection[str]
+) -> list[str]:
+    """The resources by which a victim counts as above its guarantee.
+
+    What rides along with guaranteed work counts only against a claimant that is guaranteed it.
+    """
+    named = [name for name in lost if name in guarantee]
+    owed = [name for name in short if name in lost and open_guarantee(claimant, name)]
+    return [name for name in named if name in short] or [*named, *owed]
 
 
 def _branches(role: Role) -> Iterator[Share[Client]]:

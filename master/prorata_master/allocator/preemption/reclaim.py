@@ -1,31 +1,62 @@
-"""Taking back what was lent: for a booking, for a guarantee, or for a role under its fair share."""
+"""Taking back what was lent: for a booking, a guarantee, a fair share, or the role's own work."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import product
 
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Reclaim, own_scalars
 from prorata_master.allocator.placement.availability import Availability, exclusion
 from prorata_master.allocator.placement.placer import Placer, modes
 from prorata_master.allocator.placement.quota import is_under_guarantee, open_guarantee
-from prorata_master.allocator.preemption.claim_search import ClaimSearch
+from prorata_master.allocator.preemption.claim_search import ClaimSearch, Ground
 from prorata_master.allocator.preemption.claims import Claim, Claims
 from prorata_master.allocator.preemption.projected_shares import ProjectedShares
 from prorata_master.allocator.preemption.victims import (
+    Standing,
     Victim,
     borrowers,
-    fewest,
+    cheapest,
     freed_by,
     parts_of,
+    standing,
+    with_pairs,
 )
 from prorata_master.allocator.state import booked
 from prorata_master.allocator.state.amounts import Amounts, charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
-from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool, Role
 
 _TASKS_AT_ONCE = 1024
+
+
+class _Loans:
+    """The borrowed work as one run finds it. Most runs never need it listed."""
+
+    def __init__(self, state: ClusterState, now: float) -> None:
+        self._state = state
+        self.now = now
+
+    def remaining(self, pool: Pool | None = None) -> list[Victim]:
+        """What has no notice yet, on one pool or on all, cheapest first."""
+        victims = self._by_pool.get(pool, ()) if pool else self._all
+        return [victim for victim in victims if victim.main not in self._state.preempting]
+
+    @cached_property
+    def _all(self) -> list[Victim]:
+        return borrowers(self._state, self.now)
+
+    @cached_property
+    def _by_pool(self) -> dict[Pool, list[Victim]]:
+        by_pool: dict[Pool, list[Victim]] = {}
+        for victim in self._all:
+            for pool in {part.pool: None for part in victim.parts}:
+                by_pool.setdefault(pool, []).append(victim.within([pool]))
+        return by_pool
 
 
 class Reclaimer:
@@ -37,6 +68,8 @@ class Reclaimer:
         self._clients: dict[Client, None] = {}
         self._agents: dict[Pool, None] = {}
         self._failed: set[Client | DemandGroup] = set()
+        self._standings: dict[Role, set[Standing]] = {}  # Those of each role's borrowed work.
+        self._retry_at: dict[Client, float] = {}  # A minimum run time in its way ends then.
         self._seen_revision = 0
         self._due = 0.0
 
@@ -51,22 +84,31 @@ class Reclaimer:
         if agent.bookings:
             self._agents[agent] = None
 
+    def protected(self, client: Client, now: float) -> float | None:
+        """The seconds until a minimum run time ends that may be what the client is waiting for."""
+        return self._retry_at[client] - now if client in self._retry_at else None
+
     def next_wake(self) -> float | None:
         state = self._state
-        waiting = state.clients.active or state.clients.short_of_quota
-        changed = state.revision != self._seen_revision
-        return self._due if state.revocable and waiting and changed else None
+        if not state.revocable or not (state.clients.active or state.clients.short_of_quota):
+            return None
+        if state.revision != self._seen_revision:
+            return self._due
+        return max(self._due, min(self._retry_at.values())) if self._retry_at else None
 
     def run(self, now: float) -> list[Reclaim]:
-        reclaims = [taken for agent in self._agents for taken in self._for_bookings(agent, now)]
+        loans = _Loans(self._state, now)
+        reclaims = [taken for agent in self._agents for taken in self._for_bookings(agent, loans)]
         self._agents.clear()
-        if self._state.revocable and (claimants := self._claimants(now)):
+        if not self._state.revocable:
+            self._retry_at.clear()
+        elif claimants := self._claimants(now):
             shares = self._shares()
             for client in claimants:
                 if not client.declares:
-                    reclaims += self._for_undeclared(client, shares, now)
+                    reclaims += self._for_undeclared(client, shares, loans)
                 for pending in client.heads:
-                    reclaims += self._for_demand(client, pending, shares, now)
+                    reclaims += self._for_demand(client, pending, shares, loans)
         self._clients.clear()
         return reclaims
 
@@ -74,10 +116,15 @@ class Reclaimer:
         state = self._state
         state.clients.settle_changed()
         state.order.refresh()
-        if now >= self._due and state.revision != self._seen_revision:
+        if now >= self._due and (
+            state.revision != self._seen_revision
+            or now >= min(self._retry_at.values(), default=math.inf)
+        ):
             self._due = now + state.policy.interval_seconds
             self._seen_revision = state.revision
             self._failed.clear()
+            self._standings.clear()
+            self._retry_at.clear()
             self._clients |= state.clients.active
             for waiting in state.clients.short_of_quota.values():
                 self._clients |= waiting
@@ -96,14 +143,12 @@ class Reclaimer:
             shares.gain(claim.client.role, claim.amounts.milli)
         return shares
 
-    def _for_bookings(self, agent: Pool, now: float) -> Iterator[Reclaim]:
+    def _for_bookings(self, agent: Pool, loans: _Loans) -> Iterator[Reclaim]:
         if not agent.bookings:
             return
-        preempting = self._state.preempting
+        preempting, now = self._state.preempting, loans.now
         for offer in booked.intruding_offers(agent, preempting):
-            victims = [Victim((offer,), offer.drawn.quantities)]
-            yield from self._preempt(victims, agent.bookings[0].role, "booking", now)
-        candidates = borrowers(self._state, (e for e in agent.allocs if e in self._state.revocable))
+            yield self._give_notice(offer, agent.bookings[0].role, "booking", now)
         closed = [booking for booking in agent.bookings if not booking.lendable]
 
         def lacking(victims: Sequence[Victim]) -> Quantities:
@@ -113,13 +158,13 @@ class Reclaimer:
             free = agent.total - Resources.sum(alloc.drawn for alloc in staying)
             return booked.total_of(kept) - own_scalars(free)
 
-        if closed and candidates:
+        if closed and lacking(()) and (candidates := loans.remaining(agent)):
             beyond_help = lacking(candidates)
-            victims = fewest(candidates, lambda some: (lacking(some) - beyond_help).milli) or []
+            victims = cheapest(candidates, lambda some: (lacking(some) - beyond_help).milli) or []
             yield from self._preempt(victims, closed[0].role, "booking", now)
 
     def _for_demand(
-        self, client: Client, pending: PendingDemand, shares: ProjectedShares, now: float
+        self, client: Client, pending: PendingDemand, shares: ProjectedShares, loans: _Loans
     ) -> list[Reclaim]:
         group = pending.group
         claim = self._claims.by_claimant.get((client, group))
@@ -130,7 +175,10 @@ class Reclaimer:
         view = Availability(self._state, client, self._claims.by_claimant.values(), group)
         possible = modes(client, group)
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
-        if guaranteed <= sum(before.values()) and not shares.has_richer_borrower(client.role):
+        yielding = {b: self._yielding_to(client, pending, b) for b in possible}
+        displaces = any(yielding.values())
+        has_richer = shares.has_richer_borrower(client.role)
+        if guaranteed <= sum(before.values()) and not (has_richer or displaces):
             return []
         placers = (Placer(view, group, borrowing) for borrowing in possible)
         if forgone := max((placer.room_forgone(wanted) for placer in placers), default=0):
@@ -139,20 +187,31 @@ class Reclaimer:
             if wanted <= sum(before.values()):
                 return []
 
-        candidates = [
-            v for v in borrowers(self._state, self._state.revocable) if _may_end(v, pending, client)
-        ]
-        search = ClaimSearch(view, group, shares, candidates, before)
-        search.extend(guaranteed, borrowing=False, by_right=True)
+        remaining = loans.remaining()
+        ripe = [victim for victim in remaining if victim.protected_until <= loans.now]
+
+        def candidates(own: Collection[Standing]) -> list[Victim]:
+            return [v for v in ripe if v.role is not client.role or standing(v.main) in own]
+
+        search = ClaimSearch(view, group, shares, before)
+        for ground in (Ground.GUARANTEE, Ground.LAST_RESORT) if guaranteed else ():
+            search.extend(guaranteed, False, ground, candidates(yielding[False]))
         by_right, firm = set(search.victims), search.claimed
-        for borrowing in possible if shares.has_richer_borrower(client.role) else ():
-            search.extend(wanted, borrowing, by_right=False)
+        for borrowing in possible:
+            if has_richer:
+                search.extend(wanted, borrowing, Ground.FAIR_SHARE, candidates(()))
+            if own := yielding[borrowing]:
+                search.extend(wanted, borrowing, Ground.FAIR_SHARE, candidates(own))
             firm = firm if borrowing else search.claimed
-        search.spare_the_needless()
+        search.spare_the_needless(borrowing=not firm)
         if search.claimed < wanted:
             self._failed.add(group)
+            self._await_min_run(client, remaining, loans.now)
         awaited = [alloc for alloc in self._state.preempting if alloc.pool in search.tasks]
-        if search.tasks == before or not (search.victims or (guaranteed and awaited)):
+        has_right = guaranteed or any(
+            alloc.client.role is client.role and displaces for alloc in awaited
+        )
+        if search.tasks == before or not (search.victims or (has_right and awaited)):
             return []
 
         roles = client.role.quota_ancestors + (
@@ -160,21 +219,39 @@ class Reclaimer:
         )
         victims = [*search.victims.values()]
         awaited += parts_of(victims)
+        until = self._lapse(loans.now)
         self._claims.add(
-            Claim(client, group, self._lapse(now), victims=awaited, tasks=search.tasks, roles=roles)
+            Claim(client, group, until, victims=awaited, tasks=search.tasks, roles=roles)
         )
+        grounds = {
+            "guarantee": [victim for victim in victims if victim.main in by_right],
+            "fair share": [victim for victim in victims if victim.main not in by_right],
+        }
         return [
             reclaim
-            for victim in victims
-            for reclaim in self._preempt(
-                [victim],
-                client.role.name,
-                "guarantee" if victim.main in by_right else "fair share",
-                now,
-            )
+            for ground, some in grounds.items()
+            for reclaim in self._preempt(some, client.role.name, ground, loans.now)
         ]
 
-    def _for_undeclared(self, client: Client, shares: ProjectedShares, now: float) -> list[Reclaim]:
+    def _yielding_to(
+        self, client: Client, pending: PendingDemand, borrowing: bool
+    ) -> set[Standing]:
+        """The standings of the role's own borrowed work that makes way for the demand."""
+        role = client.role
+        if not role.borrowed:
+            return set()
+        if role not in self._standings:
+            allocs = (alloc for each in role.clients.values() for alloc in each.allocs)
+            self._standings[role] = {standing(a) for a in allocs if a in self._state.revocable}
+        return {s for s in self._standings[role] if _yields(s, client, pending, borrowing)}
+
+    def _await_min_run(self, client: Client, victims: Iterable[Victim], now: float) -> None:
+        if ends := [v.protected_until for v in victims if v.protected_until > now]:
+            self._retry_at[client] = min(ends)
+
+    def _for_undeclared(
+        self, client: Client, shares: ProjectedShares, loans: _Loans
+    ) -> list[Reclaim]:
         """A client with no demand counts as wanting its guarantee, less what is free for it."""
         state = self._state
         if (client, None) in self._claims.by_claimant or client in self._failed:
@@ -196,28 +273,38 @@ class Reclaimer:
             return Quantities(charge_for(view.available(pool, free, borrowing=False)).firm)
 
         wanted -= Quantities.sum(map(available, dict.fromkeys([*state.pools.with_free(), *freed])))
-        claim = Claim(client, None, self._lapse(now), roles=client.role.quota_ancestors)
-        victims = []
-        for victim in borrowers(state, state.revocable) if wanted else ():
-            if victim.main.client.role is client.role or not victim.frees & wanted:
-                continue
-            before = Quantities.sum(available(part.pool) for part in victim.parts)
-            for part in victim.parts:
-                freed[part.pool] = freed.get(part.pool, EMPTY) + part.drawn
+        now = loans.now
+        others = [v for v in loans.remaining() if v.role is not client.role] if wanted else []
+        victims: dict[Allocation, Victim] = {}
+        for last_resort, victim in product((False, True), others):
             if (
-                gained := (Quantities.sum(available(part.pool) for part in victim.parts) - before)
-                & wanted
+                victim.protected_until > now
+                or victim.main in victims
+                or not victim.frees & wanted
+                or not shares.spares_guarantees(client.role, [victim], wanted.milli, last_resort)
             ):
+                continue
+            parts = freed_by(victim.parts)
+            before = Quantities.sum(map(available, parts))
+            for pool, drawn in parts.items():
+                freed[pool] = freed.get(pool, EMPTY) + drawn
+            if gained := (Quantities.sum(map(available, parts)) - before) & wanted:
                 wanted -= gained
-                victims.append(victim)
+                victims[victim.main] = victim
+                shares.lose(victim.parts)
+            else:
+                for pool, drawn in parts.items():
+                    freed[pool] -= drawn
+        if wanted:
+            self._await_min_run(client, others, now)
         if not victims:
             return []
-        claim.victims = parts_of(victims)
+        claim = Claim(client, None, self._lapse(now), roles=client.role.quota_ancestors)
+        claim.victims = parts_of(victims.values())
         claim.pools = {pool: some.scalars for pool, some in freed_by(claim.victims).items()}
         self._claims.add(claim)
-        shares.lose(claim.victims)
         shares.gain(client.role, claim.amounts.milli)
-        return [*self._preempt(victims, client.role.name, "guarantee", now)]
+        return [*self._preempt(victims.values(), client.role.name, "guarantee", now)]
 
     def _lapse(self, now: float) -> float:
         return now + self._state.policy.reclaim_grace_seconds + self._state.policy.hold_seconds
@@ -225,13 +312,20 @@ class Reclaimer:
     def _preempt(
         self, victims: Iterable[Victim], claimant: str, ground: str, now: float
     ) -> Iterator[Reclaim]:
-        for victim in victims:
-            main: Allocation = victim.main
-            deadline = now if main.is_offer else now + self._state.policy.reclaim_grace_seconds
-            self._state.preempting |= dict.fromkeys(victim.parts, deadline)
-            did = "was offered" if main.is_offer else "borrowed"
-            reason = f"{claimant} needs what {main.grant.role} {did}, for its {ground}"
-            yield Reclaim(main.grant, claimant, reason, deadline)
+        for part in parts_of(victims):
+            if part not in self._state.preempting:
+                yield self._give_notice(part, claimant, ground, now)
+
+    def _give_notice(self, alloc: Allocation, claimant: str, ground: str, now: float) -> Reclaim:
+        """The notice covers what the task or offer holds of external providers."""
+        state, role = self._state, alloc.grant.role
+        deadline = now if alloc.is_offer else now + state.policy.reclaim_grace_seconds
+        state.preempting |= dict.fromkeys(with_pairs(state, alloc), deadline)
+        did = "was offered" if alloc.is_offer else "borrowed"
+        reason = f"{claimant} needs what {role} {did}, for its {ground}"
+        if role == claimant:
+            reason = f"{claimant} needs what it {did}, for work that comes first"
+        return Reclaim(alloc.grant, claimant, reason, deadline)
 
 
 def _guaranteed_tasks(view: Availability, shape: Amounts) -> int:
@@ -241,9 +335,13 @@ def _guaranteed_tasks(view: Availability, shape: Amounts) -> int:
     return min((quota.unmet_guarantee(name) // shape[name] for name in named), default=0)
 
 
-def _may_end(victim: Victim, pending: PendingDemand, client: Client) -> bool:
-    """A role's own work does not die for more work that is no more important."""
-    task = victim.main
-    if task.client.role is not client.role or task.is_offer:
-        return True
-    return pending.demand.revocable == "never" or pending.demand.priority > task.terms.priority
+def _yields(borrowed: Standing, client: Client, pending: PendingDemand, borrowing: bool) -> bool:
+    """Whether borrowed work makes way for a demand of its own role, placed in this mode.
+
+    Work that waits to become firm does not die for a newcomer that is no more important. And what
+    is taken for borrowing goes only to work of a higher standing, so it is never taken back.
+    """
+    possible, priority = modes(client, pending.group), pending.demand.priority
+    if borrowing:
+        return False in possible and not borrowed.promotable and priority >= borrowed.priority
+    return not borrowed.promotable or True not in possible or priority > borrowed.priority

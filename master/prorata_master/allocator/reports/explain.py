@@ -296,7 +296,8 @@ class Explainer:
                 f"a guarantee of {_amount(stated, name)}" if stated else "no guarantee to spare now"
             )
             reason = f"{role.name} has {has}, and gets only revocable resources beyond that"
-            return Why("burst", reason, "let the task be preempted, or wait")
+            remedy = f"let the task be preempted, wait, or set `burst: firm` for {role.name}"
+            return Why("burst", reason, remedy)
         owed = [other for other in self._state.tree.under_guarantee if name in other.unmet]
         owed = [other for other in owed if role in other.path and other not in client.role.path]
         available = role.policy.limit.get(name, 0) - role.consumed.get(name, 0)
@@ -311,7 +312,10 @@ class Explainer:
             whose = f"the guarantees of {_listed(names)}"
         verb = "is" if name in SIZED_RESOURCES or kept == MILLI else "are"
         reason = f"{_amount(kept, name)} {verb} held for {whose}"
-        return Why("guarantees", reason, "let the task be preempted, so that it can borrow them")
+        remedy = "let the task be preempted, so that it can borrow them"
+        if not client.role.bursts:
+            remedy += "; with `burst: revocable` ordinary jobs do"
+        return Why("guarantees", reason, remedy)
 
     def _undeclared(self, client: Client) -> Why:
         if why := self._reclaiming(client, None):

@@ -95,6 +95,7 @@ def _reports_below(state: ClusterState, parent: Role, due: float) -> Iterator[Ro
                 for framework_id, client in sorted(role.clients.items())
                 if client.subscription is not UNSUBSCRIBED
             ),
+            bursts=role.bursts,
         )
         yield from _reports_below(state, role, part)
 

@@ -17,7 +17,7 @@ class ClusterState:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.order: FairOrder[Client] = FairOrder()
-        self.tree = RoleTree(self.order, rescales=policy.fairness == "hdrf")
+        self.tree = RoleTree(self.order, policy)
         self.pools = Pools()
         self.clients = Clients(self.tree, self.order)
         self.filters = Filters(self.pools, policy.interval_seconds)

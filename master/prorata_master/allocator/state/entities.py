@@ -34,8 +34,9 @@ class Role:
     """
 
     __slots__ = (
-        "borrowed", "child_guarantees", "children", "clients", "consumed", "consumed_here", "name",
-        "need", "own", "parent", "path", "policy", "quota_ancestors", "reserved", "share", "unmet",
+        "borrowed", "burst_ancestors", "child_guarantees", "children", "clients", "consumed",
+        "consumed_here", "name", "need", "own", "parent", "path", "policy", "quota_ancestors",
+        "reserved", "share", "unmet",
     )  # fmt: skip
 
     def __init__(
@@ -50,7 +51,8 @@ class Role:
         self.policy = DEFAULT_POLICY
         # `path` runs from this role to the root. Quota ancestors have a quota or burst revocably.
         self.path: tuple[Role, ...] = (self, *parent.path) if parent else (self,)
-        self.quota_ancestors: tuple[Role, ...] = parent.quota_ancestors if parent else ()
+        self.quota_ancestors: tuple[Role, ...] = ()
+        self.burst_ancestors: tuple[Role, ...] = ()  # Their guarantees bound its firm work.
         self.consumed_here: Tally = {}
         self.consumed: Tally = {}  # This is kept only where quota reads it.
         self.borrowed: Tally = {}
@@ -63,6 +65,16 @@ class Role:
     def guarantee(self) -> Amounts:
         """The stated guarantee, and for other resources the sum of the children's."""
         return {**self.child_guarantees, **self.policy.guarantee.milli}
+
+    @property
+    def bursts(self) -> bool:
+        """Whether the role only borrows above its guarantee."""
+        return bool(self.burst_ancestors)
+
+    @property
+    def min_run_seconds(self) -> float:
+        stated = (role.policy.min_run_seconds for role in self.path)
+        return next((seconds for seconds in stated if seconds is not None), 0.0)
 
     def sum_consumed(self) -> Tally:
         total: Tally = {}

@@ -9,16 +9,17 @@ from prorata_core import limits, roles
 from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.units import format_amount
-from prorata_master.allocator.model import RolePolicy
+from prorata_master.allocator.model import Policy, RolePolicy
 from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add
 from prorata_master.allocator.state.entities import DEFAULT_POLICY, Client, Role
 from prorata_master.allocator.state.fair_order import FairOrder
 
 
 class RoleTree:
-    def __init__(self, order: FairOrder[Client], rescales: bool) -> None:
+    def __init__(self, order: FairOrder[Client], policy: Policy) -> None:
         self._order = order
-        self._rescales = rescales
+        self._rescales = policy.fairness == "hdrf"
+        self._bursts_by_default = policy.burst_revocable
         self.root = Role(roles.ROOT, None, order.root, order.root)
         self.by_name = {roles.ROOT: self.root}
         self.capacity: Tally = {}  # Capacity leaves out what is revocable.
@@ -32,6 +33,7 @@ class RoleTree:
             role = Role(name, parent, share, self._order.add(share))
             self.by_name[name] = parent.children[name] = role
             parent.share.rescales = self._rescales
+            self._inherit(role)
         return role
 
     def prune(self, role: Role) -> None:
@@ -129,10 +131,11 @@ class RoleTree:
                 del self.under_guarantee[role]
 
     def _set_policy(self, role: Role, policy: RolePolicy) -> None:
-        had_quota, had_headroom = _has_quota(role.policy), bool(self.root.child_guarantees)
+        had_quota, had_headroom = self._has_quota(role), bool(self.root.child_guarantees)
+        burst_changed = policy.burst_revocable != role.policy.burst_revocable
         guarantees = [node.guarantee for node in role.path]
         role.policy = policy
-        if had_quota != _has_quota(policy):
+        if had_quota != self._has_quota(role):
             role.consumed = {} if had_quota else role.sum_consumed()
         self._order.set_weight(role.share, policy.weight)
         for node, before in zip(role.path, guarantees, strict=True):
@@ -142,21 +145,29 @@ class RoleTree:
             self._update_need(node, [*{**node.unmet, **node.policy.guarantee.milli}])
         if had_headroom != bool(self.root.child_guarantees):
             self.root.consumed = {} if had_headroom else self.root.sum_consumed()
-        if had_quota != _has_quota(policy):
+        if burst_changed or had_quota != self._has_quota(role):
             for node in role.subtree():
-                node.quota_ancestors = tuple(
-                    above for above in node.path if _has_quota(above.policy)
-                )
+                self._inherit(node)
 
+    def _inherit(self, role: Role) -> None:
+        """The cluster's default is that of the top-level role, where nothing on the path says."""
+        role.quota_ancestors = tuple(filter(self._has_quota, role.path))
+        role.burst_ancestors = tuple(node for node in role.path if node.policy.burst_revocable)
+        if self._bursts_by_default and all(n.policy.burst_revocable is None for n in role.path):
+            role.burst_ancestors = role.path[-2:-1]
 
-def _has_quota(policy: RolePolicy) -> bool:
-    return bool(policy.guarantee or policy.limit or policy.burst_revocable)
+    def _has_quota(self, role: Role) -> bool:
+        policy = role.policy
+        by_default = self._bursts_by_default and role.parent is self.root
+        return bool(by_default or policy.guarantee or policy.limit or policy.burst_revocable)
 
 
 def _check_numbers(name: str, policy: RolePolicy) -> None:
     roles.check_role(name)
     if not (math.isfinite(policy.weight) and policy.weight > 0):
         raise Invalid(f"the weight of {name} is {policy.weight}; use a number above 0")
+    if not 0 <= (policy.min_run_seconds or 0) < math.inf:
+        raise Invalid(f"the min_run_time of {name} is {policy.min_run_seconds}; use 0 s or more")
     for resource, limit in policy.limit.items():
         if limit < 0:
             raise Invalid(f"the {resource} limit of {name} is negative; use 0 or more")
