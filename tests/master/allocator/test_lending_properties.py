@@ -60,6 +60,14 @@ class Site(Cluster):
         assert len(fates) == len({gang for gang, *_ in fates}), "a gang was split"
         return reclaims
 
+    def allocate(self):
+        offers = super().allocate()
+        for claim in self.allocator._claims.by_claimant.values():
+            assert claim.victims and (
+                any(victim.grant in self.tasks for victim in claim.victims) or self.deadlines
+            ), "what was reclaimed is free, and was not offered"
+        return offers
+
     def check_guarantee(self, role, guarantee, reclaims, noticed):
         ours = [each for each in reclaims if is_within(each.grant.role, role)]
         taken = [each for each in ours if not is_within(each.claimant, role)]

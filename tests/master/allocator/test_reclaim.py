@@ -334,6 +334,14 @@ def test_a_teams_ordinary_job_displaces_its_preemptible_ones(agent, policy, burs
     ]
 
 
+def test_a_hold_for_a_borrower_that_waits_does_not_hide_what_was_reclaimed():
+    cluster = Cluster("cpus:2;mem:9")
+    cluster.borrow("a", "cpus:1;mem:1", 4)
+    cluster.want("a", "cpus:1;mem:1", revocable="by_role")
+    cluster.run(GRACE + 1)
+    assert cluster.borrows("a") == [True, False]
+
+
 def test_a_second_job_is_kept_what_the_first_ones_victim_leaves():
     cluster = Cluster("cpus:2")
     cluster.borrow("a", "cpus:2")

@@ -233,8 +233,8 @@ class Cycle:
         """A quick test that spares a walk over every client when only crumbs are left."""
         if self._clients.undeclared:
             return bool(pool.free)
-        if not pool.is_agent:
-            return True
+        if not pool.is_agent or any(pool in c.pools for c in self._claims.by_claimant.values()):
+            return True  # No hold binds a claimant.
         free = without_set_asides(pool.free, pool, self._binding) if self._binding else pool.free
         tree = self._state.tree
         firm = free - withheld_from_all(self._state, pool, free) if pool.bookings else free
