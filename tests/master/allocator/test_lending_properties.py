@@ -62,10 +62,8 @@ class Site(Cluster):
 
     def allocate(self):
         offers = super().allocate()
-        for claim in self.allocator._claims.by_claimant.values():
-            assert claim.victims and (
-                any(victim.grant in self.tasks for victim in claim.victims) or self.deadlines
-            ), "what was reclaimed is free, and was not offered"
+        claims = self.allocator._claims.by_claimant
+        assert self.deadlines or not claims, "what was reclaimed is free, and was not offered"
         return offers
 
     def check_guarantee(self, role, guarantee, reclaims, noticed):
@@ -88,7 +86,7 @@ class Site(Cluster):
         raise AssertionError(f"reclaim loops: {self.reclaims[-4:]}")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 74, 535])
 def test_reclaim_settles_and_keeps_every_promise(seed):
     rng = random.Random(seed)
     site = Site(rng)

@@ -56,6 +56,17 @@ class Quota(NamedTuple):
         """Room under one limit for borrowing, which may use what guarantees leave idle."""
         return self._under_limit(node, name) - self._held(node, name)
 
+    def over_limit(self, node: Role, name: str, amount: int, borrowing: bool) -> int:
+        """How much that is borrowed under one limit must go before the role may take `amount`.
+
+        Firm work beyond the role's guarantee must also leave room there for the others' needs.
+        """
+        below = self.role.quota_ancestors[: self.role.quota_ancestors.index(node) + 1]
+        owed = sum(self._unmet(role, name) for role in below)
+        if not borrowing and amount > owed:
+            amount += node.need.get(name, 0) - owed
+        return amount - self.lendable(node, name)
+
     def unmet_guarantee(self, name: str) -> int:
         """How much the role can take off the required headroom."""
         return sum(self._unmet(node, name) for node in self.role.quota_ancestors)
