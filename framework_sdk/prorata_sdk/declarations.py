@@ -87,13 +87,27 @@ class Declarations:
             self.withdraw(role, demand.id)
             return
         if not known and self._demand_count >= limits.DEMANDS_PER_FRAMEWORK:
-            raise OverLimit(
-                f"a framework may declare {limits.DEMANDS_PER_FRAMEWORK:,} demands; "
-                "count tasks of one shape in one demand"
-            )
+            raise _too_many_demands()
         self._demand_count += not known
         self._demands[role][demand.id] = _Declared(demand, message)
         if not known or known.message != message:
+            self._redeclared.add(role)
+
+    def declare_all(self, role: str, demands: Sequence[Demand]) -> None:
+        old, new = self._demands[role], {}
+        for demand in demands:
+            if demand.role not in (None, role) or demand.id in new:
+                raise Invalid(f"demand {quoted(demand.id)} is repeated, or is not in {role}")
+            known = old.get(demand.id)
+            if known and known.demand is demand and known.message.count == demand.count:
+                new[demand.id] = known
+            elif demand.count:
+                new[demand.id] = _Declared(demand, demand_to_wire(demand))
+        count = self._demand_count + len(new) - len(old)
+        if count > limits.DEMANDS_PER_FRAMEWORK:
+            raise _too_many_demands()
+        self._demands[role], self._demand_count = new, count
+        if [each.message for each in old.values()] != [each.message for each in new.values()]:
             self._redeclared.add(role)
 
     def withdraw(self, role: str, demand_id: str) -> None:
@@ -261,6 +275,13 @@ class Declarations:
             return None
         each = dict.fromkeys(self.identity.roles, constraints_to_wire(whole.constraints))
         return scheduler_pb2.OfferConstraints(role_constraints=each)
+
+
+def _too_many_demands() -> OverLimit:
+    return OverLimit(
+        f"a framework may declare {limits.DEMANDS_PER_FRAMEWORK:,} demands; "
+        "count tasks of one shape in one demand"
+    )
 
 
 def checked_roles(roles: Sequence[str]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from prorata_core import limits
+from prorata_core.demands import check_duration, check_gpus, check_topology
 from prorata_core.errors import Invalid, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -52,9 +53,17 @@ class Demand:
     avoid: Sequence[str] = ()
     """Ids of agents that are offered only if no others could hold it, even with nothing running."""
     owner: str = ""
-    """Whose work it is, if its tasks say so in `TaskInfo.provenance`."""
+    """Whose work it is. Owners take turns, and tasks name theirs in `TaskInfo.provenance`."""
     retry: bool = False
     """Its tasks have failed before, so they are not used to try a quarantined agent."""
+    duration_seconds: float | None = None
+    """Each task is killed after this long. In return it can fill a gap before a larger demand."""
+    same: str = ""
+    """An attribute, or `hostname`. A gang stays within one value of it, as does all of `job`."""
+    spread: str = ""
+    """An attribute, or `hostname`. Tasks go to the value that has room and the fewest of `job`."""
+    job: str = ""
+    """Names the tasks that `same` or `spread` counts together. By default, this demand's."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,6 +111,10 @@ def _encode(demand: Demand) -> bytes:
         raise Invalid(f"count is {demand.count}; use a multiple of the gang, {demand.gang}")
     if demand.revocable not in _REVOCABLE:
         raise Invalid(f"revocable is {demand.revocable!r}; use False, True or 'only'")
+    if demand.duration_seconds is not None:
+        check_duration(demand.duration_seconds, "the duration")
+    check_gpus(shape["gpus"])
+    check_topology(demand.same, demand.spread)
     message = scheduler_pb2.Demand(
         id=demand.id,
         shape=quantities_to_wire(shape),
@@ -112,6 +125,10 @@ def _encode(demand: Demand) -> bytes:
         volumes=map(check_volume_id, several(demand.volumes)),
         owner=demand.owner or None,
         retry=demand.retry or None,
+        duration_seconds=demand.duration_seconds,
+        same=demand.same or None,
+        spread=demand.spread or None,
+        job=demand.job or None,
     )
     for agent_id in several(demand.avoid):
         message.avoid.add(value=agent_id)

@@ -96,6 +96,11 @@ class Driver:
         self._declarations.declare(demand)
         self._wakeup.set()
 
+    def declare_all(self, demands: Sequence[Demand], role: str | None = None) -> None:
+        """Replace all of a role's demands with these, which are served in this order."""
+        self._declarations.declare_all(self._declarations.role_or_only(role), demands)
+        self._wakeup.set()
+
     def withdraw(self, demand_id: str = "default", role: str | None = None) -> None:
         self._declarations.withdraw(self._declarations.role_or_only(role), demand_id)
         self._wakeup.set()

@@ -2877,6 +2877,12 @@ class Task(google.protobuf.message.Message):
     LAUNCHED_AT_FIELD_NUMBER: builtins.int
     UNITS_FIELD_NUMBER: builtins.int
     SENDS_STARTING_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    GANG_ID_FIELD_NUMBER: builtins.int
+    PROMOTABLE_FIELD_NUMBER: builtins.int
+    DURATION_SECONDS_FIELD_NUMBER: builtins.int
+    GPU_SLOT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
     launch_id: builtins.str
@@ -2886,6 +2892,17 @@ class Task(google.protobuf.message.Message):
     launched_at: builtins.float
     sends_starting: builtins.bool
     """If it is a command, TASK_STARTING comes before TASK_RUNNING."""
+    owner: builtins.str
+    """From the demand that it was launched for."""
+    job: builtins.str
+    gang_id: builtins.str
+    """The tasks of a gang have the same id, and are preempted together."""
+    promotable: builtins.bool
+    """If it is borrowed, it becomes firm when its role's quota has room."""
+    duration_seconds: builtins.float
+    """Its `max_completion_time`, if the agent enforces one."""
+    gpu_slot: builtins.int
+    """An agent's tasks that have the same slot share a GPU. Only a fraction of one has a slot."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2925,9 +2942,15 @@ class Task(google.protobuf.message.Message):
         launched_at: builtins.float | None = ...,
         units: collections.abc.Iterable[global___Units] | None = ...,
         sends_starting: builtins.bool | None = ...,
+        owner: builtins.str | None = ...,
+        job: builtins.str | None = ...,
+        gang_id: builtins.str | None = ...,
+        promotable: builtins.bool | None = ...,
+        duration_seconds: builtins.float | None = ...,
+        gpu_slot: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "priority", b"priority", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

@@ -125,6 +125,8 @@ class Spec(google.protobuf.message.Message):
     VOLUMES_FIELD_NUMBER: builtins.int
     RAY_FIELD_NUMBER: builtins.int
     MIN_REPLICAS_FIELD_NUMBER: builtins.int
+    SAME_FIELD_NUMBER: builtins.int
+    SPREAD_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
     """By default the booking's role, or else "*"."""
@@ -135,15 +137,21 @@ class Spec(google.protobuf.message.Message):
     priority: builtins.int
     """Within the role, the highest goes first."""
     preemptible: builtins.bool
-    """It runs on borrowed resources, and is queued again when they are taken back."""
+    """True: it runs on borrowed resources, and is queued again when they are taken back. False: it
+    never does. Unset: it does above the guarantee of a role that bursts revocably.
+    """
     retries: builtins.int
     """How many more times a replica, or a gang, is run after it fails."""
     time_limit_seconds: builtins.float
-    """For each attempt."""
+    """For each attempt. By default, the role's."""
     ray: builtins.bool
     """The replicas form a Ray cluster of the job's own, and the command runs once, as its driver."""
     min_replicas: builtins.int
     """With `ray`: the job starts with this many, and borrows the rest when it can."""
+    same: builtins.str
+    """A node label, or `hostname`. All replicas run within one value of it."""
+    spread: builtins.str
+    """The same, but the replicas are spread as evenly over its values as room allows."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -179,9 +187,11 @@ class Spec(google.protobuf.message.Message):
         volumes: collections.abc.Iterable[global___Spec.Mount] | None = ...,
         ray: builtins.bool | None = ...,
         min_replicas: builtins.int | None = ...,
+        same: builtins.str | None = ...,
+        spread: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
 
 global___Spec = Spec
 
@@ -275,6 +285,8 @@ class Job(google.protobuf.message.Message):
     ENDED_AT_FIELD_NUMBER: builtins.int
     LAUNCHES_FIELD_NUMBER: builtins.int
     RESTART_REASON_FIELD_NUMBER: builtins.int
+    EXPECTED_START_FIELD_NUMBER: builtins.int
+    BORROWED_FIELD_NUMBER: builtins.int
     id: builtins.str
     owner: builtins.str
     state: global___State.ValueType
@@ -298,6 +310,10 @@ class Job(google.protobuf.message.Message):
     ended_at: builtins.float
     restart_reason: builtins.str
     """Of the latest restart."""
+    expected_start: builtins.float
+    """When time limits say that there will be room for its first waiting replica."""
+    borrowed: builtins.int
+    """How many of the running replicas are on borrowed resources."""
     @property
     def spec(self) -> global___Spec:
         """With `role` filled in."""
@@ -325,9 +341,11 @@ class Job(google.protobuf.message.Message):
         ended_at: builtins.float | None = ...,
         launches: collections.abc.Iterable[global___Job.Launch] | None = ...,
         restart_reason: builtins.str | None = ...,
+        expected_start: builtins.float | None = ...,
+        borrowed: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> None: ...
 
 global___Job = Job
 

@@ -91,13 +91,26 @@ class RoleConfig(google.protobuf.message.Message):
     BOOKABLE_FIELD_NUMBER: builtins.int
     ON_EXPIRY_FIELD_NUMBER: builtins.int
     BOOKING_CAPS_FIELD_NUMBER: builtins.int
+    MIN_RUN_SECONDS_FIELD_NUMBER: builtins.int
+    DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     role: builtins.str
     weight: builtins.float
     burst_revocable: builtins.bool
-    """Above its guarantee it gets only revocable resources."""
+    """Above its guarantee it gets only revocable resources. If no role on its path says, the
+    cluster's default holds.
+    """
     bookable: builtins.bool
     on_expiry: global___RoleConfig.OnExpiry.ValueType
     """What becomes of the tasks of a booking that has ended."""
+    min_run_seconds: builtins.float
+    """For these three, 0 means that the role sets none.
+    Borrowed tasks run this long before they can be preempted. The nearest role's holds.
+    """
+    default_time_limit_seconds: builtins.float
+    """For jobs that give no time limit. The nearest role's holds."""
+    max_time_limit_seconds: builtins.float
+    """The longest time limit that a job may have. The least on its path holds."""
     @property
     def guarantee(self) -> prorata_core.wire.common_pb2.Quantities: ...
     @property
@@ -115,9 +128,12 @@ class RoleConfig(google.protobuf.message.Message):
         bookable: builtins.bool | None = ...,
         on_expiry: global___RoleConfig.OnExpiry.ValueType | None = ...,
         booking_caps: global___RoleConfig.BookingCaps | None = ...,
+        min_run_seconds: builtins.float | None = ...,
+        default_time_limit_seconds: builtins.float | None = ...,
+        max_time_limit_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "guarantee", b"guarantee", "limit", b"limit", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "guarantee", b"guarantee", "limit", b"limit", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> None: ...
 
 global___RoleConfig = RoleConfig
 
@@ -1519,12 +1535,15 @@ class Response(google.protobuf.message.Message):
             CODE_FIELD_NUMBER: builtins.int
             REASON_FIELD_NUMBER: builtins.int
             REMEDY_FIELD_NUMBER: builtins.int
+            EXPECTED_START_FIELD_NUMBER: builtins.int
             role: builtins.str
             demand_id: builtins.str
             code: builtins.str
             """A stable word for programs. The other two are for people."""
             reason: builtins.str
             remedy: builtins.str
+            expected_start: builtins.float
+            """When time limits say that there will be room for it, in seconds since the Unix epoch."""
             @property
             def framework_id(self) -> prorata_core.wire.common_pb2.FrameworkID: ...
             def __init__(
@@ -1536,9 +1555,10 @@ class Response(google.protobuf.message.Message):
                 code: builtins.str | None = ...,
                 reason: builtins.str | None = ...,
                 remedy: builtins.str | None = ...,
+                expected_start: builtins.float | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "expected_start", b"expected_start", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "expected_start", b"expected_start", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> None: ...
 
         EXPLANATIONS_FIELD_NUMBER: builtins.int
         @property

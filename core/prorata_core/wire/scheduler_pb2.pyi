@@ -305,12 +305,16 @@ class Demand(google.protobuf.message.Message):
         ALLOWED: Demand._Revocable.ValueType  # 1
         """Firm resources if there are any, and otherwise borrowed ones."""
         ONLY: Demand._Revocable.ValueType  # 2
+        BY_ROLE: Demand._Revocable.ValueType  # 3
+        """ALLOWED in a role that bursts revocably, and NEVER in any other."""
 
     class Revocable(_Revocable, metaclass=_RevocableEnumTypeWrapper): ...
     NEVER: Demand.Revocable.ValueType  # 0
     ALLOWED: Demand.Revocable.ValueType  # 1
     """Firm resources if there are any, and otherwise borrowed ones."""
     ONLY: Demand.Revocable.ValueType  # 2
+    BY_ROLE: Demand.Revocable.ValueType  # 3
+    """ALLOWED in a role that bursts revocably, and NEVER in any other."""
 
     ID_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
@@ -324,6 +328,10 @@ class Demand(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     AVOID_FIELD_NUMBER: builtins.int
     RETRY_FIELD_NUMBER: builtins.int
+    DURATION_SECONDS_FIELD_NUMBER: builtins.int
+    SAME_FIELD_NUMBER: builtins.int
+    SPREAD_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the role. Offers cut to this demand carry it."""
     count: builtins.int
@@ -339,6 +347,16 @@ class Demand(google.protobuf.message.Message):
     """The `Provenance.owner` of its tasks. They keep off agents that are quarantined for that owner."""
     retry: builtins.bool
     """Its tasks have failed before, so they are not used to try a quarantined agent."""
+    duration_seconds: builtins.float
+    """Each task ends within this time, so it can fill a gap before a larger demand starts. It caps
+    the `max_completion_time` of the tasks that are launched on this demand's offers.
+    """
+    same: builtins.str
+    """An agent attribute, or `hostname`. A gang stays within one value of it, as does all of `job`."""
+    spread: builtins.str
+    """The same, but each task goes to the value that has room and the fewest tasks of `job`."""
+    job: builtins.str
+    """The framework's name for the tasks that `same` or `spread` counts together."""
     @property
     def shape(self) -> prorata_core.wire.common_pb2.Quantities:
         """A ranges or set resource is asked for by number: ports 2."""
@@ -370,9 +388,13 @@ class Demand(google.protobuf.message.Message):
         owner: builtins.str | None = ...,
         avoid: collections.abc.Iterable[prorata_core.wire.common_pb2.AgentID] | None = ...,
         retry: builtins.bool | None = ...,
+        duration_seconds: builtins.float | None = ...,
+        same: builtins.str | None = ...,
+        spread: builtins.str | None = ...,
+        job: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "avoid", b"avoid", "constraints", b"constraints", "count", b"count", "gang", b"gang", "id", b"id", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "shape", b"shape", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "avoid", b"avoid", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread", "volumes", b"volumes"]) -> None: ...
 
 global___Demand = Demand
 

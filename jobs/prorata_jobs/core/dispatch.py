@@ -26,8 +26,7 @@ class Calls(Protocol):
     @property
     def roles(self) -> tuple[str, ...]: ...
     def update(self, *, roles: Sequence[str]) -> None: ...
-    def declare(self, demand: Demand) -> None: ...
-    def withdraw(self, demand_id: str, role: str) -> None: ...
+    def declare_all(self, demands: Sequence[Demand], role: str) -> None: ...
     def kill(self, task_id: str) -> None: ...
 
 
@@ -36,15 +35,19 @@ class Dispatcher:
         """`read_archive` finds a working directory by its digest, or raises `OSError`."""
         self._queue = queue
         self._read_archive = read_archive
-        self._declared: dict[str, list[str]] = {}
+        self._declared: Counter[str] = Counter()
+        """How many demands were last declared in each role."""
 
     def pass_on_orders(self, driver: Calls) -> None:
         orders, roles = self._queue.take_orders(), self._queue.role_queues
         if orders.demands and set(driver.roles) != roles.keys():
             driver.update(roles=list(roles))
-        for role, demands in orders.demands.items():
+        # The driver limits the demands of all roles together, so those that shrink go first.
+        growth = {role: len(new) - self._declared[role] for role, new in orders.demands.items()}
+        for role in sorted(growth, key=growth.__getitem__):
             if role in roles:
-                self._declare(driver, role, demands)
+                driver.declare_all(orders.demands[role], role)
+                self._declared[role] += growth[role]
             else:
                 self._declared.pop(role, None)
         for task_id in orders.kills:
@@ -63,16 +66,6 @@ class Dispatcher:
                 break
             launches += self._launch(group, places, now)
         return launches
-
-    def _declare(self, driver: Calls, role: str, demands: list[Demand]) -> None:
-        ids = [demand.id for demand in demands]
-        for old in self._declared.get(role, ()):
-            # A demand that is replaced keeps its place, so several are declared afresh.
-            if ids != [old]:
-                driver.withdraw(old, role)
-        for demand in demands:
-            driver.declare(demand)
-        self._declared[role] = ids
 
     def _launch(self, group: ReplicaGroup, places: list[Offer], now: float) -> list[Launch]:
         job = group.job

@@ -12,6 +12,7 @@ from prorata_core.records import Record, RecordKey
 from prorata_core.wire import bookings_pb2, jobs_pb2
 from prorata_jobs.core import outcomes, records
 from prorata_jobs.core.admission import why_booking_is_over
+from prorata_jobs.core.demand_budget import DemandBudget
 from prorata_jobs.core.model import (
     EXIT_NOT_RUN,
     Attempt,
@@ -28,7 +29,8 @@ from prorata_sdk.demand import Demand
 from prorata_sdk.updates import TaskState, Update
 
 _ATTEMPTS_KEPT = 10
-_DEMANDS_PER_ROLE = 256
+# A role that has more kinds of job than it may declare shows others this often.
+_ROTATION_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -69,7 +71,8 @@ class JobQueue:
         self._changes = Changes()
         self._changed_groups: dict[ReplicaGroup, None] = {}
         self._changed_roles: set[str] = set()
-        self._demands_per_role = _DEMANDS_PER_ROLE
+        self._budget = DemandBudget()
+        self._rotate_at = 0.0
         for job in records.read_jobs(stored):
             self.add(job, now)
         for job in sorted(self._finished, key=lambda job: job.ended_at or 0):
@@ -193,9 +196,18 @@ class JobQueue:
 
     def next_wake(self) -> float | None:
         """When to call `advance`."""
-        return self._reminders[0][0] if self._reminders else None
+        times = [at for at, *_ in self._reminders[:1]]
+        return min([*times, self._rotate_at] if self._budget.short_roles else times, default=None)
 
     def advance(self, now: float) -> None:
+        self._release_retries(now)
+        if self._rotate_at <= now:
+            self._rotate_at = now + _ROTATION_SECONDS
+            for role in self._budget.short_roles & self.role_queues.keys():
+                self.role_queues[role].rotate()
+                self._changed_roles.add(role)
+
+    def _release_retries(self, now: float) -> None:
         """Let the retries that are due ask for other nodes, and after a while for any."""
         while self._reminders and self._reminders[0][0] <= now:
             _, job_id, index, attempt_count = heapq.heappop(self._reminders)
@@ -219,6 +231,7 @@ class JobQueue:
     def clock_stepped(self, seconds: float) -> None:
         """The wall clock was set, which makes no back-off longer or shorter."""
         self._reminders = sorted((at + seconds, job, i, n) for at, job, i, n in self._reminders)
+        self._rotate_at += seconds
         for role_queue in self.role_queues.values():
             for group in role_queue:
                 group.retry_at += seconds
@@ -226,11 +239,13 @@ class JobQueue:
     # What has come of it
 
     def take_orders(self) -> Orders:
-        self._share_out_demands()
-        orders = Orders(self._kills)
-        for role in sorted(self._changed_roles):
-            role_queue = self.role_queues.get(role)
-            orders.demands[role] = role_queue.demands(self._demands_per_role) if role_queue else []
+        orders, budget, queues = Orders(self._kills), self._budget, self.role_queues
+        if changed := self._changed_roles:
+            kinds = {role: queues[role].kind_count if role in queues else 0 for role in changed}
+            changed |= budget.update(kinds)
+        for role in sorted(changed):
+            queue = queues.get(role)
+            orders.demands[role] = queue.demands(budget.kinds, budget.extra) if queue else []
         self._kills, self._changed_roles = [], set()
         return orders
 
@@ -293,15 +308,6 @@ class JobQueue:
         if group in role_queue:
             role_queue.remove(group)
             self._changed_roles.add(group.job.spec.role)
-
-    def _share_out_demands(self) -> None:
-        """The master limits the demands of all roles together. Halving keeps this rare."""
-        each = _DEMANDS_PER_ROLE
-        while each > 1 and 2 * each * len(self.role_queues) > limits.DEMANDS_PER_FRAMEWORK:
-            each //= 2
-        if each != self._demands_per_role:
-            self._demands_per_role = each
-            self._changed_roles.update(self.role_queues)
 
     # Ending
 

@@ -1,26 +1,30 @@
-"""One role's waiting replica groups: highest priority first, and then first come, first served.
+"""One role's waiting replica groups: by priority, then owners in turn, then in order of arrival.
 
 Groups with equal requirements share a shape queue, and the master is told of those, not of jobs. So
-what a declaration costs depends on how many kinds of job wait, and not on how many jobs.
+what a declaration costs depends on how many kinds of job wait, and not on how many jobs. The master
+has the owners take turns, since it knows what each holds.
 """
 
 import hashlib
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
+from prorata_core import limits
 from prorata_jobs.core.model import ReplicaGroup
+from prorata_jobs.core.rotation import Rotation
 from prorata_jobs.core.spec import Requirements
 from prorata_sdk.demand import Demand
 
-# For this many changes of shape queue the master is told the exact order. Each launch moves it on.
+# The master is told the exact order of an owner's first few demands. Each launch moves them on.
 _EXACT_TURNS = 16
-# Retries avoid different agents, and so have many queues. A shape's first few are declared.
-_QUEUES_PER_SHAPE = 4
+# Retries avoid different agents, and so have many queues. Of each kind, the first few are declared.
+_QUEUES_PER_KIND = 4
 
 QueueKey = tuple[int, int, int]
 """Minus the priority, the job's number and the first rank. The lowest goes first."""
@@ -30,17 +34,15 @@ def _key(group: ReplicaGroup) -> QueueKey:
     return -group.job.spec.priority, group.job.number, group.ranks.start
 
 
-class OwnerShape(NamedTuple):
-    """An agent can be quarantined for one owner, so owners do not take each other's offers."""
+class Kind(NamedTuple):
+    """What one owner's like jobs need. Owners take turns, so they share no offers."""
 
     needs: Requirements
     owner: str
 
 
 class DemandClass(NamedTuple):
-    """Replica groups of one class can take each other's offers."""
-
-    shape: OwnerShape
+    kind: Kind
     avoid: tuple[str, ...]
     retry: bool
 
@@ -55,12 +57,41 @@ class ShapeQueue:
         return f"{self.id}.{turn}"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2 * limits.DEMANDS_PER_FRAMEWORK)
 def _demand(queue: ShapeQueue, role: str, turn: int, groups: int, priority: int) -> Demand:
     """It is cached, because a change to one of a role's demands declares them all again."""
     (needs, owner), avoid, retry = queue.demand_class
     plain = needs.demand(role, queue.demand_id(turn), groups, priority)
     return replace(plain, owner=owner, avoid=avoid, retry=retry)
+
+
+@dataclass(eq=False, slots=True)
+class KindQueues:
+    """The shape queues of one kind."""
+
+    owner: str
+    first_attempts: ShapeQueue | None = None
+    retries: list[ShapeQueue] = field(default_factory=list)
+    """These are in the order of their first keys."""
+
+    def add(self, queue: ShapeQueue) -> None:
+        if queue.demand_class.retry:
+            insort(self.retries, queue, key=_first_key)
+        else:
+            self.first_attempts = queue
+
+    def remove(self, queue: ShapeQueue) -> None:
+        if queue.demand_class.retry:
+            del self.retries[bisect_left(self.retries, queue.keys[0], key=_first_key)]
+        else:
+            self.first_attempts = None
+
+    def first_queues(self) -> list[ShapeQueue]:
+        """Its first attempts are always among them: they can use what the retries avoid."""
+        queues = self.retries[: _QUEUES_PER_KIND - 1]
+        if self.first_attempts:
+            insort(queues, self.first_attempts, key=_first_key)
+        return queues
 
 
 class RoleQueue:
@@ -70,14 +101,18 @@ class RoleQueue:
         self._queue_of: dict[QueueKey, ShapeQueue] = {}
         self._queues: dict[DemandClass, ShapeQueue] = {}
         self._queues_by_id: dict[str, ShapeQueue] = {}
-        self._retry_queues: dict[OwnerShape, list[tuple[QueueKey, ShapeQueue]]] = {}
-        """The retry queues of each shape that has any queue, in the order of their first keys."""
+        self._kinds: dict[Kind, KindQueues] = {}
+        self._rotation = Rotation[KindQueues]()
 
     def __contains__(self, group: ReplicaGroup) -> bool:
         return _key(group) in self._groups
 
     def __iter__(self) -> Iterator[ReplicaGroup]:
         return iter(self._groups.values())
+
+    @property
+    def kind_count(self) -> int:
+        return len(self._kinds)
 
     def add_backing_off(self, group: ReplicaGroup) -> None:
         """Count the group as waiting, but declare no demand for it yet."""
@@ -86,32 +121,34 @@ class RoleQueue:
 
     def add(self, group: ReplicaGroup, avoid: tuple[str, ...] = (), *, retry: bool = False) -> None:
         self.add_backing_off(group)
-        demand_class, key = (
-            DemandClass(OwnerShape(group.needs, group.job.owner), avoid, retry),
-            _key(group),
-        )
+        demand_class = DemandClass(Kind(group.needs, group.job.owner), avoid, retry)
+        key = _key(group)
+        if (kind := self._kinds.get(demand_class.kind)) is None:
+            kind = self._kinds[demand_class.kind] = KindQueues(group.job.owner)
+            self._rotation.add(kind)
         if queue := self._queues.get(demand_class):
-            self._unindex(queue)
+            kind.remove(queue)
         else:
             queue = ShapeQueue(_queue_id(demand_class), demand_class)
             self._queues[demand_class] = self._queues_by_id[queue.id] = queue
         self._queue_of[key] = queue
         insort(queue.keys, key)
-        self._index(queue)
+        kind.add(queue)
 
     def remove(self, group: ReplicaGroup) -> None:
         key = _key(group)
         del self._groups[key]
         group.job.waiting -= len(group.ranks)
         if queue := self._queue_of.pop(key, None):
-            self._unindex(queue)
+            kind = self._kinds[queue.demand_class.kind]
+            kind.remove(queue)
             del queue.keys[bisect_left(queue.keys, key)]
             if queue.keys:
-                self._index(queue)
+                kind.add(queue)
                 return
             del self._queues[queue.demand_class], self._queues_by_id[queue.id]
-            if not self._first_queues(queue.demand_class.shape):
-                del self._retry_queues[queue.demand_class.shape]
+            if not kind.first_queues():
+                self._rotation.remove(self._kinds.pop(queue.demand_class.kind))
 
     def is_backing_off(self, group: ReplicaGroup) -> bool:
         return _key(group) not in self._queue_of
@@ -126,48 +163,60 @@ class RoleQueue:
         queue = self._queue_of[key := _key(group)]
         return queue.demand_id(), bisect_left(queue.keys, key) * group.needs.gang
 
-    def demands(self, most: int) -> list[Demand]:
-        """Up to `most` demands, in the order in which they should be served."""
-        # Every owner's shape has one queue declared before any has two.
-        shapes = heapq.nsmallest(most, map(self._first_queues, self._retry_queues), key=_first_key)
-        queues = islice(filter(None, chain.from_iterable(zip_longest(*shapes))), most)
+    def rotate(self) -> None:
+        """Let kinds that were left out of the last `demands` into the next."""
+        self._rotation.turn()
+
+    def demands(self, most_kinds: int, extra: int) -> list[Demand]:
+        """One for each of up to `most_kinds`, and up to `extra` more, in the order of service."""
+        kinds = [kind.first_queues() for kind in self._kinds_to_declare(most_kinds)]
+        most = len(kinds) + extra
+        # Every kind has one shape queue declared before any has two.
+        queues = islice(filter(None, chain.from_iterable(zip_longest(*kinds))), most)
+        by_owner: dict[str, list[ShapeQueue]] = {}
+        for queue in queues:
+            by_owner.setdefault(queue.demand_class.kind.owner, []).append(queue)
+        spare = most - sum(map(len, by_owner.values()))
+        turns = min(_EXACT_TURNS, spare // max(len(by_owner), 1))
+        merged = chain.from_iterable(self._in_order(own, turns) for own in by_owner.values())
+        return [demand for _, demand in sorted(merged, key=lambda entry: entry[0])]
+
+    def _kinds_to_declare(self, most: int) -> Iterable[KindQueues]:
+        """If not all can be, the front of the line stays declared, and the rest take turns."""
+        if len(self._kinds) <= most:
+            return self._kinds.values()
+        firsts = sorted((_first_key(kind.first_queues()[0]), kind) for kind in self._kinds.values())
+        seen: Counter[tuple[int, str]] = Counter()
+        places = {}
+        for (rank, *_), kind in firsts:
+            seen[rank, kind.owner] += 1
+            places[kind] = rank, seen[rank, kind.owner]
+        return self._rotation.window(most, sorted(places, key=places.__getitem__)[: most // 2])
+
+    def _in_order(
+        self, queues: list[ShapeQueue], exact_turns: int
+    ) -> Iterator[tuple[QueueKey, Demand]]:
+        """One owner's demands. The first few stop where the shape or the priority changes."""
         # Of each shape queue: its first key not yet declared, that key's index, its turns so far.
         heads = [(queue.keys[0], 0, 0, queue) for queue in queues]
         heapq.heapify(heads)
-        exact_turns = min(_EXACT_TURNS, most - len(heads))
-        demands: list[Demand] = []
         while heads:
             key, start, turn, queue = heapq.heappop(heads)
             end = len(queue.keys)
-            if heads and len(demands) < exact_turns:
-                end = bisect_left(queue.keys, heads[0][0], start)
-            demands.append(_demand(queue, self._role, turn, end - start, priority=-key[0]))
+            if exact_turns:
+                exact_turns -= 1
+                lower_priority = (key[0] + 1, 0, 0)
+                stop = min(lower_priority, heads[0][0]) if heads else lower_priority
+                end = bisect_left(queue.keys, stop, start)
+            yield key, _demand(queue, self._role, turn, end - start, priority=-key[0])
             if end < len(queue.keys):
                 heapq.heappush(heads, (queue.keys[end], end, turn + 1, queue))
-        return demands
-
-    def _first_queues(self, shape: OwnerShape) -> list[ShapeQueue]:
-        """Its first attempts are always among them: they can use what the retries avoid."""
-        queues = [queue for _, queue in self._retry_queues[shape][: _QUEUES_PER_SHAPE - 1]]
-        if fresh := self._queues.get(DemandClass(shape, (), retry=False)):
-            insort(queues, fresh, key=lambda queue: queue.keys[0])
-        return queues
-
-    def _index(self, queue: ShapeQueue) -> None:
-        order = self._retry_queues.setdefault(queue.demand_class.shape, [])
-        if queue.demand_class.retry:
-            insort(order, (queue.keys[0], queue))
-
-    def _unindex(self, queue: ShapeQueue) -> None:
-        if queue.demand_class.retry:
-            order = self._retry_queues[queue.demand_class.shape]
-            del order[bisect_left(order, queue.keys[0], key=lambda entry: entry[0])]
 
 
-def _first_key(queues: list[ShapeQueue]) -> QueueKey:
-    return queues[0].keys[0]
+def _first_key(queue: ShapeQueue) -> QueueKey:
+    return queue.keys[0]
 
 
 def _queue_id(demand_class: DemandClass) -> str:
-    """The id hashes the request alone, so an offer that outlives its queue means the same."""
+    """From what it asks alone, so that an offer which outlives its queue still means the same."""
     return hashlib.sha256(repr(demand_class).encode()).hexdigest()[:12]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from prorata_core import accelerators, limits
+from prorata_core.demands import check_duration
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -33,6 +34,7 @@ class Requirements:
     borrowed: bool
     constraints: tuple[str, ...]
     volumes: tuple[str, ...]
+    duration_seconds: float | None
 
     @staticmethod
     def of(spec: jobs_pb2.Spec, *, spare: bool = False) -> Requirements:
@@ -46,6 +48,8 @@ class Requirements:
             borrowed=spare or spec.preemptible,
             constraints=tuple(sorted(spec.constraints)),
             volumes=tuple(sorted(mount.volume_id for mount in spec.volumes)),
+            # A spare has no limit of its own: it ends with its head.
+            duration_seconds=None if spare else spec.time_limit_seconds or None,
         )
 
     def demand(self, role: str, demand_id: str, gangs: int, priority: int) -> Demand:
@@ -59,6 +63,7 @@ class Requirements:
             revocable="only" if self.borrowed else False,
             constraints=self.constraints,
             volumes=self.volumes,
+            duration_seconds=self.duration_seconds,
         )
 
 
@@ -111,11 +116,8 @@ def _check_process(spec: jobs_pb2.Spec) -> None:
             raise Invalid(f"{quoted(name)} cannot name an environment variable; write NAME=VALUE")
     if len(spec.name) > limits.NAME_LENGTH:
         raise OverLimit(f"the job's name is too long; use at most {limits.NAME_LENGTH} characters")
-    if (
-        spec.HasField("time_limit_seconds")
-        and not 0 < spec.time_limit_seconds <= limits.DURATION_SECONDS
-    ):
-        raise Invalid(f"the time limit is {spec.time_limit_seconds:g} s; use one such as 10m")
+    if spec.HasField("time_limit_seconds"):
+        check_duration(spec.time_limit_seconds, "the time limit")
 
 
 def _check_counts(spec: jobs_pb2.Spec) -> None:

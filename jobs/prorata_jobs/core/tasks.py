@@ -36,7 +36,7 @@ def task_for(
         volumes={mount.volume_id: mount.path for mount in spec.volumes},
         # A job goes on without a spare worker, so those are reclaimed first.
         priority=max(spec.priority - group.spare, _LOWEST_PRIORITY),
-        time_limit_seconds=None if group.spare else spec.time_limit_seconds or None,
+        time_limit_seconds=group.needs.duration_seconds,
         extra=pb.TaskInfo(provenance=_provenance(group)),
     )
 

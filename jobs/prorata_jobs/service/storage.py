@@ -115,7 +115,7 @@ class Storage(Runner[_Step]):
         return stored | {records.COUNTER_KEY: {"last": self._store.last_id}}
 
     def _step_core(self, now: float, steady: float) -> tuple[_Step, float]:
-        if (self.queue.next_wake() or math.inf) <= now:
+        if self._wake_at() <= now:
             self.queue.advance(now)
             self.on_timer()
         changes = self.queue.take_changes()
@@ -123,7 +123,10 @@ class Storage(Runner[_Step]):
         ended = [job for job in changes.jobs if job.result and job.working_dir]
         step = _Step(changes.writes | new, changes.jobs, ended, self._arriving, self._answers)
         self._arriving, self._answers = [], []
-        return step, (self.queue.next_wake() or math.inf) - now
+        return step, max(self._wake_at() - now, 0)
+
+    def _wake_at(self) -> float:
+        return math.inf if (wake := self.queue.next_wake()) is None else wake
 
     def _commit(self, writes: Writes) -> None:
         counter = writes.get(records.COUNTER_KEY) or {}

@@ -207,6 +207,11 @@ class Allocator:
         client = self._clients.find(framework_id, role)
         return client.backlog.demands() if client and client.declares else None
 
+    def demand_of(self, offer: Grant) -> Demand | None:
+        """The demand that a new offer was cut to."""
+        pending = self._state.allocs[offer].client.backlog.by_id.get(offer.demand_id or "")
+        return pending.demand if pending and offer.demand_id is not None else None
+
     # Grants
 
     def allocate(self, now: float, *, everything: bool = False) -> list[Grant]:

@@ -135,6 +135,42 @@ def test_a_declaration_does_not_grow_with_the_queue(world):
     assert sum(demand.count for demand in world.demands["eng"]) == 100
 
 
+def test_jobs_with_different_time_limits_are_declared_apart(world):
+    for limit in (300, None, 72_000, 300):
+        world.submit(time_limit_seconds=limit)
+    assert [d.duration_seconds for d in world.demands["eng"]] == [300, None, 72_000, 300]
+
+
+def test_an_urgent_job_lends_its_priority_to_none_of_its_owners_others(world):
+    world.submit(owner="ana", replicas=40)
+    world.submit(owner="ana", priority=5)
+    world.submit(owner="bo")
+    declared = [(d.owner, d.priority, d.count) for d in world.demands["eng"]]
+    assert declared == [("ana", 5, 1), ("ana", 0, 40), ("bo", 0, 1)]
+
+
+def test_a_demand_that_has_not_changed_is_the_same_object(world):
+    world.submit(cpus=1)
+    [before] = world.demands["eng"]
+    world.submit(cpus=2)
+    assert world.demands["eng"][0] is before
+
+
+def test_past_the_limit_small_roles_are_whole_and_each_owner_is_declared(world, monkeypatch):
+    monkeypatch.setattr(limits, "DEMANDS_PER_FRAMEWORK", 12)
+    for owner, role, kinds in (("ana", "eng", 20), ("bo", "eng", 20), ("cy", "ml", 4)):
+        for number in range(kinds):
+            world.submit(cpus=1 + number, owner=owner, role=role)
+    seen = set()
+    for _ in range(20):
+        assert [len(world.demands[role]) for role in ("eng", "ml")] == [8, 4]
+        declared = {(d.owner, d.shape["cpus"] // 1000) for d in world.demands["eng"]}
+        assert declared > {("ana", 1), ("ana", 2), ("bo", 1), ("bo", 2)}
+        seen |= declared
+        world.wake()
+    assert len(seen) == 40
+
+
 def test_a_role_is_left_when_its_last_job_ends(world):
     world.submit()
     [task] = world.launch()

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Literal
 
 from prorata_core import limits
+from prorata_core.demands import check_duration, check_gpus, check_topology
 from prorata_core.errors import Invalid, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -118,7 +119,7 @@ def read_requests(roles: frozenset[str], requests: Collection[pb.Request]) -> De
     return dict(by_role)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2 * limits.DEMANDS_PER_FRAMEWORK)
 def _read_demand(encoded: bytes) -> Demand:
     """Reading is cached, because each REQUEST repeats every demand that has not changed."""
     check_count(len(encoded), limits.DEMAND_BYTES, "bytes in one demand")
@@ -133,6 +134,11 @@ def _read_demand(encoded: bytes) -> Demand:
             f"demand {quoted(message.id)} has {message.count} tasks in gangs of {message.gang}; "
             "make the count a multiple of the gang"
         )
+    if message.HasField("duration_seconds"):
+        check_duration(message.duration_seconds, f"the duration of demand {quoted(message.id)}")
+    check_gpus(shape["gpus"])
+    check_topology(message.same, message.spread)
+    check_count(max(len(message.owner), len(message.job)), limits.NAME_LENGTH, "letters in a name")
     return Demand(
         id=message.id,
         shape=shape,
@@ -146,6 +152,10 @@ def _read_demand(encoded: bytes) -> Demand:
         owner=message.owner,
         avoid=frozenset(agent_id.value for agent_id in message.avoid),
         retry=message.retry,
+        duration=message.duration_seconds or None,
+        same=message.same,
+        spread=message.spread,
+        job=(message.job or message.id) if message.same or message.spread else "",
     )
 
 

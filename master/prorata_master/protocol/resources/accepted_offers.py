@@ -45,19 +45,23 @@ class AcceptedOffers:
             self._left += converted
             self._touched += converted
 
-    def demand_met_by(self, resources: Resources) -> str | None:
-        """The demand that a task counts against: one that its offers were cut to."""
+    def offer_for(self, resources: Resources) -> Offer | None:
+        """The offer whose demand a task counts against, if one has room for another task."""
         open_offers = [offer for offer, slots in self._slots.items() if slots]
         if not open_offers:
             return None
         offer = open_offers[0]
-        if any(other.grant.demand_id != offer.grant.demand_id for other in open_offers):
-            declared = self._state.allocator.demands(self.framework.id, self.role) or ()
+        if any(other.demand is not offer.demand for other in open_offers):
             shape = resources.where(lambda kind: not kind.volume).quantities
-            alike = {demand.id for demand in declared if demand.shape == shape}
-            offer = next((o for o in open_offers if o.grant.demand_id in alike), offer)
+            offer = next((o for o in open_offers if o.demand and o.demand.shape == shape), offer)
         self._slots[offer] -= 1
-        return offer.grant.demand_id
+        return offer
+
+    @property
+    def duration(self) -> float | None:
+        """The time for which the offers were given, which no task on them may pass."""
+        durations = (offer.demand.duration for offer in self._offers if offer.demand)
+        return min(filter(None, durations), default=None)
 
     def leftovers(self) -> Iterator[tuple[Offer, Resources]]:
         """What the framework turned down, with an offer of each pool."""

@@ -23,10 +23,13 @@ def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
             resources,
             now=state.steady - max(0.0, state.now - record.launched_at),
             demand_id=None if task.grants else demand_id,
-            terms=TaskTerms(record.priority),
+            terms=_terms(record),
+            gpu_slot=record.gpu_slot if record.HasField("gpu_slot") else None,
             paired_with=task.grants.get(task.agent.id),
         )
         task.grants[pool_id] = grant
+        if grant.gpu_slot is not None:
+            record.gpu_slot = grant.gpu_slot
         pool.holders[grant] = task
         for units in _units_in(task, resources):
             pool.units_held.setdefault((units.provider, units.resource), set()).update(
@@ -79,6 +82,17 @@ def choose_units(state: State, agent: Agent, resources: Resources) -> list[pb.Un
 
 def is_numbered(agent: Agent, provider: str) -> bool:
     return provider in agent.providers and agent.providers[provider].info.numbered
+
+
+def _terms(record: pb.Task) -> TaskTerms:
+    return TaskTerms(
+        priority=record.priority,
+        owner=record.owner,
+        duration=record.duration_seconds or None,
+        job=record.job,
+        gang_id=record.gang_id,
+        promotable=record.promotable,
+    )
 
 
 def _units_in(task: Task, resources: Resources) -> list[pb.Units]:

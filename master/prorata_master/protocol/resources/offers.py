@@ -8,7 +8,7 @@ from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_master.allocator.model import Demand, Grant, Workload
+from prorata_master.allocator.model import Grant, Workload
 from prorata_master.protocol.state.entities import Capability, Framework, Offer
 from prorata_master.protocol.state.state import State
 
@@ -41,14 +41,13 @@ def make(state: State, grants: list[Grant]) -> None:
         state.tell(framework, event)
 
 
-def demand_of(state: State, offer: Offer) -> Demand | None:
-    demands = state.allocator.demands(offer.framework.id, offer.grant.role) or ()
-    return next((each for each in demands if each.id == offer.grant.demand_id), None)
+def bundle_id(state: State, offer: Offer) -> str:
+    return f"{state.info.id}-B{offer.grant.bundle}"
 
 
 def _is_trial(state: State, offer: Offer) -> bool:
     agent_id = offer.grant.pool_id
-    demand = demand_of(state, offer) if state.suspicions.restrictions(agent_id) else None
+    demand = offer.demand if state.suspicions.restrictions(agent_id) else None
     if demand is None or offer.grant.tasks > demand.gang:
         return False
     streaks = state.suspicions.restricting(agent_id, Workload.of(demand.owner, demand.shape))
@@ -80,7 +79,7 @@ def describe(state: State, offer: Offer, message: pb.Offer) -> None:
         if _is_trial(state, offer):
             message.trial = True
     if grant.bundle:
-        message.bundle_id = f"{state.info.id}-B{grant.bundle}"
+        message.bundle_id = bundle_id(state, offer)
     if grant.paired_with in state.offers:
         message.paired_offer_id.value = state.offers[grant.paired_with].id
 
@@ -146,7 +145,7 @@ def _strip_allocation_info(message: pb.Offer) -> None:
 
 def _add(state: State, grant: Grant) -> Offer:
     framework, pool = state.frameworks[grant.framework_id], state.pools[grant.pool_id]
-    offer = Offer(state.new_id("O"), grant, framework, pool)
+    offer = Offer(state.new_id("O"), grant, framework, pool, state.allocator.demand_of(grant))
     state.offers[grant] = framework.offers[offer.id] = pool.offers[offer.id] = offer
     if grant.bundle:
         state.bundles.setdefault(grant.bundle, {})[offer.id] = offer

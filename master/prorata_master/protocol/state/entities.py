@@ -13,7 +13,7 @@ from prorata_core.resources import Resources
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_master.allocator.model import Grant
+from prorata_master.allocator.model import Demand, Grant
 
 Capability = pb.FrameworkInfo.Capability
 
@@ -138,6 +138,8 @@ class Offer:
     grant: Grant
     framework: Framework
     pool: Pool
+    demand: Demand | None
+    """What it was cut to. Its terms bind the offer's tasks, whatever is declared later."""
 
 
 @dataclass(slots=True)

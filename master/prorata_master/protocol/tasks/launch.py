@@ -1,5 +1,6 @@
 """Launching tasks on accepted offers. One that is invalid or does not fit takes nothing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,16 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol.resources import allocations, pools
+from prorata_master.protocol.resources import allocations, offers, pools
 from prorata_master.protocol.resources.accepted_offers import AcceptedOffers
-from prorata_master.protocol.state.entities import Agent, Capability, Executor, Framework, Task
+from prorata_master.protocol.state.entities import (
+    Agent,
+    Capability,
+    Executor,
+    Framework,
+    Offer,
+    Task,
+)
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import executors, quarantine, reconciliation, tasks, updates
 from prorata_master.protocol.tasks.task_checks import (
@@ -81,6 +89,8 @@ def _launch(
     for info, resources in launch.tasks:
         record = _start(state, accepted, launch, info, resources)
         item = order.launch.items.add(info=info, task=record)
+        if record.duration_seconds:
+            item.info.max_completion_time.nanoseconds = math.ceil(record.duration_seconds * 1e9)
         if launch.executor_info:
             _fill_in(item.info, record)
     state.order(launch.agent, order)
@@ -122,6 +132,8 @@ def _checked(
     if executor_info:
         _check_executor(state, accepted.framework, launch, executor_info, in_group)
         wanted.append(launch.executor_resources or Resources())
+        if accepted.duration and not _runs_commands(launch):
+            raise Unsupported("only a command can be held to a demand's duration; declare none")
     accepted.check_holds(wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted), "the task")
     return launch
 
@@ -202,10 +214,16 @@ def _start(
         units=allocations.choose_units(state, agent, resources),
         sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
     )
+    if _runs_commands(launch):
+        durations = (info.max_completion_time.nanoseconds / 1e9, accepted.duration)
+        if duration := min(filter(None, durations), default=None):
+            record.duration_seconds = duration
+    if offer := accepted.offer_for(resources):
+        _copy_terms(state, offer, record)
     accepted.take(resources)
     launched = Task(record, resources, agent, framework)
     tasks.add(state, launched)
-    allocations.record_task(state, launched, accepted.demand_met_by(resources))
+    allocations.record_task(state, launched, offer.grant.demand_id if offer else None)
     quarantine.launched(state, launched, framework, info.provenance)
     state.counters["tasks_launched"] += 1
     state.log(
@@ -213,6 +231,23 @@ def _start(
         f"in {accepted.role} with {format_resources(resources)} from offer {accepted.offer_ids}"
     )
     return record
+
+
+def _runs_commands(launch: _Launch) -> bool:
+    """The agent runs the tasks itself, unless they have an executor of the framework's."""
+    return not launch.executor_info or launch.executor_info.type == pb.ExecutorInfo.DEFAULT
+
+
+def _copy_terms(state: State, offer: Offer, record: pb.Task) -> None:
+    """The agent keeps the record, so the next master learns of them too."""
+    if demand := offer.demand:
+        terms = pb.Task(
+            owner=demand.owner or None,
+            job=demand.job or None,
+            gang_id=offers.bundle_id(state, offer) if demand.gang > 1 else None,
+            promotable=demand.revocable in ("allowed", "by_role") or None,
+        )
+        record.MergeFrom(terms)
 
 
 def _refuse(

@@ -146,7 +146,7 @@ def _rescind_paused(state: State, agent: Agent) -> None:
         taken = [
             offer
             for offer in taken
-            if (demand := offers.demand_of(state, offer))
+            if (demand := offer.demand)
             and not paused.isdisjoint(Workload.of(demand.owner, demand.shape).scopes)
         ]
     offers.rescind(state, taken)

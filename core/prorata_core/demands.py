@@ -1,0 +1,27 @@
+"""Checks of a demand that the SDK, the job queue and the master all make."""
+
+from prorata_core import limits
+from prorata_core.errors import Invalid, OverLimit, quoted
+from prorata_core.units import MILLI, format_amount
+
+
+def check_duration(seconds: float, what: str) -> float:
+    if not 0 < seconds <= limits.DURATION_SECONDS:
+        raise Invalid(f"{what} is {seconds:g} s; use one such as 10m, of at most 100 years")
+    return seconds
+
+
+def check_gpus(milli: int) -> None:
+    """A fraction lies on one device, so it cannot be more than one."""
+    if milli > MILLI and milli % MILLI:
+        raise Invalid(f"gpus is {format_amount(milli)}; use a whole number, or less than 1")
+
+
+def check_topology(same: str, spread: str) -> None:
+    if same and spread:
+        raise Invalid("same and spread cannot be combined; keep one")
+    label = same or spread
+    if len(label) > limits.NAME_LENGTH:
+        raise OverLimit(f"the label is too long; use at most {limits.NAME_LENGTH} characters")
+    if not label.isprintable() or set(label) & set(" !=~"):
+        raise Invalid(f"{quoted(label)} is not a label; give its name alone, such as rack")
