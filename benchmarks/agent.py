@@ -14,6 +14,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.processes import cpu_seconds, resident_mib
 from benchmarks.report import report
 from prorata_agent.service import AgentService
@@ -142,6 +144,10 @@ async def _figures(
     await master.run(200, at_once=1)
     figures["order_to_running_ms"] = 1e3 * statistics.median(master.latencies)
 
+    def shepherds_seconds() -> float:
+        return sum(cpu_seconds(child.pid) for child in psutil.Process(supervisor_pid).children())
+
+    shepherds_before = shepherds_seconds()
     before, began = {name: cpu_seconds(pid) for name, pid in pids.items()}, time.perf_counter()
     for half in "halfway", "at_end":
         await master.run(options.tasks // 2, options.at_once)
@@ -149,6 +155,8 @@ async def _figures(
     figures["tasks_per_second"] = options.tasks / (time.perf_counter() - began)
     for name, pid in pids.items():
         figures[f"{name}_cpu_ms_per_task"] = 1e3 * (cpu_seconds(pid) - before[name]) / options.tasks
+    shepherds_spent = shepherds_seconds() - shepherds_before
+    figures["shepherds_cpu_ms_per_task"] = 1e3 * shepherds_spent / options.tasks
     figures["bare_spawn_cpu_ms"] = 1e3 * _spawn_seconds()
     return figures
 

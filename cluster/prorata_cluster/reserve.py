@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from prorata_core.disk import free_bytes
+from prorata_core.disk import DiskSpace
 from prorata_core.home import Home
 
 # In many files, so that inodes are kept too, and a part is regained where the whole is not.
@@ -16,7 +16,7 @@ _FILE_BYTES = 64 << 10
 @contextlib.contextmanager
 def drawn_on(home: Home) -> Iterator[None]:
     """Give the block the reserve if the disk is short of room, and take back what it leaves."""
-    if free_bytes(home.path) < _FILES * _FILE_BYTES:
+    if DiskSpace.of(home.path).free < _FILES * _FILE_BYTES:
         shutil.rmtree(home.reserve, ignore_errors=True)
     try:
         yield

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,17 +12,8 @@ FULL_BELOW_BYTES = 1 << 20
 """A disk with less than this free counts as full."""
 
 
-def free_bytes(path: Path) -> int:
-    """The bytes free on the file system of `path`. Without an inode to spare, there are none."""
-    found = os.statvfs(path)
-    if found.f_files and not found.f_favail:
-        return 0
-    # A file system that states no size, such as ramfs, has no limit to keep to.
-    return found.f_bavail * found.f_frsize if found.f_blocks else sys.maxsize
-
-
 class DiskSpace(NamedTuple):
-    """The size of a file system and what is free of it, in bytes."""
+    """The size of a file system and what is free of it, in bytes. With no inode, nothing is."""
 
     total: int
     free: int
@@ -31,8 +21,15 @@ class DiskSpace(NamedTuple):
     @staticmethod
     def of(path: Path) -> "DiskSpace":
         """Measure the file system that `path` is on, or would be on if it were made."""
-        there = next(each for each in (path, *path.parents) if each.exists())
-        return DiskSpace(shutil.disk_usage(there).total or sys.maxsize, free_bytes(there))
+        try:
+            found = os.statvfs(path)
+        except FileNotFoundError:
+            return DiskSpace.of(path.parent)
+        # A file system that states no size, such as ramfs, has no limit to keep to.
+        if not found.f_blocks:
+            return DiskSpace(sys.maxsize, sys.maxsize)
+        free_blocks = 0 if found.f_files and not found.f_favail else found.f_bavail
+        return DiskSpace(found.f_blocks * found.f_frsize, free_blocks * found.f_frsize)
 
     @property
     def low_mark(self) -> int:

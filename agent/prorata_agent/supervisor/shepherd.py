@@ -56,11 +56,15 @@ class Shepherd:
             self.pid = os.fork()
             if not self.pid:
                 _live(theirs, cell)
+        self._input = select.poll()
+        self._input.register(self.socket, select.POLLIN)
 
     def start(self, command: Command, outputs: list[int]) -> int:
         """Returns the pid, or raises what spawning raised. `outputs` become stdout and stderr."""
         self.exit_code, self.idle = None, False
         _send(self.socket, tuple(command), outputs)
+        while not self._input.poll(_STOPPED_MILLISECONDS):
+            os.kill(self.pid, signal.SIGCONT)  # Its task may have stopped it.
         match self._receive():
             case int(pid):
                 return pid
@@ -72,7 +76,7 @@ class Shepherd:
 
     def listen(self) -> None:
         """Take in what it has said, without waiting for more."""
-        while not self.dead and _has_input(self.socket, 0):
+        while not self.dead and self._input.poll(0):
             if news := self._receive():
                 self.exit_code, self.idle = news
 
@@ -84,8 +88,6 @@ class Shepherd:
         self.cell.close()
 
     def _receive(self) -> Any:
-        while not _has_input(self.socket, _STOPPED_MILLISECONDS):
-            os.kill(self.pid, signal.SIGCONT)  # Its task may have stopped it.
         message, _ = _receive(self.socket)
         self.dead = message is None
         return message
@@ -153,12 +155,6 @@ def _spawn(cell: Cell, command: Command, outputs: list[int]) -> int:
             setsigmask=(),
             setsigdef=_IGNORED_BY_PYTHON,
         )
-
-
-def _has_input(peer: socket.socket, milliseconds: int) -> bool:
-    waiting = select.poll()
-    waiting.register(peer, select.POLLIN)
-    return bool(waiting.poll(milliseconds))
 
 
 def _send(peer: socket.socket, message: Any, descriptors: list[int] | None = None) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prorata_core.disk import free_bytes
+from prorata_core.disk import DiskSpace
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import NODE_LABEL, loopback
@@ -126,7 +126,7 @@ def destroy(home: Home, record: ClusterRecord) -> None:
             link.unlink()
             with contextlib.suppress(OSError):
                 size = sum(path.lstat().st_size for path in logs.rglob("*"))
-                if 4 * size < free_bytes(home.path):
+                if 4 * size < DiskSpace.of(home.path).free:
                     shutil.move(logs, link)
     if Path(record.ray_directory).name.startswith(_DIRECTORY_PREFIX):
         shutil.rmtree(record.ray_directory, ignore_errors=True)

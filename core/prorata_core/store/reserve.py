@@ -8,7 +8,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from prorata_core.disk import FULL_BELOW_BYTES, free_bytes, opened
+from prorata_core.disk import FULL_BELOW_BYTES, DiskSpace, opened
 from prorata_core.store.faults import is_passing
 from prorata_core.store.file import companion
 
@@ -35,7 +35,7 @@ def _regain(path: Path, db: sqlite3.Connection) -> bool:
     if db.execute("SELECT 1 FROM reserve").fetchone():  # An earlier try was cut short.
         db.execute("DELETE FROM reserve")
     pages_lack = max(_PAGES_BYTES - _bytes_left(db), 0)
-    if free_bytes(path) < FULL_BELOW_BYTES + journal_lacks + pages_lack:
+    if DiskSpace.of(path).free < FULL_BELOW_BYTES + journal_lacks + pages_lack:
         return False
     if journal_lacks:
         with opened(journal, os.O_RDWR | os.O_CREAT) as descriptor:
