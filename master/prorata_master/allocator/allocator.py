@@ -62,7 +62,7 @@ class Allocator:
                     for client in self._clients.matching(None, name):
                         self._clients.wake(client)  # Its demands may now borrow, or be firm.
             self._state.loosen_quota()
-            self._cycles.reconsider_holds()
+            self._holds.reconsider()
             self._promoter.reconsider()
             self._reclaimer.reconsider()
 
@@ -195,6 +195,9 @@ class Allocator:
         for client in self._clients.subscribed(framework_id, (role,)):
             if client.backlog.declare(demands or ()) and self._state.filters.clear_client(client):
                 self._clients.wake(client)
+            if self._state.set_asides and client.searched & client.backlog.renewed:
+                client.searched -= client.backlog.renewed
+                self._clients.woken[client] = None
             client.reclaims = True
             self._clients.changed[client] = None
             self._reclaimer.consider((client,))
@@ -279,6 +282,8 @@ class Allocator:
         alloc = self._state.allocs[grant]
         self._promoter.ended(alloc)
         self._state.remove(alloc)
+        if not alloc.is_offer:
+            self._state.usage.task_ended(alloc.started)
         self._clients.prune(alloc.client)
 
     def refuse(self, offer: Grant, unused: Resources, seconds: float, now: float) -> None:

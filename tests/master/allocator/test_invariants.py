@@ -214,7 +214,7 @@ class Operations(RuleBasedStateMachine):
     def check_nothing_was_missed(self):
         """A cycle looks only at what is new. One that looks at everything must find no more."""
         twin = copy.deepcopy(self.allocator)
-        twin._cycles.reconsider_holds()  # The allocator does this only once an interval.
+        twin._holds.reconsider()  # The allocator does this only once an interval.
         twin.allocate(self.cluster.now)
         twin._pools.layout += 1
         for pool in twin._pools.by_id.values():

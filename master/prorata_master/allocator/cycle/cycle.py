@@ -1,40 +1,51 @@
-"""One allocation cycle: two passes over the dirty pools, each in fair order."""
+"""One allocation cycle. It picks the task first, and the agent second.
+
+A round makes two passes in fair order: one for unmet guarantees, and one for everybody. Each pass
+repeats these steps until nobody can be served.
+
+1. Pick the client that is next in fair order, and its next demand.
+2. Find the agents that may have room, best score first.
+3. Filter them through the placer, which alone says whether a shape fits.
+4. Let the demands that this one would overtake hold room.
+5. Cut the offer.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-from prorata_core.resources import Kind, Resources
+from prorata_core.resources import Resources
+from prorata_master.allocator.cycle.changes import Changes
 from prorata_master.allocator.cycle.holds import Holds
+from prorata_master.allocator.cycle.offers import Offers
+from prorata_master.allocator.cycle.turns import DemandTurns, PoolTurns
 from prorata_master.allocator.model import Grant
-from prorata_master.allocator.placement.availability import (
-    Availability,
-    SetAside,
-    exclusion,
-    without_set_asides,
-)
-from prorata_master.allocator.placement.placer import Placement, Placer, modes
+from prorata_master.allocator.placement.availability import Availability
+from prorata_master.allocator.placement.placer import Placement, Placer
 from prorata_master.allocator.placement.quota import is_under_guarantee
-from prorata_master.allocator.placement.whole_offers import is_large_enough, whole_offer
+from prorata_master.allocator.placement.search import place
+from prorata_master.allocator.placement.whole_offers import is_offered_as_it_is, whole_offer
 from prorata_master.allocator.preemption.claims import Claims
-from prorata_master.allocator.state.amounts import Amounts, charge_for, dominant_share
-from prorata_master.allocator.state.booked import withheld_from_all
+from prorata_master.allocator.state.amounts import dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.demand import DemandGroup, PendingDemand, Size
-from prorata_master.allocator.state.entities import Allocation, Client, Pool
-from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction
+from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.entities import Client, Pool, modes
+from prorata_master.allocator.state.fair_order import FairOrder
+from prorata_master.allocator.state.set_asides import Rank
 
 # Tasks are placed one at a time unless they are tiny. Then a batch is this part of the cluster, or
 # of an even share of it, whichever is smaller.
 _BATCHES = 1024
 _BATCHES_PER_CLIENT = 32
-# What one client may cost a cycle, in agents tried, before the rest is left to the next.
+# A client may cost a cycle this many agents tried in vain. The rest is left to the next cycle.
 _EFFORT = 10_000
 _EFFORT_PER_GANG = 10
-_EFFORTLESS_GROUPS = 100
-_TASKS_PER_SEARCH = 256
 # Holds settle in a few rounds. If they ever push one another about, the master must not hang.
 _IDLE_ROUNDS = 16
+# Stepping over this many clients after each offer is cheaper than taking them out of the order.
+_FEW_CLIENTS = 64
+# A demand that finds no hold worth making this many times is not asked again in that round.
+_CHANCES = 4
 
 
 class Cycle:
@@ -44,501 +55,325 @@ class Cycle:
         holds: Holds,
         claims: Claims,
         bundles: Iterator[int],
-        now: float,
         everything: bool,
     ) -> None:
-        self._state = state
-        self._clients = state.clients
-        self._holds = holds
-        self._claims = claims
-        self._bundles = bundles
-        self._now = now
-        self._everything = everything
-        self._guarantees_only = False
-        self._offers: dict[Hashable, Allocation] = {}
-        self._spent: dict[Pool, set[Kind]] = {}  # shared volumes, which go out once a cycle
-        self._guarantee_holds: dict[SetAside, None] = {}  # These bind all of the second pass.
-        self.contested: dict[Pool, None] = {}
-        self.quota_contested = False
-        self._out_of_quota: dict[tuple[DemandGroup, bool], int] = {}  # as of which revision
-        self._effort: dict[Client, int] = {}
-        self._unplaceable: set[tuple[DemandGroup, bool]] = set()  # gangs that this pass has tried
-        self.unfinished: dict[Pool, None] = {}  # dealt out without some postponed client
-        # The state of one visit.
-        self._passed: set[Client | DemandGroup] = set()
-        self._binding: list[SetAside] = []
-        self._elsewhere: list[SetAside] = []  # holds that bind only what reaches to other pools
-        self._short: set[str] = set()
-        self._to_park: list[Client] = []
+        self.state = state
+        self.holds = holds
+        self.claims = claims
+        self.everything = everything
+        self.offers = Offers(state, claims, bundles)
+        self.effort: dict[Client, int] = {}
 
     def run(self) -> list[Grant]:
         # A hold or a claim that moves or ends during one round frees room for another.
-        idle_rounds = 0
-        while self._state.is_dirty and idle_rounds < _IDLE_ROUNDS:
-            revision = self._state.revision
+        state, idle_rounds = self.state, 0
+        while state.is_dirty and idle_rounds < _IDLE_ROUNDS:
+            revision = state.revision
             self._round()
-            idle_rounds += self._state.revision == revision
-        self._state.unsettled_cycles += self._state.is_dirty
-        self._state.pools.reindex()
-        return [alloc.grant for alloc in self._offers.values()]
+            idle_rounds += state.revision == revision
+        state.unsettled_cycles += state.is_dirty
+        return self.offers.grants()
 
     def _round(self) -> None:
-        pools, clients = self._state.pools, self._clients
-        clients.settle_changed()
-        if clients.headroom_grew and self._state.tree.has_waiting_guarantee():
-            clients.wake_for_headroom()
-        # External pools go first: what they have is shared among all of their agents.
-        dirty = [*pools.dirty]
-        if pools.externals:
-            dirty.sort(key=lambda pool: pool.is_agent)
-        woken = [*clients.woken]
-        pools.dirty.clear()
-        clients.woken.clear()
-        passes = (True, False) if self._state.tree.under_guarantee else (False,)
-        for self._guarantees_only in passes:
-            self._pass(dirty, woken)
-        # Mostly the task that takes an ended one's place has used the headroom up again.
-        if clients.headroom_grew:
-            clients.headroom_grew, spare = False, self._state.tree.spare()
-            if self._state.tree.has_waiting_guarantee() or any(
-                _is_within(size, spare) for size, _ in clients.sizes
-            ):
-                clients.wake_for_headroom()
+        state = self.state
+        if self.holds.by_group:
+            self.holds.update([*state.pools.dirty])
+        changes = Changes(state)
+        if len(changes.woken) * 2 < len(state.clients.active):
+            changes.dismiss_hopeless()
+        overtaken = Overtaken(self.holds)
+        if state.tree.has_waiting_guarantee():
+            Pass(self, changes, overtaken, Rank.GUARANTEE).run()
+        Pass(self, changes, overtaken, Rank.HOLD).run()
 
-    def _pass(self, dirty: Iterable[Pool], woken: list[Client]) -> None:
-        self._unplaceable.clear()
-        self._out_of_quota.clear()
-        if self._clients.undeclared and not self._guarantees_only:
-            dirty = self._hand_out_whole(dirty)
-        for pool in dirty:
-            if not self._anyone_waits():
-                return
-            self._visit(pool)
-        for client in woken:
-            if client.active and (not self._guarantees_only or is_under_guarantee(client.role)):
-                self._search(client)
 
-    def _hand_out_whole(self, pools: Iterable[Pool]) -> Iterator[Pool]:
-        """A shortcut for agents that go whole to whoever is next. Yields the rest, to visit."""
-        state, order, filters = self._state, self._state.order, self._state.filters
-        if state.tree.root.need or state.booked_by_role or self._claims.by_claimant:
-            yield from pools
-            return
-        for pool in pools:
-            free = pool.free
-            if not free.is_plain or not pool.is_agent or pool.gpu_slots or self._clients.postponed:
-                yield pool
+class Overtaken:
+    """The demands that a round could not serve, in the order in which it came to them."""
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+        self._demands: dict[DemandGroup, tuple[Client, PendingDemand, Rank]] = {}
+        self._refusals: dict[DemandGroup, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._demands)
+
+    def add(self, client: Client, pending: PendingDemand, rank: Rank) -> None:
+        if pending.group not in self._refusals:
+            self._refusals[pending.group] = 0
+            self._demands[pending.group] = client, pending, rank
+
+    def hold_against(self, taker: Client, taken: PendingDemand | None, agent: Pool) -> bool:
+        """Give each its chance to hold room before `agent` is used. Returns whether one did."""
+        for group, (client, pending, rank) in [*self._demands.items()]:
+            if taken and taken.group is group:
                 continue
-            client = order.first()
-            if pool in filters.on:
-                client = order.first_of(filters.unless_refused(pool))
-            if (
-                client is None
-                or client.declares
-                or client.role.quota_ancestors
-                or exclusion(client, pool)
-                or not is_large_enough(free, client.minimums)
-                or (pool.allocs and (client, pool) in self._offers)
-                or self._guarantee_holds
-            ):
-                yield pool
-                continue
-            grant = Grant(client.framework_id, client.role.name, pool.id, free)
-            charge = pool.charge if free is pool.total else charge_for(free)
-            alloc = Allocation(grant, client, pool, free, charge, True, self._now)
-            self._offers[grant] = alloc
-            state.enter(alloc)
-
-    def _anyone_waits(self) -> bool:
-        if self._guarantees_only:
-            return self._state.tree.has_waiting_guarantee()
-        return bool(self._clients.active)
-
-    def _search(self, client: Client) -> None:
-        """Visit the pools that a woken client could use. Others may come first there."""
-        self._binding, self._elsewhere = [], []
-        if not client.declares:
-            for pool in self._state.pools.with_free():
-                if not client.active:
-                    return
-                if self._whole_offer(client, pool):
-                    self._visit(pool)
-            return
-        for group in [
-            pending.group for pending in client.heads if pending.group not in client.searched
-        ]:
-            if client in self._clients.postponed:
-                return
-            if not self._guarantees_only:
-                client.searched.add(group)
-            visited: set[Pool] = set()
-            while agents := self._agents_for(client, group, visited):
-                for agent in agents:
-                    visited.add(agent)
-                    if client.active and group.head():
-                        self._visit(agent)
-                if client in self._clients.postponed:
-                    return
-
-    def _agents_for(self, client: Client, group: DemandGroup, visited: set[Pool]) -> list[Pool]:
-        gang = group.demand.gang
-        if not client.active or not group.head() or not self._in_pass(client, group):
-            return []
-        self._binding, self._elsewhere = [], []
-        view = self._view(client, group)
-        for borrowing in self._modes(client, group):
-            if self._out_of_quota.get((group, borrowing)) == self._state.revision:
-                continue
-            placer = Placer(view, group, borrowing)
-            tasks = group.backlog(max(gang, len(visited), _TASKS_PER_SEARCH))
-            agents = (
-                agent for agent in placer.candidates(gang) if gang > 1 or agent not in visited
+            outranks = bool(
+                taken and taker is client and taken.demand.priority < pending.demand.priority
             )
-            placements = placer.spread(agents, tasks)
-            if not placements and not self._guarantees_only:
-                self._spend(client, placer.agents_tried)
-            if placer.allowance and not placer.quota_allows(gang):
-                self._clients.wait_for_quota(client)
-            if sum(placement.tasks for placement in placements) >= gang:
-                return [
-                    placement.agent for placement in placements if placement.agent not in visited
-                ]
-        return []
-
-    def _visit(self, pool: Pool) -> None:
-        """Deal out one pool, starting again from the top of the order after each offer."""
-        if not pool.active:
-            return
-        self._passed = set()
-        self._binding = (
-            [*self._guarantee_holds] if self._guarantee_holds and not self._guarantees_only else []
-        )
-        self._elsewhere = []
-        self._short = set()
-        short_handed, revision = bool(self._clients.postponed), self._state.revision
-        while self._is_wanted(pool) and self._serve_next(pool):
-            pass
-        if short_handed or (self._clients.postponed and self._state.revision != revision):
-            self.unfinished[pool] = None
-        for aside in self._binding:
-            self.quota_contested |= aside.quota_hold is not None
-            if pool in aside.pools:
-                self.contested[pool] = None
-        while self._to_park:
-            client = self._to_park.pop()
-            client.parked = True
-            self._clients.settle(client)
-
-    def _is_wanted(self, pool: Pool) -> bool:
-        """A quick test that spares a walk over every client when only crumbs are left."""
-        if self._clients.undeclared:
-            return bool(pool.free)
-        if not pool.is_agent or any(pool in c.pools for c in self._claims.by_claimant.values()):
-            return True  # No hold binds a claimant.
-        free = without_set_asides(pool.free, pool, self._binding) if self._binding else pool.free
-        tree = self._state.tree
-        firm = free - withheld_from_all(self._state, pool, free) if pool.bookings else free
-        for size, borrows in self._clients.sizes:
-            if not self._has_room(free if borrows else firm, size):
-                continue
-            if borrows or not tree.root.need or not free.is_plain or self._state.pools.externals:
+            if group.missing(pending) and self._holds.consider(
+                client, pending, rank, agent, outranks
+            ):
                 return True
-            if _is_within(size, tree.spare()) or tree.has_waiting_guarantee():
-                return True
-            self._clients.short_of_headroom = True
+            self._refusals[group] += 1
+            if self._refusals[group] == _CHANCES:
+                del self._demands[group]
         return False
 
-    def _has_room(self, free: Resources, size: Size) -> bool:
-        have = free.quantities.milli
-        for name, amount in size:
-            if have.get(name, 0) < amount and name not in self._state.pools.external_names:
-                return False
-        return True
 
-    def _serve_next(self, pool: Pool) -> bool:
-        """Returns whether the visit should go on."""
-        order = self._state.order
-        has_business = self._business_test(pool)
-        first = order.first()
-        if first and not has_business(first):
-            first = order.first_of(has_business)
-        if first is None:
-            return False
-        return self._serve(first, pool) or any(
-            self._serve(client, pool) for client in order.walk(has_business)
-        )
+class Pass:
+    def __init__(self, cycle: Cycle, changes: Changes, overtaken: Overtaken, rank: Rank) -> None:
+        self._cycle = cycle
+        self._state = cycle.state
+        self._changes = changes
+        self._overtaken = overtaken
+        self._rank = rank
+        self._for_guarantees = rank is Rank.GUARANTEE
+        self._done: dict[Client, None] = {}
+        self._in_the_way: list[Client] = []  # These are done, and still in the fair order.
+        self._stepped_aside: list[Client] = []
+        self._demand_turns: dict[Client, DemandTurns] = {}
+        self._pool_turns: dict[bool, PoolTurns] = {}  # The key is whether a client was woken.
 
-    def _business_test(self, pool: Pool) -> Callable[[Client], bool]:
-        """Test if a client is eligible and holds no other agent that is nearer to having room.
+    def run(self) -> None:
+        clients = self._state.clients
+        if len(clients.undeclared) == len(clients.active):
+            self._deal_pools()
+        else:
+            self._serve_in_order()
+        clients.settle_changed()
 
-        Large tasks gather at the front of the order, so most visits pass many of them.
-        """
-        holds, passed, elsewhere = self._holds.by_client, self._passed, self._elsewhere
-        if not holds or not pool.is_agent:
-            return self._is_eligible
-        nearness: dict[Size, float] = {}
+    # Step 1: who is next
 
-        def has_business(client: Client) -> bool:
-            hold = holds.get(client)
-            if hold is None or client in passed or self._guarantees_only or self._clients.postponed:
-                return self._is_eligible(client)
-            if len(client.heads) != 1 or hold.quota_hold or pool in hold.pools:
-                return True
-            group = client.heads[0].group
-            if (near := nearness.get(group.size)) is None:
-                near = nearness[group.size] = self._holds.nearness(pool, group.shape)
-            if near > hold.nearness:
-                return True
-            passed.add(client)
-            elsewhere.append(hold)
-            return False
-
-        return has_business
+    def _serve_in_order(self) -> None:
+        clients, order = self._state.clients, self._state.order
+        while self._changes.may_help_anyone(self._done, self._for_guarantees):
+            if not _first_served(order, self._is_eligible, self._serve):
+                break
+            if len(self._in_the_way) > _FEW_CLIENTS:
+                for client in self._in_the_way:
+                    order.set_next_task(client.share, None)
+                self._stepped_aside += self._in_the_way
+                self._in_the_way.clear()
+        for client in self._stepped_aside:
+            clients.changed[client] = None
 
     def _is_eligible(self, client: Client) -> bool:
-        if client in self._passed or client in self._clients.postponed:
+        if client in self._done:
             return False
-        return not self._guarantees_only or is_under_guarantee(client.role)
+        return not self._for_guarantees or is_under_guarantee(client.role)
 
-    def _spend(self, client: Client, effort: int) -> None:
-        self._effort[client] = self._effort.get(client, 0) + effort
-        if self._effort[client] > _EFFORT:
-            self._clients.postponed[client] = None
-
-    def _serve(self, client: Client, pool: Pool) -> bool:
-        """Returns whether anything changed."""
-        if client.declares:
-            return self._serve_demand(client, pool)
-        offer = self._whole_offer(client, pool)
-        if offer is None or not pool.bookings:  # Using a booking can leave more to borrow.
-            self._passed.add(client)
-        if offer is None:
-            return False
-        alloc = self._grant((client, pool), client, pool, offer)
-        if alloc.charge.shared:
-            self._spent.setdefault(pool, set()).update(alloc.charge.shared)
-        if self._claims.by_claimant:
-            self._claims.served_whole(client, pool, alloc.grant)
-        return True
-
-    def _whole_offer(self, client: Client, pool: Pool) -> Resources | None:
-        spent = self._spent.get(pool, ())
-        offer = whole_offer(self._view(client), pool, self._guarantees_only, spent)
-        if isinstance(offer, str):
-            if offer != "filtered" and client.role.quota_ancestors:
-                self._park_if_at_limit(client)
-            return None
-        if offer.is_plain or self._everything or not all(kind.shared for kind in offer):
-            return offer
-        return None
-
-    def _serve_demand(self, client: Client, pool: Pool) -> bool:
-        for pending in client.heads:
-            group = pending.group
-            due = group not in self._passed and self._in_pass(client, group)
-            if not due or self._pass_if_stalled(client, group):
-                continue
-            roomy = not pool.is_agent or self._has_room(pool.free, group.size)
-            if roomy and self._place(self._view(client, group), pending, pool):
-                return True
-            self._passed.add(group)
-            if self._hold(client, pending, pool):
-                return True
-        self._passed.add(client)
-        if len(client.heads) > _EFFORTLESS_GROUPS:
-            self._spend(client, len(client.heads))
+    def _serve(self, client: Client) -> bool:
+        if self._serve_demand(client) if client.declares else self._serve_whole(client):
+            return True
+        self._finish(client)
+        self._in_the_way.append(client)
         if client.role.quota_ancestors:
             self._park_if_at_limit(client)
         return False
 
-    def _hold(self, client: Client, pending: PendingDemand, pool: Pool) -> bool:
-        """Keep room for a demand that was passed. Returns whether that leaves less of `pool`."""
-        if self._guarantees_only and self._must_borrow(client, pending.group):
-            return False  # A hold of the first pass would hide the room from the second.
-        aside = self._holds.by_client.get(client)
-        if (
-            aside
-            and aside.group is pending.group
-            and not self._guarantees_only
-            and aside in self._guarantee_holds
-        ):
-            return False  # the first pass placed it; here, later holds would hide its room from it
-        if not self._holds.is_moot(client, pending, pool, self._short):
-            view = self._view(client, pending.group)
-            aside = self._holds.passed(view, pending, pool, self._now, self._short)
-        elif aside and (aside.group is not pending.group or pool in aside.pools):
-            return False
-        if aside and not aside.quota_hold and pool not in aside.pools and not self._guarantees_only:
-            self._elsewhere.append(aside)
-        elif aside and aside not in self._binding:
-            self._binding.append(aside)
-            if self._guarantees_only:
-                self._guarantee_holds[aside] = None
-            return pool in aside.pools
-        return False
+    def _finish(self, client: Client) -> None:
+        self._done[client] = None
+        if not self._for_guarantees:
+            self._changes.woken.pop(client, None)
 
-    def _must_borrow(self, client: Client, group: DemandGroup) -> bool:
-        if (possible := modes(client, group)) != (False, True):
-            return True in possible
-        return not Placer(self._view(client, group), group, False).quota_allows(group.demand.gang)
-
-    def _pass_if_stalled(self, client: Client, group: DemandGroup) -> bool:
-        """Skip a group that quota has stopped since the last offer. Its hold stands."""
-        if not self._out_of_quota or not all(
-            self._out_of_quota.get((group, borrowing)) == self._state.revision
-            for borrowing in self._modes(client, group)
-        ):
-            return False
-        aside = self._holds.by_client.get(client)
-        if aside and aside.group is group:
-            if aside.pools or self._guarantees_only:
-                return False
-            self._binding.append(aside)
-        self._passed.add(group)
-        return True
-
-    def _in_pass(self, client: Client, group: DemandGroup) -> bool:
-        if not self._guarantees_only:
-            return True
-        return any(
-            name in role.unmet for role in client.role.quota_ancestors for name in group.shape
-        )
-
-    def _modes(self, client: Client, group: DemandGroup) -> Iterable[bool]:
-        possible = modes(client, group)
-        return [mode for mode in possible if not mode] if self._guarantees_only else possible
-
-    def _place(self, view: Availability, pending: PendingDemand, pool: Pool) -> bool:
-        group = pending.group
-        for borrowing in self._modes(view.client, group):
-            if placements := self._placements(Placer(view, group, borrowing), pending, pool):
-                if borrowing and group.demand.revocable == "allowed":
-                    firm = self._anywhere(Placer(view, group, False), None)
-                    placements, borrowing = firm or placements, not firm
-                self._offer(view.client, pending, placements, borrowing)
+    def _serve_demand(self, client: Client) -> bool:
+        turns = self._demand_turns.get(client) or self._begin(client)
+        while pending := turns.next():
+            group = pending.group
+            if self._for_guarantees and not _lowers_need(client, group):
+                turns.skip()
+            elif not self._changes.may_help(client, group):
+                self._pass_over(client, pending)
+                turns.skip()
+            elif self._cycle.effort.get(client, 0) > _EFFORT:
+                client.searched.discard(group)
+                self._state.clients.postponed[client] = None
+                turns.skip()
+            elif self._place(client, pending, turns):
                 return True
         return False
 
-    def _placements(self, placer: Placer, pending: PendingDemand, pool: Pool) -> list[Placement]:
-        group, gang = pending.group, pending.demand.gang
-        if not placer.quota_allows(gang):
-            self._clients.wait_for_quota(placer.view.client)
-            if not placer.has_reservations():
-                self._out_of_quota[group, placer.borrowing] = self._state.revision
-                return []
-        if not pool.is_agent:
-            uses = group.demand.volumes or any(
-                name in pool.total.quantities for name in group.shape
-            )
-            return self._anywhere(placer, None) if uses else []
-        placement = placer.fit(pool, 1 if gang > 1 else self._batch_size(pending))
-        if not isinstance(placement, Placement):
-            if placement.code == "quota":
-                self._clients.wait_for_quota(placer.view.client)
-            return []
-        return self._anywhere(placer, pool) if gang > 1 else [placement]
+    def _begin(self, client: Client) -> DemandTurns:
+        turns = DemandTurns(client, client.heads, self._state.order.total)
+        self._demand_turns[client] = turns
+        return turns
 
-    def _batch_size(self, pending: PendingDemand) -> int:
-        missing, rivals = pending.group.missing(pending), len(self._clients.active)
-        if missing == 1 or (rivals == 1 and not self._guarantees_only):
+    # Steps 2 to 5, for declared demand
+
+    def _place(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> bool:
+        """Returns whether an offer was made. If a hold was made instead, the turn stands."""
+        view = self._view(client, pending)
+        placements, borrowing = self._find(view, pending, self._batch_size(pending, turns))
+        if not placements:
+            self._pass_over(client, pending)
+            turns.advance(view.backfill_seconds())
+            return False
+        if self._overtaken:
+            for placement in placements:
+                if self._overtaken.hold_against(client, pending, placement.agent):
+                    return False
+        cycle, group = self._cycle, pending.group
+        cycle.offers.add_cut(client, pending, placements, borrowing)
+        cycle.holds.served(group, placements[0].agent)
+        if group.demand.gang > 1:
+            self._spend(client, _EFFORT_PER_GANG)
+        if not group.missing(pending):
+            turns.advance()
+            if not turns.by_owner:
+                self._finish(client)
+                self._state.clients.settle(client)
+        return True
+
+    def _find(
+        self, view: Availability, pending: PendingDemand, most: int
+    ) -> tuple[list[Placement], bool]:
+        """The best placements in the first mode that has any, and whether they are borrowed."""
+        client, group = view.client, pending.group
+        for borrowing in modes(client, group):
+            if borrowing and self._for_guarantees:
+                break
+            placer = Placer(view, group, borrowing)
+            if placer.quota_allows(group.demand.gang) or placer.has_reservations():
+                if placements := place(placer, self._changes.candidates(placer), most):
+                    return placements, borrowing
+                if group not in client.searched or group.demand.gang > 1:
+                    self._spend(client, placer.agents_tried)
+            if placer.short_of_quota or not placer.quota_allows(group.demand.gang):
+                self._state.clients.wait_for_quota(client)
+        return [], False
+
+    def _pass_over(self, client: Client, pending: PendingDemand) -> None:
+        if not self._for_guarantees:
+            client.searched.add(pending.group)
+        self._overtaken.add(client, pending, self._rank)
+
+    def _batch_size(self, pending: PendingDemand, turns: DemandTurns) -> int:
+        missing = pending.group.missing(pending)
+        rivals = len(self._state.clients.active) + len(turns.by_owner) - 1
+        if missing == 1 or (rivals == 1 and not self._for_guarantees):
             return missing
         part = 1 / max(_BATCHES, _BATCHES_PER_CLIENT * rivals)
         share = dominant_share(pending.group.shape, self._state.order.total)
         return max(min(int(part / share), missing), 1) if share else missing
 
-    def _anywhere(self, placer: Placer, first: Pool | None) -> list[Placement]:
-        """Place one whole gang on any agents."""
-        gang = placer.group.demand.gang
-        attempt = (placer.group, placer.borrowing)
-        if attempt in self._unplaceable or not (candidates := placer.candidates(gang)):
-            return []
-        placements = placer.spread([first], gang) if first else []
-        if left := gang - sum(placement.tasks for placement in placements):
-            placements += placer.spread((agent for agent in candidates if agent is not first), left)
-        if sum(placement.tasks for placement in placements) == gang:
-            return placements
-        if gang > 1 and not placer.view.set_asides:
-            self._unplaceable.add(attempt)
-        elif gang > 1:
-            self._spend(placer.view.client, placer.agents_tried)
-        return []
+    def _spend(self, client: Client, effort: int) -> None:
+        self._cycle.effort[client] = self._cycle.effort.get(client, 0) + effort
 
-    def _offer(
-        self, client: Client, pending: PendingDemand, placements: list[Placement], borrowing: bool
-    ) -> None:
+    # Steps 2 to 5, for a client that takes whole agents
+
+    def _serve_whole(self, client: Client) -> bool:
+        woken = client in self._changes.woken
+        turns = self._pool_turns.get(woken)
+        if turns is None:
+            pools = self._state.pools.with_free() if woken else self._changes.dirty
+            turns = self._pool_turns[woken] = PoolTurns(pools)
+        while pool := turns.next(client):
+            offer = self._whole_offer(client, pool)
+            if isinstance(offer, str):
+                if offer != "filtered" and self._park_if_at_limit(client):
+                    return False
+            elif self._overtaken and self._overtaken.hold_against(client, None, pool):
+                turns.repeat(client)
+            else:
+                self._cycle.offers.add_whole(client, pool, offer)
+                if pool.bookings:  # Using a booking can leave the client more to borrow.
+                    turns.repeat(client)
+                return True
+        return False
+
+    def _deal_pools(self) -> None:
+        """Where nobody declares demand there is no task to pick. Go pool by pool, as Mesos does."""
+        state, woken = self._state, self._changes.woken
+        for pool in self._changes.dirty if state.clients.active else ():
+            if self._for_guarantees and not state.tree.has_waiting_guarantee():
+                return
+            self._deal(pool)
+        dealt = set(self._changes.dirty) if woken else ()
+        for pool in state.pools.with_free() if woken else ():
+            if pool not in dealt and any(
+                not client.parked and not isinstance(self._whole_offer(client, pool), str)
+                for client in woken
+            ):
+                self._deal(pool)
+
+    def _deal(self, pool: Pool) -> None:
+        state, order = self._state, self._state.order
+        passed: set[Client] = set()
+
+        def is_eligible(client: Client) -> bool:
+            if client in passed or state.filters.refuses_all(client, pool):
+                return False
+            return not self._for_guarantees or is_under_guarantee(client.role)
+
+        def serve(client: Client) -> bool:
+            offer = self._whole_offer(client, pool)
+            if isinstance(offer, str):
+                passed.add(client)
+                if offer != "filtered":
+                    self._park_if_at_limit(client)
+                return False
+            if not pool.bookings:
+                passed.add(client)
+            self._cycle.offers.add_whole(client, pool, offer)
+            return True
+
+        while pool.free and _first_served(order, is_eligible, serve):
+            pass
+        if state.clients.changed:
+            state.clients.settle_changed()
+
+    def _whole_offer(self, client: Client, pool: Pool) -> Resources | str:
+        state = self._state
+        if is_offered_as_it_is(state, client, pool):
+            return "filtered" if state.filters.blocking(client, pool, pool.free) else pool.free
+        spent = self._cycle.offers.spent.get(pool, ())
+        offer = whole_offer(self._view(client), pool, self._for_guarantees, spent)
+        if isinstance(offer, str) or offer.is_plain or self._cycle.everything:
+            return offer
+        return "no_room" if all(kind.shared for kind in offer) else offer
+
+    # For both
+
+    def _view(self, client: Client, pending: PendingDemand | None = None) -> Availability:
+        group = pending.group if pending else None
+        # No hold stands between a claimant and what was reclaimed for it.
+        rank = Rank.CLAIM if (client, group) in self._cycle.claims.by_claimant else self._rank
+        if pending is None:
+            return Availability(self._state, client, None, rank)
         demand = pending.demand
-        gang_bundle = next(self._bundles) if demand.gang > 1 else 0
-        if gang_bundle:
-            client.searched.discard(pending.group)
-            self._spend(client, _EFFORT_PER_GANG)
-        for placement in placements:
-            main: Grant | None = None
-            for pool, part in placement.parts.items():
-                key = (pending, borrowing, gang_bundle, placement.agent, pool, *placement.parts)
-                alloc = self._grant(key, client, pool, part, main)
-                if pool.is_agent and is_fraction(gpus := part.scalars[GPUS] // placement.tasks):
-                    for _ in range(placement.tasks):
-                        pool.share_gpu(alloc, gpus)
-                grant = alloc.grant
-                grant.demand_id = demand.id
-                grant.tasks += placement.tasks
-                if not grant.bundle and (gang_bundle or len(placement.parts) > 1):
-                    grant.bundle = main.bundle if main else gang_bundle or next(self._bundles)
-                main = main or grant
-            assert main is not None
-            client.backlog.offered(demand.id, placement.tasks)
-            self._claims.served(client, pending.group, placement, main)
-        if aside := self._holds.served(client, pending.group):
-            self._guarantee_holds.pop(aside, None)
-            self._binding = [other for other in self._binding if other is not aside]
-            self._elsewhere = [other for other in self._elsewhere if other is not aside]
-        if not pending.group.missing(pending):
-            self._clients.settle(client)
+        return Availability(self._state, client, group, rank, demand.priority, demand.duration)
 
-    def _grant(
-        self, key: Hashable, client: Client, pool: Pool, part: Resources, pair: Grant | None = None
-    ) -> Allocation:
-        """What one cycle gives under one key is one offer."""
-        alloc = self._offers.get(key)
-        if alloc is None:
-            grant = Grant(client.framework_id, client.role.name, pool.id, part, paired_with=pair)
-            drawn, charge = pool.source_of(part), charge_for(part)
-            alloc = Allocation(grant, client, pool, drawn, charge, True, self._now)
-            self._offers[key] = alloc
-            self._state.enter(alloc)
-        else:
-            self._state.enlarge(alloc, part)
-        return alloc
-
-    def _view(self, client: Client, group: DemandGroup | None = None) -> Availability:
-        claims = self._claims.by_claimant
-        set_asides = self._binding
-        if self._elsewhere and (self._state.pools.externals or (group and _roams(group))):
-            set_asides = set_asides + self._elsewhere
-        if claims:  # No hold stands between a claimant and what was reclaimed for it.
-            set_asides = [*claims.values(), *(() if (client, group) in claims else set_asides)]
-        return Availability(self._state, client, set_asides, group)
-
-    def _park_if_at_limit(self, client: Client) -> None:
+    def _park_if_at_limit(self, client: Client) -> bool:
         """Take a client out of the order while a limit rules out every offer from every pool."""
-        if any(role.reserved for role in client.role.path):
-            return
+        state, role = self._state, client.role
+        if client.parked or not any(node.policy.limit for node in role.quota_ancestors):
+            return client.parked
+        if any(node.reserved for node in role.path):
+            return False
         if client.declares:
             needs = [pending.group.shape for pending in client.heads]
-        elif client.minimums and not self._state.pools.with_providers:
+        elif client.minimums and not state.pools.with_providers:
             needs = [minimum.milli for minimum in client.minimums]
         else:
-            return
-        quota = Availability(self._state, client).quota()
+            return False
+        quota = Availability(state, client).quota()
         if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
-            self._clients.wait_for_quota(client)
-            self._to_park.append(client)
+            state.clients.wait_for_quota(client)
+            client.parked = True
+            state.clients.changed[client] = None
+        return client.parked
 
 
-def _is_within(size: Size, spare: Amounts) -> bool:
-    return all(amount <= spare.get(name, amount) for name, amount in size)
+def _first_served(
+    order: FairOrder[Client], is_eligible: Callable[[Client], bool], serve: Callable[[Client], bool]
+) -> bool:
+    """Make one offer to the first client that can use one. Returns whether there was any."""
+    first = order.first()
+    if first and not is_eligible(first):
+        first = order.first_of(is_eligible)
+    return first is not None and (serve(first) or any(map(serve, order.walk(is_eligible))))
 
 
-def _roams(group: DemandGroup) -> bool:
-    """Whether a visit to one agent can place the group on others."""
-    return group.demand.gang > 1 or group.demand.revocable == "allowed"
+def _lowers_need(client: Client, group: DemandGroup) -> bool:
+    return any(name in role.unmet for role in client.role.quota_ancestors for name in group.shape)

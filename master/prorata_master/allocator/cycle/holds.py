@@ -1,279 +1,439 @@
 """Keeping room for a large task or a gang, so that a stream of small ones cannot starve it.
 
-A hold binds only those who come after its demand in the order of service. The first in that order
-is bound by none, so holds cannot deadlock. One that makes no progress lapses, because the tasks in
-its way may never end; its demand then rests, and next time holds for twice as long.
+A hold is made only when a demand is about to be overtaken, and it has a price in idle resources.
+
+- If time limits say when the room will be free, the hold is a reservation as in EASY backfill:
+  whatever ends by then fills in, so it costs little and is always made.
+- Otherwise it is made at once for a guarantee, for a task within its role's due, and against a
+  lower priority. All other holds share a ration.
+- A hold with no known start lapses if it makes no progress, since what it waits for may never end.
 """
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import chain, count, islice
+from weakref import WeakKeyDictionary
 
-from prorata_core.resources import Quantities
-from prorata_master.allocator.placement.availability import Availability, SetAside
-from prorata_master.allocator.placement.placer import Placement, Placer, modes
-from prorata_master.allocator.placement.quota import QuotaHold, most_ever
-from prorata_master.allocator.state.amounts import Amounts, dominant_share
+from prorata_master.allocator.placement.availability import Availability
+from prorata_master.allocator.placement.openings import Opening, openings_on
+from prorata_master.allocator.placement.placer import Placer
+from prorata_master.allocator.placement.quota import most_ever
+from prorata_master.allocator.placement.search import could_ever_fit
+from prorata_master.allocator.state.amounts import add, dominant_share, set_member
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import NOT_WAITING, DemandGroup, PendingDemand
-from prorata_master.allocator.state.entities import Client, Pool
-from prorata_master.allocator.state.pools import cuttable
+from prorata_master.allocator.state.entities import Client, Pool, Role, modes
+from prorata_master.allocator.state.set_asides import QuotaHold, Rank, SetAside
 
-_PROGRESS = 1e-9
-_FEW = 1000
+RATION = 0.05
+"""The part of the cluster's time that rationed holds may leave idle."""
 
-
-@dataclass(eq=False, slots=True)
-class Hold(SetAside):
-    nearness: float = -1.0
-    """An agent with no more of a task free than this is not worth moving to."""
+# A task is expected to end until it has run this many times as long as the longest recent one.
+_EXPECTED_RUNS = 3
+# A priority is the user's own word that the demand is worth waiting for.
+_PATIENCE_OF_A_PRIORITY = 60
+# Beyond those that a hold needs, this many agents are compared.
+_AGENTS_COMPARED = 64
+_AGENTS_COMPARED_WITHOUT_LIMITS = 4
+_ROUNDING = 1e-9
 
 
 @dataclass(slots=True)
-class _Spot:
-    """One pool that a demand waits on."""
+class _History:
+    """How the holds of one group have fared since it was last served."""
 
-    capacity: int
-    """How many of its tasks the pool could take if it were empty."""
-    ready: float
-    """How many it can take now. The fraction is how much of the next one is there."""
-    kept: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class _Wait:
-    """A demand's history of being passed."""
-
-    patience_seconds: float
-    rests_until: float | None = None
+    lapses: int = 0
+    rests_until: float = -math.inf
     tried: set[Pool] = field(default_factory=set)
-    spots: dict[Pool, _Spot] = field(default_factory=dict)
-    best: float = 0.0
-    feasible_in: tuple[int, bool] = (-1, False)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Hold(SetAside):
+    """Room for one task or one gang."""
+
+    group: DemandGroup
+    borrowing: bool
+    scarce: str
+    """The resource that it waits for. A second hold for it on one agent would only idle more."""
+    patience_seconds: float
+    rationed: bool = False
+    openings: dict[Pool, list[Opening]] = field(default_factory=dict)
+    least_missing: float = math.inf
+    idle_share: float = 0.0
+    idle_since: float = 0.0
+    wasted_seconds: float = 0.0
+    """The time for which it has idled resources, as seconds of the whole cluster."""
 
 
 class Holds:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self.by_client: dict[Client, Hold] = {}
-        self._waits: dict[DemandGroup, _Wait] = {}
-        self._sweep_at = _FEW
+        self.by_group: dict[DemandGroup, dict[Hold, None]] = {}
+        self._group_of: dict[Client, DemandGroup] = {}  # A client holds for one group at a time.
+        self._roaming: dict[Hold, None] = {}  # Any task's end can bring these nearer.
+        self._rationed: dict[Hold, None] = {}
+        self._ration_at = -math.inf
+        self._histories: WeakKeyDictionary[DemandGroup, _History] = WeakKeyDictionary()
+        self._timers: list[tuple[float, int, Hold]] = []
+        self._serials = count()
+        self._dues: dict[Role, float] = {}
 
-    def is_moot(self, client: Client, pending: PendingDemand, pool: Pool, short: set[str]) -> bool:
-        """A quick test that `passed` would change nothing, as is so for most waiting demands."""
-        group, aside = pending.group, self.by_client.get(client)
-        if aside and aside.group is not group:
-            return aside.group is not None and aside.group.place < pending.place
-        if client.role.quota_ancestors or self._state.tree.root.need or not pool.is_agent:
-            return False
-        free, total = pool.free.quantities.milli, pool.total.quantities.milli
-        for name, amount in group.shape.items():
-            lacks = free.get(name, 0) < amount and name not in self._state.pools.external_names
-            if lacks and (name in short or total.get(name, 0) < amount):
-                return True
-        if aside is None or pool in aside.pools:
-            return False
-        return self.nearness(pool, group.shape) <= aside.nearness
+    def __iter__(self) -> Iterator[Hold]:
+        return (hold for holds in self.by_group.values() for hold in holds)
 
-    def nearness(self, agent: Pool, shape: Amounts) -> float:
-        """At most how much of one task the agent has free."""
-        free, external = agent.free.quantities.milli, self._state.pools.external_names
-        parts = [free.get(name, 0) / n for name, n in shape.items() if name not in external]
-        return min(parts, default=1)
+    def consider(
+        self, client: Client, pending: PendingDemand, rank: Rank, agent: Pool, outranks: bool
+    ) -> bool:
+        """Make a hold for a demand that is about to be overtaken on `agent`, if it is worth one.
 
-    def passed(
-        self, view: Availability, pending: PendingDemand, pool: Pool, now: float, short: set[str]
-    ) -> Hold | None:
-        """`pending` could not be served from `pool`. Returns what those after it must leave alone.
-
-        `short` are the resources that earlier holds wait for here. A second hold for the same ones
-        would only idle more.
+        It `outranks` a demand of its own client that has a lower priority.
         """
-        client, group = view.client, pending.group
-        aside = self.by_client.get(client)
-        if aside and aside.group is not group:
-            aside = None  # this one comes first, and takes the client's one hold over
-        wait = self._waits.get(group)
-        if wait is None:
-            wait = self._waits[group] = _Wait(self._state.policy.hold_seconds)
-        if wait.rests_until is not None and now < wait.rests_until:
-            return None
-        placer = self._best_mode(view, group)
-        if placer is None:
-            return None
+        state, group = self._state, pending.group
+        if group.feasible and all(
+            f == (state.pools.layout, False) for f in group.feasible.values()
+        ):
+            return False
+        held = self._group_of.get(client)
+        if held is not None and held is not group:
+            if pending.demand.priority <= next(iter(self.by_group[held])).priority:
+                return False
+        elif held and not self._may_add(client, pending, agent):
+            return False
+        history = self._histories.get(group) or _History()
+        if state.now < history.rests_until and not state.timed_tasks:
+            return False
+        outranks = outranks and not history.lapses
+        entitled = outranks or rank is Rank.GUARANTEE or self._is_within_due(client, group)
+        rationed = bool(history.lapses) or not entitled
+        affordable = state.now >= history.rests_until and (not rationed or self._has_ration(group))
+        if not affordable and not state.timed_tasks:
+            return False
 
-        gang = group.demand.gang
-        if placer.room_forgone(gang):
-            self.served(client, group)
-            return None
-        if placer.quota_allows(gang) or placer.has_reservations():
-            lacking = self._wait_on(placer, wait, pool, short)
-            if lacking is None:
-                return aside if aside and pool not in aside.pools else None
-            aside = aside or self._begin(client, group, now + wait.patience_seconds)
-            self._arrange(aside, wait, now)
-            if pool in aside.pools:
-                short.update(lacking)
-            holding_roles = client.role.quota_ancestors
-        elif not self._could_ever_fit(placer, wait):
-            return None
-        else:
-            aside = aside or self._begin(client, group, now + wait.patience_seconds)
-            at_root = [c for c in placer.view.quota().ceilings(group.shape, placer.borrowing)
-                       if c.amount < group.shape[c.name] * gang]  # fmt: skip
-            holding_roles = (*client.role.quota_ancestors, *(ceiling.role for ceiling in at_root))
-        aside.quota_hold = (
-            QuotaHold(holding_roles, (group.demand.shape * gang).milli) if holding_roles else None
+        view = Availability(state, client, group, rank, priority=pending.demand.priority)
+        placer = _best_mode(view, group)
+        if placer is None or not could_ever_fit(placer) or placer.room_forgone(group.demand.gang):
+            return False
+        patience = state.policy.hold_seconds * 2**history.lapses
+        hold = Hold(
+            client=client,
+            group=group,
+            until=state.now,
+            rank=rank,
+            priority=pending.demand.priority,
+            borrowing=placer.borrowing,
+            scarce=self._scarcest(placer),
+            patience_seconds=patience * (_PATIENCE_OF_A_PRIORITY if outranks else 1),
+            rationed=rationed,
         )
-        return aside
+        if not self._survey(hold, placer, agent, alone=held is group):
+            return False
+        chosen = self._choose(hold)
+        if (hold.openings and not chosen) or not (affordable or _is_timed(chosen)):
+            return False
+        if chosen and not _is_timed(chosen) and not any(each.missing for each in chosen):
+            return False  # The room is there, so it waits for a volume or the like.
+        self._displace(view, hold, chosen)
+        self._group_of[client] = group
+        self.by_group.setdefault(group, {})[hold] = None
+        set_member(self._roaming, hold, group.demand.gang > 1 or not chosen)
+        self._arrange(hold, placer, chosen)
+        return True
 
-    def served(self, client: Client, group: DemandGroup) -> Hold | None:
-        """Returns the hold that this ends."""
-        self._waits.pop(group, None)
-        aside = self.by_client.get(client)
-        if aside is None or aside.group is not group:
-            return None
-        self._end(client)
-        return aside
+    def served(self, group: DemandGroup, agent: Pool) -> None:
+        """End the hold that a placement has used or, failing that, the group's newest."""
+        self._histories.pop(group, None)
+        if holds := self.by_group.get(group):
+            here = (aside for aside in self._state.set_asides.on.get(agent, ()) if aside in holds)
+            hold = next(here, None) or next(reversed(holds))
+            assert isinstance(hold, Hold)
+            self._end(hold)
 
-    def review(self, now: float) -> None:
-        """End the holds that have lapsed or whose demand has gone."""
-        for client, aside in [*self.by_client.items()]:
-            assert aside.group is not None
-            if aside.group.place == NOT_WAITING or client.suppressed:
-                self.served(client, aside.group)
-            elif aside.until <= now:
-                wait = self._waits[aside.group]
-                wait.tried = set(aside.pools)
-                wait.rests_until = now + wait.patience_seconds
-                wait.patience_seconds *= 2
-                self._end(client)
-        if len(self._waits) > self._sweep_at:
-            waiting = {pending.group for client in self._state.clients for pending in client.heads}
-            self._waits = {group: wait for group, wait in self._waits.items() if group in waiting}
-            self._sweep_at = 2 * len(self._waits) + _FEW
+    def review(self, changed: Iterable[Client]) -> None:
+        """End the holds whose demand has gone, and those that have lapsed."""
+        self._dues.clear()
+        for client in changed if self._group_of else ():
+            if group := self._group_of.get(client):
+                holds, gang = self.by_group[group], group.demand.gang
+                gone = group.place == NOT_WAITING or client.suppressed
+                wanted = 0 if gone else group.backlog(len(holds) * gang) // gang
+                for _ in range(len(holds) - wanted):
+                    self._end(next(reversed(holds)))
+        while (until := self.next_lapse()) is not None and until <= self._state.now:
+            hold = heappop(self._timers)[2]
+            self._update(hold, [*hold.openings])
+            if self._is_live(hold) and hold.until <= self._state.now:
+                self._lapse(hold)
+
+    def update(self, dirty: list[Pool]) -> None:
+        """Bring holds up to date with the pools that have changed."""
+        affected = dict.fromkeys(self._roaming, dirty)
+        for pool in dirty if self._state.set_asides.on else ():
+            for aside in self._state.set_asides.on.get(pool, ()):
+                if isinstance(aside, Hold):
+                    stale = [*aside.openings] if aside not in self._roaming else dirty
+                    affected[aside] = stale if pool.is_agent else [*aside.openings, *stale]
+        for hold, pools in affected.items():
+            self._update(hold, pools)
+
+    def reconsider(self) -> None:
+        """Revisit held room, since the clients that a hold turned away may now outrank it."""
+        state = self._state
+        state.order.refresh()
+        self._dues.clear()
+        outranked = state.tree.has_waiting_guarantee()
+        for hold in self:
+            hold.yields = self._yields(hold)
+            if hold.yields or outranked:
+                for pool in hold.pools:
+                    state.pools.mark_dirty(pool)
+                if hold.quota_hold:
+                    state.clients.quota_loosened(hold.quota_hold.roles)
 
     def forget(self, pool: Pool) -> None:
-        for client in [client for client, aside in self.by_client.items() if pool in aside.pools]:
-            self._end(client)
+        for hold in [hold for hold in self if pool in hold.pools or pool in hold.openings]:
+            self._end(hold)
 
     def next_lapse(self) -> float | None:
-        return min((aside.until for aside in self.by_client.values()), default=None)
-
-    def _best_mode(self, view: Availability, group: DemandGroup) -> Placer | None:
-        """The mode that quota allows now or, failing that, once tasks have ended."""
-        client = view.client
-        placers = [Placer(view, group, borrowing) for borrowing in modes(client, group)]
-        for placer in placers:
-            if placer.quota_allows(group.demand.gang) or placer.has_reservations():
-                return placer
-        for placer in placers:
-            bounds = (
-                (most_ever(self._state.tree, client.role, name, placer.borrowing), amount)
-                for name, amount in group.shape.items()
-            )
-            if all(most is None or amount * group.demand.gang <= most for most, amount in bounds):
-                return placer
+        while self._timers:
+            until, _, hold = self._timers[0]
+            if until == hold.until and self._is_live(hold):
+                return until
+            heappop(self._timers)
         return None
 
-    def _could_ever_fit(self, placer: Placer, wait: _Wait) -> bool:
-        layout, gang = self._state.pools.layout, placer.group.demand.gang
-        if wait.feasible_in[0] != layout:
-            ideal, total = self._on_empty_cluster(placer), self._state.order.total
-            enough = all(
-                n * gang <= total.get(name, n * gang) for name, n in placer.group.shape.items()
-            )
-            agents = ideal.candidates(gang) if enough else ()
-            fitting = sum(placement.tasks for placement in ideal.spread(agents, gang))
-            wait.feasible_in = (layout, fitting == gang)
-        return wait.feasible_in[1]
+    # The price
 
-    def _on_empty_cluster(self, placer: Placer) -> Placer:
-        return Placer(
-            Availability(self._state, placer.view.client),
-            placer.group,
-            placer.borrowing,
-            empty=True,
+    def _may_add(self, client: Client, pending: PendingDemand, agent: Pool) -> bool:
+        """Single tasks may hold an agent each, as far as their role's due goes."""
+        group = pending.group
+        tasks = len(self.by_group[group]) + 1
+        if group.demand.gang > 1 or agent in self._state.set_asides.on or group in self._histories:
+            return False
+        return self._is_within_due(client, group, tasks) and group.backlog(tasks) == tasks
+
+    def _is_within_due(self, client: Client, group: DemandGroup, gangs: int = 1) -> bool:
+        role = client.role
+        if role not in self._dues:
+            self._dues[role] = self._state.order.due(role.own)
+        add(held := dict(role.own.allocated), group.shape, gangs * group.demand.gang)
+        return dominant_share(held, self._state.order.total) <= self._dues[role] + _ROUNDING
+
+    def _yields(self, hold: Hold) -> bool:
+        return hold.rank is Rank.HOLD and not self._is_within_due(hold.client, hold.group, 0)
+
+    def _has_ration(self, group: DemandGroup) -> bool:
+        """Holds may be rationed side by side only while together they are within the ration."""
+        # The ration may be overdrawn by one shortest hold of the whole cluster.
+        if self._state.now + self._state.policy.hold_seconds / RATION < self._ration_at:
+            return False
+        groups = (group, *(hold.group for hold in self._rationed))
+        total = self._state.order.total
+        size = sum(dominant_share(each.shape, total) * each.demand.gang for each in groups)
+        return not self._rationed or size <= RATION
+
+    def _count_waste(self, hold: Hold) -> None:
+        hold.wasted_seconds += hold.idle_share * (self._state.now - hold.idle_since)
+        hold.idle_since = self._state.now
+
+    # The room
+
+    def _scarcest(self, placer: Placer) -> str:
+        state, shape = self._state, placer.group.shape
+        state.pools.index.refresh()
+        free = dict(state.pools.index.free)
+        for external in state.pools.externals:
+            add(free, external.free.quantities.milli)
+        free |= {name: min(most, free.get(name, 0)) for name, most in placer.allowance.items()}
+        return min(shape, key=lambda name: free.get(name, 0) / shape[name])
+
+    def _survey(self, hold: Hold, placer: Placer, agent: Pool, alone: bool) -> bool:
+        """Find openings for a new hold, unless quota is what it waits for or a rival has them."""
+        state, view, gang = self._state, placer.view, hold.group.demand.gang
+        if not (placer.quota_allows(gang) or placer.has_reservations()):
+            return not alone and not self._has_rival(view, hold, view.on_quota())
+        if gang > 1 and self._has_rival(view, hold, (h for h in self._roaming if h.pools)):
+            return False
+        if not self._look_at(hold, placer, agent) or alone:
+            return bool(hold.openings)
+        spare = _AGENTS_COMPARED if state.timed_tasks else _AGENTS_COMPARED_WITHOUT_LIMITS
+        roomy = state.pools.index.with_most(hold.scarce)
+        everywhere = state.timed_tasks or gang > 1
+        others = chain(roomy, state.pools.agents()) if everywhere else islice(roomy, spare)
+        seen, found = {agent}, len(hold.openings[agent])
+        for other in others:
+            if other not in seen:
+                seen.add(other)
+                if found >= gang and not hold.group.demand.same and (spare := spare - 1) < 0:
+                    break
+                found += self._look_at(hold, placer, other)
+        return True
+
+    def _look_at(self, hold: Hold, placer: Placer, agent: Pool) -> int:
+        """Note an agent's openings, and return how many it has."""
+        view, asides = placer.view, self._state.set_asides.on.get(agent, ())
+        openings = []
+        is_open = agent.is_agent and view.client not in self._state.filters.on.get(agent, ())
+        if is_open and (hold in asides or not self._has_rival(view, hold, asides)):
+            openings = openings_on(placer, agent)
+        if openings:
+            hold.openings[agent] = openings
+        else:
+            hold.openings.pop(agent, None)
+        return len(openings)
+
+    def _has_rival(self, view: Availability, hold: Hold, asides: Iterable[SetAside]) -> bool:
+        return any(
+            isinstance(other, Hold) and other.scarce == hold.scarce and view.is_bound_by(other)
+            for other in asides
         )
 
-    def _wait_on(self, placer: Placer, wait: _Wait, pool: Pool, short: set[str]) -> set[str] | None:
-        """Note how near `pool` is to having room. If it is worth keeping, return what it lacks."""
-        group, gang = placer.group, placer.group.demand.gang
-        shape = _supplied_by(pool, group)
-        available = cuttable(placer.available(pool))
-        if not any(name in available for name in shape) or self._declined(placer.view.client, pool):
-            return None
-        lacking = {name for name, amount in shape.items() if available.get(name, 0) < amount * gang}
-        if not lacking.isdisjoint(short) or not (lacking or pool in wait.spots or gang > 1):
-            return None
-        capacity = wait.spots[pool].capacity if pool in wait.spots else self._capacity(placer, pool)
-        if not capacity or ((gang > 1 or pool.reach) and not self._could_ever_fit(placer, wait)):
-            return None
-        ready = min(available.get(name, 0) // amount for name, amount in shape.items())
-        gap = {
-            name: amount * (ready + 1) - available.get(name, 0) for name, amount in shape.items()
-        }
-        nearness = ready + 1 - dominant_share(gap, shape.milli)
-        wait.spots.setdefault(pool, _Spot(capacity, 0)).ready = min(nearness, capacity)
-        return lacking
+    def _choose(self, hold: Hold) -> list[Opening]:
+        """One gang's worth of openings, in the order in which they come, or none."""
+        demand, history = hold.group.demand, self._histories.get(hold.group) or _History()
 
-    def _declined(self, client: Client, pool: Pool) -> bool:
-        return client in self._state.filters.on.get(pool, ())
+        def lateness(opening: Opening) -> tuple[float, bool, float]:
+            at = opening.at
+            return at, at == math.inf and opening.agent in history.tried, opening.missing
 
-    def _capacity(self, placer: Placer, pool: Pool) -> int:
-        gang = placer.group.demand.gang
-        if not pool.is_agent:
-            return gang if placer.view.client.subscription.takes_external else 0
-        placement = self._on_empty_cluster(placer).fit(pool, gang)
-        return placement.tasks if isinstance(placement, Placement) else 0
+        by_value: dict[str | None, list[Opening]] = {}
+        for agent, openings in hold.openings.items():
+            by_value.setdefault(agent.attributes.get(demand.same), []).extend(openings)
+        enough = [sorted(some, key=lateness) for some in by_value.values()]
+        enough = [some for some in enough if len(some) >= demand.gang]
+        if not enough:
+            return []
+        best = min(enough, key=lambda some: lateness(some[demand.gang - 1]))
+        start = best[demand.gang - 1].at
+        if not math.isfinite(start):
+            return best[: demand.gang]
+        # A reservation takes what comes free just in time, and leaves what is free now to others.
+        return [opening for opening in best if opening.at <= start][-demand.gang :]
 
-    def _arrange(self, aside: Hold, wait: _Wait, now: float) -> None:
-        """Keep one gang's worth: first what is ready, and then the agents that are nearest."""
-        assert aside.group is not None
-        gang = left = aside.group.demand.gang
-        spots = wait.spots
-        slots = {pool: gang for pool in spots if not pool.is_agent}
-        agents = [pool for pool in spots if pool.is_agent]
-        for pool in agents:
-            slots[pool] = min(int(spots[pool].ready), left)
-            left -= slots[pool]
-        for pool in sorted(agents, key=lambda pool: (pool in wait.tried, -(spots[pool].ready % 1))):
-            more = min(spots[pool].capacity - slots[pool], left)
-            slots[pool] += more
-            left -= more
-        for pool, tasks in slots.items():
-            if tasks < spots[pool].kept:
-                self._state.pools.mark_dirty(pool)
-            if not tasks:
-                del spots[pool]
-                aside.pools.pop(pool, None)
-            elif tasks != spots[pool].kept:
-                spots[pool].kept = tasks
-                aside.pools[pool] = _supplied_by(pool, aside.group) * tasks
-        progress = sum(spot.ready for spot in spots.values())
-        settled = gang == len(spots) == 1 and progress < 1 and wait.tried.isdisjoint(spots)
-        aside.nearness = progress + _PROGRESS if settled else -1.0
-        if progress > wait.best + _PROGRESS:
-            wait.best, aside.until = progress, now + wait.patience_seconds
+    def _displace(self, view: Availability, hold: Hold, chosen: list[Opening]) -> None:
+        """End the holds that a new one outranks on its agents, and those of its client."""
+        on = self._state.set_asides.on
+        held = self._group_of.get(hold.client, hold.group)
+        others = [*(self.by_group[held] if held is not hold.group else ())]
+        for other in (aside for opening in chosen for aside in on.get(opening.agent, ())):
+            if isinstance(other, Hold) and not view.is_bound_by(other):
+                others.append(other)
+        for other in dict.fromkeys(others):
+            if other.group is not hold.group:
+                self._end(other)
 
-    def _begin(self, client: Client, group: DemandGroup, until: float) -> Hold:
-        if client in self.by_client:
-            self._end(client)
-        aside = self.by_client[client] = Hold(client, group, until)
-        return aside
+    def _update(self, hold: Hold, pools: list[Pool]) -> None:
+        client, group = hold.client, hold.group
+        view = Availability(self._state, client, group, hold.rank, priority=hold.priority)
+        placer = Placer(view, group, hold.borrowing)
+        if not hold.openings:
+            self._arrange(hold, placer, [])
+            return
+        for pool in pools:
+            self._look_at(hold, placer, pool)
+        if chosen := self._choose(hold):
+            self._arrange(hold, placer, chosen)
+        else:
+            self._end(hold)
 
-    def _end(self, client: Client) -> None:
-        aside = self.by_client.pop(client)
-        if aside.group is not None and (wait := self._waits.get(aside.group)):
-            wait.spots, wait.best = {}, 0.0
-        for pool in aside.pools:
-            self._state.pools.mark_dirty(pool)
-        if aside.quota_hold:
-            self._state.clients.quota_loosened(aside.quota_hold.roles)
+    def _arrange(self, hold: Hold, placer: Placer, chosen: list[Opening]) -> None:
+        """Keep the `chosen` room, or with none only quota, and set the hold's end."""
+        state, group, role = self._state, hold.group, hold.client.role
+        amounts = (group.demand.shape * group.demand.gang).milli
+        before, is_new = (hold.start, hold.yields), not hold.pools
+        hold.tasks = dict(Counter(opening.agent for opening in chosen))
+        hold.start = max(chosen[-1].at, state.now) if _is_timed(chosen) else None
+        hold.yields = self._yields(hold)
+        hold.openings = {agent: hold.openings[agent] for agent in hold.tasks}
+        hold.is_open_ended = bool(chosen) and chosen[-1].at == math.inf
+        roles = role.quota_ancestors
+        ceilings = () if chosen else placer.view.quota().ceilings(amounts, hold.borrowing)
+        if any(
+            each.role is state.tree.root and each.amount < amounts[each.name] for each in ceilings
+        ):
+            roles = (*roles, state.tree.root)
+        if roles and hold is next(iter(self.by_group[group])):
+            hold.quota_hold = QuotaHold(roles, amounts)
+        state.set_asides.put(hold)
+        if not is_new and (hold.start, hold.yields) != before:
+            for pool in hold.pools:
+                state.pools.mark_dirty(pool)
+
+        self._count_waste(hold)
+        if chosen:
+            missing = sum(min(opening.missing, 1) for opening in chosen)
+        else:
+            allowed = (most / amounts[name] for name, most in placer.allowance.items())
+            missing = (1 - min(allowed, default=1)) * group.demand.gang
+        size = dominant_share(group.shape, state.order.total)
+        hold.idle_share = 0 if hold.start is not None else (group.demand.gang - missing) * size
+        set_member(self._rationed, hold, hold.rationed and hold.start is None)
+        self._extend(hold, missing, chosen)
+
+    def _extend(self, hold: Hold, missing: float, chosen: list[Opening]) -> None:
+        state, until = self._state, hold.until
+        if hold.start is not None:
+            until = chosen[-1].at + state.policy.hold_seconds
+            hold.least_missing = math.inf
+        elif missing < hold.least_missing - _ROUNDING:
+            hold.least_missing = missing
+            until = state.now + hold.patience_seconds
+        if hold.is_open_ended:
+            oldest = min(opening.blocked_since for opening in chosen if opening.at == math.inf)
+            until = max(until, oldest + _EXPECTED_RUNS * state.usage.longest_run_seconds)
+        if until != hold.until:
+            hold.until = until
+            heappush(self._timers, (until, next(self._serials), hold))
+
+    def _lapse(self, hold: Hold) -> None:
+        """The group rests for long enough that another can have the next ration."""
+        now = self._state.now
+        hold.rationed = True
+        self._end(hold)
+        history = self._histories.setdefault(hold.group, _History())
+        history.tried = set(hold.tasks)
+        if now >= history.rests_until:
+            history.lapses += 1
+        rest = 2 * max(self._ration_at - now, 0) + self._state.policy.hold_seconds
+        history.rests_until = now + rest
+
+    def _end(self, hold: Hold) -> None:
+        self._count_waste(hold)
+        if hold.rationed:
+            self._ration_at = max(self._ration_at, self._state.now)
+            self._ration_at += hold.wasted_seconds / RATION
+        holds = self.by_group[hold.group]
+        del holds[hold]
+        if not holds:
+            del self.by_group[hold.group], self._group_of[hold.client]
+        self._roaming.pop(hold, None)
+        self._rationed.pop(hold, None)
+        self._state.set_asides.remove(hold)
+
+    def _is_live(self, hold: Hold) -> bool:
+        return hold in self.by_group.get(hold.group, ())
 
 
-def _supplied_by(pool: Pool, group: DemandGroup) -> Quantities:
-    has = cuttable(pool.total)
-    if all(name in has for name in group.shape):
-        return group.demand.shape
-    return Quantities({name: amount for name, amount in group.shape.items() if name in has})
+def _is_timed(chosen: list[Opening]) -> bool:
+    return bool(chosen) and math.isfinite(chosen[-1].at)
+
+
+def _best_mode(view: Availability, group: DemandGroup) -> Placer | None:
+    """The mode that quota allows now or, failing that, once tasks have ended."""
+    gang, role = group.demand.gang, view.client.role
+    placers = [Placer(view, group, borrowing) for borrowing in modes(view.client, group)]
+    for placer in placers:
+        if placer.quota_allows(gang) or placer.has_reservations():
+            return placer
+    for placer in placers:
+        bounds = (
+            (most_ever(view.state.tree, role, name, placer.borrowing), amount)
+            for name, amount in group.shape.items()
+        )
+        if all(most is None or amount * gang <= most for most, amount in bounds):
+            return placer
+    return None

@@ -3,75 +3,116 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 from prorata_master.allocator.model import can_be_lent
 from prorata_master.allocator.placement.avoidance import is_on_offer
 from prorata_master.allocator.placement.constraints import satisfies
-from prorata_master.allocator.placement.quota import Quota, QuotaHold
+from prorata_master.allocator.placement.quota import Quota
 from prorata_master.allocator.state import booked
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.entities import Client, Pool, modes
 from prorata_master.allocator.state.gpu_slots import GPUS, Slots, is_fraction, usable_gpus
+from prorata_master.allocator.state.set_asides import Rank, SetAside
 
 Exclusion = Literal["inactive", "needs_gpu_capability", "constraints", "quarantined"]
 
 
-@dataclass(eq=False, slots=True)
-class SetAside:
-    """Room and quota that are kept for a client's group, or for a client that declares nothing."""
-
-    client: Client
-    group: DemandGroup | None
-    until: float
-    pools: dict[Pool, Quantities] = field(default_factory=dict)
-    quota_hold: QuotaHold | None = None
-
-
 class Availability:
-    """The cluster with some room kept for others."""
+    """The cluster as one demand sees it: with some room and quota set aside for others."""
 
-    __slots__ = ("client", "heeds_bookings", "set_asides", "state")
+    __slots__ = (
+        "client", "duration", "group", "heeds_bookings", "priority", "rank", "state", "turned_away",
+    )  # fmt: skip
 
     def __init__(
         self,
         state: ClusterState,
         client: Client,
-        set_asides: Iterable[SetAside] = (),
         group: DemandGroup | None = None,
+        rank: Rank = Rank.UNBOUND,
+        priority: int = 0,
+        duration: float | None = None,
     ) -> None:
         self.state = state
         self.client = client
+        self.group = group
+        self.rank = rank
+        self.priority = priority
+        self.duration = duration
         self.heeds_bookings = True
-        self.set_asides = (
-            [k for k in set_asides if k.client is not client or k.group is not group]
-            if set_asides
-            else []
+        self.turned_away: dict[SetAside, None] = {}  # These have kept something from the demand.
+
+    def is_bound_by(self, aside: SetAside) -> bool:
+        if aside.rank < self.rank or (aside.client is self.client and aside.group is self.group):
+            return False
+        if aside.rank is Rank.CLAIM:
+            return True
+        if self.duration and self.duration <= self._window(aside):
+            return False
+        if aside.client is self.client:
+            return self.priority <= aside.priority
+        return not (
+            aside.yields and self.state.order.precedes(self.client.share, aside.client.share)
         )
 
+    def backfill_seconds(self) -> float:
+        """The longest duration that would have passed any set-aside that turned the demand away."""
+        return max(map(self._window, self.turned_away), default=0.0)
+
+    def on_quota(self) -> list[SetAside]:
+        """The set-asides that bind the demand's quota."""
+        under, role = self.state.set_asides.under, self.client.role
+        roles = (*role.quota_ancestors, self.state.tree.root)
+        asides = dict.fromkeys(aside for role in roles for aside in under.get(role, ()))
+        return [*filter(self.is_bound_by, asides)]
+
     def quota(self, after_reclaim: bool = False) -> Quota:
-        quota_holds = (
-            [aside.quota_hold for aside in self.set_asides if aside.quota_hold]
-            if self.set_asides
-            else ()
-        )
-        return Quota(self.state.tree, self.client.role, quota_holds, after_reclaim)
+        holds = []
+        for aside in self.on_quota() if self.state.set_asides.under else ():
+            assert aside.quota_hold is not None
+            holds.append(aside.quota_hold)
+            self.turned_away[aside] = None
+        return Quota(self.state.tree, self.client.role, holds, after_reclaim)
 
     def available(
         self, pool: Pool, free: Resources, borrowing: bool, empty: bool = False
     ) -> Resources:
         """What the client could be offered out of `free` if there were no quota."""
-        if self.set_asides:
-            free = without_set_asides(free, pool, self.set_asides)
+        if pool in self.state.set_asides.on and not empty:
+            free = self._without_set_asides(pool, free)
         client = self.client
         if self.state.booked_by_role and self.heeds_bookings and pool.is_agent:
             free -= booked.withheld(self.state, pool, client.role, free, borrowing, empty)
         if not free.is_plain:
             free = free.where(lambda kind: _can_take(client, kind, borrowing))
         return Resources.of(_as_loan(free)) if borrowing else free
+
+    def _without_set_asides(self, pool: Pool, free: Resources) -> Resources:
+        own_rank = 0
+        for aside in self.state.set_asides.on[pool]:
+            if aside.client is self.client and aside.group is self.group:
+                own_rank = max(own_rank, aside.rank)
+            # A hold is not bound by younger ones on its agent, so holds cannot deadlock.
+            elif (aside.rank > own_rank or aside.rank is Rank.CLAIM) and self.is_bound_by(aside):
+                free -= _open_to(aside, free).take_up_to(self._needed_now(aside, pool))
+                self.turned_away[aside] = None
+        return free
+
+    def _needed_now(self, aside: SetAside, pool: Pool) -> Quantities:
+        """A reservation keeps only what the tasks that end before its start will not free."""
+        if aside.start is None:
+            return aside.pools[pool]
+        ending = (alloc for alloc in pool.allocs if self.state.end_of(alloc) <= aside.start)
+        return aside.pools[pool] - Quantities.sum(alloc.drawn.quantities for alloc in ending)
+
+    def _window(self, aside: SetAside) -> float:
+        """How long a task may run inside a set-aside. An unknown start is not imminent."""
+        if aside.start is not None:
+            return aside.start - self.state.now
+        return self.state.policy.hold_seconds if aside.is_open_ended else 0.0
 
 
 def exclusion(client: Client, agent: Pool) -> Exclusion | None:
@@ -87,13 +128,6 @@ def exclusion(client: Client, agent: Pool) -> Exclusion | None:
     return None
 
 
-def without_set_asides(free: Resources, pool: Pool, set_asides: Iterable[SetAside]) -> Resources:
-    for aside in set_asides:
-        if pool in aside.pools:
-            free -= _open_to(aside, free).take_up_to(aside.pools[pool])
-    return free
-
-
 def on_devices(available: Resources, slots: Slots, each: int) -> Resources:
     """Leave out the parts of GPUs that are of no use to tasks that need `each` thousandths."""
     if not slots and not is_fraction(each):
@@ -107,7 +141,7 @@ def on_devices(available: Resources, slots: Slots, each: int) -> Resources:
 def _open_to(aside: SetAside, free: Resources) -> Resources:
     if free.is_plain:
         return free
-    borrows = aside.group is not None and aside.group.demand.revocable != "never"
+    borrows = aside.group is not None and True in modes(aside.client, aside.group)
     return free.where(lambda kind: _can_take(aside.client, kind, borrows))
 
 

@@ -15,10 +15,12 @@ from prorata_master.allocator.placement.availability import (
 from prorata_master.allocator.placement.avoidance import Aversion, aversion, is_on_offer, may_try
 from prorata_master.allocator.placement.constraints import satisfies
 from prorata_master.allocator.placement.quota import within
+from prorata_master.allocator.placement.scoring import Score, best_first, score
 from prorata_master.allocator.state.amounts import Tally, charge_for
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool
-from prorata_master.allocator.state.gpu_slots import GPUS
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Pool
+from prorata_master.allocator.state.free_index import Vacancy
+from prorata_master.allocator.state.gpu_slots import GPUS, usable_gpus
 from prorata_master.allocator.state.pools import cuttable
 
 
@@ -38,28 +40,12 @@ class Obstacle(NamedTuple):
     pool: Pool | None = None
 
 
-def modes(client: Client, group: DemandGroup) -> tuple[bool, ...]:
-    """The modes in which the group may be placed, best first. True is borrowed."""
-    revocable = group.demand.revocable
-    if revocable == "by_role" and not client.role.bursts:
-        return (False,)
-    firm = () if revocable == "only" else (False,)
-    return (*firm, True) if revocable != "never" and client.subscription.takes_revocable else firm
-
-
 class Placer:
     """One attempt to place a group's tasks. It changes nothing but itself."""
 
     __slots__ = (
-        "_taken",
-        "_tolerance",
-        "agents_tried",
-        "allowance",
-        "borrowing",
-        "empty",
-        "group",
-        "leaving",
-        "view",
+        "_taken", "_tolerance", "_value", "agents_tried", "allowance", "borrowing", "empty",
+        "group", "leaving", "short_of_quota", "view",
     )  # fmt: skip
 
     def __init__(
@@ -86,7 +72,35 @@ class Placer:
         if not empty and (view.client.role.quota_ancestors or view.state.tree.root.need):
             self.allowance = view.quota(leaving is not None).allowance(group.shape, borrowing)
         self.agents_tried = 0
+        self.short_of_quota = False
+        self._value: str | None = None  # The job's tasks share this value of the label `same`.
+        if group.demand.same and not empty:
+            for agent in view.client.jobs.get(group.demand.job, ()):
+                self._value = agent.attributes.get(group.demand.same)
         self._taken: dict[Pool, Resources] = {}
+
+    def restarted(self) -> Placer:
+        """A placer on the same premises that has taken nothing."""
+        return Placer(self.view, self.group, self.borrowing, leaving=self.leaving, empty=self.empty)
+
+    def on_empty_cluster(self) -> Placer:
+        view = Availability(self.view.state, self.view.client)
+        return Placer(view, self.group, self.borrowing, empty=True)
+
+    def after(self, leaving: Mapping[Pool, Sequence[Allocation]]) -> Placer:
+        """A placer that supposes that these have ended, and that quota is no obstacle."""
+        placer = Placer(self.view, self.group, self.borrowing, leaving=leaving)
+        placer.allowance = {}
+        return placer
+
+    def vacancy(self, agent: Pool) -> Vacancy:
+        free = agent.free.quantities
+        if self.leaving:
+            free += Quantities.sum(alloc.drawn.quantities for alloc in self.leaving.get(agent, ()))
+        return Vacancy(free, agent.total.quantities)
+
+    def score(self, agent: Pool) -> Score:
+        return score(self.view.state, self.vacancy(agent), self.group.shape)
 
     def quota_allows(self, tasks: int) -> bool:
         """Whether quota allows `tasks` without reservations, which quota does not bound."""
@@ -96,7 +110,7 @@ class Placer:
         return not self.borrowing and any(role.reserved for role in self.view.client.role.path)
 
     def candidates(self, tasks: int) -> Iterable[Pool]:
-        """The agents that are worth trying for the first of `tasks`."""
+        """The agents that are worth trying for the first of `tasks`, best first."""
         pools, demand = self.view.state.pools, self.group.demand
         if demand.agent_id is not None:
             agent = pools.by_id.get(demand.agent_id)
@@ -112,9 +126,11 @@ class Placer:
                 return ()
             if all(pool.is_agent for pool in pools.with_reservations):
                 return pools.with_reservations
-        return pools.with_room(self.group.shape, tasks)
+        if not (own := pools.on_agents(self.group.shape)):
+            return pools.agents()
+        return best_first(self.view.state, own) if pools.have_in_all(own, tasks) else ()
 
-    def spread(self, agents: Iterable[Pool], tasks: int) -> list[Placement]:
+    def fill(self, agents: Iterable[Pool], tasks: int) -> list[Placement]:
         """Placements for as many of `tasks` as fit."""
         placements = []
         for agent in agents:
@@ -161,6 +177,10 @@ class Placer:
         demand = self.group.demand
         if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
             return "constraints"
+        if label := demand.same or demand.spread:
+            value = agent.attributes.get(label)
+            if value is None or self._value not in (None, value):
+                return "constraints"
         excluded = exclusion(self.view.client, agent)
         if excluded == "quarantined" and self._tolerance is Aversion.LAUNCHES_FAIL:
             return None
@@ -204,7 +224,7 @@ class Placer:
         doubtful = (*pools.quarantined, *filter(None, map(pools.by_id.get, demand.avoid)))
         if not any(isinstance(lenient.fit(a, 1), Placement) and self._avoids(a) for a in doubtful):
             return 0
-        tasks = sum(each.tasks for each in lenient.spread(lenient.candidates(demand.gang), most))
+        tasks = sum(each.tasks for each in lenient.fill(lenient.candidates(demand.gang), most))
         return tasks - tasks % demand.gang
 
     def _avoids(self, agent: Pool) -> bool:
@@ -222,7 +242,7 @@ class Placer:
         view, gang = (Availability(self.view.state, self.view.client), self.group.demand.gang)
         ideal = Placer(view, self.group, self.borrowing, empty=True, tolerance=tolerance)
         return (
-            sum(placement.tasks for placement in ideal.spread(ideal.candidates(gang), gang)) == gang
+            sum(placement.tasks for placement in ideal.fill(ideal.candidates(gang), gang)) == gang
         )
 
     def _plain_fit(self, agent: Pool, most: int) -> Placement | None:
@@ -231,12 +251,11 @@ class Placer:
         supposing = self.empty or self.leaving or self._taken
         if supposing or self.borrowing or group.demand.volumes or state.booked_by_role:
             return None
-        if not free.is_plain or GPUS in group.shape or agent in state.filters.on:
+        if not free.is_plain or agent in state.filters.on or agent in state.set_asides.on:
             return None
-        for aside in self.view.set_asides:
-            if agent in aside.pools:
-                return None
         have, allowance = free.scalars.milli, self.allowance
+        if group.accelerator and (gpus := group.shape.get(GPUS)):
+            most = min(most, usable_gpus(agent.gpu_slots, have.get(GPUS, 0), gpus) // gpus)
         for name, amount in group.shape.items():
             available = have.get(name, 0)
             most = min(most, available // amount, allowance.get(name, available) // amount)
@@ -256,6 +275,7 @@ class Placer:
             if have >= amount:
                 if name in self.allowance:
                     have = min(have, self.allowance[name] + self._beyond_quota(available, name))
+                self.short_of_quota |= have < amount
                 return (pool, have // amount) if have >= amount else Obstacle("quota", name, have)
             if have > most or (where is None and name in cuttable(pool.total)):
                 most, where = have, pool
@@ -299,6 +319,7 @@ class Placer:
         if self.empty:
             return Placement(agent, tasks, parts)
         if volumes and (name := self._over_quota(parts)):
+            self.short_of_quota = True
             return Obstacle("quota", name)
         # A pair is filtered by its first part, so that refusing one agent does not refuse them all.
         for pool, part in parts.items():

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from prorata_master.allocator.state.amounts import Amounts, Tally
 from prorata_master.allocator.state.entities import Role
 from prorata_master.allocator.state.role_tree import RoleTree
+from prorata_master.allocator.state.set_asides import QuotaHold
 
 
 class Ceiling(NamedTuple):
@@ -16,13 +17,6 @@ class Ceiling(NamedTuple):
     role: Role
     rule: Literal["limit", "guarantees", "burst"]
     """`guarantees` is room that `role`, which may be the root, keeps for others below it."""
-
-
-class QuotaHold(NamedTuple):
-    """Quota that these roles keep for a demand that is waiting for room."""
-
-    roles: Collection[Role]
-    amounts: Amounts
 
 
 class Quota(NamedTuple):

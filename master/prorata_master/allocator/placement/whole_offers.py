@@ -12,7 +12,8 @@ from prorata_master.allocator.placement.availability import (
     on_devices,
 )
 from prorata_master.allocator.state.amounts import Amounts, add, charge_for
-from prorata_master.allocator.state.entities import Pool
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Client, Pool
 
 Refusal = (
     Exclusion
@@ -44,6 +45,17 @@ def whole_offer(
         if not offer:
             return "too_small"
     return "filtered" if state.filters.blocking(client, pool, offer) else offer
+
+
+def is_offered_as_it_is(state: ClusterState, client: Client, pool: Pool) -> bool:
+    """A quick test that `whole_offer` would cut nothing from what is free, as is most often so."""
+    return (
+        not (client.role.quota_ancestors or state.tree.root.need or state.booked_by_role)
+        and pool.is_agent
+        and pool.free.is_plain
+        and not (pool.gpu_slots or pool in state.set_asides.on or exclusion(client, pool))
+        and is_large_enough(pool.free, client.minimums)
+    )
 
 
 def _out_of_reach(view: Availability, external: Pool) -> Refusal | None:

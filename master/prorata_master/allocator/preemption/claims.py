@@ -6,19 +6,16 @@ from dataclasses import dataclass, field
 
 from prorata_core.resources import Quantities
 from prorata_master.allocator.model import Grant
-from prorata_master.allocator.placement.availability import SetAside
 from prorata_master.allocator.placement.placer import Placement
-from prorata_master.allocator.placement.quota import QuotaHold
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Allocation, Client, Pool, Role
+from prorata_master.allocator.state.set_asides import QuotaHold, SetAside
 
 
 @dataclass(eq=False, slots=True)
 class Claim(SetAside):
     victims: list[Allocation] = field(default_factory=list)
-    tasks: dict[Pool, int] = field(default_factory=dict)
-    """A claimant that declares demand has room for this many tasks on each agent."""
     roles: tuple[Role, ...] = ()
     """These roles keep quota for the claim."""
     amounts: Quantities = field(default_factory=Quantities)
@@ -30,6 +27,8 @@ class Claims:
         self.by_claimant: dict[tuple[Client, DemandGroup | None], Claim] = {}
 
     def add(self, claim: Claim) -> None:
+        if old := self.by_claimant.get((claim.client, claim.group)):
+            self._end(old)
         self.by_claimant[claim.client, claim.group] = claim
         self.tally(claim)
 
@@ -38,17 +37,10 @@ class Claims:
         if claim.group is None:
             amounts = Quantities.sum(claim.pools.values())
         else:
-            shape = claim.group.demand.shape
-            amounts = shape * sum(claim.tasks.values())
-            claim.pools = {agent: shape * tasks for agent, tasks in claim.tasks.items()}
-            for agent, tasks in claim.tasks.items():
-                for external in self._state.pools.reached_by(agent):
-                    remote = Quantities(
-                        {n: a for n, a in shape.items() if n not in agent.total.quantities}
-                    )
-                    claim.pools[external] = claim.pools.get(external, Quantities()) + remote * tasks
+            amounts = claim.group.demand.shape * sum(claim.tasks.values())
         claim.amounts = amounts
         claim.quota_hold = QuotaHold(claim.roles, amounts.milli)
+        self._state.set_asides.put(claim)
 
     def served(
         self, client: Client, group: DemandGroup, placement: Placement, offer: Grant
@@ -63,7 +55,6 @@ class Claims:
         claim = self.by_claimant.get((client, None))
         if claim and pool in claim.pools:
             offer.reclaimed = True
-            self._loosen(claim)
             preempting = self._state.preempting
             coming = [v.drawn.scalars for v in claim.victims if v.pool is pool and v in preempting]
             claim.pools[pool] &= Quantities.sum(coming)
@@ -88,7 +79,6 @@ class Claims:
 
     def forget(self, pool: Pool) -> None:
         for claim in [claim for claim in self.by_claimant.values() if pool in claim.pools]:
-            self._loosen(claim)
             claim.tasks.pop(pool, None)
             del claim.pools[pool]
             self._tidy(claim)
@@ -100,27 +90,19 @@ class Claims:
         for agent in sorted(claim.tasks, key=lambda agent: agent is first)[::-1]:
             fewer = min(tasks, claim.tasks[agent])
             claim.tasks[agent] -= fewer
-            self._state.pools.mark_dirty(agent)
             if not (tasks := tasks - fewer):
                 break
-        for pool in claim.pools.keys() & self._state.pools.externals.keys():
-            self._state.pools.mark_dirty(pool)
-        self._state.clients.quota_loosened(claim.roles)
         self._tidy(claim)
 
     def _tidy(self, claim: Claim) -> None:
         claim.tasks = {agent: tasks for agent, tasks in claim.tasks.items() if tasks}
         claim.pools = {pool: kept for pool, kept in claim.pools.items() if kept}
         self.tally(claim)
+        self._state.revision += 1
         if not claim.pools:
-            del self.by_claimant[claim.client, claim.group]
+            self._end(claim)
 
     def _end(self, claim: Claim) -> None:
-        self._loosen(claim)
         del self.by_claimant[claim.client, claim.group]
-
-    def _loosen(self, claim: Claim) -> None:
-        for pool in claim.pools:
-            self._state.pools.mark_dirty(pool)
-        self._state.clients.quota_loosened(claim.roles)
+        self._state.set_asides.remove(claim)
         self._state.revision += 1

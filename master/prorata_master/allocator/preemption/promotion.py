@@ -8,10 +8,8 @@ from dataclasses import replace
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
-from prorata_master.allocator.placement.placer import modes
 from prorata_master.allocator.placement.quota import (
     Quota,
-    QuotaHold,
     is_under_guarantee,
     most_ever,
     within,
@@ -20,7 +18,8 @@ from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.preemption.victims import freed_by, gang_of, with_pairs
 from prorata_master.allocator.state.amounts import charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.entities import Allocation, Role
+from prorata_master.allocator.state.entities import Allocation, Role, modes
+from prorata_master.allocator.state.set_asides import QuotaHold
 
 Gang = list[Allocation]
 """Tasks that are promoted together, by what they hold on their agents. Most are alone."""

@@ -10,7 +10,7 @@ from itertools import product
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Reclaim, own_scalars
 from prorata_master.allocator.placement.availability import Availability, exclusion
-from prorata_master.allocator.placement.placer import Placer, modes
+from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.placement.quota import is_under_guarantee, open_guarantee
 from prorata_master.allocator.preemption.claim_search import ClaimSearch, Ground
 from prorata_master.allocator.preemption.claims import Claim, Claims
@@ -29,7 +29,8 @@ from prorata_master.allocator.state import booked
 from prorata_master.allocator.state.amounts import Amounts, charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
-from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool, Role
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Pool, Role, modes
+from prorata_master.allocator.state.set_asides import Rank
 
 _TASKS_AT_ONCE = 1024
 
@@ -172,7 +173,7 @@ class Reclaimer:
         wanted = group.backlog(max(_TASKS_AT_ONCE, 2 * sum(before.values()), group.demand.gang))
         if group in self._failed or wanted <= sum(before.values()):
             return []
-        view = Availability(self._state, client, self._claims.by_claimant.values(), group)
+        view = Availability(self._state, client, group, Rank.CLAIM)
         possible = modes(client, group)
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
         yielding = {b: self._yielding_to(client, pending, b) for b in possible}
@@ -256,7 +257,7 @@ class Reclaimer:
         state = self._state
         if (client, None) in self._claims.by_claimant or client in self._failed:
             return []
-        view = Availability(state, client, self._claims.by_claimant.values())
+        view = Availability(state, client, None, Rank.CLAIM)
         names = {name: None for role in client.role.quota_ancestors for name in role.unmet}
         wanted = Quantities({name: view.quota().unmet_guarantee(name) for name in names})
         if not wanted:

@@ -14,14 +14,16 @@ from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import UNBOOKED, Explanation
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.avoidance import Aversion, reason_to_avoid
-from prorata_master.allocator.placement.placer import Obstacle, Placement, Placer, modes
+from prorata_master.allocator.placement.placer import Obstacle, Placement, Placer
 from prorata_master.allocator.placement.quota import Ceiling
+from prorata_master.allocator.placement.search import place
 from prorata_master.allocator.placement.whole_offers import whole_offer
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.state.amounts import charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
-from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.entities import Client, Pool, modes
+from prorata_master.allocator.state.set_asides import Rank
 
 _NAMES_SHOWN = 3
 _WAIT = "wait for running tasks to end, or add agents"
@@ -75,7 +77,7 @@ class Explainer:
     def __init__(self, state: ClusterState, holds: Holds, claims: Claims, now: float) -> None:
         self._state = state
         self._claims = claims.by_claimant
-        self._set_asides = [*claims.by_claimant.values(), *holds.by_client.values()]
+        self._holds = holds.by_group
         self._now = now
 
     def explain(self, client: Client) -> Iterator[Explanation]:
@@ -264,7 +266,15 @@ class Explainer:
         return Why("filtered", f"it declined what is free; {left} until a filter ends", "revive it")
 
     def _kept_for_others(self, client: Client, group: DemandGroup) -> Why:
-        holders = [aside for aside in self._set_asides if aside.group is not group]
+        head = group.head()
+        assert head is not None
+        view = Availability(
+            self._state, client, group, Rank.HOLD, head.demand.priority, head.demand.duration
+        )
+        for borrowing in modes(client, group):
+            placer = Placer(view, group, borrowing)
+            place(placer, placer.candidates(group.demand.gang))
+        holders = view.turned_away
         if not holders:
             return _FIXED["fair_order"]
         if all(aside.client is client for aside in holders):
@@ -322,7 +332,7 @@ class Explainer:
             return why
         if not self._state.pools.by_id:
             return _FIXED["no_agents"]
-        view = Availability(self._state, client, self._claims.values())
+        view = Availability(self._state, client, None, Rank.HOLD)
         with_free = [pool for pool in self._state.pools.with_free() if pool.free]
         outcomes = [whole_offer(view, pool) for pool in with_free]
         if any(isinstance(outcome, Resources) for outcome in outcomes):

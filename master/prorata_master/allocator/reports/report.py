@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from prorata_core.resources import Quantities
 from prorata_master.allocator.model import RoleReport, TreeReport
-from prorata_master.allocator.placement.placer import modes
-from prorata_master.allocator.placement.quota import Quota, QuotaHold
+from prorata_master.allocator.placement.quota import Quota
 from prorata_master.allocator.state.amounts import Tally, add, dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Role
+from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Role, modes
 from prorata_master.allocator.state.fair_order import Share
+from prorata_master.allocator.state.set_asides import QuotaHold
 
 
 def tree_report(state: ClusterState) -> TreeReport:

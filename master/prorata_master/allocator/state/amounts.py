@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from prorata_core import accelerators
 from prorata_core.resources import Kind, Resources
 
 Amounts = Mapping[str, int]
@@ -11,6 +12,7 @@ Tally = dict[str, int]
 """Thousandths by name, with no zeros."""
 
 NOTHING: Amounts = {}
+_ACCELERATORS = frozenset(accelerators.NAMES)
 
 Member = TypeVar("Member")
 
@@ -29,6 +31,20 @@ def set_member(members: dict[Member, None], member: Member, belongs: bool) -> No
         members[member] = None
     else:
         members.pop(member, None)
+
+
+def has_room(free: Amounts, shape: Amounts) -> bool:
+    for name, amount in shape.items():  # noqa: SIM110 (a generator is three times slower)
+        if free.get(name, 0) < amount:
+            return False
+    return True
+
+
+def accelerator_in(amounts: Amounts) -> str:
+    """The name of the first accelerator among them, or nothing."""
+    if _ACCELERATORS.isdisjoint(amounts):
+        return ""
+    return next(name for name in accelerators.NAMES if name in amounts)
 
 
 def dominant_share(amounts: Mapping[str, float], total: Amounts) -> float:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from prorata_core.roles import is_within
 from prorata_master.allocator.state.amounts import NOTHING, set_member
-from prorata_master.allocator.state.demand import PendingDemand, Size
-from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Role
+from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Need, Role, modes
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.role_tree import RoleTree
+from prorata_master.allocator.state.usage import Usage
+
+_IDLE_OWNERS = 100
 
 
 class Clients:
@@ -17,7 +21,8 @@ class Clients:
     pools that gained something, and clients that have been woken.
     """
 
-    def __init__(self, tree: RoleTree, order: FairOrder[Client]) -> None:
+    def __init__(self, tree: RoleTree, order: FairOrder[Client], usage: Usage) -> None:
+        self._usage = usage
         self._tree = tree
         self._order = order
         self.by_framework: dict[str, dict[str, Client]] = {}
@@ -26,8 +31,7 @@ class Clients:
         self.postponed: dict[Client, None] = {}  # These used up their part of a cycle.
         self.active: dict[Client, None] = {}
         self.undeclared: dict[Client, None] = {}  # These are active, and take whole agents.
-        # `sizes` counts the waiting groups by their shape and by whether they may borrow.
-        self.sizes: dict[tuple[Size, bool], int] = {}
+        self.needs: dict[Need, int] = {}  # This counts the waiting groups.
         self.short_of_quota: dict[Role, dict[Client, None]] = {}
         # Those who declare demand and wait for headroom are not listed: it is often all of them.
         self.short_of_headroom = self.headroom_grew = False
@@ -110,13 +114,6 @@ class Clients:
     def all_quota_loosened(self) -> None:
         self.quota_loosened([self._tree.root, *self.short_of_quota])
 
-    def wake_for_headroom(self) -> None:
-        self.short_of_headroom = self.headroom_grew = False
-        for client in self.active:
-            if client.declares:
-                client.searched.clear()
-                self.woken[client] = None
-
     def settle_changed(self) -> None:
         """Settle once a cycle, since an accept takes a client into the order and out again."""
         for client in self.changed:
@@ -126,8 +123,8 @@ class Clients:
     def settle(self, client: Client) -> None:
         """Bring a client's place in the fair order in line with what it wants."""
         heads = [] if client.suppressed else client.backlog.heads()
-        if heads != client.heads:
-            self._set_heads(client, heads)
+        self._set_heads(client, heads)
+        self._usage.touched[client] = None
         wanting = bool(heads) if client.declares else not client.suppressed
         client.active = active = wanting and not client.parked
         set_member(self.active, client, active)
@@ -136,18 +133,27 @@ class Clients:
         self._order.set_next_task(client.share, task if active else None)
 
     def _set_heads(self, client: Client, heads: Sequence[PendingDemand]) -> None:
-        before = [pending.group for pending in client.heads]
-        after = [pending.group for pending in heads]
-        client.heads = heads
-        if after == before:
+        needs = [_need_of(client, pending.group) for pending in heads]
+        if needs != client.needs:
+            for some, sign in ((needs, 1), (client.needs, -1)):
+                for need in some:
+                    self.needs[need] = self.needs.get(need, 0) + sign
+                    if not self.needs[need]:
+                        del self.needs[need]
+            client.needs = needs
+        if heads == client.heads:
             return
-        client.searched.intersection_update(before, after)
-        if not set(after) <= set(before):
+        before = {pending.group for pending in client.heads}
+        after = {pending.group for pending in heads}
+        client.heads = heads
+        client.searched &= before & after
+        if not after <= before:
             client.parked = False
             self.woken[client] = None
-        for groups, sign in ((after, 1), (before, -1)):
-            for group in groups:
-                key = (group.size, group.demand.revocable != "never")
-                self.sizes[key] = self.sizes.get(key, 0) + sign
-                if not self.sizes[key]:
-                    del self.sizes[key]
+        if len(client.owners) > 2 * len(heads) + _IDLE_OWNERS:
+            waiting = {pending.demand.owner for pending in heads}
+            client.owners = {n: o for n, o in client.owners.items() if o.held or n in waiting}
+
+
+def _need_of(client: Client, group: DemandGroup) -> Need:
+    return Need(group.demand.shape, True in modes(client, group), group.shortest < math.inf)

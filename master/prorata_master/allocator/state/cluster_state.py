@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import math
+
 from prorata_core.resources import Resources
 from prorata_master.allocator.model import Grant, Policy
 from prorata_master.allocator.state.amounts import Charge, Tally, add, charge_for
 from prorata_master.allocator.state.clients import Clients
-from prorata_master.allocator.state.entities import Allocation, Client, Pool
+from prorata_master.allocator.state.demand import DemandGroup
+from prorata_master.allocator.state.entities import Allocation, Client, Owner, Pool
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.filters import Filters
 from prorata_master.allocator.state.pools import Pools
 from prorata_master.allocator.state.role_tree import RoleTree
+from prorata_master.allocator.state.set_asides import SetAsides
+from prorata_master.allocator.state.usage import Usage
+
+# What accelerator tasks need beside them is remembered for about this many clusters' worth.
+_MIX_CLUSTERFULS = 4
 
 
 class ClusterState:
@@ -19,13 +27,18 @@ class ClusterState:
         self.order: FairOrder[Client] = FairOrder()
         self.tree = RoleTree(self.order, policy)
         self.pools = Pools()
-        self.clients = Clients(self.tree, self.order)
+        self.usage = Usage(self.order, remembers=policy.fairness == "hdrf")
+        self.clients = Clients(self.tree, self.order, self.usage)
+        self.set_asides = SetAsides(self.pools, self.clients)
         self.filters = Filters(self.pools, policy.interval_seconds)
         self.allocs: dict[Grant, Allocation] = {}
         self.revocable: dict[Allocation, None] = {}
         self.preempting: dict[Allocation, float] = {}  # The values are deadlines.
         self.paired: dict[Grant, list[Allocation]] = {}  # The key is the grant on the agent.
         self.booked_by_role: dict[str, Tally] = {}
+        self.accelerator_mix: dict[str, Tally] = {}  # Recent tasks with each took this in all.
+        self.timed_tasks = 0  # This many allocations have a duration.
+        self.now = 0.0  # The last cycle began at this time.
         self.revision = 0
         self.unsettled_cycles = 0  # Only a bug makes a cycle hit its cap of rounds.
 
@@ -34,6 +47,27 @@ class ClusterState:
         """Whether a cycle has anything to look at."""
         clients = self.clients
         return bool(self.pools.dirty or clients.woken or clients.changed or clients.headroom_grew)
+
+    def end_of(self, alloc: Allocation) -> float:
+        """When a task's time limit ends it. One that has overrun is taken to have no limit."""
+        end = alloc.started + (alloc.terms.duration or math.inf)
+        return end if self.now < end + self.policy.hold_seconds else math.inf
+
+    def learn_mix(self, group: DemandGroup, tasks: int) -> None:
+        mix = self.accelerator_mix.setdefault(group.accelerator, {})
+        add(mix, group.shape, tasks)
+        if mix[group.accelerator] > _MIX_CLUSTERFULS * self.order.total[group.accelerator]:
+            add(mix, {name: amount // 2 for name, amount in mix.items()}, -1)
+
+    def count_in_job(self, alloc: Allocation, tasks: int) -> None:
+        client, job = alloc.client, alloc.terms.job
+        agents = client.jobs.setdefault(job, {})
+        agents[alloc.pool] = agents.get(alloc.pool, 0) + tasks
+        if not agents[alloc.pool]:
+            del agents[alloc.pool]
+        if not agents:
+            del client.jobs[job]
+            self.clients.wake(client)  # The job is no longer tied to one value of a label.
 
     def enter(self, alloc: Allocation) -> None:
         grant, client = alloc.grant, alloc.client
@@ -46,6 +80,10 @@ class ClusterState:
             self.revocable[alloc] = None
         for slot, amount in alloc.gpu_shares:
             alloc.pool.gpu_slots[slot] = alloc.pool.gpu_slots.get(slot, 0) + amount
+        if alloc.terms.duration:
+            self.timed_tasks += 1
+        if alloc.terms.job and not alloc.is_offer and alloc.pool.is_agent:
+            self.count_in_job(alloc, 1)
         self._draw(alloc, alloc.drawn, alloc.charge)
 
     def enlarge(self, alloc: Allocation, more: Resources) -> None:
@@ -74,6 +112,10 @@ class ClusterState:
             assert grant.demand_id is not None
             client.backlog.offered(grant.demand_id, -grant.tasks)
             self.clients.changed[client] = None
+        if alloc.terms.duration:
+            self.timed_tasks -= 1
+        if alloc.terms.job and pool.is_agent:
+            self.count_in_job(alloc, -grant.tasks if alloc.is_offer else -1)
         pool.restore(alloc.drawn)
         if alloc.gpu_shares:
             pool.gpu_slots = pool.slots_without((alloc,))
@@ -100,7 +142,7 @@ class ClusterState:
 
     def _draw(self, alloc: Allocation, drawn: Resources, charge: Charge) -> None:
         alloc.pool.draw(drawn)
-        self.pools.unindexed[alloc.pool] = None
+        self.pools.index.stale[alloc.pool] = None
         if alloc.is_offer:
             self.order.serve(alloc.client.share, charge.exclusive)
         else:
@@ -111,5 +153,11 @@ class ClusterState:
         client = alloc.client
         self.revision += 1
         self.tree.charge(client.role, charge, sign)
+        self.usage.touched[client] = None
+        if name := alloc.terms.owner:
+            owner = client.owners.get(name) or client.owners.setdefault(name, Owner())
+            add(owner.held, charge.exclusive, sign)
+            if alloc.is_offer and sign > 0:
+                owner.served = self.revision
         for kind in charge.shared:
             self.order.charge_copy(client.share, (alloc.pool, kind), {kind.name: kind.size}, sign)

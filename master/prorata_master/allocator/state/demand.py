@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from prorata_core.resources import Kind, Resources
-from prorata_master.allocator.model import Demand
-from prorata_master.allocator.state.amounts import Tally, add
+from prorata_master.allocator.model import Demand, TaskTerms
+from prorata_master.allocator.state.amounts import Tally, accelerator_in, add
 
 NOT_WAITING = sys.maxsize
-
-Size = frozenset[tuple[str, int]]
 
 
 class PendingDemand:
     """A demand, and how many of its tasks have not been launched."""
 
-    __slots__ = ("count", "demand", "group", "place")
+    __slots__ = ("count", "demand", "group", "place", "terms")
 
     def __init__(self, demand: Demand, place: int, group: DemandGroup) -> None:
         self.demand = demand
         self.count = demand.count
         self.place = place
         self.group = group
+        self.terms = TaskTerms(demand.priority, demand.owner, demand.duration, demand.job)
+
+    def __lt__(self, other: PendingDemand) -> bool:
+        return self.place < other.place
 
     def remaining(self) -> Demand:
         demand = self.demand
@@ -32,26 +35,29 @@ class PendingDemand:
 
 
 class DemandGroup:
-    """Demands that differ only in id, count and priority.
+    """Demands that differ only in id, count, priority and duration.
 
     If the first cannot be placed none can, so a long backlog costs a cycle one attempt.
     """
 
     __slots__ = (
-        "_head", "_offered", "_rest", "by_id", "demand", "key", "one_task", "place", "shape",
-        "size", "tolerances",
+        "__weakref__", "_head", "_offered", "_rest", "accelerator", "by_id", "demand", "feasible",
+        "key", "one_task", "place", "shape", "shortest", "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
         self.key = key
         self.demand = demand
         self.shape = demand.shape.milli
-        self.size = frozenset(self.shape.items())  # This form is quick to look up.
+        self.accelerator = accelerator_in(self.shape)
+        self.shortest = math.inf  # No demand of the group has a shorter duration.
         self.one_task = self.as_scalars(1)
         self.by_id: dict[str, PendingDemand] = {}
         self.place = NOT_WAITING  # `heads` sets it to the first waiting demand's place.
         # For each mode, this has a layout of the pools and the `Aversion` tolerated in it.
         self.tolerances: dict[bool, tuple[int, int]] = {}
+        # For each mode, this has a layout of the pools and whether a gang could ever fit in it.
+        self.feasible: dict[bool, tuple[int, bool]] = {}
         self._offered = offered
         self._head: PendingDemand | None = None
         self._rest: Iterator[PendingDemand] | None = None
@@ -73,6 +79,13 @@ class DemandGroup:
             self._head = next(self._rest, None)
         return self._head
 
+    def first_within(self, seconds: float) -> PendingDemand | None:
+        """The first waiting demand whose tasks end within this time."""
+        for pending in self.by_id.values() if self.shortest <= seconds else ():
+            if (pending.demand.duration or math.inf) <= seconds and self.missing(pending):
+                return pending
+        return None
+
     def rewind(self) -> None:
         """Search from the start, since the demands have changed or one may be waiting again."""
         self._head = self._rest = None
@@ -86,11 +99,13 @@ class DemandGroup:
 
 
 class Backlog:
-    __slots__ = ("_offered", "by_id", "groups")
+    __slots__ = ("_offered", "by_id", "groups", "renewed")
 
     def __init__(self) -> None:
         self.by_id: dict[str, PendingDemand] = {}
         self.groups: dict[Hashable, DemandGroup] = {}
+        # At the last declaration, these groups gained a demand that a hold may not bind.
+        self.renewed: set[DemandGroup] = set()
         self._offered: Tally = {}
 
     def declare(self, demands: Sequence[Demand]) -> bool:
@@ -101,10 +116,10 @@ class Backlog:
         grown = False
         known, old_groups = self.by_id, self.groups
         for group in old_groups.values():
-            group.by_id, group.place = {}, NOT_WAITING
+            group.by_id, group.place, group.shortest = {}, NOT_WAITING, math.inf
             group.rewind()
         by_id: dict[str, PendingDemand] = {}
-        self.groups = {}
+        self.groups, self.renewed = {}, set()
         for place, demand in enumerate(sorted(demands, key=lambda demand: -demand.priority)):
             if not demand.count:
                 continue
@@ -119,7 +134,12 @@ class Backlog:
                     or old_groups.get(key)
                     or DemandGroup(key, demand, self._offered)
                 )
+                known_terms = pending.terms if pending else None
                 pending = PendingDemand(demand, place, group)
+                if pending.terms != known_terms:
+                    self.renewed.add(group)
+            if demand.duration and demand.duration < group.shortest:
+                group.shortest = demand.duration
             if not group.by_id:
                 self.groups[group.key] = group
             by_id[demand.id] = group.by_id[demand.id] = pending
@@ -137,7 +157,7 @@ class Backlog:
             group.place = head.place if head else NOT_WAITING
             if head:
                 heads.append(head)
-        return sorted(heads, key=lambda pending: pending.place) if len(heads) > 1 else heads
+        return sorted(heads) if len(heads) > 1 else heads
 
     def offered(self, demand_id: str, tasks: int) -> None:
         add(self._offered, {demand_id: tasks})
@@ -166,4 +186,7 @@ def _group_key(demand: Demand) -> Hashable:
         demand.owner,
         demand.avoid,
         demand.retry,
+        demand.same,
+        demand.spread,
+        demand.job,
     )

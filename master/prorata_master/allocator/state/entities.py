@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 from prorata_master.allocator.model import (
@@ -15,7 +16,7 @@ from prorata_master.allocator.model import (
     Subscription,
     TaskTerms,
 )
-from prorata_master.allocator.state.amounts import NOTHING, Amounts, Charge, Tally, add, charge_for
+from prorata_master.allocator.state.amounts import Amounts, Charge, Tally, add, charge_for
 from prorata_master.allocator.state.demand import Backlog, DemandGroup, PendingDemand
 from prorata_master.allocator.state.fair_order import FairOrder, Share
 from prorata_master.allocator.state.gpu_slots import choose_slot
@@ -89,10 +90,27 @@ class Role:
             yield from self.children[name].subtree()
 
 
+class Need(NamedTuple):
+    """What a quick test has to know of a waiting group."""
+
+    shape: Quantities
+    borrows: bool
+    timed: bool
+
+
+@dataclass(slots=True)
+class Owner:
+    """What one owner's tasks hold within a client, and when it was last made an offer."""
+
+    held: Tally = field(default_factory=dict)
+    served: int = 0
+
+
 class Client:
     __slots__ = (
-        "active", "allocs", "backlog", "constraints", "declares", "framework_id", "heads",
-        "minimums", "parked", "reclaims", "role", "searched", "share", "subscription", "suppressed",
+        "active", "allocs", "backlog", "constraints", "declares", "framework_id", "heads", "jobs",
+        "minimums", "needs", "owners", "parked", "reclaims", "role", "searched", "share",
+        "subscription", "suppressed",
     )  # fmt: skip
 
     def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
@@ -108,6 +126,9 @@ class Client:
         self.heads: Sequence[PendingDemand] = []
         self.searched: set[DemandGroup] = set()  # These groups fit nothing that is free.
         self.allocs: dict[Allocation, None] = {}
+        self.needs: list[Need] = []
+        self.owners: dict[str, Owner] = {}
+        self.jobs: dict[str, dict[Pool, int]] = {}  # Each job has this many tasks on each agent.
         self.parked = False  # A parked client is at a limit that rules out every offer.
         self.active = False  # An active client is in the fair order.
         self.reclaims = True  # It stops when the client declines what was reclaimed for it.
@@ -123,8 +144,7 @@ class Client:
 class Pool:
     __slots__ = (
         "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "gpu_slots",
-        "has_gpus", "hostname", "id", "indexed", "is_agent", "overdrawn", "quarantine", "reach",
-        "total",
+        "has_gpus", "hostname", "id", "is_agent", "overdrawn", "quarantine", "reach", "total",
     )  # fmt: skip
 
     def __init__(
@@ -144,7 +164,6 @@ class Pool:
         self.overdrawn = False  # An overdrawn pool has less than is held.
         self.allocs: dict[Allocation, None] = {}
         self.bookings: Sequence[BookedCapacity] = ()
-        self.indexed: Amounts = NOTHING
         # What was released last is mostly drawn again, so this keeps it and `free` before it.
         self._undo: tuple[Resources, Resources] | None = None
 
@@ -222,3 +241,12 @@ class Allocation:
     @property
     def covers_demand(self) -> bool:
         return self.is_offer and bool(self.grant.tasks) and self.grant.paired_with is None
+
+
+def modes(client: Client, group: DemandGroup) -> tuple[bool, ...]:
+    """The modes in which the group may be placed, best first. True is borrowed."""
+    revocable = group.demand.revocable
+    if revocable == "by_role" and not client.role.bursts:
+        return (False,)
+    firm = () if revocable == "only" else (False,)
+    return (*firm, True) if revocable != "never" and client.subscription.takes_revocable else firm

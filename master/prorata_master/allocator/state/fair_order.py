@@ -30,14 +30,15 @@ class Share(Generic[Owner]):
     """A node: a role, a role's own frameworks taken together, or one of those frameworks."""
 
     __slots__ = (
-        "allocated", "copies", "discount", "entry", "is_sole", "least_step", "line", "next_task",
-        "owner", "parent", "ready", "rescales", "resting", "step", "weight",
+        "allocated", "bias", "copies", "discount", "entry", "is_sole", "least_step", "line",
+        "next_task", "owner", "parent", "ready", "rescales", "resting", "step", "weight",
     )  # fmt: skip
 
     def __init__(self, parent: Share[Owner] | None, turn: int, owner: Owner | None = None) -> None:
         self.parent = parent
         self.owner = owner
         self.weight = 1.0
+        self.bias = 0.0  # Past usage adds this to the rank.
         self.allocated: Tally = {}
         self.copies: dict[Hashable, int] = {}
         # One that has never had a sibling uses its parent's two tallies, and needs no rank.
@@ -93,6 +94,7 @@ class FairOrder(Generic[Owner]):
         if node in self._pending:
             self._rank_upward(node, self._pending.pop(node))
         del node.line[bisect_left(node.line, node.entry)]
+        node.line = []
 
     def resize(self, amounts: Amounts, agents: int) -> None:
         """Add to the cluster. Every rank changes, so that is left to `refresh`."""
@@ -115,6 +117,35 @@ class FairOrder(Generic[Owner]):
         if weight != node.weight:
             node.weight = weight
             self._rank_upward(node)
+
+    def set_bias(self, node: Share[Owner], bias: float) -> None:
+        """A node that has been removed, and so is in no line, is left alone."""
+        if bias != node.bias and node.line:
+            node.bias = bias
+            self._rank_upward(node)
+
+    def plain_rank(self, node: Share[Owner]) -> float:
+        """The rank that a node has by what it holds now."""
+        return self._rank(node, node.discount) - node.bias
+
+    def due(self, node: Share[Owner]) -> float:
+        """The share that weights give a node, among those that hold or want something."""
+        share = 1.0
+        while parent := node.parent:
+            rivals = (child for _, _, child in parent.resting if child.allocated or child is node)
+            weights = sum(child.weight for _, _, child in parent.ready)
+            share *= node.weight / (weights + sum(child.weight for child in rivals))
+            node = parent
+        return share
+
+    def precedes(self, one: Share[Owner], other: Share[Owner]) -> bool:
+        """Whether one leaf has a lower rank than another, where their branches part."""
+        branches = {}
+        while one.parent:
+            branches[one.parent], one = one, one.parent
+        while other.parent and other.parent not in branches:
+            other = other.parent
+        return other.parent is not None and branches[other.parent].entry[0] < other.entry[0]
 
     def set_next_task(self, leaf: Share[Owner], task: Amounts | None) -> None:
         """`None` takes it out of the order."""
@@ -208,7 +239,7 @@ class FairOrder(Generic[Owner]):
                 else:
                     if counted != len(held):
                         share = dominant_share(held, total)
-                    rank = share / node.weight
+                    rank = share / node.weight + node.bias
                     if node.step < parent.least_step * node.weight:
                         parent.least_step = node.step / node.weight
                 entry = (rank, turn or node.entry[1], node)
@@ -241,7 +272,7 @@ class FairOrder(Generic[Owner]):
         if node.rescales and ready:
             rank, _, head = ready[0]
             if ready[-1][0] > rank + _ROUNDING + node.least_step or (
-                resting and resting[-1][0] > rank
+                resting and resting[-1][0] > rank - head.bias
             ):
                 discount = self._discount(node, head, rank, head.discount)
                 if not discount:
@@ -255,17 +286,18 @@ class FairOrder(Generic[Owner]):
         self, node: Share[Owner], head: Share[Owner], rank: float, own: Discount
     ) -> Discount:
         """What `node` leaves out if it serves `head`, which has that `rank` and `own` discount."""
-        discount = dict(own)
+        discount, rank = dict(own), max(rank - head.bias, 0)
         rivals, resting, level = node.ready, node.resting, rank + _ROUNDING
         if resting and resting[-1][0] > rank:
             rivals = rivals + resting[bisect_left(resting, (rank, math.inf)) :]
         for their_rank, _, child in rivals:
+            their_rank -= child.bias
             within_a_task = level + child.step / child.weight
             if (their_rank <= within_a_task and not child.discount) or child is head:
                 continue
             # A leaf's resources shrink together, and those of a subtree one by one.
             if not child.rescales:
-                excess = 1 - rank / their_rank
+                excess = 1 - rank / their_rank if their_rank > 0 else 0
                 for name, held in child.allocated.items():
                     discount[name] = discount.get(name, 0) + held * excess
                 continue
@@ -280,7 +312,7 @@ class FairOrder(Generic[Owner]):
         for name, held in node.allocated.items():
             if name in total and (share := (held - discount.get(name, 0)) / total[name]) > largest:
                 largest = share
-        return largest / node.weight
+        return largest / node.weight + node.bias
 
     def _best_below(
         self, node: Share[Owner], eligible: Callable[[Owner], bool]

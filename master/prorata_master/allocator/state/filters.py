@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -50,18 +49,15 @@ class Filters:
                     return held
         return None
 
-    def unless_refused(self, pool: Pool) -> Callable[[Client], bool]:
-        """A test that fails for those who take whole agents and have refused all that is free."""
-        on, free = self.on[pool], pool.free
-
-        def may_want(client: Client) -> bool:
-            if client in on and not client.declares and not client.subscription.takes_revocable:
-                for held in on[client]:
-                    if held.refused is free or held.covers(free):
-                        return False
-            return True
-
-        return may_want
+    def refuses_all(self, client: Client, pool: Pool) -> bool:
+        """A quick test that a client which takes whole agents has refused all that is free."""
+        if (
+            pool not in self.on
+            or client not in self.on[pool]
+            or client.subscription.takes_revocable
+        ):
+            return False
+        return self.blocking(client, pool, pool.free) is not None
 
     def first_expiry(self, client: Client) -> float:
         return min(held.until for held in self._of[client])

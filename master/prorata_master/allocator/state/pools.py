@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.state.amounts import (
-    NOTHING,
     Amounts,
-    Tally,
-    add,
     charge_for,
     set_member,
 )
-from prorata_master.allocator.state.entities import EMPTY, Pool
+from prorata_master.allocator.state.entities import Pool
+from prorata_master.allocator.state.free_index import TIERS, FreeIndex
 
 
 class Pools:
-    """Pools are indexed by the magnitude of each free resource, so a search skips full ones."""
-
     def __init__(self) -> None:
         self.by_id: dict[str, Pool] = {}
         self.externals: dict[Pool, None] = {}
@@ -30,16 +25,13 @@ class Pools:
         self.with_reservations: dict[Pool, None] = {}
         self.with_volume: dict[str, dict[Pool, None]] = {}
         self.dirty: dict[Pool, None] = {}  # The next cycle must visit these.
-        self.unindexed: dict[Pool, None] = {}  # These may be in the wrong buckets.
         self.quarantined: dict[Pool, None] = {}
         self.avoided: dict[Pool, None] = {}  # These were passed over in the present layout.
         self.layout = 0  # This counts changes in what could ever fit where.
-        self._with_free: dict[Pool, None] = {}
-        self._free_index: dict[str, dict[int, dict[Pool, None]]] = {}
-        self._free: Tally = {}
+        self.index = FreeIndex()
 
     def mark_dirty(self, pool: Pool) -> None:
-        self.dirty[pool] = self.unindexed[pool] = None
+        self.dirty[pool] = self.index.stale[pool] = None
 
     def set_total(self, pool: Pool, total: Resources) -> None:
         for volume_id in _volume_ids(pool.total):
@@ -82,48 +74,33 @@ class Pools:
 
     def with_free(self) -> list[Pool]:
         """The active pools that have anything free."""
-        self.reindex()
-        return [*self._with_free, *self.externals]
+        self.index.refresh()
+        return [*self.index.vacancy_of, *self.externals]
+
+    def on_agents(self, shape: Amounts) -> Amounts:
+        """The part of a shape that no external provider could supply."""
+        if not self.external_names:
+            return shape
+        return {name: amount for name, amount in shape.items() if name not in self.external_names}
+
+    def have_in_all(self, shape: Amounts, tasks: int) -> bool:
+        """Whether the agents together have enough free. It makes the index ready for a search."""
+        self.index.refresh()
+        free = self.index.free
+        for name, amount in shape.items():  # noqa: SIM110 (a generator is three times slower)
+            if free.get(name, 0) < amount * tasks:
+                return False
+        return True
 
     def with_room(self, shape: Amounts, tasks: int = 1) -> Iterable[Pool]:
-        """Agents that may have room for `shape`, fullest first, unless `tasks` cannot all fit.
+        """Agents that have `shape` free, in no order, unless `tasks` cannot all fit.
 
         Nothing may be granted while this is iterated.
         """
-        self.reindex()
-        best: list[dict[Pool, None]] | None = None
-        fewest = 0
-        own = [(name, amount) for name, amount in shape.items() if name not in self.external_names]
-        for name, amount in own:
-            if self._free.get(name, 0) < amount * tasks:
-                return ()
-            least = amount.bit_length()
-            buckets = [
-                bucket for size, bucket in sorted(self._free_index[name].items()) if size >= least
-            ]
-            pools = sum(map(len, buckets))
-            if best is None or pools < fewest:
-                best, fewest = buckets, pools
-        return self.agents() if best is None else _having(chain.from_iterable(best), own)
-
-    def reindex(self) -> None:
-        for pool in self.unindexed:
-            with_free = pool.active and pool.is_agent and pool.free is not EMPTY
-            free = pool.free.quantities.milli if with_free else NOTHING
-            if free != pool.indexed:
-                self._index(pool, free)
-        self.unindexed.clear()
-
-    def _index(self, pool: Pool, free: Amounts) -> None:
-        for name, amount in pool.indexed.items():
-            if amount.bit_length() != free.get(name, 0).bit_length():
-                del self._free_index[name][amount.bit_length()][pool]
-        for name, amount in free.items():
-            self._free_index.setdefault(name, {}).setdefault(amount.bit_length(), {})[pool] = None
-        add(self._free, pool.indexed, -1)
-        add(self._free, free)
-        pool.indexed = free
-        set_member(self._with_free, pool, bool(free))
+        if not (own := self.on_agents(shape)):
+            return self.agents()
+        tiers = TIERS if self.have_in_all(own, tasks) else ()
+        return (a for tier in tiers for v in self.index.with_room(own, tier) for a in v.agents)
 
 
 def cuttable(resources: Resources) -> Amounts:
@@ -131,17 +108,6 @@ def cuttable(resources: Resources) -> Amounts:
     if not resources.is_plain:
         resources = resources.where(lambda kind: kind.volume is None and kind.source is None)
     return resources.quantities.milli
-
-
-def _having(pools: Iterable[Pool], amounts: list[tuple[str, int]]) -> Iterator[Pool]:
-    """Most agents of a fragmented cluster lack one thing or another. A placer costs far more."""
-    for pool in pools:
-        free = pool.indexed
-        for name, amount in amounts:
-            if free.get(name, 0) < amount:
-                break
-        else:
-            yield pool
 
 
 def _volume_ids(resources: Resources) -> dict[str, None]:

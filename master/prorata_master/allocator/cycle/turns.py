@@ -1,0 +1,76 @@
+"""How far one client has got in a pass: through its demands, or through the pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from heapq import heappop, heappush
+
+from prorata_master.allocator.state.amounts import Amounts, dominant_share
+from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.entities import Client, Pool
+
+
+class DemandTurns:
+    """A client's demands by priority, then with their owners taking turns, then as declared."""
+
+    __slots__ = ("_client", "_longest", "_owner", "_total", "by_owner")
+
+    def __init__(self, client: Client, heads: Iterable[PendingDemand], total: Amounts) -> None:
+        self._client = client
+        self._total = total
+        self._owner = ""
+        self._longest: dict[DemandGroup, float] = {}  # Only demands this short can be backfilled.
+        self.by_owner: dict[str, list[PendingDemand]] = {}
+        for pending in heads:  # They are sorted, so each list is a heap.
+            self.by_owner.setdefault(pending.demand.owner, []).append(pending)
+
+    def next(self) -> PendingDemand | None:
+        owners = self.by_owner
+        if not owners:
+            return None
+        self._owner = min(owners, key=self._rank) if len(owners) > 1 else next(iter(owners))
+        return owners[self._owner][0]
+
+    def advance(self, longest: float | None = None) -> None:
+        """Go on to the next demand of the same group, if it ends within `longest` seconds."""
+        group = self.by_owner[self._owner][0].group
+        if longest is not None:
+            self._longest[group] = longest
+        longest = self._longest.get(group, math.inf)
+        self.skip(group.head() if longest == math.inf else group.first_within(longest))
+
+    def skip(self, successor: PendingDemand | None = None) -> None:
+        heap = self.by_owner[self._owner]
+        heappop(heap)
+        if successor:
+            heappush(heap, successor)
+        elif not heap:
+            del self.by_owner[self._owner]
+
+    def _rank(self, name: str) -> tuple[int, float, int, int]:
+        first, owner = self.by_owner[name][0], self._client.owners.get(name)
+        share, served = (dominant_share(owner.held, self._total), owner.served) if owner else (0, 0)
+        return -first.demand.priority, share, served, first.place
+
+
+class PoolTurns:
+    """Pools to offer whole. Each client goes through them once, and all skip the used ones."""
+
+    def __init__(self, pools: list[Pool]) -> None:
+        self._pools = pools
+        self._skip_to = [*range(1, len(pools) + 1)]
+        self._place: dict[Client, int] = {}
+
+    def next(self, client: Client) -> Pool | None:
+        pools, skip_to = self._pools, self._skip_to
+        start = place = self._place.get(client, 0)
+        while place < len(pools) and not pools[place].free:
+            place = skip_to[place]
+        while start < place:
+            skip_to[start], start = place, skip_to[start]
+        self._place[client] = place + 1
+        return pools[place] if place < len(pools) else None
+
+    def repeat(self, client: Client) -> None:
+        self._place[client] -= 1

@@ -1,0 +1,63 @@
+"""When running tasks will have left room for a waiting one."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.state.entities import Allocation, Pool
+from prorata_master.allocator.state.pools import cuttable
+
+
+class Opening(NamedTuple):
+    """Room for one more task on an agent."""
+
+    at: float
+    """The room is there now at minus infinity. At infinity it waits for a task with no limit."""
+    missing: float
+    """How much of the room is not free yet, in tasks."""
+    blocked_since: float
+    """When the oldest task that it waits for was started."""
+    agent: Pool
+
+
+def openings_on(placer: Placer, agent: Pool) -> list[Opening]:
+    """Up to a gang's worth, soonest first. Quota is left out."""
+    state, shape, gang = placer.view.state, placer.group.shape, placer.group.demand.gang
+    # Of the tasks with no limit, the youngest are the likeliest to end.
+    ending = sorted(
+        (alloc for pool in (agent, *state.pools.reached_by(agent)) for alloc in pool.allocs),
+        key=lambda alloc: (state.end_of(alloc), -alloc.started),
+    )
+
+    @cache
+    def fitting(ended: int) -> int:
+        placement = placer.after(_by_pool(ending[:ended])).fit(agent, gang)
+        return placement.tasks if isinstance(placement, Placement) else 0
+
+    capacity = fitting(len(ending))
+    if not capacity:
+        return []
+    free = [cuttable(available) for available in placer.reachable(agent).values()]
+    ready = min(max(some.get(name, 0) for some in free) / shape[name] for name in shape)
+    openings, ended = [], 0
+    for task in range(1, capacity + 1):
+        if fitting(ended) < task:
+            ended = bisect_left(range(len(ending)), task, ended + 1, key=fitting)
+        if ended:
+            last = ending[ended - 1]
+            openings.append(Opening(state.end_of(last), max(task - ready, 0), last.started, agent))
+        else:
+            openings.append(Opening(-math.inf, 0, math.inf, agent))
+    return openings
+
+
+def _by_pool(allocs: Iterable[Allocation]) -> dict[Pool, list[Allocation]]:
+    pools: dict[Pool, list[Allocation]] = {}
+    for alloc in allocs:
+        pools.setdefault(alloc.pool, []).append(alloc)
+    return pools

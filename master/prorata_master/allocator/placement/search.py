@@ -1,0 +1,91 @@
+"""Where a group's next tasks go: the best agents that fit, within the demand's labels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.placement.scoring import strands
+from prorata_master.allocator.state.entities import Pool
+
+_PARTS_OF_A_STRANDING_BATCH = 8
+
+
+def place(placer: Placer, agents: Iterable[Pool], most: int = 1) -> list[Placement]:
+    """One whole gang, or up to `most` single tasks on one agent. `agents` come best first."""
+    demand = placer.group.demand
+    if demand.spread and not placer.empty:
+        return _spread(placer, [*agents])
+    if demand.gang > 1:
+        return _within_one_value(placer, agents) if demand.same else _gang(placer, agents)
+    for agent in agents:
+        if isinstance(placement := placer.fit(agent, most), Placement):
+            return [_without_stranding(placer, placement) if placement.tasks > 1 else placement]
+    return []
+
+
+def could_ever_fit(placer: Placer) -> bool:
+    """Whether one gang would fit if nothing were running."""
+    group, state = placer.group, placer.view.state
+    known = group.feasible.get(placer.borrowing)
+    if known is None or known[0] != state.pools.layout:
+        ideal, total, gang = placer.on_empty_cluster(), state.order.total, group.demand.gang
+        enough = all(n * gang <= total.get(name, n * gang) for name, n in group.shape.items())
+        fits = enough and bool(place(ideal, ideal.candidates(gang)))
+        known = group.feasible[placer.borrowing] = state.pools.layout, fits
+    return known[1]
+
+
+def by_value(agents: Iterable[Pool], label: str) -> dict[str, list[Pool]]:
+    values: dict[str, list[Pool]] = {}
+    for agent in agents:
+        if label in agent.attributes:
+            values.setdefault(agent.attributes[label], []).append(agent)
+    return values
+
+
+def _gang(placer: Placer, agents: Iterable[Pool]) -> list[Placement]:
+    gang = placer.group.demand.gang
+    placements = placer.fill(agents, gang)
+    return placements if sum(placement.tasks for placement in placements) == gang else []
+
+
+def _within_one_value(placer: Placer, agents: Iterable[Pool]) -> list[Placement]:
+    """The value with the fewest agents that have room is tried first, to keep large ones whole."""
+    for some in sorted(by_value(agents, placer.group.demand.same).values(), key=len):
+        if placements := _gang(placer.restarted(), some):
+            return placements
+    return []
+
+
+def _spread(placer: Placer, agents: list[Pool]) -> list[Placement]:
+    """Each task goes to the value that has the fewest of its job, and there to the best agent."""
+    demand = placer.group.demand
+    counts: Counter[str | None] = Counter()
+    for agent, tasks in placer.view.client.jobs.get(demand.job, {}).items():
+        counts[agent.attributes.get(demand.spread)] += tasks
+    values = {value: some[::-1] for value, some in by_value(agents, demand.spread).items()}
+    placements: list[Placement] = []
+    while values and len(placements) < demand.gang:
+        value = min(values, key=counts.__getitem__)
+        if isinstance(placement := placer.fit(values[value][-1], 1), Placement):
+            placer.take(placement)
+            placements.append(placement)
+            counts[value] += 1
+        else:
+            values[value].pop()
+            if not values[value]:
+                del values[value]
+    return placements if len(placements) == demand.gang else []
+
+
+def _without_stranding(placer: Placer, placement: Placement) -> Placement:
+    """Cut a batch short where its later tasks might do less harm on another agent."""
+    state, shape, tasks = placer.view.state, placer.group.shape, placement.tasks
+    vacancy = placer.vacancy(placement.agent)
+    least = max(tasks // _PARTS_OF_A_STRANDING_BATCH, 1)
+    while tasks > least and strands(state, vacancy, shape, tasks):
+        tasks //= 2
+    fewer = placement if tasks == placement.tasks else placer.fit(placement.agent, tasks)
+    return fewer if isinstance(fewer, Placement) else placement

@@ -1,0 +1,105 @@
+"""Where there is room. Agents with the same resources free are one entry, however many they are."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import chain
+
+from prorata_core.resources import Quantities
+from prorata_master.allocator.state.amounts import Amounts, Tally, accelerator_in, add, has_room
+from prorata_master.allocator.state.entities import EMPTY, Pool
+
+Tier = tuple[bool, bool]
+"""Whether an agent has an accelerator free, and whether it is idle. Low tiers fill first."""
+
+TIERS: tuple[Tier, ...] = ((False, False), (False, True), (True, False), (True, True))
+
+
+class Vacancy:
+    """What some agents each have free, out of the same total."""
+
+    __slots__ = ("accelerator", "agents", "free", "key", "size", "tier", "total")
+
+    def __init__(self, free: Quantities, total: Quantities) -> None:
+        self.key = free, total
+        self.free, self.total = free.milli, total.milli
+        self.accelerator = accelerator_in(self.free)
+        self.tier: Tier = bool(self.accelerator), self.free == self.total
+        self.size = free[self.accelerator], free["cpus"], free["mem"]
+        # Agents mostly leave from the front, after which a plain dict is slow to iterate.
+        self.agents: OrderedDict[Pool, None] = OrderedDict()
+
+
+class FreeIndex:
+    """Vacancies are kept by the magnitude of each free resource, so a search skips small ones."""
+
+    def __init__(self) -> None:
+        self.stale: dict[Pool, None] = {}  # These may have changed since they were indexed.
+        self.vacancy_of: dict[Pool, Vacancy] = {}
+        self.free: Tally = {}
+        self._vacancies: dict[tuple[Quantities, Quantities], Vacancy] = {}
+        self._buckets: dict[tuple[Tier, str], dict[int, dict[Vacancy, None]]] = {}
+
+    def refresh(self) -> None:
+        for pool in self.stale:
+            old = self.vacancy_of.get(pool)
+            new = None
+            if pool.active and pool.is_agent and pool.free is not EMPTY and pool.free:
+                key = pool.free.quantities, pool.total.quantities
+                new = self._vacancies.get(key) or self._open(Vacancy(*key))
+            if new is old:
+                continue
+            if old:
+                add(self.free, old.free, -1)
+                del old.agents[pool]
+                if not old.agents:
+                    self._close(old)
+            if new:
+                add(self.free, new.free)
+                new.agents[pool] = None
+                self.vacancy_of[pool] = new
+            else:
+                del self.vacancy_of[pool]
+        self.stale.clear()
+
+    def with_room(self, shape: Amounts, tier: Tier) -> Iterator[Vacancy]:
+        """The vacancies of a tier that hold `shape`, roughly the smallest first."""
+        best: list[dict[Vacancy, None]] = []
+        fewest = None
+        accelerator = accelerator_in(shape)
+        for name in (accelerator,) if accelerator else shape:
+            by_size, least = self._buckets.get((tier, name)), shape[name].bit_length()
+            buckets = (
+                [by_size[size] for size in sorted(by_size) if size >= least] if by_size else []
+            )
+            count = sum(map(len, buckets))
+            if fewest is None or count < fewest:
+                best, fewest = buckets, count
+            if count <= 1:
+                break
+        for vacancy in chain.from_iterable(best):
+            if has_room(vacancy.free, shape):
+                yield vacancy
+
+    def with_most(self, name: str) -> Iterator[Pool]:
+        """The agents that have any of a resource free, roughly those with the most first."""
+        buckets = [item for tier in TIERS for item in self._buckets.get((tier, name), {}).items()]
+        for _, bucket in sorted(buckets, key=lambda item: -item[0]):
+            for vacancy in bucket:
+                yield from vacancy.agents
+
+    def _open(self, vacancy: Vacancy) -> Vacancy:
+        self._vacancies[vacancy.key] = vacancy
+        for name, amount in vacancy.free.items():
+            by_size = self._buckets.setdefault((vacancy.tier, name), {})
+            by_size.setdefault(amount.bit_length(), {})[vacancy] = None
+        return vacancy
+
+    def _close(self, vacancy: Vacancy) -> None:
+        del self._vacancies[vacancy.key]
+        for name, amount in vacancy.free.items():
+            by_size, size = self._buckets[vacancy.tier, name], amount.bit_length()
+            del by_size[size][vacancy]
+            if not by_size[size]:
+                del by_size[size]

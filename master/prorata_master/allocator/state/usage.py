@@ -1,0 +1,150 @@
+"""The memory of fairness: what each waiting node of the fair order has used, beside its siblings.
+
+While siblings wait, each adds up its weighted share over time. One that has used more than the
+others is in debt, and is ranked as if it held more, by enough to repay the debt in the time of one
+long task. So short tasks are shared as they are held, and large or long ones by time. A node that
+does not wait has no account, and so earns nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from prorata_master.allocator.state.entities import Client
+from prorata_master.allocator.state.fair_order import FairOrder, Share
+
+# A node that stops waiting for less than this, as between two submissions, keeps its account.
+_GAP_SECONDS = 60.0
+# The next three are in units of the longest recent run.
+_MEMORY = 20  # A long run is forgotten over this time.
+_SENIORITY = 2  # A node may use this much more than one that began to wait that much later.
+_WIDEST_GAP = 4  # Nodes that want different things drift apart, and are kept this close.
+_UPDATES_PER_RUN = 100
+_TIE = 1e-9
+
+
+@dataclass(eq=False, slots=True)
+class _Account:
+    node: Share[Client]
+    opened: float
+    used: float
+    """The node's share over its weight, times seconds."""
+    as_of: float
+    rate: float = 0.0
+    waiting: set[Client] = field(default_factory=set)
+
+    def bring_to(self, now: float) -> float:
+        self.used += self.rate * (now - self.as_of)
+        self.as_of = now
+        return self.used
+
+
+class Usage:
+    def __init__(self, order: FairOrder[Client], remembers: bool) -> None:
+        self._order = order
+        self._remembers = remembers
+        self.touched: dict[Client, None] = {}  # What these hold or want may have changed.
+        self.longest_run_seconds = 0.0
+        self._siblings: dict[Share[Client], dict[Share[Client], _Account]] = {}  # By parent.
+        self._closing: dict[_Account, float] = {}
+        self._joined: dict[Share[Client], float] = {}  # By parent, what new accounts start with.
+        self._oldest_ended = math.inf
+        self._now = self._due = -math.inf
+        self._may_narrow = False
+
+    def task_ended(self, started: float) -> None:
+        self._oldest_ended = min(self._oldest_ended, started)
+
+    def advance(self, now: float) -> None:
+        """Call it before a cycle. It moves nodes in the fair order by what they have used."""
+        longest = self.longest_run_seconds
+        if longest:
+            longest *= math.exp((self._now - now) / (_MEMORY * longest))
+        self.longest_run_seconds = max(longest, now - self._oldest_ended)
+        self._may_narrow |= self._oldest_ended < math.inf
+        self._now, self._oldest_ended = now, math.inf
+        while self._closing and next(iter(self._closing.values())) <= now:
+            self._close(next(iter(self._closing)))
+        self.observe()
+        parents = [*self._joined]
+        self._joined.clear()
+        if not self.longest_run_seconds:
+            return
+        if now >= self._due:
+            self._due = now + max(self.longest_run_seconds / _UPDATES_PER_RUN, 1)
+            parents = [*self._siblings]
+        for parent in parents:
+            if len(self._siblings.get(parent, ())) > 1:
+                self._rerank([*self._siblings[parent].values()])
+        self._may_narrow &= not parents
+
+    def observe(self) -> None:
+        """Note what is held and wanted from now on. Call it after a cycle."""
+        for client in self.touched if self._remembers else ():
+            waits, node = client.declares and client.active, client.share
+            while (parent := node.parent) and (waits or self._siblings):
+                account = self._siblings[parent].get(node) if parent in self._siblings else None
+                if account or waits:
+                    self._note(account or self._open(parent, node), client, waits)
+                node = parent
+        self.touched.clear()
+
+    def _note(self, account: _Account, client: Client, waits: bool) -> None:
+        account.bring_to(self._now)
+        account.rate = self._order.plain_rank(account.node)
+        if waits:
+            account.waiting.add(client)
+            self._closing.pop(account, None)
+        elif client in account.waiting:
+            account.waiting.remove(client)
+            if not account.waiting:
+                self._closing[account] = self._now + _GAP_SECONDS
+
+    def _open(self, parent: Share[Client], node: Share[Client]) -> _Account:
+        """A newcomer starts level with the last one served, and behind all who hold nothing."""
+        accounts = self._siblings.setdefault(parent, {})
+        if parent not in self._joined:
+            ahead = [account for account in accounts.values() if not account.rate]
+            ahead += [_last_served([*accounts.values()])] if accounts else []
+            self._joined[parent] = max((each.bring_to(self._now) for each in ahead), default=0.0)
+        account = accounts[node] = _Account(node, self._now, self._joined[parent], self._now)
+        return account
+
+    def _close(self, account: _Account) -> None:
+        del self._closing[account]
+        node, parent = account.node, account.node.parent
+        assert parent is not None
+        accounts = self._siblings[parent]
+        del accounts[node]
+        self._order.set_bias(node, 0.0)
+        if len(accounts) == 1:
+            self._order.set_bias(next(iter(accounts)), 0.0)
+        elif not accounts:
+            del self._siblings[parent]
+
+    def _rerank(self, accounts: list[_Account]) -> None:
+        """`accounts` come oldest first, and that order breaks ties."""
+        run = self.longest_run_seconds
+        by_use = sorted(accounts, key=lambda account: account.bring_to(self._now))
+        # The debt of a task that is still running is kept whole, until it is known how long it is.
+        forgiven = 0.0
+        for ahead, behind in pairwise(by_use) if self._may_narrow else ():
+            gap = behind.used - forgiven - ahead.used
+            forgiven += max(gap - _WIDEST_GAP * run / behind.node.weight, 0)
+            behind.used -= forgiven
+        first, biases = by_use[0], {}
+        ties: dict[float, float] = {}
+        for account in accounts:
+            seniority = min(max(first.opened - account.opened, 0), _SENIORITY * run)
+            debt = max(account.used - first.used - seniority / account.node.weight, 0)
+            biases[account] = debt / run + ties.setdefault(account.opened, len(ties) * _TIE)
+        # Siblings with no account have no bias, which puts them level with the last one served.
+        level = biases[_last_served(accounts)]
+        for account, bias in biases.items():
+            self._order.set_bias(account.node, bias - level)
+
+
+def _last_served(accounts: list[_Account]) -> _Account:
+    return max(accounts, key=lambda account: account.node.entry[1])
