@@ -26,6 +26,7 @@ from prorata_master.allocator.preemption.reclaim import Reclaimer
 from prorata_master.allocator.preemption.stale_offers import over_quota, overdrawn
 from prorata_master.allocator.reports.audit import audit
 from prorata_master.allocator.reports.explain import Explainer
+from prorata_master.allocator.reports.forecast import Forecast
 from prorata_master.allocator.reports.lending import with_advice
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
 from prorata_master.allocator.state.amounts import charge_for, set_member
@@ -45,6 +46,8 @@ class Allocator:
         self._cycles = Cycles(self._state, self._holds, self._claims)
         self._reclaimer = Reclaimer(self._state, self._claims)
         self._promoter = Promoter(self._state, self._claims)
+        self._forecast: Forecast | None = None  # It is kept until a grant or a demand changes.
+        self._forecast_of = 0
         self._pools = self._state.pools
         self._clients = self._state.clients
 
@@ -192,6 +195,7 @@ class Allocator:
 
         A new demand or a higher count clears the role's filters.
         """
+        self._forecast = None
         for client in self._clients.subscribed(framework_id, (role,)):
             if client.backlog.declare(demands or ()) and self._state.filters.clear_client(client):
                 self._clients.wake(client)
@@ -353,8 +357,11 @@ class Allocator:
     ) -> list[Explanation]:
         """Why a framework's demands, or those in a role's subtree, are waiting."""
         self._clients.settle_changed()
-        explainer = Explainer(self._state, self._holds, self._claims, now)
         self._state.order.refresh()
+        if self._forecast is None or self._forecast_of != self._state.revision:
+            self._forecast = Forecast(self._state, self._holds, now)
+            self._forecast_of = self._state.revision
+        explainer = Explainer(self._state, self._claims, self._forecast, now)
         explanations = []
         for client in self._clients.matching(framework_id, role):
             whys = [*explainer.explain(client)]

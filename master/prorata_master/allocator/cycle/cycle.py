@@ -169,7 +169,7 @@ class Pass:
         self._finish(client)
         self._in_the_way.append(client)
         if client.role.quota_ancestors:
-            self._park_if_at_limit(client)
+            park_if_at_limit(self._state, client)
         return False
 
     def _finish(self, client: Client) -> None:
@@ -184,7 +184,7 @@ class Pass:
             if self._for_guarantees and not _lowers_need(client, group):
                 turns.skip()
             elif not self._changes.may_help(client, group):
-                self._pass_over(client, pending)
+                self._overtaken.add(client, pending, self._rank)
                 turns.skip()
             elif self._cycle.effort.get(client, 0) > _EFFORT:
                 client.searched.discard(group)
@@ -206,8 +206,9 @@ class Pass:
         view = self._view(client, pending)
         placements, borrowing = self._find(view, pending, self._batch_size(pending, turns))
         if not placements:
-            self._pass_over(client, pending)
-            turns.advance(view.backfill_seconds())
+            self._overtaken.add(client, pending, self._rank)
+            if not turns.advance(view.backfill_seconds()) and not self._for_guarantees:
+                client.searched.add(pending.group)
             return False
         if self._overtaken:
             for placement in placements:
@@ -243,11 +244,6 @@ class Pass:
                 self._state.clients.wait_for_quota(client)
         return [], False
 
-    def _pass_over(self, client: Client, pending: PendingDemand) -> None:
-        if not self._for_guarantees:
-            client.searched.add(pending.group)
-        self._overtaken.add(client, pending, self._rank)
-
     def _batch_size(self, pending: PendingDemand, turns: DemandTurns) -> int:
         missing = pending.group.missing(pending)
         rivals = len(self._state.clients.active) + len(turns.by_owner) - 1
@@ -271,7 +267,7 @@ class Pass:
         while pool := turns.next(client):
             offer = self._whole_offer(client, pool)
             if isinstance(offer, str):
-                if offer != "filtered" and self._park_if_at_limit(client):
+                if offer != "filtered" and park_if_at_limit(self._state, client):
                     return False
             elif self._overtaken and self._overtaken.hold_against(client, None, pool):
                 turns.repeat(client)
@@ -288,9 +284,15 @@ class Pass:
         for pool in self._changes.dirty if state.clients.active else ():
             if self._for_guarantees and not state.tree.has_waiting_guarantee():
                 return
-            self._deal(pool)
-        dealt = set(self._changes.dirty) if woken else ()
-        for pool in state.pools.with_free() if woken else ():
+            first = state.order.first()
+            if first and pool not in state.filters.on and is_offered_as_it_is(state, first, pool):
+                self._cycle.offers.add_whole(first, pool, pool.free)
+            else:
+                self._deal(pool)
+        dealt = set(self._changes.dirty) if woken else set()
+        if not woken or dealt.issuperset(state.pools.by_id.values()):
+            return
+        for pool in state.pools.with_free():
             if pool not in dealt and any(
                 not client.parked and not isinstance(self._whole_offer(client, pool), str)
                 for client in woken
@@ -311,7 +313,7 @@ class Pass:
             if isinstance(offer, str):
                 passed.add(client)
                 if offer != "filtered":
-                    self._park_if_at_limit(client)
+                    park_if_at_limit(self._state, client)
                 return False
             if not pool.bookings:
                 passed.add(client)
@@ -333,8 +335,6 @@ class Pass:
             return offer
         return "no_room" if all(kind.shared for kind in offer) else offer
 
-    # For both
-
     def _view(self, client: Client, pending: PendingDemand | None = None) -> Availability:
         group = pending.group if pending else None
         # No hold stands between a claimant and what was reclaimed for it.
@@ -344,25 +344,26 @@ class Pass:
         demand = pending.demand
         return Availability(self._state, client, group, rank, demand.priority, demand.duration)
 
-    def _park_if_at_limit(self, client: Client) -> bool:
-        """Take a client out of the order while a limit rules out every offer from every pool."""
-        state, role = self._state, client.role
-        if client.parked or not any(node.policy.limit for node in role.quota_ancestors):
-            return client.parked
-        if any(node.reserved for node in role.path):
-            return False
-        if client.declares:
-            needs = [pending.group.shape for pending in client.heads]
-        elif client.minimums and not state.pools.with_providers:
-            needs = [minimum.milli for minimum in client.minimums]
-        else:
-            return False
-        quota = Availability(state, client).quota()
-        if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
-            state.clients.wait_for_quota(client)
-            client.parked = True
-            state.clients.changed[client] = None
+
+def park_if_at_limit(state: ClusterState, client: Client) -> bool:
+    """Take a client out of the order while a limit rules out every offer from every pool."""
+    role = client.role
+    if client.parked or not any(node.policy.limit for node in role.quota_ancestors):
         return client.parked
+    if any(node.reserved for node in role.path):
+        return False
+    if client.declares:
+        needs = [pending.group.shape for pending in client.heads]
+    elif client.minimums and not state.pools.with_providers:
+        needs = [minimum.milli for minimum in client.minimums]
+    else:
+        return False
+    quota = Availability(state, client).quota()
+    if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
+        state.clients.wait_for_quota(client)
+        client.parked = True
+        state.clients.changed[client] = None
+    return client.parked
 
 
 def _first_served(

@@ -224,7 +224,11 @@ class Holds:
         return dominant_share(held, self._state.order.total) <= self._dues[role] + _ROUNDING
 
     def _yields(self, hold: Hold) -> bool:
-        return hold.rank is Rank.HOLD and not self._is_within_due(hold.client, hold.group, 0)
+        """A role above its due keeps room from those ahead of it only if it is about to start."""
+        soon = self._state.now + self._state.usage.longest_run_seconds
+        if hold.rank is not Rank.HOLD or (hold.start is not None and hold.start <= soon):
+            return False
+        return not self._is_within_due(hold.client, hold.group, 0)
 
     def _has_ration(self, group: DemandGroup) -> bool:
         """Holds may be rationed side by side only while together they are within the ration."""
@@ -302,7 +306,7 @@ class Holds:
 
         by_value: dict[str | None, list[Opening]] = {}
         for agent, openings in hold.openings.items():
-            by_value.setdefault(agent.attributes.get(demand.same), []).extend(openings)
+            by_value.setdefault(agent.label(demand.same), []).extend(openings)
         enough = [sorted(some, key=lateness) for some in by_value.values()]
         enough = [some for some in enough if len(some) >= demand.gang]
         if not enough:

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from prorata_master.allocator.cycle.cycle import Cycle
+from prorata_master.allocator.cycle.cycle import Cycle, park_if_at_limit
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.preemption.claims import Claims
@@ -25,6 +25,9 @@ class Cycles:
         pools, clients = state.pools, state.clients
         state.now = now
         state.order.refresh()
+        # Mostly the task that an offer became has used up the quota that the offer gave back.
+        for client in [client for client in clients.woken if client.heads and not client.active]:
+            park_if_at_limit(state, client)
         changed = [*clients.changed]
         clients.settle_changed()
         state.usage.advance(now)

@@ -32,13 +32,15 @@ class DemandTurns:
         self._owner = min(owners, key=self._rank) if len(owners) > 1 else next(iter(owners))
         return owners[self._owner][0]
 
-    def advance(self, longest: float | None = None) -> None:
-        """Go on to the next demand of the same group, if it ends within `longest` seconds."""
+    def advance(self, longest: float | None = None) -> bool:
+        """Go on to the group's next demand that ends within `longest` seconds, if it has one."""
         group = self.by_owner[self._owner][0].group
         if longest is not None:
             self._longest[group] = longest
         longest = self._longest.get(group, math.inf)
-        self.skip(group.head() if longest == math.inf else group.first_within(longest))
+        successor = group.head() if longest == math.inf else group.first_within(longest)
+        self.skip(successor)
+        return successor is not None
 
     def skip(self, successor: PendingDemand | None = None) -> None:
         heap = self.by_owner[self._owner]

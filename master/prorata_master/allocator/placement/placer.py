@@ -13,6 +13,7 @@ from prorata_master.allocator.placement.availability import (
     on_devices,
 )
 from prorata_master.allocator.placement.avoidance import Aversion, aversion, is_on_offer, may_try
+from prorata_master.allocator.placement.companions import Companions, guaranteed_accelerator
 from prorata_master.allocator.placement.constraints import satisfies
 from prorata_master.allocator.placement.quota import within
 from prorata_master.allocator.placement.scoring import Score, best_first, score
@@ -33,7 +34,7 @@ class Placement(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    code: Exclusion | Literal["volume", "no_room", "quota", "filtered"]
+    code: Exclusion | Literal["volume", "no_room", "quota", "companions", "filtered"]
     name: str = ""
     """The resource or volume that is short."""
     have: int = 0
@@ -44,8 +45,8 @@ class Placer:
     """One attempt to place a group's tasks. It changes nothing but itself."""
 
     __slots__ = (
-        "_taken", "_tolerance", "_value", "agents_tried", "allowance", "borrowing", "empty",
-        "group", "leaving", "short_of_quota", "view",
+        "_taken", "_tolerance", "_value", "agents_tried", "allowance", "borrowing", "companions",
+        "empty", "group", "leaving", "short_of_quota", "view",
     )  # fmt: skip
 
     def __init__(
@@ -71,12 +72,18 @@ class Placer:
         self.allowance: Tally = {}
         if not empty and (view.client.role.quota_ancestors or view.state.tree.root.need):
             self.allowance = view.quota(leaving is not None).allowance(group.shape, borrowing)
+        self.companions: Companions | None = None
+        if view.state.tree.root.need and not (empty or borrowing):
+            name = guaranteed_accelerator(view.state)
+            self.companions = (
+                Companions(view.state, view.client.role, group, name) if name else None
+            )
         self.agents_tried = 0
         self.short_of_quota = False
         self._value: str | None = None  # The job's tasks share this value of the label `same`.
         if group.demand.same and not empty:
             for agent in view.client.jobs.get(group.demand.job, ()):
-                self._value = agent.attributes.get(group.demand.same)
+                self._value = agent.label(group.demand.same)
         self._taken: dict[Pool, Resources] = {}
 
     def restarted(self) -> Placer:
@@ -90,7 +97,7 @@ class Placer:
     def after(self, leaving: Mapping[Pool, Sequence[Allocation]]) -> Placer:
         """A placer that supposes that these have ended, and that quota is no obstacle."""
         placer = Placer(self.view, self.group, self.borrowing, leaving=leaving)
-        placer.allowance = {}
+        placer.allowance, placer.companions = {}, None
         return placer
 
     def vacancy(self, agent: Pool) -> Vacancy:
@@ -128,7 +135,7 @@ class Placer:
                 return pools.with_reservations
         if not (own := pools.on_agents(self.group.shape)):
             return pools.agents()
-        return best_first(self.view.state, own) if pools.have_in_all(own, tasks) else ()
+        return best_first(self.view.state, demand.shape) if pools.have_in_all(own, tasks) else ()
 
     def fill(self, agents: Iterable[Pool], tasks: int) -> list[Placement]:
         """Placements for as many of `tasks` as fit."""
@@ -143,6 +150,8 @@ class Placer:
         return placements
 
     def take(self, placement: Placement) -> None:
+        if self.companions:
+            self.companions.take(placement.agent, placement.tasks)
         for pool, part in placement.parts.items():
             exclusive = part if part.is_plain else part.where(lambda kind: not kind.shared)
             self._taken[pool] = self._taken.get(pool, EMPTY) + exclusive
@@ -178,7 +187,7 @@ class Placer:
         if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
             return "constraints"
         if label := demand.same or demand.spread:
-            value = agent.attributes.get(label)
+            value = agent.label(label)
             if value is None or self._value not in (None, value):
                 return "constraints"
         excluded = exclusion(self.view.client, agent)
@@ -198,8 +207,15 @@ class Placer:
             return Obstacle(excluded)
         if agent.quarantine and (agent.quarantine.launches or self._avoids(agent)):
             most = min(most, self.group.demand.gang)  # The agent is on trial.
-        if placement := self._plain_fit(agent, most):
-            return placement
+        placement = self._plain_fit(agent, most) or self._full_fit(agent, most)
+        if self.companions and isinstance(placement, Placement):
+            allowed = self.companions.most_tasks(agent, placement.tasks)
+            if allowed < placement.tasks:
+                self.short_of_quota = True
+                return self._full_fit(agent, allowed) if allowed else Obstacle("companions")
+        return placement
+
+    def _full_fit(self, agent: Pool, most: int) -> Placement | Obstacle:
         by_pool = self.reachable(agent)
         volumes = self._volumes(by_pool)
         if isinstance(volumes, Obstacle):

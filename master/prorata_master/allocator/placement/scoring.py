@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
+from prorata_core.resources import Quantities
 from prorata_master.allocator.state.amounts import Amounts
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import Pool
@@ -18,7 +19,7 @@ from prorata_master.allocator.state.free_index import TIERS, Tier, Vacancy
 Score = tuple[int, Tier, tuple[int, ...]]
 """The lowest is the best."""
 
-_BESIDE = ("cpus", "mem")
+BESIDE = ("cpus", "mem")
 # As in Kubernetes, a large cluster is sampled: vacancies are compared this many at a time.
 _SAMPLE = 32
 _MOST_STRANDING = 256
@@ -37,7 +38,7 @@ def strands(state: ClusterState, vacancy: Vacancy, shape: Amounts, tasks: int = 
     mix = state.accelerator_mix.get(name, vacancy.total)
     left = free[name] - shape.get(name, 0) * tasks
     before = after = 0
-    for other in _BESIDE:
+    for other in BESIDE:
         if other in mix:
             have = free.get(other, 0)
             before = max(before, free[name] - have * mix[name] // mix[other])
@@ -47,8 +48,19 @@ def strands(state: ClusterState, vacancy: Vacancy, shape: Amounts, tasks: int = 
     return max(after - before, 0)
 
 
-def best_first(state: ClusterState, shape: Amounts) -> Iterator[Pool]:
+def best_first(state: ClusterState, shape: Quantities) -> Iterator[Pool]:
     """Every agent that has `shape` free. Nothing may be granted while this is iterated."""
+    known = state.pools.index.best_for
+    if best := known.get(shape):
+        yield from best.agents
+    for place, vacancy in enumerate(_ranked(state, state.pools.on_agents(shape.milli))):
+        if not place and not vacancy.accelerator:  # Other scores change with the mix of tasks.
+            known[shape] = vacancy
+        if vacancy is not best:
+            yield from vacancy.agents
+
+
+def _ranked(state: ClusterState, shape: Amounts) -> Iterator[Vacancy]:
     stranding: list[tuple[Score, Vacancy]] = []
     for tier in TIERS:
         vacancies = state.pools.index.with_room(shape, tier)
@@ -59,14 +71,13 @@ def best_first(state: ClusterState, shape: Amounts) -> Iterator[Pool]:
                 if vacancy.accelerator and strands(state, vacancy, shape):
                     stranding.append((score(state, vacancy, shape), vacancy))
                 else:
-                    yield from vacancy.agents
+                    yield vacancy
             if len(stranding) >= _MOST_STRANDING:
                 yield from _drain(stranding)
     yield from _drain(stranding)
 
 
-def _drain(scored: list[tuple[Score, Vacancy]]) -> Iterator[Pool]:
+def _drain(scored: list[tuple[Score, Vacancy]]) -> Iterator[Vacancy]:
     scored.sort(key=lambda each: each[0])
-    for _, vacancy in scored:
-        yield from vacancy.agents
+    yield from (vacancy for _, vacancy in scored)
     scored.clear()

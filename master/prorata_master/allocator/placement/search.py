@@ -40,8 +40,8 @@ def could_ever_fit(placer: Placer) -> bool:
 def by_value(agents: Iterable[Pool], label: str) -> dict[str, list[Pool]]:
     values: dict[str, list[Pool]] = {}
     for agent in agents:
-        if label in agent.attributes:
-            values.setdefault(agent.attributes[label], []).append(agent)
+        if (value := agent.label(label)) is not None:
+            values.setdefault(value, []).append(agent)
     return values
 
 
@@ -64,7 +64,7 @@ def _spread(placer: Placer, agents: list[Pool]) -> list[Placement]:
     demand = placer.group.demand
     counts: Counter[str | None] = Counter()
     for agent, tasks in placer.view.client.jobs.get(demand.job, {}).items():
-        counts[agent.attributes.get(demand.spread)] += tasks
+        counts[agent.label(demand.spread)] += tasks
     values = {value: some[::-1] for value, some in by_value(agents, demand.spread).items()}
     placements: list[Placement] = []
     while values and len(placements) < demand.gang:

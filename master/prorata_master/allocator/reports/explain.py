@@ -1,4 +1,4 @@
-"""Why a demand is waiting. It runs the same placers as a cycle, and words what stopped them."""
+"""Why a demand is waiting. It words what stops the cycle's placer, and reads the cycle's holds."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.resources import Resources
 from prorata_core.roles import parent
 from prorata_core.units import MILLI, SIZED_RESOURCES, format_amount, format_duration
-from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.model import UNBOOKED, Explanation
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.avoidance import Aversion, reason_to_avoid
@@ -19,6 +18,7 @@ from prorata_master.allocator.placement.quota import Ceiling
 from prorata_master.allocator.placement.search import place
 from prorata_master.allocator.placement.whole_offers import whole_offer
 from prorata_master.allocator.preemption.claims import Claims
+from prorata_master.allocator.reports.forecast import Forecast
 from prorata_master.allocator.state.amounts import charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
@@ -26,6 +26,7 @@ from prorata_master.allocator.state.entities import Client, Pool, modes
 from prorata_master.allocator.state.set_asides import Rank
 
 _NAMES_SHOWN = 3
+_ENDS_IN_TIME = ("no_room", "fair_order", "limit")
 _WAIT = "wait for running tasks to end, or add agents"
 _MEND = "wait for another agent or a trial of that one, or mend it and run `prorata agents resume`"
 
@@ -74,10 +75,10 @@ _FIXED = {
 
 
 class Explainer:
-    def __init__(self, state: ClusterState, holds: Holds, claims: Claims, now: float) -> None:
+    def __init__(self, state: ClusterState, claims: Claims, forecast: Forecast, now: float) -> None:
         self._state = state
         self._claims = claims.by_claimant
-        self._holds = holds.by_group
+        self._forecast = forecast
         self._now = now
 
     def explain(self, client: Client) -> Iterator[Explanation]:
@@ -93,7 +94,16 @@ class Explainer:
                 why = known[pending.group]
             else:
                 why = known[pending.group] = self._declared(client, pending.group)
-            yield Explanation(framework_id, role, demand_id, *why)
+            estimate = self._forecast.estimates.get(pending) if why.code in _ENDS_IN_TIME else None
+            if estimate is None or estimate.start <= self._now:
+                yield Explanation(framework_id, role, demand_id, *why)
+                continue
+            reason = why.reason
+            if estimate.behind:
+                reason += f"; tasks of {_listed([*estimate.behind])} must end first"
+            yield Explanation(
+                framework_id, role, demand_id, why.code, reason, why.remedy, estimate.start
+            )
 
     def _declared(self, client: Client, group: DemandGroup) -> Why:
         if not (possible := modes(client, group)):
@@ -186,7 +196,10 @@ class Explainer:
         gang, shape = ideal.group.demand.gang, ideal.group.shape
         fitting, obstacle, _ = self._survey(ideal)
         if fitting >= gang:
-            return None
+            if not (label := ideal.group.demand.same) or place(ideal.restarted(), self._agents()):
+                return None
+            reason = f"no one {label} could hold the {gang} tasks of its gang"
+            return Why("never_fits", reason, f"make the gang smaller, or let it span any {label}")
         if fitting:
             reason = f"the agents could hold only {fitting} of the {gang} tasks of its gang"
             return Why("never_fits", reason, "add agents, or make the gang smaller")
@@ -210,7 +223,9 @@ class Explainer:
         gang, shape = placer.group.demand.gang, placer.group.shape
         fitting, obstacle, lacking = self._survey(placer)
         if fitting >= gang:
-            return None
+            if not (label := placer.group.demand.same) or place(placer.restarted(), self._agents()):
+                return None
+            return Why("no_room", f"no one {label} has room for its gang of {gang}", _WAIT)
         if fitting or obstacle is None:
             return Why(
                 "no_room", f"there is room for {fitting} of the {gang} tasks of its gang", _WAIT
@@ -220,6 +235,10 @@ class Explainer:
         if obstacle.code == "volume":
             reason = f"volume {obstacle.name} is in use"
             return Why("volume_in_use", reason, "wait for the task or offer that has it to end")
+        if obstacle.code == "companions" and placer.companions:
+            whose = _listed([role.name for role in placer.companions.roles])
+            reason = f"what is free is kept beside {whose}'s guaranteed {placer.companions.name}"
+            return Why("guarantees", reason, "let the task be preempted, so that it can borrow")
         if obstacle.code == "quota":
             return Why("limit", f"quota leaves it too little {obstacle.name}", "raise the limit")
         if obstacle.code != "no_room":
@@ -254,6 +273,9 @@ class Explainer:
 
         lacking = {obstacle.name for obstacle in obstacles if obstacle.code == "no_room"}
         return fitting, max(obstacles, key=nearness, default=None), lacking
+
+    def _agents(self) -> Iterator[Pool]:
+        return self._state.pools.agents()
 
     def _volume(self, volume_id: str, client: Client) -> Why:
         if volume_id not in self._state.pools.with_volume:

@@ -9,7 +9,7 @@ from prorata_master.allocator.model import Grant, Policy
 from prorata_master.allocator.state.amounts import Charge, Tally, add, charge_for
 from prorata_master.allocator.state.clients import Clients
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import Allocation, Client, Owner, Pool
+from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Owner, Pool
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.filters import Filters
 from prorata_master.allocator.state.pools import Pools
@@ -39,6 +39,8 @@ class ClusterState:
         self.accelerator_mix: dict[str, Tally] = {}  # Recent tasks with each took this in all.
         self.timed_tasks = 0  # This many allocations have a duration.
         self.now = 0.0  # The last cycle began at this time.
+        # Like tasks often go to like agents, which can then share what is left of them too.
+        self._last_draw = EMPTY, EMPTY, EMPTY
         self.revision = 0
         self.unsettled_cycles = 0  # Only a bug makes a cycle hit its cap of rounds.
 
@@ -141,8 +143,15 @@ class ClusterState:
         self.clients.all_quota_loosened()
 
     def _draw(self, alloc: Allocation, drawn: Resources, charge: Charge) -> None:
-        alloc.pool.draw(drawn)
-        self.pools.index.stale[alloc.pool] = None
+        pool, (before, taken, left) = alloc.pool, self._last_draw
+        if pool.free is before and drawn == taken:
+            pool.draw(drawn, left)
+        else:
+            before = pool.free
+            pool.draw(drawn)
+            if not pool.overdrawn:
+                self._last_draw = before, drawn, pool.free
+        self.pools.index.stale[pool] = None
         if alloc.is_offer:
             self.order.serve(alloc.client.share, charge.exclusive)
         else:

@@ -167,6 +167,10 @@ class Pool:
         # What was released last is mostly drawn again, so this keeps it and `free` before it.
         self._undo: tuple[Resources, Resources] | None = None
 
+    def label(self, name: str) -> str | None:
+        """An attribute. Every agent has `hostname`."""
+        return self.attributes.get(name, self.hostname if name == "hostname" else None)
+
     def source_of(self, resources: Resources) -> Resources:
         """What holding `resources` takes out of `free`.
 
@@ -185,9 +189,12 @@ class Pool:
                 drawn.append((kind, amount))
         return Resources.of(drawn)
 
-    def draw(self, drawn: Resources) -> None:
+    def draw(self, drawn: Resources, left: Resources | None = None) -> None:
+        """The caller may know what will be `left`."""
         if drawn is self.free:
             self.free = EMPTY
+        elif left is not None:
+            self.free = left
         elif (undo := self._undo) and undo[0] == drawn:
             self.free = undo[1]
         else:

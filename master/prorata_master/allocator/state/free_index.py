@@ -38,6 +38,7 @@ class FreeIndex:
         self.stale: dict[Pool, None] = {}  # These may have changed since they were indexed.
         self.vacancy_of: dict[Pool, Vacancy] = {}
         self.free: Tally = {}
+        self.best_for: dict[Quantities, Vacancy] = {}  # By shape, until the vacancies change.
         self._vacancies: dict[tuple[Quantities, Quantities], Vacancy] = {}
         self._buckets: dict[tuple[Tier, str], dict[int, dict[Vacancy, None]]] = {}
 
@@ -91,6 +92,7 @@ class FreeIndex:
 
     def _open(self, vacancy: Vacancy) -> Vacancy:
         self._vacancies[vacancy.key] = vacancy
+        self.best_for.clear()
         for name, amount in vacancy.free.items():
             by_size = self._buckets.setdefault((vacancy.tier, name), {})
             by_size.setdefault(amount.bit_length(), {})[vacancy] = None
@@ -98,6 +100,7 @@ class FreeIndex:
 
     def _close(self, vacancy: Vacancy) -> None:
         del self._vacancies[vacancy.key]
+        self.best_for.clear()
         for name, amount in vacancy.free.items():
             by_size, size = self._buckets[vacancy.tier, name], amount.bit_length()
             del by_size[size][vacancy]

@@ -13,6 +13,8 @@ from prorata_master.allocator.state.amounts import (
 from prorata_master.allocator.state.entities import Pool
 from prorata_master.allocator.state.free_index import TIERS, FreeIndex
 
+_TOTALS_SHARED = 256
+
 
 class Pools:
     def __init__(self) -> None:
@@ -29,6 +31,7 @@ class Pools:
         self.avoided: dict[Pool, None] = {}  # These were passed over in the present layout.
         self.layout = 0  # This counts changes in what could ever fit where.
         self.index = FreeIndex()
+        self._totals: dict[Resources, Resources] = {}
 
     def mark_dirty(self, pool: Pool) -> None:
         self.dirty[pool] = self.index.stale[pool] = None
@@ -40,6 +43,10 @@ class Pools:
                 del self.with_volume[volume_id]
         for volume_id in _volume_ids(total):
             self.with_volume.setdefault(volume_id, {})[pool] = None
+        # Agents that are alike share one total, and so all that is worked out from it.
+        if len(self._totals) > _TOTALS_SHARED:
+            self._totals.clear()
+        total = self._totals.setdefault(total, total)
         special = () if total.is_plain else total
         set_member(self.with_shared, pool, any(kind.shared for kind in special))
         set_member(self.with_providers, pool, any(kind.provider for kind in special))
@@ -51,6 +58,7 @@ class Pools:
             self.external_names = frozenset(
                 name for external in self.externals for name in cuttable(external.total)
             )
+            self.index.best_for.clear()
         self.rearranged(pool)
 
     def rearranged(self, pool: Pool) -> None:

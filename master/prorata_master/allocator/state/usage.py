@@ -19,8 +19,8 @@ from prorata_master.allocator.state.fair_order import FairOrder, Share
 _GAP_SECONDS = 60.0
 # The next three are in units of the longest recent run.
 _MEMORY = 20  # A long run is forgotten over this time.
-_SENIORITY = 2  # A node may use this much more than one that began to wait that much later.
-_WIDEST_GAP = 4  # Nodes that want different things drift apart, and are kept this close.
+_SENIORITY = 3  # A node may use this much more than one that began to wait that much later.
+_WIDEST_GAP = 5  # Nodes that want different things drift apart, and are kept this close.
 _UPDATES_PER_RUN = 100
 _TIE = 1e-9
 
@@ -86,7 +86,7 @@ class Usage:
             waits, node = client.declares and client.active, client.share
             while (parent := node.parent) and (waits or self._siblings):
                 account = self._siblings[parent].get(node) if parent in self._siblings else None
-                if account or waits:
+                if account or (waits and not node.is_sole):
                     self._note(account or self._open(parent, node), client, waits)
                 node = parent
         self.touched.clear()

@@ -1,0 +1,103 @@
+"""Keeping a guarantee usable: its CPUs and memory must be left beside its accelerators."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from itertools import chain
+
+from prorata_core.units import MILLI
+from prorata_master.allocator.placement.scoring import BESIDE
+from prorata_master.allocator.state.amounts import Amounts, Tally, accelerator_in, add
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.demand import DemandGroup
+from prorata_master.allocator.state.entities import Pool, Role
+
+_MOST_ON_AN_AGENT = 16 * MILLI
+
+
+class Companions:
+    """What other roles' unmet guarantees need beside one kind of accelerator, for one placer."""
+
+    def __init__(self, state: ClusterState, role: Role, group: DemandGroup, name: str) -> None:
+        self._state = state
+        self._shape = shape = group.shape
+        self.name = name
+        self.roles: list[Role] = []
+        self._guaranteed: Tally = {}
+        self._required = 0
+        self._spare: int | None = None
+        self._most_lost = group.demand.gang * _MOST_ON_AN_AGENT
+        # A task that its own guarantee covers does not wait for those of others.
+        covered = name in shape and any(name in node.unmet for node in role.quota_ancestors)
+        for other in () if covered else state.tree.under_guarantee:
+            if name in other.unmet and other not in role.path:
+                self._require(other)
+
+    def most_tasks(self, agent: Pool, most: int) -> int:
+        """How many tasks, up to `most`, leave enough usable accelerators in the cluster."""
+        if not self._required or not self._loss(agent, most):
+            return most
+        spare = self._count_spare()
+        return bisect_right(range(1, most + 1), spare, key=lambda tasks: self._loss(agent, tasks))
+
+    def take(self, agent: Pool, tasks: int) -> None:
+        if self._required and (loss := self._loss(agent, tasks)):
+            self._spare = self._count_spare() - loss
+
+    def _require(self, role: Role) -> None:
+        """A role that has used the CPUs of its guarantee elsewhere is owed no more of them."""
+        guarantee, unmet, name = role.guarantee, role.unmet, self.name
+        if beside := [other for other in BESIDE if other in guarantee]:
+            covered = (
+                unmet.get(other, 0) * guarantee[name] // guarantee[other] for other in beside
+            )
+            self._required += min(unmet[name], *covered)
+            self.roles.append(role)
+            add(self._guaranteed, guarantee)
+
+    def _count_spare(self) -> int:
+        """Usable accelerators beyond those required. Counting stops at what could be lost."""
+        if self._spare is None:
+            state, usable = self._state, 0
+            state.pools.index.refresh()
+            lent = (alloc.pool for alloc in state.revocable if alloc.pool.active)
+            seen, enough = set(), self._required + self._most_lost
+            for agent in chain(state.pools.index.with_most(self.name), lent):
+                if agent not in seen and agent.is_agent:
+                    seen.add(agent)
+                    if (usable := usable + self._usable(agent, _firm_room(agent))) >= enough:
+                        break
+            self._spare = max(usable - self._required, 0)
+        return self._spare
+
+    def _loss(self, agent: Pool, tasks: int) -> int:
+        if self.name not in agent.total.scalars:
+            return 0
+        before = _firm_room(agent)
+        add(after := dict(before), self._shape, -tasks)
+        return self._usable(agent, before) - self._usable(agent, after)
+
+    def _usable(self, agent: Pool, room: Amounts) -> int:
+        """An accelerator needs the guarantees' proportions, or the agent's if those are less."""
+        name, total = self.name, agent.total.scalars.milli
+        usable = room.get(name, 0)
+        for other in BESIDE if usable > 0 else ():
+            if other in self._guaranteed and other in total:
+                have = room.get(other, 0)
+                by_guarantee = have * self._guaranteed[name] // self._guaranteed[other]
+                usable = min(usable, max(by_guarantee, have * total[name] // total[other]))
+        return max(usable - usable % min(MILLI, self._required), 0)
+
+
+def guaranteed_accelerator(state: ClusterState) -> str:
+    """An accelerator that an unmet guarantee names beside CPUs or memory, or nothing."""
+    need = state.tree.root.need
+    return accelerator_in(need) if len(need) > 1 else ""
+
+
+def _firm_room(agent: Pool) -> Tally:
+    """What is free or lent, since a guarantee takes back what is lent."""
+    room = dict(agent.free.scalars.milli)
+    for alloc in agent.allocs:
+        add(room, alloc.charge.revocable)
+    return room

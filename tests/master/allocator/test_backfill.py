@@ -1,0 +1,110 @@
+"""Reservations from time limits, the price of other holds, and expected starts."""
+
+import math
+
+import pytest
+
+from tests.master.allocator.cluster import quota
+from tests.master.allocator.timeline import HOUR, MINUTE, Timeline
+
+
+def starts(cluster, role):
+    return [why.expected_start for why in cluster.allocator.explain(cluster.now, role=role)]
+
+
+def test_a_long_job_may_use_what_a_reservation_does_not_need():
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:4", HOUR, limited=True)
+    large = cluster.submit("a", "cpus:6", HOUR)
+    long = cluster.submit("a", "cpus:1", 9 * HOUR, 4)
+    assert len(long.starts) == 2
+    cluster.advance(HOUR)
+    assert large.wait == HOUR
+
+
+def test_a_reservation_is_made_on_the_agent_that_is_free_first():
+    cluster = Timeline("cpus:4", "cpus:4")
+    cluster.submit("a", "cpus:1", 5 * HOUR, agent_id="a0", limited=True)
+    cluster.submit("a", "cpus:3", HOUR, agent_id="a1", limited=True)
+    large = cluster.submit("a", "cpus:4", HOUR)
+    long = cluster.submit("a", "cpus:1", 9 * HOUR, 9)
+    cluster.advance(HOUR)
+    assert (large.wait, len(long.starts)) == (HOUR, 3)
+
+
+def test_a_gang_is_reserved_across_agents():
+    cluster = Timeline(*4 * ["cpus:1"])
+    for hours in (1, 2, 3):
+        cluster.submit("a", "cpus:1", hours * HOUR, limited=True)
+    gang = cluster.submit("a", "cpus:1", HOUR, 3, gang=3)
+    short = cluster.submit("a", "cpus:1", 50 * MINUTE, 9, limited=True)
+    cluster.advance(2 * HOUR)
+    assert (gang.wait, short.starts) == (2 * HOUR, [0, 50 * MINUTE, HOUR])
+
+
+def test_a_task_that_overruns_its_limit_does_not_keep_a_reservation_for_ever():
+    cluster = Timeline("cpus:4")
+    cluster.submit("a", "cpus:1", HOUR, limited=True)
+    cluster.ends = dict.fromkeys(cluster.ends, math.inf)
+    cluster.submit("a", "cpus:4", HOUR)
+    long = cluster.submit("a", "cpus:1", 9 * HOUR)
+    cluster.advance(2 * HOUR)
+    assert HOUR < long.wait < HOUR + 10 * MINUTE
+
+
+def test_a_distant_reservation_of_a_role_above_its_due_yields_to_another_role():
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:6", 500 * HOUR, limited=True)
+    cluster.submit("a", "cpus:8", HOUR)
+    own = cluster.submit("a", "cpus:1", math.inf)
+    other = cluster.submit("b", "cpus:1", math.inf)
+    cluster.advance(MINUTE)
+    assert (own.starts, len(other.starts)) == ([], 1)
+
+
+def test_a_role_of_whole_node_jobs_drains_as_many_nodes_at_once_as_it_is_due():
+    cluster = Timeline(*8 * ["cpus:4"])
+    for number in range(32):
+        cluster.submit("small", "cpus:1", HOUR + 7 * number % 32 * MINUTE)
+    cluster.submit("small", "cpus:1", HOUR, 999)
+    large = cluster.submit("large", "cpus:4", 9 * HOUR, 8)
+    cluster.advance(100 * MINUTE)
+    assert len(large.starts) >= 4
+
+
+def test_rationed_holds_idle_little_of_the_cluster():
+    cluster = Timeline("cpus:8")
+    cluster.submit("service", "cpus:1", math.inf)
+    cluster.submit("large", "cpus:8", HOUR)
+    cluster.submit("small", "cpus:1", 10 * MINUTE, 10_000)
+    cluster.advance(48 * HOUR)
+    assert cluster.used.total() > 0.9 * 8000 * 48 * HOUR
+
+
+def test_expected_starts_count_the_jobs_ahead():
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:6", 2 * HOUR, limited=True)
+    jobs = [cluster.submit("b", "cpus:8", HOUR, limited=True)]
+    jobs += [cluster.submit("b", "cpus:4", 3 * HOUR, limited=True) for _ in range(3)]
+    expected = starts(cluster, "b")
+    assert expected == [2 * HOUR, 3 * HOUR, 3 * HOUR, 6 * HOUR]
+    assert cluster.why("b")[1].endswith("; tasks of a, b must end first")
+    cluster.advance(9 * HOUR)
+    assert [job.starts[0] for job in jobs] == expected
+
+
+def test_there_is_no_expected_start_behind_a_task_with_no_limit():
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:2", HOUR)
+    cluster.submit("a", "cpus:6", HOUR, limited=True)
+    cluster.submit("b", "cpus:8", HOUR)
+    cluster.submit("b", "cpus:6", HOUR)
+    assert starts(cluster, "b") == [None, HOUR]
+
+
+@pytest.mark.parametrize("gang", [1, 2])
+def test_an_expected_start_heeds_a_roles_limit(gang):
+    cluster = Timeline("cpus:8", roles={"a": quota(limit="cpus:2")})
+    cluster.submit("a", "cpus:2", HOUR, limited=True)
+    cluster.submit("a", "cpus:1", HOUR, gang, gang=gang)
+    assert (cluster.why("a")[0], starts(cluster, "a")) == ("limit", [HOUR])
