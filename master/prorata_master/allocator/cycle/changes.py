@@ -49,7 +49,7 @@ class Changes:
             return placer.candidates(group.demand.gang)
         return sorted(self.dirty, key=placer.score) if len(self.dirty) > 1 else self.dirty
 
-    def may_help_anyone(self, done: Collection[Client], for_guarantees: bool) -> bool:
+    def may_help_anyone(self, done: Collection[Client], heeds_holds: bool) -> bool:
         """A quick test that spares a walk over every client when only crumbs are left."""
         clients = self._state.clients
         if self.woken or not self._few:
@@ -58,7 +58,7 @@ class Changes:
             return True
         if self._headroom_grew:
             return any(self._has_headroom(need.shape.milli, need.borrows) for need in clients.needs)
-        return any(self._is_wanted(pool, done, for_guarantees) for pool in self.dirty)
+        return any(self._is_wanted(pool, done, heeds_holds) for pool in self.dirty)
 
     def dismiss_hopeless(self) -> None:
         """Forget woken clients for whose new demands no agent has room, as is usual in a queue."""
@@ -75,10 +75,10 @@ class Changes:
     def _must_search(self, client: Client, group: DemandGroup) -> bool:
         return self._headroom_grew or not self._few or group not in client.searched
 
-    def _is_wanted(self, pool: Pool, done: Collection[Client], for_guarantees: bool) -> bool:
+    def _is_wanted(self, pool: Pool, done: Collection[Client], heeds_holds: bool) -> bool:
         state, free = self._state, pool.free.quantities.milli
         unheld = firm = free
-        if pool in state.set_asides.on and not for_guarantees:
+        if pool in state.set_asides.on and heeds_holds:
             unheld = firm = dict(free)
             for aside in state.set_asides.on[pool]:
                 if aside.client not in done and any(

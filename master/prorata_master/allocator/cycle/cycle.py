@@ -1,7 +1,7 @@
 """One allocation cycle. It picks the task first, and the agent second.
 
-A round makes two passes in fair order: one for unmet guarantees, and one for everybody. Each pass
-repeats these steps until nobody can be served.
+A round makes three passes in fair order: for the claimants of what was reclaimed, for unmet
+guarantees, and for everybody. Each pass repeats these steps until nobody can be served.
 
 1. Pick the client that is next in fair order, and its next demand.
 2. Find the agents that may have room, best score first.
@@ -82,6 +82,8 @@ class Cycle:
         if len(changes.woken) * 2 < len(state.clients.active):
             changes.dismiss_hopeless()
         overtaken = Overtaken(self.holds)
+        if any(group for _, group in self.claims.by_claimant):
+            Pass(self, changes, Overtaken(self.holds), Rank.CLAIM).run()
         if state.tree.has_waiting_guarantee():
             Pass(self, changes, overtaken, Rank.GUARANTEE).run()
         Pass(self, changes, overtaken, Rank.HOLD).run()
@@ -129,6 +131,7 @@ class Pass:
         self._overtaken = overtaken
         self._rank = rank
         self._for_guarantees = rank is Rank.GUARANTEE
+        self._is_last = rank is Rank.HOLD
         self._done: dict[Client, None] = {}
         self._in_the_way: list[Client] = []  # These are done, and still in the fair order.
         self._stepped_aside: list[Client] = []
@@ -137,7 +140,7 @@ class Pass:
 
     def run(self) -> None:
         clients = self._state.clients
-        if len(clients.undeclared) == len(clients.active):
+        if len(clients.undeclared) == len(clients.active) and self._rank is not Rank.CLAIM:
             self._deal_pools()
         else:
             self._serve_in_order()
@@ -147,7 +150,7 @@ class Pass:
 
     def _serve_in_order(self) -> None:
         clients, order = self._state.clients, self._state.order
-        while self._changes.may_help_anyone(self._done, self._for_guarantees):
+        while self._changes.may_help_anyone(self._done, self._is_last):
             if not _first_served(order, self._is_eligible, self._serve):
                 break
             if len(self._in_the_way) > _FEW_CLIENTS:
@@ -161,7 +164,15 @@ class Pass:
     def _is_eligible(self, client: Client) -> bool:
         if client in self._done:
             return False
-        return not self._for_guarantees or is_under_guarantee(client.role)
+        if self._rank is Rank.CLAIM:
+            return any(self._takes_part(client, pending.group) for pending in client.heads)
+        return self._is_last or is_under_guarantee(client.role)
+
+    def _takes_part(self, client: Client, group: DemandGroup) -> bool:
+        if self._rank is Rank.CLAIM:
+            return (client, group) in self._cycle.claims.by_claimant
+        roles = client.role.quota_ancestors
+        return any(name in role.unmet for role in roles for name in group.shape)
 
     def _serve(self, client: Client) -> bool:
         if self._serve_demand(client) if client.declares else self._serve_whole(client):
@@ -174,14 +185,14 @@ class Pass:
 
     def _finish(self, client: Client) -> None:
         self._done[client] = None
-        if not self._for_guarantees:
+        if self._is_last:
             self._changes.woken.pop(client, None)
 
     def _serve_demand(self, client: Client) -> bool:
         turns = self._demand_turns.get(client) or self._begin(client)
         while pending := turns.next():
             group = pending.group
-            if self._for_guarantees and not _lowers_need(client, group):
+            if not (self._is_last or self._takes_part(client, group)):
                 turns.skip()
             elif not self._changes.may_help(client, group):
                 self._overtaken.add(client, pending, self._rank)
@@ -207,10 +218,10 @@ class Pass:
         placements, borrowing = self._find(view, pending, self._batch_size(pending, turns))
         if not placements:
             self._overtaken.add(client, pending, self._rank)
-            if not turns.advance(view.backfill_seconds()) and not self._for_guarantees:
+            if not turns.advance(view.backfill_seconds()) and self._is_last:
                 client.searched.add(pending.group)
             return False
-        if self._overtaken:
+        if self._overtaken and view.rank is not Rank.CLAIM:
             for placement in placements:
                 if self._overtaken.hold_against(client, pending, placement.agent):
                     return False
@@ -247,7 +258,7 @@ class Pass:
     def _batch_size(self, pending: PendingDemand, turns: DemandTurns) -> int:
         missing = pending.group.missing(pending)
         rivals = len(self._state.clients.active) + len(turns.by_owner) - 1
-        if missing == 1 or (rivals == 1 and not self._for_guarantees):
+        if missing == 1 or (rivals == 1 and self._is_last):
             return missing
         part = 1 / max(_BATCHES, _BATCHES_PER_CLIENT * rivals)
         share = dominant_share(pending.group.shape, self._state.order.total)
@@ -374,7 +385,3 @@ def _first_served(
     if first and not is_eligible(first):
         first = order.first_of(is_eligible)
     return first is not None and (serve(first) or any(map(serve, order.walk(is_eligible))))
-
-
-def _lowers_need(client: Client, group: DemandGroup) -> bool:
-    return any(name in role.unmet for role in client.role.quota_ancestors for name in group.shape)
