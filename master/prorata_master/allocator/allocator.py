@@ -287,7 +287,7 @@ class Allocator:
         self._promoter.ended(alloc)
         self._state.remove(alloc)
         if not alloc.is_offer:
-            self._state.usage.task_ended(alloc.started)
+            self._state.usage.task_ended(alloc.client, alloc.started)
         self._clients.prune(alloc.client)
 
     def refuse(self, offer: Grant, unused: Resources, seconds: float, now: float) -> None:

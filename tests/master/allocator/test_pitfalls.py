@@ -93,14 +93,14 @@ def test_shares_over_time_follow_the_weights(weight, a, b, share, unit, limited)
     assert cluster.share_of("a") == pytest.approx(share, abs=0.05)
 
 
-def test_a_role_that_was_idle_has_earned_nothing_and_lost_little():
+def test_a_role_that_was_idle_has_neither_earned_nor_lost():
     cluster = Timeline("cpus:8")
     cluster.submit("a", "cpus:8", HOUR, 10_000)
     cluster.advance(100 * HOUR)
     cluster.used.clear()
     late = cluster.submit("b", "cpus:8", HOUR, 10_000)
     cluster.advance(40 * HOUR)
-    assert late.wait <= 4 * HOUR
+    assert late.wait <= 2 * HOUR
     assert cluster.share_of("b") == pytest.approx(0.5, abs=0.05)
 
 

@@ -133,3 +133,10 @@ def test_a_replacement_goes_to_the_rack_that_lost_a_replica():
     cluster.finish(cluster.of("a")[1])
     cluster.submit("a", "cpus:1", HOUR, spread="rack", job="j")
     assert (len(before), {int(a[1]) // 2 for a in agents(cluster, "a")}) == (3, {0, 1, 2})
+
+
+@pytest.mark.parametrize("rule", ["same", "spread"])
+def test_a_label_that_no_agent_has_is_named(rule):
+    cluster = racks(one=1)
+    cluster.submit("a", "cpus:1", HOUR, **{rule: "zone"})
+    assert cluster.why("a") == ("constraints", "no agent has the label zone")

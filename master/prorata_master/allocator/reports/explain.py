@@ -205,6 +205,9 @@ class Explainer:
             return Why("never_fits", reason, "add agents, or make the gang smaller")
         if obstacle is None:
             return _FIXED["no_agents"]
+        label = ideal.group.demand.same or ideal.group.demand.spread
+        if label and all(agent.label(label) is None for agent in self._agents()):
+            return Why("constraints", f"no agent has the label {label}", "label the nodes with it")
         if obstacle.code == "volume":
             return self._volume(obstacle.name, ideal.view.client)
         if obstacle.code != "no_room":

@@ -19,8 +19,9 @@ from prorata_master.allocator.state.fair_order import FairOrder, Share
 _GAP_SECONDS = 60.0
 # The next three are in units of the longest recent run.
 _MEMORY = 20  # A long run is forgotten over this time.
-_SENIORITY = 3  # A node may use this much more than one that began to wait that much later.
-_WIDEST_GAP = 5  # Nodes that want different things drift apart, and are kept this close.
+_SENIORITY = 4  # A node of large tasks may use this much more than one that came later.
+_WIDEST_GAP = 6  # Nodes that want different things drift apart, and are kept this close.
+_SENIORITY_TASKS = 10  # Nor may it lead by more than this many of its own tasks.
 _UPDATES_PER_RUN = 100
 _TIE = 1e-9
 
@@ -33,6 +34,7 @@ class _Account:
     """The node's share over its weight, times seconds."""
     as_of: float
     rate: float = 0.0
+    longest_run_seconds: float = 0.0
     waiting: set[Client] = field(default_factory=set)
 
     def bring_to(self, now: float) -> float:
@@ -50,21 +52,23 @@ class Usage:
         self._siblings: dict[Share[Client], dict[Share[Client], _Account]] = {}  # By parent.
         self._closing: dict[_Account, float] = {}
         self._joined: dict[Share[Client], float] = {}  # By parent, what new accounts start with.
-        self._oldest_ended = math.inf
+        self._ended: dict[Client, float] = {}  # The values are the earliest starts.
         self._now = self._due = -math.inf
         self._may_narrow = False
 
-    def task_ended(self, started: float) -> None:
-        self._oldest_ended = min(self._oldest_ended, started)
+    def task_ended(self, client: Client, started: float) -> None:
+        """The next cycle says when it ended."""
+        self._ended[client] = min(self._ended.get(client, started), started)
 
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
         longest = self.longest_run_seconds
         if longest:
             longest *= math.exp((self._now - now) / (_MEMORY * longest))
-        self.longest_run_seconds = max(longest, now - self._oldest_ended)
-        self._may_narrow |= self._oldest_ended < math.inf
-        self._now, self._oldest_ended = now, math.inf
+        self._now, self.longest_run_seconds = now, longest
+        for client, started in self._ended.items():
+            self._note_run(client, now - started)
+        self._ended.clear()
         while self._closing and next(iter(self._closing.values())) <= now:
             self._close(next(iter(self._closing)))
         self.observe()
@@ -90,6 +94,15 @@ class Usage:
                     self._note(account or self._open(parent, node), client, waits)
                 node = parent
         self.touched.clear()
+
+    def _note_run(self, client: Client, seconds: float) -> None:
+        self.longest_run_seconds = max(self.longest_run_seconds, seconds)
+        self._may_narrow = True
+        node = client.share
+        while parent := node.parent:
+            if parent in self._siblings and (account := self._siblings[parent].get(node)):
+                account.longest_run_seconds = max(account.longest_run_seconds, seconds)
+            node = parent
 
     def _note(self, account: _Account, client: Client, waits: bool) -> None:
         account.bring_to(self._now)
@@ -136,9 +149,12 @@ class Usage:
             behind.used -= forgiven
         first, biases = by_use[0], {}
         ties: dict[float, float] = {}
+        # A large task must stay first for as long as it takes to get room. Newcomers, who have no
+        # debt, would keep passing it.
+        large = max(1 / len(accounts), min(account.node.step for account in accounts))
         for account in accounts:
-            seniority = min(max(first.opened - account.opened, 0), _SENIORITY * run)
-            debt = max(account.used - first.used - seniority / account.node.weight, 0)
+            allowed = _head_start(account, first, run) if account.node.step > large else 0
+            debt = max(account.used - first.used - allowed / account.node.weight, 0)
             biases[account] = debt / run + ties.setdefault(account.opened, len(ties) * _TIE)
         # Siblings with no account have no bias, which puts them level with the last one served.
         level = biases[_last_served(accounts)]
@@ -148,3 +164,9 @@ class Usage:
 
 def _last_served(accounts: list[_Account]) -> _Account:
     return max(accounts, key=lambda account: account.node.entry[1])
+
+
+def _head_start(account: _Account, first: _Account, run: float) -> float:
+    """How far a node of large tasks may lead one that came later, before it is in debt."""
+    own_tasks = _SENIORITY_TASKS * account.longest_run_seconds * account.node.step
+    return min(max(first.opened - account.opened, 0), _SENIORITY * run, own_tasks)
