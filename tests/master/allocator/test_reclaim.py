@@ -171,6 +171,52 @@ def test_victims_are_those_that_lose_the_least_work(tasks, victims):
     assert preempted(cluster) == victims
 
 
+@pytest.mark.parametrize(("shape", "agent"), [("cpus:4", "a0"), ("cpus:4;gpus:4", "a1")])
+def test_a_claimant_strands_no_gpus_though_the_work_beside_them_is_younger(shape, agent):
+    cluster = Cluster("cpus:4", "cpus:4;gpus:4", roles={"b": quota("cpus:4")})
+    for each in ("a0", "a1"):
+        cluster.borrow("a", "cpus:4", agent_id=each)
+        cluster.now += 3600
+    cluster.want("b", shape)
+    cluster.run()
+    assert [reclaim.grant.pool_id for reclaim in cluster.reclaims] == [agent]
+
+
+@pytest.mark.parametrize("sizes", [(4, 5), (5, 4)])
+def test_of_equal_victims_the_claimant_takes_the_one_that_leaves_the_smallest_hole(sizes):
+    cluster = Cluster(*(f"cpus:{cpus}" for cpus in sizes), roles={"b": quota("cpus:3")})
+    for each in ("a0", "a1"):
+        cluster.want("a", "cpus:3", revocable="only", agent_id=each)
+    cluster.run()
+    cluster.want("b", "cpus:3")
+    cluster.run()
+    assert [reclaim.grant.pool_id for reclaim in cluster.reclaims] == [f"a{sizes.index(4)}"]
+
+
+@pytest.mark.parametrize(("gang", "victims"), [(2, ["a1", "a2"]), (1, ["a2", "a3"]), (3, [])])
+def test_room_for_a_gang_that_keeps_to_a_rack_is_taken_in_the_cheapest_rack(gang, victims):
+    cluster = Cluster(roles={"b": quota("gpus:3")})
+    for number, rack in enumerate("xyyx"):
+        cluster.add_agent("gpus:1", rack=rack)
+        cluster.borrow("a", "gpus:1", agent_id=f"a{number}")
+        cluster.now += 100 if number else 1000
+    labels = {"same": "rack", "job": "j"} if gang > 1 else {}
+    cluster.want("b", "gpus:1", max(gang, 2), gang=gang, **labels)
+    cluster.run(GRACE + 1)
+    assert sorted(task.pool_id for task in cluster.killed) == victims
+    assert sorted(task.pool_id for task in cluster.of("b")) == victims
+
+
+def test_replicas_that_keep_to_a_rack_preempt_in_no_other():
+    cluster = Cluster(roles={"b": quota("gpus:2")})
+    for rack in "xy":
+        cluster.add_agent("gpus:1", rack=rack)
+    cluster.borrow("a", "gpus:1", 2)
+    cluster.want("b", "gpus:1", 2, same="rack", job="j")
+    cluster.run(2 * GRACE)
+    assert (len(cluster.killed), cluster.holds("b", "gpus")) == (1, 1)
+
+
 def test_a_gang_counts_whole():
     cluster = Cluster(*4 * ["gpus:1"], roles={"b": quota("gpus:1")})
     cluster.borrow("a", "gpus:1")

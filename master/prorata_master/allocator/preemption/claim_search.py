@@ -6,16 +6,22 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from heapq import heapify, heappop, heappush
 from itertools import count
+from typing import NamedTuple
 
 from prorata_core.resources import Quantities
+from prorata_core.units import MILLI
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.placement.scoring import Score
+from prorata_master.allocator.placement.search import by_value
 from prorata_master.allocator.preemption.projected_shares import ProjectedShares
 from prorata_master.allocator.preemption.victims import Cost, Victim, cheapest, cost_of, parts_of
 from prorata_master.allocator.state.amounts import Amounts, Tally, add
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Allocation, Pool
 from prorata_master.allocator.state.pools import cuttable
+
+_AGENTS_COMPARED = 256  # A large cluster is sampled for each task.
 
 Allowed = Callable[[Sequence[Victim], Amounts], bool]
 """Whether these victims may go, for a claimant that is short of those amounts."""
@@ -26,6 +32,23 @@ class Ground(Enum):
     LAST_RESORT = "last resort"
     """For a guarantee, from work that is only partly above its own role's."""
     FAIR_SHARE = "fair share"
+
+
+class _Price(NamedTuple):
+    """What room on one agent would cost. Nobody dies for the sake of a better place."""
+
+    kills: bool
+    strands: bool
+    """The claimant would leave a whole accelerator there with too little beside it."""
+    cost: Cost
+    score: Score | tuple[()] = ()
+
+    @staticmethod
+    def at_least(cost: Cost) -> _Price:
+        return _Price(bool(cost.kills), False, cost)
+
+
+_FREE = _Price.at_least(Cost())
 
 
 class ClaimSearch:
@@ -49,7 +72,8 @@ class ClaimSearch:
             self._leaving.setdefault(alloc.pool, []).append(alloc)
         self._borrowing = False
         self._serials = count()
-        self._agents: list[tuple[Cost, int, Pool]] = []
+        self._bounds: dict[Pool, _Price] = {}  # These agents may be used, and cost at least this.
+        self._agents: list[tuple[_Price, int, Pool]] = []
 
     @property
     def claimed(self) -> int:
@@ -66,9 +90,11 @@ class ClaimSearch:
         def wants_more() -> bool:
             return self.claimed + gang <= up_to and quota.quota_allows(self.claimed + gang)
 
-        if wants_more():
-            self._line_up_agents()
-        while wants_more() and self._add_gang(ground):
+        if not wants_more():
+            return
+        bounds = self._lower_bounds()
+        self._line_up(self._best_value(bounds, ground) if self._group.demand.same else bounds)
+        while wants_more() and self._add_gang(ground) is not None:
             pass
 
     def spare_the_needless(self, borrowing: bool) -> None:
@@ -82,7 +108,8 @@ class ClaimSearch:
                 if any(self._shortfall(a, self.tasks[a], ()) for a in claimed) or self._excess(()):
                     self._choose([victim])
 
-    def _add_gang(self, ground: Ground) -> bool:
+    def _add_gang(self, ground: Ground) -> list[Victim] | None:
+        """Claim room for one more gang and return its victims, or change nothing."""
         role, shape, gang = (self._view.client.role, self._group.shape, self._group.demand.gang)
         amounts = (self._group.demand.shape * gang).milli
         before = dict(self.tasks)
@@ -104,43 +131,67 @@ class ClaimSearch:
             if victims is None:
                 self._forgo(chosen)
                 self.tasks = before
-                return False
+                return None
             self._choose(victims)
             chosen += victims
         self._shares.gain(role, shape, gang)
-        return True
+        return chosen
 
     def _add_task(self, allowed: Allowed) -> list[Victim] | None:
-        """Agents wait under a lower bound of their cost, so most are never looked at."""
-        while self._agents:
+        """Agents wait under a lower bound of their price, so most are never looked at."""
+        priced: list[tuple[_Price, int, Pool, list[Victim]]] = []
+        while self._agents and len(priced) < _AGENTS_COMPARED:
+            if priced and priced[0][0] <= self._agents[0][0]:
+                break
             _, serial, agent = heappop(self._agents)
-            victims = self._victims_on(agent, allowed)
-            if victims is None:
-                continue
-            if self._agents and cost_of(victims) > self._agents[0][0]:
-                heappush(self._agents, (cost_of(victims), serial, agent))
-                continue
-            self.tasks[agent] = self.tasks.get(agent, 0) + 1
-            heappush(self._agents, (Cost(), serial, agent))
-            # A gang that goes leaves room on its other agents at no further cost.
-            for other in {part.pool: None for part in parts_of(victims)}:
-                if other.is_agent and other is not agent:
-                    heappush(self._agents, (Cost(), next(self._serials), other))
-            return victims
-        return None
+            if (victims := self._victims_on(agent, allowed)) is not None:
+                heappush(priced, (self._price(agent, victims), serial, agent, victims))
+        if not priced:
+            return None
+        _, _, agent, victims = heappop(priced)
+        for price, serial, other, _ in priced:
+            heappush(self._agents, (price, serial, other))
+        self.tasks[agent] = self.tasks.get(agent, 0) + 1
+        # There may be room to spare here now, and on the other agents of a gang that goes.
+        for pool in {agent: None, **{part.pool: None for part in parts_of(victims)}}:
+            if pool in self._bounds:
+                heappush(self._agents, (_FREE, next(self._serials), pool))
+        return victims
 
-    def _line_up_agents(self) -> None:
+    def _price(self, agent: Pool, victims: Sequence[Victim]) -> _Price:
+        cost, score = cost_of(victims), self._placer(victims, agent).score(agent)
+        return _Price(bool(cost.kills), score[0] >= MILLI, cost, score)
+
+    def _lower_bounds(self) -> dict[Pool, _Price]:
         self._on = {}
         for victim in self._candidates:
             for pool in {part.pool: None for part in victim.parts}:
                 self._on.setdefault(pool, []).append(victim)
         pools = self._view.state.pools
-        bounds = dict.fromkeys([*pools.with_room(self._group.shape), *self._leaving], Cost())
+        bounds = dict.fromkeys([*pools.with_room(self._group.shape), *self._leaving], _FREE)
         for pool, victims in self._on.items():
-            bounds.setdefault(pool, victims[0].cost)
-        self._agents = [
-            (bound, next(self._serials), pool) for pool, bound in bounds.items() if pool.is_agent
-        ]
+            bounds.setdefault(pool, _Price.at_least(victims[0].cost))
+        return {pool: bound for pool, bound in bounds.items() if pool.is_agent}
+
+    def _best_value(self, bounds: dict[Pool, _Price], ground: Ground) -> dict[Pool, _Price]:
+        """The agents of one value of `same`: the claim's so far, or where a gang costs least."""
+        label, gang = self._group.demand.same, self._group.demand.gang
+        values = {v: {a: bounds[a] for a in some} for v, some in by_value(bounds, label).items()}
+        if claimed := by_value(self.tasks, label):
+            return values.get(next(iter(claimed)), {})
+        costs = {}
+        for value, agents in values.items():
+            self._line_up(agents)
+            if (victims := self._add_gang(ground)) is not None:
+                costs[value] = cost_of(victims)
+                self._shares.gain(self._view.client.role, self._group.shape, -gang)
+                self._forgo(victims)
+                self.tasks = {}
+        return values[min(costs, key=costs.__getitem__)] if costs else {}
+
+    def _line_up(self, bounds: dict[Pool, _Price]) -> None:
+        self._bounds = bounds
+        self._agents = [(bound, next(self._serials), agent) for agent, bound in bounds.items()]
         heapify(self._agents)
 
     def _victims_on(self, agent: Pool, allowed: Allowed) -> list[Victim] | None:
