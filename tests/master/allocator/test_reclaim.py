@@ -306,14 +306,14 @@ def test_borrowers_under_the_same_limit_make_way_for_a_guarantee():
     assert (len(cluster.killed), cluster.holds("eng/a"), cluster.holds("eng/b")) == (2, 2, 2)
 
 
-def test_nobody_dies_for_firm_work_that_a_siblings_guarantee_under_the_limit_would_stop():
+def test_what_is_borrowed_of_an_idle_guarantee_under_a_limit_stops_no_firm_work():
     roles = {"eng": quota(limit="cpus:4"), "eng/idle": quota("cpus:2")}
     cluster = Cluster("cpus:8", roles=roles)
     cluster.borrow("eng/a", "cpus:2")
     cluster.borrow("sales", "cpus:1", 6)
     cluster.want("eng/b", "cpus:1")
-    cluster.run(2 * GRACE)
-    assert cluster.killed == []
+    cluster.run(GRACE + 1)
+    assert ([task.role for task in cluster.killed], cluster.holds("eng/b")) == (["sales"], 1)
 
 
 def test_several_claimants_end_at_their_weights_with_no_kill_to_spare():

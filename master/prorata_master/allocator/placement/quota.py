@@ -50,17 +50,6 @@ class Quota(NamedTuple):
         """Room under one limit for borrowing, which may use what guarantees leave idle."""
         return self._under_limit(node, name) - self._held(node, name)
 
-    def over_limit(self, node: Role, name: str, amount: int, borrowing: bool) -> int:
-        """How much that is borrowed under one limit must go before the role may take `amount`.
-
-        Firm work beyond the role's guarantee must also leave room there for the others' needs.
-        """
-        below = self.role.quota_ancestors[: self.role.quota_ancestors.index(node) + 1]
-        owed = sum(self._unmet(role, name) for role in below)
-        if not borrowing and amount > owed:
-            amount += node.need.get(name, 0) - owed
-        return amount - self.lendable(node, name)
-
     def unmet_guarantee(self, name: str) -> int:
         """How much the role can take off the required headroom."""
         return sum(self._unmet(node, name) for node in self.role.quota_ancestors)
@@ -74,9 +63,10 @@ class Quota(NamedTuple):
                 available = self._under_limit(node, name)
                 yield Ceiling(name, max(available, 0), node, "limit")
                 if node.need or self.quota_holds:
-                    yield Ceiling(
-                        name, owed + self._spare(node, name, available), node, "guarantees"
-                    )
+                    # What is borrowed lies in the idle guarantees first, as it does at the root.
+                    lent = min(self._borrowed(node, name), node.need.get(name, 0))
+                    spare = self._spare(node, name, available + lent)
+                    yield Ceiling(name, owed + spare, node, "guarantees")
             # What the guarantee omits rides along with what it names, and is not had alone.
             if node in self.role.burst_ancestors and (
                 name in node.guarantee or node.need.keys().isdisjoint(names)
@@ -88,8 +78,10 @@ class Quota(NamedTuple):
             yield Ceiling(name, owed + spare, root, "guarantees")
 
     def _under_limit(self, node: Role, name: str) -> int:
-        borrowed = 0 if self.after_reclaim else node.borrowed.get(name, 0)
-        return node.policy.limit[name] - node.consumed.get(name, 0) - borrowed
+        return node.policy.limit[name] - node.consumed.get(name, 0) - self._borrowed(node, name)
+
+    def _borrowed(self, node: Role, name: str) -> int:
+        return 0 if self.after_reclaim else node.borrowed.get(name, 0)
 
     def _unmet(self, node: Role, name: str) -> int:
         unmet = node.unmet.get(name, 0)

@@ -238,18 +238,17 @@ class ClaimSearch:
         if not limited:
             return {}
         going = [*parts_of(victims), *(e for some in self._leaving.values() for e in some)]
-        excess, quota = Quantities(), self._view.quota()
+        excess = Quantities()
         for role in limited:
-            over: Tally = {
-                name: quota.over_limit(role, name, amount * self.claimed, self._borrowing)
-                for name, amount in self._group.shape.items()
-                if name in role.policy.limit
-            }
+            over: Tally = {}
+            add(over, self._group.shape, self.claimed)
             for alloc in going:
                 if role in alloc.client.role.quota_ancestors:
                     add(over, alloc.charge.firm, -1)
                     add(over, alloc.charge.revocable, -1)
-            excess |= Quantities(over)
+            quota = self._view.quota()
+            names = [name for name in self._group.shape if name in role.policy.limit]
+            excess |= Quantities({n: over.get(n, 0) - quota.lendable(role, n) for n in names})
         return excess.milli
 
     def _placer(self, victims: Sequence[Victim], agent: Pool | None = None) -> Placer:
