@@ -108,3 +108,20 @@ def test_an_expected_start_heeds_a_roles_limit(gang):
     cluster.submit("a", "cpus:2", HOUR, limited=True)
     cluster.submit("a", "cpus:1", HOUR, gang, gang=gang)
     assert (cluster.why("a")[0], starts(cluster, "a")) == ("limit", [HOUR])
+
+
+@pytest.mark.parametrize("how", ["withdrawn", "removed"])
+def test_a_hold_goes_with_its_demand_whatever_is_asked_before_the_next_cycle(how):
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:6", HOUR, limited=True)
+    cluster.submit("b", "cpus:8", HOUR)
+    long = cluster.submit("a", "cpus:2", 9 * HOUR)
+    assert not long.starts
+    if how == "removed":
+        cluster.allocator.remove_framework("b")
+    else:
+        cluster.allocator.declare("b", "b", [])
+    cluster.allocator.report()
+    cluster.allocator.set_roles({"c": quota(weight=2)})
+    cluster.advance(1)
+    assert long.wait <= 1

@@ -153,16 +153,10 @@ class Holds:
             assert isinstance(hold, Hold)
             self._end(hold)
 
-    def review(self, changed: Iterable[Client]) -> None:
+    def review(self) -> None:
         """End the holds whose demand has gone, and those that have lapsed."""
         self._dues.clear()
-        for client in changed if self._group_of else ():
-            if group := self._group_of.get(client):
-                holds, gang = self.by_group[group], group.demand.gang
-                gone = group.place == NOT_WAITING or client.suppressed
-                wanted = 0 if gone else group.backlog(len(holds) * gang) // gang
-                for _ in range(len(holds) - wanted):
-                    self._end(next(reversed(holds)))
+        self._end_unwanted()
         while (until := self.next_lapse()) is not None and until <= self._state.now:
             hold = heappop(self._timers)[2]
             self._update(hold, [*hold.openings])
@@ -184,6 +178,7 @@ class Holds:
         """Revisit held room, since the clients that a hold turned away may now outrank it."""
         state = self._state
         state.order.refresh()
+        self._end_unwanted()
         self._dues.clear()
         outranked = state.tree.has_waiting_guarantee()
         for hold in self:
@@ -205,6 +200,17 @@ class Holds:
                 return until
             heappop(self._timers)
         return None
+
+    def _end_unwanted(self) -> None:
+        settled = self._state.clients.settled
+        for client in settled if self._group_of else ():
+            if group := self._group_of.get(client):
+                holds, gang = self.by_group[group], group.demand.gang
+                gone = group.place == NOT_WAITING or client.suppressed
+                wanted = 0 if gone else group.backlog(len(holds) * gang) // gang
+                for _ in range(len(holds) - wanted):
+                    self._end(next(reversed(holds)))
+        settled.clear()
 
     # The price
 

@@ -28,11 +28,10 @@ class Cycles:
         # Mostly the task that an offer became has used up the quota that the offer gave back.
         for client in [client for client in clients.woken if client.heads and not client.active]:
             park_if_at_limit(state, client)
-        changed = [*clients.changed]
         clients.settle_changed()
         state.usage.advance(now)
         state.filters.expire(now)
-        self._holds.review(changed)
+        self._holds.review()
         self._claims.review(now)
         if everything:
             self._shared_due = now + state.policy.interval_seconds

@@ -27,6 +27,7 @@ class Clients:
         self._order = order
         self.by_framework: dict[str, dict[str, Client]] = {}
         self.changed: dict[Client, None] = {}
+        self.settled: dict[Client, None] = {}  # Holds have not seen what these want now.
         self.woken: dict[Client, None] = {}
         self.postponed: dict[Client, None] = {}  # These used up their part of a cycle.
         self.active: dict[Client, None] = {}
@@ -124,7 +125,7 @@ class Clients:
         """Bring a client's place in the fair order in line with what it wants."""
         heads = [] if client.suppressed else client.backlog.heads()
         self._set_heads(client, heads)
-        self._usage.touched[client] = None
+        self._usage.touched[client] = self.settled[client] = None
         wanting = bool(heads) if client.declares else not client.suppressed
         client.active = active = wanting and not client.parked
         set_member(self.active, client, active)
