@@ -76,7 +76,10 @@ class StatusPrinter:
         moving = job.running and job.waiting and job.reason_code not in _TROUBLE
         if job.reason and job.state in (State.WAITING, State.RUNNING) and not moving:
             remedy = f" ({job.remedy})" if job.remedy else ""
-            output.note(f"job {job.id} is waiting: {job.reason}{remedy}")
+            state = "running" if job.reason_code == "borrowing" else "waiting"
+            if job.expected_start:
+                state += f", and expected to start {output.time_to(job.expected_start)}"
+            output.note(f"job {job.id} is {state}: {job.reason}{remedy}")
             same = job.reason_code == self._said.reason_code
             self._repeat_seconds = 2 * self._repeat_seconds if same else _SAME_REASON_SECONDS
             self._said = job

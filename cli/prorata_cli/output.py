@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
@@ -101,6 +102,12 @@ def duration(seconds: float) -> str:
     """Write a duration to about two units: `45s`, `3m20s`, `2h5m`, `3d4h`."""
     step = 1 if seconds < 3600 else 60 if seconds < 86_400 else 3600
     return format_duration(max(0, round(seconds / step)) * step)
+
+
+def time_to(moment: float) -> str:
+    """`in 2h`, for what is expected to happen."""
+    seconds = moment - time.time()
+    return f"in {duration(seconds)}" if seconds >= 1 else "now"
 
 
 def count(number: int, noun: str) -> str:

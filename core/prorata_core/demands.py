@@ -1,8 +1,8 @@
-"""Checks of a demand that the SDK, the job queue and the master all make."""
+"""Checks of what work may ask for, which the SDK, the job queue and the master all make."""
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
-from prorata_core.units import MILLI, format_amount
+from prorata_core.units import MILLI, format_amount, format_duration
 
 
 def check_duration(seconds: float, what: str) -> float:
@@ -25,3 +25,12 @@ def check_topology(same: str, spread: str) -> None:
         raise OverLimit(f"the label is too long; use at most {limits.NAME_LENGTH} characters")
     if not label.isprintable() or set(label) & set(" !=~"):
         raise Invalid(f"{quoted(label)} is not a label; give its name alone, such as rack")
+
+
+def check_time_limits(default_seconds: float, max_seconds: float) -> None:
+    """A role's two time limits, of which 0 is none."""
+    if default_seconds > max_seconds > 0:
+        raise Invalid(
+            f"the default time limit, {format_duration(default_seconds)}, is above the maximum, "
+            f"{format_duration(max_seconds)}; lower it, or raise the maximum"
+        )

@@ -21,6 +21,7 @@ Shape: TypeAlias = str | Mapping[str, str | float] | Quantities
 _REVOCABLE = {
     False: scheduler_pb2.Demand.NEVER,
     True: scheduler_pb2.Demand.ALLOWED,
+    "by_role": scheduler_pb2.Demand.BY_ROLE,
     "only": scheduler_pb2.Demand.ONLY,
 }
 _CONSTRAINT = re.compile(
@@ -43,8 +44,11 @@ class Demand:
     """Offers come for this many tasks at once, on any agents, or not at all."""
     priority: int = 0
     """Orders the framework's own demands in the role, highest first."""
-    revocable: bool | Literal["only"] = False
-    """Whether borrowed resources, which can be taken back, will do when there are no others."""
+    revocable: bool | Literal["by_role", "only"] = False
+    """Whether borrowed resources, which can be taken back, will do when there are no others.
+
+    "by_role" is True in a role that bursts revocably, and False in any other.
+    """
     constraints: Sequence[str] = ()
     """Tests of an agent's attributes or `hostname`: `a=x`, `a!=x`, `a~re`, `a!~re`, `a`, `!a`."""
     agent_id: str | None = None
@@ -110,7 +114,7 @@ def _encode(demand: Demand) -> bytes:
     if demand.count % demand.gang:
         raise Invalid(f"count is {demand.count}; use a multiple of the gang, {demand.gang}")
     if demand.revocable not in _REVOCABLE:
-        raise Invalid(f"revocable is {demand.revocable!r}; use False, True or 'only'")
+        raise Invalid(f"revocable is {demand.revocable!r}; use False, True, 'by_role' or 'only'")
     if demand.duration_seconds is not None:
         check_duration(demand.duration_seconds, "the duration")
     check_gpus(shape["gpus"])

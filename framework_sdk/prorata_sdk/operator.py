@@ -140,8 +140,11 @@ class Operator(Client):
         limit: _Amounts = None,
         burst_revocable: bool | None = None,
         bookable: bool | None = None,
+        min_run_seconds: float | None = None,
+        default_time_limit_seconds: float | None = None,
+        max_time_limit_seconds: float | None = None,
     ) -> Response.UpdateRoles:
-        """What is left out stays as it is. An empty guarantee or limit removes it."""
+        """What is left out stays as it is. An empty quota, or a time of 0, is removed."""
         config = RoleConfig(
             role=role,
             weight=weight,
@@ -149,6 +152,9 @@ class Operator(Client):
             limit=amounts_to_wire(limit),
             burst_revocable=burst_revocable,
             bookable=bookable,
+            min_run_seconds=min_run_seconds,
+            default_time_limit_seconds=default_time_limit_seconds,
+            max_time_limit_seconds=max_time_limit_seconds,
         )
         return await self.update_roles(config)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -97,3 +98,43 @@ async def test_the_restarts_of_a_sweep_are_told_in_a_few_lines(cluster, prorata)
     code, said = await prorata("run", *sweep, "sh", "-c", "sleep 0.1; [ $PRORATA_ATTEMPT -gt 1 ]")
     assert code == 0
     assert 1 <= said.count("is queued again") <= 6
+
+
+@pytest.fixture
+def stdout_of(prorata, capsys):
+    async def stdout(*arguments):
+        assert await asyncio.to_thread(run, arguments) == 0
+        return capsys.readouterr().out
+
+    return stdout
+
+
+async def test_the_flags_of_placement_and_lending_reach_the_queue(cluster, stdout_of):  # noqa: F811
+    await stdout_of("run", "-d", "--gpus", "0.25", "--same", "rack", "--no-preemptible", "true")
+    await stdout_of("run", "-d", "--spread", "zone", "true")
+    first, second = [(await cluster.jobs.get(job_id)).spec for job_id in "12"]
+    assert (first.resources.amounts["gpus"], first.same, second.spread) == (0.25, "rack", "zone")
+    assert (first.HasField("preemptible"), second.HasField("preemptible")) == (True, False)
+
+
+async def test_a_roles_times_are_set_shown_and_removed(cluster, stdout_of):  # noqa: F811
+    flags = ("--default-time-limit", "1h", "--max-time-limit", "2d", "--min-run-time", "10m")
+    await stdout_of("role", "set", "eng", *flags)
+    assert "min run time 10m, default time limit 1h, max time limit 2d" in await stdout_of("roles")
+    said = await stdout_of("role", "set", "eng", "--max-time-limit", "none", "--json")
+    [config] = json.loads(said)["changed"]
+    assert (config["default_time_limit_seconds"], config["max_time_limit_seconds"]) == (3600, None)
+
+
+async def test_the_expected_start_is_in_why_and_jobs(cluster, stdout_of):  # noqa: F811
+    await cluster.add_agents(1)
+    first = await cluster.sh("sleep 600", "cpus:2", time_limit_seconds=7200)
+    started_at = (await cluster.until(first, lambda job: job.running)).started_at
+    second, third = [await cluster.sh("true", "cpus:2") for _ in range(2)]
+    await cluster.until(second, lambda job: job.expected_start)
+    for arguments in (("why", second), ("why", "*"), ("jobs", second)):
+        assert re.search(r"(?i)expected start:? +in (2h|1h)", await stdout_of(*arguments))
+    assert (await stdout_of("jobs")).count("expected to start in ") == 1
+    shown = json.loads(await stdout_of("why", second, "--json"))
+    assert shown["expected_start"] == pytest.approx(started_at + 7200, abs=60)
+    assert json.loads(await stdout_of("why", third, "--json"))["expected_start"] is None

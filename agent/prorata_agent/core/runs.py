@@ -40,6 +40,11 @@ class Run:
     """When SIGKILL is due. None beside a terminal status means that it has been sent."""
 
     @property
+    def gpu_slot(self) -> int | None:
+        """Runs that have the same slot share one GPU."""
+        return None
+
+    @property
     def overran_disk(self) -> bool:
         reason = self.ending and self.ending.reason
         return reason == pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK
@@ -86,6 +91,10 @@ class Task(Run):
     @property
     def ended(self) -> bool:
         return self.message.state in TERMINAL_TASK_STATES
+
+    @property
+    def gpu_slot(self) -> int | None:
+        return self.message.gpu_slot if self.message.HasField("gpu_slot") else None
 
     @property
     def expires_at(self) -> float | None:

@@ -178,7 +178,16 @@ class AgentState:
         run.supervisor = self.supervisor
         for name, count in device_counts(resources).items():
             in_use = (device for other in self.runs() for device in other.devices.get(name, ()))
-            run.devices[name] = choose_devices(self.config.devices.get(name, ()), in_use, count)
+            ids = self.config.devices.get(name, ())
+            shared = self._gpu_in_slot_of(run) if name == "gpus" else []
+            run.devices[name] = shared or choose_devices(ids, in_use, count)
+
+    def _gpu_in_slot_of(self, run: Run) -> list[str]:
+        """The master puts each fraction of a GPU in a slot, whose first task picks the device."""
+        if run.gpu_slot is None:
+            return []
+        sharers = (other for other in self.runs() if other.gpu_slot == run.gpu_slot)
+        return next((list(ids) for other in sharers if (ids := other.devices.get("gpus"))), [])
 
     def release_process(self, run: Run) -> None:
         run.supervisor, run.devices = None, {}

@@ -13,6 +13,7 @@ from prorata_core.presenters.cluster import config_json
 from prorata_core.resources.messages import quantities_to_wire
 from prorata_core.resources.quantities import parse_amounts
 from prorata_core.roles import check_role
+from prorata_core.units import parse_duration
 from prorata_core.wire.common_pb2 import Quantities
 from prorata_core.wire.master_pb2 import Response, RoleConfig
 from prorata_sdk import Operator
@@ -43,6 +44,18 @@ async def set_role(
         Literal["firm", "revocable"] | None,
         typer.Option(help="What it gets above its guarantee."),
     ] = None,
+    min_run_time: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Before borrowed work is preempted, or none."),
+    ] = None,
+    default_time_limit: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="For jobs that state no limit, or none."),
+    ] = None,
+    max_time_limit: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="The most that a job may state, or none."),
+    ] = None,
     bookable: Annotated[
         bool | None, typer.Option("--bookable/--no-bookable", help="Let its guarantee be booked.")
     ] = None,
@@ -65,6 +78,9 @@ async def set_role(
         guarantee=_amounts(guarantee),
         limit=_amounts(limit),
         burst_revocable=None if burst is None else burst == "revocable",
+        min_run_seconds=_seconds(min_run_time),
+        default_time_limit_seconds=_seconds(default_time_limit),
+        max_time_limit_seconds=_seconds(max_time_limit),
         bookable=bookable,
         on_expiry=RoleConfig.OnExpiry.Value(on_expiry.upper()) if on_expiry else None,
     )
@@ -89,6 +105,12 @@ def _amounts(typed: list[str] | None) -> Quantities | None:
         return None
     text = ";".join(typed)
     return quantities_to_wire({} if text.strip().lower() == "none" else parse_amounts(text))
+
+
+def _seconds(typed: str | None) -> float | None:
+    if typed is None:
+        return None
+    return 0 if typed.strip().lower() == "none" else parse_duration(typed)
 
 
 async def _report(

@@ -46,7 +46,7 @@ async def run(
     name: Annotated[Text, _option("NAME", "To know it by in `prorata jobs`.", "--name")] = None,
     cpus: Annotated[Text, _option("N", "For each replica. Default: 1.")] = None,
     mem: Annotated[Text, _option("SIZE", "Default: its share of a node's memory.")] = None,
-    gpus: Annotated[Text, _option("N", "For each replica.")] = None,
+    gpus: Annotated[Text, _option("N", "For each replica. Less than 1 shares a GPU.")] = None,
     disk: Annotated[Text, _option("SIZE", "For each replica's sandbox.")] = None,
     resource: Annotated[Texts, _option("NAME:N", "Any other resource. Repeatable.")] = None,
     volume: Annotated[Texts, _option("ID[:PATH]", "A volume, in the sandbox. Repeatable.")] = None,
@@ -60,14 +60,21 @@ async def run(
     ] = None,
     priority: Annotated[int, _option("N", "Within the role, the highest goes first.")] = 0,
     preemptible: Annotated[
-        bool, typer.Option("--preemptible", help="Borrow, and queue again when it is taken back.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--preemptible/--no-preemptible",
+            help="Borrow, and queue again when it is taken back; or never. Default: as its role.",
+            show_default=False,
+        ),
+    ] = None,
     booking: Annotated[Text, _option("NAME", "Run in this booking, once it starts.")] = None,
     retries: Annotated[int, _option("N", "Run it again this many times if it fails.")] = 0,
     time_limit: Annotated[Text, _option("DURATION", "For each attempt, as in 1h30m.")] = None,
     constraint: Annotated[
         Texts, _option("TEST", "On node labels or hostname: a=x, a!=x, a~regex, a, !a. Repeatable.")
     ] = None,
+    same: Annotated[Text, _option("LABEL", "Keep all replicas within one value of it.")] = None,
+    spread: Annotated[Text, _option("LABEL", "Spread the replicas over its values.")] = None,
     env: Annotated[
         Texts, _option("NAME[=VALUE]", "With no value, this shell's. Repeatable.", "--env", "-e")
     ] = None,
@@ -98,6 +105,8 @@ async def run(
             retries=retries,
             time_limit_seconds=None if time_limit is None else parse_duration(time_limit),
             constraints=constraint or (),
+            same=same,
+            spread=spread,
             env=dict(map(_variable, env or ())),
             volumes=_volumes(volume or ()),
             working_dir=working_dir,

@@ -7,8 +7,10 @@ import typer
 
 from prorata_cli import options, output
 from prorata_cli.output import Styled
+from prorata_cli.views.jobs import expected_start
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import NotFound, quoted
+from prorata_core.presenters import Json
 from prorata_core.presenters.jobs import job_json, state_of
 from prorata_sdk import Operator
 from prorata_sdk.jobs import Job, JobClient, State
@@ -38,7 +40,7 @@ async def why(
     for each in reasons:
         who = f"{each['framework'] or 'a framework'} in {each['role']}"
         output.say(Styled(who, "bold"), f": {each['reason']}")
-        _say_remedy(each["remedy"])
+        _say_outlook(each["expected_start"], each["remedy"])
     if not reasons:
         output.say(f"Nothing is waiting in {subject}.")
 
@@ -55,18 +57,20 @@ def _tell_of_job(job: Job, as_json: bool) -> None:
     elif job.state != State.SUCCEEDED:
         state = f"{'was' if job.ended_at else 'is'} {state}"
     output.say(Styled(f"job {job.id} {state}", "bold"), f": {job.reason}" if job.reason else "")
-    _say_remedy(job.remedy)
+    _say_outlook(job.expected_start, job.remedy)
     if job.restarts:
         times = output.count(job.restarts, "time")
         output.say(f"  It was queued again {times}. The last time, {job.restart_reason}")
 
 
-def _say_remedy(remedy: str) -> None:
+def _say_outlook(start: float | None, remedy: str) -> None:
+    if start:
+        output.say(f"  Expected start: {expected_start(start)}")
     if remedy:
         output.say(f"  To unblock it: {remedy}")
 
 
-async def _reasons(operator: Operator, subject: str) -> list[dict[str, str]]:
+async def _reasons(operator: Operator, subject: str) -> list[Json]:
     """Why the role or the frameworks that `subject` names are waiting, each reason once."""
     frameworks = [each.framework_info for each in (await operator.frameworks()).frameworks]
     names = {info.id.value: info.name for info in frameworks}
@@ -81,13 +85,14 @@ async def _reasons(operator: Operator, subject: str) -> list[dict[str, str]]:
     for framework_id in named:
         said += await operator.explain(framework_id=framework_id)
     reasons = {
-        (each.framework_id.value, each.role, each.reason): {
+        (each.framework_id.value, each.role, each.reason, each.expected_start): {
             "framework": names.get(each.framework_id.value, ""),
             "framework_id": each.framework_id.value,
             "role": each.role,
             "reason": each.reason,
             "reason_code": each.code,
             "remedy": each.remedy,
+            "expected_start": each.expected_start or None,
         }
         for each in said
     }

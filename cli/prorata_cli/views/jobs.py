@@ -8,7 +8,7 @@ from prorata_cli import output
 from prorata_cli.output import Styled
 from prorata_core.presenters.jobs import exit_code_of, state_of
 from prorata_core.resources.messages import quantities_from_wire
-from prorata_core.units import format_moment
+from prorata_core.units import format_duration, format_moment
 from prorata_sdk.jobs import Job
 
 _STYLES = {
@@ -32,7 +32,9 @@ def print_table(jobs: Sequence[Job], empty: str) -> None:
             output.duration(time.time() - job.submitted_at),
             exit_code_of(job),
             _title(job),
-            job.reason,
+            f"expected to start {output.time_to(job.expected_start)}: {job.reason}"
+            if job.expected_start
+            else job.reason,
         )
         for job in jobs
     ]
@@ -49,10 +51,15 @@ def print_details(job: Job) -> None:
         "exit code": exit_code_of(job),
         "reason": job.reason,
         "remedy": job.remedy,
+        "expected start": expected_start(job.expected_start) if job.expected_start else None,
         "command": shlex.join(spec.command),
         "role": spec.role,
         "owner": job.owner,
         "replicas": f"{spec.replicas} of {output.amounts(quantities_from_wire(spec.resources))}",
+        "borrowed": job.borrowed or None,
+        "same": spec.same,
+        "spread": spec.spread,
+        "time limit": format_duration(spec.time_limit_seconds) if spec.time_limit_seconds else None,
         "priority": spec.priority or None,
         "restarts": f"{job.restarts}; the last time, {job.restart_reason}"
         if job.restarts
@@ -76,6 +83,10 @@ def print_details(job: Job) -> None:
     if rows:
         output.say()
         output.table(("replica", "attempt", "state", "exit", "ran", "agent", "task", "note"), rows)
+
+
+def expected_start(moment: float) -> str:
+    return f"{output.time_to(moment)}, at {format_moment(moment)}"
 
 
 def _state_cell(job: Job) -> Styled:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from prorata_cli import output
 from prorata_core.resources.messages import amounts_from_wire
+from prorata_core.units import format_duration
 from prorata_core.wire.common_pb2 import Quantities
 from prorata_core.wire.master_pb2 import Response, RoleConfig
 
@@ -21,7 +22,7 @@ def show(tree: Tree) -> None:
             output.percent(role.share),
             output.percent(role.due),
             *map(_text, (role.guarantee, role.config.limit, role.consumed, role.need)),
-            ", ".join(_flags(role.config)),
+            ", ".join(_flags(role.config, role.bursts)),
         ]
         for role in tree.roles
     ]
@@ -56,12 +57,19 @@ def describe(config: RoleConfig) -> str:
     parts = [f"weight {config.weight:g}"]
     for name, amounts in (("guarantee", config.guarantee), ("limit", config.limit)):
         parts += [f"{name} {_text(amounts)}"] if amounts.amounts else []
-    return f"{config.role}: {', '.join([*parts, *_flags(config)])}"
+    return f"{config.role}: {', '.join([*parts, *_flags(config, config.burst_revocable)])}"
 
 
-def _flags(config: RoleConfig) -> Iterator[str]:
-    if config.burst_revocable:
-        yield "burst revocable"
+def _flags(config: RoleConfig, bursts: bool) -> Iterator[str]:
+    if bursts or config.HasField("burst_revocable"):
+        yield "burst revocable" if bursts else "burst firm"
+    for name, seconds in (
+        ("min run time", config.min_run_seconds),
+        ("default time limit", config.default_time_limit_seconds),
+        ("max time limit", config.max_time_limit_seconds),
+    ):
+        if seconds:
+            yield f"{name} {format_duration(seconds)}"
     if config.bookable:
         yield "bookable"
     if config.on_expiry == RoleConfig.KILL:

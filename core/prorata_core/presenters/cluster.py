@@ -67,6 +67,7 @@ def role_tree_json(tree: Response.GetRoleTree) -> Json:
 def role_json(role: Response.GetRoleTree.Role) -> Json:
     return config_json(role.config) | {
         "effective_guarantee": _amounts(role.guarantee),
+        "effective_burst": "revocable" if role.bursts else "firm",
         "share": role.share,
         "due": role.due,
         "allocated": _amounts(role.allocated),
@@ -84,6 +85,9 @@ def config_json(config: RoleConfig) -> Json:
         "guarantee": _amounts(config.guarantee),
         "limit": _amounts(config.limit),
         "burst": "revocable" if config.burst_revocable else "firm",
+        "min_run_seconds": config.min_run_seconds or None,
+        "default_time_limit_seconds": config.default_time_limit_seconds or None,
+        "max_time_limit_seconds": config.max_time_limit_seconds or None,
         "bookable": config.bookable,
         "on_expiry": RoleConfig.OnExpiry.Name(config.on_expiry).lower(),
         "booking_caps": {

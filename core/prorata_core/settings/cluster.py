@@ -11,6 +11,7 @@ from pydantic import (
 )
 
 from prorata_core.access import ADMIN, AGENT
+from prorata_core.demands import check_time_limits
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
 from prorata_core.errors import Invalid
 from prorata_core.resources import Quantities
@@ -56,10 +57,18 @@ class RoleSettings(Section):
     weight: Annotated[float, Field(gt=0), NUMBER] = 1.0
     guarantee: QuantitiesField = Quantities()
     limit: Amounts = Field(default_factory=dict)
-    burst: Literal["firm", "revocable"] = "firm"
+    burst: Literal["firm", "revocable"] | None = None
+    min_run_time: Duration = 0.0
+    default_time_limit: PositiveDuration | None = None
+    max_time_limit: PositiveDuration | None = None
     bookable: bool = False
     on_expiry: Literal["revocable", "kill"] = "revocable"
     booking_caps: BookingCaps = BookingCaps()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        check_time_limits(self.default_time_limit or 0, self.max_time_limit or 0)
+        return self
 
     def to_wire(self, role: str) -> master_pb2.RoleConfig:
         config = master_pb2.RoleConfig
@@ -68,7 +77,10 @@ class RoleSettings(Section):
             weight=self.weight,
             guarantee=quantities_to_wire(self.guarantee),
             limit=quantities_to_wire(self.limit),
-            burst_revocable=self.burst == "revocable",
+            burst_revocable=None if self.burst is None else self.burst == "revocable",
+            min_run_seconds=self.min_run_time,
+            default_time_limit_seconds=self.default_time_limit,
+            max_time_limit_seconds=self.max_time_limit,
             bookable=self.bookable,
             on_expiry=config.KILL if self.on_expiry == "kill" else config.REVOCABLE,
             booking_caps=config.BookingCaps(
@@ -110,6 +122,8 @@ def _zero_withholds(typed: Any, validate: ValidatorFunctionWrapHandler) -> Agent
 
 class Settings(Section):
     fairness: Literal["hdrf", "mesos"] = "hdrf"
+    burst: Literal["firm", "revocable"] = "firm"
+    """The default for roles that say nothing, and none of whose ancestors do."""
     roles: dict[RolePath, RoleSettings] = Field(default_factory=dict)
     min_allocatable_resources: Annotated[tuple[QuantitiesField, ...], LIST] = ()
     allocation_interval: PositiveDuration = 1.0

@@ -1429,11 +1429,14 @@ class Response(google.protobuf.message.Message):
             DUE_FIELD_NUMBER: builtins.int
             FRAMEWORKS_FIELD_NUMBER: builtins.int
             IS_SET_FIELD_NUMBER: builtins.int
+            BURSTS_FIELD_NUMBER: builtins.int
             share: builtins.float
             """Of the cluster, from 0 to 1: what it holds of its dominant resource, and what weights give."""
             due: builtins.float
             is_set: builtins.bool
             """An operator has set it, even if only to the defaults."""
+            bursts: builtins.bool
+            """It only borrows above its guarantee: by its own setting, an ancestor's or the cluster's."""
             @property
             def config(self) -> global___RoleConfig: ...
             @property
@@ -1462,9 +1465,10 @@ class Response(google.protobuf.message.Message):
                 due: builtins.float | None = ...,
                 frameworks: collections.abc.Iterable[prorata_core.wire.common_pb2.FrameworkID] | None = ...,
                 is_set: builtins.bool | None = ...,
+                bursts: builtins.bool | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "config", b"config", "consumed", b"consumed", "due", b"due", "frameworks", b"frameworks", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["allocated", b"allocated", "bursts", b"bursts", "config", b"config", "consumed", b"consumed", "due", b"due", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "bursts", b"bursts", "config", b"config", "consumed", b"consumed", "due", b"due", "frameworks", b"frameworks", "guarantee", b"guarantee", "is_set", b"is_set", "need", b"need", "share", b"share"]) -> None: ...
 
         ROLES_FIELD_NUMBER: builtins.int
         TOTAL_FIELD_NUMBER: builtins.int

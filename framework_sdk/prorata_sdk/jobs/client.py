@@ -47,10 +47,12 @@ class JobClient(Client):
         replicas: int = 1,
         gang: bool = False,
         priority: int = 0,
-        preemptible: bool = False,
+        preemptible: bool | None = None,
         retries: int = 0,
         time_limit_seconds: float | None = None,
         constraints: Sequence[str] = (),
+        same: str | None = None,
+        spread: str | None = None,
         env: Mapping[str, str] | None = None,
         volumes: Mapping[str, str] | None = None,
         working_dir: str | Path | None = None,
@@ -63,6 +65,7 @@ class JobClient(Client):
 
         `resources` are each replica's. `volumes` maps ids to paths in the sandbox. Submitting
         again with the same `key` returns the first job, for as long as that is in the history.
+        Unless `preemptible` says, the job borrows only where its role bursts revocably.
         """
         if isinstance(command, str):
             raise Invalid(f"give the command as a list, such as ['sh', '-c', {command[:40]!r}]")
@@ -82,6 +85,8 @@ class JobClient(Client):
                 retries=retries,
                 time_limit_seconds=time_limit_seconds,
                 constraints=several(constraints),
+                same=same,
+                spread=spread,
                 environment=env,
                 volumes=[Spec.Mount(volume_id=id, path=p) for id, p in (volumes or {}).items()],
                 ray=ray,

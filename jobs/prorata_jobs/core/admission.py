@@ -1,6 +1,7 @@
 """Whether a job may be queued. The queue is an operator, so it checks the submitter's rights."""
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping
 
 from prorata_core.access import Principal
@@ -12,7 +13,7 @@ from prorata_core.resources.messages import (
     resources_from_wire,
 )
 from prorata_core.roles import DEFAULT_ROLE, lineage, parent
-from prorata_core.units import SIZED_RESOURCES, format_amount
+from prorata_core.units import SIZED_RESOURCES, format_amount, format_duration
 from prorata_core.wire import bookings_pb2, jobs_pb2, master_pb2
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.spec import Requirements
@@ -62,6 +63,21 @@ def check_limits(spec: jobs_pb2.Spec, configs: RoleConfigs) -> None:
                     f"the job needs {_amount(name, needed[name])} at once, and {role} has a limit "
                     f"of {_amount(name, most)}; ask for less, or have the limit raised"
                 )
+
+
+def apply_time_limits(spec: jobs_pb2.Spec, configs: RoleConfigs) -> None:
+    """As in Slurm, a job that gives no limit gets its role's default, or else its maximum."""
+    path = [configs[role] for role in lineage(spec.role) if role in configs]
+    maxima = [(c.max_time_limit_seconds, c.role) for c in path if c.max_time_limit_seconds]
+    most, role = min(maxima, default=(math.inf, ""))
+    if spec.time_limit_seconds > most:
+        raise Conflict(
+            f"the time limit is {format_duration(spec.time_limit_seconds)}, and {role} allows at "
+            f"most {format_duration(most)}; ask for less, or have the maximum raised"
+        )
+    default = next(filter(None, (config.default_time_limit_seconds for config in path)), most)
+    if not spec.time_limit_seconds and default < math.inf:
+        spec.time_limit_seconds = min(default, most)
 
 
 def bookings_that_may_own(role: str, configs: RoleConfigs) -> list[str]:

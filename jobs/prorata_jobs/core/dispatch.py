@@ -85,6 +85,7 @@ class Dispatcher:
         parts = [offer.take() for offer in places]
         launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
+            launch.began_firm = not any(kind.revocable for kind in part)
             try:
                 offer.launch(task_for(group, launch, part, archive))
             except ProrataError as error:

@@ -80,7 +80,7 @@ def ceilings_of(
             # A job that fits in the guarantee should not pass it for its memory alone.
             named = _shares(guarantee, shape)
             fits = named and all(shape[each] <= guarantee[each] for each in named)
-            if fits or role.config.burst_revocable or role.config.bookable:
+            if fits or role.bursts or role.config.bookable:
                 bounds.append(guarantee)
         elif parent(name) in path or not parent(name):
             held_for_others += guarantee

@@ -55,6 +55,8 @@ class Launch:
     ended_at: float | None = None
     over_limit: bool = False
     """A launch that passed its own limit of memory, disk or time would on any node."""
+    began_firm: bool = False
+    """If it is not known to have, only the master can say whether it borrows. It is not stored."""
 
     @property
     def live(self) -> bool:
@@ -120,10 +122,10 @@ class Job:
     """How many launches have not ended."""
 
     def __post_init__(self) -> None:
-        size, needs = gang_size(self.spec), Requirements.of(self.spec)
+        size, needs = gang_size(self.spec), Requirements.of(self.spec, self.id)
         self.groups = [ReplicaGroup(self, range(size), needs)]
         spare = self.spec.ray
-        needs = Requirements.of(self.spec, spare=True) if spare else needs
+        needs = Requirements.of(self.spec, self.id, spare=True) if spare else needs
         for rank in range(size, self.spec.replicas):
             self.groups.append(ReplicaGroup(self, range(rank, rank + 1), needs, spare))
 

@@ -42,6 +42,8 @@ class Kind(NamedTuple):
 
 
 class DemandClass(NamedTuple):
+    """Replica groups of one class can take each other's offers."""
+
     kind: Kind
     avoid: tuple[str, ...]
     retry: bool
@@ -218,5 +220,5 @@ def _first_key(queue: ShapeQueue) -> QueueKey:
 
 
 def _queue_id(demand_class: DemandClass) -> str:
-    """From what it asks alone, so that an offer which outlives its queue still means the same."""
+    """The id hashes the request alone, so an offer that outlives its queue means the same."""
     return hashlib.sha256(repr(demand_class).encode()).hexdigest()[:12]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Literal
 
 from prorata_core import accelerators, limits
-from prorata_core.demands import check_duration
+from prorata_core.demands import check_duration, check_gpus, check_topology
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -31,13 +32,17 @@ class Requirements:
 
     shape: Quantities
     gang: int
-    borrowed: bool
+    revocable: Literal[False, "by_role", "only"]
     constraints: tuple[str, ...]
     volumes: tuple[str, ...]
     duration_seconds: float | None
+    same: str
+    spread: str
+    job_id: str
+    """It is set only with `same` or `spread`, under which a job's replicas are placed together."""
 
     @staticmethod
-    def of(spec: jobs_pb2.Spec, *, spare: bool = False) -> Requirements:
+    def of(spec: jobs_pb2.Spec, job_id: str = "", *, spare: bool = False) -> Requirements:
         """`spare` is for the workers that an elastic job can do without."""
         shape = quantities_from_wire(spec.resources)
         if spec.gang and not spare:
@@ -45,11 +50,14 @@ class Requirements:
         return Requirements(
             shape,
             gang=1 if spare else gang_size(spec),
-            borrowed=spare or spec.preemptible,
+            revocable="only" if spare else _revocable(spec),
             constraints=tuple(sorted(spec.constraints)),
             volumes=tuple(sorted(mount.volume_id for mount in spec.volumes)),
             # A spare has no limit of its own: it ends with its head.
             duration_seconds=None if spare else spec.time_limit_seconds or None,
+            same=spec.same,
+            spread=spec.spread,
+            job_id=job_id if spec.same or spec.spread else "",
         )
 
     def demand(self, role: str, demand_id: str, gangs: int, priority: int) -> Demand:
@@ -60,11 +68,20 @@ class Requirements:
             role=role,
             gang=self.gang,
             priority=priority,
-            revocable="only" if self.borrowed else False,
+            revocable=self.revocable,
             constraints=self.constraints,
             volumes=self.volumes,
             duration_seconds=self.duration_seconds,
+            same=self.same,
+            spread=self.spread,
+            job=self.job_id,
         )
+
+
+def _revocable(spec: jobs_pb2.Spec) -> Literal[False, "by_role", "only"]:
+    if spec.preemptible:
+        return "only"
+    return False if spec.booking or spec.HasField("preemptible") else "by_role"
 
 
 def gang_size(spec: jobs_pb2.Spec) -> int:
@@ -103,7 +120,8 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
 
 
 def _check_process(spec: jobs_pb2.Spec) -> None:
-    texts = [spec.name, spec.role, spec.booking, *spec.command, *spec.constraints]
+    texts = [spec.name, spec.role, spec.booking, spec.same, spec.spread]
+    texts += [*spec.command, *spec.constraints]
     texts += [text for pair in spec.environment.items() for text in pair]
     texts += [text for mount in spec.volumes for text in (mount.volume_id, mount.path)]
     # A proto2 string that is not UTF-8 is read as bytes.
@@ -142,6 +160,7 @@ def _check_placement(spec: jobs_pb2.Spec) -> None:
         raise Invalid("booked capacity is not borrowed; drop --preemptible or --booking")
     if max(len(spec.constraints), len(spec.volumes)) > limits.CONSTRAINTS:
         raise OverLimit(f"too many constraints or volumes; give at most {limits.CONSTRAINTS}")
+    check_topology(spec.same, spec.spread)
     for constraint in spec.constraints:
         _check_constraint(constraint)
     for mount in spec.volumes:
@@ -157,8 +176,11 @@ def _fill_resources(spec: jobs_pb2.Spec) -> None:
     shape = Quantities(defaults | amounts_from_wire(spec.resources.amounts))
     if not shape:
         raise Invalid("the job asks for no resources; give it some, as with --cpus 0.1")
-    for name in (*accelerators.NAMES, "ports", *(["cpus"] if spec.ray else [])):
-        if shape[name] % MILLI:
+    check_gpus(shape["gpus"])
+    # A Ray node has only whole CPUs and GPUs.
+    divisible = () if spec.ray else ("cpus", "gpus")
+    for name in ("cpus", *accelerators.NAMES, "ports"):
+        if shape[name] % MILLI and name not in divisible:
             raise Invalid(
                 f"{name} is {format_amount(shape[name])}, and this job cannot share one; "
                 "use a whole number"

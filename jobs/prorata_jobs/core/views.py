@@ -26,6 +26,7 @@ class Reason(NamedTuple):
     code: str = ""
     text: str = ""
     remedy: str = ""
+    expected_start: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +37,8 @@ class MasterView:
     explanations: Explanations = field(default_factory=dict)
     bookings: Mapping[str, Booking] = field(default_factory=dict)
     """The bookings that jobs wait for, by the role in which those jobs run."""
-    task_roles: Mapping[str, str] = field(default_factory=dict)
-    """Each task's role, by its id. A task leaves its job's role if it outlives its booking."""
+    borrowers: Mapping[str, str] = field(default_factory=dict)
+    """The role of each borrowed task, by its id. One that has outlived its booking has moved."""
 
 
 class Selection(NamedTuple):
@@ -78,8 +79,19 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
     return Selection(jobs, more, {jobs_pb2.State.Name(state): n for state, n in counts.items()})
 
 
+def may_change_terms(job: Job) -> bool:
+    """Whether the master may have promoted or demoted a task of the job since its launch."""
+    if not job.running:
+        return False
+    if job.spec.booking:
+        return True
+    ordinary = (group for group in job.groups if group.needs.revocable == "by_role")
+    return not all(launch.began_firm for group in ordinary for launch in group.live_launches)
+
+
 def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
-    reason = _reason(queue, job, master_view)
+    roles = _borrowing(job, master_view)
+    reason = _reason(queue, job, master_view, roles)
     message = jobs_pb2.Job(
         id=job.id,
         owner=job.owner,
@@ -89,6 +101,8 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
         reason=reason.text or None,
         remedy=reason.remedy or None,
         reason_code=reason.code or None,
+        expected_start=reason.expected_start,
+        borrowed=len(roles) + _preemptible(job),
         waiting=job.waiting,
         running=job.running,
         restarts=job.restarts,
@@ -97,7 +111,7 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
         started_at=job.started_at,
         ended_at=job.ended_at,
     )
-    if (roles := _borrowing(job, master_view)) and len(roles) == job.running:
+    if job.spec.booking and roles and len(roles) == job.running:
         message.spec.role, message.spec.preemptible = roles[0], True
     return message
 
@@ -122,7 +136,7 @@ def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
     ]
 
 
-def _reason(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
+def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]) -> Reason:
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
     live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
@@ -135,22 +149,37 @@ def _reason(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
         )
     if job.killed_by:
         return Reason("killed", f"killed by {job.killed_by}; {job.running} still to stop")
-    if roles := _borrowing(job, master_view):
+    if roles and job.spec.booking:
         return Reason(
             "borrowing",
             f"booking {job.spec.booking} no longer covers {len(roles):,} of {job.running:,} "
             f"running; borrowed from {roles[0]}, and may be preempted",
         )
-    return _why_waiting(queue, job, master_view) if job.waiting else Reason()
+    if job.waiting:
+        return _why_waiting(queue, job, master_view)
+    if roles:
+        which = "it" if job.running == 1 else f"{len(roles):,} of its {job.running:,} replicas"
+        text = f"{which} may be preempted, being above the guarantee of {roles[0]}"
+        return Reason("borrowing", text)
+    return Reason()
 
 
 def _borrowing(job: Job, master_view: MasterView) -> list[str]:
-    """The present role of each of its tasks that has outlived its booking."""
-    if not (job.running and job.spec.booking):
+    """The present role of each of its tasks that borrows, and could have been firm."""
+    if not (job.running and master_view.borrowers):
         return []
-    live = (launch for group in job.groups for launch in group.live_launches)
-    roles = (master_view.task_roles.get(launch.task_id, job.spec.role) for launch in live)
-    return [role for role in roles if role != job.spec.role]
+    groups = (group for group in job.groups if group.needs.revocable != "only")
+    task_ids = (launch.task_id for group in groups for launch in group.live_launches)
+    return [
+        master_view.borrowers[task_id] for task_id in task_ids if task_id in master_view.borrowers
+    ]
+
+
+def _preemptible(job: Job) -> int:
+    """How many of its running replicas borrow because that is all that they asked to do."""
+    if job.spec.preemptible:
+        return job.running
+    return job.running - job.groups[0].running if job.spec.ray else 0
 
 
 def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
@@ -158,18 +187,20 @@ def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     booking = master_view.bookings.get(role)
     if booking and booking.state == Booking.PENDING:
         starts = [slot.start for slot in booking.slots if slot.end > master_view.now]
-        wait = format_duration(max(0, round(min(starts, default=0) - master_view.now)))
-        return Reason("booking", f"booking {job.spec.booking} starts in {wait}")
+        start = min(starts, default=None)
+        wait = format_duration(max(0, round((start or 0) - master_view.now)))
+        return Reason("booking", f"booking {job.spec.booking} starts in {wait}", "", start)
     group = next(group for group in job.groups if group in role_queue)
     if role_queue.is_backing_off(group):
         wait = format_duration(max(1, round(group.retry_at - master_view.now)))
         return Reason("backoff", f"it is tried again within {wait}")
     demand_id, ahead = role_queue.place_of(group)
     if said := master_view.explanations.get((role, demand_id)):
-        reason = Reason(said.code, said.reason, said.remedy)
+        reason = Reason(said.code, said.reason, said.remedy, said.expected_start or None)
     else:
         reason = Reason("queued", f"it is in line in {role}")
     if ahead:
         like_it = "1 replica like it is" if ahead == 1 else f"{ahead:,} replicas like it are"
-        return reason._replace(text=f"{reason.text}; {like_it} ahead")
+        # The master's estimate is for the first of them.
+        return reason._replace(text=f"{reason.text}; {like_it} ahead", expected_start=None)
     return reason

@@ -14,7 +14,7 @@ from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Call
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.views import Explanations, MasterView
+from prorata_jobs.core.views import Explanations, MasterView, may_change_terms
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Bookings
 
@@ -63,7 +63,7 @@ class ClusterFacts:
         self._operator = operator
         self._framework_id = framework_id
         self._explanations = _Shared(self._explain)
-        self._task_roles = _Shared(self._list_task_roles)
+        self._borrowers = _Shared(self._list_borrowers)
         self._node_types = _Shared(self._list_node_types)
         self._node_types_seconds = 0.0
         self._principals: dict[str, tuple[Principal, float]] = {}
@@ -91,17 +91,21 @@ class ClusterFacts:
     async def master_view(self, jobs: Sequence[Job], age_seconds: float) -> MasterView:
         """The master is asked only for what these jobs need, and they can be shown without it."""
         explanations: Explanations = {}
-        task_roles: Mapping[str, str] = {}
+        borrowers: Mapping[str, str] = {}
         with contextlib.suppress(ProrataError):
             if any(job.waiting for job in jobs):
                 explanations = await self._explanations.get(age_seconds)
-            if any(job.running and job.spec.booking for job in jobs):
-                task_roles = await self._task_roles.get(age_seconds)
-        return MasterView(time.time(), explanations, self.awaited_bookings, task_roles)
+            if any(map(may_change_terms, jobs)):
+                borrowers = await self._borrowers.get(age_seconds)
+        return MasterView(time.time(), explanations, self.awaited_bookings, borrowers)
 
-    async def _list_task_roles(self) -> Mapping[str, str]:
+    async def _list_borrowers(self) -> Mapping[str, str]:
         said = await self._operator.tasks(self._framework_id(), completed=False)
-        return {task.task_id.value: task.role for task in (*said.tasks, *said.unreachable_tasks)}
+        return {
+            task.task_id.value: task.role
+            for task in (*said.tasks, *said.unreachable_tasks)
+            if any(resource.HasField("revocable") for resource in task.resources)
+        }
 
     async def _list_node_types(self) -> NodeTypes:
         said = await self._operator.agents()

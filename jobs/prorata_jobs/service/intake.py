@@ -84,6 +84,7 @@ class Intake:
         caller.check_role(spec.role)
         admission.check_role_is_known(spec.role, tree)
         admission.check_limits(spec, configs)
+        admission.apply_time_limits(spec, configs)
         if spec.volumes:
             admission.check_volumes(spec, await self._facts.volumes.get())
         return booking

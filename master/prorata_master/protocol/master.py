@@ -28,7 +28,7 @@ from prorata_master.protocol.state.events import (
     StoreChanged,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import executors, quarantine, tasks
+from prorata_master.protocol.tasks import executors, promotions, quarantine, tasks
 from prorata_master.protocol.views import health
 
 STORE_VERSION = 1
@@ -40,6 +40,7 @@ _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
     "agent": agents.restore,
     "quarantine": quarantine.restore,
     "pool": pools.restore,
+    promotions.KIND: promotions.restore,
     "task": tasks.restore,
     "operation": operations.restore,
     "request": lambda state, request_id, _: state.applied_requests.update({request_id: None}),
@@ -153,11 +154,14 @@ class Master:
             self._last_full_cycle = state.steady
         # Offers that are reclaimed are free at once, so the claimant is served in the same step.
         for _ in range(2):
+            # Room in a guarantee goes to a running borrower before it goes to a new task.
+            promotions.record(state, state.allocator.promote(state.steady))
             offers.make(state, state.allocator.allocate(state.steady, everything=everything))
             reclaims = state.allocator.reclaim(state.steady)
             for reclaim in reclaims:
                 self._reclaim(reclaim)
             if not reclaims:
+                promotions.record(state, state.allocator.promote(state.steady))
                 return
             everything = False
         state.after(0, "allocate", lambda: None)

@@ -29,7 +29,10 @@ SETTINGS = parse_settings(
         "heartbeat_interval": 10,
         "agent": {"kill_grace": 1},
         "autoscaler": {"retire_after": 2, "return_after": 15},
-        "roles": {"ads": {"guarantee": {"cpus": 1}}, "build": {"burst": "revocable"}},
+        "roles": {
+            "ads": {"guarantee": {"cpus": 1}, "burst": "revocable"},
+            "build": {"burst": "revocable"},
+        },
     }
 )
 RATES = {
@@ -103,7 +106,7 @@ class JobStorm(SeededFaults):
             replicas=replicas,
             gang=replicas > 1 and rng.random() < 0.6,
             retries=rng.choice([0, 0, 2]),
-            preemptible=role == "build",
+            preemptible=role == "build" or None,
             time_limit_seconds=3 if rng.random() < 0.15 else None,
         )
         return checked_spec(spec)

@@ -17,9 +17,9 @@ def amounts(text):
     return {"amounts": Quantities.parse(text).to_floats() if text else {}}
 
 
-def role(name, guarantee="", limit="", **config):
+def role(name, guarantee="", limit="", bursts=False, **config):
     config |= {"role": name, "limit": amounts(limit)}
-    return {"config": config, "guarantee": amounts(guarantee)}
+    return {"config": config, "guarantee": amounts(guarantee), "bursts": bursts}
 
 
 def default_mib(shape, nodes, booking=None, roles=(), used=None, **fields):
@@ -62,7 +62,7 @@ ROLES = {
     "and counts once": ([role("db", "mem:6GiB"), role("db/x", "mem:6GiB")], 512),
     "its own lasts for its CPUs": ([role("eng", "cpus:2;mem:1GiB")], 512),
     "a role may pass one of memory alone": ([role("eng", "mem:1GiB")], 1024),
-    "unless it must then borrow": ([role("eng", "mem:2GiB", burst_revocable=True)], 512),
+    "unless it must then borrow": ([role("eng", "mem:2GiB", bursts=True)], 512),
 }
 
 

@@ -326,7 +326,7 @@ def test_peers_that_crash_because_one_was_lost_use_no_retry(world):
 
 def test_an_elastic_job_borrows_workers_only_while_its_head_runs(world):
     job = world.submit(replicas=3, ray=True, min_replicas=1)
-    assert [(d.count, d.revocable) for d in world.demands["eng"]] == [(1, False)]
+    assert [(d.count, d.revocable) for d in world.demands["eng"]] == [(1, "by_role")]
     [head] = world.launch()
     assert [(d.count, d.revocable) for d in world.demands["eng"]] == [(2, "only")]
     world.tell(world.launch()[0], "preempted")

@@ -12,7 +12,7 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, executors, tasks, updates
+from prorata_master.protocol.tasks import demotions, executors, promotions, tasks, updates
 
 KnownTask = Report.Register.KnownTask
 _Status = pb.TaskStatus
@@ -62,6 +62,7 @@ def adopt(state: State, agent: Agent, reported: Reported) -> None:
             executors.shut_down(state, executor)
     ended = agent.demoted.keys() - agent.tasks.keys() - agent.executors.keys()
     demotions.forget(state, agent, sorted(ended))
+    promotions.forget(state, agent, agent.promoted - agent.tasks.keys())
 
 
 def _mark_missing(state: State, task: Task) -> None:

@@ -23,7 +23,7 @@ from prorata_master.protocol.resources import allocations, offers, pools
 from prorata_master.protocol.state.checks import check_count, checked_id
 from prorata_master.protocol.state.entities import Agent, GoneReason, Pool, Presence
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, executors, files, quarantine, tasks
+from prorata_master.protocol.tasks import demotions, executors, files, promotions, quarantine, tasks
 from prorata_master.protocol.views import views
 
 _Status = pb.TaskStatus
@@ -126,6 +126,7 @@ def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
             tasks.set_state(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
     operations.agent_gone(state, agent)
     demotions.forget(state, agent, agent.demoted)
+    promotions.forget(state, agent, agent.promoted)
     save(state, agent)
     _forget_long_gone(state)
 

@@ -30,8 +30,9 @@ _PSEUDO_ATTRIBUTES = {
     AttributeConstraint.Selector.REGION: "ray.io/availability-region",
     AttributeConstraint.Selector.ZONE: "ray.io/availability-zone",
 }
-_REVOCABLE: dict[int, Literal["never", "allowed", "only"]] = {
+_REVOCABLE: dict[int, Literal["never", "by_role", "allowed", "only"]] = {
     scheduler_pb2.Demand.NEVER: "never",
+    scheduler_pb2.Demand.BY_ROLE: "by_role",
     scheduler_pb2.Demand.ALLOWED: "allowed",
     scheduler_pb2.Demand.ONLY: "only",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from prorata_core import limits
+from prorata_core.demands import check_duration, check_time_limits
 from prorata_core.errors import Invalid
 from prorata_core.records import Record
 from prorata_core.resources import Quantities
@@ -26,7 +27,7 @@ def update(state: State, call: Call.UpdateRoles) -> Response.UpdateRoles:
     if call.from_file:
         changed = _apply_file(state, call.roles)
     else:
-        resets = [_complete(RoleConfig(role=role)) for role in call.reset]
+        resets = [RoleConfig(role=role) for role in call.reset]
         named = {config.role for config in call.roles}
         changed = _patch(state, [*call.roles, *resets], named, set(call.reset))
     warnings = []
@@ -66,9 +67,9 @@ def remove_quota(state: State, call: Call.RemoveQuota) -> None:
 def restore(state: State, records: Mapping[str, Record]) -> None:
     for role, record in records.items():
         if record["config"]:
-            state.roles[role] = RoleConfig.FromString(record["config"])
+            state.roles[role] = _read_stored(record["config"])
         if record["from_file"]:
-            state.roles_from_file[role] = RoleConfig.FromString(record["from_file"])
+            state.roles_from_file[role] = _read_stored(record["from_file"])
     state.allocator.set_roles({role: policy_of(config) for role, config in state.roles.items()})
 
 
@@ -81,8 +82,21 @@ def policy_of(config: RoleConfig) -> RolePolicy:
         weight=config.weight,
         guarantee=quantities_from_wire(config.guarantee),
         limit=amounts_from_wire(config.limit.amounts),
-        burst_revocable=config.burst_revocable,
+        burst_revocable=_stated_burst(config),
+        min_run_seconds=config.min_run_seconds or None,
     )
+
+
+def _stated_burst(config: RoleConfig) -> bool | None:
+    return config.burst_revocable if config.HasField("burst_revocable") else None
+
+
+def _read_stored(encoded: bytes) -> RoleConfig:
+    """Release 0.1.0, which had no `min_run_seconds`, stored a firm burst whether stated or not."""
+    config = RoleConfig.FromString(encoded)
+    if not config.HasField("min_run_seconds") and not config.burst_revocable:
+        config.ClearField("burst_revocable")
+    return _complete(config)
 
 
 def _patch(
@@ -94,7 +108,9 @@ def _patch(
     """Roles that are `named` count as set even with the defaults, until they are `reset`."""
     configs = {}
     for role, patch in _by_role(patches).items():
-        merged = RoleConfig.FromString(config_of(state, role).SerializeToString())
+        merged = RoleConfig()
+        if role not in reset:
+            merged.CopyFrom(config_of(state, role))
         for field in ("guarantee", "limit"):  # merging would add to them
             if patch.HasField(field):
                 merged.ClearField(field)
@@ -134,19 +150,30 @@ def _by_role(configs: Iterable[RoleConfig]) -> dict[str, RoleConfig]:
 
 
 def _complete(config: RoleConfig) -> RoleConfig:
-    """Check a role's settings and set every field, so that equal settings are equal messages."""
+    """Check a role's settings and set every default, so that equal ones are equal messages."""
     role, caps = config.role, config.booking_caps
     if not _WEIGHTS[0] <= config.weight <= _WEIGHTS[1]:
         raise Invalid(f"the weight of {role} is {config.weight:g}; use a number from 1e-6 to 1e6")
     in_range = 0 < caps.at_once <= 1 and 0 < caps.average <= 1
     if not in_range or not 1 <= caps.window_seconds <= limits.DURATION_SECONDS:
         raise Invalid(f"the booking caps of {role} must be above 0 and at most 1, over 1 s or more")
+    for what, seconds in (
+        ("minimum run time", config.min_run_seconds),
+        ("default time limit", config.default_time_limit_seconds),
+        ("maximum time limit", config.max_time_limit_seconds),
+    ):
+        if seconds:
+            check_duration(seconds, f"the {what} of {role}")
+    check_time_limits(config.default_time_limit_seconds, config.max_time_limit_seconds)
     return RoleConfig(
         role=role,
         weight=config.weight,
         guarantee=quantities_to_wire(Quantities(amounts_from_wire(config.guarantee.amounts))),
         limit=quantities_to_wire(amounts_from_wire(config.limit.amounts)),
-        burst_revocable=config.burst_revocable,
+        burst_revocable=_stated_burst(config),
+        min_run_seconds=config.min_run_seconds,
+        default_time_limit_seconds=config.default_time_limit_seconds,
+        max_time_limit_seconds=config.max_time_limit_seconds,
         bookable=config.bookable,
         on_expiry=config.on_expiry,
         booking_caps=RoleConfig.BookingCaps(

@@ -114,6 +114,8 @@ class Agent:
     """The launches that the agent came back with after they had been reported as gone."""
     demoted: dict[str, str] = field(default_factory=dict)
     """The role in which each demoted launch now borrows, by launch id."""
+    promoted: set[str] = field(default_factory=set)
+    """The launches that began as borrowers, and are now firm."""
     resources: Resources = field(default_factory=Resources)
     providers: dict[str, Provider] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)

@@ -71,6 +71,7 @@ class State:
                 min_allocatable=settings.min_allocatable_resources,
                 interval_seconds=settings.allocation_interval,
                 reclaim_grace_seconds=settings.reclaim_grace,
+                burst_revocable=settings.burst == "revocable",
             )
         )
         self.roles: dict[str, master_pb2.RoleConfig] = {}

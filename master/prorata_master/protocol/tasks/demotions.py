@@ -37,6 +37,7 @@ def demote(state: State, holder: Task | Executor, role: str) -> None:
 def apply_to_task(task: Task) -> None:
     if role := task.agent.demoted.get(task.record.launch_id):
         task.record.role, task.resources = role, _borrow(task.record.resources, role)
+        task.record.ClearField("promotable")
 
 
 def apply_to_executor(agent: Agent, record: agent_link_pb2.Executor) -> Resources | None:

@@ -125,7 +125,8 @@ def _checked(
             raise Invalid(
                 f"the task names another agent than that of its offers, {launch.agent.id}"
             )
-        launch.tasks.append((info, _read_resources(state, launch.agent, info.resources)))
+        resources = _read_resources(state, launch.agent, info.resources, alone=not executor_info)
+        launch.tasks.append((info, resources))
     wanted = [resources for _, resources in launch.tasks]
     if not all(wanted):
         raise Invalid("the task uses no resources; give it some of its offer")
@@ -134,7 +135,9 @@ def _checked(
         wanted.append(launch.executor_resources or Resources())
         if accepted.duration and not _runs_commands(launch):
             raise Unsupported("only a command can be held to a demand's duration; declare none")
-    accepted.check_holds(wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted), "the task")
+    total = wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted)
+    accepted.check_holds(total, "the task")
+    _check_devices(state, launch.agent, total)
     return launch
 
 
@@ -147,9 +150,25 @@ def _sum_of_distinct(parts: list[Resources]) -> Resources:
     return total
 
 
-def _read_resources(state: State, agent: Agent, messages: Sequence[pb.Resource]) -> Resources:
+def _check_devices(state: State, agent: Agent, resources: Resources) -> None:
+    """An offer's GPUs may be what is left of several devices, and a task cannot join those up."""
+    gpus = resources.where(lambda kind: kind.name == "gpus" and not kind.provider).scalars["gpus"]
+    if gpus and not state.allocator.gpus_fit(agent.id, gpus):
+        raise Conflict(
+            f"the task needs gpus:{format_amount(gpus)}, and what is free lies on GPUs that "
+            "others share; launch tasks of the shape that was declared"
+        )
+
+
+def _read_resources(
+    state: State, agent: Agent, messages: Sequence[pb.Resource], *, alone: bool = False
+) -> Resources:
+    """A command that runs `alone`, with no executor, may have a fraction of one of its GPUs."""
     resources = resources_from_wire(messages)
+    shares_gpu = alone and resources.scalars["gpus"] < MILLI
     for kind, amount in resources.items():
+        if shares_gpu and kind.name == "gpus" and not kind.provider:
+            continue
         whole = kind.name in agent.info.whole_units or allocations.is_numbered(agent, kind.provider)
         if whole and isinstance(amount, int) and amount % MILLI:
             raise Invalid(f"{kind.name} is {format_amount(amount)}; use a whole number")
@@ -241,11 +260,13 @@ def _runs_commands(launch: _Launch) -> bool:
 def _copy_terms(state: State, offer: Offer, record: pb.Task) -> None:
     """The agent keeps the record, so the next master learns of them too."""
     if demand := offer.demand:
+        # An executor stays borrowed, and would take its tasks with it.
+        alone = not record.HasField("executor_id")
         terms = pb.Task(
             owner=demand.owner or None,
             job=demand.job or None,
             gang_id=offers.bundle_id(state, offer) if demand.gang > 1 else None,
-            promotable=demand.revocable in ("allowed", "by_role") or None,
+            promotable=(alone and demand.revocable in ("allowed", "by_role")) or None,
         )
         record.MergeFrom(terms)
 

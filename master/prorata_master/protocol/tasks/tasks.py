@@ -11,13 +11,14 @@ from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.checks import checked_seconds
 from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, quarantine, reconciliation, updates
+from prorata_master.protocol.tasks import demotions, promotions, quarantine, reconciliation, updates
 from prorata_master.protocol.tasks.updates import Reason
 
 _Status = pb.TaskStatus
 
 
 def add(state: State, task: Task) -> None:
+    promotions.apply_to_task(task)
     demotions.apply_to_task(task)
     task.agent.tasks[task.record.launch_id] = task
     if task.framework:

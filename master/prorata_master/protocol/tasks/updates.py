@@ -11,7 +11,7 @@ from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions
+from prorata_master.protocol.tasks import demotions, promotions
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
 
@@ -118,6 +118,7 @@ def _settle(state: State, task: Task, sequence: int) -> None:
             del task.agent.tasks[task.record.launch_id]
             task.agent.completed_launches.append(task.record.launch_id)
             demotions.forget(state, task.agent, [task.record.launch_id])
+            promotions.forget(state, task.agent, [task.record.launch_id])
         if task.framework:
             del task.framework.tasks[task.id]
 

@@ -27,6 +27,7 @@ def tree(state: State, principal: Principal) -> Response.GetRoleTree:
                 need=quantities_to_wire(entry.need),
                 share=entry.share,
                 due=entry.due,
+                bursts=entry.bursts,
                 is_set=entry.role in state.roles or entry.role in state.roles_from_file,
                 frameworks=_ids(entry),
             )
@@ -91,6 +92,8 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
                 reason=explanation.reason,
                 remedy=explanation.remedy,
             )
+            if explanation.expected_start is not None and not state.offers_paused:
+                entry.expected_start = state.to_wall_clock(explanation.expected_start)
             if state.offers_paused:
                 entry.code, entry.remedy = "recovering", "wait for them, or for agent_timeout"
                 entry.reason = (
@@ -110,11 +113,13 @@ def _worth_listing(state: State, reported: Iterable[RoleReport]) -> list[RoleRep
     }
     nothing = Quantities()
     for named in (*state.roles, *state.roles_from_file):
-        for role in lineage(named):
+        bursts = state.settings.burst == "revocable"
+        for role in reversed([*lineage(named)]):
             if role not in entries:
                 entries[role] = RoleReport(
-                    role, RolePolicy(), nothing, nothing, nothing, nothing, 0.0, 0.0, ()
+                    role, RolePolicy(), nothing, nothing, nothing, nothing, 0.0, 0.0, (), bursts
                 )
+            bursts = entries[role].bursts
     return [entries[role] for role in sorted(entries, key=lambda role: role.split("/"))]
 
 

@@ -1,6 +1,8 @@
+import msgpack
 import pytest
 
 from prorata_core.errors import Conflict, Invalid, OverLimit
+from prorata_core.wire.master_pb2 import RoleConfig
 from tests.master.protocol.world import World, wire
 
 
@@ -84,3 +86,21 @@ def test_a_role_that_the_file_only_names_is_in_the_tree(world):
     world.set_roles({"sales": {}, "eng/ads": {}, "eng-x": {"weight": 2}}, from_file=True)
     listed = [role.config.role for role in world.ask("get_role_tree").roles]
     assert listed == ["eng", "eng/ads", "eng-x", "sales"]
+
+
+@pytest.mark.parametrize("by_release", [False, True])
+def test_only_a_firm_burst_that_was_stated_overrides_the_clusters(by_release):
+    world = World(burst="revocable")
+    world.set_roles({"eng": {"weight": 2, "burst": "firm"}})
+    if by_release:
+        stored = RoleConfig(role="eng", weight=2, burst_revocable=False).SerializeToString()
+        world.records["role", "eng"] = msgpack.packb({"config": stored, "from_file": None})
+    world.restart()
+    assert [role.bursts for role in world.ask("get_role_tree").roles] == [by_release]
+
+
+def test_a_role_that_is_only_named_is_shown_with_the_burst_that_it_inherits():
+    world = World(burst="revocable")
+    world.set_roles({"ml/a": {}, "eng": {"burst": "firm"}, "eng/a": {}})
+    bursts = {role.config.role: role.bursts for role in world.ask("get_role_tree").roles}
+    assert bursts == {"eng": False, "eng/a": False, "ml": True, "ml/a": True}

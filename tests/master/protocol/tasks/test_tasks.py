@@ -102,7 +102,7 @@ def command(**fields):
         (task("../up"), "not a task id"),
         (task(resources=""), "uses no resources"),
         (task(agent="a2"), "another agent"),
-        (task(resources="gpus:0.5"), "whole number"),
+        (task(resources="gpus:1.5"), "whole number"),
         (with_resources(scalar(float("nan"))), "cpus is nan"),
         (with_resources(scalar(-1)), "cpus is -1"),
         (with_resources(scalar(float("inf"))), "cpus is inf"),

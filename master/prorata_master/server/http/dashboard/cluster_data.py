@@ -157,7 +157,7 @@ def _booking(booking: bookings_pb2.Booking) -> Json:
 def _role(entry: Response.GetRoleTree.Role) -> Json:
     keys = ("role", "weight", "bookable", "allocated", "limit", "share", "due")
     row = select(role_json(entry), *keys, guarantee="effective_guarantee")
-    return row | {"borrows": entry.config.burst_revocable}
+    return row | {"borrows": entry.bursts}
 
 
 def _agent(agent: Agent) -> Json:

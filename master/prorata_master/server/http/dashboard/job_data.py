@@ -79,7 +79,9 @@ class JobData:
 
 def _summary(job: jobs_pb2.Job) -> Json:
     spec = job.spec
+    traits = [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)]
+    traits += [f"{rule} {label}" for rule in ("same", "spread") if (label := getattr(spec, rule))]
     return job_json(job) | {
         "command": shlex.join(spec.command)[:2000],
-        "traits": [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)],
+        "traits": traits,
     }

@@ -15,7 +15,11 @@ const GROUPS = {
 export const jobLink = (job) =>
   h("a.job", { href: `#/job?${new URLSearchParams({ id: job.id })}` }, job.id, job.name && h("span.muted", ` ${job.name}`));
 
-export const why = (job) => [job.reason, job.remedy && h("span.muted", ` – ${job.remedy}`)];
+export const why = (job) => [
+  job.reason,
+  job.expected_start && `; expected to start ${moment(job.expected_start)}`,
+  job.remedy && h("span.muted", ` – ${job.remedy}`),
+];
 
 function status(job) {
   if (job.running && job.waiting) return badge(job.state, `${count(job.running)} ${job.state}, ${count(job.waiting)} waiting`);
