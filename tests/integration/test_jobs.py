@@ -124,7 +124,7 @@ def test_an_unchanged_ray_script_has_exactly_its_grant_and_leaves_nothing(cluste
     facts = json.loads(run.stdout)
     grant = facts["grant"]
     assert (grant["CPU"], grant["node:127.0.0.1"], facts["too_big"]) == (2, 2, False)
-    assert grant["memory"] + grant["object_store_memory"] == 5 << 30
+    assert grant["memory"] + grant["object_store_memory"] == 3 << 30
     assert {rank for rank, _ in facts["places"]} <= {"0", "1"}
     assert {home for _, home in facts["places"]} == {os.environ["HOME"]}
     assert facts["token"] != Path(cluster.ray_environment["RAY_AUTH_TOKEN_PATH"]).read_text()
