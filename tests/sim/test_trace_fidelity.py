@@ -26,8 +26,8 @@ SETTINGS = parse_settings(
 )
 
 
-def job(at, seconds, role, cpus, tasks=1):
-    return Job(at, seconds, role, Quantities.parse({"cpus": cpus, "mem": 256}), tasks)
+def job(at, seconds, role, cpus, tasks=1, **terms):
+    return Job(at, seconds, role, Quantities.parse({"cpus": cpus, "mem": 256}), tasks, **terms)
 
 
 # No two things happen at once, since a real cluster would take them in either order.
@@ -41,6 +41,13 @@ WORKLOADS = {
         job(5, 130, "sales", 3),
         job(10, 51, "ml", 4, tasks=2),
         *(job(20 + 3 * n, 43, "sales", 1) for n in range(6)),
+    ],
+    "limits, priorities and owners order a role's jobs": [
+        job(0, 300, "ml", 3, tasks=2, time_limit_seconds=100, owner="ann"),
+        job(3, 50, "ml", 4, tasks=2, time_limit_seconds=70, priority=1, owner="ann"),
+        job(6, 31, "ml", 1, time_limit_seconds=40, owner="ann"),
+        job(9, 207, "ml", 4, tasks=2, time_limit_seconds=250, owner="ann"),
+        job(12, 23, "ml", 4, tasks=2, time_limit_seconds=250, owner="bob"),
     ],
     "a borrowing gang is reclaimed whole, and runs again": [
         job(0, 200, "build", 4, tasks=2),
@@ -62,9 +69,10 @@ def on_the_cluster(jobs):
 
         async def submit(job):
             await asyncio.sleep(job.submitted_at)
-            spec = spec_for(job, SETTINGS)
-            spec.command[:] = ["sh", "-c", f"trap '' TERM; {' '.join(spec.command)}"]
-            return await service.submit(spec)
+            spec = spec_for(job)
+            if not job.time_limit_seconds:
+                spec.command[:] = ["sh", "-c", f"trap '' TERM; {' '.join(spec.command)}"]
+            return await service.submit(spec, job.owner or "admin")
 
         async def submit_all():
             return await asyncio.gather(*map(submit, jobs))

@@ -1,8 +1,9 @@
 """`prorata sim trace`."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -33,6 +34,13 @@ def trace(
     fairness: Annotated[
         list[str] | None, typer.Option(metavar="hdrf|mesos", help="Repeat to compare.")
     ] = None,
+    time_limits: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="given|none|exact",
+            help="The file's, none, or each job's run time. Repeat to compare.",
+        ),
+    ] = None,
     file_format: Annotated[
         Format | None, typer.Option("--format", "--preset", help="Default: by its name and header.")
     ] = None,
@@ -40,8 +48,8 @@ def trace(
         list[str] | None,
         typer.Option(
             metavar="FIELD=COLUMN",
-            help="Where a CSV has submit, duration, start, end, role, count or a resource, "
-            "as in cpus=cpu_milli/1000.",
+            help="Where a CSV has submit, duration, start, end, role, count, time_limit, "
+            "priority, owner or a resource, as in cpus=cpu_milli/1000.",
         ),
     ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the files.")] = "utf-8-sig",
@@ -66,12 +74,17 @@ def trace(
     """Replay a workload through the master, to try weights and quota before applying them."""
     from prorata_sim.trace.nodes import fitted, nodes_for, read_nodes
     from prorata_sim.trace.run import Replay
+    from prorata_sim.trace.workload import TIME_LIMITS, compressed, with_time_limits
 
     if node_list and (nodes or resources):
         raise Invalid("--node-list says what the nodes are; leave out --nodes and --resources")
     draw = _drawer(plot)
     policies = _policies(config or [], fairness or [])
-    workload = _compressed(_read(file, file_format, column or [], encoding), compress)
+    limit_rules = _chosen("--time-limits", time_limits or [], TIME_LIMITS)
+    workload = _read(file, file_format, column or [], encoding)
+    workload.jobs = compressed(workload.jobs, compress)
+    if "given" in limit_rules and not any(job.time_limit_seconds for job in workload.jobs):
+        output.warn(f"{file} gives no time limits; try --time-limits none,exact")
     if node_list:
         cluster = read_nodes(
             node_list, encoding, sorted({n for job in workload.jobs for n in job.shape})
@@ -89,9 +102,11 @@ def trace(
 
     collect_seldom()
     histories = {}
-    for name, settings in policies.items():
+    for (policy, settings), rule in product(policies.items(), limit_rules or ["given"]):
+        name = f"{policy} limits={rule}" if limit_rules else policy
+        replay = Replay(with_time_limits(jobs, rule), cluster, settings, seed)
         with _progress(name, len(jobs)) as advance:
-            histories[name] = Replay(jobs, cluster, settings, seed).run(advance)
+            histories[name] = replay.run(advance)
     summaries = {name: history.summary() for name, history in histories.items()}
     if as_json:
         facts = {"nodes": len(cluster), "resources": total.to_floats(), "remarks": workload.remarks}
@@ -115,12 +130,18 @@ def _drawer(path: Path | None) -> Callable[[Any], None]:
     return lambda histories: plot.draw(histories, path)
 
 
+def _chosen(option: str, typed: list[str], choices: Collection[str]) -> list[str]:
+    """From an option that is repeated, or lists its values with commas."""
+    chosen = dict.fromkeys(choice.strip() for listed in typed for choice in listed.split(","))
+    if unknown := chosen.keys() - choices:
+        raise Invalid(f"there is no {option} {min(unknown)!r}; use {' or '.join(choices)}")
+    return list(chosen)
+
+
 def _policies(files: list[Path], fairness: list[str]) -> dict[str, "Settings"]:
     from prorata_core.settings import Settings, load_settings
 
-    rules = [rule.strip() for listed in fairness for rule in listed.split(",")]
-    if unknown := set(rules) - set(_POLICIES):
-        raise Invalid(f"there is no fairness {min(unknown)!r}; use hdrf or mesos")
+    rules = _chosen("--fairness", fairness, _POLICIES)
     bases = {str(path): load_settings(path) for path in files} or {"": Settings()}
     return {
         f"{name} {rule}".strip(): settings.model_copy(update={"fairness": rule})
@@ -141,17 +162,6 @@ def _read(path: Path, file_format: Format | None, columns: list[str], encoding: 
         workload = read_csv(path, encoding, None if file_format == "csv" else file_format, columns)
     if not workload.jobs:
         raise Invalid(f"{path} has no jobs that can be replayed; check that it is the right file")
-    return workload
-
-
-def _compressed(workload: "Workload", factor: float) -> "Workload":
-    """Make the jobs arrive `factor` times as fast, with the first at time 0."""
-    if not 1e-3 <= factor <= 1e12:
-        raise Invalid(f"--compress is {factor:g}; use a number such as 2, or 0.5 to slow it down")
-    first = min(job.submitted_at for job in workload.jobs)
-    workload.jobs = [
-        j._replace(submitted_at=(j.submitted_at - first) / factor) for j in workload.jobs
-    ]
     return workload
 
 
@@ -219,5 +229,7 @@ def _show(summaries: Mapping[str, Any]) -> None:
         ],
     )
     for policy, summary in summaries.items():
+        if jobs := summary["timed_out"]:
+            output.warn(f"{policy}: {output.count(jobs, 'job')} ended at a time limit")
         for reason, jobs in summary["never_started"].items():
             output.warn(f"{policy}: {output.count(jobs, 'job')} never started: {reason}")

@@ -12,6 +12,9 @@ from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report, Update
 
+# A limit travels as whole nanoseconds.
+_ROUNDING_SECONDS = 1e-6
+
 
 @dataclass(slots=True)
 class _Run:
@@ -30,7 +33,10 @@ def registration(name: str, node: Quantities) -> Report:
 
 
 class ScriptedAgents:
-    """A task lasts as long as its job did. One that is killed uses as much grace as it can."""
+    """A task lasts as long as its job did, or until its time limit.
+
+    One that is killed uses as much grace as it can.
+    """
 
     def __init__(self, duration_of: Callable[[str], float], kill_grace_seconds: float) -> None:
         """`duration_of` is given a task's id."""
@@ -42,11 +48,17 @@ class ScriptedAgents:
         self._serials = count()
 
     def obey(self, link: int, order: Order, now: float) -> None:
-        for task in (item.task for item in order.launch.items):
+        for item in order.launch.items:
+            task = item.task
             status = pb.TaskStatus(task_id=task.task_id, agent_id=task.agent_id)
             status.state, status.uuid = pb.TASK_FINISHED, task.launch_id.encode()
             self._runs[task.launch_id] = _Run(link, status)
-            self._end_by(task.launch_id, now + self._duration_of(task.task_id.value))
+            seconds = self._duration_of(task.task_id.value)
+            limit_seconds = item.info.max_completion_time.nanoseconds / 1e9 or math.inf
+            if seconds > limit_seconds + _ROUNDING_SECONDS:
+                seconds, status.state = limit_seconds, pb.TASK_FAILED
+                status.reason = pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED
+            self._end_by(task.launch_id, now + seconds)
         if run := self._runs.get((kill := order.kill).launch_id):
             run.status.state = pb.TASK_KILLED
             if kill.HasField("reason"):

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources import Quantities
 from prorata_core.resources.identity import check_resource_name
@@ -14,7 +15,20 @@ from prorata_core.units import parse_amount, to_milli
 from prorata_sim.trace.table import Row, normal
 
 RESOURCES = ("cpus", "mem", "disk", "gpus")
-JOB_FIELDS = ("submit", "duration", "start", "end", "role", "count")
+JOB_FIELDS = (
+    "submit",
+    "duration",
+    "start",
+    "end",
+    "role",
+    "count",
+    "time_limit",
+    "priority",
+    "owner",
+)
+
+# sacct writes the last three.
+NO_TIME_LIMIT = ("", "none", "unlimited", "partition_limit", "invalid")
 
 _FACTOR = re.compile(r"[0-9]+\.?[0-9]*")
 
@@ -68,7 +82,13 @@ def columns_of(layout: Layout) -> list[str]:
 
 
 def by_own_name(fields: Iterable[str], header: Collection[str]) -> Layout:
-    return {field: Source((field,)) for field in fields if field in header}
+    """`time_limit` may also be written `time-limit` or `TimeLimit`."""
+    return {
+        field: Source((column,))
+        for field in fields
+        for column in (field.replace("_", ""), field.replace("_", "-"), field)
+        if column in header
+    }
 
 
 def read_shape(row: Row, resources: Mapping[str, Source]) -> Quantities:
@@ -87,6 +107,23 @@ def read_shape(row: Row, resources: Mapping[str, Source]) -> Quantities:
 
 def read_role(typed: str) -> str:
     return check_role(unicodedata.normalize("NFC", typed) or DEFAULT_ROLE)
+
+
+def read_owner(typed: str) -> str:
+    if len(typed) > limits.NAME_LENGTH:
+        raise Invalid(f"the owner is too long; use at most {limits.NAME_LENGTH} characters")
+    return unicodedata.normalize("NFC", typed)
+
+
+def read_priority(row: Row, source: Source | None) -> int:
+    if source is None or not source.text(row):
+        return 0
+    priority = source.number(row)
+    if priority is None or not priority.is_integer():
+        raise Invalid(
+            f"priority is {quoted(source.text(row))}; use a whole number, or rename the column"
+        )
+    return int(priority)
 
 
 def read_count(row: Row, source: Source | None, most: int) -> int:

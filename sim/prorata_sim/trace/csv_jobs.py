@@ -12,12 +12,15 @@ from prorata_core.units import parse_duration_beside_times
 from prorata_sim.trace import sacct
 from prorata_sim.trace.columns import (
     JOB_FIELDS,
+    NO_TIME_LIMIT,
     RESOURCES,
     Layout,
     by_own_name,
     columns_of,
     parse_layout,
     read_count,
+    read_owner,
+    read_priority,
     read_role,
     read_shape,
 )
@@ -67,7 +70,8 @@ def read_csv(path: Path, encoding: str, preset: str | None, columns: Sequence[st
         workload = _read_jobs(path, table, layouts[chosen], open_ended)
     if table.rows_above_header:
         workload.remarks["above the header, and taken for a title"] = table.rows_above_header
-    workload.remarks += _look_alikes(job.role for job in workload.jobs)
+    workload.remarks += _look_alikes("in the role", (job.role for job in workload.jobs))
+    workload.remarks += _look_alikes("with the owner", (job.owner for job in workload.jobs))
     return workload
 
 
@@ -114,7 +118,7 @@ class _Reader:
             return None
         layout = self.layout
         submit, start, end = (self._time(row, field) for field in ("submit", "start", "end"))
-        duration = self._duration(row)
+        duration = self._duration(row, "duration")
         self._check_times(submit, start, end, duration)
         amounts = {name: source for name, source in layout.items() if name not in JOB_FIELDS}
         shape = read_shape(row, amounts)
@@ -124,9 +128,26 @@ class _Reader:
         self.remarks.update(
             f"with no {name}, taken as 0" for name, s in amounts.items() if not s.text(row)
         )
-        role = read_role(layout["role"].text(row) if "role" in layout else "")
-        count = read_count(row, layout.get("count"), limits.GANG_SIZE)
-        return _Entry(Job(0, 0, role, shape, count), submit, start, end, duration)
+        job = Job(
+            submitted_at=0,
+            duration_seconds=0,
+            role=read_role(self._text(row, "role")),
+            shape=shape,
+            tasks=read_count(row, layout.get("count"), limits.GANG_SIZE),
+            time_limit_seconds=self._time_limit(row),
+            priority=read_priority(row, layout.get("priority")),
+            owner=read_owner(self._text(row, "owner")),
+        )
+        return _Entry(job, submit, start, end, duration)
+
+    def _text(self, row: Row, field: str) -> str:
+        return self.layout[field].text(row) if field in self.layout else ""
+
+    def _time_limit(self, row: Row) -> float | None:
+        """As in Slurm, a limit of 0 is none."""
+        if self._text(row, "time_limit").lower() in NO_TIME_LIMIT:
+            return None
+        return self._duration(row, "time_limit") or None
 
     def _check_times(
         self, submit: float | None, start: float | None, end: float | None, duration: float | None
@@ -159,22 +180,22 @@ class _Reader:
             )
         return time
 
-    def _duration(self, row: Row) -> float | None:
-        source = self.layout.get("duration")
+    def _duration(self, row: Row, field: str) -> float | None:
+        source = self.layout.get(field)
         if source is None or not source.text(row):
             return None
         seconds = source.number(row)
         return parse_duration_beside_times(source.text(row) if seconds is None else f"{seconds:f}")
 
 
-def _look_alikes(roles: Iterable[str]) -> Counter[str]:
-    """Roles are told apart as the master does, but `Sales` beside `sales` is probably a slip."""
+def _look_alikes(what: str, names: Iterable[str]) -> Counter[str]:
+    """Names are told apart as the master does, but `Sales` beside `sales` is probably a slip."""
     usual: dict[str, str] = {}
     remarks: Counter[str] = Counter()
-    for role, rows in Counter(roles).most_common():
-        letters = unicodedata.normalize("NFKC", role).casefold().rstrip(".")
-        if (twin := usual.setdefault(letters, role)) != role:
-            remarks[f"in the role {quoted(role)}, which is kept apart from {quoted(twin)}"] = rows
+    for name, rows in Counter(names).most_common():
+        letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (twin := usual.setdefault(letters, name)) != name:
+            remarks[f"{what} {quoted(name)}, which is kept apart from {quoted(twin)}"] = rows
     return remarks
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from prorata_core.resources import Quantities
 from prorata_core.roles import lineage, parent
@@ -15,6 +15,9 @@ from prorata_sim.trace.workload import Job
 
 _SAMPLES = 500
 _PERCENTILES = (50, 90, 99)
+
+Outcome = Literal["completed", "timed_out", "reclaimed"]
+"""How one run of a job ended. One that was reclaimed runs again."""
 
 
 class Standing(NamedTuple):
@@ -34,9 +37,8 @@ class History:
     def __init__(self, jobs: Sequence[Job], total: Quantities) -> None:
         self.jobs = jobs
         self.total = total
-        self.completed = 0
         self.never_started: Counter[str] = Counter()
-        """By the allocator's reason."""
+        """By the reason that the allocator, or the queue, gave."""
         self.samples: list[Sample] = []
         """Evenly spaced from time 0. Whenever they grow too many, every other one is dropped."""
         self.sample_seconds = (
@@ -47,25 +49,28 @@ class History:
         """By the index of each job that has started."""
         self._started_at: dict[int, float] = {}
         self._completed_in: Counter[str] = Counter()
-        self._reclaimed = 0
+        self._outcomes: Counter[Outcome] = Counter()
         self._used: dict[str, float] = dict.fromkeys(total, 0.0)
 
     @property
     def next_sample(self) -> float:
         return len(self.samples) * self.sample_seconds
 
+    @property
+    def finished(self) -> int:
+        return self._outcomes["completed"] + self._outcomes["timed_out"]
+
     def started(self, job: int, now: float) -> None:
         self.wait_of.setdefault(job, now - self.jobs[job].submitted_at)
         self._started_at[job] = now
 
-    def ended(self, job: int, now: float, *, completed: bool) -> None:
+    def ended(self, job: int, now: float, outcome: Outcome) -> None:
         seconds = now - self._started_at.pop(job)
         for name, amount in (self.jobs[job].shape * self.jobs[job].tasks).items():
             self._used[name] += amount * seconds
         self.makespan_seconds = now
-        self.completed += completed
-        self._completed_in[self.jobs[job].role] += completed
-        self._reclaimed += not completed
+        self._outcomes[outcome] += 1
+        self._completed_in[self.jobs[job].role] += outcome == "completed"
 
     def sample(self, until: float, tree: Response.GetRoleTree, waiting: Mapping[str, int]) -> None:
         """Nothing changes from now until `until`."""
@@ -100,12 +105,13 @@ class History:
                 members.setdefault(role, []).append(index)
         return {
             "jobs": len(self.jobs),
-            "completed": self.completed,
+            "completed": self._outcomes["completed"],
+            "timed_out": self._outcomes["timed_out"],
             "utilisation": round(max(utilisation.values()), 6),
             "utilisation_by_resource": {name: round(part, 6) for name, part in utilisation.items()},
             "makespan_seconds": round(self.makespan_seconds, 3),
-            "wait_seconds": _percentiles(self.waits()),
-            "reclaimed": self._reclaimed,
+            "wait_seconds": percentiles(self.waits()),
+            "reclaimed": self._outcomes["reclaimed"],
             "never_started": dict(+self.never_started),
             "roles": {
                 role: self._role(role, members[role])
@@ -120,9 +126,7 @@ class History:
         return {
             "jobs": len(jobs),
             "completed": sum(self._completed_in[each] for each in own_and_below),
-            "wait_seconds": _percentiles(
-                sorted(self.wait_of[j] for j in jobs if j in self.wait_of)
-            ),
+            "wait_seconds": percentiles(sorted(self.wait_of[j] for j in jobs if j in self.wait_of)),
             "share": _mean([standing.share for standing in busy]),
             "due": _mean([standing.due for standing in busy]),
             "share_while_waiting": _mean([standing.share for standing in waiting]),
@@ -130,7 +134,7 @@ class History:
         }
 
 
-def _percentiles(ordered: Sequence[float]) -> dict[str, float | None]:
+def percentiles(ordered: Sequence[float]) -> dict[str, float | None]:
     """By nearest rank."""
     ranks = {f"p{p}": math.ceil(p * len(ordered) / 100) - 1 for p in _PERCENTILES} | {"max": -1}
     return {name: round(ordered[rank], 3) if ordered else None for name, rank in ranks.items()}

@@ -53,7 +53,7 @@ def nodes_for(workload: Workload, count: int | None, each: Quantities | None) ->
         return [
             Quantities({"cpus": math.ceil(workload.processors / (count or 1)) * MILLI})
         ] * check_size(count or 1)
-    each = each or reduce(or_, {job.shape for job in workload.jobs})
+    each = each or _with_whole_gpus(reduce(or_, {job.shape for job in workload.jobs}))
     if count is None:
         wanted = (
             Quantities({"cpus": workload.processors * MILLI})
@@ -70,7 +70,9 @@ def fitted(workload: Workload, nodes: Sequence[Quantities]) -> Workload:
     split = cache(lambda shape, tasks: _split(shape, tasks, kinds))
     jobs, remarks = [], workload.remarks.copy()
     for job in workload.jobs:
-        shape, tasks = split(job.shape, job.tasks)
+        if (asked := _runnable(job.shape)) != job.shape:
+            remarks["with more than one GPU and part of another, rounded up"] += 1
+        shape, tasks = split(asked, job.tasks)
         jobs.append(job._replace(shape=shape, tasks=tasks))
         if tasks != job.tasks:
             remarks["larger than any node, and spread over several as a gang"] += 1
@@ -84,10 +86,19 @@ def _split(shape: Quantities, tasks: int, kinds: Counter[Quantities]) -> tuple[Q
     usable = [node for node in kinds if all(name in node for name in shape)]
     needed = {max(math.ceil(n / node[name]) for name, n in shape.items()) for node in usable}
     for parts in sorted(n for n in needed if n * tasks <= limits.GANG_SIZE):
-        part = Quantities({name: max(1, milli // parts) for name, milli in shape.items()})
+        part = _runnable(Quantities({name: max(1, n // parts) for name, n in shape.items()}))
         if sum(kinds[node] * (node // part) for node in usable) >= parts * tasks:
             return part, parts * tasks
     return shape, tasks
+
+
+def _runnable(shape: Quantities) -> Quantities:
+    """A task has either whole GPUs or a part of one."""
+    return _with_whole_gpus(shape) if shape["gpus"] > MILLI else shape
+
+
+def _with_whole_gpus(shape: Quantities) -> Quantities:
+    return shape | Quantities({"gpus": math.ceil(shape["gpus"] / MILLI) * MILLI})
 
 
 def check_size(count: int) -> int:

@@ -44,16 +44,19 @@ class Replay:
     ) -> None:
         dice = random.Random(seed)
         jobs = sorted(dice.sample(jobs, len(jobs)), key=lambda job: job.submitted_at)
+        # Only their order counts, and Slurm's priorities are larger than a job's can be.
+        ranks = {value: rank for rank, value in enumerate(sorted({job.priority for job in jobs}))}
+        jobs = [job._replace(priority=ranks[job.priority]) for job in jobs]
         self._nodes = dice.sample(nodes, len(nodes))
         self._history = History(jobs, Quantities.sum(nodes))
-        self._settings = settings
+        self._configs = {role: own.to_wire(role) for role, own in settings.roles.items()}
         self._now = 0.0
         self._numbers = count(_QUEUE_LINK + 1)
         self._replies: dict[int, Response | ProrataError] = {}
         quiet = settings.model_copy(update={"heartbeat_interval": _NEVER_SECONDS})
         info = pb.MasterInfo(id=master_id("trace", "1"), ip=0, port=0)
         self._master = Master(quiet, info, "trace", {}, self._now)
-        self._scheduler = ReplayScheduler(self._history, settings)
+        self._scheduler = ReplayScheduler(self._history, self._configs)
         self._agents = ScriptedAgents(self._scheduler.duration_of, settings.agent.kill_grace)
 
     def run(self, on_progress: Callable[[int], None] = lambda finished: None) -> History:
@@ -78,14 +81,14 @@ class Replay:
                 self._master.handle(AgentReported(link, AGENT, report), self._now)
             self._scheduler.advance(self._now)
             await self._settle()
-            on_progress(self._history.completed)
+            on_progress(self._history.finished)
         self._master.validate()
         self._scheduler.queue.validate()
         await self._count_never_started()
 
     async def _set_up(self) -> None:
         self._call(self._scheduler.driver.subscription())
-        configs = [own.to_wire(role) for role, own in self._settings.roles.items()]
+        configs = self._configs.values()
         await self._ask(Call(type=Call.UPDATE_ROLES, update_roles=Call.UpdateRoles(roles=configs)))
         for index, node in enumerate(self._nodes):
             report = registration(f"node-{index}", node)

@@ -11,11 +11,20 @@ from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources import Quantities
 from prorata_core.units import MILLI, parse_amount, parse_duration
-from prorata_sim.trace.columns import RESOURCES, Source, read_role
+from prorata_sim.trace.columns import (
+    NO_TIME_LIMIT,
+    RESOURCES,
+    Source,
+    read_owner,
+    read_priority,
+    read_role,
+)
 from prorata_sim.trace.table import Row, Table
 from prorata_sim.trace.workload import Job, Workload
 
-COMMAND = "sacct -aP -S START -o JobID,Account,User,Submit,Start,End,Elapsed,State,AllocTRES"
+COMMAND = (
+    "sacct -aP -S START -o JobID,Account,User,Submit,Start,End,Elapsed,Timelimit,State,AllocTRES"
+)
 STEPS_REMARK = "left out, being steps of jobs"
 
 # Each lists the fields that can give one fact, the best first.
@@ -28,6 +37,7 @@ _TELLTALE = (*_ID, *_ELAPSED, *_CPUS, *_NODES, *_TRES, "reqmem")
 _USED = (
     *_TELLTALE,
     *("submit", "start", "end", "state", "account", "user", "cluster", "allocgres", "reqgres"),
+    *("timelimit", "timelimitraw", "priority"),
 )
 # sacct quotes nothing, and these may hold a bar.
 _FREE_TEXT = (
@@ -111,7 +121,16 @@ class _Reader:
             self.remarks["left out, asking for no resources"] += 1
             return
         self._remark_on(row, submit, end)
-        job = Job(arrival, duration or 0, self._role(row), shape, nodes)
+        job = Job(
+            arrival,
+            duration or 0,
+            self._role(row),
+            shape,
+            nodes,
+            _time_limit(row),
+            read_priority(row, Source(("priority",))),
+            read_owner(row.text("user")),
+        )
         # A job that spans two months is in the output for each. A requeued one has another start.
         job_id = _first(row, _ID)
         key = (row.text("cluster"), job_id, submit, start) if job_id else len(self.jobs)
@@ -196,6 +215,14 @@ def _duration(row: Row, start: float | None, end: float | None) -> float | None:
     if end < start:
         raise Invalid("it ends before it starts, as when the clocks go back; add the field Elapsed")
     return end - start
+
+
+def _time_limit(row: Row) -> float | None:
+    """TimelimitRaw is in minutes. A limit of 0 is none."""
+    typed = _first(row, ("timelimit", "timelimitraw"))
+    if typed.lower() in NO_TIME_LIMIT:
+        return None
+    return parse_duration(f"{typed}m" if typed.isdecimal() else typed) or None
 
 
 def _never_ran(row: Row, start: float | None, duration: float | None) -> bool:

@@ -3,31 +3,32 @@
 from collections.abc import Sequence
 
 from prorata_core.access import ADMIN
-from prorata_core.errors import OverLimit, ProrataError
+from prorata_core.errors import Conflict, OverLimit, ProrataError
 from prorata_core.resources.messages import quantities_to_wire
-from prorata_core.roles import lineage
-from prorata_core.settings import Settings
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_jobs.core import model
+from prorata_jobs.core.admission import RoleConfigs, apply_time_limits
 from prorata_jobs.core.dispatch import Dispatcher
 from prorata_jobs.core.queue import JobQueue
 from prorata_sdk import Driver, Framework, Offer, Update
 from prorata_sim.clients import NOWHERE
-from prorata_sim.trace.history import History
+from prorata_sim.trace.history import History, Outcome
 from prorata_sim.trace.workload import Job
 
+_REFUSED = "its time limit is over its role's max_time_limit"
 
-def spec_for(job: Job, settings: Settings) -> Spec:
-    """What its user would submit. In a role that borrows above its guarantee, jobs agree to it."""
-    own_and_above = filter(None, map(settings.roles.get, lineage(job.role)))
+
+def spec_for(job: Job) -> Spec:
+    """What its user would submit."""
     return Spec(
         command=["sleep", f"{job.duration_seconds:f}"],
         role=job.role,
         resources=quantities_to_wire(job.shape),
         replicas=job.tasks,
         gang=job.tasks > 1,
-        preemptible=any(role.burst == "revocable" for role in own_and_above),
+        priority=job.priority,
+        time_limit_seconds=job.time_limit_seconds,
     )
 
 
@@ -48,14 +49,16 @@ class ReplayScheduler(Framework):
 
     driver: LockstepDriver
 
-    def __init__(self, history: History, settings: Settings) -> None:
+    def __init__(self, history: History, configs: RoleConfigs) -> None:
         super().__init__("jobs", roles=())
         LockstepDriver(self, NOWHERE)
         self.queue = JobQueue("sim", {})
         self.now = 0.0
         self.submitted = 0
         self._history = history
-        self._settings = settings
+        self._configs = configs
+        self._index_of: dict[int, int] = {}
+        """Each job's place in the history, by its number in the queue."""
         self._dispatcher = Dispatcher(self.queue, read_archive=lambda digest: b"")
 
     def advance(self, now: float) -> None:
@@ -63,19 +66,19 @@ class ReplayScheduler(Framework):
         self.now, jobs = now, self._history.jobs
         self.queue.advance(now)
         while self.submitted < len(jobs) and jobs[self.submitted].submitted_at <= now:
-            spec = spec_for(jobs[self.submitted], self._settings)
             try:
-                number = self.queue.number_for(spec)
+                self._submit(self.submitted)
             except OverLimit:
                 break
-            self.queue.add(model.Job(number, ADMIN.name, spec, now))
+            except Conflict:
+                self._history.never_started[_REFUSED] += 1
             self.submitted += 1
         self._dispatcher.pass_on_orders(self.driver)
 
     def duration_of(self, task_id: str) -> float:
         live = self.queue.live_launch(task_id)
         assert live
-        return self._history.jobs[_index(live[0].job)].duration_seconds
+        return self._history.jobs[self._index_of[live[0].job.number]].duration_seconds
 
     async def on_offers(self, offers: Sequence[Offer]) -> None:
         for offer in offers:
@@ -90,8 +93,7 @@ class ReplayScheduler(Framework):
         live = self.queue.live_launch(update.task_id)
         self.queue.updated(update, self.now)
         if live and not (job := live[0].job).running:
-            assert not live[0].failures, f"a launch was refused: {update.message}"
-            self._history.ended(_index(job), self.now, completed=job.result is not None)
+            self._history.ended(self._index_of[job.number], self.now, _outcome(job))
         self.advance(self.now)
 
     async def on_refused(self, error: ProrataError) -> None:
@@ -100,12 +102,24 @@ class ReplayScheduler(Framework):
     async def on_error(self, error: Exception) -> None:
         raise error
 
+    def _submit(self, index: int) -> None:
+        job = self._history.jobs[index]
+        spec = spec_for(job)
+        apply_time_limits(spec, self._configs)
+        number = self.queue.number_for(spec)
+        self._index_of[number] = index
+        self.queue.add(model.Job(number, job.owner or ADMIN.name, spec, self.now))
+
     def _fill(self, offers: Sequence[Offer]) -> None:
         for launch in self._dispatcher.fill(offers, self.now):
             if not launch.rank and (live := self.queue.live_launch(launch.task_id)):
-                self._history.started(_index(live[0].job), self.now)
+                self._history.started(self._index_of[live[0].job.number], self.now)
 
 
-def _index(job: model.Job) -> int:
-    """The queue numbers jobs from 1, in the order of the history's."""
-    return job.number - 1
+def _outcome(job: model.Job) -> Outcome:
+    if job.result is None:
+        return "reclaimed"
+    if job.result.exit_code == model.EXIT_TIMED_OUT:
+        return "timed_out"
+    assert not job.result.exit_code, f"a launch was refused: {job.result.message}"
+    return "completed"

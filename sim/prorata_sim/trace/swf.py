@@ -4,6 +4,7 @@ import io
 import re
 from pathlib import Path
 
+from prorata_core.demands import check_duration
 from prorata_core.errors import Invalid, ProrataError, quoted
 from prorata_core.resources import Quantities
 from prorata_core.units import to_milli
@@ -11,7 +12,7 @@ from prorata_sim.trace.lines import read_text
 from prorata_sim.trace.workload import Job, Workload
 
 _COLUMNS = 18
-_SUBMIT, _RUN, _ALLOCATED, _REQUESTED, _USER, _GROUP = 1, 3, 4, 7, 11, 12
+_SUBMIT, _RUN, _ALLOCATED, _REQUESTED, _REQUESTED_TIME, _USER, _GROUP = 1, 3, 4, 7, 8, 11, 12
 _NUMBER = re.compile(r"-?[0-9]{1,15}(\.[0-9]*)?")
 _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
@@ -45,4 +46,7 @@ def _add_job(workload: Workload, cells: list[str]) -> None:
         f"{values[column]:.0f}" if values[column] >= 0 else "-unknown" for column in (_GROUP, _USER)
     )
     shape = Quantities({"cpus": to_milli(processors, "the number of processors")})
-    workload.jobs.append(Job(values[_SUBMIT], values[_RUN], f"group{group}/user{user}", shape))
+    job = Job(values[_SUBMIT], values[_RUN], f"group{group}/user{user}", shape, owner=f"user{user}")
+    if (limit := values[_REQUESTED_TIME]) > 0:
+        job = job._replace(time_limit_seconds=check_duration(limit, "the requested time"))
+    workload.jobs.append(job)

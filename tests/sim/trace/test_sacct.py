@@ -22,7 +22,7 @@ def read(tmp_path):
     def read(text, *columns):
         (tmp_path / "sacct.txt").write_text(text)
         workload = read_csv(tmp_path / "sacct.txt", "utf-8", None, columns)
-        return [job[1:] for job in workload.jobs], workload.remarks
+        return [job[1:5] for job in workload.jobs], workload.remarks
 
     return read
 
@@ -140,3 +140,22 @@ def test_columns_can_be_named_and_steps_are_still_left_out(read):
 def test_what_cannot_be_read_is_refused_with_the_cause(read, text, complaint):
     with pytest.raises(Invalid, match=complaint):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("field", "cell", "seconds"),
+    [
+        ("Timelimit", "1-02:00:00", 26 * 3600),
+        ("Timelimit", "30:00", 1800),
+        ("TimelimitRaw", "90", 5400),
+        ("Timelimit", "UNLIMITED", None),
+        ("TimelimitRaw", "Partition_Limit", None),
+        ("Timelimit", "00:00:00", None),
+    ],
+)
+def test_a_job_has_its_time_limit_priority_and_user(tmp_path, field, cell, seconds):
+    path = tmp_path / "sacct.txt"
+    path.write_text(f"{HEADER.strip()}|{field}|Priority\n{JOB.strip()}|{cell}|4294901759\n")
+    [job] = read_csv(path, "utf-8", None, ["role=Account"]).jobs
+    assert (job.role, job.owner) == ("ml", "ann")
+    assert (job.time_limit_seconds, job.priority) == (seconds, 4294901759)

@@ -112,6 +112,95 @@ def test_a_borrower_is_reclaimed_and_runs_again(replay):
     assert result["roles"]["b"]["wait_seconds"]["max"] == 10
 
 
+def test_an_ordinary_job_within_its_guarantee_is_firm(replay):
+    roles = "burst: revocable\nroles: {a: {guarantee: {cpus: 2}}}"
+    jobs = "submit,duration,role,cpus\n0,100,b,2\n10,100,a,2\n50,100,c,2\n"
+    result = replay(jobs, "--config", "c.yaml", "--nodes", 1, **{"c.yaml": roles})
+    assert (result["reclaimed"], result["completed"]) == (1, 3)
+    assert result["roles"]["a"]["wait_seconds"]["max"] < 90
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("heading", ["time_limit", "Time Limit", "TimeLimit", "time-limit"])
+def test_a_job_that_passes_its_limit_is_ended_there(replay, heading, count):
+    jobs = f"submit,duration,cpus,count,{heading}\n0,100,1,{count},1m\n"
+    result = replay(jobs)
+    assert (result["completed"], result["timed_out"], result["reclaimed"]) == (0, 1, 0)
+    assert (result["makespan_seconds"], result["utilisation"]) == (60, 1)
+
+
+@pytest.mark.parametrize("limit", ["", "0", "UNLIMITED", "100", "0:01:40"])
+def test_a_job_with_no_limit_or_just_enough_completes(replay, limit):
+    assert replay(f"submit,duration,cpus,time_limit\n0,100,1,{limit}\n")["completed"] == 1
+
+
+def test_swf_gives_the_requested_time(replay):
+    log = "1 0 -1 100 4 -1 -1 -1 40 -1 1 1 1 -1 -1 -1 -1 -1\n"
+    result = replay(log, name="log.swf")
+    assert (result["timed_out"], result["makespan_seconds"]) == (1, 40)
+
+
+def test_limits_are_compared_and_exact_ones_end_no_job(replay):
+    jobs = "submit,duration,cpus,time_limit\n0,100.0000000004,1,60\n0,0,1,\n"
+    policies = replay(jobs, "--time-limits", "given,none", "--time-limits", "exact")["policies"]
+    assert {name: (p["completed"], p["makespan_seconds"]) for name, p in policies.items()} == {
+        "hdrf limits=given": (1, 60),
+        "hdrf limits=none": (2, 100),
+        "hdrf limits=exact": (2, 100),
+    }
+    assert "use given or none or exact" in replay(jobs, "--time-limits", "true")
+
+
+def test_with_limits_a_short_job_fills_in_before_a_wide_one(replay):
+    jobs = "submit,duration,role,cpus,priority\n0,100,a,3,0\n1,100,a,4,1\n2,50,a,1,0\n"
+    options = ["--nodes", 1, "--time-limits", "none,exact"]
+    without, exact = replay(jobs, *options)["policies"].values()
+    assert (without["makespan_seconds"], exact["makespan_seconds"]) == (250, 200)
+
+
+def test_a_roles_time_limits_apply_as_at_submission(replay):
+    roles = "roles: {a: {default_time_limit: 30s, max_time_limit: 50s}}"
+    jobs = "submit,duration,role,cpus,time_limit\n0,10,a,1,60\n1,100,a/x,1,\n2,10,b,1,60\n"
+    result = replay(jobs, "--config", "c.yaml", **{"c.yaml": roles})
+    assert result["never_started"] == {"its time limit is over its role's max_time_limit": 1}
+    assert (result["timed_out"], result["makespan_seconds"]) == (1, 31)
+    assert result["roles"]["b"]["completed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"), [("priority", (-1, -1, 4294901759)), ("owner", ("ann", "ann", "bob"))]
+)
+def test_priority_and_owners_count_before_the_order_of_arrival(replay, column, cells):
+    jobs = "submit,duration,cpus,{}\n0,100,1,{}\n1,1000,1,{}\n2,10,1,{}\n"
+    assert replay(jobs.format(column, *cells), "--nodes", 1)["wait_seconds"]["max"] == 109
+    assert replay(jobs.format("other", *cells), "--nodes", 1)["wait_seconds"]["max"] == 1098
+
+
+@pytest.mark.parametrize(
+    ("cells", "complaint"),
+    [
+        ("1:30,1,ann", "write 1h30m or 1m30s"),
+        ("-1,1,ann", "not a duration"),
+        ("1h,high,ann", "priority is 'high'"),
+        ("1h,0.5,ann", "priority is '0.5'"),
+        (f"1h,1,{'a' * 300}", "the owner is too long"),
+    ],
+)
+def test_a_bad_limit_priority_or_owner_is_named_with_its_line(replay, cells, complaint):
+    line = replay(f"submit,duration,cpus,time_limit,priority,owner\n0,1,1,{cells}\n")
+    assert "line 2" in line
+    assert complaint in line
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "remarks"),
+    [(0.25, [], 0), (1.5, [], 1), (20, ["--nodes", 3, "--resources", "gpus:8"], 1)],
+)
+def test_a_task_gets_whole_gpus_or_a_part_of_one(replay, gpus, options, remarks):
+    result = replay(f"submit,duration,gpus\n0,100,{gpus}\n", *options)
+    assert (result["completed"], len(result["remarks"])) == (1, remarks)
+
+
 def test_the_same_seed_gives_the_same_result(replay):
     jobs = "submit,duration,cpus\n" + "".join(f"0,{10 + n * 7 % 50},1\n" for n in range(40))
     first, again, other = (replay(jobs, "--nodes", 3, "--seed", seed) for seed in (1, 1, 2))
