@@ -16,6 +16,7 @@ from functools import partial
 from statistics import median
 from typing import Literal, NamedTuple, TypeVar
 
+from benchmarks.report import Target, show_against
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import Demand, Grant, Policy, RolePolicy, Subscription
@@ -23,6 +24,7 @@ from prorata_master.allocator.model import Demand, Grant, Policy, RolePolicy, Su
 Result = TypeVar("Result")
 
 AGENT = "cpus:24;mem:4096;disk:4096;ports:[31000-32000]"
+TASK = Quantities.parse("cpus:24;mem:4096;disk:4096")
 POLICY = Policy(min_allocatable=(Quantities.parse("cpus:0.01"), Quantities.parse("mem:32")))
 QUOTA = RolePolicy(
     guarantee=Quantities.parse("cpus:36;mem:6144;disk:6144"),
@@ -39,11 +41,14 @@ class Workload(NamedTuple):
     quota: RolePolicy | None = None
     cycles: int = 1
     """Every offer of each cycle but the last is declined for an hour."""
+    declared_tasks: int = 0
+    """How many each framework declares, each of an agent's size. With none it gets whole agents."""
 
 
 WORKLOADS = {
     "W1": Workload(1_000, 200, 0.06),
     "W2": Workload(10_000, 1_000, 1.662),
+    "W2d": Workload(10_000, 1_000, 1.662, declared_tasks=10),
     "W3": Workload(10_000, 1_000, 1.456, lambda i: f"org{i // 100}/team{i // 10 % 10}/job{i % 10}"),
     "W4": Workload(3_000, 1_000, 2.618, quota=QUOTA),
     "W5": Workload(1_000, 200, 1.084, cycles=20),
@@ -52,15 +57,15 @@ WORKLOADS = {
 }
 
 
-# By figure: whether it should be at least or at most, and what.
-TARGETS: dict[str, dict[str, tuple[Literal["at least", "at most"], float]]] = {
-    "W1": {"times_faster_than_mesos": ("at least", 1)},
-    "W2": {"times_faster_than_mesos": ("at least", 3), "peak_mib": ("at most", 300)},
-    "W3": {"times_faster_than_mesos": ("at least", 3)},
-    "W4": {"times_faster_than_mesos": ("at least", 3)},
-    "W5": {"times_faster_than_mesos": ("at least", 1)},
-    "W6": {"peak_mib": ("at most", 1024)},
-    "W6b": {"times_faster_than_mesos": ("at least", 1)},
+TARGETS: dict[str, dict[str, Target]] = {
+    "W1": {"times_faster_than_mesos": Target("at least", 1)},
+    "W2": {"times_faster_than_mesos": Target("at least", 10), "peak_mib": Target("at most", 300)},
+    "W2d": {"times_as_long_as_w2": Target("at most", 3)},
+    "W3": {"times_faster_than_mesos": Target("at least", 3)},
+    "W4": {"times_faster_than_mesos": Target("at least", 3)},
+    "W5": {"times_faster_than_mesos": Target("at least", 1)},
+    "W6": {"peak_mib": Target("at most", 1024)},
+    "W6b": {"times_faster_than_mesos": Target("at least", 1)},
 }
 MOST_GROWTH = 2
 """In the cost of one task, from 1,000 to 10,000 agents."""
@@ -83,6 +88,8 @@ def build(workload: Workload) -> Allocator:
         allocator.set_framework(f"framework{number}", Subscription(frozenset([role])))
     for number in range(workload.agents):
         allocator.add_agent(f"agent{number}", parse_resources(AGENT), f"host{number}", {})
+    for number, role in enumerate(roles if workload.declared_tasks else ()):
+        allocator.declare(f"framework{number}", role, [Demand("d", TASK, workload.declared_tasks)])
     return allocator
 
 
@@ -183,6 +190,9 @@ def measure_workload(name: str, runs: int) -> dict[str, float]:
     figures["over_calibration"] = figures["cpu_seconds"] / figures["calibration_seconds"]
     if mesos := WORKLOADS[name].mesos_over_calibration:
         figures["times_faster_than_mesos"] = mesos / figures["over_calibration"]
+    if name == "W2d":
+        whole_agents = measure_workload("W2", runs)["over_calibration"]
+        figures["times_as_long_as_w2"] = figures["over_calibration"] / whole_agents
     return figures
 
 
@@ -199,18 +209,7 @@ GROWTH: dict[str, Callable[[int], float]] = {
     "turnover_beside_a_guarantee": partial(task_turnover, quota="guarantee"),
     "turnover_at_limits": partial(task_turnover, quota="limits"),
 }
-TARGETS |= {name: {"growth": ("at most", MOST_GROWTH)} for name in GROWTH}
-
-
-def show(name: str, figures: dict[str, float]) -> None:
-    print(name)
-    for key, value in figures.items():
-        verdict = ""
-        if key in TARGETS[name]:
-            bound, target = TARGETS[name][key]
-            met = value >= target if bound == "at least" else value <= target
-            verdict = f"   target {bound} {target:,}: {'met' if met else 'MISSED'}"
-        print(f"  {key:<32}{value:>10.5g}{verdict}", flush=True)
+TARGETS |= {name: {"growth": Target("at most", MOST_GROWTH)} for name in GROWTH}
 
 
 def main(argv: list[str]) -> None:
@@ -229,6 +228,6 @@ def main(argv: list[str]) -> None:
         else:
             results[name] = measure_growth(GROWTH[name], options.runs)
         if not options.json:
-            show(name, results[name])
+            show_against(TARGETS[name], name, results[name])
     if options.json:
         print(json.dumps(results, indent=2))

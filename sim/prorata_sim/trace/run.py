@@ -40,8 +40,15 @@ class Replay:
     """Launches, updates and acknowledgements take no time."""
 
     def __init__(
-        self, jobs: Sequence[Job], nodes: Sequence[Quantities], settings: Settings, seed: int
+        self,
+        jobs: Sequence[Job],
+        nodes: Sequence[Quantities],
+        settings: Settings,
+        seed: int,
+        *,
+        drop_waiting: bool = False,
     ) -> None:
+        """With `drop_waiting`, a job that cannot start as it arrives is withdrawn."""
         dice = random.Random(seed)
         jobs = sorted(dice.sample(jobs, len(jobs)), key=lambda job: job.submitted_at)
         # Only their order counts, and Slurm's priorities are larger than a job's can be.
@@ -50,6 +57,7 @@ class Replay:
         self._nodes = dice.sample(nodes, len(nodes))
         self._history = History(jobs, Quantities.sum(nodes))
         self._configs = {role: own.to_wire(role) for role, own in settings.roles.items()}
+        self._drop_waiting = drop_waiting
         self._now = 0.0
         self._numbers = count(_QUEUE_LINK + 1)
         self._replies: dict[int, Response | ProrataError] = {}
@@ -81,6 +89,9 @@ class Replay:
                 self._master.handle(AgentReported(link, AGENT, report), self._now)
             self._scheduler.advance(self._now)
             await self._settle()
+            if self._drop_waiting:
+                self._scheduler.withdraw_waiting()
+                await self._settle()
             on_progress(self._history.finished)
         self._master.validate()
         self._scheduler.queue.validate()

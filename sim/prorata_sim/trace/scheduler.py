@@ -75,6 +75,11 @@ class ReplayScheduler(Framework):
             self.submitted += 1
         self._dispatcher.pass_on_orders(self.driver)
 
+    def withdraw_waiting(self) -> None:
+        for group in [group for queue in self.queue.role_queues.values() for group in queue]:
+            self.queue.kill(group.job, ADMIN.name, self.now)
+        self._dispatcher.pass_on_orders(self.driver)
+
     def duration_of(self, task_id: str) -> float:
         live = self.queue.live_launch(task_id)
         assert live
