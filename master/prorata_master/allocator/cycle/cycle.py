@@ -21,9 +21,9 @@ from prorata_master.allocator.cycle.offers import Offers
 from prorata_master.allocator.cycle.turns import DemandTurns, PoolTurns
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
-from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.placement.quota import is_under_guarantee
-from prorata_master.allocator.placement.search import place
+from prorata_master.allocator.placement.search import Found, can_place_again, place, place_again
 from prorata_master.allocator.placement.whole_offers import is_offered_as_it_is, whole_offer
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.state.amounts import dominant_share
@@ -81,9 +81,9 @@ class Cycle:
         changes = Changes(state)
         if len(changes.woken) * 2 < len(state.clients.active):
             changes.dismiss_hopeless()
-        overtaken = Overtaken(self.holds)
+        overtaken = Overtaken(state, self.holds)
         if any(group for _, group in self.claims.by_claimant):
-            Pass(self, changes, Overtaken(self.holds), Rank.CLAIM).run()
+            Pass(self, changes, Overtaken(state, self.holds), Rank.CLAIM).run()
         if state.tree.has_waiting_guarantee():
             Pass(self, changes, overtaken, Rank.GUARANTEE).run()
         Pass(self, changes, overtaken, Rank.HOLD).run()
@@ -92,22 +92,23 @@ class Cycle:
 class Overtaken:
     """The demands that a round could not serve, in the order in which it came to them."""
 
-    def __init__(self, holds: Holds) -> None:
+    def __init__(self, state: ClusterState, holds: Holds) -> None:
+        self._state = state
         self._holds = holds
-        self._demands: dict[DemandGroup, tuple[Client, PendingDemand, Rank]] = {}
+        self.demands: dict[DemandGroup, tuple[Client, PendingDemand, Rank]] = {}
         self._refusals: dict[DemandGroup, int] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._demands)
 
     def add(self, client: Client, pending: PendingDemand, rank: Rank) -> None:
         if pending.group not in self._refusals:
             self._refusals[pending.group] = 0
-            self._demands[pending.group] = client, pending, rank
+            self.demands[pending.group] = client, pending, rank
 
     def hold_against(self, taker: Client, taken: PendingDemand | None, agent: Pool) -> bool:
         """Give each its chance to hold room before `agent` is used. Returns whether one did."""
-        for group, (client, pending, rank) in [*self._demands.items()]:
+        # A reservation is cheap, and goes by age. The ration is scarce, and goes in fair order.
+        by_age = self._state.timed_tasks
+        for group in sorted(self.demands, key=self._passed_since) if by_age else [*self.demands]:
+            client, pending, rank = self.demands[group]
             if taken and taken.group is group:
                 continue
             outranks = bool(
@@ -119,8 +120,13 @@ class Overtaken:
                 return True
             self._refusals[group] += 1
             if self._refusals[group] == _CHANCES:
-                del self._demands[group]
+                del self.demands[group]
         return False
+
+    def _passed_since(self, group: DemandGroup) -> float:
+        if group.passed_since is None:
+            group.passed_since = self._state.now
+        return group.passed_since
 
 
 class Pass:
@@ -214,20 +220,21 @@ class Pass:
 
     def _place(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> bool:
         """Returns whether an offer was made. If a hold was made instead, the turn stands."""
-        view = self._view(client, pending)
-        placements, borrowing = self._find(view, pending, self._batch_size(pending, turns))
-        if not placements:
-            self._overtaken.add(client, pending, self._rank)
-            if not turns.advance(view.backfill_seconds()) and self._is_last:
-                client.searched.add(pending.group)
+        group, found = pending.group, None
+        if turns.last and turns.last[0] is pending:
+            _, placer, most = turns.last
+            found = place_again(placer, 1 if most == 1 else min(most, group.missing(pending)))
+        if not (found := found or self._search(client, pending, turns)):
             return False
-        if self._overtaken and view.rank is not Rank.CLAIM:
+        placer, placements = found
+        if self._overtaken.demands and placer.view.rank is not Rank.CLAIM:
             for placement in placements:
                 if self._overtaken.hold_against(client, pending, placement.agent):
                     return False
-        cycle, group = self._cycle, pending.group
-        cycle.offers.add_cut(client, pending, placements, borrowing)
-        cycle.holds.served(group, placements[0].agent)
+        cycle = self._cycle
+        cycle.offers.add_cut(client, pending, placements, placer.borrowing)
+        if group.passed_since is not None or group in cycle.holds.by_group:
+            cycle.holds.served(group, placements[0].agent)
         if group.demand.gang > 1:
             self._spend(client, _EFFORT_PER_GANG)
         if not group.missing(pending):
@@ -237,10 +244,20 @@ class Pass:
                 self._state.clients.settle(client)
         return True
 
-    def _find(
-        self, view: Availability, pending: PendingDemand, most: int
-    ) -> tuple[list[Placement], bool]:
-        """The best placements in the first mode that has any, and whether they are borrowed."""
+    def _search(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> Found | None:
+        """Find the best placements or, if there are none, go on to the client's next demand."""
+        view, most = self._view(client, pending), self._batch_size(pending, turns)
+        if found := self._find(view, pending, most):
+            if view.rank is Rank.HOLD and can_place_again(found[0]):
+                turns.last = pending, found[0], most
+            return found
+        self._overtaken.add(client, pending, self._rank)
+        if not turns.advance(view.backfill_seconds()) and self._is_last:
+            client.searched.add(pending.group)
+        return None
+
+    def _find(self, view: Availability, pending: PendingDemand, most: int) -> Found | None:
+        """The best placements in the first mode that has any, and their placer."""
         client, group = view.client, pending.group
         for borrowing in modes(client, group):
             if borrowing and self._for_guarantees:
@@ -248,12 +265,12 @@ class Pass:
             placer = Placer(view, group, borrowing)
             if placer.quota_allows(group.demand.gang) or placer.has_reservations():
                 if placements := place(placer, self._changes.candidates(placer), most):
-                    return placements, borrowing
+                    return placer, placements
                 if group not in client.searched or group.demand.gang > 1:
                     self._spend(client, placer.agents_tried)
             if placer.short_of_quota or not placer.quota_allows(group.demand.gang):
                 self._state.clients.wait_for_quota(client)
-        return [], False
+        return None
 
     def _batch_size(self, pending: PendingDemand, turns: DemandTurns) -> int:
         missing = pending.group.missing(pending)
@@ -280,7 +297,7 @@ class Pass:
             if isinstance(offer, str):
                 if offer != "filtered" and park_if_at_limit(self._state, client):
                     return False
-            elif self._overtaken and self._overtaken.hold_against(client, None, pool):
+            elif self._overtaken.demands and self._overtaken.hold_against(client, None, pool):
                 turns.repeat(client)
             else:
                 self._cycle.offers.add_whole(client, pool, offer)

@@ -147,6 +147,7 @@ class Holds:
     def served(self, group: DemandGroup, agent: Pool) -> None:
         """End the hold that a placement has used or, failing that, the group's newest."""
         self._histories.pop(group, None)
+        group.passed_since = None
         if holds := self.by_group.get(group):
             here = (aside for aside in self._state.set_asides.on.get(agent, ()) if aside in holds)
             hold = next(here, None) or next(reversed(holds))
@@ -230,9 +231,10 @@ class Holds:
         return dominant_share(held, self._state.order.total) <= self._dues[role] + _ROUNDING
 
     def _yields(self, hold: Hold) -> bool:
-        """A role above its due keeps room from those ahead of it only if it is about to start."""
+        """A role above its due binds those ahead of it only on its ration, or if it starts soon."""
         soon = self._state.now + self._state.usage.longest_run_seconds
-        if hold.rank is not Rank.HOLD or (hold.start is not None and hold.start <= soon):
+        is_earned = hold.rationed if hold.start is None else hold.start <= soon
+        if hold.rank is not Rank.HOLD or is_earned:
             return False
         return not self._is_within_due(hold.client, hold.group, 0)
 
@@ -254,8 +256,7 @@ class Holds:
 
     def _scarcest(self, placer: Placer) -> str:
         state, shape = self._state, placer.group.shape
-        state.pools.index.refresh()
-        free = dict(state.pools.index.free)
+        free = dict(state.pools.index.free())
         for external in state.pools.externals:
             add(free, external.free.quantities.milli)
         free |= {name: min(most, free.get(name, 0)) for name, most in placer.allowance.items()}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from heapq import heappop, heappush
 
+from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.state.amounts import Amounts, dominant_share
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import Client, Pool
@@ -14,13 +15,14 @@ from prorata_master.allocator.state.entities import Client, Pool
 class DemandTurns:
     """A client's demands by priority, then with their owners taking turns, then as declared."""
 
-    __slots__ = ("_client", "_longest", "_owner", "_total", "by_owner")
+    __slots__ = ("_client", "_longest", "_owner", "_total", "by_owner", "last")
 
     def __init__(self, client: Client, heads: Iterable[PendingDemand], total: Amounts) -> None:
         self._client = client
         self._total = total
         self._owner = ""
         self._longest: dict[DemandGroup, float] = {}  # Only demands this short can be backfilled.
+        self.last: tuple[PendingDemand, Placer, int] | None = None  # The int is a batch size.
         self.by_owner: dict[str, list[PendingDemand]] = {}
         for pending in heads:  # They are sorted, so each list is a heap.
             self.by_owner.setdefault(pending.demand.owner, []).append(pending)

@@ -274,7 +274,10 @@ class Placer:
             most = min(most, usable_gpus(agent.gpu_slots, have.get(GPUS, 0), gpus) // gpus)
         for name, amount in group.shape.items():
             available = have.get(name, 0)
-            most = min(most, available // amount, allowance.get(name, available) // amount)
+            if name in allowance:
+                available = min(available, allowance[name])
+            if available < amount * most:
+                most = available // amount
         if most < 1:
             return None
         return Placement(

@@ -9,6 +9,8 @@ from prorata_master.allocator.placement.placer import Placement, Placer
 from prorata_master.allocator.placement.scoring import strands
 from prorata_master.allocator.state.entities import Pool
 
+Found = tuple[Placer, list[Placement]]
+
 _PARTS_OF_A_STRANDING_BATCH = 8
 
 
@@ -23,6 +25,24 @@ def place(placer: Placer, agents: Iterable[Pool], most: int = 1) -> list[Placeme
         if isinstance(placement := placer.fit(agent, most), Placement):
             return [_without_stranding(placer, placement) if placement.tasks > 1 else placement]
     return []
+
+
+def place_again(placer: Placer, most: int) -> Found | None:
+    """A shortcut for a placer that has just placed: try the best vacancy, if it is still known."""
+    index = placer.view.state.pools.index
+    index.refresh()
+    if vacancy := index.best_for.get(placer.group.demand.shape):
+        placement = placer.fit(next(iter(vacancy.agents)), most)
+        if isinstance(placement, Placement):
+            return placer, [placement]
+    return None
+
+
+def can_place_again(placer: Placer) -> bool:
+    """Whether a placer stays true after its offer has been made, having no quota to count down."""
+    demand, state = placer.group.demand, placer.view.state
+    counts = placer.borrowing or placer.view.client.role.quota_ancestors or state.tree.root.need
+    return not (counts or demand.gang > 1 or demand.same or demand.spread or demand.volumes)
 
 
 def could_ever_fit(placer: Placer) -> bool:

@@ -42,7 +42,7 @@ class DemandGroup:
 
     __slots__ = (
         "__weakref__", "_head", "_offered", "_rest", "accelerator", "by_id", "demand", "feasible",
-        "key", "one_task", "place", "shape", "shortest", "tolerances",
+        "key", "one_task", "passed_since", "place", "shape", "shortest", "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -51,6 +51,7 @@ class DemandGroup:
         self.shape = demand.shape.milli
         self.accelerator = accelerator_in(self.shape)
         self.shortest = math.inf  # No demand of the group has a shorter duration.
+        self.passed_since: float | None = None  # It was first overtaken then, since it was served.
         self.one_task = self.as_scalars(1)
         self.by_id: dict[str, PendingDemand] = {}
         self.place = NOT_WAITING  # `heads` sets it to the first waiting demand's place.

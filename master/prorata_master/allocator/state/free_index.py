@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 
-from prorata_core.resources import Quantities
+from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.state.amounts import Amounts, Tally, accelerator_in, add, has_room
 from prorata_master.allocator.state.entities import EMPTY, Pool
 
@@ -19,7 +19,7 @@ TIERS: tuple[Tier, ...] = ((False, False), (False, True), (True, False), (True, 
 class Vacancy:
     """What some agents each have free, out of the same total."""
 
-    __slots__ = ("accelerator", "agents", "free", "key", "size", "tier", "total")
+    __slots__ = ("accelerator", "agents", "counted", "free", "key", "size", "tier", "total")
 
     def __init__(self, free: Quantities, total: Quantities) -> None:
         self.key = free, total
@@ -27,6 +27,7 @@ class Vacancy:
         self.accelerator = accelerator_in(self.free)
         self.tier: Tier = bool(self.accelerator), self.free == self.total
         self.size = free[self.accelerator], free["cpus"], free["mem"]
+        self.counted = 0  # The total of what is free includes this many of its agents.
         # Agents mostly leave from the front, after which a plain dict is slow to iterate.
         self.agents: OrderedDict[Pool, None] = OrderedDict()
 
@@ -37,32 +38,42 @@ class FreeIndex:
     def __init__(self) -> None:
         self.stale: dict[Pool, None] = {}  # These may have changed since they were indexed.
         self.vacancy_of: dict[Pool, Vacancy] = {}
-        self.free: Tally = {}
         self.best_for: dict[Quantities, Vacancy] = {}  # By shape, until the vacancies change.
+        self._free: Tally = {}
+        self._uncounted: dict[Vacancy, None] = {}
+        self._last_found: tuple[Resources, Resources, Vacancy | None] = EMPTY, EMPTY, None
         self._vacancies: dict[tuple[Quantities, Quantities], Vacancy] = {}
         self._buckets: dict[tuple[Tier, str], dict[int, dict[Vacancy, None]]] = {}
 
     def refresh(self) -> None:
         for pool in self.stale:
-            old = self.vacancy_of.get(pool)
-            new = None
-            if pool.active and pool.is_agent and pool.free is not EMPTY and pool.free:
-                key = pool.free.quantities, pool.total.quantities
-                new = self._vacancies.get(key) or self._open(Vacancy(*key))
+            old, new = self.vacancy_of.get(pool), None
+            if pool.active and pool.is_agent and pool.free is not EMPTY:
+                free, total, new = self._last_found
+                if pool.free is not free or pool.total is not total or not (new and new.agents):
+                    new = self._find(pool)
             if new is old:
                 continue
-            if old:
-                add(self.free, old.free, -1)
-                del old.agents[pool]
-                if not old.agents:
-                    self._close(old)
             if new:
-                add(self.free, new.free)
                 new.agents[pool] = None
                 self.vacancy_of[pool] = new
+                self._uncounted[new] = None
             else:
                 del self.vacancy_of[pool]
+            if old:
+                del old.agents[pool]
+                self._uncounted[old] = None
+                if not old.agents:
+                    self._close(old)
         self.stale.clear()
+
+    def free(self) -> Amounts:
+        """What the active agents have free in all."""
+        self.refresh()
+        for vacancy in self._uncounted:
+            self._count(vacancy)
+        self._uncounted.clear()
+        return self._free
 
     def with_room(self, shape: Amounts, tier: Tier) -> Iterator[Vacancy]:
         """The vacancies of a tier that hold `shape`, roughly the smallest first."""
@@ -90,6 +101,16 @@ class FreeIndex:
             for vacancy in bucket:
                 yield from vacancy.agents
 
+    def _find(self, agent: Pool) -> Vacancy | None:
+        key = agent.free.quantities, agent.total.quantities
+        vacancy = self._vacancies.get(key) or (self._open(Vacancy(*key)) if agent.free else None)
+        self._last_found = agent.free, agent.total, vacancy
+        return vacancy
+
+    def _count(self, vacancy: Vacancy) -> None:
+        add(self._free, vacancy.free, len(vacancy.agents) - vacancy.counted)
+        vacancy.counted = len(vacancy.agents)
+
     def _open(self, vacancy: Vacancy) -> Vacancy:
         self._vacancies[vacancy.key] = vacancy
         self.best_for.clear()
@@ -99,7 +120,8 @@ class FreeIndex:
         return vacancy
 
     def _close(self, vacancy: Vacancy) -> None:
-        del self._vacancies[vacancy.key]
+        del self._vacancies[vacancy.key], self._uncounted[vacancy]
+        self._count(vacancy)
         self.best_for.clear()
         for name, amount in vacancy.free.items():
             by_size, size = self._buckets[vacancy.tier, name], amount.bit_length()

@@ -93,12 +93,8 @@ class Pools:
 
     def have_in_all(self, shape: Amounts, tasks: int) -> bool:
         """Whether the agents together have enough free. It makes the index ready for a search."""
-        self.index.refresh()
-        free = self.index.free
-        for name, amount in shape.items():  # noqa: SIM110 (a generator is three times slower)
-            if free.get(name, 0) < amount * tasks:
-                return False
-        return True
+        free = self.index.free()
+        return all(free.get(name, 0) >= amount * tasks for name, amount in shape.items())
 
     def with_room(self, shape: Amounts, tasks: int = 1) -> Iterable[Pool]:
         """Agents that have `shape` free, in no order, unless `tasks` cannot all fit.
