@@ -4,7 +4,7 @@ import pytest
 
 from prorata_core.runtime import Runner
 from tests.chaos.simulation.checker import Violation
-from tests.chaos.simulation.storm import simulate
+from tests.chaos.simulation.storm import Storm
 
 
 def sends_before_it_commits(patch):
@@ -32,4 +32,4 @@ def forgets_the_writes_that_failed(patch):
 def test_the_checker_catches_a_bug_in_the_runner(monkeypatch, plant):
     plant(monkeypatch.setattr)
     with pytest.raises(Violation):
-        list(map(simulate, range(200)))
+        list(map(Storm.simulate, range(200)))
