@@ -35,11 +35,15 @@ QUOTAS = st.sampled_from(["", "", "cpus:1", "cpus:3", "cpus:6;gpus:1", "seats:1"
 DEMANDS = st.builds(
     dict,
     shape=st.sampled_from(
-        ["cpus:1", "cpus:3", "cpus:1;gpus:1", "cpus:1;ports:2", "cpus:1;seats:1"]
+        ["cpus:1", "cpus:3", "cpus:1;gpus:1", "gpus:0.4", "cpus:1;ports:2", "cpus:1;seats:1"]
     ).map(q),
     count=st.integers(1, 6),
     gang=st.sampled_from([1, 1, 2]),
     priority=st.integers(0, 1),
+    duration=st.sampled_from([None, None, 2, 500]),
+    owner=st.sampled_from(["", "ana", "ben"]),
+    spread=st.sampled_from(["", "", "", "hostname"]),
+    job=st.sampled_from(["", "", "j"]),
     revocable=st.sampled_from(["never", "by_role", "by_role", "allowed", "only"]),
     volumes=st.sampled_from([(), (), (), ("all",), ("own",)]),
     avoid=st.sampled_from([(), (), ("a0",), ("a0", "a1")]).map(frozenset),

@@ -5,9 +5,9 @@ from collections import Counter
 
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within
-from prorata_master.allocator.state.amounts import charge_for
+from prorata_master.allocator.state.amounts import Tally, add, charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.entities import Allocation, Client, Role
+from prorata_master.allocator.state.entities import Allocation, Client, Pool, Role
 from prorata_master.allocator.state.fair_order import Share
 
 
@@ -20,7 +20,9 @@ def audit(state: ClusterState) -> None:
         assert state.clients.find(alloc.grant.framework_id, alloc.grant.role) is alloc.client
     assert {e for e in allocs if e.charge.revocable} <= set(state.revocable) <= set(allocs)
     assert set(state.preempting) <= set(allocs)
+    assert state.timed_tasks == sum(bool(alloc.terms.duration) for alloc in allocs)
     _audit_pools(state, allocs)
+    _audit_indexes(state)
 
     everything = Resources.sum(pool.total for pool in state.pools.by_id.values())
     totals = [pool.total for pool in state.pools.by_id.values()]
@@ -48,6 +50,18 @@ def _audit_pools(state: ClusterState, allocs: list[Allocation]) -> None:
             free -= alloc.drawn
         assert pool.free == free, f"{pool.id}: {pool.free} is not {free}"
         assert not pool.slots_without(pool.allocs), f"{pool.id} shares GPUs that nobody holds"
+
+
+def _audit_indexes(state: ClusterState) -> None:
+    """The free index is read as it stands, since refreshing it could reorder equal agents."""
+    index = state.pools.index
+    for agent in state.pools.agents():
+        if agent not in index.stale:
+            vacancy = index.vacancy_of.get(agent)
+            free = agent.free.quantities.milli if agent.active else {}
+            assert (vacancy.free if vacancy else {}) == free, f"{agent.id} is indexed wrongly"
+    kept = {(pool, aside) for aside in state.set_asides for pool in aside.pools}
+    assert kept == {(pool, aside) for pool, some in state.set_asides.on.items() for aside in some}
 
 
 def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources]) -> Quantities:
@@ -85,6 +99,15 @@ def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources])
 def _audit_client(client: Client, allocs: list[Allocation]) -> None:
     assert set(client.allocs) == set(allocs)
     _audit_share(client.share, allocs)
+    owned: dict[str, Tally] = {}
+    placed: Counter[tuple[str, Pool]] = Counter()
+    for alloc in allocs:
+        if alloc.terms.owner and alloc.charge.exclusive:
+            add(owned.setdefault(alloc.terms.owner, {}), alloc.charge.exclusive)
+        if alloc.terms.job and alloc.pool.is_agent:
+            placed[alloc.terms.job, alloc.pool] += alloc.grant.tasks if alloc.is_offer else 1
+    assert owned == {name: owner.held for name, owner in client.owners.items() if owner.held}
+    assert placed == {(job, a): n for job, some in client.jobs.items() for a, n in some.items()}
     offered: Counter[str | None] = Counter()
     for alloc in allocs:
         offered[alloc.grant.demand_id] += alloc.grant.tasks * alloc.covers_demand
