@@ -82,6 +82,12 @@ class Cluster:
         await agent.start()
         self.agents[index] = agent
         self._stack.push_async_callback(agent.stop)
+        async with asyncio.timeout(60):
+            while agent.info.id not in [a.agent_info.id for a in await self._listed_agents()]:
+                await asyncio.sleep(0.005)
+
+    async def _listed_agents(self):
+        return (await self.operator.agents()).agents
 
 
 @pytest.fixture
