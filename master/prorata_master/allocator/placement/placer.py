@@ -109,6 +109,10 @@ class Placer:
     def score(self, agent: Pool) -> Score:
         return score(self.view.state, self.vacancy(agent), self.group.shape)
 
+    def settles_value(self) -> bool:
+        """Whether the next placement ties the rest of its job to one value of the label `same`."""
+        return bool(self.group.demand.job) and self._value is None and not self.empty
+
     def quota_allows(self, tasks: int) -> bool:
         """Whether quota allows `tasks` without reservations, which quota does not bound."""
         return not self.allowance or within(self.group.shape, self.allowance, tasks)

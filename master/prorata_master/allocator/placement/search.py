@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 from prorata_master.allocator.placement.placer import Placement, Placer
 from prorata_master.allocator.placement.scoring import strands
@@ -12,6 +13,7 @@ from prorata_master.allocator.state.entities import Pool
 Found = tuple[Placer, list[Placement]]
 
 _PARTS_OF_A_STRANDING_BATCH = 8
+_MOST_COUNTED = 10_000
 
 
 def place(placer: Placer, agents: Iterable[Pool], most: int = 1) -> list[Placement]:
@@ -21,6 +23,8 @@ def place(placer: Placer, agents: Iterable[Pool], most: int = 1) -> list[Placeme
         return _spread(placer, [*agents])
     if demand.gang > 1:
         return _within_one_value(placer, agents) if demand.same else _gang(placer, agents)
+    if demand.same and placer.settles_value():
+        agents = chain.from_iterable(_best_values(placer, agents))
     for agent in agents:
         if isinstance(placement := placer.fit(agent, most), Placement):
             return [_without_stranding(placer, placement) if placement.tasks > 1 else placement]
@@ -72,11 +76,23 @@ def _gang(placer: Placer, agents: Iterable[Pool]) -> list[Placement]:
 
 
 def _within_one_value(placer: Placer, agents: Iterable[Pool]) -> list[Placement]:
-    """The value with the fewest agents that have room is tried first, to keep large ones whole."""
-    for some in sorted(by_value(agents, placer.group.demand.same).values(), key=len):
+    for some in _best_values(placer, agents):
         if placements := _gang(placer.restarted(), some):
             return placements
     return []
+
+
+def _best_values(placer: Placer, agents: Iterable[Pool]) -> list[list[Pool]]:
+    """The agents of each value of `same`. A job's later tasks must follow its first.
+
+    So the value with room for most of them comes first, and of equals the one with the fewest
+    agents, to keep large ones whole.
+    """
+    group = placer.group
+    values = sorted(by_value(agents, group.demand.same).values(), key=len)
+    if placer.settles_value() and (wanted := group.backlog(_MOST_COUNTED)) > group.demand.gang:
+        values.sort(key=lambda some: -sum(p.tasks for p in placer.restarted().fill(some, wanted)))
+    return values
 
 
 def _spread(placer: Placer, agents: list[Pool]) -> list[Placement]:
