@@ -56,8 +56,8 @@ def test_a_distant_reservation_of_a_role_above_its_due_yields_to_another_role():
     cluster = Timeline("cpus:8")
     cluster.submit("a", "cpus:6", 500 * HOUR, limited=True)
     cluster.submit("a", "cpus:8", HOUR)
-    own = cluster.submit("a", "cpus:1", math.inf)
-    other = cluster.submit("b", "cpus:1", math.inf)
+    own = cluster.submit("a", "cpus:1", 900 * HOUR, limited=True)
+    other = cluster.submit("b", "cpus:1", 900 * HOUR, limited=True)
     cluster.advance(MINUTE)
     assert (own.starts, len(other.starts)) == ([], 1)
 
@@ -125,3 +125,38 @@ def test_a_hold_goes_with_its_demand_whatever_is_asked_before_the_next_cycle(how
     cluster.allocator.set_roles({"c": quota(weight=2)})
     cluster.advance(1)
     assert long.wait <= 1
+
+
+def test_room_under_a_limit_is_reserved_and_backfilled_too():
+    cluster = Timeline("cpus:16", roles={"a": quota(limit="cpus:8")})
+    cluster.submit("a", "cpus:4", 2 * HOUR, limited=True)
+    large = cluster.submit("a", "cpus:8", HOUR, limited=True)
+    long = cluster.submit("a", "cpus:2", 20 * HOUR, limited=True)
+    short = cluster.submit("a", "cpus:2", 5 * MINUTE, limited=True)
+    cluster.advance(4 * HOUR)
+    assert (short.wait, large.wait, long.wait) == (0, 2 * HOUR, 3 * HOUR)
+
+
+def test_a_priority_holds_again_once_the_tasks_in_its_way_are_seen_to_end():
+    cluster = Timeline("gpus:8")
+    cluster.submit("a", "gpus:1", 3 * HOUR, 6)
+    large = cluster.submit("a", "gpus:8", HOUR, priority=100)
+    cluster.submit("a", "gpus:1", 3 * HOUR, 30)
+    cluster.advance(5 * HOUR)
+    assert large.wait <= 4 * HOUR + 5 * MINUTE
+
+
+def test_hopeless_demands_of_high_priority_do_not_each_idle_the_cluster_in_turn():
+    cluster = Timeline("cpus:8;mem:99")
+    cluster.submit("a", "cpus:1", math.inf)
+    for mem in range(1, 6):
+        cluster.submit("a", f"cpus:8;mem:{mem}", HOUR, priority=1)
+    small = cluster.submit("a", "cpus:1", MINUTE)
+    cluster.advance(2 * HOUR)
+    assert small.wait == HOUR
+
+
+def test_nothing_is_held_for_firm_work_in_a_role_that_can_only_borrow():
+    cluster = Timeline("cpus:8", roles={"a": quota(limit="cpus:4", burst_revocable=True)})
+    cluster.submit("a", "cpus:4", HOUR)
+    assert cluster.submit("a", "cpus:1", HOUR, revocable="by_role").wait == 0

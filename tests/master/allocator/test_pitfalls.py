@@ -1,7 +1,5 @@
 """Scheduling faults of kinds that other schedulers have shipped. Lending's are in test_burst.py."""
 
-import math
-
 import pytest
 
 from tests.master.allocator.cluster import quota
@@ -115,9 +113,13 @@ def test_owners_take_turns_within_a_role():
 
 @pytest.mark.parametrize("roles", ["aaaa", "abcd"])
 @pytest.mark.parametrize("minutes", [1, 9, 30])
-def test_holds_that_cannot_succeed_do_not_idle_the_cluster(roles, minutes):
+@pytest.mark.parametrize("history", ["none", "a long job", "a long limit"])
+def test_holds_that_cannot_succeed_do_not_idle_the_cluster(roles, minutes, history):
     cluster = Timeline("cpus:8;mem:800")
-    cluster.submit(roles[0], "cpus:1", math.inf)
+    if history == "a long job":
+        cluster.submit("earlier", "cpus:1", 10 * HOUR)
+        cluster.advance(10 * HOUR)
+    cluster.submit(roles[0], "cpus:1", 720 * HOUR, limited=history == "a long limit")
     cluster.submit(roles[1], "cpus:8;mem:100", HOUR)
     cluster.submit(roles[2], "cpus:8;mem:200", HOUR)
     small = []

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.master.allocator.cluster import Cluster, r, shown
+from tests.master.allocator.cluster import Cluster, quota, r, shown
 from tests.master.allocator.timeline import HOUR, Timeline
 
 
@@ -140,3 +140,9 @@ def test_a_label_that_no_agent_has_is_named(rule):
     cluster = racks(one=1)
     cluster.submit("a", "cpus:1", HOUR, **{rule: "zone"})
     assert cluster.why("a") == ("constraints", "no agent has the label zone")
+
+
+def test_fractions_leave_a_guarantee_its_whole_gpus():
+    cluster = Timeline("gpus:4", roles={"ml": quota("gpus:2")})
+    cluster.submit("other", "gpus:0.6", HOUR, 5)
+    assert len(cluster.submit("ml", "gpus:1", HOUR, 2).starts) == 2

@@ -106,8 +106,8 @@ class Overtaken:
     def hold_against(self, taker: Client, taken: PendingDemand | None, agent: Pool) -> bool:
         """Give each its chance to hold room before `agent` is used. Returns whether one did."""
         # A reservation is cheap, and goes by age. The ration is scarce, and goes in fair order.
-        by_age = self._state.timed_tasks
-        for group in sorted(self.demands, key=self._passed_since) if by_age else [*self.demands]:
+        by_age = sorted(self.demands, key=self._passed_since)
+        for group in by_age if self._state.timed_tasks else [*self.demands]:
             client, pending, rank = self.demands[group]
             if taken and taken.group is group:
                 continue

@@ -20,7 +20,7 @@ from itertools import chain, count, islice
 from weakref import WeakKeyDictionary
 
 from prorata_master.allocator.placement.availability import Availability
-from prorata_master.allocator.placement.openings import Opening, openings_on
+from prorata_master.allocator.placement.openings import Opening, openings_on, quota_free_at
 from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.placement.quota import most_ever
 from prorata_master.allocator.placement.search import could_ever_fit
@@ -40,6 +40,8 @@ _PATIENCE_OF_A_PRIORITY = 60
 # Beyond those that a hold needs, this many agents are compared.
 _AGENTS_COMPARED = 64
 _AGENTS_COMPARED_WITHOUT_LIMITS = 4
+# Without progress a hold may idle the whole cluster for this long, or for its ration of its wait.
+_LEAST_WASTE_SECONDS = 900
 _ROUNDING = 1e-9
 
 
@@ -49,6 +51,8 @@ class _History:
 
     lapses: int = 0
     rests_until: float = -math.inf
+    longest_run_seconds: float = 0.0
+    """No task had been seen to run longer than this at the last lapse."""
     tried: set[Pool] = field(default_factory=set)
 
 
@@ -62,6 +66,8 @@ class Hold(SetAside):
     """The resource that it waits for. A second hold for it on one agent would only idle more."""
     patience_seconds: float
     rationed: bool = False
+    outranks: bool = False
+    progressed: float = 0.0
     openings: dict[Pool, list[Opening]] = field(default_factory=dict)
     least_missing: float = math.inf
     idle_share: float = 0.0
@@ -78,6 +84,7 @@ class Holds:
         self._roaming: dict[Hold, None] = {}  # Any task's end can bring these nearer.
         self._rationed: dict[Hold, None] = {}
         self._ration_at = -math.inf
+        self._lapsed_priority: tuple[Client, _History] | None = None
         self._histories: WeakKeyDictionary[DemandGroup, _History] = WeakKeyDictionary()
         self._timers: list[tuple[float, int, Hold]] = []
         self._serials = count()
@@ -104,10 +111,10 @@ class Holds:
                 return False
         elif held and not self._may_add(client, pending, agent):
             return False
-        history = self._histories.get(group) or _History()
+        history = self._history_of(group)
         if state.now < history.rests_until and not state.timed_tasks:
             return False
-        outranks = outranks and not history.lapses
+        outranks = outranks and not history.lapses and not self._has_spent_priority(client)
         entitled = outranks or rank is Rank.GUARANTEE or self._is_within_due(client, group)
         rationed = bool(history.lapses) or not entitled
         affordable = state.now >= history.rests_until and (not rationed or self._has_ration(group))
@@ -129,11 +136,14 @@ class Holds:
             scarce=self._scarcest(placer),
             patience_seconds=patience * (_PATIENCE_OF_A_PRIORITY if outranks else 1),
             rationed=rationed,
+            outranks=outranks,
         )
         if not self._survey(hold, placer, agent, alone=held is group):
             return False
         chosen = self._choose(hold)
-        if (hold.openings and not chosen) or not (affordable or _is_timed(chosen)):
+        if hold.openings and not chosen:
+            return False
+        if not affordable and self._start_of(hold, placer, chosen) is None:
             return False
         if chosen and not _is_timed(chosen) and not any(each.missing for each in chosen):
             return False  # The room is there, so it waits for a volume or the like.
@@ -215,6 +225,23 @@ class Holds:
 
     # The price
 
+    def _history_of(self, group: DemandGroup) -> _History:
+        if group in self._histories and self._is_outdated(self._histories[group]):
+            del self._histories[group]
+        return self._histories.get(group) or _History()
+
+    def _is_outdated(self, history: _History) -> bool:
+        """A hold lapsed too soon if tasks have since been seen to end after far longer runs."""
+        expected = max(history.longest_run_seconds, _LEAST_WASTE_SECONDS)
+        return self._state.usage.longest_run_seconds > _EXPECTED_RUNS * expected
+
+    def _has_spent_priority(self, client: Client) -> bool:
+        """When one demand's hold lapses, its client's others of high priority rest with it."""
+        if self._lapsed_priority is None or self._lapsed_priority[0] is not client:
+            return False
+        history = self._lapsed_priority[1]
+        return self._state.now < history.rests_until and not self._is_outdated(history)
+
     def _may_add(self, client: Client, pending: PendingDemand, agent: Pool) -> bool:
         """Single tasks may hold an agent each, as far as their role's due goes."""
         group = pending.group
@@ -232,8 +259,7 @@ class Holds:
 
     def _yields(self, hold: Hold) -> bool:
         """A role above its due binds those ahead of it only on its ration, or if it starts soon."""
-        soon = self._state.now + self._state.usage.longest_run_seconds
-        is_earned = hold.rationed if hold.start is None else hold.start <= soon
+        is_earned = hold.rationed if hold.start is None else hold.start <= self._state.horizon
         if hold.rank is not Rank.HOLD or is_earned:
             return False
         return not self._is_within_due(hold.client, hold.group, 0)
@@ -346,10 +372,17 @@ class Holds:
             return
         for pool in pools:
             self._look_at(hold, placer, pool)
-        if chosen := self._choose(hold):
+        # A reservation that has lost its start must be paid for like any other hold.
+        chosen = self._choose(hold)
+        if chosen and (hold.start is None or chosen[-1].at < math.inf):
             self._arrange(hold, placer, chosen)
         else:
             self._end(hold)
+
+    def _start_of(self, hold: Hold, placer: Placer, chosen: list[Opening]) -> float | None:
+        """When time limits free the `chosen` room or, with none, the quota."""
+        at = chosen[-1].at if chosen else quota_free_at(placer)
+        return at if math.isfinite(at) else None
 
     def _arrange(self, hold: Hold, placer: Placer, chosen: list[Opening]) -> None:
         """Keep the `chosen` room, or with none only quota, and set the hold's end."""
@@ -357,7 +390,8 @@ class Holds:
         amounts = (group.demand.shape * group.demand.gang).milli
         before, is_new = (hold.start, hold.yields), not hold.pools
         hold.tasks = dict(Counter(opening.agent for opening in chosen))
-        hold.start = max(chosen[-1].at, state.now) if _is_timed(chosen) else None
+        end = self._start_of(hold, placer, chosen)
+        hold.start = None if end is None else max(end, state.now)
         hold.yields = self._yields(hold)
         hold.openings = {agent: hold.openings[agent] for agent in hold.tasks}
         hold.is_open_ended = bool(chosen) and chosen[-1].at == math.inf
@@ -383,22 +417,36 @@ class Holds:
         size = dominant_share(group.shape, state.order.total)
         hold.idle_share = 0 if hold.start is not None else (group.demand.gang - missing) * size
         set_member(self._rationed, hold, hold.rationed and hold.start is None)
-        self._extend(hold, missing, chosen)
+        self._extend(hold, missing, chosen, end)
 
-    def _extend(self, hold: Hold, missing: float, chosen: list[Opening]) -> None:
+    def _extend(self, hold: Hold, missing: float, chosen: list[Opening], end: float | None) -> None:
         state, until = self._state, hold.until
-        if hold.start is not None:
-            until = chosen[-1].at + state.policy.hold_seconds
-            hold.least_missing = math.inf
+        if end is not None:
+            until, hold.least_missing = end + state.policy.hold_seconds, math.inf
         elif missing < hold.least_missing - _ROUNDING:
-            hold.least_missing = missing
+            hold.least_missing, hold.progressed = missing, state.now
             until = state.now + hold.patience_seconds
         if hold.is_open_ended:
-            oldest = min(opening.blocked_since for opening in chosen if opening.at == math.inf)
-            until = max(until, oldest + _EXPECTED_RUNS * state.usage.longest_run_seconds)
+            until = max(hold.progressed + hold.patience_seconds, self._expected_until(hold, chosen))
         if until != hold.until:
             hold.until = until
             heappush(self._timers, (until, next(self._serials), hold))
+
+    def _expected_until(self, hold: Hold, chosen: list[Opening]) -> float:
+        """For how long the tasks with no limit that a hold waits for can be expected to end."""
+        usage, passed_since = self._state.usage, hold.group.passed_since
+        blockers = [each.blocker for each in chosen if each.blocker and each.at == math.inf]
+        oldest = min(task.started for task in blockers)
+        like_any = oldest + _EXPECTED_RUNS * usage.longest_run_seconds
+        if hold.outranks or not hold.idle_share:
+            return like_any
+        # Another role's long task is weak evidence, and worth only so much idling.
+        waited = 0 if passed_since is None else hold.progressed - passed_since
+        waste = max(_LEAST_WASTE_SECONDS, RATION * waited)
+        like_own = min(
+            t.started + _EXPECTED_RUNS * usage.longest_run_of(t.client) for t in blockers
+        )
+        return max(like_own, min(like_any, hold.progressed + waste / hold.idle_share))
 
     def _lapse(self, hold: Hold) -> None:
         """The group rests for long enough that another can have the next ration."""
@@ -407,6 +455,9 @@ class Holds:
         self._end(hold)
         history = self._histories.setdefault(hold.group, _History())
         history.tried = set(hold.tasks)
+        history.longest_run_seconds = self._state.usage.longest_run_seconds
+        if hold.outranks:
+            self._lapsed_priority = hold.client, history
         if now >= history.rests_until:
             history.lapses += 1
         rest = 2 * max(self._ration_at - now, 0) + self._state.policy.hold_seconds

@@ -52,6 +52,8 @@ class Availability:
             return True
         if self.duration and self.duration <= self._window(aside):
             return False
+        if not self.duration and aside.start is not None and aside.start > self.state.horizon:
+            return False
         if aside.client is self.client:
             return self.priority <= aside.priority
         return not (

@@ -1,7 +1,8 @@
-"""Keeping a guarantee usable: its CPUs and memory must be left beside its accelerators."""
+"""Keeping a guarantee usable: it needs whole accelerators, with CPUs and memory beside them."""
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from itertools import chain
 
@@ -11,6 +12,7 @@ from prorata_master.allocator.state.amounts import Amounts, Tally, accelerator_i
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Pool, Role
+from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction, usable_gpus
 
 _MOST_ON_AN_AGENT = 16 * MILLI
 
@@ -47,13 +49,11 @@ class Companions:
     def _require(self, role: Role) -> None:
         """A role that has used the CPUs of its guarantee elsewhere is owed no more of them."""
         guarantee, unmet, name = role.guarantee, role.unmet, self.name
-        if beside := [other for other in BESIDE if other in guarantee]:
-            covered = (
-                unmet.get(other, 0) * guarantee[name] // guarantee[other] for other in beside
-            )
-            self._required += min(unmet[name], *covered)
-            self.roles.append(role)
-            add(self._guaranteed, guarantee)
+        beside = (other for other in BESIDE if other in guarantee)
+        covered = (unmet.get(other, 0) * guarantee[name] // guarantee[other] for other in beside)
+        self._required += min([unmet[name], *covered])
+        self.roles.append(role)
+        add(self._guaranteed, guarantee)
 
     def _count_spare(self) -> int:
         """Usable accelerators beyond those required. Counting stops at what could be lost."""
@@ -75,6 +75,10 @@ class Companions:
             return 0
         before = _firm_room(agent)
         add(after := dict(before), self._shape, -tasks)
+        if is_fraction(each := self._shape.get(GPUS, 0)):
+            sharing = sum(max(MILLI - used, 0) // each for used in agent.gpu_slots.values())
+            opened = math.ceil(max(tasks - sharing, 0) / (MILLI // each))
+            after[GPUS] = before.get(GPUS, 0) - opened * MILLI
         return self._usable(agent, before) - self._usable(agent, after)
 
     def _usable(self, agent: Pool, room: Amounts) -> int:
@@ -90,9 +94,8 @@ class Companions:
 
 
 def guaranteed_accelerator(state: ClusterState) -> str:
-    """An accelerator that an unmet guarantee names beside CPUs or memory, or nothing."""
-    need = state.tree.root.need
-    return accelerator_in(need) if len(need) > 1 else ""
+    """An accelerator that an unmet guarantee names, or nothing."""
+    return accelerator_in(state.tree.root.need)
 
 
 def _firm_room(agent: Pool) -> Tally:
@@ -100,4 +103,7 @@ def _firm_room(agent: Pool) -> Tally:
     room = dict(agent.free.scalars.milli)
     for alloc in agent.allocs:
         add(room, alloc.charge.revocable)
+    if agent.gpu_slots:
+        firm = agent.slots_without(alloc for alloc in agent.allocs if alloc.charge.revocable)
+        room[GPUS] = usable_gpus(firm, room.get(GPUS, 0), MILLI)
     return room

@@ -20,8 +20,8 @@ class Opening(NamedTuple):
     """The room is there now at minus infinity. At infinity it waits for a task with no limit."""
     missing: float
     """How much of the room is not free yet, in tasks."""
-    blocked_since: float
-    """When the oldest task that it waits for was started."""
+    blocker: Allocation | None
+    """Of the tasks that it waits for, this is expected to end last."""
     agent: Pool
 
 
@@ -50,10 +50,32 @@ def openings_on(placer: Placer, agent: Pool) -> list[Opening]:
             ended = bisect_left(range(len(ending)), task, ended + 1, key=fitting)
         if ended:
             last = ending[ended - 1]
-            openings.append(Opening(state.end_of(last), max(task - ready, 0), last.started, agent))
+            openings.append(Opening(state.end_of(last), max(task - ready, 0), last, agent))
         else:
-            openings.append(Opening(-math.inf, 0, math.inf, agent))
+            openings.append(Opening(-math.inf, 0, None, agent))
     return openings
+
+
+def quota_free_at(placer: Placer) -> float:
+    """When time limits leave room for one gang under its roles' limits. Infinity is unknown."""
+    state, shape, gang = placer.view.state, placer.group.shape, placer.group.demand.gang
+    ends = []
+    for ceiling in placer.view.quota().ceilings(shape, placer.borrowing):
+        short = shape[ceiling.name] * gang - ceiling.amount
+        if short <= 0:
+            continue
+        if not state.timed_tasks or ceiling.role is state.tree.root or ceiling.rule == "burst":
+            return math.inf
+        clients = (client for role in ceiling.role.subtree() for client in role.clients.values())
+        for alloc in sorted((a for client in clients for a in client.allocs), key=state.end_of):
+            short -= alloc.charge.firm.get(ceiling.name, 0)
+            short -= alloc.charge.revocable.get(ceiling.name, 0)
+            if short <= 0:
+                ends.append(state.end_of(alloc))
+                break
+        else:
+            return math.inf
+    return max(ends, default=math.inf)
 
 
 def _by_pool(allocs: Iterable[Allocation]) -> dict[Pool, list[Allocation]]:

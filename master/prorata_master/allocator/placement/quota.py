@@ -118,6 +118,7 @@ def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | N
     if not borrowing:
         bursting = (node.guarantee for node in role.burst_ancestors)
         bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
+        bounds += [0 for node in role.burst_ancestors if not node.guarantee]
         if name in tree.root.need:
             spare = max(tree.capacity.get(name, 0) - tree.root.child_guarantees[name], 0)
             bounds.append(open_guarantee(role, name) + spare)

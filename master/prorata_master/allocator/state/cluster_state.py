@@ -19,6 +19,7 @@ from prorata_master.allocator.state.usage import Usage
 
 # What accelerator tasks need beside them is remembered for about this many clusters' worth.
 _MIX_CLUSTERFULS = 4
+_HORIZON_SECONDS = 24 * 3600
 
 
 class ClusterState:
@@ -49,6 +50,11 @@ class ClusterState:
         """Whether a cycle has anything to look at."""
         clients = self.clients
         return bool(self.pools.dirty or clients.woken or clients.changed or clients.headroom_grew)
+
+    @property
+    def horizon(self) -> float:
+        """A reservation that starts after this time is too distant to idle resources for."""
+        return self.now + max(_HORIZON_SECONDS, self.usage.longest_run_seconds)
 
     def end_of(self, alloc: Allocation) -> float:
         """When a task's time limit ends it. One that has overrun is taken to have no limit."""

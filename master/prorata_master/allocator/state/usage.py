@@ -60,6 +60,15 @@ class Usage:
         """The next cycle says when it ended."""
         self._ended[client] = min(self._ended.get(client, started), started)
 
+    def longest_run_of(self, client: Client) -> float:
+        """The longest that a client's tasks have run, or its role's, since it began to wait."""
+        node = client.share
+        while parent := node.parent:
+            if parent in self._siblings and (account := self._siblings[parent].get(node)):
+                return account.longest_run_seconds
+            node = parent
+        return 0.0
+
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
         longest = self.longest_run_seconds
