@@ -56,7 +56,7 @@ def test_no_small_job_passes_a_large_one_of_higher_priority(running, limited):
     assert min(small.starts) > large.starts[0]
 
 
-@pytest.mark.parametrize("roles", ["aaaa", "abcd", "aabb"])
+@pytest.mark.parametrize("roles", ["aaaa", "abcd", "aabb", "aaab"])
 @pytest.mark.parametrize("short_first", [False, True])
 def test_only_what_ends_in_time_is_backfilled(roles, short_first):
     cluster = Timeline("cpus:8")

@@ -13,6 +13,7 @@ guarantees, and for everybody. Each pass repeats these steps until nobody can be
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from prorata_core.resources import Resources
 from prorata_master.allocator.cycle.changes import Changes
@@ -87,6 +88,10 @@ class Cycle:
         if state.tree.has_waiting_guarantee():
             Pass(self, changes, overtaken, Rank.GUARANTEE).run()
         Pass(self, changes, overtaken, Rank.HOLD).run()
+        if state.timed_tasks and len(state.clients.active) == 1 and not self.holds.by_group:
+            for client, pending, _ in islice(overtaken.demands.values(), 1):
+                if pending.group.missing(pending):
+                    self.holds.reserve(client, pending)
 
 
 class Overtaken:

@@ -94,7 +94,13 @@ class Holds:
         return (hold for holds in self.by_group.values() for hold in holds)
 
     def consider(
-        self, client: Client, pending: PendingDemand, rank: Rank, agent: Pool, outranks: bool
+        self,
+        client: Client,
+        pending: PendingDemand,
+        rank: Rank,
+        agent: Pool,
+        outranks: bool,
+        only_timed: bool = False,
     ) -> bool:
         """Make a hold for a demand that is about to be overtaken on `agent`, if it is worth one.
 
@@ -143,7 +149,7 @@ class Holds:
         chosen = self._choose(hold)
         if hold.openings and not chosen:
             return False
-        if not affordable and self._start_of(hold, placer, chosen) is None:
+        if (only_timed or not affordable) and self._start_of(hold, placer, chosen) is None:
             return False
         if chosen and not _is_timed(chosen) and not any(each.missing for each in chosen):
             return False  # The room is there, so it waits for a volume or the like.
@@ -153,6 +159,14 @@ class Holds:
         set_member(self._roaming, hold, group.demand.gang > 1 or not chosen)
         self._arrange(hold, placer, chosen)
         return True
+
+    def reserve(self, client: Client, pending: PendingDemand) -> None:
+        """Reserve for a demand while nobody else waits, so that it is not passed by newcomers."""
+        view = Availability(self._state, client, pending.group, Rank.HOLD)
+        if placer := _best_mode(view, pending.group):
+            scarce = self._scarcest(placer)
+            if agent := next(self._state.pools.index.with_most(scarce), None):
+                self.consider(client, pending, Rank.HOLD, agent, outranks=False, only_timed=True)
 
     def served(self, group: DemandGroup, agent: Pool) -> None:
         """End the hold that a placement has used or, failing that, the group's newest."""

@@ -19,6 +19,7 @@ class Cycles:
         self._bundles = count(1)
         self._shared_due = self._resume_at = self._holds_due = 0.0
         self._cut_short = False
+        self._holds_stale = False  # Something has changed since the holds were reconsidered.
 
     def run(self, now: float, everything: bool) -> list[Grant]:
         state = self._state
@@ -40,10 +41,11 @@ class Cycles:
         clients.woken |= clients.postponed
         clients.postponed.clear()
         offers = []
+        self._holds_stale = bool(self._holds.by_group) and (self._holds_stale or state.is_dirty)
+        if self._holds_stale and now >= self._holds_due:
+            self._holds_stale, self._holds_due = False, now + state.policy.interval_seconds
+            self._holds.reconsider()
         if state.is_dirty:
-            if self._holds.by_group and now >= self._holds_due:
-                self._holds_due = now + state.policy.interval_seconds
-                self._holds.reconsider()
             clients.settle_changed()
             offers = Cycle(state, self._holds, self._claims, self._bundles, everything).run()
             self._resume_at = now + _PAUSE_SECONDS
@@ -56,6 +58,8 @@ class Cycles:
         times = [state.filters.next_expiry(), self._holds.next_lapse(), self._claims.next_lapse()]
         if state.clients.postponed or self._cut_short:
             times.append(self._resume_at)
+        if self._holds_stale:
+            times.append(self._holds_due)
         if state.pools.with_shared and state.clients.undeclared:
             times.append(self._shared_due)
         return min((time for time in times if time is not None), default=None)
