@@ -25,7 +25,8 @@ class Companions:
         self._shape = shape = group.shape
         self.name = name
         self.roles: list[Role] = []
-        self._guaranteed: Tally = {}
+        # Each resource is kept by what a guarantee names: so much of that for so many accelerators.
+        self._proportions: dict[tuple[str, str], tuple[int, int]] = {}
         self._required = 0
         self._spare: int | None = None
         self._most_lost = group.demand.gang * _MOST_ON_AN_AGENT
@@ -49,11 +50,16 @@ class Companions:
     def _require(self, role: Role) -> None:
         """A role that has used the CPUs of its guarantee elsewhere is owed no more of them."""
         guarantee, unmet, name = role.guarantee, role.unmet, self.name
-        beside = (other for other in BESIDE if other in guarantee)
+        beside = [other for other in BESIDE if other in guarantee]
         covered = (unmet.get(other, 0) * guarantee[name] // guarantee[other] for other in beside)
         self._required += min([unmet[name], *covered])
         self.roles.append(role)
-        add(self._guaranteed, guarantee)
+        for kept in BESIDE if beside else ():
+            named = kept if kept in guarantee else beside[0]
+            # The most demanding guarantee counts, since the others may take any of the agents.
+            amount, per = self._proportions.get((kept, named), (0, 1))
+            if guarantee[named] * per > amount * guarantee[name]:
+                self._proportions[kept, named] = guarantee[named], guarantee[name]
 
     def _count_spare(self) -> int:
         """Usable accelerators beyond those required. Counting stops at what could be lost."""
@@ -82,14 +88,17 @@ class Companions:
         return self._usable(agent, before) - self._usable(agent, after)
 
     def _usable(self, agent: Pool, room: Amounts) -> int:
-        """An accelerator needs the guarantees' proportions, or the agent's if those are less."""
+        """An accelerator needs the guarantees' proportions, or the agent's if those are less.
+
+        Of a resource that a guarantee omits, it needs as large a part as of the one it names.
+        """
         name, total = self.name, agent.total.scalars.milli
         usable = room.get(name, 0)
-        for other in BESIDE if usable > 0 else ():
-            if other in self._guaranteed and other in total:
-                have = room.get(other, 0)
-                by_guarantee = have * self._guaranteed[name] // self._guaranteed[other]
-                usable = min(usable, max(by_guarantee, have * total[name] // total[other]))
+        for (kept, named), (amount, per) in self._proportions.items() if usable > 0 else ():
+            if kept in total and named in total:
+                have = room.get(kept, 0)
+                by_guarantee = have * total[named] * per // (total[kept] * amount)
+                usable = min(usable, max(by_guarantee, have * total[name] // total[kept]))
         return max(usable - usable % min(MILLI, self._required), 0)
 
 

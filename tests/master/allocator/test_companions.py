@@ -1,0 +1,24 @@
+"""A guarantee of accelerators is kept usable: whole devices, with CPUs and memory beside them."""
+
+import pytest
+
+from tests.master.allocator.cluster import quota
+from tests.master.allocator.timeline import HOUR, Timeline
+
+
+@pytest.mark.parametrize(
+    ("guarantee", "hog"), [("cpus:16", "cpus:1;mem:8"), ("mem:32", "cpus:4;mem:1")]
+)
+def test_what_a_guarantee_omits_is_kept_in_the_same_part_of_the_agent(guarantee, hog):
+    cluster = Timeline("cpus:32;mem:64;gpus:4", roles={"ml": quota(f"{guarantee};gpus:4")})
+    assert len(cluster.submit("other", hog, HOUR, 99).starts) == 4
+    assert len(cluster.submit("ml", "cpus:4;mem:8;gpus:1", HOUR, 4).starts) == 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_unlike_guarantees_can_each_be_used_on_whichever_agent_is_left(order):
+    roles = {"ml": quota("cpus:16;gpus:4"), "cv": quota("cpus:24;gpus:4")}
+    cluster = Timeline("cpus:64", *2 * ["cpus:32;gpus:4"], roles=roles)
+    assert len(cluster.submit("other", "cpus:1", HOUR, 200).starts) == 80
+    for role, cpus in [("ml", 4), ("cv", 6)][::order]:
+        assert len(cluster.submit(role, f"cpus:{cpus};gpus:1", HOUR, 4).starts) == 4
