@@ -22,3 +22,22 @@ def test_unlike_guarantees_can_each_be_used_on_whichever_agent_is_left(order):
     assert len(cluster.submit("other", "cpus:1", HOUR, 200).starts) == 80
     for role, cpus in [("ml", 4), ("cv", 6)][::order]:
         assert len(cluster.submit(role, f"cpus:{cpus};gpus:1", HOUR, 4).starts) == 4
+
+
+def test_fractions_within_a_guarantee_leave_another_its_whole_gpus():
+    cluster = Timeline("gpus:4", roles={"ml": quota("gpus:2"), "cv": quota("gpus:2")})
+    assert len(cluster.submit("cv", "gpus:0.6", HOUR, 3).starts) == 2
+    assert len(cluster.submit("ml", "gpus:1", HOUR, 2).starts) == 2
+
+
+@pytest.mark.parametrize("guarantee", ["gpus:0.5", "gpus:1"])
+def test_guarantees_that_must_share_a_gpu_do_not_wait_for_each_other(guarantee):
+    cluster = Timeline("gpus:1", roles={"ml": quota(guarantee), "cv": quota(guarantee)})
+    assert [cluster.submit(role, "gpus:0.5", HOUR).wait for role in ("ml", "cv")] == [0, 0]
+
+
+def test_a_guarantee_that_uses_part_of_its_gpu_keeps_no_second_one():
+    cluster = Timeline("gpus:2", roles={"ml": quota("gpus:1")})
+    cluster.submit("ml", "gpus:0.5", HOUR)
+    assert cluster.submit("other", "gpus:1", HOUR).wait == 0
+    assert cluster.submit("ml", "gpus:0.5", HOUR).wait == 0

@@ -32,9 +32,15 @@ class Companions:
         self._most_lost = group.demand.gang * _MOST_ON_AN_AGENT
         # A task that its own guarantee covers does not wait for those of others.
         covered = name in shape and any(name in node.unmet for node in role.quota_ancestors)
-        for other in () if covered else state.tree.under_guarantee:
+        if covered and not _may_open_too_many(state, shape):
+            return
+        for other in state.tree.under_guarantee:
             if name in other.unmet and other not in role.path:
-                self._require(other)
+                if covered:
+                    self._required += _whole(other.unmet[name])
+                    self.roles.append(other)
+                else:
+                    self._require(other)
 
     def most_tasks(self, agent: Pool, most: int) -> int:
         """How many tasks, up to `most`, leave enough usable accelerators in the cluster."""
@@ -52,7 +58,9 @@ class Companions:
         guarantee, unmet, name = role.guarantee, role.unmet, self.name
         beside = [other for other in BESIDE if other in guarantee]
         covered = (unmet.get(other, 0) * guarantee[name] // guarantee[other] for other in beside)
-        self._required += min([unmet[name], *covered])
+        # If the guarantee is whole, a fraction that is unmet is the rest of a device that it uses.
+        devices = unmet[name] if guarantee[name] % MILLI else _whole(unmet[name])
+        self._required += min([devices, *covered])
         self.roles.append(role)
         for kept in BESIDE if beside else ():
             named = kept if kept in guarantee else beside[0]
@@ -105,6 +113,16 @@ class Companions:
 def guaranteed_accelerator(state: ClusterState) -> str:
     """An accelerator that an unmet guarantee names, or nothing."""
     return accelerator_in(state.tree.root.need)
+
+
+def _may_open_too_many(state: ClusterState, shape: Amounts) -> bool:
+    """Fractions can use more devices than their guarantee. In a shortfall, fair order decides."""
+    guaranteed, capacity = state.tree.root.child_guarantees, state.tree.capacity
+    return is_fraction(shape.get(GPUS, 0)) and guaranteed.get(GPUS, 0) <= capacity.get(GPUS, 0)
+
+
+def _whole(amount: int) -> int:
+    return amount - amount % MILLI
 
 
 def _firm_room(agent: Pool) -> Tally:
