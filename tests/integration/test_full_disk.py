@@ -1,6 +1,7 @@
 """A cluster whose home is on a file system with no byte to spare."""
 
 import json
+import shutil
 import urllib.error
 import urllib.request
 
@@ -89,8 +90,10 @@ def test_no_job_takes_a_small_disk_from_the_others(request):
             greedy = cluster.prorata("run", "--", "sh", "-c", "head -c 200M /dev/zero > file")
             assert "job 4 failed" in greedy.stderr
             assert "disk" in greedy.stderr.splitlines()[-1]
-            for _ in range(5):
-                cluster.ok("run", "--", "sh", "-c", "head -c 10M /dev/zero > file")
+            # Together these are more than the disk holds. The agent keeps an eighth of it free.
+            for _ in range(9):
+                wait_until(lambda: shutil.disk_usage(cluster.disk.outside).free >= 8 << 20)
+                cluster.ok("run", "--", "sh", "-c", "head -c 7M /dev/zero > file")
 
             wait_until(lambda: health(url) == 200)
             assert cluster.ok("logs", training) == "epoch 1\n"

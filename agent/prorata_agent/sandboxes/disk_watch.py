@@ -48,6 +48,8 @@ class DiskWatch:
     async def run(self) -> None:
         while True:
             space, now = self.space, time.monotonic()
+            if space.free >= space.low_mark:  # It may have recovered since it was measured.
+                self._alarming_free_bytes = max(self._alarming_free_bytes, space.low_mark)
             urgent = space.free < self._alarming_free_bytes or space.is_critical
             if now >= (self._urgent_at if urgent else self._routine_at):
                 await self.measure()
