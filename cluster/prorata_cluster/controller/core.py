@@ -3,21 +3,17 @@
 Its times are on the controller's monotonic clock.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from prorata_cluster.controller.demand import Demand
 from prorata_core.resources import Quantities
 from prorata_core.settings.cluster import AutoscalerSettings
-from prorata_core.units import MILLI
 
 START_AGAIN_SECONDS = 10.0
-MOST_BUNDLES = 10_000
 
 _SERVING_STATES = frozenset({"active", "quarantined"})
 CONNECTED_STATES = _SERVING_STATES | {"deactivated", "draining", "drained"}
-
-# Ray's node types do not count these as agents do, or at all.
-_UNKNOWN_TO_RAY = frozenset({"mem", "disk", "ports"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +36,6 @@ class Agent:
     total: Quantities = field(default_factory=Quantities)
     allocated: Quantities = field(default_factory=Quantities)
     process_id: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    """Tasks that wait, and that their roles' limits would allow."""
-
-    counts: Mapping[Quantities, int] = field(default_factory=dict)
-    required_headroom: Quantities = field(default_factory=Quantities)
-    available_headroom: Quantities = field(default_factory=Quantities)
-
-    def fits(self, room: Quantities) -> bool:
-        return any(shape <= room for shape in self.counts)
 
 
 @dataclass(slots=True)
@@ -138,31 +122,6 @@ def decide(
     return actions
 
 
-def floor(agents: Sequence[Agent], demand: Demand) -> list[Quantities]:
-    """The bundles for `request_resources`, which sets a floor under the size of the whole cluster.
-
-    To Ray an agent's node looks full whatever runs on it, so the floor is what runs plus what
-    waits. Memory is left out, and stands in this: a busy agent with no room counts as all used.
-    """
-    if not demand.counts:
-        return []
-    bundles = [
-        agent.allocated if demand.fits(_free(agent)) else agent.total
-        for agent in agents
-        if agent.state in CONNECTED_STATES and (agent.allocated or agent.state != "active")
-    ]
-    waiting = dict(demand.counts)
-    if Quantities.sum(shape * n for shape, n in waiting.items()) <= demand.available_headroom:
-        # There is room, so it is being held for guarantees, and more is needed beside it.
-        for name, milli in demand.required_headroom.items():
-            unit = Quantities({name: MILLI})
-            waiting[unit] = waiting.get(unit, 0) + milli // MILLI
-    waiting = {shape: count for shape, count in waiting.items() if _for_ray(shape)}
-    for shape, count in waiting.items():
-        bundles += [shape] * min(count, max(1, MOST_BUNDLES // len(waiting)))
-    return [bundle for bundle in map(_for_ray, bundles) if bundle]
-
-
 def _is_lost(agent: Agent, living: Container[str], dead: Container[str]) -> bool:
     if not agent.node_id or agent.node_id in living or agent.state == "gone":
         return False
@@ -211,11 +170,3 @@ def _is_surplus(
         and now >= history.spared_until.get(node.id, 0.0)
         and not demand.fits(agent.total)
     )
-
-
-def _free(agent: Agent) -> Quantities:
-    return agent.total - agent.allocated if agent.state == "active" else Quantities()
-
-
-def _for_ray(amounts: Quantities) -> Quantities:
-    return Quantities({name: n for name, n in amounts.items() if name not in _UNKNOWN_TO_RAY})

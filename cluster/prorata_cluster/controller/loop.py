@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import replace
 from typing import Protocol
 
 from google.protobuf.duration_pb2 import Duration
 
 from prorata_cluster.controller import core
+from prorata_cluster.controller.demand import Demand
+from prorata_cluster.controller.scaler import RayAutoscaler, Scaler
 from prorata_core.errors import Conflict, ProrataError, StorageError, Unavailable
-from prorata_core.resources import Quantities
-from prorata_core.resources.messages import quantities_from_wire, resources_from_wire
+from prorata_core.resources.messages import resources_from_wire
 from prorata_core.runtime import Clock
 from prorata_core.settings.cluster import AutoscalerSettings
 from prorata_core.wire.common_pb2 import AgentID
@@ -26,15 +27,11 @@ _REVIEW_SECONDS = 5.0
 _SCALING_REVIEW_SECONDS = 1.0
 
 
-class RayCluster(Protocol):
+class RayCluster(RayAutoscaler, Protocol):
     def living_nodes(self) -> list[core.Node]:
         """With drains' deadlines on the wall clock."""
 
     def dead_node_ids(self) -> Container[str]: ...
-
-    def autoscaler_is_running(self) -> bool: ...
-
-    def request_resources(self, bundles: Sequence[Quantities]) -> None: ...
 
     async def start_agent(self, node_id: str) -> int:
         """Unless the node has one. Returns the id of its process, once that is ready."""
@@ -56,7 +53,7 @@ class Controller:
         self._tasks = asyncio.TaskGroup()
         self._stopping: set[str] = set()
         self._starting: dict[str, asyncio.Task[None]] = {}
-        self._floor: list[Quantities] | None = None
+        self._scaler = Scaler(ray, operator, settings, clock)
 
     async def run(self) -> None:
         seen: list[core.Node] | None = None
@@ -73,20 +70,18 @@ class Controller:
                 await asyncio.sleep(_POLL_SECONDS)
 
     def lift_floor(self) -> None:
-        if self._floor:
-            self._set_floor([])
+        self._scaler.lift_floor()
 
     async def _review(self) -> float:
         """Act on the cluster as it is. Returns how long the next review can wait."""
-        enabled, history = self._settings.enabled, self._history
-        on = self._ray.autoscaler_is_running() if enabled is None else enabled
+        on, history = self._scaler.is_on(), self._history
         try:
             agents = core.time_idleness(
                 await _agents(self._operator), history, self._clock.steady()
             )
-            demand = await _demand(self._operator) if on else core.Demand()
+            demand = await self._scaler.demand() if on else Demand()
         except (Unavailable, StorageError):
-            agents, demand = None, core.Demand()
+            agents, demand = None, Demand()
         nodes = [self._on_steady_clock(node) for node in self._ray.living_nodes()]
         self._forget_all_but({node.id for node in nodes})
         changing = any(node.draining or node.id in self._stopping for node in nodes)
@@ -98,7 +93,7 @@ class Controller:
             except ProrataError as error:
                 _log.warning("could not %s: %s", action, error)
         if on and agents is not None:
-            self._set_floor(core.floor(agents, demand))
+            self._scaler.review(agents, demand)
         if agents is None or changing:
             return 0.0
         return _SCALING_REVIEW_SECONDS if on else _REVIEW_SECONDS
@@ -164,12 +159,6 @@ class Controller:
         finally:
             self._stopping.remove(node_id)
 
-    def _set_floor(self, bundles: list[Quantities]) -> None:
-        if bundles != self._floor:
-            _log.info("asking Ray's autoscaler for %s", Quantities.sum(bundles) or "nothing")
-            self._ray.request_resources(bundles)
-            self._floor = bundles
-
     def _forget_all_but(self, living: set[str]) -> None:
         history = self._history
         for node_id in sorted((history.started.keys() | history.retired.keys()) - living):
@@ -209,18 +198,6 @@ def _agent(agent: Response.GetAgents.Agent) -> core.Agent:
         total=resources_from_wire(agent.total_resources).quantities,
         allocated=resources_from_wire(agent.allocated_resources).quantities,
     )
-
-
-async def _demand(operator: Operator) -> core.Demand:
-    counts: dict[Quantities, int] = {}
-    for waiting in (await operator.execute(Call(type=Call.GET_DEMAND))).get_demand.shapes:
-        shape = quantities_from_wire(waiting.shape)
-        counts[shape] = counts.get(shape, 0) + waiting.count
-    if not counts:
-        return core.Demand()
-    tree = (await operator.execute(Call(type=Call.GET_ROLE_TREE))).get_role_tree
-    required, available = tree.required_headroom, tree.available_headroom
-    return core.Demand(counts, quantities_from_wire(required), quantities_from_wire(available))
 
 
 def _drain_call(agent: core.Agent, grace_seconds: float | None) -> Call:
