@@ -1,6 +1,6 @@
 """A real master for tests, with a token for each principal."""
 
-from prorata_core.access import ADMIN, AGENT, Keyring, Principal
+from prorata_core.access import ADMIN, AGENT, Keyring
 from prorata_core.endpoint import Endpoint, split_address
 from prorata_master.server.server import MasterServer
 
@@ -9,7 +9,7 @@ class LiveMaster:
     def __init__(self, settings, state_dir):
         self.settings = settings
         self.state_dir = state_dir
-        named = [Principal(n, p.roles, p.operator) for n, p in settings.principals.items()]
+        named = [p.principal(n) for n, p in settings.principals.items()]
         tokens = {self.token(principal.name): principal for principal in (ADMIN, AGENT, *named)}
         self.keyring = Keyring(tokens if settings.auth == "token" else None)
 

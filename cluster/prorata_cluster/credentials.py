@@ -32,7 +32,7 @@ def make_credentials(home: Home, settings: Settings) -> Credentials:
     tokens = {ADMIN: _own_token(home.token_file), AGENT: _own_token(home.tokens / AGENT.name)}
     for name, rights in settings.principals.items():
         token = read_token(file) if (file := rights.token_file) else _own_token(home.tokens / name)
-        tokens[Principal(name, rights.roles, rights.operator)] = token
+        tokens[rights.principal(name)] = token
     principals: dict[str, Principal] = {}
     for principal, token in tokens.items():
         if (other := principals.setdefault(token, principal)) is not principal:

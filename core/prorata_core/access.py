@@ -16,6 +16,10 @@ class Principal:
     operator: bool = False
     """An operator may use every role, change the cluster, and act on what others own."""
     agent: bool = False
+    lead: bool = False
+    """A lead may manage the jobs and the sub-roles of its subtrees."""
+    user: str = ""
+    """The Unix user that its tasks run as, if the operator has named one."""
 
     def may_use(self, role: str) -> bool:
         return self.operator or any(is_within(role, subtree) for subtree in self.roles)

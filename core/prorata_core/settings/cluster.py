@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from prorata_core.access import ADMIN, AGENT
+from prorata_core.access import ADMIN, AGENT, Principal
 from prorata_core.demands import check_time_limits
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
 from prorata_core.errors import Invalid
@@ -94,8 +94,13 @@ class RoleSettings(Section):
 class PrincipalSettings(Section):
     roles: Annotated[tuple[RolePath, ...], LIST] = ()
     operator: bool = False
+    lead: bool = False
+    user: Name | None = None
     token_file: FilePath | None = None
     """If no file is given, `up` makes a token."""
+
+    def principal(self, name: str) -> Principal:
+        return Principal(name, self.roles, self.operator, lead=self.lead, user=self.user or "")
 
 
 class TlsSettings(Section):

@@ -83,8 +83,11 @@ class Executor(google.protobuf.message.Message):
     INFO_FIELD_NUMBER: builtins.int
     LAUNCH_ID_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    PRINCIPAL_FIELD_NUMBER: builtins.int
     launch_id: builtins.str
     role: builtins.str
+    principal: builtins.str
+    """Whom it acts as, and so do all its tasks."""
     @property
     def info(self) -> prorata_core.wire.common_pb2.ExecutorInfo:
         """Has `framework_id`."""
@@ -95,11 +98,37 @@ class Executor(google.protobuf.message.Message):
         info: prorata_core.wire.common_pb2.ExecutorInfo | None = ...,
         launch_id: builtins.str | None = ...,
         role: builtins.str | None = ...,
+        principal: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "role", b"role"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "principal", b"principal", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "principal", b"principal", "role", b"role"]) -> None: ...
 
 global___Executor = Executor
+
+@typing.final
+class Owner(google.protobuf.message.Message):
+    """The principal whom a launch acts as. For a job it is the submitter, not the queue."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPERATOR_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    operator: builtins.bool
+    user: builtins.str
+    """The Unix user of `principals.NAME.user`, if there is one."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str | None = ...,
+        operator: builtins.bool | None = ...,
+        user: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["name", b"name", "operator", b"operator", "user", b"user"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "operator", b"operator", "user", b"user"]) -> None: ...
+
+global___Owner = Owner
 
 @typing.final
 class Update(google.protobuf.message.Message):
@@ -396,6 +425,9 @@ class Order(google.protobuf.message.Message):
 
             INFO_FIELD_NUMBER: builtins.int
             TASK_FIELD_NUMBER: builtins.int
+            TOKEN_FIELD_NUMBER: builtins.int
+            token: builtins.str
+            """A secret: it has the owner's rights until the task ends. There is none under `auth: none`."""
             @property
             def info(self) -> prorata_core.wire.common_pb2.TaskInfo: ...
             @property
@@ -407,17 +439,22 @@ class Order(google.protobuf.message.Message):
                 *,
                 info: prorata_core.wire.common_pb2.TaskInfo | None = ...,
                 task: prorata_core.wire.common_pb2.Task | None = ...,
+                token: builtins.str | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["info", b"info", "task", b"task"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["info", b"info", "task", b"task"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["info", b"info", "task", b"task", "token", b"token"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["info", b"info", "task", b"task", "token", b"token"]) -> None: ...
 
         ITEMS_FIELD_NUMBER: builtins.int
         GROUP_FIELD_NUMBER: builtins.int
         EXECUTOR_FIELD_NUMBER: builtins.int
         START_EXECUTOR_FIELD_NUMBER: builtins.int
         FRAMEWORK_INFO_FIELD_NUMBER: builtins.int
+        OWNER_FIELD_NUMBER: builtins.int
+        EXECUTOR_TOKEN_FIELD_NUMBER: builtins.int
         group: builtins.bool
         start_executor: builtins.bool
+        executor_token: builtins.str
+        """As a task's `token`. Only with `start_executor`."""
         @property
         def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Order.Launch.Item]:
             """One task, or with `group` a task group."""
@@ -430,6 +467,10 @@ class Order(google.protobuf.message.Message):
         def framework_info(self) -> prorata_core.wire.common_pb2.FrameworkInfo:
             """Only with `executor`."""
 
+        @property
+        def owner(self) -> global___Owner:
+            """Of every task, and of the executor."""
+
         def __init__(
             self,
             *,
@@ -438,9 +479,11 @@ class Order(google.protobuf.message.Message):
             executor: global___Executor | None = ...,
             start_executor: builtins.bool | None = ...,
             framework_info: prorata_core.wire.common_pb2.FrameworkInfo | None = ...,
+            owner: global___Owner | None = ...,
+            executor_token: builtins.str | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["executor", b"executor", "framework_info", b"framework_info", "group", b"group", "start_executor", b"start_executor"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["executor", b"executor", "framework_info", b"framework_info", "group", b"group", "items", b"items", "start_executor", b"start_executor"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "owner", b"owner", "start_executor", b"start_executor"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "items", b"items", "owner", b"owner", "start_executor", b"start_executor"]) -> None: ...
 
     @typing.final
     class Kill(google.protobuf.message.Message):

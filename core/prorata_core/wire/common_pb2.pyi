@@ -2883,6 +2883,7 @@ class Task(google.protobuf.message.Message):
     PROMOTABLE_FIELD_NUMBER: builtins.int
     DURATION_SECONDS_FIELD_NUMBER: builtins.int
     GPU_SLOT_FIELD_NUMBER: builtins.int
+    PRINCIPAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
     launch_id: builtins.str
@@ -2903,6 +2904,8 @@ class Task(google.protobuf.message.Message):
     """Its `max_completion_time`, if the agent enforces one."""
     gpu_slot: builtins.int
     """An agent's tasks that have the same slot share a GPU. Only a fraction of one has a slot."""
+    principal: builtins.str
+    """Whom it acts as."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2948,9 +2951,10 @@ class Task(google.protobuf.message.Message):
         promotable: builtins.bool | None = ...,
         duration_seconds: builtins.float | None = ...,
         gpu_slot: builtins.int | None = ...,
+        principal: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

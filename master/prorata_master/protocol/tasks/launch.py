@@ -23,7 +23,14 @@ from prorata_master.protocol.state.entities import (
     Task,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import executors, quarantine, reconciliation, tasks, updates
+from prorata_master.protocol.tasks import (
+    executors,
+    owners,
+    quarantine,
+    reconciliation,
+    tasks,
+    updates,
+)
 from prorata_master.protocol.tasks.task_checks import (
     check_executor,
     check_same_executor,
@@ -38,6 +45,7 @@ class _Launch:
     """One task, or a group, that has passed every check."""
 
     agent: Agent
+    owner: agent_link_pb2.Owner
     tasks: list[tuple[pb.TaskInfo, Resources]]
     executor_info: pb.ExecutorInfo | None = None
     executor_resources: Resources | None = None
@@ -82,6 +90,7 @@ def _launch(
         return
     order = Order()
     order.launch.group = in_group
+    order.launch.owner.CopyFrom(launch.owner)
     if launch.executor_info:
         order.launch.executor.CopyFrom(_executor_for(state, accepted, launch).record)
         order.launch.start_executor = launch.executor_resources is not None
@@ -113,7 +122,7 @@ def _checked(
 ) -> _Launch:
     if accepted.agent is None:
         raise Invalid("a task needs an agent; accept one's offer together with the provider's")
-    launch = _Launch(accepted.agent, [])
+    launch = _Launch(accepted.agent, owners.owner_of(state, accepted.framework, infos), [])
     task_ids = {info.task_id.value for info in infos}
     for info in infos:
         check_task(info, in_group=in_group)
@@ -195,6 +204,8 @@ def _check_executor(
         launch.executor_resources = resources
     elif (running.record.info.command, running.record.info.data) != (info.command, info.data):
         raise Conflict(f"executor {running.id} is running with another command; choose another id")
+    elif (running.record.principal or framework.principal.name) != launch.owner.name:
+        raise Conflict(f"executor {running.id} is running for another owner; choose another id")
 
 
 def _executor_for(state: State, accepted: AcceptedOffers, launch: _Launch) -> Executor:
@@ -207,7 +218,10 @@ def _executor_for(state: State, accepted: AcceptedOffers, launch: _Launch) -> Ex
         resources_to_wire(launch.executor_resources, accepted.role)
     )
     record = agent_link_pb2.Executor(
-        info=launch.executor_info, launch_id=state.new_id("E"), role=accepted.role
+        info=launch.executor_info,
+        launch_id=state.new_id("E"),
+        role=accepted.role,
+        principal=launch.owner.name,
     )
     return executors.add(state, launch.agent, accepted.framework, record, launch.executor_resources)
 
@@ -228,6 +242,7 @@ def _start(
         executor_id=launch.executor_info.executor_id if launch.executor_info else None,
         launch_id=state.new_id("L"),
         role=accepted.role,
+        principal=launch.owner.name,
         priority=info.priority,
         launched_at=state.now,
         units=allocations.choose_units(state, agent, resources),

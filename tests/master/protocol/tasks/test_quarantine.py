@@ -124,7 +124,10 @@ def test_what_a_task_may_have_brought_on_itself_does_not_stop_offers(world, deta
 def test_a_team_cannot_fail_in_the_name_of_others(world):
     agent, framework = world.agent(), world.framework("a", principal=Principal("a", ("a",)))
     for owner in ("admin", "b", "c"):
-        fail(agent, launch(world, framework, provenance={"owner": owner}), exit_code=1)
+        launch(world, framework, provenance={"owner": owner})
+        assert framework.states[-1] == "ERROR"
+        assert f"a may not launch for '{owner}'" in framework.statuses[-1].message
+        fail(agent, launch(world, framework, provenance={"owner": "a"}), exit_code=1)
     assert {o for s in world.master.state.suspicions.streaks["a1"].values() for o in s.works} == {
         "a"
     }
