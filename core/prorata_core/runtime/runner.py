@@ -8,7 +8,7 @@ from collections import deque
 from typing import Generic, Protocol, TypeVar
 
 from prorata_core.errors import StorageError
-from prorata_core.records import Record, RecordKey
+from prorata_core.records import Record, RecordKey, is_row
 from prorata_core.runtime.clock import Alarm, Clock
 from prorata_core.store import Store
 
@@ -120,7 +120,7 @@ class Runner(ABC, Generic[E]):
     def _records(self) -> dict[RecordKey, Record]:
         """What the store holds, once it has taken the writes that are on their way to it."""
         records = self._store.load() | self._unsaved | self._writing
-        return {key: record for key, record in records.items() if record is not None}
+        return {key: r for key, r in records.items() if r is not None and not is_row(key)}
 
     def _step(self) -> None:
         now, steady = self.read_clocks()

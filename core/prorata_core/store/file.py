@@ -33,6 +33,8 @@ _SCHEMAS = {
         "CREATE TABLE writer (store_id TEXT, epoch INTEGER, seal INTEGER)",
         "CREATE TABLE records "
         "(kind TEXT, id TEXT, checksum INTEGER, body BLOB, PRIMARY KEY (kind, id))",
+        "CREATE TABLE series "
+        "(kind TEXT, id TEXT, checksum INTEGER, body BLOB, PRIMARY KEY (kind, id))",
         "CREATE TABLE reserve (filler BLOB)",
     ),
 }
@@ -42,7 +44,7 @@ _BUSY_SECONDS = 10.0
 
 @dataclass(frozen=True, slots=True)
 class Contents:
-    """All that a store holds. By default, that of a new one."""
+    """All that a store holds, but for its rows. By default, that of a new one."""
 
     store_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     epoch: int = 0
@@ -148,6 +150,12 @@ def _checked_layout(path: Path, db: sqlite3.Connection, *, logged: bool) -> int:
     return layout
 
 
+def verify(path: Path, stored: Iterable[tuple[str, str, int, bytes]]) -> None:
+    for kind, name, expected, body in stored:
+        if checksum(kind, name, body) != expected:
+            raise damaged(path, f"the {kind} record {name!r} does not match its checksum")
+
+
 def read(path: Path, db: sqlite3.Connection, layout: int) -> Contents:
     writers = db.execute("SELECT * FROM writer").fetchall()
     if len(writers) != 1:
@@ -155,9 +163,7 @@ def read(path: Path, db: sqlite3.Connection, layout: int) -> Contents:
     store_id, epoch, *sealed = writers[0]
     rows = db.execute("SELECT * FROM records ORDER BY rowid").fetchall()
     if layout > 1:
-        for kind, name, expected, body in rows:
-            if checksum(kind, name, body) != expected:
-                raise damaged(path, f"the {kind} record {name!r} does not match its checksum")
+        verify(path, rows)
         if sealed != [seal(store_id, epoch, (row[2] for row in rows))]:
             raise damaged(path, "its records do not add up to its checksum")
     return Contents(store_id, epoch, {(row[0], row[1]): row[-1] for row in rows}, layout)

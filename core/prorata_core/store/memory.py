@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgpack
 
-from prorata_core.records import Record, RecordKey
-from prorata_core.store.interface import FencedStore
+from prorata_core.records import Record, RecordKey, Row, is_row
+from prorata_core.store.interface import PAGE_ROWS, FencedStore
 
 
 class MemoryStore(FencedStore):
@@ -15,7 +15,7 @@ class MemoryStore(FencedStore):
         self._bodies: dict[RecordKey, bytes] = {}
 
     def load(self) -> dict[RecordKey, Record]:
-        return {k: msgpack.unpackb(body, strict_map_key=False) for k, body in self._bodies.items()}
+        return {key: self._read(key) for key in self._bodies if not is_row(key)}
 
     def commit(self, writes: Mapping[RecordKey, Record | None], *, last_id: int = 0) -> None:
         self._bodies |= {key: msgpack.packb(record) for key, record in writes.items()}
@@ -26,3 +26,10 @@ class MemoryStore(FencedStore):
 
     def close(self) -> None:
         """The records stay, for the next process."""
+
+    def _page(self, kind: str, low: str, high: str, but: str, descending: bool) -> list[Row]:
+        ids = [i for k, i in self._bodies if k == kind and low <= i < high and i != but]
+        return [Row(i, self._read((kind, i))) for i in sorted(ids, reverse=descending)[:PAGE_ROWS]]
+
+    def _read(self, key: RecordKey) -> Record:
+        return dict(msgpack.unpackb(self._bodies[key], strict_map_key=False))

@@ -6,17 +6,18 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 import msgpack
 
 from prorata_core.disk import opened
 from prorata_core.errors import Conflict, StorageError
-from prorata_core.records import Record, RecordKey
+from prorata_core.records import Record, RecordKey, Row, is_row
 from prorata_core.store import faults, file, reserve
 from prorata_core.store.faults import explained
 from prorata_core.store.file import Contents
-from prorata_core.store.interface import FencedStore, Superseded
+from prorata_core.store.interface import PAGE_ROWS, FencedStore, Superseded
 from prorata_core.store.marker import StoreMarker
 
 
@@ -80,6 +81,17 @@ class RecordStore(FencedStore):
     def damaged(self, cause: str) -> StorageError:
         return faults.damaged(self.path, cause)
 
+    def _page(self, kind: str, low: str, high: str, but: str, descending: bool) -> list[Row]:
+        query = (
+            "SELECT * FROM series WHERE kind = ? AND id >= ? AND id < ? AND id != ? "
+            f"ORDER BY id {'DESC' if descending else 'ASC'} LIMIT {PAGE_ROWS}"
+        )
+        with self._in_use, explained(self.path, "read"):
+            stored = self._db.execute(query, (kind, low, high, but)).fetchall()
+        file.verify(self.path, stored)
+        page = Contents(bodies={row[:2]: row[3] for row in stored})
+        return [Row(key[1], r) for key, r in page.records(self.path, self._version).items()]
+
     def _take_over(self, contents: Contents) -> None:
         # The journal keeps its length between commits, and is part of the reserve.
         self._db.execute("PRAGMA journal_mode = PERSIST")
@@ -105,18 +117,26 @@ class RecordStore(FencedStore):
         epoch, seal = db.execute("SELECT epoch, seal FROM writer").fetchone()
         if epoch != self.epoch:
             raise Superseded(f"another process has taken over {self.path}")
+        # The seal leaves rows out, or opening the store would have to read them all.
+        self._put("series", [k for k in kept if is_row(k[:2])], [*filter(is_row, erased)])
+        kept, erased = [k for k in kept if not is_row(k[:2])], [*filterfalse(is_row, erased)]
         for key in [*(row[:2] for row in kept), *erased]:
             for (old,) in db.execute("SELECT checksum FROM records WHERE kind = ? AND id = ?", key):
                 seal ^= old
         for _, _, new, _ in kept:
             seal ^= new
-        db.executemany(
-            "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (kind, id) "
+        self._put("records", kept, erased)
+        db.execute("UPDATE writer SET seal = ?", (seal,))
+
+    def _put(
+        self, table: str, kept: list[tuple[str, str, int, bytes]], erased: list[RecordKey]
+    ) -> None:
+        self._db.executemany(
+            f"INSERT INTO {table} VALUES (?, ?, ?, ?) ON CONFLICT (kind, id) "
             "DO UPDATE SET checksum = excluded.checksum, body = excluded.body",
             kept,
         )
-        db.executemany("DELETE FROM records WHERE kind = ? AND id = ?", erased)
-        db.execute("UPDATE writer SET seal = ?", (seal,))
+        self._db.executemany(f"DELETE FROM {table} WHERE kind = ? AND id = ?", erased)
 
 
 def inspect(path: Path, version: int) -> Contents | None:

@@ -1,0 +1,65 @@
+"""What every `FencedStore` must do, wherever it keeps its records."""
+
+from contextlib import ExitStack, closing
+from itertools import islice
+
+import pytest
+
+from prorata_core.records import row_key
+from prorata_core.store import MemoryStore, RecordStore
+from prorata_core.store.interface import PAGE_ROWS
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def reopen(request, tmp_path):
+    """Closes the store, if it is open, and opens it as the next process would."""
+    memory = MemoryStore()
+    openers = {
+        "memory": lambda: memory,
+        "sqlite": lambda: RecordStore(tmp_path / "state" / "test.db", 1),
+    }
+    with ExitStack() as stack:
+
+        def reopen():
+            stack.close()
+            return stack.enter_context(closing(openers[request.param]()))
+
+        yield reopen
+
+
+def test_records_come_back_in_the_order_of_their_first_writing(reopen):
+    store = reopen()
+    store.commit({("role", name): {"n": 1} for name in "zayb"})
+    store.commit({("role", "z"): {"n": 2, 3: b"\0"}, ("role", "a"): None, ("role", "never"): None})
+    store.commit({("role", "a"): {}}, last_id=7)
+    store = reopen()
+    assert [name for _, name in store.load()] == list("zyba")
+    assert (store.load()["role", "z"], store.last_id) == ({"n": 2, 3: b"\0"}, 7)
+
+
+def test_rows_are_read_by_time_and_never_loaded(reopen):
+    writes = {row_key("audit", at, "x"): {"n": at} for at in (100, 9.5, 20, 1_800_000_000.25)}
+    reopen().commit(writes | {row_key("audit2", 20, "x"): {}, ("role", "a"): {}})
+    store = reopen()
+    store.commit(writes)  # as after a commit whose answer was lost
+    assert list(store.load()) == [("role", "a")]
+    assert [row.at for row in store.rows("audit")] == [9.5, 20, 100, 1_800_000_000.25]
+    assert [row.record for row in store.rows("audit", 20, 100)] == [{"n": 20}]
+    assert [row.at for row in store.rows("audit", until=101, newest_first=True)] == [100, 20, 9.5]
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_pages_of_rows_of_one_moment_neither_overlap_nor_leave_gaps(reopen, newest_first):
+    store, numbers = reopen(), range(2 * PAGE_ROWS + 1)
+    store.commit({row_key("usage", 5, f"{'Aaé'[n // PAGE_ROWS]}{n:04}"): {"n": n} for n in numbers})
+    first = list(islice(store.rows("usage", newest_first=newest_first), 7))
+    rest = store.rows("usage", newest_first=newest_first, after=first[-1].id)
+    assert [row.record["n"] for row in [*first, *rest]] == sorted(numbers, reverse=newest_first)
+
+
+def test_old_rows_expire_from_one_series_only(reopen):
+    store, count = reopen(), PAGE_ROWS + 5
+    store.commit({row_key(series, at, ""): {} for series in "ab" for at in range(count)})
+    store.expire_rows("a", before=count - 2)
+    assert [row.at for row in store.rows("a")] == [count - 2, count - 1]
+    assert len(list(store.rows("b"))) == count
