@@ -517,6 +517,25 @@ class Order(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["grace_seconds", b"grace_seconds", "launch_id", b"launch_id", "max_grace_seconds", b"max_grace_seconds", "message", b"message", "reason", b"reason"]) -> None: ...
 
     @typing.final
+    class TimeLimit(google.protobuf.message.Message):
+        """Replaces a command's time limit, which still counts from its start."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LAUNCH_ID_FIELD_NUMBER: builtins.int
+        SECONDS_FIELD_NUMBER: builtins.int
+        launch_id: builtins.str
+        seconds: builtins.float
+        def __init__(
+            self,
+            *,
+            launch_id: builtins.str | None = ...,
+            seconds: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["launch_id", b"launch_id", "seconds", b"seconds"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id", "seconds", b"seconds"]) -> None: ...
+
+    @typing.final
     class Acknowledge(google.protobuf.message.Message):
         """Covers the launch's updates up to this one."""
 
@@ -640,6 +659,7 @@ class Order(google.protobuf.message.Message):
     SHUTDOWN_EXECUTOR_FIELD_NUMBER: builtins.int
     FRAMEWORK_MESSAGE_FIELD_NUMBER: builtins.int
     FILE_QUESTION_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
     @property
     def registered(self) -> global___Order.Registered: ...
     @property
@@ -656,6 +676,8 @@ class Order(google.protobuf.message.Message):
     def framework_message(self) -> global___Order.FrameworkMessage: ...
     @property
     def file_question(self) -> global___Order.FileQuestion: ...
+    @property
+    def time_limit(self) -> global___Order.TimeLimit: ...
     def __init__(
         self,
         *,
@@ -667,9 +689,10 @@ class Order(google.protobuf.message.Message):
         shutdown_executor: global___Order.ShutdownExecutor | None = ...,
         framework_message: global___Order.FrameworkMessage | None = ...,
         file_question: global___Order.FileQuestion | None = ...,
+        time_limit: global___Order.TimeLimit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "time_limit"] | None: ...
 
 global___Order = Order

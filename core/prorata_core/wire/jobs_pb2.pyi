@@ -34,6 +34,8 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     RUNNING: _State.ValueType  # 2
     STOPPING: _State.ValueType  # 3
     """It was told to stop, and not all of it has yet."""
+    SCHEDULED: _State.ValueType  # 7
+    """It is a schedule: it submits other jobs until it is killed."""
     SUCCEEDED: _State.ValueType  # 4
     """The remaining states are final."""
     FAILED: _State.ValueType  # 5
@@ -46,6 +48,8 @@ WAITING: State.ValueType  # 1
 RUNNING: State.ValueType  # 2
 STOPPING: State.ValueType  # 3
 """It was told to stop, and not all of it has yet."""
+SCHEDULED: State.ValueType  # 7
+"""It is a schedule: it submits other jobs until it is killed."""
 SUCCEEDED: State.ValueType  # 4
 """The remaining states are final."""
 FAILED: State.ValueType  # 5
@@ -127,6 +131,11 @@ class Spec(google.protobuf.message.Message):
     MIN_REPLICAS_FIELD_NUMBER: builtins.int
     SAME_FIELD_NUMBER: builtins.int
     SPREAD_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    AFTER_ANY_FIELD_NUMBER: builtins.int
+    AFTER_FAILED_FIELD_NUMBER: builtins.int
+    MAX_PARALLEL_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
     """By default the booking's role, or else "*"."""
@@ -152,6 +161,8 @@ class Spec(google.protobuf.message.Message):
     """A node label, or `hostname`. All replicas run within one value of it."""
     spread: builtins.str
     """The same, but the replicas are spread as evenly over its values as room allows."""
+    max_parallel: builtins.int
+    """No more replicas than this run at once."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -168,6 +179,20 @@ class Spec(google.protobuf.message.Message):
     def environment(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
     def volumes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Spec.Mount]: ...
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Jobs that must first succeed, end in any way, and end without success. Each is a job's id or,
+        in a Pipeline, the name of another of its jobs.
+        """
+
+    @property
+    def after_any(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def after_failed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Only these replicas are run. By default, all."""
+
     def __init__(
         self,
         *,
@@ -189,9 +214,14 @@ class Spec(google.protobuf.message.Message):
         min_replicas: builtins.int | None = ...,
         same: builtins.str | None = ...,
         spread: builtins.str | None = ...,
+        after: collections.abc.Iterable[builtins.str] | None = ...,
+        after_any: collections.abc.Iterable[builtins.str] | None = ...,
+        after_failed: collections.abc.Iterable[builtins.str] | None = ...,
+        max_parallel: builtins.int | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ranks", b"ranks", "ray", b"ray", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
 
 global___Spec = Spec
 
@@ -221,8 +251,250 @@ class Submission(google.protobuf.message.Message):
 global___Submission = Submission
 
 @typing.final
+class Pipeline(google.protobuf.message.Message):
+    """Jobs that may depend on one another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Step(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SPEC_FIELD_NUMBER: builtins.int
+        WORKING_DIR_FIELD_NUMBER: builtins.int
+        working_dir: builtins.int
+        """An index into `working_dirs`."""
+        @property
+        def spec(self) -> global___Spec: ...
+        def __init__(
+            self,
+            *,
+            spec: global___Spec | None = ...,
+            working_dir: builtins.int | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["spec", b"spec", "working_dir", b"working_dir"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["spec", b"spec", "working_dir", b"working_dir"]) -> None: ...
+
+    STEPS_FIELD_NUMBER: builtins.int
+    WORKING_DIRS_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    SCHEDULE_FIELD_NUMBER: builtins.int
+    TIME_ZONE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Submitting again with the same key returns the jobs that exist."""
+    schedule: builtins.str
+    """A cron line. With it, the one job that is made is a schedule, which submits the steps."""
+    time_zone: builtins.str
+    name: builtins.str
+    """The schedule's name. By default, that of the first step."""
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pipeline.Step]: ...
+    @property
+    def working_dirs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        steps: collections.abc.Iterable[global___Pipeline.Step] | None = ...,
+        working_dirs: collections.abc.Iterable[builtins.bytes] | None = ...,
+        key: builtins.str | None = ...,
+        schedule: builtins.str | None = ...,
+        time_zone: builtins.str | None = ...,
+        name: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["key", b"key", "name", b"name", "schedule", b"schedule", "time_zone", b"time_zone"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "name", b"name", "schedule", b"schedule", "steps", b"steps", "time_zone", b"time_zone", "working_dirs", b"working_dirs"]) -> None: ...
+
+global___Pipeline = Pipeline
+
+@typing.final
+class Repetition(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    AFTER_ANY_FIELD_NUMBER: builtins.int
+    AFTER_FAILED_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    failed: builtins.bool
+    """Only the replicas that did not succeed."""
+    key: builtins.str
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """These replace the job's own dependencies."""
+
+    @property
+    def after_any(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def after_failed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str | None = ...,
+        failed: builtins.bool | None = ...,
+        key: builtins.str | None = ...,
+        after: collections.abc.Iterable[builtins.str] | None = ...,
+        after_any: collections.abc.Iterable[builtins.str] | None = ...,
+        after_failed: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failed", b"failed", "job_id", b"job_id", "key", b"key"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "failed", b"failed", "job_id", b"job_id", "key", b"key"]) -> None: ...
+
+global___Repetition = Repetition
+
+@typing.final
+class Selector(google.protobuf.message.Message):
+    """The unfinished jobs that meet all that is given, among those that the caller may manage.
+    Something must be given.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    role: builtins.str
+    """This role's subtree."""
+    owner: builtins.str
+    name: builtins.str
+    @property
+    def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___State.ValueType]: ...
+    def __init__(
+        self,
+        *,
+        job_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        states: collections.abc.Iterable[global___State.ValueType] | None = ...,
+        role: builtins.str | None = ...,
+        owner: builtins.str | None = ...,
+        name: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["name", b"name", "owner", b"owner", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job_ids", b"job_ids", "name", b"name", "owner", b"owner", "role", b"role", "states", b"states"]) -> None: ...
+
+global___Selector = Selector
+
+@typing.final
+class Change(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Action:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ActionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Change._Action.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        UNKNOWN_ACTION: Change._Action.ValueType  # 0
+        KILL: Change._Action.ValueType  # 1
+        HOLD: Change._Action.ValueType  # 2
+        RELEASE: Change._Action.ValueType  # 3
+        REQUEUE: Change._Action.ValueType  # 4
+        UPDATE: Change._Action.ValueType  # 5
+
+    class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
+    UNKNOWN_ACTION: Change.Action.ValueType  # 0
+    KILL: Change.Action.ValueType  # 1
+    HOLD: Change.Action.ValueType  # 2
+    RELEASE: Change.Action.ValueType  # 3
+    REQUEUE: Change.Action.ValueType  # 4
+    UPDATE: Change.Action.ValueType  # 5
+
+    ACTION_FIELD_NUMBER: builtins.int
+    SELECTOR_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    action: global___Change.Action.ValueType
+    priority: builtins.int
+    """For UPDATE."""
+    time_limit_seconds: builtins.float
+    key: builtins.str
+    """A REQUEUE that is sent again with the same key stops nothing twice."""
+    @property
+    def selector(self) -> global___Selector: ...
+    def __init__(
+        self,
+        *,
+        action: global___Change.Action.ValueType | None = ...,
+        selector: global___Selector | None = ...,
+        priority: builtins.int | None = ...,
+        time_limit_seconds: builtins.float | None = ...,
+        key: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "key", b"key", "priority", b"priority", "selector", b"selector", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "key", b"key", "priority", b"priority", "selector", b"selector", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+
+global___Change = Change
+
+@typing.final
+class Changed(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    @property
+    def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Oldest first. A job that was as asked already is left out."""
+
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of them that have replicas running still."""
+
+    def __init__(
+        self,
+        *,
+        job_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        running: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_ids", b"job_ids", "running", b"running"]) -> None: ...
+
+global___Changed = Changed
+
+@typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Schedule(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CRON_FIELD_NUMBER: builtins.int
+        TIME_ZONE_FIELD_NUMBER: builtins.int
+        NEXT_AT_FIELD_NUMBER: builtins.int
+        LAST_JOB_IDS_FIELD_NUMBER: builtins.int
+        RUNS_FIELD_NUMBER: builtins.int
+        SKIPPED_FIELD_NUMBER: builtins.int
+        SKIP_REASON_FIELD_NUMBER: builtins.int
+        cron: builtins.str
+        time_zone: builtins.str
+        next_at: builtins.float
+        """Unset once it has ended."""
+        runs: builtins.int
+        skipped: builtins.int
+        """How often it was due and submitted nothing, and why it last did not."""
+        skip_reason: builtins.str
+        @property
+        def last_job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The jobs of its latest run."""
+
+        def __init__(
+            self,
+            *,
+            cron: builtins.str | None = ...,
+            time_zone: builtins.str | None = ...,
+            next_at: builtins.float | None = ...,
+            last_job_ids: collections.abc.Iterable[builtins.str] | None = ...,
+            runs: builtins.int | None = ...,
+            skipped: builtins.int | None = ...,
+            skip_reason: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["cron", b"cron", "next_at", b"next_at", "runs", b"runs", "skip_reason", b"skip_reason", "skipped", b"skipped", "time_zone", b"time_zone"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["cron", b"cron", "last_job_ids", b"last_job_ids", "next_at", b"next_at", "runs", b"runs", "skip_reason", b"skip_reason", "skipped", b"skipped", "time_zone", b"time_zone"]) -> None: ...
 
     @typing.final
     class Launch(google.protobuf.message.Message):
@@ -287,6 +559,11 @@ class Job(google.protobuf.message.Message):
     RESTART_REASON_FIELD_NUMBER: builtins.int
     EXPECTED_START_FIELD_NUMBER: builtins.int
     BORROWED_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
+    HELD_BY_FIELD_NUMBER: builtins.int
+    SCHEDULE_FIELD_NUMBER: builtins.int
+    SCHEDULED_BY_FIELD_NUMBER: builtins.int
+    RERUN_OF_FIELD_NUMBER: builtins.int
     id: builtins.str
     owner: builtins.str
     state: global___State.ValueType
@@ -314,6 +591,11 @@ class Job(google.protobuf.message.Message):
     """When time limits say that there will be room for its first waiting replica."""
     borrowed: builtins.int
     """How many of the running replicas are on borrowed resources."""
+    held_by: builtins.str
+    scheduled_by: builtins.str
+    """The id of the schedule that submitted it."""
+    rerun_of: builtins.str
+    """The id of the job that it repeats."""
     @property
     def spec(self) -> global___Spec:
         """With `role` filled in."""
@@ -322,6 +604,12 @@ class Job(google.protobuf.message.Message):
     def launches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job.Launch]:
         """Of each replica, the last few."""
 
+    @property
+    def waits_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the jobs that have yet to end before it can start."""
+
+    @property
+    def schedule(self) -> global___Job.Schedule: ...
     def __init__(
         self,
         *,
@@ -343,9 +631,14 @@ class Job(google.protobuf.message.Message):
         restart_reason: builtins.str | None = ...,
         expected_start: builtins.float | None = ...,
         borrowed: builtins.int | None = ...,
+        waits_for: collections.abc.Iterable[builtins.str] | None = ...,
+        held_by: builtins.str | None = ...,
+        schedule: global___Job.Schedule | None = ...,
+        scheduled_by: builtins.str | None = ...,
+        rerun_of: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "held_by", b"held_by", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "rerun_of", b"rerun_of", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "schedule", b"schedule", "scheduled_by", b"scheduled_by", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "held_by", b"held_by", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "rerun_of", b"rerun_of", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "schedule", b"schedule", "scheduled_by", b"scheduled_by", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting", "waits_for", b"waits_for"]) -> None: ...
 
 global___Job = Job
 
@@ -358,6 +651,7 @@ class Query(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Only this role's subtree."""
     owner: builtins.str
@@ -365,6 +659,7 @@ class Query(google.protobuf.message.Message):
     """At most 1,000."""
     after: builtins.str
     """The `next` of the page before."""
+    name: builtins.str
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___State.ValueType]:
         """By default, all."""
@@ -377,9 +672,10 @@ class Query(google.protobuf.message.Message):
         owner: builtins.str | None = ...,
         limit: builtins.int | None = ...,
         after: builtins.str | None = ...,
+        name: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["after", b"after", "limit", b"limit", "owner", b"owner", "role", b"role"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "limit", b"limit", "owner", b"owner", "role", b"role", "states", b"states"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "limit", b"limit", "name", b"name", "owner", b"owner", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "limit", b"limit", "name", b"name", "owner", b"owner", "role", b"role", "states", b"states"]) -> None: ...
 
 global___Query = Query
 
@@ -411,7 +707,7 @@ class Page(google.protobuf.message.Message):
     """Set if there are more."""
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]:
-        """Newest first."""
+        """Newest first or, for a Pipeline, each after those that it depends on."""
 
     @property
     def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:

@@ -666,19 +666,53 @@ class Call(google.protobuf.message.Message):
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        @typing.final
+        class WhatIf(google.protobuf.message.Message):
+            """Work that has not been declared."""
+
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            ROLE_FIELD_NUMBER: builtins.int
+            DEMAND_FIELD_NUMBER: builtins.int
+            AFTER_FIELD_NUMBER: builtins.int
+            role: builtins.str
+            @property
+            def demand(self) -> prorata_core.wire.scheduler_pb2.Demand: ...
+            @property
+            def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+                """The ids of earlier demands in `what_if`, whose tasks must end first."""
+
+            def __init__(
+                self,
+                *,
+                role: builtins.str | None = ...,
+                demand: prorata_core.wire.scheduler_pb2.Demand | None = ...,
+                after: collections.abc.Iterable[builtins.str] | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["demand", b"demand", "role", b"role"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["after", b"after", "demand", b"demand", "role", b"role"]) -> None: ...
+
         FRAMEWORK_ID_FIELD_NUMBER: builtins.int
         ROLE_FIELD_NUMBER: builtins.int
+        WHAT_IF_FIELD_NUMBER: builtins.int
         role: builtins.str
         @property
         def framework_id(self) -> prorata_core.wire.common_pb2.FrameworkID: ...
+        @property
+        def what_if(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Call.Explain.WhatIf]:
+            """With these, only they are explained, as if they came behind all that waits. The code of one
+            that could start at once is "now".
+            """
+
         def __init__(
             self,
             *,
             framework_id: prorata_core.wire.common_pb2.FrameworkID | None = ...,
             role: builtins.str | None = ...,
+            what_if: collections.abc.Iterable[global___Call.Explain.WhatIf] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["framework_id", b"framework_id", "role", b"role"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "role", b"role"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "role", b"role", "what_if", b"what_if"]) -> None: ...
 
     @typing.final
     class CreateNamedVolume(google.protobuf.message.Message):

@@ -456,6 +456,7 @@ class Call(google.protobuf.message.Message):
         ACKNOWLEDGE_OPERATION_STATUS: Call._Type.ValueType  # 15
         RECONCILE_OPERATIONS: Call._Type.ValueType  # 16
         UPDATE_FRAMEWORK: Call._Type.ValueType  # 17
+        UPDATE_TASK: Call._Type.ValueType  # 1000
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Call.Type.ValueType  # 0
@@ -478,6 +479,7 @@ class Call(google.protobuf.message.Message):
     ACKNOWLEDGE_OPERATION_STATUS: Call.Type.ValueType  # 15
     RECONCILE_OPERATIONS: Call.Type.ValueType  # 16
     UPDATE_FRAMEWORK: Call.Type.ValueType  # 17
+    UPDATE_TASK: Call.Type.ValueType  # 1000
 
     @typing.final
     class Subscribe(google.protobuf.message.Message):
@@ -614,6 +616,29 @@ class Call(google.protobuf.message.Message):
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]) -> None: ...
+
+    @typing.final
+    class UpdateTask(google.protobuf.message.Message):
+        """Ours. Replaces the time limit of a command, which still counts from its start. It does nothing
+        to a task that the master does not know, so send it again after reconciling.
+        """
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TASK_ID_FIELD_NUMBER: builtins.int
+        MAX_COMPLETION_TIME_FIELD_NUMBER: builtins.int
+        @property
+        def task_id(self) -> prorata_core.wire.common_pb2.TaskID: ...
+        @property
+        def max_completion_time(self) -> prorata_core.wire.common_pb2.DurationInfo: ...
+        def __init__(
+            self,
+            *,
+            task_id: prorata_core.wire.common_pb2.TaskID | None = ...,
+            max_completion_time: prorata_core.wire.common_pb2.DurationInfo | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["max_completion_time", b"max_completion_time", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["max_completion_time", b"max_completion_time", "task_id", b"task_id"]) -> None: ...
 
     @typing.final
     class Shutdown(google.protobuf.message.Message):
@@ -843,6 +868,7 @@ class Call(google.protobuf.message.Message):
     ACKNOWLEDGE_OPERATION_STATUS_FIELD_NUMBER: builtins.int
     RECONCILE_OPERATIONS_FIELD_NUMBER: builtins.int
     UPDATE_FRAMEWORK_FIELD_NUMBER: builtins.int
+    UPDATE_TASK_FIELD_NUMBER: builtins.int
     type: global___Call.Type.ValueType
     @property
     def framework_id(self) -> prorata_core.wire.common_pb2.FrameworkID:
@@ -876,6 +902,8 @@ class Call(google.protobuf.message.Message):
     def reconcile_operations(self) -> global___Call.ReconcileOperations: ...
     @property
     def update_framework(self) -> global___Call.UpdateFramework: ...
+    @property
+    def update_task(self) -> global___Call.UpdateTask: ...
     def __init__(
         self,
         *,
@@ -895,9 +923,10 @@ class Call(google.protobuf.message.Message):
         acknowledge_operation_status: global___Call.AcknowledgeOperationStatus | None = ...,
         reconcile_operations: global___Call.ReconcileOperations | None = ...,
         update_framework: global___Call.UpdateFramework | None = ...,
+        update_task: global___Call.UpdateTask | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "acknowledge_operation_status", b"acknowledge_operation_status", "decline", b"decline", "framework_id", b"framework_id", "kill", b"kill", "message", b"message", "reconcile", b"reconcile", "reconcile_operations", b"reconcile_operations", "request", b"request", "revive", b"revive", "shutdown", b"shutdown", "subscribe", b"subscribe", "suppress", b"suppress", "type", b"type", "update_framework", b"update_framework"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "acknowledge_operation_status", b"acknowledge_operation_status", "decline", b"decline", "framework_id", b"framework_id", "kill", b"kill", "message", b"message", "reconcile", b"reconcile", "reconcile_operations", b"reconcile_operations", "request", b"request", "revive", b"revive", "shutdown", b"shutdown", "subscribe", b"subscribe", "suppress", b"suppress", "type", b"type", "update_framework", b"update_framework"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "acknowledge_operation_status", b"acknowledge_operation_status", "decline", b"decline", "framework_id", b"framework_id", "kill", b"kill", "message", b"message", "reconcile", b"reconcile", "reconcile_operations", b"reconcile_operations", "request", b"request", "revive", b"revive", "shutdown", b"shutdown", "subscribe", b"subscribe", "suppress", b"suppress", "type", b"type", "update_framework", b"update_framework", "update_task", b"update_task"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "acknowledge_operation_status", b"acknowledge_operation_status", "decline", b"decline", "framework_id", b"framework_id", "kill", b"kill", "message", b"message", "reconcile", b"reconcile", "reconcile_operations", b"reconcile_operations", "request", b"request", "revive", b"revive", "shutdown", b"shutdown", "subscribe", b"subscribe", "suppress", b"suppress", "type", b"type", "update_framework", b"update_framework", "update_task", b"update_task"]) -> None: ...
 
 global___Call = Call
 
