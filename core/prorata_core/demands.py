@@ -1,14 +1,32 @@
 """Checks of what work may ask for, which the SDK, the job queue and the master all make."""
 
+import math
+
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
-from prorata_core.units import MILLI, format_amount, format_duration
+from prorata_core.units import MILLI, format_amount, format_duration, parse_duration
+
+# A shorter lease would not outlast a restart of the master.
+_SHORTEST_LEASE_SECONDS = 10.0
 
 
 def check_duration(seconds: float, what: str) -> float:
     if not 0 < seconds <= limits.DURATION_SECONDS:
         raise Invalid(f"{what} is {seconds:g} s; use one such as 10m, of at most 100 years")
     return seconds
+
+
+def check_lease(seconds: float) -> float:
+    """Infinity stands for no lease."""
+    if not (_SHORTEST_LEASE_SECONDS <= seconds <= limits.DURATION_SECONDS or seconds == math.inf):
+        shortest = format_duration(_SHORTEST_LEASE_SECONDS)
+        raise Invalid(f"a lease of {seconds:g} s cannot be kept; use {shortest} to 100 years")
+    return seconds
+
+
+def parse_lease(typed: str) -> float:
+    """A duration, or `never`."""
+    return math.inf if typed.strip().lower() == "never" else check_lease(parse_duration(typed))
 
 
 def check_gpus(milli: int) -> None:

@@ -84,3 +84,6 @@ class VirtualClock(Clock):
 
     def steady(self) -> float:
         return self._loop.time()
+
+    def since_boot(self) -> float:
+        return self._loop.time()

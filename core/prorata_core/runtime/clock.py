@@ -1,4 +1,4 @@
-"""A machine's two clocks, and an alarm on the steady one."""
+"""A machine's clocks, and an alarm on the steady one."""
 
 import asyncio
 import math
@@ -28,6 +28,10 @@ class Clock:
     def steady(self) -> float:
         """The monotonic clock, by which the loop's timers run too."""
         return time.monotonic()
+
+    def since_boot(self) -> float:
+        """Like the steady clock, but it also counts the time for which the machine is suspended."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
 
     def wall_clock_ahead(self) -> float:
         """Of the steady one, in seconds."""

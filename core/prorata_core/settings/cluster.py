@@ -1,5 +1,6 @@
 """The keys of `prorata.yaml`."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,7 +12,7 @@ from pydantic import (
 )
 
 from prorata_core.access import ADMIN, AGENT, Principal
-from prorata_core.demands import check_time_limits
+from prorata_core.demands import check_time_limits, parse_lease
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
 from prorata_core.errors import Invalid
 from prorata_core.resources import Quantities
@@ -45,6 +46,10 @@ def _fraction(typed: object) -> object:
 
 
 Fraction = Annotated[float, BeforeValidator(_fraction), Field(gt=0, le=1), NUMBER]
+
+
+def _lease(typed: object) -> float | None:
+    return None if typed is None else parse_lease("never" if typed == math.inf else str(typed))
 
 
 class BookingCaps(Section):
@@ -138,6 +143,8 @@ class Settings(Section):
     heartbeat_interval: PositiveDuration = 5.0
     agent_timeout: PositiveDuration = 30.0
     """For how long an agent may be disconnected, or late after a restart of the master."""
+    rerun_after: Annotated[float | None, BeforeValidator(_lease)] = None
+    """The lease of work that names none. Without it, only borrowed work has one."""
 
     bind: Host = "127.0.0.1"
     advertise: Host | None = None

@@ -199,6 +199,7 @@ class Report(google.protobuf.message.Message):
         EXECUTORS_FIELD_NUMBER: builtins.int
         STORE_ID_FIELD_NUMBER: builtins.int
         MORE_FIELD_NUMBER: builtins.int
+        CLOCK_FIELD_NUMBER: builtins.int
         version: builtins.str
         epoch: builtins.int
         """The highest that it has seen. A master with a lower one has been replaced."""
@@ -216,6 +217,10 @@ class Report(google.protobuf.message.Message):
         def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Report.Register.KnownTask]: ...
         @property
         def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Executor]: ...
+        @property
+        def clock(self) -> global___Report.Clock:
+            """An agent that does not send it cannot hold tasks to leases, and is given none."""
+
         def __init__(
             self,
             *,
@@ -227,9 +232,27 @@ class Report(google.protobuf.message.Message):
             executors: collections.abc.Iterable[global___Executor] | None = ...,
             store_id: builtins.str | None = ...,
             more: builtins.bool | None = ...,
+            clock: global___Report.Clock | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "more", b"more", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "epoch", b"epoch", "executors", b"executors", "more", b"more", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "more", b"more", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "executors", b"executors", "more", b"more", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+
+    @typing.final
+    class Clock(google.protobuf.message.Message):
+        """The answer to each `Renew`. It is also sent when the machine may have been suspended."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SECONDS_FIELD_NUMBER: builtins.int
+        seconds: builtins.float
+        """Since the machine booted, suspends included. Leases run on this clock."""
+        def __init__(
+            self,
+            *,
+            seconds: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["seconds", b"seconds"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["seconds", b"seconds"]) -> None: ...
 
     @typing.final
     class Providers(google.protobuf.message.Message):
@@ -360,6 +383,7 @@ class Report(google.protobuf.message.Message):
     EXECUTOR_MESSAGE_FIELD_NUMBER: builtins.int
     FILE_ANSWER_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
     @property
     def register(self) -> global___Report.Register: ...
     @property
@@ -376,6 +400,8 @@ class Report(google.protobuf.message.Message):
     def file_answer(self) -> global___Report.FileAnswer: ...
     @property
     def output(self) -> global___Report.Output: ...
+    @property
+    def clock(self) -> global___Report.Clock: ...
     def __init__(
         self,
         *,
@@ -387,10 +413,11 @@ class Report(google.protobuf.message.Message):
         executor_message: global___Report.ExecutorMessage | None = ...,
         file_answer: global___Report.FileAnswer | None = ...,
         output: global___Report.Output | None = ...,
+        clock: global___Report.Clock | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output"] | None: ...
+    def HasField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output", "clock"] | None: ...
 
 global___Report = Report
 
@@ -449,10 +476,13 @@ class Order(google.protobuf.message.Message):
         EXECUTOR_FIELD_NUMBER: builtins.int
         START_EXECUTOR_FIELD_NUMBER: builtins.int
         FRAMEWORK_INFO_FIELD_NUMBER: builtins.int
+        LEASED_AT_FIELD_NUMBER: builtins.int
         OWNER_FIELD_NUMBER: builtins.int
         EXECUTOR_TOKEN_FIELD_NUMBER: builtins.int
         group: builtins.bool
         start_executor: builtins.bool
+        leased_at: builtins.float
+        """When its tasks' leases begin, on the agent's `Clock`."""
         executor_token: builtins.str
         """As a task's `token`. Only with `start_executor`."""
         @property
@@ -479,11 +509,12 @@ class Order(google.protobuf.message.Message):
             executor: global___Executor | None = ...,
             start_executor: builtins.bool | None = ...,
             framework_info: prorata_core.wire.common_pb2.FrameworkInfo | None = ...,
+            leased_at: builtins.float | None = ...,
             owner: global___Owner | None = ...,
             executor_token: builtins.str | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "owner", b"owner", "start_executor", b"start_executor"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "items", b"items", "owner", b"owner", "start_executor", b"start_executor"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "leased_at", b"leased_at", "owner", b"owner", "start_executor", b"start_executor"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["executor", b"executor", "executor_token", b"executor_token", "framework_info", b"framework_info", "group", b"group", "items", b"items", "leased_at", b"leased_at", "owner", b"owner", "start_executor", b"start_executor"]) -> None: ...
 
     @typing.final
     class Kill(google.protobuf.message.Message):
@@ -534,6 +565,27 @@ class Order(google.protobuf.message.Message):
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["launch_id", b"launch_id", "seconds", b"seconds"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id", "seconds", b"seconds"]) -> None: ...
+
+    @typing.final
+    class Renew(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        AT_FIELD_NUMBER: builtins.int
+        RELEASED_FIELD_NUMBER: builtins.int
+        at: builtins.float
+        """Every lease that has not run out begins again at this time, on the agent's `Clock`."""
+        @property
+        def released(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The launches that no longer have a lease."""
+
+        def __init__(
+            self,
+            *,
+            at: builtins.float | None = ...,
+            released: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["at", b"at", "released", b"released"]) -> None: ...
 
     @typing.final
     class Acknowledge(google.protobuf.message.Message):
@@ -659,6 +711,7 @@ class Order(google.protobuf.message.Message):
     SHUTDOWN_EXECUTOR_FIELD_NUMBER: builtins.int
     FRAMEWORK_MESSAGE_FIELD_NUMBER: builtins.int
     FILE_QUESTION_FIELD_NUMBER: builtins.int
+    RENEW_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     @property
     def registered(self) -> global___Order.Registered: ...
@@ -677,6 +730,8 @@ class Order(google.protobuf.message.Message):
     @property
     def file_question(self) -> global___Order.FileQuestion: ...
     @property
+    def renew(self) -> global___Order.Renew: ...
+    @property
     def time_limit(self) -> global___Order.TimeLimit: ...
     def __init__(
         self,
@@ -689,10 +744,11 @@ class Order(google.protobuf.message.Message):
         shutdown_executor: global___Order.ShutdownExecutor | None = ...,
         framework_message: global___Order.FrameworkMessage | None = ...,
         file_question: global___Order.FileQuestion | None = ...,
+        renew: global___Order.Renew | None = ...,
         time_limit: global___Order.TimeLimit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "time_limit"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "renew", "time_limit"] | None: ...
 
 global___Order = Order

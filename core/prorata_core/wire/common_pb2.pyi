@@ -1189,6 +1189,8 @@ class AgentInfo(google.protobuf.message.Message):
     PROCESS_ID_FIELD_NUMBER: builtins.int
     ISOLATION_FIELD_NUMBER: builtins.int
     WHOLE_UNITS_FIELD_NUMBER: builtins.int
+    MACHINE_ID_FIELD_NUMBER: builtins.int
+    BOOT_ID_FIELD_NUMBER: builtins.int
     hostname: builtins.str
     port: builtins.int
     """Of its HTTP endpoint, which listens on loopback only."""
@@ -1198,6 +1200,9 @@ class AgentInfo(google.protobuf.message.Message):
     process_id: builtins.int
     isolation: builtins.str
     """What holds tasks to their limits, in words for the operator: "cgroup v2", for one."""
+    machine_id: builtins.str
+    """The machine's `/etc/machine-id`, and an id that is new each time that it boots."""
+    boot_id: builtins.str
     @property
     def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Resource]: ...
     @property
@@ -1221,9 +1226,11 @@ class AgentInfo(google.protobuf.message.Message):
         process_id: builtins.int | None = ...,
         isolation: builtins.str | None = ...,
         whole_units: collections.abc.Iterable[builtins.str] | None = ...,
+        machine_id: builtins.str | None = ...,
+        boot_id: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "node_id", b"node_id", "port", b"port", "process_id", b"process_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "node_id", b"node_id", "port", b"port", "process_id", b"process_id", "resources", b"resources", "whole_units", b"whole_units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["boot_id", b"boot_id", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "boot_id", b"boot_id", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id", "resources", b"resources", "whole_units", b"whole_units"]) -> None: ...
 
 global___AgentInfo = AgentInfo
 
@@ -2507,10 +2514,15 @@ class TaskInfo(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     PROVENANCE_FIELD_NUMBER: builtins.int
+    RERUN_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     data: builtins.bytes
     priority: builtins.int
     """Among revocable tasks, the lowest is reclaimed first."""
+    rerun_after_seconds: builtins.float
+    """A lease, for a command. Once its agent has been out of touch for this long, it is killed on its
+    own machine, and only then reported TASK_GONE. Infinity is no lease. By default, the cluster's.
+    """
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2565,9 +2577,10 @@ class TaskInfo(google.protobuf.message.Message):
         limits: collections.abc.Mapping[builtins.str, global___Value.Scalar] | None = ...,
         priority: builtins.int | None = ...,
         provenance: global___Provenance | None = ...,
+        rerun_after_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "resources", b"resources", "task_id", b"task_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "rerun_after_seconds", b"rerun_after_seconds", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "priority", b"priority", "provenance", b"provenance", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "task_id", b"task_id"]) -> None: ...
 
 global___TaskInfo = TaskInfo
 
@@ -2726,6 +2739,7 @@ class TaskStatus(google.protobuf.message.Message):
         REASON_AGENT_REREGISTERED: TaskStatus._Reason.ValueType  # 32
         REASON_MAX_COMPLETION_TIME_REACHED: TaskStatus._Reason.ValueType  # 33
         REASON_AGENT_DRAINING: TaskStatus._Reason.ValueType  # 34
+        REASON_LEASE_EXPIRED: TaskStatus._Reason.ValueType  # 1040
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_COMMAND_EXECUTOR_FAILED: TaskStatus.Reason.ValueType  # 0
@@ -2753,6 +2767,7 @@ class TaskStatus(google.protobuf.message.Message):
     REASON_AGENT_REREGISTERED: TaskStatus.Reason.ValueType  # 32
     REASON_MAX_COMPLETION_TIME_REACHED: TaskStatus.Reason.ValueType  # 33
     REASON_AGENT_DRAINING: TaskStatus.Reason.ValueType  # 34
+    REASON_LEASE_EXPIRED: TaskStatus.Reason.ValueType  # 1040
 
     TASK_ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
@@ -2772,6 +2787,7 @@ class TaskStatus(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     NODE_FAULT_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    GONE_AT_FIELD_NUMBER: builtins.int
     state: global___TaskState.ValueType
     data: builtins.bytes
     message: builtins.str
@@ -2785,6 +2801,8 @@ class TaskStatus(google.protobuf.message.Message):
     """Of a command that has ended. As in a shell, death by signal N reads 128 + N."""
     node_fault: builtins.bool
     """It failed for a reason that lies with the node, such as a full disk, and may well run elsewhere."""
+    gone_at: builtins.float
+    """With TASK_UNREACHABLE, if it has a lease: when it is reported gone, unless its agent is back."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -2824,9 +2842,10 @@ class TaskStatus(google.protobuf.message.Message):
         exit_code: builtins.int | None = ...,
         node_fault: builtins.bool | None = ...,
         output: global___OutputSizes | None = ...,
+        gone_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> None: ...
 
 global___TaskStatus = TaskStatus
 
@@ -2883,6 +2902,8 @@ class Task(google.protobuf.message.Message):
     PROMOTABLE_FIELD_NUMBER: builtins.int
     DURATION_SECONDS_FIELD_NUMBER: builtins.int
     GPU_SLOT_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    LEASED_AS_BORROWER_FIELD_NUMBER: builtins.int
     PRINCIPAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
@@ -2904,6 +2925,9 @@ class Task(google.protobuf.message.Message):
     """Its `max_completion_time`, if the agent enforces one."""
     gpu_slot: builtins.int
     """An agent's tasks that have the same slot share a GPU. Only a fraction of one has a slot."""
+    lease_seconds: builtins.float
+    """Its lease, if it has one, and whether it loses that when it becomes firm."""
+    leased_as_borrower: builtins.bool
     principal: builtins.str
     """Whom it acts as."""
     @property
@@ -2951,10 +2975,12 @@ class Task(google.protobuf.message.Message):
         promotable: builtins.bool | None = ...,
         duration_seconds: builtins.float | None = ...,
         gpu_slot: builtins.int | None = ...,
+        lease_seconds: builtins.float | None = ...,
+        leased_as_borrower: builtins.bool | None = ...,
         principal: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

@@ -535,9 +535,19 @@ class Call(google.protobuf.message.Message):
 
         AGENT_ID_FIELD_NUMBER: builtins.int
         DEAD_NODE_ID_FIELD_NUMBER: builtins.int
+        UNCONFIRMED_FIELD_NUMBER: builtins.int
+        MAY_REJOIN_FIELD_NUMBER: builtins.int
         dead_node_id: builtins.str
-        """Ray says that this node is dead. If the agent is still on it, its tasks are gone, but its
-        reservations and volumes are kept for its return on another node.
+        """This node's machine has been ended. If the agent was last on it and is not connected, its
+        tasks are gone, but its reservations and volumes are kept for its return.
+        """
+        unconfirmed: builtins.bool
+        """With `dead_node_id`: Ray has only lost touch with the node, whose tasks may be running. The
+        agent is then gone only if it is known to have none.
+        """
+        may_rejoin: builtins.bool
+        """An operator vouches for the end of its tasks. It is refused if the agent is connected. One
+        that returns kills what is left of them, and is offered again.
         """
         @property
         def agent_id(self) -> prorata_core.wire.common_pb2.AgentID: ...
@@ -546,9 +556,11 @@ class Call(google.protobuf.message.Message):
             *,
             agent_id: prorata_core.wire.common_pb2.AgentID | None = ...,
             dead_node_id: builtins.str | None = ...,
+            unconfirmed: builtins.bool | None = ...,
+            may_rejoin: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "dead_node_id", b"dead_node_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "dead_node_id", b"dead_node_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "dead_node_id", b"dead_node_id", "may_rejoin", b"may_rejoin", "unconfirmed", b"unconfirmed"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "dead_node_id", b"dead_node_id", "may_rejoin", b"may_rejoin", "unconfirmed", b"unconfirmed"]) -> None: ...
 
     @typing.final
     class RetireAgent(google.protobuf.message.Message):
