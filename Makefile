@@ -2,7 +2,7 @@ PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
 
-.PHONY: install demo test test-interop lint protos check-protos constraints
+.PHONY: install demo test test-hosts test-interop lint protos check-protos constraints
 
 install: .venv/.installed
 
@@ -11,6 +11,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+
+# Needs root. Its tests mostly wait, so they run side by side.
+test-hosts: install
+	$(BIN)/pytest --numprocesses $(WORKERS) tests/hosts
 
 test-interop: install
 	tests/interop/setup
