@@ -2,5 +2,6 @@
 
 from prorata_core.wire.jobs_pb2 import Job, LogChunk, Page, State
 from prorata_sdk.jobs.client import JobClient
+from prorata_sdk.jobs.options import JobRequest
 
-__all__ = ["Job", "JobClient", "LogChunk", "Page", "State"]
+__all__ = ["Job", "JobClient", "JobRequest", "LogChunk", "Page", "State"]

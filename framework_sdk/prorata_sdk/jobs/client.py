@@ -4,19 +4,18 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Self, cast
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Self, Unpack, cast
 
 import grpc
 
-from prorata_core import limits, rpc
+from prorata_core import rpc
 from prorata_core.errors import Invalid, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
-from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page, Spec
-from prorata_sdk.demand import Shape, several
+from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page
+from prorata_sdk.demand import Shape
+from prorata_sdk.jobs.options import JobOptions, JobRequest
 from prorata_sdk.jobs.working_dir import pack
-from prorata_sdk.operator import amounts_to_wire
 from prorata_sdk.transport import Client
 
 _QUIET_OUTAGE_SECONDS = 5.0
@@ -41,65 +40,21 @@ class JobClient(Client):
         command: Sequence[str],
         resources: Shape | None = None,
         *,
-        name: str | None = None,
-        role: str | None = None,
-        booking: str | None = None,
-        replicas: int = 1,
-        gang: bool = False,
-        priority: int = 0,
-        preemptible: bool | None = None,
-        retries: int = 0,
-        time_limit_seconds: float | None = None,
-        constraints: Sequence[str] = (),
-        same: str | None = None,
-        spread: str | None = None,
-        env: Mapping[str, str] | None = None,
-        volumes: Mapping[str, str] | None = None,
-        working_dir: str | Path | None = None,
-        exclude: Sequence[str] = (),
-        ray: bool = False,
-        min_replicas: int | None = None,
         key: str | None = None,
+        **options: Unpack[JobOptions],
     ) -> Job:
         """Queue a program and its arguments, and return once the job is stored.
 
-        `resources` are each replica's. `volumes` maps ids to paths in the sandbox. Submitting
-        again with the same `key` returns the first job, for as long as that is in the history.
-        Unless `preemptible` says, the job borrows only where its role bursts revocably.
+        `resources` are each replica's. Submitting again with the same `key` returns the first
+        job, for as long as that is in the history.
         """
-        if isinstance(command, str):
-            raise Invalid(f"give the command as a list, such as ['sh', '-c', {command[:40]!r}]")
-        _check_ranges(replicas, min_replicas, retries, priority)
-        amounts = amounts_to_wire(resources)
-        try:
-            spec = Spec(
-                command=command,
-                resources=amounts,
-                name=name,
-                role=role,
-                booking=booking,
-                replicas=replicas,
-                gang=gang,
-                priority=priority,
-                preemptible=preemptible,
-                retries=retries,
-                time_limit_seconds=time_limit_seconds,
-                constraints=several(constraints),
-                same=same,
-                spread=spread,
-                environment=env,
-                volumes=[Spec.Mount(volume_id=id, path=p) for id, p in (volumes or {}).items()],
-                ray=ray,
-                min_replicas=min_replicas,
-            )
-        except UnicodeError:
-            raise Invalid(
-                "the job holds text that is not UTF-8; put such input in a file"
-            ) from None
-        submission = jobs_pb2.Submission(spec=spec, key=key or secrets.token_hex(16))
-        if working_dir is not None:
-            directory = Path(working_dir).expanduser()
-            submission.working_dir = await asyncio.to_thread(pack, directory, several(exclude))
+        job = JobRequest(command, resources, **options)
+        return await self.submit_request(job, key=key)
+
+    async def submit_request(self, job: JobRequest, *, key: str | None = None) -> Job:
+        submission = jobs_pb2.Submission(spec=job.spec, key=key or secrets.token_hex(16))
+        if job.working_dir:
+            submission.working_dir = await asyncio.to_thread(pack, job.working_dir, job.exclude)
         return await self._unary(self._stub.Submit, submission)
 
     async def get(self, job_id: str) -> Job:
@@ -186,18 +141,6 @@ class JobClient(Client):
                 await self._wait_or_raise(failure, give_up_at)
             finally:
                 call.cancel()
-
-
-def _check_ranges(replicas: int, min_replicas: int | None, retries: int, priority: int) -> None:
-    """Protobuf would refuse some of these, without saying which."""
-    for name, value, least, most in (
-        ("replicas", replicas, 1, limits.JOB_REPLICAS),
-        ("min replicas", min_replicas, 1, limits.JOB_REPLICAS),
-        ("retries", retries, 0, limits.JOB_RETRIES),
-        ("priority", priority, -(2**31), 2**31 - 1),
-    ):
-        if value is not None and not least <= value <= most:
-            raise Invalid(f"{name} is {value}; use {least:,} to {most:,}")
 
 
 def _id(job_id: str) -> JobID:

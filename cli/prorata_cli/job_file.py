@@ -1,0 +1,1 @@
+"""Reading the file that `prorata submit` is given."""

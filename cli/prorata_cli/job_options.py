@@ -1,0 +1,149 @@
+"""The options of a job. Each is a flag of `prorata run`, and a key in a file for `prorata submit`.
+
+A new option is one field here, with the name that it has in the SDK's `JobOptions`.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from prorata_core.errors import Invalid, quoted
+from prorata_core.resources.quantities import split_items
+from prorata_core.units import parse_duration
+from prorata_sdk.jobs import JobRequest
+
+Text = str | None
+Texts = list[str] | None
+
+
+def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=help)
+    return option
+
+
+After = Annotated[Texts, _option("JOB", "Start once that job has succeeded. Repeatable.")]
+AfterAny = Annotated[Texts, _option("JOB", "Start once that job has ended. Repeatable.")]
+AfterFailed = Annotated[Texts, _option("JOB", "Start only if that job fails. Repeatable.")]
+
+
+@dataclass(frozen=True)
+class JobFlags:
+    role: Annotated[Text, _option("ROLE", "Whose share it runs on. Default: *.", "--role")] = None
+    name: Annotated[Text, _option("NAME", "To know it by in `prorata jobs`.", "--name")] = None
+    cpus: Annotated[Text, _option("N", "For each replica. Default: 1.")] = None
+    mem: Annotated[Text, _option("SIZE", "Default: its share of a node's memory.")] = None
+    gpus: Annotated[Text, _option("N", "For each replica. Less than 1 shares a GPU.")] = None
+    disk: Annotated[Text, _option("SIZE", "For each replica's sandbox.")] = None
+    resource: Annotated[Texts, _option("NAME:N", "Any other resource. Repeatable.")] = None
+    volume: Annotated[Texts, _option("ID[:PATH]", "A volume, in the sandbox. Repeatable.")] = None
+    replicas: Annotated[int, _option("N", "Copies to run, each told its PRORATA_RANK.")] = 1
+    max_parallel: Annotated[int | None, _option("N", "Run no more replicas at once.")] = None
+    gang: Annotated[bool, typer.Option("--gang", help="Start all replicas or none.")] = False
+    ray: Annotated[
+        bool, typer.Option("--ray", help="Run it once, on a Ray cluster made of the replicas.")
+    ] = False
+    min_replicas: Annotated[
+        int | None, _option("N", "With --ray: start with these, and borrow the rest.")
+    ] = None
+    priority: Annotated[int, _option("N", "Within the role, the highest goes first.")] = 0
+    preemptible: Annotated[
+        bool | None,
+        typer.Option(
+            "--preemptible/--no-preemptible",
+            help="Borrow, and queue again when it is taken back; or never. Default: as its role.",
+            show_default=False,
+        ),
+    ] = None
+    booking: Annotated[Text, _option("NAME", "Run in this booking, once it starts.")] = None
+    after: After = None
+    after_any: AfterAny = None
+    after_failed: AfterFailed = None
+    retries: Annotated[int, _option("N", "Run it again this many times if it fails.")] = 0
+    time_limit: Annotated[Text, _option("DURATION", "For each attempt, as in 1h30m.")] = None
+    constraint: Annotated[
+        Texts, _option("TEST", "On node labels or hostname: a=x, a!=x, a~regex, a, !a. Repeatable.")
+    ] = None
+    same: Annotated[Text, _option("LABEL", "Keep all replicas within one value of it.")] = None
+    spread: Annotated[Text, _option("LABEL", "Spread the replicas over its values.")] = None
+    env: Annotated[
+        Texts, _option("NAME[=VALUE]", "With no value, this shell's. Repeatable.", "--env", "-e")
+    ] = None
+    working_dir: Annotated[Path | None, _option("DIR", "Run in a copy of this directory.")] = None
+    exclude: Annotated[Texts, _option("GLOB", "Leave it out of the copy. Repeatable.")] = None
+
+    def request(self, command: Sequence[str]) -> JobRequest:
+        if self.exclude and self.working_dir is None:
+            raise Invalid(
+                "--exclude leaves files out of --working-dir; add that, or drop --exclude"
+            )
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        amounts = {name: given.pop(name) for name in _RESOURCES if name in given}
+        resources = _resources(amounts, given.pop("resource", ()))
+        for flag, (option, parse) in _PARSED.items():
+            if flag in given:
+                given[option] = parse(given.pop(flag))
+        return JobRequest(command, resources, **given)
+
+
+def takes_job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of `JobFlags` in the place of the command's parameter `flags`."""
+    names = [field.name for field in fields(JobFlags)]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(flags=JobFlags(**{name: given.pop(name) for name in names}), **given)
+
+    parameters: list[inspect.Parameter] = []
+    for own in inspect.signature(command).parameters.values():
+        parameters += (
+            inspect.signature(JobFlags).parameters.values() if own.name == "flags" else [own]
+        )
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def job_ids(texts: Texts) -> list[str]:
+    """Several may share a flag, with commas between."""
+    return [each.strip() for text in texts or () for each in text.split(",")]
+
+
+def _resources(amounts: dict[str, str], others: Sequence[str]) -> dict[str, str]:
+    for name, amount in split_items(";".join(others)):
+        if name in amounts:
+            raise Invalid(f"{quoted(name)} is given twice; keep one")
+        amounts[name] = amount
+    return amounts
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, given, value = text.partition("=")
+    if not given and name not in os.environ:
+        raise Invalid(f"{quoted(name)} is not set in this shell; write --env NAME=VALUE")
+    return name, value if given else os.environ[name]
+
+
+def _volumes(texts: Sequence[str]) -> dict[str, str]:
+    paths = {text.partition(":")[0]: text.partition(":")[2] for text in texts}
+    if len(paths) < len(texts):
+        raise Invalid("a volume is given twice; keep one")
+    return paths
+
+
+_RESOURCES = ("cpus", "mem", "gpus", "disk")
+# These flags have another name or form in the SDK.
+_PARSED: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "time_limit": ("time_limit_seconds", parse_duration),
+    "constraint": ("constraints", list),
+    "env": ("env", lambda texts: dict(map(_variable, texts))),
+    "volume": ("volumes", _volumes),
+    "after": ("after", job_ids),
+    "after_any": ("after_any", job_ids),
+    "after_failed": ("after_failed", job_ids),
+}
