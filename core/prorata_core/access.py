@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from prorata_core.errors import Denied, Unauthenticated
-from prorata_core.roles import is_within
+from prorata_core.roles import DEFAULT_ROLE, is_within
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,11 @@ class Principal:
     """A lead may manage the jobs and the sub-roles of its subtrees."""
     user: str = ""
     """The Unix user that its tasks run as, if the operator has named one."""
+
+    @property
+    def default_role(self) -> str:
+        """A principal with one role need not name it."""
+        return self.roles[0] if len(self.roles) == 1 and not self.operator else DEFAULT_ROLE
 
     def may_use(self, role: str) -> bool:
         return self.operator or any(is_within(role, subtree) for subtree in self.roles)

@@ -12,8 +12,10 @@ from prorata_core.units import format_duration
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
+from prorata_jobs.core import rights
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
+from prorata_jobs.core.rights import Right
 
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
@@ -47,10 +49,12 @@ class Selection(NamedTuple):
     counts: dict[str, int]
 
 
-def find(queue: JobQueue, job_id: str, caller: Principal) -> Job:
+def find(queue: JobQueue, job_id: str, caller: Principal, right: Right = Right.OWN) -> Job:
+    """A job that the caller may not see does not exist for it."""
     job = queue.jobs.get(job_id)
-    if job is None or not caller.may_touch(job.owner):
+    if job is None or not rights.allows(caller, job, Right.SEE):
         raise NotFound(f"{caller.name} has no job {quoted(str(job_id))}; see `prorata jobs`")
+    rights.check(caller, job, right)
     return job
 
 
@@ -66,7 +70,7 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
     jobs: list[Job] = []
     room_bytes, more = _PAGE_BYTES, False
     for job in reversed(queue.jobs.values()):
-        if not caller.may_touch(job.owner) or owner not in ("", job.owner):
+        if not rights.allows(caller, job, Right.SEE) or owner not in ("", job.owner):
             continue
         if role and not is_within(job.spec.role, role):
             continue

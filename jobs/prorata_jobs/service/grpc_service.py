@@ -13,8 +13,9 @@ from prorata_core import rpc
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError, StorageError
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
-from prorata_jobs.core import views
+from prorata_jobs.core import rights, views
 from prorata_jobs.core.model import FINAL_STATES, Job
+from prorata_jobs.core.rights import Right
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.intake import Intake
 from prorata_jobs.service.logs.collector import LogCollector
@@ -49,38 +50,41 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def Get(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:
-            job = views.find(self._queue, request.value, caller)
-            [message] = await self._summaries([job], age_seconds=0)
+            job = views.find(self._queue, request.value, caller, Right.SEE)
+            [message] = await self._summaries([job], caller, age_seconds=0)
             message.launches.extend(views.launches(job))
             return message
 
     async def List(self, request: jobs_pb2.Query, context: "_Context") -> jobs_pb2.Page:
         async with self._call(context) as caller:
             jobs, more, counts = views.select(self._queue, request, caller)
-            summaries = await self._summaries(jobs, age_seconds=_REASON_SECONDS / 4)
+            summaries = await self._summaries(jobs, caller, age_seconds=_REASON_SECONDS / 4)
             return jobs_pb2.Page(jobs=summaries, next=jobs[-1].id if more else None, counts=counts)
 
     async def Kill(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:
-            job = views.find(self._queue, request.value, caller)
+            job = views.find(self._queue, request.value, caller, Right.MANAGE)
             _log.info("%s kills job %s", caller.name, job.id)
             self._queue.kill(job, caller.name, self._storage.now())
             self._scheduler.pass_on_orders()
             # A full disk is when a kill matters most. It is carried out now, and stored later.
             with contextlib.suppress(StorageError):
                 await self._storage.save()
-            return views.summary(self._queue, job, views.MasterView(time.time()))
+            message = views.summary(self._queue, job, views.MasterView(time.time()))
+            return rights.shown_to(caller, message)
 
     async def Watch(
         self, request: jobs_pb2.JobID, context: "_Context"
     ) -> AsyncIterator[jobs_pb2.Job]:
         async with self._call(context) as caller:
-            job = views.find(self._queue, request.value, caller)
+            job = views.find(self._queue, request.value, caller, Right.SEE)
             told = jobs_pb2.Job()
             with self._storage.watching(job) as changed:
                 while told.state not in FINAL_STATES:
                     changed.clear()
-                    [message] = await self._summaries([job], age_seconds=_REASON_SECONDS / 2)
+                    [message] = await self._summaries(
+                        [job], caller, age_seconds=_REASON_SECONDS / 2
+                    )
                     if message.state in FINAL_STATES:
                         # Whoever waits for a job may give up its nodes next.
                         await self._logs.catch_up(job)
@@ -95,16 +99,20 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self, request: jobs_pb2.LogQuery, context: "_Context"
     ) -> AsyncIterator[jobs_pb2.LogChunk]:
         async with self._call(context) as caller:
-            job = views.find(self._queue, request.job_id, caller)
+            job = views.find(self._queue, request.job_id, caller, Right.OWN)
             await self._scheduler.subscribed.wait()
             reader = LogReader(self._logs, job, request)
             with self._storage.watching(job) as changed:
                 async for chunk in reader.chunks(changed):
                     yield chunk
 
-    async def _summaries(self, jobs: Sequence[Job], age_seconds: float) -> list[jobs_pb2.Job]:
+    async def _summaries(
+        self, jobs: Sequence[Job], caller: Principal, age_seconds: float
+    ) -> list[jobs_pb2.Job]:
         master_view = await self._facts.master_view(jobs, age_seconds)
-        return [views.summary(self._queue, job, master_view) for job in jobs]
+        return [
+            rights.shown_to(caller, views.summary(self._queue, job, master_view)) for job in jobs
+        ]
 
     @contextlib.asynccontextmanager
     async def _call(self, context: "_Context") -> AsyncIterator[Principal]:

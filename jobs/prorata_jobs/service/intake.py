@@ -8,7 +8,7 @@ import time
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid, NotFound, ProrataError, quoted
-from prorata_core.roles import DEFAULT_ROLE, is_within
+from prorata_core.roles import is_within
 from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
@@ -80,7 +80,7 @@ class Intake:
         booking = await self._booking_of(spec, configs)
         if booking:
             admission.join_booking(spec, booking, caller)
-        spec.role = spec.role or DEFAULT_ROLE
+        spec.role = spec.role or caller.default_role
         caller.check_role(spec.role)
         admission.check_role_is_known(spec.role, tree)
         admission.check_limits(spec, configs)

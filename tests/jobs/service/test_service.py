@@ -89,12 +89,16 @@ async def test_replicas_whose_files_would_not_fit_in_one_message_all_start(clust
     assert (gang.exit_code, "use --exclude" in gang.reason) == (125, True)
 
 
-async def test_a_job_has_its_submitters_rights_and_is_hidden_from_others(cluster):
+_TEAMS = {"ads-team": {"roles": ["eng/ads"]}, "build-team": {"roles": ["eng/build"]}}
+
+
+@pytest.mark.parametrize("master_settings", [{"principals": _TEAMS}])
+async def test_a_job_has_its_submitters_rights_and_is_hidden_from_other_teams(cluster):
     ads, build = await cluster.client_of("ads-team"), await cluster.client_of("build-team")
     with pytest.raises(Denied, match="may not use the role sales"):
         await ads.submit(["true"], role="sales")
     job = await ads.submit(["true"], role="eng/ads", key="same")
-    assert (await build.submit(["true"], role="eng", key="same")).id != job.id
+    assert (await build.submit(["true"], key="same")).id != job.id
     for call in (build.get, build.kill, build.wait, lambda id: anext(build.logs(id))):
         with pytest.raises(NotFound):
             await call(job.id)
