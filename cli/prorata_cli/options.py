@@ -18,7 +18,8 @@ Master = Annotated[
     typer.Option(
         "--master",
         metavar="HOST:PORT",
-        help="The master's gRPC address. Default: PRORATA_MASTER, or the local cluster.",
+        help="The master's gRPC address, or several with commas. "
+        "Default: PRORATA_MASTER, or the local cluster.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -15,6 +15,7 @@ from prorata_core.user_files import read_user_file
 
 DEFAULT_HTTP_PORT = 5050
 DEFAULT_GRPC_PORT = 5052
+MOST_MASTERS = 7
 
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\])(?::(?P<port>[0-9]{1,5}))?")
 _TOKEN = re.compile(r"[!-~]*")
@@ -23,7 +24,7 @@ _TOKEN = re.compile(r"[!-~]*")
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     address: str
-    """The master's gRPC address, as `host:port`."""
+    """The master's gRPC address, as `host:port`, or those of all masters with commas between."""
     token: str = field(default="", repr=False)
     ca: bytes | None = field(default=None, repr=False)
     """With it the connection uses TLS, and trusts these PEM certificates."""
@@ -42,9 +43,10 @@ class Endpoint:
                 f"no cluster is up in {home.path}; start one with `prorata up`, "
                 "or name a master with --master"
             )
-        host, port = split_address(named)
+        masters = split_addresses(named)
         # The local cluster's token is not for another cluster's eyes.
-        ours = not local or is_loopback(host) or host == split_address(local)[0]
+        known = {host for host, _ in split_addresses(local)} if local else None
+        ours = known is None or all(is_loopback(host) or host in known for host, _ in masters)
         token = token or os.environ.get("PRORATA_TOKEN", "").strip()
         if not token and ours and home.token_file.exists():
             token = _read(home.token_file)
@@ -52,7 +54,18 @@ class Endpoint:
             home.ca_file if ours and home.ca_file.exists() else None
         )
         ca = _read(Path(ca_file)).encode() if ca_file else None
-        return Endpoint(f"{host}:{port}", check_token(token), ca)
+        return Endpoint(",".join(f"{h}:{port}" for h, port in masters), check_token(token), ca)
+
+    @property
+    def addresses(self) -> list[str]:
+        return self.address.split(",")
+
+    def address_of(self, leader: str) -> str:
+        """The address of the master that calls itself `leader`, as this client reaches it."""
+        if len(self.addresses) == 1:
+            return self.address
+        ports = {host.strip("[]"): port for host, port in split_addresses(self.address)}
+        return join_address(leader, ports.get(leader) or next(iter(ports.values())))
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -69,6 +82,13 @@ def split_address(address: str) -> tuple[str, int]:
             f"write its host and gRPC port, as in 127.0.0.1:{DEFAULT_GRPC_PORT}"
         )
     return match["host"], port
+
+
+def split_addresses(addresses: str) -> list[tuple[str, int]]:
+    parts = [part for part in addresses.split(",") if part.strip()] or [addresses]
+    if len(parts) > MOST_MASTERS:
+        raise Invalid(f"{len(parts):,} masters are named; a cluster has at most {MOST_MASTERS}")
+    return list(dict.fromkeys(map(split_address, parts)))
 
 
 def join_address(host: str, port: int) -> str:

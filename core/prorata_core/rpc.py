@@ -3,13 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
 
 from prorata_core import errors, limits
 from prorata_core.endpoint import Endpoint, join_address
+from prorata_core.leader_channel import LeaderChannel
 from prorata_core.linger import Linger
 
 M = TypeVar("M", bound=Message)
@@ -39,6 +40,16 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+# With a standby to turn to, a silent master is given up sooner. gRPC's own threads answer pings, so
+# a master that is only busy is not silent.
+_FAILOVER_OPTIONS = {
+    "grpc.keepalive_time_ms": 500,
+    "grpc.keepalive_timeout_ms": 1_500,
+    "grpc.http2.ping_timeout_ms": 1_500,
+    "grpc.min_reconnect_backoff_ms": 3_000,  # which is the time that connecting may take
+    "grpc.max_reconnect_backoff_ms": 200,
+    "grpc.client_idle_timeout_ms": 5_000,  # after which a standby is no longer tried
+}
 
 _STATUS_CODES: dict[type[errors.ProrataError], grpc.StatusCode] = {
     errors.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
@@ -57,10 +68,17 @@ _ERRORS = {code: cls for cls, code in _STATUS_CODES.items()}
 
 def open_channel(endpoint: Endpoint) -> grpc.aio.Channel:
     """Calls on it must pass `metadata=endpoint.metadata`."""
-    if endpoint.ca is None:
-        return grpc.aio.insecure_channel(endpoint.address, _CHANNEL_OPTIONS)
-    credentials = grpc.ssl_channel_credentials(endpoint.ca)
-    return grpc.aio.secure_channel(endpoint.address, credentials, _CHANNEL_OPTIONS)
+    if len(endpoint.addresses) == 1:
+        return _channel(endpoint.address, endpoint.ca, _CHANNEL_OPTIONS)
+    options = list((dict(_CHANNEL_OPTIONS) | _FAILOVER_OPTIONS).items())
+    channels = [_channel(address, endpoint.ca, options) for address in endpoint.addresses]
+    return cast(grpc.aio.Channel, LeaderChannel(channels))
+
+
+def _channel(address: str, ca: bytes | None, options: list[tuple[str, int]]) -> grpc.aio.Channel:
+    if ca is None:
+        return grpc.aio.insecure_channel(address, options)
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
 
 
 def new_server() -> grpc.aio.Server:

@@ -2,11 +2,14 @@
 
 import asyncio
 import ssl
+from dataclasses import replace
 
 from prorata_core.endpoint import Endpoint, split_address
 from prorata_core.errors import TlsMismatch
 
 _HANDSHAKE_SECONDS = 3.0
+# One of several masters may be dead, and waiting for it would hold up the turn to another.
+_BRIEF_HANDSHAKE_SECONDS = 0.3
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
 # OpenSSL's X509_V_ERR_* codes, by what mends them.
 _OUT_OF_DATE = (9, 10)
@@ -25,6 +28,14 @@ async def find_mismatch(endpoint: Endpoint) -> TlsMismatch | None:
 
     gRPC itself reports a master that wants TLS only as a closed socket.
     """
+    seconds = _BRIEF_HANDSHAKE_SECONDS if endpoint.addresses[1:] else _HANDSHAKE_SECONDS
+    each = [
+        _mismatch(replace(endpoint, address=address), seconds) for address in endpoint.addresses
+    ]
+    return next(filter(None, await asyncio.gather(*each)), None)
+
+
+async def _mismatch(endpoint: Endpoint, seconds: float) -> TlsMismatch | None:
     master, context = f"the master at {endpoint.address}", client_context()
     if endpoint.ca is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -34,7 +45,7 @@ async def find_mismatch(endpoint: Endpoint) -> TlsMismatch | None:
         except (ssl.SSLError, ValueError):
             return TlsMismatch("the CA for TLS holds no PEM certificate; check PRORATA_CA_FILE")
     try:
-        await _shake_hands(endpoint.address, context)
+        await _shake_hands(endpoint.address, context, seconds)
     except ssl.SSLCertVerificationError as error:
         cause = error.verify_message.rstrip(".")
         return TlsMismatch(f"the TLS certificate of {master} is refused: {cause}; {_advice(error)}")
@@ -49,9 +60,9 @@ async def find_mismatch(endpoint: Endpoint) -> TlsMismatch | None:
     return None
 
 
-async def _shake_hands(address: str, context: ssl.SSLContext) -> None:
+async def _shake_hands(address: str, context: ssl.SSLContext, seconds: float) -> None:
     host, port = split_address(address)
-    async with asyncio.timeout(_HANDSHAKE_SECONDS):
+    async with asyncio.timeout(seconds):
         _, writer = await asyncio.open_connection(host.strip("[]"), port, ssl=context)
     writer.transport.abort()
 

@@ -56,7 +56,7 @@ def run_as_actor(
         num_cpus=0,
         max_restarts=-1 if restartable else 0,
         max_task_retries=-1 if restartable else 0,
-        resources=_ON_HEAD_NODE if is_loopback(split_address(endpoint.address)[0]) else None,
+        resources=_ON_HEAD_NODE if is_loopback(split_address(endpoint.addresses[0])[0]) else None,
     )
     try:
         return FrameworkActor(options.remote(payload, endpoint))

@@ -19,9 +19,8 @@ async def dashboard(master: options.Master = None, as_json: options.Json = False
     endpoint = Endpoint.find(master)
     async with Operator(endpoint) as operator:
         info = (await operator.master()).master_info
-    site = (
-        f"{'https' if endpoint.ca else 'http'}://{split_address(endpoint.address)[0]}:{info.port}"
-    )
+    host, _ = split_address(endpoint.address_of(info.hostname))
+    site = f"{'https' if endpoint.ca else 'http'}://{host}:{info.port}"
     link = f"{site}/#code={await _sign_in_code(site, endpoint)}" if endpoint.token else f"{site}/"
     if as_json:
         output.print_json({"url": link})

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    PlainValidator,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -13,7 +14,7 @@ from pydantic import (
 
 from prorata_core.access import ADMIN, AGENT, Principal
 from prorata_core.demands import check_time_limits, parse_lease
-from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, is_loopback
+from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, MOST_MASTERS, is_loopback
 from prorata_core.errors import Invalid
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_to_wire
@@ -35,6 +36,7 @@ from prorata_core.settings.fields import (
 )
 from prorata_core.settings.logs import LogSettings
 from prorata_core.settings.providers import ProviderSettings
+from prorata_core.store_url import StoreUrl
 from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import master_pb2
 
@@ -130,6 +132,11 @@ def _zero_withholds(typed: Any, validate: ValidatorFunctionWrapHandler) -> Agent
     return agent.model_copy(update={"withhold": (*agent.withhold, *zeros)})
 
 
+def _hosts(typed: object) -> object:
+    """Without its brackets, `a, b` is one text to YAML."""
+    return typed.replace(",", " ").split() if isinstance(typed, str) else typed
+
+
 class Settings(Section):
     fairness: Literal["hdrf", "mesos"] = "hdrf"
     burst: Literal["firm", "revocable"] = "firm"
@@ -145,6 +152,15 @@ class Settings(Section):
     """For how long an agent may be disconnected, or late after a restart of the master."""
     rerun_after: Annotated[float | None, BeforeValidator(_lease)] = None
     """The lease of work that names none. Without it, only borrowed work has one."""
+
+    store: Annotated[StoreUrl | None, PlainValidator(StoreUrl.parse)] = Field(
+        default=None, exclude=True
+    )
+    """Without it, the stores are SQLite files in the home."""
+    masters: Annotated[tuple[Host, ...], BeforeValidator(_hosts)] = ()
+    """Each runs a master, of which one leads. Without them, Ray's head runs the only one."""
+    leader_lease: Annotated[Duration, Field(ge=1, le=600)] = 3.0
+    """For how long the leader may be silent before a standby takes over."""
 
     bind: Host = "127.0.0.1"
     advertise: Host | None = None
@@ -173,9 +189,19 @@ class Settings(Section):
                 "use auth: token, bind to 127.0.0.1, or set allow_open_network: true"
             )
 
+    def _check_masters(self) -> None:
+        if len(self.masters) > MOST_MASTERS:
+            raise Invalid(f"masters: name at most {MOST_MASTERS}; two or three are enough")
+        for host in self.masters:
+            if self.masters.count(host) > 1:
+                raise Invalid(f"masters: {host} is there twice; name each once")
+        if self.masters and self.advertise:
+            raise Invalid("each of the masters is reached by its own name; remove advertise")
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         self._check_exposure()
+        self._check_masters()
         if self.http_port == self.grpc_port != 0:
             raise Invalid(f"http_port and grpc_port are both {self.http_port}; change one")
         for built_in in (ADMIN.name, AGENT.name):

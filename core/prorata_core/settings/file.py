@@ -15,6 +15,7 @@ from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, ProrataError, quoted
 from prorata_core.settings.cluster import Settings
 from prorata_core.settings.fields import Section
+from prorata_core.store_url import without_passwords
 from prorata_core.user_files import read_user_file
 
 # Aliases can make a small file stand for any number of values.
@@ -113,7 +114,7 @@ def _with_text_keys(value: Any) -> Any:
 
 
 def _describe(error: ErrorDetails) -> str:
-    path = [str(part) for part in error["loc"] if part != "[key]"]
+    path = [without_passwords(str(part)) for part in error["loc"] if part != "[key]"]
     if error["type"] == "extra_forbidden":
         return f"unknown key {quoted('.'.join(path), 120)}; {_fix_for_key(path[-1])}"
     if error["type"] == "missing":
@@ -124,7 +125,7 @@ def _describe(error: ErrorDetails) -> str:
         expected = error["msg"].replace("Input should", "should").partition(" or instance of")[0]
         for pydantic_words, words in _IN_YAML_WORDS.items():
             expected = expected.replace(pydantic_words, words)
-        problem = f"{expected}, not {quoted(str(error['input']))}"
+        problem = f"{expected}, not {quoted(without_passwords(str(error['input'])))}"
     where = " ".join(".".join(path).split())
     return f"{where}: {problem}" if where else problem
 

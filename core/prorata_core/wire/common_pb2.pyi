@@ -1133,6 +1133,27 @@ class MasterInfo(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["type", b"type"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["type", b"type"]) -> None: ...
 
+    @typing.final
+    class Standby(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        HOSTNAME_FIELD_NUMBER: builtins.int
+        READY_FIELD_NUMBER: builtins.int
+        VERSION_FIELD_NUMBER: builtins.int
+        hostname: builtins.str
+        ready: builtins.bool
+        """It is in touch with the store, and would take over."""
+        version: builtins.str
+        def __init__(
+            self,
+            *,
+            hostname: builtins.str | None = ...,
+            ready: builtins.bool | None = ...,
+            version: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["hostname", b"hostname", "ready", b"ready", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["hostname", b"hostname", "ready", b"ready", "version", b"version"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     IP_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
@@ -1143,6 +1164,7 @@ class MasterInfo(google.protobuf.message.Message):
     CAPABILITIES_FIELD_NUMBER: builtins.int
     PROCESS_ID_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
+    STANDBYS_FIELD_NUMBER: builtins.int
     id: builtins.str
     ip: builtins.int
     port: builtins.int
@@ -1151,11 +1173,15 @@ class MasterInfo(google.protobuf.message.Message):
     version: builtins.str
     process_id: builtins.int
     epoch: builtins.int
-    """Grows by one each time a master takes over the store."""
+    """Grows each time a master takes over the store."""
     @property
     def address(self) -> global___Address: ...
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MasterInfo.Capability]: ...
+    @property
+    def standbys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MasterInfo.Standby]:
+        """The others of `masters` in prorata.yaml."""
+
     def __init__(
         self,
         *,
@@ -1169,9 +1195,10 @@ class MasterInfo(google.protobuf.message.Message):
         capabilities: collections.abc.Iterable[global___MasterInfo.Capability] | None = ...,
         process_id: builtins.int | None = ...,
         epoch: builtins.int | None = ...,
+        standbys: collections.abc.Iterable[global___MasterInfo.Standby] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["address", b"address", "epoch", b"epoch", "hostname", b"hostname", "id", b"id", "ip", b"ip", "pid", b"pid", "port", b"port", "process_id", b"process_id", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "capabilities", b"capabilities", "epoch", b"epoch", "hostname", b"hostname", "id", b"id", "ip", b"ip", "pid", b"pid", "port", b"port", "process_id", b"process_id", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "capabilities", b"capabilities", "epoch", b"epoch", "hostname", b"hostname", "id", b"id", "ip", b"ip", "pid", b"pid", "port", b"port", "process_id", b"process_id", "standbys", b"standbys", "version", b"version"]) -> None: ...
 
 global___MasterInfo = MasterInfo
 
