@@ -18,6 +18,7 @@ from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2_grpc
 from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
+from prorata_core.wire.principals_pb2 import PrincipalInfo
 from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
 from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
@@ -85,7 +86,7 @@ class Operator(Client):
         """The master's address, version and start time, and whether it is still recovering."""
         return (await self.execute(Call(type=Call.GET_MASTER))).get_master
 
-    async def principal(self) -> Response.GetPrincipal:
+    async def principal(self) -> PrincipalInfo:
         """Whose token this is."""
         return (await self.execute(Call(type=Call.GET_PRINCIPAL))).get_principal
 

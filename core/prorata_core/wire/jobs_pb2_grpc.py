@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from prorata_core.wire import jobs_pb2 as prorata_dot_v1_dot_jobs__pb2
+from prorata_core.wire import principals_pb2 as prorata_dot_v1_dot_principals__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
@@ -27,7 +28,7 @@ if _version_not_supported:
 
 class JobsStub(object):
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     def __init__(self, channel):
@@ -66,11 +67,16 @@ class JobsStub(object):
                 request_serializer=prorata_dot_v1_dot_jobs__pb2.LogQuery.SerializeToString,
                 response_deserializer=prorata_dot_v1_dot_jobs__pb2.LogChunk.FromString,
                 _registered_method=True)
+        self.Audit = channel.unary_unary(
+                '/prorata.v1.jobs.Jobs/Audit',
+                request_serializer=prorata_dot_v1_dot_principals__pb2.AuditQuery.SerializeToString,
+                response_deserializer=prorata_dot_v1_dot_principals__pb2.AuditLog.FromString,
+                _registered_method=True)
 
 
 class JobsServicer(object):
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     def Submit(self, request, context):
@@ -113,6 +119,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Audit(self, request, context):
+        """Who has changed which job. It is for operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +159,11 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=prorata_dot_v1_dot_jobs__pb2.LogQuery.FromString,
                     response_serializer=prorata_dot_v1_dot_jobs__pb2.LogChunk.SerializeToString,
             ),
+            'Audit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Audit,
+                    request_deserializer=prorata_dot_v1_dot_principals__pb2.AuditQuery.FromString,
+                    response_serializer=prorata_dot_v1_dot_principals__pb2.AuditLog.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'prorata.v1.jobs.Jobs', rpc_method_handlers)
@@ -156,7 +174,7 @@ def add_JobsServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Jobs(object):
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     @staticmethod
@@ -311,6 +329,33 @@ class Jobs(object):
             '/prorata.v1.jobs.Jobs/Logs',
             prorata_dot_v1_dot_jobs__pb2.LogQuery.SerializeToString,
             prorata_dot_v1_dot_jobs__pb2.LogChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Audit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prorata.v1.jobs.Jobs/Audit',
+            prorata_dot_v1_dot_principals__pb2.AuditQuery.SerializeToString,
+            prorata_dot_v1_dot_principals__pb2.AuditLog.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,6 +11,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import prorata_core.wire.jobs_pb2
+import prorata_core.wire.principals_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -22,7 +23,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class JobsStub:
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -60,9 +61,15 @@ class JobsStub:
         prorata_core.wire.jobs_pb2.LogChunk,
     ]
 
+    Audit: grpc.UnaryUnaryMultiCallable[
+        prorata_core.wire.principals_pb2.AuditQuery,
+        prorata_core.wire.principals_pb2.AuditLog,
+    ]
+    """Who has changed which job. It is for operators."""
+
 class JobsAsyncStub:
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     Submit: grpc.aio.UnaryUnaryMultiCallable[
@@ -99,9 +106,15 @@ class JobsAsyncStub:
         prorata_core.wire.jobs_pb2.LogChunk,
     ]
 
+    Audit: grpc.aio.UnaryUnaryMultiCallable[
+        prorata_core.wire.principals_pb2.AuditQuery,
+        prorata_core.wire.principals_pb2.AuditLog,
+    ]
+    """Who has changed which job. It is for operators."""
+
 class JobsServicer(metaclass=abc.ABCMeta):
     """Send the token as `authorization: Bearer ...`. A refusal is the call's status. A job exists
-    only for its owner and for operators.
+    only for its owner, for operators, and for those who may use its role.
     """
 
     @abc.abstractmethod
@@ -149,5 +162,13 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: prorata_core.wire.jobs_pb2.LogQuery,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[prorata_core.wire.jobs_pb2.LogChunk], collections.abc.AsyncIterator[prorata_core.wire.jobs_pb2.LogChunk]]: ...
+
+    @abc.abstractmethod
+    def Audit(
+        self,
+        request: prorata_core.wire.principals_pb2.AuditQuery,
+        context: _ServicerContext,
+    ) -> typing.Union[prorata_core.wire.principals_pb2.AuditLog, collections.abc.Awaitable[prorata_core.wire.principals_pb2.AuditLog]]:
+        """Who has changed which job. It is for operators."""
 
 def add_JobsServicer_to_server(servicer: JobsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

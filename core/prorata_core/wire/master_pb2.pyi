@@ -12,6 +12,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import prorata_core.wire.bookings_pb2
 import prorata_core.wire.common_pb2
+import prorata_core.wire.principals_pb2
 import prorata_core.wire.quota_pb2
 import prorata_core.wire.scheduler_pb2
 import sys
@@ -199,6 +200,13 @@ class Call(google.protobuf.message.Message):
         GET_DEMAND: Call._Type.ValueType  # 1008
         RETIRE_AGENT: Call._Type.ValueType  # 1009
         BOOKINGS: Call._Type.ValueType  # 1010
+        GET_PRINCIPALS: Call._Type.ValueType  # 1040
+        ADD_PRINCIPAL: Call._Type.ValueType  # 1041
+        UPDATE_PRINCIPAL: Call._Type.ValueType  # 1042
+        ROTATE_TOKEN: Call._Type.ValueType  # 1043
+        REMOVE_PRINCIPAL: Call._Type.ValueType  # 1044
+        APPLY_PRINCIPALS: Call._Type.ValueType  # 1045
+        GET_AUDIT: Call._Type.ValueType  # 1046
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Call.Type.ValueType  # 0
@@ -253,6 +261,13 @@ class Call(google.protobuf.message.Message):
     GET_DEMAND: Call.Type.ValueType  # 1008
     RETIRE_AGENT: Call.Type.ValueType  # 1009
     BOOKINGS: Call.Type.ValueType  # 1010
+    GET_PRINCIPALS: Call.Type.ValueType  # 1040
+    ADD_PRINCIPAL: Call.Type.ValueType  # 1041
+    UPDATE_PRINCIPAL: Call.Type.ValueType  # 1042
+    ROTATE_TOKEN: Call.Type.ValueType  # 1043
+    REMOVE_PRINCIPAL: Call.Type.ValueType  # 1044
+    APPLY_PRINCIPALS: Call.Type.ValueType  # 1045
+    GET_AUDIT: Call.Type.ValueType  # 1046
 
     @typing.final
     class Sandbox(google.protobuf.message.Message):
@@ -835,6 +850,12 @@ class Call(google.protobuf.message.Message):
     BOOKINGS_FIELD_NUMBER: builtins.int
     GET_TASKS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    ADD_PRINCIPAL_FIELD_NUMBER: builtins.int
+    UPDATE_PRINCIPAL_FIELD_NUMBER: builtins.int
+    ROTATE_TOKEN_FIELD_NUMBER: builtins.int
+    REMOVE_PRINCIPAL_FIELD_NUMBER: builtins.int
+    APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
+    GET_AUDIT_FIELD_NUMBER: builtins.int
     type: global___Call.Type.ValueType
     request_id: builtins.str
     """Any text that is unique to this call. With it, a retry of a call on reservations or volumes,
@@ -888,6 +909,18 @@ class Call(google.protobuf.message.Message):
     def bookings(self) -> prorata_core.wire.bookings_pb2.Call: ...
     @property
     def get_tasks(self) -> global___Call.GetTasks: ...
+    @property
+    def add_principal(self) -> prorata_core.wire.principals_pb2.Add: ...
+    @property
+    def update_principal(self) -> prorata_core.wire.principals_pb2.Update: ...
+    @property
+    def rotate_token(self) -> prorata_core.wire.principals_pb2.Rotate: ...
+    @property
+    def remove_principal(self) -> prorata_core.wire.principals_pb2.Remove: ...
+    @property
+    def apply_principals(self) -> prorata_core.wire.principals_pb2.Apply: ...
+    @property
+    def get_audit(self) -> prorata_core.wire.principals_pb2.AuditQuery: ...
     def __init__(
         self,
         *,
@@ -917,9 +950,15 @@ class Call(google.protobuf.message.Message):
         bookings: prorata_core.wire.bookings_pb2.Call | None = ...,
         get_tasks: global___Call.GetTasks | None = ...,
         request_id: builtins.str | None = ...,
+        add_principal: prorata_core.wire.principals_pb2.Add | None = ...,
+        update_principal: prorata_core.wire.principals_pb2.Update | None = ...,
+        rotate_token: prorata_core.wire.principals_pb2.Rotate | None = ...,
+        remove_principal: prorata_core.wire.principals_pb2.Remove | None = ...,
+        apply_principals: prorata_core.wire.principals_pb2.Apply | None = ...,
+        get_audit: prorata_core.wire.principals_pb2.AuditQuery | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 
@@ -961,6 +1000,9 @@ class Response(google.protobuf.message.Message):
         GET_VOLUMES: Response._Type.ValueType  # 1005
         GET_DEMAND: Response._Type.ValueType  # 1008
         BOOKINGS: Response._Type.ValueType  # 1010
+        GET_PRINCIPALS: Response._Type.ValueType  # 1040
+        APPLY_PRINCIPALS: Response._Type.ValueType  # 1045
+        GET_AUDIT: Response._Type.ValueType  # 1046
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Response.Type.ValueType  # 0
@@ -987,6 +1029,9 @@ class Response(google.protobuf.message.Message):
     GET_VOLUMES: Response.Type.ValueType  # 1005
     GET_DEMAND: Response.Type.ValueType  # 1008
     BOOKINGS: Response.Type.ValueType  # 1010
+    GET_PRINCIPALS: Response.Type.ValueType  # 1040
+    APPLY_PRINCIPALS: Response.Type.ValueType  # 1045
+    GET_AUDIT: Response.Type.ValueType  # 1046
 
     @typing.final
     class GetHealth(google.protobuf.message.Message):
@@ -1538,7 +1583,7 @@ class Response(google.protobuf.message.Message):
 
         @property
         def granted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-            """The subtrees that the settings grant to principals, of those that the caller may use."""
+            """The subtrees that are granted to principals, of those that the caller may use."""
 
         def __init__(
             self,
@@ -1619,31 +1664,6 @@ class Response(google.protobuf.message.Message):
             explanations: collections.abc.Iterable[global___Response.Explain.Explanation] | None = ...,
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["explanations", b"explanations"]) -> None: ...
-
-    @typing.final
-    class GetPrincipal(google.protobuf.message.Message):
-        """Who the caller is."""
-
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        NAME_FIELD_NUMBER: builtins.int
-        ROLES_FIELD_NUMBER: builtins.int
-        OPERATOR_FIELD_NUMBER: builtins.int
-        name: builtins.str
-        operator: builtins.bool
-        @property
-        def roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-            """The subtrees that it may use. An operator may use all."""
-
-        def __init__(
-            self,
-            *,
-            name: builtins.str | None = ...,
-            roles: collections.abc.Iterable[builtins.str] | None = ...,
-            operator: builtins.bool | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["name", b"name", "operator", b"operator"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "operator", b"operator", "roles", b"roles"]) -> None: ...
 
     @typing.final
     class GetProviders(google.protobuf.message.Message):
@@ -1795,6 +1815,9 @@ class Response(google.protobuf.message.Message):
     GET_VOLUMES_FIELD_NUMBER: builtins.int
     GET_DEMAND_FIELD_NUMBER: builtins.int
     BOOKINGS_FIELD_NUMBER: builtins.int
+    GET_PRINCIPALS_FIELD_NUMBER: builtins.int
+    APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
+    GET_AUDIT_FIELD_NUMBER: builtins.int
     type: global___Response.Type.ValueType
     @property
     def get_health(self) -> global___Response.GetHealth: ...
@@ -1833,7 +1856,9 @@ class Response(google.protobuf.message.Message):
     @property
     def explain(self) -> global___Response.Explain: ...
     @property
-    def get_principal(self) -> global___Response.GetPrincipal: ...
+    def get_principal(self) -> prorata_core.wire.principals_pb2.PrincipalInfo:
+        """Who the caller is."""
+
     @property
     def get_providers(self) -> global___Response.GetProviders: ...
     @property
@@ -1842,6 +1867,14 @@ class Response(google.protobuf.message.Message):
     def get_demand(self) -> global___Response.GetDemand: ...
     @property
     def bookings(self) -> prorata_core.wire.bookings_pb2.Response: ...
+    @property
+    def get_principals(self) -> prorata_core.wire.principals_pb2.Listing: ...
+    @property
+    def apply_principals(self) -> prorata_core.wire.principals_pb2.Applied: ...
+    @property
+    def get_audit(self) -> prorata_core.wire.principals_pb2.AuditLog:
+        """The master's own changes. The job queue's are in `Jobs.Audit`."""
+
     def __init__(
         self,
         *,
@@ -1864,14 +1897,17 @@ class Response(google.protobuf.message.Message):
         get_role_tree: global___Response.GetRoleTree | None = ...,
         update_roles: global___Response.UpdateRoles | None = ...,
         explain: global___Response.Explain | None = ...,
-        get_principal: global___Response.GetPrincipal | None = ...,
+        get_principal: prorata_core.wire.principals_pb2.PrincipalInfo | None = ...,
         get_providers: global___Response.GetProviders | None = ...,
         get_volumes: global___Response.GetVolumes | None = ...,
         get_demand: global___Response.GetDemand | None = ...,
         bookings: prorata_core.wire.bookings_pb2.Response | None = ...,
+        get_principals: prorata_core.wire.principals_pb2.Listing | None = ...,
+        apply_principals: prorata_core.wire.principals_pb2.Applied | None = ...,
+        get_audit: prorata_core.wire.principals_pb2.AuditLog | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
 
 global___Response = Response
 

@@ -11,6 +11,7 @@ from prorata_core.errors import Denied, Invalid, Unsupported, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_core.wire.master_pb2 import Response
+from prorata_core.wire.principals_pb2 import PrincipalInfo
 from prorata_master.protocol.agents import agents, membership
 from prorata_master.protocol.frameworks import frameworks
 from prorata_master.protocol.operations import accept, operations, volumes
@@ -54,7 +55,7 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_VERSION: lambda s, p, c: Response.GetVersion(
         version_info=pb.VersionInfo(version=__version__)
     ),
-    _Operator.GET_PRINCIPAL: lambda s, p, c: Response.GetPrincipal(
+    _Operator.GET_PRINCIPAL: lambda s, p, c: PrincipalInfo(
         name=p.name, roles=p.roles, operator=p.operator
     ),
     _Operator.GET_MASTER: lambda s, p, c: views.master(s),
