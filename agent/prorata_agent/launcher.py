@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from prorata_agent.core import effects, events
-from prorata_agent.drivers import process
+from prorata_agent.drivers.choice import Drivers
+from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
@@ -28,11 +29,13 @@ class Launcher:
         sandboxes: Sandboxes,
         supervisor: SupervisorLink,
         hub: ProviderHub,
+        drivers: Drivers,
         handle: Callable[[events.Event], None],
     ) -> None:
         self._sandboxes = sandboxes
         self._supervisor = supervisor
         self._hub = hub
+        self._drivers = drivers
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
         self._resized: dict[str, Resources] = {}
@@ -42,11 +45,16 @@ class Launcher:
         if obstacle := self._make(sandbox):
             self._fail(start.launch_id, obstacle, node_fault=True)
             return
+        try:
+            driver = self._drivers.choose(start)
+        except ProrataError as refusal:
+            self._fail(start.launch_id, str(refusal), node_fault=False)
+            return
         if command.files or command.uris or self._hub.needs_publishing(start.resources):
-            preparation = asyncio.create_task(self._prepare(start, sandbox))
+            preparation = asyncio.create_task(self._prepare(driver, start, sandbox))
             self._preparing[start.launch_id] = preparation
         else:
-            self._spawn(start, sandbox, {})
+            self._spawn(driver, TaskConfig(start, sandbox))
 
     def signal(self, signal: effects.Signal) -> None:
         if self._abandon(signal.launch_id):
@@ -92,7 +100,7 @@ class Launcher:
             return f"cannot make the sandbox: {error.strerror}"
         return ""
 
-    async def _prepare(self, start: effects.Start, sandbox: Sandbox) -> None:
+    async def _prepare(self, driver: Driver, start: effects.Start, sandbox: Sandbox) -> None:
         directory = Path(sandbox.files)
         # An archive is refused for want of room long before the disk is full.
         short_of_room = DiskSpace.of(directory).is_critical
@@ -103,21 +111,32 @@ class Launcher:
                 await asyncio.to_thread(write_files, directory, start.command.files)
             # Last, so that no archive is unpacked through a volume's link.
             published = await self._hub.publish(start.resources, start.units, directory)
+            task = TaskConfig(start, sandbox, published)
+            await driver.prepare(task)
         except Exception as error:
             if not isinstance(error, ProrataError):
                 log.exception("cannot prepare %s", directory)
             message = str(error) or type(error).__name__
             self._fail(start.launch_id, message, node_fault=short_of_room)
         else:
-            self._spawn(start, sandbox, published)
+            self._spawn(driver, task)
             self._supervisor.flush()
         self._preparing.pop(start.launch_id, None)
         self._resized.pop(start.launch_id, None)
 
-    def _spawn(self, start: effects.Start, sandbox: Sandbox, published: Mapping[str, str]) -> None:
+    def _spawn(self, driver: Driver, task: TaskConfig) -> None:
+        start = task.start
         cpus, memory = _limits(self._resized.get(start.launch_id, start.resources))
-        spawn = process.spawn_task(start, sandbox, published)
-        self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
+        try:
+            spawn = driver.spawn(task)
+        except ProrataError as error:
+            self._fail(start.launch_id, str(error), node_fault=False)
+        except OSError as error:
+            self._fail(
+                start.launch_id, f"cannot make the sandbox: {error.strerror}", node_fault=True
+            )
+        else:
+            self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
 
     def _fail(self, launch_id: str, message: str, *, node_fault: bool) -> None:
         self._handle(events.ProcessEnded(launch_id, None, error=message, node_fault=node_fault))

@@ -11,6 +11,7 @@ import psutil
 
 from prorata_agent.checkpoint import Checkpoint
 from prorata_agent.core import AgentConfig, effects, events
+from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.environment import base_environment
 from prorata_agent.http import server
 from prorata_agent.http.executor_api import ExecutorApi
@@ -129,7 +130,9 @@ class AgentService:
             lambda providers: self._handle(events.ProvidersChanged(providers)),
             self._added_environment,
         )
-        self._launcher = Launcher(self._sandboxes, self._supervisor, self._hub, self._handle)
+        self._launcher = Launcher(
+            self._sandboxes, self._supervisor, self._hub, Drivers(), self._handle
+        )
         self._prober = Prober(self._supervisor)
         self._executors = ExecutorApi(self._core, self._handle, self._runner.step)
         operators = OperatorApi(self._core, self._sandboxes, self._endpoint)

@@ -2,7 +2,7 @@
 
 import signal
 
-from prorata_agent.core.effects import Probe, Signal, Start
+from prorata_agent.core.effects import Owner, Probe, Signal, Start
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status
@@ -20,7 +20,7 @@ _HEALTH_UPDATE_BACKLOG = 100
 _COLLATERAL_SECONDS = 2.0
 
 
-def start(state: AgentState, task: Task, info: pb.TaskInfo) -> None:
+def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner) -> None:
     task.result_file = info.command.result_file
     if info.HasField("max_completion_time"):
         task.max_seconds = info.max_completion_time.nanoseconds / 1e9
@@ -31,7 +31,9 @@ def start(state: AgentState, task: Task, info: pb.TaskInfo) -> None:
     state.claim_process(task, resources)
     variables = task_variables(task, resources, state.config)
     units = task.message.units
-    state.instruct(Start(task.launch_id, task.sandbox, info.command, resources, units, variables))
+    state.instruct(
+        Start(task.launch_id, task.sandbox, info.command, resources, units, variables, owner)
+    )
 
 
 def on_started(state: AgentState, task: Task, pid: int) -> None:

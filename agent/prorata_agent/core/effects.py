@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from prorata_core.records import Record, RecordKey
 from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import executor_pb2
+
+
+class Owner(NamedTuple):
+    """The principal whom a launch acts as."""
+
+    name: str = ""
+    operator: bool = True
+    user: str = ""
+    """The Unix user that the settings map it to, if any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +31,7 @@ class Start:
     resources: Resources
     units: Sequence[pb.Units]
     variables: Mapping[str, str]
+    owner: Owner
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +71,9 @@ class Publish:
     sandbox: str
     resources: Resources
     units: Sequence[pb.Units]
+    executor: str
+    """The executor's launch id."""
+    owner: Owner
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The life of an executor. A custom one is a process that is handed tasks and reports on them."""
 
-from prorata_agent.core.effects import Publish, Resize, Start, TellExecutor
+from prorata_agent.core.effects import Owner, Publish, Resize, Start, TellExecutor
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status, subject
@@ -20,7 +20,7 @@ _UPDATE_BACKLOG = 1_000
 _KILL_MARGIN_SECONDS = 5.0
 
 
-def start(state: AgentState, executor: Executor) -> None:
+def start(state: AgentState, executor: Executor, owner: Owner) -> None:
     """Its first tasks must be known, since they count toward its limits."""
     resources = held_by(executor)
     state.claim_process(executor, resources)
@@ -28,18 +28,21 @@ def start(state: AgentState, executor: Executor) -> None:
     command = executor.message.info.command
     units = [units for task in executor.tasks.values() for units in task.message.units]
     state.instruct(
-        Start(executor.launch_id, executor.sandbox, command, resources, units, variables)
+        Start(executor.launch_id, executor.sandbox, command, resources, units, variables, owner)
     )
 
 
-def enqueue(state: AgentState, executor: Executor, tasks: list[Task]) -> None:
+def enqueue(state: AgentState, executor: Executor, tasks: list[Task], owner: Owner) -> None:
     """Make room for more tasks in an executor that has been started."""
     state.instruct(Resize(executor.launch_id, held_by(executor)))
     for task in tasks:
         resources = held_by(task)
         if any(kind.provider or kind.volume for kind in resources):
             task.publishing = True
-            state.instruct(Publish(task.launch_id, task.sandbox, resources, task.message.units))
+            units = task.message.units
+            state.instruct(
+                Publish(task.launch_id, task.sandbox, resources, units, executor.launch_id, owner)
+            )
     _deliver(state, executor)
 
 

@@ -2,6 +2,7 @@
 
 from prorata_agent.core import commands, executors
 from prorata_agent.core.devices import device_counts
+from prorata_agent.core.effects import Owner
 from prorata_agent.core.history import sandbox_name
 from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by
@@ -26,6 +27,7 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
     for task in tasks:
         state.add(task)
 
+    owner = _owner(order)
     objection = _obstacle(order, executor, stopping) or _flaw(state, order, executor, tasks)
     if objection:
         for task in tasks:
@@ -34,11 +36,17 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
             executors.retire(state, executor, None)
     elif not executor or not executor.custom:
         for task, item in zip(tasks, order.items, strict=True):
-            commands.start(state, task, item.info)
+            commands.start(state, task, item.info, owner)
     elif is_new:
-        executors.start(state, executor)
+        executors.start(state, executor, owner)
     else:
-        executors.enqueue(state, executor, tasks)
+        executors.enqueue(state, executor, tasks, owner)
+
+
+def _owner(order: Launch) -> Owner:
+    """A master of version 0.1.0 names none, and trusted every task."""
+    named = order.owner
+    return Owner(named.name, named.operator, named.user) if order.HasField("owner") else Owner()
 
 
 def _new_executor(state: AgentState, order: Launch) -> Executor:
@@ -97,10 +105,11 @@ def _flaw(
     state: AgentState, order: Launch, executor: Executor | None, tasks: list[Task]
 ) -> TerminalStatus | None:
     try:
-        _check_command(state, order.executor.info.command)
+        user = order.owner.user or state.config.user
+        _check_command(order.executor.info.command, user)
         for item in order.items:
-            _check_command(state, item.info.command)
-            _check_command(state, item.info.health_check.command)
+            _check_command(item.info.command, user)
+            _check_command(item.info.health_check.command, user)
         # A process's devices are fixed when it starts, so they cannot follow its tasks.
         if executor and executor.custom:
             for name in device_counts(Resources.sum(map(held_by, tasks))):
@@ -113,8 +122,7 @@ def _flaw(
     return None
 
 
-def _check_command(state: AgentState, command: pb.CommandInfo) -> None:
-    own = state.config.user
+def _check_command(command: pb.CommandInfo, own: str) -> None:
     if command.user and command.user != own:
         raise Unsupported(
             f"commands here run as {own}, not as {quoted(command.user)}; leave user unset"

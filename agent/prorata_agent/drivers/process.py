@@ -1,21 +1,30 @@
 """The command as it is, on the host, as the agent's user."""
 
-from collections.abc import Mapping
-
-from prorata_agent.core.effects import Start
-from prorata_agent.sandboxes.layout import Sandbox
+from prorata_agent.drivers.interface import Fingerprint, TaskConfig
 from prorata_agent.supervisor.messages import Spawn
 from prorata_core import accelerators
 from prorata_core.wire import common_pb2 as pb
 
 
-def spawn_task(start: Start, sandbox: Sandbox, published: Mapping[str, str]) -> Spawn:
-    """`published` are the variables that providers have set."""
+class ProcessDriver:
+    async def fingerprint(self) -> Fingerprint:
+        return Fingerprint()
+
+    async def prepare(self, task: TaskConfig) -> None:
+        pass
+
+    def spawn(self, task: TaskConfig) -> Spawn:
+        return spawn_task(task)
+
+
+def spawn_task(task: TaskConfig) -> Spawn:
+    """What the other drivers start from."""
+    start, sandbox = task.start, task.sandbox
     variables = {
         **dict.fromkeys(("PRORATA_SANDBOX", "MESOS_SANDBOX", "MESOS_DIRECTORY"), sandbox.files),
         "PRORATA_PRIVATE_DIR": sandbox.private,
         **start.variables,
-        **published,
+        **task.published.environment,
         **_own_variables(start.command),
     }
     program, argv = _program_and_argv(start.command)
@@ -23,7 +32,7 @@ def spawn_task(start: Start, sandbox: Sandbox, published: Mapping[str, str]) -> 
 
 
 def spawn_beside(launch_id: str, name: str, command: pb.CommandInfo) -> Spawn:
-    """A second process in a running task's place, such as a health check."""
+    """A second process inside a running task's isolation, such as a health check."""
     return Spawn(name, *_program_and_argv(command), "", _own_variables(command), beside=launch_id)
 
 

@@ -1,5 +1,6 @@
 """Resource providers and persistent volumes, as one agent sees them."""
 
 from prorata_agent.providers.hub import ProviderHub
+from prorata_agent.providers.roster import Publication
 
-__all__ = ["ProviderHub"]
+__all__ = ["ProviderHub", "Publication"]

@@ -93,9 +93,10 @@ class ProviderHub:
 
     async def publish(
         self, resources: Resources, units: Sequence[pb.Units], sandbox: Path
-    ) -> dict[str, str]:
-        """Links a task's volumes and disks into its sandbox, and returns its environment."""
+    ) -> Publication:
+        """Links a task's volumes and disks into its sandbox."""
         environment: dict[str, str] = {}
+        links: dict[str, Path] = {}
         for name in sorted({kind.provider for kind in resources if kind.provider or kind.volume}):
             timeout_seconds = self._timeout_seconds(name)
             try:
@@ -108,11 +109,12 @@ class ProviderHub:
                 ) from None
             except ProrataError as error:
                 raise type(error)(f"{_title(name)} could not publish: {error}") from None
-            for variable, value in added.items():
+            links |= added.links
+            for variable, value in added.environment.items():
                 # Two providers of one resource each add to the list of what the task holds.
                 listed = variable in environment and variable.startswith("PRORATA_")
                 environment[variable] = f"{environment[variable]},{value}" if listed else value
-        return environment
+        return Publication(environment, links)
 
     async def apply(self, order: link.Order.Apply) -> pb.OperationStatus:
         """Never raises. A repeated order is tried again only if it did not finish."""
@@ -124,7 +126,7 @@ class ProviderHub:
 
     async def _publish_one(
         self, name: str, resources: Resources, units: Sequence[pb.Units], sandbox: Path
-    ) -> dict[str, str]:
+    ) -> Publication:
         publication = await self._find(name).publish(
             resources.where(lambda kind: kind.provider == name),
             [unit for unit in units if unit.provider == name],
@@ -132,7 +134,7 @@ class ProviderHub:
         )
         if publication.links:
             await self._linking.run(lambda: _link(publication, sandbox))
-        return publication.environment
+        return publication
 
     async def _apply_and_remember(self, order: link.Order.Apply) -> pb.OperationStatus:
         try:

@@ -111,8 +111,8 @@ async def test_publish_gives_the_task_environment_and_links(rig):
 
     hub, _ = await subscribed(rig, Mine(publish=publish))
     sandbox, units = rig.sandbox(), [pb.Units(provider="mine", resource="seats", numbers=[1])]
-    environment = await hub.publish(SEAT + parse_resources("cpus:1"), units, sandbox)
-    assert environment == {"SEAT": "(1,) of 1"}
+    published = await hub.publish(SEAT + parse_resources("cpus:1"), units, sandbox)
+    assert published.environment == {"SEAT": "(1,) of 1"}
     assert (sandbox / "licence/file").readlink() == rig.root
 
 
