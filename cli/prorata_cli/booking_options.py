@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from prorata_cli.times import find_zone, local_zone_name, parse_time
+from prorata_cli.times import local_zone_name, parse_time
 from prorata_core import limits
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.units import parse_duration_beside_times
 from prorata_core.wire import bookings_pb2 as pb
+from prorata_core.zones import find_zone
 from prorata_master.protocol.bookings.wire import default_deadline
 from prorata_sdk.bookings import stage
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, time, timedelta, tzinfo
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfoNotFoundError
 
 import tzlocal
 
@@ -51,15 +51,6 @@ def _in_zone(naive: datetime, zone: tzinfo | None) -> datetime:
             "add an offset such as +01:00"
         )
     return datetime.fromtimestamp(first, UTC)
-
-
-def find_zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name.strip())
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise Invalid(
-            f"there is no time zone {quoted(name)}; use a name such as Europe/Berlin"
-        ) from None
 
 
 def local_zone_name() -> str:

@@ -127,6 +127,11 @@ class Driver:
         self._tracker.kill(task_id, grace_seconds)
         self._wakeup.set()
 
+    def set_time_limit(self, task_id: str, seconds: float) -> None:
+        """Replace a command's time limit, which still counts from its start."""
+        self._tracker.set_time_limit(task_id, seconds)
+        self._wakeup.set()
+
     def adopt(self, task_id: str, agent_id: str = "") -> None:
         """Follow a task that an earlier run launched, or meant to: it is sure to be told its end.
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from prorata_core.demands import check_duration
 from prorata_core.errors import Conflict, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
@@ -56,6 +57,8 @@ class Tracker:
         self._ended_operations = RecentSet[str]()
         self._kills: dict[str, int | None] = {}
         """The grace period of each kill that is under way, in nanoseconds."""
+        self._time_limits: dict[str, int] = {}
+        """The limits that have been changed since the launch, in nanoseconds."""
 
         # What the master is asked about until it answers. Dicts, to keep their order.
         self._unreconciled_tasks: dict[str, None] = {}
@@ -63,6 +66,7 @@ class Tracker:
         self._listing = False
 
         self._new_kills: dict[str, None] = {}
+        self._new_time_limits: dict[str, None] = {}
         self._reconcile_due = False
 
     @property
@@ -108,6 +112,13 @@ class Tracker:
             self._kills[task_id] = grace
             self._new_kills[task_id] = None
 
+    def set_time_limit(self, task_id: str, seconds: float) -> None:
+        check_duration(seconds, "the time limit")
+        self.adopt(task_id, "")
+        if task_id in self.tasks:
+            self._time_limits[task_id] = to_nanoseconds(seconds)
+            self._new_time_limits[task_id] = None
+
     def reconcile_all(self) -> None:
         """Ask about everything again, since any launch, update or kill may have been lost."""
         self._unreconciled_tasks = dict.fromkeys(self.tasks)
@@ -143,8 +154,12 @@ class Tracker:
         if update.ended:
             for table in (self.tasks, self._placements, self._kills, self._new_kills):
                 table.pop(task_id, None)
+            self._time_limits.pop(task_id, None)
             self._ended_tasks.add(task_id)
             return True
+        if task_id in self._time_limits:
+            # The master knows the task now, and may not have when it was last told.
+            self._new_time_limits[task_id] = None
         self.tasks[task_id] = state
         if known is None or not self._placements[task_id].agent_id:
             self._placements[task_id] = _Placement(update.agent_id)
@@ -169,6 +184,10 @@ class Tracker:
 
     def take_calls(self) -> list[Call]:
         calls = [self._kill_call(task_id) for task_id in self._new_kills]
+        for task_id in self._new_time_limits:
+            if limit := self._time_limits.get(task_id):
+                calls.append(_time_limit_call(task_id, limit))
+        self._new_time_limits = {}
         if self._reconcile_due:
             calls += self._reconcile_calls()
         self._new_kills, self._reconcile_due = {}, False
@@ -204,3 +223,9 @@ class Tracker:
                 )
             calls.append(Call(type=Call.RECONCILE_OPERATIONS, reconcile_operations=asked))
         return calls
+
+
+def _time_limit_call(task_id: str, nanoseconds: int) -> Call:
+    limit = pb.DurationInfo(nanoseconds=nanoseconds)
+    update = Call.UpdateTask(task_id=pb.TaskID(value=task_id), max_completion_time=limit)
+    return Call(type=Call.UPDATE_TASK, update_task=update)

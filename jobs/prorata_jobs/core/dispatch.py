@@ -28,6 +28,7 @@ class Calls(Protocol):
     def update(self, *, roles: Sequence[str]) -> None: ...
     def declare_all(self, demands: Sequence[Demand], role: str) -> None: ...
     def kill(self, task_id: str) -> None: ...
+    def set_time_limit(self, task_id: str, seconds: float) -> None: ...
 
 
 class Dispatcher:
@@ -52,6 +53,8 @@ class Dispatcher:
                 self._declared.pop(role, None)
         for task_id in orders.kills:
             driver.kill(task_id)
+        for task_id, seconds in orders.time_limits.items():
+            driver.set_time_limit(task_id, seconds)
 
     def fill(self, offers: Sequence[Offer], now: float) -> list[Launch]:
         """Launch on offers that were cut to one demand, a whole replica group at a time."""

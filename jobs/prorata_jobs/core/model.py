@@ -6,11 +6,12 @@ An elastic Ray job is one gang, and a spare group for each worker that it can do
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.spec import Requirements, gang_size
+from prorata_jobs.core.spec import Requirements, dependencies_of, gang_size
 
 EXIT_TIMED_OUT = 124
 EXIT_NOT_RUN = 125
@@ -68,6 +69,8 @@ class Attempt:
     number: int
     launches: list[Launch]
     stopping: bool = False
+    requeued_by: str = ""
+    """Who had it stopped, so that it would run again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -94,6 +97,34 @@ class ReplicaGroup:
     def attempt_count(self) -> int:
         return self.attempts[-1].number if self.attempts else 0
 
+    @property
+    def wants_to_run(self) -> bool:
+        job = self.job
+        if self.result or job.result or job.killed_by or job.unmet_dependency or self.running:
+            return False
+        return not self.spare or job.head_is_up
+
+
+@dataclass(slots=True)
+class Step:
+    """A job of a pipeline that has been admitted, and has no number yet."""
+
+    spec: jobs_pb2.Spec
+    working_dir: str = ""
+    booked_by: str = ""
+
+
+@dataclass(slots=True)
+class Schedule:
+    cron: str
+    time_zone: str
+    steps: list[Step]
+    due_at: float = 0.0
+    last_job_ids: list[str] = field(default_factory=list)
+    runs: int = 0
+    skipped: int = 0
+    skip_reason: str = ""
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -113,11 +144,25 @@ class Job:
     result: Result | None = None
     restarts: int = 0
     restart_reason: str = ""
+    held_by: str = ""
+    awaited: dict[str, str] = field(init=False)
+    """The condition on each job that has yet to end before this one starts, by its id."""
+    unmet_dependency: str = ""
+    """Why it will never start."""
+    schedule: Schedule | None = None
+    """With this it never runs itself, and `spec` only describes it."""
+    scheduled_by: str = ""
+    rerun_of: str = ""
+    requeue_key: str = ""
+    time_limit_changed: bool = False
+    """Whether a task of it may have been launched with another time limit than it now has."""
 
     # What follows is derived, and kept for speed.
     groups: list[ReplicaGroup] = field(init=False)
     waiting: int = field(init=False, default=0)
     """How many replicas are queued."""
+    withheld: OrderedDict[ReplicaGroup, None] = field(init=False, default_factory=OrderedDict)
+    """The groups that want to run, and may not be queued yet."""
     running: int = field(init=False, default=0)
     """How many launches have not ended."""
 
@@ -128,6 +173,10 @@ class Job:
         needs = Requirements.of(self.spec, self.id, spare=True) if spare else needs
         for rank in range(size, self.spec.replicas):
             self.groups.append(ReplicaGroup(self, range(rank, rank + 1), needs, spare))
+        if chosen := set(self.spec.ranks):
+            for group in self.groups:
+                group.result = None if group.ranks.start in chosen else Result(0)
+        self.awaited = dependencies_of(self.spec)
 
     @property
     def id(self) -> str:
@@ -136,12 +185,34 @@ class Job:
     @property
     def state(self) -> jobs_pb2.State.ValueType:
         if self.result is None:
+            if self.schedule:
+                return jobs_pb2.SCHEDULED
             if self.killed_by or (self.spec.gang and self.running and not self.head_is_up):
                 return jobs_pb2.STOPPING
             return jobs_pb2.RUNNING if self.running else jobs_pb2.WAITING
         if self.result.exit_code == 0:
             return jobs_pb2.SUCCEEDED
         return jobs_pb2.KILLED if self.killed_by else jobs_pb2.FAILED
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self.held_by or self.awaited or self.schedule)
+
+    @property
+    def may_queue_more(self) -> bool:
+        most = self.spec.max_parallel
+        return not (self.is_blocked or (most and self.waiting + self.running >= most))
+
+    @property
+    def specs(self) -> list[jobs_pb2.Spec]:
+        """Its own, and those of the jobs that it submits."""
+        return [self.spec, *(step.spec for step in (self.schedule.steps if self.schedule else ()))]
+
+    @property
+    def working_dirs(self) -> list[str]:
+        """The digest of each archive that it needs."""
+        holders: list[Step] | list[Job] = self.schedule.steps if self.schedule else [self]
+        return [each.working_dir for each in holders if each.working_dir]
 
     @property
     def head_is_up(self) -> bool:

@@ -82,6 +82,8 @@ def judge_attempt(group: ReplicaGroup) -> None:
 
 def why_again(group: ReplicaGroup) -> str:
     """What ended an attempt that is to be followed by another."""
+    if by := group.attempts[-1].requeued_by:
+        return f"it was requeued by {by}"
     culprit = min(group.attempts[-1].launches, key=blame)
     who = f"replica {culprit.rank}" if group.job.spec.replicas > 1 else "it"
     if culprit.state == "node_failed":
@@ -98,6 +100,8 @@ def _cause(launch: Launch) -> str:
 
 def job_result(job: Job) -> Result:
     """The result of a job that has nothing left waiting or running."""
+    if job.unmet_dependency:
+        return Result(EXIT_NOT_RUN, job.unmet_dependency)
     results = [group.result for group in job.groups if not group.spare]
     if all(result and result.exit_code == 0 for result in results):
         return Result(0)

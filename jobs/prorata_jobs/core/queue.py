@@ -1,10 +1,9 @@
 """The queue: which jobs exist, what they wait for, and what to do with each offer and update."""
 
-import heapq
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
@@ -12,7 +11,9 @@ from prorata_core.records import Record, RecordKey
 from prorata_core.wire import bookings_pb2, jobs_pb2
 from prorata_jobs.core import outcomes, records
 from prorata_jobs.core.admission import why_booking_is_over
-from prorata_jobs.core.demand_budget import DemandBudget
+from prorata_jobs.core.backlog import Backlog
+from prorata_jobs.core.catalog import Catalog
+from prorata_jobs.core.dependencies import Dependencies
 from prorata_jobs.core.model import (
     EXIT_NOT_RUN,
     Attempt,
@@ -22,15 +23,12 @@ from prorata_jobs.core.model import (
     ReplicaGroup,
     Result,
 )
-from prorata_jobs.core.retention import Retention
-from prorata_jobs.core.retries import PATIENCE_SECONDS, retry_of
-from prorata_jobs.core.role_queue import RoleQueue
+from prorata_jobs.core.pipelines import jobs_from
+from prorata_jobs.core.schedules import Timetable, why_skip
 from prorata_sdk.demand import Demand
 from prorata_sdk.updates import TaskState, Update
 
 _ATTEMPTS_KEPT = 10
-# A role that has more kinds of job than it may declare shows others this often.
-_ROTATION_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -40,6 +38,8 @@ class Orders:
     kills: list[str] = field(default_factory=list)
     demands: dict[str, list[Demand]] = field(default_factory=dict)
     """The demands of each role in which they have changed."""
+    time_limits: dict[str, float] = field(default_factory=dict)
+    """The new limits of running tasks, by their ids."""
 
 
 @dataclass(slots=True)
@@ -48,78 +48,117 @@ class Changes:
 
     writes: records.Writes = field(default_factory=dict)
     jobs: dict[Job, None] = field(default_factory=dict)
+    fired: list[Job] = field(default_factory=list)
+    """The jobs that schedules have submitted."""
+    dropped: list[Job] = field(default_factory=list)
+    """The jobs that have left the history."""
 
 
 class JobQueue:
     def __init__(
         self, store_id: str, stored: Mapping[RecordKey, Record], now: float = math.inf
     ) -> None:
-        self.jobs: dict[str, Job] = {}
-        """Every job by its id, oldest first."""
-        self.role_queues: dict[str, RoleQueue] = {}
-        """A queue for each role that has unfinished jobs."""
+        self.catalog = Catalog()
+        self.jobs = self.catalog.jobs
+        self.running_jobs: dict[Job, None] = {}
+        self._backlog = Backlog(self.jobs)
+        self.role_queues = self._backlog.role_queues
+        self._dependencies = Dependencies(self.jobs)
+        self._timetable = Timetable()
         # Keeps tasks that an earlier store launched from being taken for ours.
         self._task_suffix = store_id[:4]
         self._last_number: int = stored.get(records.COUNTER_KEY, {}).get("last", 0)
-        self._by_key: dict[tuple[str, str], Job] = {}
         self._live: dict[str, tuple[ReplicaGroup, Launch]] = {}
-        self._unfinished_replicas: Counter[str] = Counter()
-        self._finished = Retention[Job]()
-        self._kills: list[str] = []
-        # A heap of when to look at a retry again, with its job's id, group's index and attempt.
-        self._reminders: list[tuple[float, str, int, int]] = []
+        self._orders = Orders()
         self._changes = Changes()
         self._changed_groups: dict[ReplicaGroup, None] = {}
-        self._changed_roles: set[str] = set()
-        self._budget = DemandBudget()
-        self._rotate_at = 0.0
         for job in records.read_jobs(stored):
             self.add(job, now)
-        for job in sorted(self._finished, key=lambda job: job.ended_at or 0):
-            self._finished.discard(job)
-            self._remember(job)
+        self.catalog.sort_history()
+        self._timetable.doubt_clock()
 
     # Users
 
-    def submitted(self, owner: str, key: str) -> Job | None:
-        return self._by_key.get((owner, key))
+    @property
+    def schedules(self) -> Collection[Job]:
+        return self._timetable.jobs
 
-    def number_for(self, spec: jobs_pb2.Spec) -> int:
-        """The number of a new job, which must be stored before it is added."""
-        if self._unfinished_replicas.total() + spec.replicas > limits.UNFINISHED_REPLICAS:
+    def submitted(self, owner: str, key: str) -> Job | None:
+        return self.catalog.submitted(owner, key)
+
+    def check_room(self, specs: Sequence[jobs_pb2.Spec], schedule_of: str = "") -> None:
+        """`schedule_of` is the owner, if they are to be a schedule."""
+        replicas = self.catalog.unfinished_replicas + sum(spec.replicas for spec in specs)
+        if replicas > limits.UNFINISHED_REPLICAS:
             raise OverLimit(
                 f"the queue is full at {limits.UNFINISHED_REPLICAS:,} replicas; "
                 "wait for some jobs to end, or kill some"
             )
-        if (
-            spec.role not in self.role_queues
-            and len(self.role_queues) >= limits.ROLES_PER_FRAMEWORK
-        ):
+        new_roles = {spec.role for spec in specs if spec.role not in self.role_queues}
+        if new_roles and len(self.role_queues) + len(new_roles) > limits.ROLES_PER_FRAMEWORK:
             raise OverLimit(f"{len(self.role_queues):,} roles have jobs already; use one of those")
-        self._last_number += 1
+        if schedule_of:
+            self._timetable.check_room(schedule_of)
+
+    def number_for(self, *specs: jobs_pb2.Spec) -> int:
+        """The first of the numbers of new jobs, which must be stored before they are added."""
+        self.check_room(specs)
+        self._last_number += len(specs)
         self._changes.writes[records.COUNTER_KEY] = {"last": self._last_number}
-        return self._last_number
+        return self._last_number - len(specs) + 1
 
     def add(self, job: Job, now: float = math.inf) -> None:
-        self.jobs[job.id] = job
-        if job.key:
-            self._by_key[job.owner, job.key] = job
+        """Add a job after those that it depends on."""
+        self.catalog.add(job)
         if job.result:
-            self._remember(job)
             return
-        self.role_queues.setdefault(job.spec.role, RoleQueue(job.spec.role))
-        self._unfinished_replicas[job.spec.role] += job.spec.replicas
-        self._changed_roles.add(job.spec.role)
+        awaited = len(job.awaited)
+        self._dependencies.add(job)
+        if job.schedule:
+            self._timetable.add(job, job.schedule)
         for group in job.groups:
             self._track(group)
-            self._enqueue(group, now)
+        self._backlog.enter(job, now)
+        if job.unmet_dependency or len(job.awaited) < awaited:
+            self._touch(job, now)
 
     def kill(self, job: Job, by: str, now: float) -> None:
         if job.result is None and not job.killed_by:
             job.killed_by = by
+            self._backlog.dequeue_all(job)
             for group in job.groups:
                 self._stop(group)
             self._touch(job, now)
+
+    def hold(self, job: Job, by: str, now: float) -> None:
+        """Start no more of an unfinished job. A hold by nobody releases it."""
+        self._backlog.dequeue_all(job)
+        job.held_by = by
+        self._backlog.enqueue_all(job, now)
+        self._touch(job, now)
+
+    def requeue(self, job: Job, by: str, now: float) -> None:
+        """Stop what runs of an unfinished job, and run that again without using a retry."""
+        for group in job.groups:
+            if group.running and not group.attempts[-1].stopping:
+                group.attempts[-1].requeued_by = by
+            if group.running or group.spare:
+                self._stop(group)
+        self._touch(job, now)
+
+    def update(self, job: Job, priority: int | None, seconds: float | None, now: float) -> None:
+        """Change the priority or the time limit of an unfinished job."""
+        self._backlog.dequeue_all(job)
+        for spec in job.specs:
+            spec.MergeFrom(jobs_pb2.Spec(priority=priority, time_limit_seconds=seconds))
+        if seconds:
+            job.time_limit_changed |= bool(job.running)
+            needs = replace(job.groups[0].needs, duration_seconds=seconds)
+            for group in job.groups:
+                group.needs = group.needs if group.spare else needs
+            self._order_time_limits(job)
+        self._backlog.enqueue_all(job, now)
+        self._touch(job, now)
 
     # The master
 
@@ -132,7 +171,7 @@ class JobQueue:
         self, group: ReplicaGroup, placements: Sequence[Placement], now: float
     ) -> list[Launch]:
         job, number = group.job, group.attempt_count + 1
-        self._dequeue(group)
+        self._backlog.dequeue(group)
         launches = [
             Launch(rank, f"job-{job.id}.{rank}.{number}-{self._task_suffix}", *placement, now)
             for rank, placement in zip(group.ranks, placements, strict=True)
@@ -141,7 +180,7 @@ class JobQueue:
         self._track(group)
         job.started_at = job.started_at or now
         for spare in _spares_of(group):
-            self._enqueue(spare, now)
+            self._backlog.enqueue(spare, now)
         self._changed_groups[group] = None
         self._touch(job, now)
         return launches
@@ -149,14 +188,14 @@ class JobQueue:
     def give_up(self, group: ReplicaGroup, problem: str, now: float) -> None:
         """Fail a waiting replica group that can never be launched."""
         group.result = Result(EXIT_NOT_RUN, problem)
-        self._dequeue(group)
+        self._backlog.dequeue(group)
         self._changed_groups[group] = None
         self._touch(group.job, now)
 
     def updated(self, update: Update, now: float) -> None:
         if update.task_id not in self._live:
             if not update.ended:
-                self._kills.append(update.task_id)  # written off, or an earlier store's
+                self._orders.kills.append(update.task_id)  # written off, or an earlier store's
             return
         group, launch = self._live[update.task_id]
         if update.ended:
@@ -189,64 +228,35 @@ class JobQueue:
 
     def restate(self) -> None:
         """Put every standing order among the next, for a driver that knows of none."""
-        self._changed_roles.update(self.role_queues)
-        self._kills += [id for id, (group, _) in self._live.items() if group.attempts[-1].stopping]
+        self._backlog.restate()
+        stopping = (id for id, (group, _) in self._live.items() if group.attempts[-1].stopping)
+        self._orders.kills += stopping
+        for job in self.running_jobs:
+            if job.time_limit_changed:
+                self._order_time_limits(job)
 
     # Time
 
     def next_wake(self) -> float | None:
         """When to call `advance`."""
-        times = [at for at, *_ in self._reminders[:1]]
-        return min([*times, self._rotate_at] if self._budget.short_roles else times, default=None)
+        times = self._backlog.next_wake(), self._timetable.next_wake()
+        return min((time for time in times if time is not None), default=None)
 
     def advance(self, now: float) -> None:
-        self._release_retries(now)
-        if self._rotate_at <= now:
-            self._rotate_at = now + _ROTATION_SECONDS
-            for role in self._budget.short_roles & self.role_queues.keys():
-                self.role_queues[role].rotate()
-                self._changed_roles.add(role)
-
-    def _release_retries(self, now: float) -> None:
-        """Let the retries that are due ask for other nodes, and after a while for any."""
-        while self._reminders and self._reminders[0][0] <= now:
-            _, job_id, index, attempt_count = heapq.heappop(self._reminders)
-            job = self.jobs.get(job_id)
-            if job is None or job.result:
-                continue
-            group, role_queue = job.groups[index], self.role_queues[job.spec.role]
-            if (
-                group in role_queue
-                and group.attempt_count == attempt_count
-                and (retry := retry_of(group, now))
-            ):
-                patient_until = group.retry_at + PATIENCE_SECONDS
-                patient = retry.avoid and now < patient_until
-                role_queue.remove(group)
-                role_queue.add(group, retry.avoid if patient else (), retry=True)
-                self._changed_roles.add(job.spec.role)
-                if patient:
-                    self._remind(group, patient_until)
+        self._backlog.advance(now)
+        for job in self._timetable.take_due(now):
+            self._fire(job, now)
 
     def clock_stepped(self, seconds: float) -> None:
-        """The wall clock was set, which makes no back-off longer or shorter."""
-        self._reminders = sorted((at + seconds, job, i, n) for at, job, i, n in self._reminders)
-        self._rotate_at += seconds
-        for role_queue in self.role_queues.values():
-            for group in role_queue:
-                group.retry_at += seconds
+        self._backlog.clock_stepped(seconds)
+        if seconds < 0:
+            self._timetable.doubt_clock()
 
     # What has come of it
 
     def take_orders(self) -> Orders:
-        orders, budget, queues = Orders(self._kills), self._budget, self.role_queues
-        if changed := self._changed_roles:
-            kinds = {role: queues[role].kind_count if role in queues else 0 for role in changed}
-            changed |= budget.update(kinds)
-        for role in sorted(changed):
-            queue = queues.get(role)
-            orders.demands[role] = queue.demands(budget.kinds, budget.extra) if queue else []
-        self._kills, self._changed_roles = [], set()
+        orders, self._orders = self._orders, Orders()
+        orders.demands = self._backlog.take_demands()
         return orders
 
     def take_changes(self) -> Changes:
@@ -261,53 +271,49 @@ class JobQueue:
 
     def validate(self) -> None:
         """Recompute what is derived."""
-        unfinished: Counter[str] = Counter()
+        for part in self.catalog, self._backlog, self._dependencies:
+            part.validate()
         for job in self.jobs.values():
-            role_queue = self.role_queues.get(job.spec.role, RoleQueue(job.spec.role))
-            assert all((group in role_queue) == _wants_to_run(group) for group in job.groups), job
-            assert job.waiting == sum(
-                len(group.ranks) for group in job.groups if group in role_queue
-            ), job
             assert all(group.running == len(group.live_launches) for group in job.groups), job
             assert job.running == sum(group.running for group in job.groups), job
-            assert (job.result is None) == bool(job.waiting or job.running), job
-            assert (job.result is None) != (job in self._finished), job
-            if job.result is None:
-                unfinished[job.spec.role] += job.spec.replicas
-        assert unfinished == self._unfinished_replicas
-        assert unfinished.keys() == self.role_queues.keys()
+            assert (job.result is None) == bool(job.waiting or job.withheld or job.running), job
+            assert (job in self.running_jobs) == bool(job.running), job
+            assert (job in self.schedules) == (job.state == jobs_pb2.SCHEDULED), job
         assert len(self._live) == sum(job.running for job in self.jobs.values())
-        assert self._finished.total == sum(job.spec.replicas for job in self._finished)
 
     # Starting
+
+    def _fire(self, job: Job, now: float) -> None:
+        schedule = job.schedule
+        assert schedule
+        self._changes.jobs[job] = None
+        if not (problem := why_skip(job, self.jobs)):
+            try:
+                first = self.number_for(*(step.spec for step in schedule.steps))
+            except OverLimit as error:
+                problem = str(error)
+        if problem:
+            schedule.skipped, schedule.skip_reason = schedule.skipped + 1, problem
+            return
+        run = jobs_from(schedule.steps, first, job.owner, now, job.ray_token)
+        schedule.runs, schedule.last_job_ids = schedule.runs + 1, [each.id for each in run]
+        self._changes.fired += run
+        for each in run:
+            each.scheduled_by = job.id
+            self._changes.jobs[each] = None
+            self.add(each, now)
 
     def _track(self, group: ReplicaGroup) -> None:
         for launch in group.live_launches:
             self._live[launch.task_id] = group, launch
+            self.running_jobs[group.job] = None
             group.running += 1
             group.job.running += 1
 
-    def _enqueue(self, group: ReplicaGroup, now: float) -> None:
-        role_queue = self.role_queues[group.job.spec.role]
-        if not _wants_to_run(group) or group in role_queue:
-            return
-        if retry := retry_of(group, now):
-            role_queue.add_backing_off(group)
-            group.retry_at = retry.due
-            self._remind(group, retry.due)
-        else:
-            role_queue.add(group)
-            self._changed_roles.add(group.job.spec.role)
-
-    def _remind(self, group: ReplicaGroup, at: float) -> None:
-        index = group.ranks.stop - group.job.groups[0].ranks.stop
-        heapq.heappush(self._reminders, (at, group.job.id, index, group.attempt_count))
-
-    def _dequeue(self, group: ReplicaGroup) -> None:
-        role_queue = self.role_queues[group.job.spec.role]
-        if group in role_queue:
-            role_queue.remove(group)
-            self._changed_roles.add(group.job.spec.role)
+    def _order_time_limits(self, job: Job) -> None:
+        for group in job.groups:
+            if group.running and (seconds := group.needs.duration_seconds):
+                self._orders.time_limits |= {x.task_id: seconds for x in group.live_launches}
 
     # Ending
 
@@ -315,6 +321,8 @@ class JobQueue:
         del self._live[launch.task_id]
         group.running -= 1
         group.job.running -= 1
+        if not group.job.running:
+            del self.running_jobs[group.job]
         outcomes.end_launch(group, launch, update, now)
         if outcomes.ends_its_group(group, launch) and not group.attempts[-1].stopping:
             for stopped in (group, *_spares_of(group)):
@@ -327,50 +335,44 @@ class JobQueue:
 
     def _end_attempt(self, group: ReplicaGroup, last: Launch, now: float) -> None:
         outcomes.judge_attempt(group)
-        if _wants_to_run(group):
+        if group.wants_to_run:
             group.job.restarts += 1
             group.job.restart_reason = outcomes.why_again(group)
-            self._enqueue(group, now)
+            self._backlog.enqueue(group, now)
         self._changed_groups[group] = None
         earlier = (launch for launch in group.attempts[-1].launches if launch is not last)
         self._changes.writes |= {records.end_key(group.job, launch): None for launch in earlier}
 
     def _stop(self, group: ReplicaGroup) -> None:
-        self._dequeue(group)
+        self._backlog.dequeue(group)
         if group.attempts and not group.attempts[-1].stopping and (live := group.live_launches):
             group.attempts[-1].stopping = True
-            self._kills += [launch.task_id for launch in live]
+            self._orders.kills += [launch.task_id for launch in live]
             self._changed_groups[group] = None
 
     def _touch(self, job: Job, now: float) -> None:
-        self._changes.jobs[job] = None
-        if job.waiting or job.running:
-            return
-        job.result, job.ended_at = outcomes.job_result(job), now
-        role = job.spec.role
-        self._unfinished_replicas[role] -= job.spec.replicas
-        if not self._unfinished_replicas[role]:
-            del self._unfinished_replicas[role], self.role_queues[role]
-            self._changed_roles.add(role)
-        self._remember(job)
-        while self._finished.total > limits.FINISHED_REPLICAS:
-            self._forget(self._finished.pop_victim())
+        """Something has happened to the job. Its end may end a chain of others, however long."""
+        touched = deque([job])
+        while touched:
+            if (job := touched.popleft()).result:
+                continue
+            self._changes.jobs[job] = None
+            if job.unmet_dependency:
+                self._backlog.dequeue_all(job)
+            self._backlog.admit(job, now)
+            if not (job.waiting or job.withheld or job.running):
+                job.result, job.ended_at = outcomes.job_result(job), now
+                touched += self._dependencies.ended(job)
+                self._retire(job)
 
-    def _remember(self, job: Job) -> None:
-        self._finished.put(job, job.spec.replicas, job.owner, job.spec.role)
-
-    def _forget(self, job: Job) -> None:
-        del self.jobs[job.id]
-        self._by_key.pop((job.owner, job.key), None)
-        keys = [records.job_key(job), *map(records.group_key, job.groups)]
-        self._changes.writes |= dict.fromkeys(keys)
-
-
-def _wants_to_run(group: ReplicaGroup) -> bool:
-    job = group.job
-    if group.result or job.result or job.killed_by or group.running:
-        return False
-    return not group.spare or job.head_is_up
+    def _retire(self, job: Job) -> None:
+        self._backlog.leave(job)
+        if job.schedule:
+            self._timetable.remove(job)
+        for dropped in self.catalog.ended(job):
+            self._changes.dropped.append(dropped)
+            keys = [records.job_key(dropped), *map(records.group_key, dropped.groups)]
+            self._changes.writes |= dict.fromkeys(keys)
 
 
 def _spares_of(group: ReplicaGroup) -> list[ReplicaGroup]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.model import Attempt, Job, Launch, ReplicaGroup, Result
+from prorata_jobs.core.model import Attempt, Job, Launch, ReplicaGroup, Result, Schedule, Step
 
 VERSION = 1
 
@@ -32,6 +32,16 @@ _JOB_FIELDS = (
     "restarts",
     "restart_reason",
 )
+# These are stored only if they are set.
+_OPTIONAL_JOB_FIELDS = (
+    "held_by",
+    "unmet_dependency",
+    "scheduled_by",
+    "rerun_of",
+    "requeue_key",
+    "time_limit_changed",
+)
+_SCHEDULE_FIELDS = ("cron", "time_zone", "due_at", "last_job_ids", "runs", "skipped", "skip_reason")
 _LAUNCH_FIELDS = (
     "rank",
     "task_id",
@@ -65,6 +75,11 @@ def launch_record(launch: Launch) -> Record:
 
 def job_record(job: Job) -> Record:
     record = {name: getattr(job, name) for name in _JOB_FIELDS}
+    record |= {name: value for name in _OPTIONAL_JOB_FIELDS if (value := getattr(job, name))}
+    if job.awaited:
+        record["awaited"] = dict(job.awaited)
+    if job.schedule:
+        record["schedule"] = _schedule_record(job.schedule)
     return record | {"spec": job.spec.SerializeToString(), "result": job.result}
 
 
@@ -73,6 +88,7 @@ def group_record(group: ReplicaGroup) -> Record:
         {
             "number": attempt.number,
             "stopping": attempt.stopping,
+            "requeued_by": attempt.requeued_by,
             "launches": list(map(launch_record, attempt.launches)),
         }
         for attempt in group.attempts
@@ -97,17 +113,36 @@ def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
 
 
 def _read_job(record: Record) -> Job:
-    return Job(
+    job = Job(
         **{name: record[name] for name in _JOB_FIELDS},
+        **{name: record[name] for name in _OPTIONAL_JOB_FIELDS if name in record},
+        schedule=_read_schedule(record["schedule"]) if "schedule" in record else None,
         spec=jobs_pb2.Spec.FromString(record["spec"]),
         result=_read_result(record),
     )
+    job.awaited = dict(record.get("awaited", {}))
+    return job
+
+
+def _schedule_record(schedule: Schedule) -> Record:
+    steps = [[s.spec.SerializeToString(), s.working_dir, s.booked_by] for s in schedule.steps]
+    return {name: getattr(schedule, name) for name in _SCHEDULE_FIELDS} | {"steps": steps}
+
+
+def _read_schedule(record: Record) -> Schedule:
+    steps = [Step(jobs_pb2.Spec.FromString(spec), *rest) for spec, *rest in record["steps"]]
+    return Schedule(steps=steps, **{name: record[name] for name in _SCHEDULE_FIELDS})
 
 
 def _fill_group(group: ReplicaGroup, record: Record) -> None:
     group.failures, group.result = record["failures"], _read_result(record)
     group.attempts = [
-        Attempt(stored["number"], [Launch(**x) for x in stored["launches"]], stored["stopping"])
+        Attempt(
+            stored["number"],
+            [Launch(**x) for x in stored["launches"]],
+            stored["stopping"],
+            stored.get("requeued_by", ""),
+        )
         for stored in record["attempts"]
     ]
 

@@ -38,6 +38,8 @@ def retry_of(group: ReplicaGroup, now: float) -> Retry | None:
 
 def culprit_of(attempt: Attempt) -> Launch | None:
     """The launch that made it fail. When one of a gang falls, its peers may well crash too."""
+    if attempt.requeued_by:
+        return None
     first = min(attempt.launches, key=blame)
     return first if first.state in ("node_failed", "failed") else None
 

@@ -24,6 +24,8 @@ from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire
 
 DEFAULT_CPUS = 1 * MILLI
 LEAST_RAY_MEM = 1024 * MILLI
+CONDITIONS = ("after_any", "after", "after_failed")
+"""The fields of a spec that name other jobs. If one job is in two, the later field holds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,11 @@ def gang_size(spec: jobs_pb2.Spec) -> int:
     return (spec.min_replicas or spec.replicas) if spec.gang else 1
 
 
+def dependencies_of(spec: jobs_pb2.Spec) -> dict[str, str]:
+    """The condition on each job that it names."""
+    return {job: condition for condition in CONDITIONS for job in getattr(spec, condition)}
+
+
 def least_default_memory(spec: jobs_pb2.Spec) -> int:
     """A replica has this until `memory.default_memory` has seen what the nodes can spare."""
     return (1536 if spec.ray else 256) * MILLI
@@ -109,6 +116,8 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
     spec.gang |= spec.ray
     _check_process(spec)
     _check_counts(spec)
+    _check_sweep(spec)
+    _check_dependencies(spec)
     _check_placement(spec)
     _fill_resources(spec)
     if (
@@ -121,7 +130,7 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
 
 def _check_process(spec: jobs_pb2.Spec) -> None:
     texts = [spec.name, spec.role, spec.booking, spec.same, spec.spread]
-    texts += [*spec.command, *spec.constraints]
+    texts += [*spec.command, *spec.constraints, *dependencies_of(spec)]
     texts += [text for pair in spec.environment.items() for text in pair]
     texts += [text for mount in spec.volumes for text in (mount.volume_id, mount.path)]
     # A proto2 string that is not UTF-8 is read as bytes.
@@ -151,6 +160,25 @@ def _check_counts(spec: jobs_pb2.Spec) -> None:
                 f"--min-replicas is {spec.min_replicas}; use 1 to {spec.replicas}, "
                 "or raise --replicas"
             )
+
+
+def _check_sweep(spec: jobs_pb2.Spec) -> None:
+    if spec.gang and spec.HasField("max_parallel"):
+        raise Invalid("the replicas of a gang or a Ray job run together; drop --max-parallel")
+    if spec.HasField("max_parallel") and not spec.max_parallel:
+        raise Invalid("--max-parallel is 0; use 1 or more")
+    if spec.ranks and (spec.gang or max(spec.ranks) >= spec.replicas):
+        raise Invalid("`ranks` chooses among the replicas of a job that is no gang; check it")
+
+
+def _check_dependencies(spec: jobs_pb2.Spec) -> None:
+    named = dependencies_of(spec)
+    if len(named) > limits.JOB_DEPENDENCIES:
+        raise OverLimit(f"the job waits for too many; name at most {limits.JOB_DEPENDENCIES:,}")
+    if "" in named:
+        raise Invalid("the job is to wait for a job with no id; check the variable that gives it")
+    if both := set(spec.after).intersection(spec.after_failed):
+        raise Invalid(f"job {quoted(min(both))} cannot both succeed and fail; use --after-any")
 
 
 def _check_placement(spec: jobs_pb2.Spec) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from prorata_core.access import Principal
@@ -13,12 +14,15 @@ from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core import rights
+from prorata_jobs.core.dependencies import title
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.rights import Right
 
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
+_DEPENDENCIES_SHOWN = 3
+_AWAITED_ENDS = {"after": "succeed", "after_any": "end", "after_failed": "fail"}
 
 Explanations = Mapping[tuple[str, str], Response.Explain.Explanation]
 """The master's explanations, by role and demand id."""
@@ -65,14 +69,14 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
         raise Invalid("`after` must be the `next` of an earlier page")
     before = int(query.after[:20]) if query.after else float("inf")
     role, owner = check_role(query.role) if query.role else ROOT, query.owner
-    states = set(query.states)
+    states, name = set(query.states), query.name
     counts: Counter[jobs_pb2.State.ValueType] = Counter()
     jobs: list[Job] = []
     room_bytes, more = _PAGE_BYTES, False
     for job in reversed(queue.jobs.values()):
         if not rights.allows(caller, job, Right.SEE) or owner not in ("", job.owner):
             continue
-        if role and not is_within(job.spec.role, role):
+        if (role and not is_within(job.spec.role, role)) or name not in ("", job.spec.name):
             continue
         counts[state := job.state] += 1
         if not more and job.number < before and (not states or state in states):
@@ -107,13 +111,18 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
         reason_code=reason.code or None,
         expected_start=reason.expected_start,
         borrowed=len(roles) + _preemptible(job),
-        waiting=job.waiting,
+        waiting=job.waiting + _withheld(job),
         running=job.running,
         restarts=job.restarts,
         restart_reason=job.restart_reason or None,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
+        waits_for=job.awaited,
+        held_by=None if job.result else job.held_by or None,
+        schedule=_schedule(job),
+        scheduled_by=job.scheduled_by or None,
+        rerun_of=job.rerun_of or None,
     )
     if job.spec.booking and roles and len(roles) == job.running:
         message.spec.role, message.spec.preemptible = roles[0], True
@@ -141,6 +150,9 @@ def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
 
 
 def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]) -> Reason:
+    if job.unmet_dependency:
+        remedy = f"to run it anyway, use `prorata rerun {job.id}`"
+        return Reason("dependency_failed", job.unmet_dependency, remedy)
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
     live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
@@ -161,11 +173,61 @@ def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]
         )
     if job.waiting:
         return _why_waiting(queue, job, master_view)
+    if job.withheld or job.held_by:
+        return _why_withheld(queue, job)
     if roles:
         which = "it" if job.running == 1 else f"{len(roles):,} of its {job.running:,} replicas"
         text = f"{which} may be preempted, being above the guarantee of {roles[0]}"
         return Reason("borrowing", text)
     return Reason()
+
+
+def _why_withheld(queue: JobQueue, job: Job) -> Reason:
+    if job.held_by:
+        text = f"it is held by {job.held_by}"
+        text += ", so no more of it starts" * bool(job.running)
+        text += f", and {_awaited(queue, job)}" if job.awaited else ""
+        return Reason("held", text, f"prorata release {job.id}")
+    if job.awaited:
+        return Reason(
+            "dependency", _awaited(queue, job), f"see `prorata why {next(iter(job.awaited))}`"
+        )
+    if schedule := job.schedule:
+        text = f"it submits a run at {quoted(schedule.cron)} in {schedule.time_zone}"
+        if schedule.skipped:
+            text += f"; skipped {schedule.skipped:,}, the last because {schedule.skip_reason}"
+        return Reason("schedule", text, expected_start=schedule.due_at)
+    return Reason("max_parallel", f"it runs at most {job.spec.max_parallel:,} replicas at once")
+
+
+def _awaited(queue: JobQueue, job: Job) -> str:
+    firsts = islice(job.awaited.items(), _DEPENDENCIES_SHOWN)
+    parts = [f"{title(queue.jobs[id])} to {_AWAITED_ENDS[condition]}" for id, condition in firsts]
+    if more := len(job.awaited) - len(parts):
+        parts.append(f"{more:,} more")
+    return f"it waits for {', '.join(parts)}"
+
+
+def _withheld(job: Job) -> int:
+    """Only the first group can have several replicas."""
+    if job.schedule:
+        return 0
+    first = job.groups[0]
+    return len(job.withheld) + (len(first.ranks) - 1) * (first in job.withheld)
+
+
+def _schedule(job: Job) -> jobs_pb2.Job.Schedule | None:
+    if (schedule := job.schedule) is None:
+        return None
+    return jobs_pb2.Job.Schedule(
+        cron=schedule.cron,
+        time_zone=schedule.time_zone,
+        next_at=None if job.result else schedule.due_at,
+        last_job_ids=schedule.last_job_ids,
+        runs=schedule.runs,
+        skipped=schedule.skipped,
+        skip_reason=schedule.skip_reason or None,
+    )
 
 
 def _borrowing(job: Job, master_view: MasterView) -> list[str]:
