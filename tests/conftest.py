@@ -23,6 +23,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("RAY_USE_UVLOOP", "0")
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.postgres import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def store_url(postgres):
+    """An empty place in PostgreSQL. The test may leave the server stopped."""
+    postgres.start()
+    return postgres.new_url()
+
+
 @pytest.fixture
 def master_settings():
     """Keys of prorata.yaml for the `master` fixture. Override it in a module, or parametrize it."""

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from prorata_core.errors import StorageError
 
@@ -17,18 +18,25 @@ _PASSING = {
 }
 
 
-def unusable(path: Path, state: str) -> StorageError:
+class Place(Protocol):
+    """Where a store is: a file, or a part of a database. Its `stem` is the store's name."""
+
+    @property
+    def stem(self) -> str: ...
+
+
+def unusable(path: Place, state: str) -> StorageError:
     return StorageError(
         f"{path} {state}; put back a backup with `prorata restore FILE`, "
         f"or give up what it held with `prorata reset-store {path.stem}`"
     )
 
 
-def damaged(path: Path, cause: str) -> StorageError:
+def damaged(path: Place, cause: str) -> StorageError:
     return unusable(path, f"is damaged ({cause})")
 
 
-def check_version(path: Path, found: int, newest: int) -> None:
+def check_version(path: Place, found: int, newest: int) -> None:
     if found > newest:
         raise StorageError(
             f"{path} has format version {found}, and this prorata reads up to {newest}; "

@@ -19,7 +19,7 @@ import msgpack
 
 from prorata_core.disk import replacing
 from prorata_core.records import Record, RecordKey
-from prorata_core.store.faults import check_version, damaged, explained
+from prorata_core.store.faults import Place, check_version, damaged, explained
 
 LAYOUT = 2
 """The version of the tables. Each record has a version of its own, for its content."""
@@ -52,7 +52,7 @@ class Contents:
     """In the order in which they were first written."""
     layout: int = LAYOUT
 
-    def records(self, path: Path, version: int) -> dict[RecordKey, Record]:
+    def records(self, path: Place, version: int) -> dict[RecordKey, Record]:
         """`version` is the newest that can be read, and `path` is named in a refusal."""
         records = {}
         for (kind, name), body in self.bodies.items():

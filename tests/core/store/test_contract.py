@@ -5,26 +5,85 @@ from itertools import islice
 
 import pytest
 
+from prorata_core.errors import Conflict, StorageError
 from prorata_core.records import row_key
-from prorata_core.store import MemoryStore, RecordStore
+from prorata_core.store import MemoryStore, Superseded, open_store
 from prorata_core.store.interface import PAGE_ROWS
+from tests.postgres import sql, with_stores
+
+durable = pytest.mark.parametrize("place", ["sqlite", "postgresql"], indirect=True)
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-def reopen(request, tmp_path):
+class Place:
+    def __init__(self, path, url, memory):
+        self._path, self._url, self._memory = path, url, memory
+
+    def open(self, version=1):
+        return closing(self._memory or open_store(self._url, self._path, version))
+
+    def break_lock(self):
+        if self._url:
+            locks = "pg_locks WHERE classid = 'prorata_stores'::regclass"
+            sql(self._url, f"SELECT pg_terminate_backend(pid) FROM {locks}")
+        else:
+            self._path.with_suffix(".lock").unlink()
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgresql"])
+def place(request, tmp_path):
+    kind = request.param
+    url = (
+        with_stores(request.getfixturevalue("store_url"), "test") if kind == "postgresql" else None
+    )
+    return Place(tmp_path / "state" / "test.db", url, MemoryStore() if kind == "memory" else None)
+
+
+@pytest.fixture
+def reopen(place):
     """Closes the store, if it is open, and opens it as the next process would."""
-    memory = MemoryStore()
-    openers = {
-        "memory": lambda: memory,
-        "sqlite": lambda: RecordStore(tmp_path / "state" / "test.db", 1),
-    }
     with ExitStack() as stack:
 
         def reopen():
             stack.close()
-            return stack.enter_context(closing(openers[request.param]()))
+            return stack.enter_context(place.open())
 
         yield reopen
+
+
+@durable
+def test_a_second_writer_is_locked_out(place):
+    with place.open() as first:
+        with pytest.raises(Conflict, match="in use by"):
+            place.open()
+        first.commit({("role", "a"): {}})
+
+
+@durable
+def test_where_the_lock_fails_the_epoch_fences_out_the_first_writer(place):
+    with place.open() as first:
+        place.break_lock()
+        with place.open() as second:
+            assert (second.epoch > first.epoch, second.store_id) == (True, first.store_id)
+        with pytest.raises(Superseded):
+            first.commit({("role", "late"): {}, row_key("audit", 1, ""): {}}, last_id=9)
+    with place.open() as third:
+        assert (third.load(), list(third.rows("audit")), third.last_id) == ({}, [], 0)
+
+
+@durable
+def test_a_record_of_a_newer_version_is_refused(place):
+    with place.open(version=2) as store:
+        store.commit({("role", "a"): {}})
+    with pytest.raises(StorageError, match="format version 2"), place.open() as store:
+        store.load()
+
+
+def test_any_text_is_a_key_and_a_commit_is_whole_or_nothing(reopen):
+    store, key = reopen(), ("role", "'; \\ %s \0 \N{SNOWMAN}")
+    store.commit({key: {}})
+    with pytest.raises(TypeError):
+        store.commit({key: None, ("role", "b"): {"no": object()}})
+    assert store.load() == {key: {}}
 
 
 def test_records_come_back_in_the_order_of_their_first_writing(reopen):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from prorata_core.errors import Conflict, StorageError
-from prorata_core.store import RecordStore, Superseded, file, writer
+from prorata_core.store import RecordStore, file, writer
 from tests.small_disk import SmallDisk, filled
 
 RELEASED = Path(__file__).parents[2] / "data/state/0.1.0/home/state"
@@ -32,18 +32,9 @@ def test_records_outlast_the_process_and_the_epoch_grows(path):
     assert next(iter(records.items())) == (("role", "r1"), {"weight": 7})
 
 
-def test_a_second_writer_is_locked_out(path):
-    with closing(RecordStore(path, 1)), pytest.raises(Conflict, match="in use by process"):
+def test_a_second_writer_is_told_the_process_of_the_first(path):
+    with closing(RecordStore(path, 1)), pytest.raises(Conflict, match=f"process {os.getpid()}"):
         RecordStore(path, 1)
-
-
-def test_where_the_lock_fails_the_epoch_fences_out_the_first_writer(path):
-    with closing(RecordStore(path, 1)) as first:
-        path.with_suffix(".lock").unlink()
-        with closing(RecordStore(path, 1)) as second:
-            with pytest.raises(Superseded):
-                first.commit({("role", "late"): {}})
-            assert ("role", "late") not in second.load()
 
 
 def edit(statement):
