@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import TypeAlias
 
 from prorata_core.errors import Invalid
+from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
 
 TaskState: TypeAlias = "pb.TaskState.ValueType"
@@ -91,3 +92,7 @@ def check_reported(new: TaskState, by: Reporter) -> None:
     """Refuse a state from another process that it could report of no task."""
     if (by, pb.TASK_STAGING, new) not in _ALLOWED:
         raise Invalid(f"an {by} cannot send {pb.TaskState.Name(new)}")
+
+
+def lease_expiry_message(lease_seconds: float) -> str:
+    return f"its node was out of touch for the whole of its lease, {format_duration(lease_seconds)}"

@@ -3,7 +3,7 @@
 Its times are on the controller's monotonic clock.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from prorata_cluster.controller.demand import Demand
@@ -36,6 +36,7 @@ class Agent:
     total: Quantities = field(default_factory=Quantities)
     allocated: Quantities = field(default_factory=Quantities)
     process_id: int | None = None
+    retired: bool = False
 
 
 @dataclass(slots=True)
@@ -61,6 +62,8 @@ class Start:
 @dataclass(frozen=True, slots=True)
 class MarkGone:
     agent: Agent
+    confirmed: bool = True
+    """Otherwise its tasks may be running, and the master gives it up only if it has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,24 +93,29 @@ def time_idleness(agents: Sequence[Agent], history: History, now: float) -> list
 
 def decide(
     nodes: Sequence[Node],
-    dead_node_ids: Container[str],
+    dead_nodes: Mapping[str, bool],
     agents: Sequence[Agent] | None,
     demand: Demand,
     history: History,
     scaling: AutoscalerSettings | None,
     now: float,
 ) -> list[Action]:
-    """`agents` is None while the master is away, and must have been read before `nodes`."""
+    """`agents` is None while the master is away, and must have been read before `nodes`.
+
+    `dead_nodes` says of each whether its machine has been ended. The others are only unreachable.
+    """
     if agents is None:
         known = history.started.keys() | history.retired.keys()
         return [Start(node.id) for node in nodes if node.id not in known and not node.draining]
     living = {node.id for node in nodes}
     actions: list[Action] = [
-        MarkGone(agent) for agent in agents if _is_lost(agent, living, dead_node_ids)
+        MarkGone(agent, confirmed=dead_nodes.get(agent.node_id, False))
+        for agent in agents
+        if _is_lost(agent, living, dead_nodes)
     ]
     connected = {agent.node_id: agent for agent in agents if agent.state in CONNECTED_STATES}
     # A retirement is cut short if the master's answer is lost, or if the controller dies.
-    gone = {agent.node_id: agent for agent in agents if agent.state == "gone"}
+    gone = {agent.node_id: agent for agent in agents if agent.retired}
     for node in nodes:
         agent, former = connected.get(node.id), gone.get(node.id)
         if node.draining and agent:
@@ -123,7 +131,7 @@ def decide(
 
 
 def _is_lost(agent: Agent, living: Container[str], dead: Container[str]) -> bool:
-    if not agent.node_id or agent.node_id in living or agent.state == "gone":
+    if not agent.node_id or agent.node_id in living or agent.state in {"gone", *CONNECTED_STATES}:
         return False
     # After `down` and `up` it is on its way to a new node. Giving up on it would drop bookings.
     return agent.state != "recovered" or agent.node_id in dead

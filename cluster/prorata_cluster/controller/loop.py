@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Container
 from dataclasses import replace
 from typing import Protocol
 
@@ -31,7 +30,8 @@ class RayCluster(RayAutoscaler, Protocol):
     def living_nodes(self) -> list[core.Node]:
         """With drains' deadlines on the wall clock."""
 
-    def dead_node_ids(self) -> Container[str]: ...
+    def dead_node_ids(self) -> set[str]:
+        """By id, whether the autoscaler or the cloud has ended its machine."""
 
     async def start_agent(self, node_id: str) -> int:
         """Unless the node has one. Returns the id of its process, once that is ready."""
@@ -85,7 +85,10 @@ class Controller:
         nodes = [self._on_steady_clock(node) for node in self._ray.living_nodes()]
         self._forget_all_but({node.id for node in nodes})
         changing = any(node.draining or node.id in self._stopping for node in nodes)
-        dead, scaling = self._ray.dead_node_ids(), self._settings if on else None
+        dead, scaling = (
+            dict.fromkeys(self._ray.dead_node_ids(), False),
+            self._settings if on else None,
+        )
         now = self._clock.steady()
         for action in core.decide(nodes, dead, agents, demand, history, scaling, now):
             try:
@@ -102,9 +105,8 @@ class Controller:
         match action:
             case core.Start(node_id) if node_id not in self._stopping:
                 self._start(action)
-            case core.MarkGone(agent):
-                _log.info("node %s is dead; agent %s is gone", agent.node_id, agent.id)
-                await mark_gone(self._operator, agent.id, agent.node_id)
+            case core.MarkGone(agent, confirmed):
+                await mark_gone(self._operator, agent.id, agent.node_id, confirmed=confirmed)
             case core.Drain(agent, grace_seconds):
                 _log.info("Ray is draining node %s; draining agent %s", agent.node_id, agent.id)
                 await self._operator.execute(_drain_call(agent, grace_seconds))
@@ -175,8 +177,12 @@ class Controller:
         return replace(node, drain_deadline=self._clock.steady() + seconds)
 
 
-async def mark_gone(operator: Operator, agent_id: str, dead_node_id: str) -> None:
-    gone = Call.MarkAgentGone(agent_id=AgentID(value=agent_id), dead_node_id=dead_node_id)
+async def mark_gone(
+    operator: Operator, agent_id: str, dead_node_id: str, *, confirmed: bool = True
+) -> None:
+    gone = Call.MarkAgentGone(
+        agent_id=AgentID(value=agent_id), dead_node_id=dead_node_id, unconfirmed=not confirmed
+    )
     await operator.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
 
 
@@ -195,6 +201,7 @@ def _agent(agent: Response.GetAgents.Agent) -> core.Agent:
         state=agent.state,
         idle_since=agent.idle_since if agent.HasField("idle_since") else None,
         process_id=agent.agent_info.process_id,
+        retired=agent.retired,
         total=resources_from_wire(agent.total_resources).quantities,
         allocated=resources_from_wire(agent.allocated_resources).quantities,
     )
@@ -202,10 +209,10 @@ def _agent(agent: Response.GetAgents.Agent) -> core.Agent:
 
 def _drain_call(agent: core.Agent, grace_seconds: float | None) -> Call:
     if grace_seconds is None:
-        deactivate = Call.DeactivateAgent(agent_id=_id(agent))
+        deactivate = Call.DeactivateAgent(agent_id=_id(agent), for_node=True)
         return Call(type=Call.DEACTIVATE_AGENT, deactivate_agent=deactivate)
     grace = Duration(seconds=int(grace_seconds))
-    drain = Call.DrainAgent(agent_id=_id(agent), max_grace_period=grace)
+    drain = Call.DrainAgent(agent_id=_id(agent), max_grace_period=grace, for_node=True)
     return Call(type=Call.DRAIN_AGENT, drain_agent=drain)
 
 

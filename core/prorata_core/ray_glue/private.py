@@ -10,6 +10,7 @@ from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 
 # Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
 # The launcher's `local` provider has one, but its machines are there whether used or not.
@@ -68,6 +69,15 @@ def requestable_accelerators(bundle: Mapping[str, float]) -> dict[str, float]:
 def machine_memory_bytes() -> int:
     """The memory of this machine, or of the container that this process is in."""
     return int(get_system_memory())
+
+
+def machine_was_ended(node: Mapping[str, Any]) -> bool:
+    """Whether a dead entry of `ray.nodes()` was scaled away, or preempted after a notice.
+
+    Any other death says only that its raylet has stopped or is out of reach.
+    """
+    ended = (NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
+    return node["DeathReason"] in ended
 
 
 def is_head(node: Mapping[str, Any]) -> bool:

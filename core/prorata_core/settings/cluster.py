@@ -50,8 +50,8 @@ def _fraction(typed: object) -> object:
 Fraction = Annotated[float, BeforeValidator(_fraction), Field(gt=0, le=1), NUMBER]
 
 
-def _lease(typed: object) -> float | None:
-    return None if typed is None else parse_lease("never" if typed == math.inf else str(typed))
+def _lease(typed: object) -> float:
+    return parse_lease("never" if typed == math.inf else str(typed))
 
 
 class BookingCaps(Section):
@@ -150,7 +150,7 @@ class Settings(Section):
     heartbeat_interval: PositiveDuration = 5.0
     agent_timeout: PositiveDuration = 30.0
     """For how long an agent may be disconnected, or late after a restart of the master."""
-    rerun_after: Annotated[float | None, BeforeValidator(_lease)] = None
+    rerun_after: Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_lease)] | None = None
     """The lease of work that names none. Without it, only borrowed work has one."""
 
     store: Annotated[StoreUrl | None, PlainValidator(StoreUrl.parse)] = Field(

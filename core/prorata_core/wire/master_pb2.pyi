@@ -495,7 +495,10 @@ class Call(google.protobuf.message.Message):
         AGENT_ID_FIELD_NUMBER: builtins.int
         MAX_GRACE_PERIOD_FIELD_NUMBER: builtins.int
         MARK_GONE_FIELD_NUMBER: builtins.int
+        FOR_NODE_FIELD_NUMBER: builtins.int
         mark_gone: builtins.bool
+        for_node: builtins.bool
+        """Ray is draining its node. This drain ends when the agent comes back on another."""
         @property
         def agent_id(self) -> prorata_core.wire.common_pb2.AgentID: ...
         @property
@@ -506,9 +509,10 @@ class Call(google.protobuf.message.Message):
             agent_id: prorata_core.wire.common_pb2.AgentID | None = ...,
             max_grace_period: google.protobuf.duration_pb2.Duration | None = ...,
             mark_gone: builtins.bool | None = ...,
+            for_node: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "for_node", b"for_node", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "for_node", b"for_node", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]) -> None: ...
 
     @typing.final
     class DeactivateAgent(google.protobuf.message.Message):
@@ -517,15 +521,19 @@ class Call(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         AGENT_ID_FIELD_NUMBER: builtins.int
+        FOR_NODE_FIELD_NUMBER: builtins.int
+        for_node: builtins.bool
+        """As in DrainAgent."""
         @property
         def agent_id(self) -> prorata_core.wire.common_pb2.AgentID: ...
         def __init__(
             self,
             *,
             agent_id: prorata_core.wire.common_pb2.AgentID | None = ...,
+            for_node: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "for_node", b"for_node"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "for_node", b"for_node"]) -> None: ...
 
     @typing.final
     class ReactivateAgent(google.protobuf.message.Message):
@@ -553,8 +561,8 @@ class Call(google.protobuf.message.Message):
         UNCONFIRMED_FIELD_NUMBER: builtins.int
         MAY_REJOIN_FIELD_NUMBER: builtins.int
         dead_node_id: builtins.str
-        """This node's machine has been ended. If the agent was last on it and is not connected, its
-        tasks are gone, but its reservations and volumes are kept for its return.
+        """This node's machine has been ended. If the agent is still on it, its tasks are gone, but
+        its reservations and volumes are kept for its return.
         """
         unconfirmed: builtins.bool
         """With `dead_node_id`: Ray has only lost touch with the node, whose tasks may be running. The
@@ -1211,6 +1219,7 @@ class Response(google.protobuf.message.Message):
             TASK_COUNT_FIELD_NUMBER: builtins.int
             IDLE_SINCE_FIELD_NUMBER: builtins.int
             QUARANTINES_FIELD_NUMBER: builtins.int
+            RETIRED_FIELD_NUMBER: builtins.int
             active: builtins.bool
             """Connected, and being offered."""
             version: builtins.str
@@ -1221,6 +1230,8 @@ class Response(google.protobuf.message.Message):
             task_count: builtins.int
             idle_since: builtins.float
             """When its last task ended, if it has none."""
+            retired: builtins.bool
+            """It is gone, and only a new process may register under its id."""
             @property
             def agent_info(self) -> prorata_core.wire.common_pb2.AgentInfo: ...
             @property
@@ -1260,9 +1271,10 @@ class Response(google.protobuf.message.Message):
                 task_count: builtins.int | None = ...,
                 idle_since: builtins.float | None = ...,
                 quarantines: collections.abc.Iterable[global___Response.GetAgents.Agent.Quarantine] | None = ...,
+                retired: builtins.bool | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "state", b"state", "task_count", b"task_count", "version", b"version"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "allocated_resources", b"allocated_resources", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "offered_resources", b"offered_resources", "pid", b"pid", "quarantines", b"quarantines", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "resource_providers", b"resource_providers", "state", b"state", "task_count", b"task_count", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "retired", b"retired", "state", b"state", "task_count", b"task_count", "version", b"version"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["active", b"active", "agent_info", b"agent_info", "allocated_resources", b"allocated_resources", "deactivated", b"deactivated", "drain_info", b"drain_info", "idle_since", b"idle_since", "offered_resources", b"offered_resources", "pid", b"pid", "quarantines", b"quarantines", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "resource_providers", b"resource_providers", "retired", b"retired", "state", b"state", "task_count", b"task_count", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
 
         AGENTS_FIELD_NUMBER: builtins.int
         RECOVERED_AGENTS_FIELD_NUMBER: builtins.int

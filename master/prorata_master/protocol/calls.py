@@ -25,7 +25,7 @@ from prorata_master.protocol.state.events import (
     Send,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import executors, files, reconciliation, tasks, updates
+from prorata_master.protocol.tasks import executors, files, leases, reconciliation, tasks, updates
 from prorata_master.protocol.views import health, metrics, role_views, views
 
 _Scheduler = scheduler_pb2.Call
@@ -156,6 +156,8 @@ def from_agent(state: State, event: AgentReported) -> None:
         agent = state.agent_links[event.link]
     elif kind == "update":
         tasks.apply_update(state, agent, report.update)
+    elif kind == "clock":
+        leases.read_clock(state, agent, report.clock)
     elif kind == "providers":
         pools.set_providers(state, agent, pools.read_providers(report.providers.providers))
         operations.dispatch_pending(state)

@@ -28,7 +28,7 @@ from prorata_master.protocol.state.events import (
     StoreChanged,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import executors, promotions, quarantine, tasks
+from prorata_master.protocol.tasks import executors, promotions, quarantine, tasks, updates
 from prorata_master.protocol.views import health
 
 STORE_VERSION = 1
@@ -71,6 +71,10 @@ class Master:
                 if kind == wanted:
                     restore(state, name, record)
         self._bookings.restore(records)
+        for agent in state.agents.values():
+            agents.await_leases(state, agent)
+        if state.recovering:
+            state.timers.set("recovery pause", state.pause_until, lambda: None)
         self._heartbeat()
 
     def handle(self, event: Event, now: float) -> None:
@@ -93,6 +97,7 @@ class Master:
                 case StoreChanged():
                     self.state.store_failure = event.failure
                     self.state.store_warning = event.warning
+                    updates.release_acknowledgements(self.state)
         except ProrataError as error:
             self.refuse(event, error)
 
@@ -152,6 +157,9 @@ class Master:
         everything = state.steady >= self._last_full_cycle + state.settings.allocation_interval
         if everything:
             self._last_full_cycle = state.steady
+        if state.usage_unknown:  # Nothing is preempted or made firm on a guess.
+            offers.make(state, state.allocator.allocate(state.steady, everything=everything))
+            return
         # Offers that are reclaimed are free at once, so the claimant is served in the same step.
         for _ in range(2):
             # Room in a guarantee goes to a running borrower before it goes to a new task.

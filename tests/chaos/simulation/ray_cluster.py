@@ -154,8 +154,8 @@ class RayCluster(Cluster):
     def living_nodes(self) -> list[core.Node]:
         return list(self.living.values())
 
-    def dead_node_ids(self) -> set[str]:
-        return self._dead
+    def dead_node_ids(self) -> dict[str, bool]:
+        return dict.fromkeys(self._dead, True)
 
     def autoscaler_is_running(self) -> bool:
         return self.autoscaling

@@ -31,7 +31,7 @@ def waiting(shape: str, count: int = 1, **headroom: str) -> Demand:
 
 
 def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, dead=(), **history):
-    return decide(nodes, dead, agents, demand or Demand(), History(**history), scaling, NOW)
+    return decide(nodes, dict(dead), agents, demand or Demand(), History(**history), scaling, NOW)
 
 
 def test_a_node_gets_an_agent_and_another_try_if_none_registers():
@@ -53,16 +53,22 @@ def test_while_the_master_is_away_new_nodes_get_agents_and_nothing_else_happens(
     assert decided(nodes, None, scaling=SCALING, started={"n": 0}) == [Start("new")]
 
 
-@pytest.mark.parametrize("state", ["active", "disconnected", "unreachable", "recovered"])
-def test_an_agent_is_gone_when_its_node_is(state):
+@pytest.mark.parametrize("state", ["disconnected", "unreachable", "recovered"])
+@pytest.mark.parametrize("ended", [True, False])
+def test_only_the_end_of_a_machine_confirms_that_its_tasks_are_gone(state, ended):
     agent = replace(IDLE, state=state)
-    assert decided([], [agent], dead={"n"}) == [MarkGone(agent)]
+    assert decided([], [agent], dead={"n": ended}) == [MarkGone(agent, confirmed=ended)]
+
+
+@pytest.mark.parametrize("dead", [{}, {"n": False}, {"n": True}])
+def test_a_connected_agent_is_left_alone_whatever_ray_says_of_its_node(dead):
+    assert decided([], [IDLE], dead=dead) == []
 
 
 def test_an_agent_of_an_earlier_ray_has_until_the_masters_timeout_to_come_back():
     awaited, late = replace(IDLE, state="recovered"), replace(IDLE, state="unreachable")
     assert decided([], [awaited]) == []
-    assert decided([], [late]) == [MarkGone(late)]
+    assert decided([], [late]) == [MarkGone(late, confirmed=False)]
 
 
 def test_an_agent_is_not_gone_for_being_silent_or_for_running_without_ray():
@@ -125,7 +131,7 @@ def test_a_retired_agent_returns_for_work_that_fits_or_if_ray_keeps_its_node():
 
 
 def test_a_retirement_that_was_cut_short_leaves_no_useless_agent_on_the_node():
-    retired = replace(IDLE, state="gone", process_id=7)
+    retired = replace(IDLE, state="gone", retired=True, process_id=7)
     assert decided(agents=[retired]) == [Start("n", gone_process_id=7)]
     draining = [Node("n", draining=True)]
     assert decided(draining, [retired]) == [Retire(retired)]

@@ -55,21 +55,6 @@ def test_a_limit_set_with_no_agents_holds_after_a_restart(world):
     assert world.framework("a").offered == "cpus:2"
 
 
-@pytest.mark.parametrize(("returns", "offered"), [(True, "cpus:1"), (False, "cpus:2")])
-def test_no_offer_can_break_quota_until_the_agents_are_back_or_late(world, returns, offered):
-    world.set_roles({"*": {"limit": "cpus:2"}})
-    busy, framework = running(world)
-    idle = world.agent(name="a2")
-    world.restart()
-    idle.register(), framework.subscribe()
-    world.advance(29)
-    assert framework.offered == ""
-    if returns:
-        busy.register()
-    world.advance(1)
-    assert framework.offered == offered
-
-
 def test_a_brief_disconnection_only_rescinds_offers(world):
     agent, framework = running(world)
     world.advance(1)
@@ -105,11 +90,66 @@ def test_a_lost_nodes_tasks_end_once_in_the_terms_that_the_framework_knows(world
     assert agent_states(world) == ["gone"]
 
 
-def test_a_node_that_ray_declared_dead_stays_out(world):
-    agent, _ = running(world)
-    mark_node_dead(world, agent)
+@pytest.mark.parametrize("restart", [True, False])
+def test_a_node_that_ray_has_lost_comes_back_as_another_with_its_tasks_true_end(world, restart):
+    agent, framework = running(world)
+    agent.disconnect()
+    if restart:
+        world.restart(), framework.subscribe()
+    world.ask("mark_agent_gone", agent_id=agent.info.id, dead_node_id="node-a1", unconfirmed=True)
+    world.advance(3600)
+    assert set(framework.reconcile("t", "a1")) == {"UNREACHABLE"}
+    agent.update("t", "FINISHED")
+    agent.info.node_id = "its next node"
+    agent.register(), framework.acknowledge()
+    assert (framework.states[-1], agent.ordered("kill")) == ("FINISHED", [])
+
+
+def test_an_idle_agent_is_gone_with_its_node(world):
+    agent = world.agent()
+    lost = {"agent_id": agent.info.id, "dead_node_id": "node-a1", "unconfirmed": True}
+    world.ask("mark_agent_gone", **lost)
+    assert agent_states(world) == ["active"]
+    agent.disconnect()
+    world.ask("mark_agent_gone", **lost)
+    assert agent_states(world) == ["gone"]
+
+
+def test_an_agent_that_was_declared_gone_kills_what_was_released_and_rejoins(world):
+    agent, framework = running(world)
+    with pytest.raises(Conflict, match="is connected"):
+        world.ask("mark_agent_gone", agent_id=agent.info.id, may_rejoin=True)
+    agent.disconnect()
+    world.ask("mark_agent_gone", agent_id=agent.info.id, may_rejoin=True)
+    framework.acknowledge()
     agent.register()
-    assert isinstance(agent.closed_with, Conflict)
+    assert len(agent.ordered("kill")) == 1
+    assert (framework.states, framework.offered) == (["RUNNING", "GONE_BY_OPERATOR"], "cpus:3")
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "last"),
+    [({}, "GONE"), ({"boot_id": "1"}, "RUNNING"), ({"ip": "10.0.0.2"}, "RUNNING")],
+)
+def test_a_new_boot_confirms_the_end_even_under_a_new_agent_id(world, newcomer, last):
+    machine = {"machine_id": "m", "ip": "10.0.0.1"}
+    agent, framework = world.agent(boot_id="1", **machine), world.framework()
+    framework.launch(task())
+    agent.update("t", "RUNNING"), framework.acknowledge(), agent.disconnect()
+    second = FakeAgent(world, "a2", "cpus:4", **{"boot_id": "2"} | machine | newcomer)
+    second.info.hostname = "a1"
+    second.register()
+    assert framework.states[-1] == last
+
+
+@pytest.mark.parametrize(("for_node", "state"), [(True, "active"), (False, "drained")])
+def test_only_rays_drain_ends_with_the_node(world, for_node, state):
+    agent = world.agent()
+    world.ask("drain_agent", agent_id=agent.info.id, for_node=for_node)
+    world.restart()
+    agent.info.node_id = "its next node"
+    agent.register()
+    assert agent_states(world) == [state]
 
 
 @pytest.mark.parametrize("acknowledged", [True, False])

@@ -66,7 +66,7 @@ def adopt(state: State, agent: Agent, reported: Reported) -> None:
 
 
 def _mark_missing(state: State, task: Task) -> None:
-    if task.sequence:
+    if task.sequence or any(status.state == pb.TASK_RUNNING for status in task.record.statuses):
         why = "its agent came back without it"
         tasks.set_state(state, task, pb.TASK_GONE, _Status.REASON_AGENT_RESTARTED, why)
     else:
@@ -115,7 +115,10 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
     ):
         reason = _Status.REASON_AGENT_REREGISTERED
         tasks.set_state(state, task, known.task.state, reason, "its agent is back")
-    if task.framework is None:
+    if task.record.launch_id in task.agent.orphaned and task.framework is None:
+        # Another attempt may be running already, so this one gets no grace.
+        tasks.kill(state, task, "it has been reported gone", grace_seconds=0)
+    elif task.framework is None:
         tasks.orphan(state, task, "nobody owns it any more")
     elif task.kill and not task.ended:
         state.order(task.agent, Order(kill=task.kill))

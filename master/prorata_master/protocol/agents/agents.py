@@ -4,6 +4,9 @@
 
 It can come back from any of these. While only disconnected it still counts in the cluster's
 totals, so that a brief restart disturbs no share, guarantee or booking.
+
+An unreachable agent's tasks may be running, so it is gone only once their end is confirmed: by a
+new boot of its machine, by the autoscaler or the cloud having ended that, or by an operator.
 """
 
 from functools import partial
@@ -19,14 +22,24 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Event
 from prorata_master.protocol.agents import adoption
 from prorata_master.protocol.operations import operations
-from prorata_master.protocol.resources import allocations, offers, pools
+from prorata_master.protocol.resources import absence, allocations, offers, pools
 from prorata_master.protocol.state.checks import check_count, checked_id
 from prorata_master.protocol.state.entities import Agent, GoneReason, Pool, Presence
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, executors, files, promotions, quarantine, tasks
+from prorata_master.protocol.tasks import (
+    demotions,
+    executors,
+    files,
+    leases,
+    promotions,
+    quarantine,
+    tasks,
+)
 from prorata_master.protocol.views import views
 
 _Status = pb.TaskStatus
+
+_LEAST_PAUSE_SECONDS = 0.5
 
 
 def register(state: State, link: int, report: Report.Register) -> None:
@@ -36,14 +49,19 @@ def register(state: State, link: int, report: Report.Register) -> None:
     providers = pools.read_providers(report.providers)
     reported = adoption.read(report)
 
+    if info.id.value not in state.agents:
+        _give_up_earlier_boots(state, info)
     agent = state.agents.get(info.id.value) or _add(state, info, state.now)
+    absence.stop_expecting(state, agent)
     if agent.link is not None:
         cut_off(state, agent, Unavailable("the agent has registered again on another connection"))
     if agent.counted and _attributes(agent.info) != _attributes(info):
         _leave_allocator(state, agent)
     was, before = agent.presence, _record(agent)
-    if was is Presence.GONE:
-        agent.orphaned = frozenset(known.task.launch_id for known in report.tasks)
+    known = frozenset(reported.tasks)
+    agent.orphaned = known if was is Presence.GONE else known & agent.orphaned
+    if agent.drained_for_node and agent.info.node_id != info.node_id:
+        agent.deactivated, agent.drain, agent.drained_for_node = False, None, False
     if agent.version:
         agent.reregistered_at = state.now
     agent.info, agent.version, agent.resources = info, report.version or "unknown", resources
@@ -58,13 +76,14 @@ def register(state: State, link: int, report: Report.Register) -> None:
     _join_allocator(state, agent)
     pools.set_providers(state, agent, providers)
     adoption.adopt(state, agent, reported)
+    leases.read_clock(state, agent, report.clock)
+    leases.resume(state, agent)
     if _record(agent) != before or was is Presence.RECOVERING:
         save(state, agent)
     operations.dispatch_pending(state)
     if agent.drain is not None:
         drain_tasks(state, agent)
     update_activity(state, agent)
-    state.recovering_agents.discard(agent.id)
     state.log(f"agent {agent.id} on {info.hostname} registered with {len(agent.tasks)} tasks")
     if was is not Presence.DISCONNECTED:
         state.publish("agent_added", lambda: {"agent": views.agent(state, agent)})
@@ -78,7 +97,14 @@ def disconnect(state: State, agent: Agent) -> None:
     files.fail_all(state, agent)
     operations.dispatch_pending(state)
     _await_return(state, agent)
+    await_leases(state, agent)
     state.log(f"agent {agent.id} disconnected")
+
+
+def await_leases(state: State, agent: Agent) -> None:
+    """Report each leased task of an agent that is away as gone, once it surely is."""
+    leases.let_run_out(state, agent)
+    _expire_leases(state, agent)
 
 
 def cut_off(state: State, agent: Agent, error: ProrataError) -> None:
@@ -119,10 +145,13 @@ def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
     for task in list(agent.tasks.values()):
         if gone_reason is GoneReason.NODE_DIED:
             tasks.set_state(
-                state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its node died"
+                state, task, pb.TASK_GONE, _Status.REASON_AGENT_REMOVED, "its machine has ended"
             )
         else:
-            reason, why = _Status.REASON_AGENT_REMOVED_BY_OPERATOR, "an operator removed its agent"
+            reason, why = (
+                _Status.REASON_AGENT_REMOVED_BY_OPERATOR,
+                "an operator declared its agent gone",
+            )
             tasks.set_state(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
     operations.agent_gone(state, agent)
     demotions.forget(state, agent, agent.demoted)
@@ -141,12 +170,13 @@ def restore(state: State, _agent_id: str, record: Record) -> None:
     agent.resources = resources_from_wire(agent.info.resources)
     agent.gone_reason = record["departure"] and GoneReason(record["departure"])
     agent.orphaned = frozenset(record["disowned"])
+    agent.drained_for_node = record.get("drained_for_node", False)
     if record["drain"] is not None:
         agent.drain = pb.DrainConfig.FromString(record["drain"])
     if record["lost"]:
         agent.presence = Presence(record["lost"])
     else:
-        state.recovering_agents.add(agent.id)
+        absence.expect(state, agent)
         _await_return(state, agent)
 
 
@@ -160,6 +190,7 @@ def _record(agent: Agent) -> Record:
         "departure": agent.gone_reason and agent.gone_reason.value,
         "deactivated": agent.deactivated,
         "drain": None if agent.drain is None else agent.drain.SerializeToString(),
+        "drained_for_node": agent.drained_for_node,
         "disowned": sorted(agent.orphaned),
     }
 
@@ -176,11 +207,23 @@ def _check_registration(state: State, report: Report.Register) -> None:
         state.require_store()
     elif known.gone_reason is GoneReason.RETIRED and known.info == info:
         raise Conflict("this agent process has been retired; a new one is welcome")
-    elif known.gone_reason is GoneReason.NODE_DIED and known.info.node_id == info.node_id:
-        raise Conflict(f"Ray has declared the node {info.node_id} dead; start Ray on it again")
     elif known.presence is Presence.GONE or known.info.node_id != info.node_id:
         # A master that had not stored its return would take the tasks that it gets now for gone.
         state.require_store()
+
+
+def _give_up_earlier_boots(state: State, info: pb.AgentInfo) -> None:
+    """A machine that has lost its work directory comes back as a new agent.
+
+    Clones of one image can share a machine id, so the name and the address must match too.
+    """
+    machine = info.machine_id, info.hostname, info.ip
+    away = [a for a in state.agents.values() if a.link is None and a.presence is not Presence.GONE]
+    for agent in away:
+        old = agent.info
+        rebooted = old.boot_id and info.boot_id and old.boot_id != info.boot_id
+        if rebooted and (old.machine_id, old.hostname, old.ip) == machine:
+            mark_gone(state, agent, GoneReason.NODE_DIED)
 
 
 def _add(state: State, info: pb.AgentInfo, registered_at: float) -> Agent:
@@ -222,6 +265,21 @@ def _await_return(state: State, agent: Agent) -> None:
     state.after(state.settings.agent_timeout, agent, partial(_mark_unreachable, state, agent))
 
 
+def _expire_leases(state: State, agent: Agent) -> None:
+    """The write keeps a master that has been replaced from giving up what another renews."""
+    ends = {task: task.gone_at for task in agent.tasks.values() if task.gone_at and not task.ended}
+    expired = [task for task, at in ends.items() if at <= state.steady and not state.store_failure]
+    for task in expired:
+        del ends[task]
+        tasks.expire(state, task)
+    if expired:
+        agent.orphaned |= {task.record.launch_id for task in expired}
+        save(state, agent)
+    if ends:
+        seconds = max(min(ends.values()) - state.steady, _LEAST_PAUSE_SECONDS)
+        state.after(seconds, ("leases", agent), partial(_expire_leases, state, agent))
+
+
 def _mark_unreachable(state: State, agent: Agent) -> None:
     _lose(state, agent, Presence.UNREACHABLE)
     for task in list(agent.tasks.values()):
@@ -236,7 +294,7 @@ def _lose(state: State, agent: Agent, presence: Presence) -> None:
         _leave_allocator(state, agent)
     agent.presence, agent.lost_at = presence, state.now
     state.timers.cancel(agent)
-    state.recovering_agents.discard(agent.id)
+    absence.stop_expecting(state, agent)
     state.log(f"agent {agent.id} is {presence}")
     if is_news:
         state.counters["agent_removals"] += 1

@@ -17,7 +17,7 @@ def drain(state: State, call: Call.DrainAgent) -> None:
         cap = call.max_grace_period
         config.max_grace_period.nanoseconds = max(-1, min(cap.ToNanoseconds(), 2**63 - 1))
         checked_seconds(config.max_grace_period, "the longest grace period")
-    _set_availability(state, agent, deactivated=True, drain=config)
+    _set_availability(state, agent, deactivated=True, drain=config, for_node=call.for_node)
     agents.drain_tasks(state, agent)
     finish_drain(state, agent)
 
@@ -31,7 +31,7 @@ def finish_drain(state: State, agent: Agent) -> None:
 
 def deactivate(state: State, call: Call.DeactivateAgent) -> None:
     agent = state.agent(call.agent_id.value)
-    _set_availability(state, agent, deactivated=True, drain=agent.drain)
+    _set_availability(state, agent, deactivated=True, drain=agent.drain, for_node=call.for_node)
 
 
 def reactivate(state: State, call: Call.ReactivateAgent) -> None:
@@ -42,13 +42,30 @@ def reactivate(state: State, call: Call.ReactivateAgent) -> None:
 
 def mark_gone(state: State, call: Call.MarkAgentGone) -> None:
     agent = state.agent(call.agent_id.value)
-    if not call.dead_node_id:
-        agent.deactivated = True  # should it return, it gets no work until it is resumed
+    if call.may_rejoin:
+        _declare_gone(state, agent)
+    elif not call.dead_node_id:
+        # As in Mesos it stays out: should it return, it gets no work until it is resumed.
+        agent.deactivated, agent.drained_for_node = True, False
         agents.mark_gone(state, agent, GoneReason.REMOVED)
-    elif call.dead_node_id == agent.info.node_id and agent.presence is not Presence.GONE:
-        # A drain is of a node. The one that takes its place starts afresh.
-        agent.deactivated, agent.drain = False, None
+    elif call.dead_node_id != agent.info.node_id or agent.presence is Presence.GONE:
+        return
+    elif not call.unconfirmed or (agent.link is None and _has_no_work(agent)):
         agents.mark_gone(state, agent, GoneReason.NODE_DIED)
+
+
+def _declare_gone(state: State, agent: Agent) -> None:
+    if agent.link is not None:
+        raise Conflict(
+            f"agent {agent.id} is connected, so it is not gone; "
+            f"`prorata agents drain {agent.id}` moves its work"
+        )
+    if agent.presence is not Presence.GONE:
+        agents.mark_gone(state, agent, GoneReason.DECLARED)
+
+
+def _has_no_work(agent: Agent) -> bool:
+    return agent.tasks_known and all(task.ended for task in agent.tasks.values())
 
 
 def retire(state: State, call: Call.RetireAgent) -> None:
@@ -66,8 +83,14 @@ def retire(state: State, call: Call.RetireAgent) -> None:
 
 
 def _set_availability(
-    state: State, agent: Agent, *, deactivated: bool, drain: pb.DrainConfig | None
+    state: State,
+    agent: Agent,
+    *,
+    deactivated: bool,
+    drain: pb.DrainConfig | None,
+    for_node: bool = False,
 ) -> None:
+    agent.drained_for_node = for_node and (agent.drained_for_node or not agent.deactivated)
     agent.deactivated, agent.drain = deactivated, drain
     agents.save(state, agent)
     agents.update_activity(state, agent)

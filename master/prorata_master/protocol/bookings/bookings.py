@@ -120,7 +120,7 @@ class Bookings:
         self._read_agents()
         self._announce(self._follower.step(self._state.now))
         self._previous_step = now = self._follower.now
-        while self._overrunning and not self._state.offers_paused:
+        while self._overrunning and not self._state.usage_unknown:
             grant, since = next(iter(self._overrunning.items()))
             if since + self._follower.lead_seconds >= now >= since:
                 break

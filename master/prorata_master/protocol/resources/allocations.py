@@ -53,9 +53,16 @@ def release_task(state: State, task: Task, pool_id: str | None = None) -> None:
                 held = state.pools[held_in].units_held[units.provider, units.resource]
                 held.difference_update(units.numbers)
             release(state, grant)
-    if task.stored and not task.grants:
+    if not task.grants and (task.ended or not task.record.lease_seconds):
+        erase(state, task)
+
+
+def erase(state: State, task: Task) -> None:
+    if task.stored:
         task.stored = False
         state.store("task", task.record.launch_id, None)
+        if state.store_failure:
+            state.unerased.setdefault(task.record.launch_id, (task.agent, 0))
 
 
 def release(state: State, grant: Grant) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -89,6 +90,8 @@ class GoneReason(StrEnum):
 
     NODE_DIED = "node died"
     REMOVED = "removed"
+    DECLARED = "declared"
+    """An operator has vouched for the end of its tasks. It may rejoin."""
     RETIRED = "retired"
 
 
@@ -109,9 +112,15 @@ class Agent:
     """Whether the agent has told this master what it runs."""
     deactivated: bool = False
     drain: pb.DrainConfig | None = None
+    drained_for_node: bool = False
+    """Whether it is out of service only because Ray is draining its node."""
     gone_reason: GoneReason | None = None
     orphaned: frozenset[str] = frozenset()
-    """The launches that the agent came back with after they had been reported as gone."""
+    """The launches that have been reported as gone, and that the agent may still know of."""
+    clock_ahead: float | None = None
+    """The least by which the clock of its leases is ahead of the master's steady one."""
+    renew_at: float = math.inf
+    """When its leases are next renewed, on the steady clock."""
     demoted: dict[str, str] = field(default_factory=dict)
     """The role in which each demoted launch now borrows, by launch id."""
     promoted: set[str] = field(default_factory=set)
@@ -169,6 +178,8 @@ class Task:
     retry_seconds: float = 0.0
     kill: agent_link_pb2.Order.Kill | None = None
     stored: bool = False
+    gone_at: float | None = None
+    """While its agent is away: when its lease has surely run out, on the steady clock."""
 
     @property
     def id(self) -> str:

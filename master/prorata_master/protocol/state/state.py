@@ -31,6 +31,7 @@ from prorata_master.protocol.state.timers import Timers
 
 _FIRST_RETRY_SECONDS = 10.0
 _LONGEST_RETRY_SECONDS = 600.0
+_RECOVERY_PAUSE_SECONDS = 1.5
 
 
 class BookingHooks(Protocol):
@@ -55,6 +56,7 @@ class State:
         self.info = info
         self.store_id = store_id
         self.started_at = now
+        self.pause_until = now + _RECOVERY_PAUSE_SECONDS
         self.now = now
         """The wall clock, for bookings and timestamps."""
         self.steady = now
@@ -64,6 +66,11 @@ class State:
         self.effects = Effects()
         self.store_failure: str | None = None
         self.store_warning: str | None = None
+        self.unerased: dict[str, tuple[Agent, int]] = {}
+        """The launches that have ended and that a failing store still has as running.
+
+        Their agents must be able to tell the next master, so their acknowledgements wait here.
+        """
 
         self.allocator = Allocator(
             Policy(
@@ -105,7 +112,12 @@ class State:
 
     @property
     def offers_paused(self) -> bool:
-        """Quota cannot be kept while some of what roles hold is on agents that are not yet back."""
+        """Agents that are well are back in a moment, and then nothing has to be supposed."""
+        return self.usage_unknown
+
+    @property
+    def usage_unknown(self) -> bool:
+        """Whether some of what counts against quota may be on agents that are not yet back."""
         return self.recovering and any(
             config.guarantee.amounts or config.limit.amounts for config in self.roles.values()
         )

@@ -25,6 +25,7 @@ from prorata_master.protocol.state.entities import (
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import (
     executors,
+    leases,
     owners,
     quarantine,
     reconciliation,
@@ -98,6 +99,8 @@ def _launch(
     for info, resources in launch.tasks:
         record = _start(state, accepted, launch, info, resources)
         item = order.launch.items.add(info=info, task=record)
+        if record.lease_seconds:
+            order.launch.leased_at = leases.agents_time(state, launch.agent)
         if record.duration_seconds:
             item.info.max_completion_time.nanoseconds = math.ceil(record.duration_seconds * 1e9)
         if launch.executor_info:
@@ -142,6 +145,8 @@ def _checked(
     if executor_info:
         _check_executor(state, accepted.framework, launch, executor_info, in_group)
         wanted.append(launch.executor_resources or Resources())
+        if not _runs_commands(launch) and any(i.HasField("rerun_after_seconds") for i in infos):
+            raise Unsupported("only a command can be held to a lease; give it no rerun_after")
         if accepted.duration and not _runs_commands(launch):
             raise Unsupported("only a command can be held to a demand's duration; declare none")
     total = wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted)
@@ -256,6 +261,8 @@ def _start(
         _copy_terms(state, offer, record)
     accepted.take(resources)
     launched = Task(record, resources, agent, framework)
+    if _runs_commands(launch):
+        leases.grant(state, launched, info)
     tasks.add(state, launched)
     allocations.record_task(state, launched, offer.grant.demand_id if offer else None)
     quarantine.launched(state, launched, framework, info.provenance)

@@ -30,6 +30,9 @@ def apply_to_task(task: Task) -> None:
         task.resources = task.resources.relabel(lambda kind: kind._replace(revocable=False))
         del task.record.resources[:]
         task.record.resources.extend(resources_to_wire(task.resources, task.role))
+        if task.record.leased_as_borrower:
+            task.record.ClearField("lease_seconds")
+            task.gone_at = None
 
 
 def forget(state: State, agent: Agent, launch_ids: Iterable[str]) -> None:

@@ -36,6 +36,8 @@ def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str)
         _copy_details(task.record, status)
     if answer.state == pb.TASK_UNREACHABLE and (agent := state.agents.get(agent_id)):
         status.unreachable_time.nanoseconds = int((agent.lost_at or state.started_at) * 1e9)
+        if task:
+            updates.add_gone_at(state, task, status)
     updates.send(state, framework, status)
 
 
@@ -51,8 +53,10 @@ def _of_known_task(task: Task) -> _Answer | None:
 def _of_unknown_task(state: State, agent_id: str, *, exact: bool) -> _Answer | None:
     agent = state.agents.get(agent_id)
     if agent and agent.presence is Presence.GONE:
-        gone = pb.TASK_GONE_BY_OPERATOR if agent.gone_reason is GoneReason.REMOVED else pb.TASK_GONE
-        return _Answer(gone, "its agent is gone")
+        by_operator = agent.gone_reason in (GoneReason.REMOVED, GoneReason.DECLARED)
+        return _Answer(
+            pb.TASK_GONE_BY_OPERATOR if by_operator else pb.TASK_GONE, "its agent is gone"
+        )
     suspects = [agent] if agent else [] if agent_id else state.agents.values()
     silent = {suspect.presence for suspect in suspects if not suspect.tasks_known}
     if Presence.RECOVERING in silent:

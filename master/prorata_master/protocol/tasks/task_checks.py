@@ -3,6 +3,7 @@
 import math
 
 from prorata_core import limits
+from prorata_core.demands import check_lease
 from prorata_core.errors import Invalid, Unsupported, quoted
 from prorata_core.resources.identity import check_sandbox_path
 from prorata_core.resources.messages import resources_from_wire
@@ -35,6 +36,8 @@ def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
         _check_health_check(task.health_check)
     checked_seconds(task.kill_policy.grace_period, "the grace period")
     checked_seconds(task.max_completion_time, "max_completion_time")
+    if task.HasField("rerun_after_seconds"):
+        check_lease(task.rerun_after_seconds)
 
 
 def check_executor(executor: pb.ExecutorInfo, framework_id: str, *, of_group: bool) -> None:

@@ -2,7 +2,13 @@
 
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
-from prorata_core.states import Reporter, TaskState, check_reported, transition
+from prorata_core.states import (
+    Reporter,
+    TaskState,
+    check_reported,
+    lease_expiry_message,
+    transition,
+)
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
@@ -34,7 +40,10 @@ def restore(state: State, _launch_id: str, record: Record) -> None:
         framework = None
     task = Task(message, resources_from_wire(message.resources), agent, framework, stored=True)
     add(state, task)
-    allocations.record_task(state, task)
+    if task.ended:
+        updates.enqueue(state, task, PendingUpdate(0, message.statuses[-1]))
+    else:
+        allocations.record_task(state, task)
 
 
 def apply_update(state: State, agent: Agent, update: agent_link_pb2.Update) -> None:
@@ -67,6 +76,7 @@ def set_state(state: State, task: Task, new_state: TaskState, reason: Reason, me
         status.executor_id.CopyFrom(task.record.executor_id)
     if new_state == pb.TASK_UNREACHABLE:
         status.unreachable_time.nanoseconds = int(state.now * 1e9)
+        updates.add_gone_at(state, task, status)
     was_unreachable = task.record.state == pb.TASK_UNREACHABLE
     _record(state, task, status, Reporter.MASTER)
     aware = task.framework and task.framework.can(Capability.PARTITION_AWARE)
@@ -74,6 +84,14 @@ def set_state(state: State, task: Task, new_state: TaskState, reason: Reason, me
         updates.skip(state, task, 0)  # it has had its TASK_LOST
     else:
         updates.enqueue(state, task, PendingUpdate(0, status))
+
+
+def expire(state: State, task: Task) -> None:
+    """Its lease has run out. Nobody else could repeat that, so it is stored until acknowledged."""
+    why = lease_expiry_message(task.record.lease_seconds)
+    set_state(state, task, pb.TASK_GONE, _Status.REASON_LEASE_EXPIRED, why)
+    if task.updates:
+        allocations.store(state, task)
 
 
 def kill(

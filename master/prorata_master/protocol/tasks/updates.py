@@ -9,6 +9,7 @@ from prorata_core.states import PARTITION_AWARE_STATES, TaskState
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, promotions
@@ -35,6 +36,11 @@ def master_status(
     if agent_id:
         status.agent_id.value = agent_id
     return status
+
+
+def add_gone_at(state: State, task: Task, status: pb.TaskStatus) -> None:
+    if task.gone_at is not None:
+        status.gone_at = state.to_wall_clock(task.gone_at)
 
 
 def send(state: State, framework: Framework, status: pb.TaskStatus) -> None:
@@ -114,6 +120,7 @@ def _settle(state: State, task: Task, sequence: int) -> None:
     state.timers.cancel(task)
     acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
     if task.ended:
+        allocations.erase(state, task)
         if task.agent.tasks.get(task.record.launch_id) is task:
             del task.agent.tasks[task.record.launch_id]
             task.agent.completed_launches.append(task.record.launch_id)
@@ -124,6 +131,16 @@ def _settle(state: State, task: Task, sequence: int) -> None:
 
 
 def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: int) -> None:
-    if sequence:
+    if launch_id in state.unerased:
+        state.unerased[launch_id] = agent, max(sequence, state.unerased[launch_id][1])
+    elif sequence:
         acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
         state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)
+
+
+def release_acknowledgements(state: State) -> None:
+    """Once the store works again, agents may forget the tasks that it has been rid of."""
+    if not state.store_failure:
+        held, state.unerased = state.unerased, {}
+        for launch_id, (agent, sequence) in held.items():
+            acknowledge_to_agent(state, agent, launch_id, sequence)

@@ -92,9 +92,9 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
                 reason=explanation.reason,
                 remedy=explanation.remedy,
             )
-            if explanation.expected_start is not None and not state.offers_paused:
+            if explanation.expected_start is not None and not state.usage_unknown:
                 entry.expected_start = state.to_wall_clock(explanation.expected_start)
-            if state.offers_paused:
+            if state.usage_unknown:
                 entry.code, entry.remedy = "recovering", "wait for them, or for agent_timeout"
                 entry.reason = (
                     f"the master has restarted, and awaits {len(state.recovering_agents)} agents"

@@ -10,7 +10,14 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.allocator.model import Grant
 from prorata_master.protocol.resources import offers, pools
-from prorata_master.protocol.state.entities import Agent, Framework, Operation, Pool, Presence
+from prorata_master.protocol.state.entities import (
+    Agent,
+    Framework,
+    GoneReason,
+    Operation,
+    Pool,
+    Presence,
+)
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import quarantine
 from prorata_master.protocol.views import health
@@ -66,6 +73,7 @@ def agent(state: State, subject: Agent) -> _AgentView:
         offered_resources=_held(offer.grant for offer in pool.offers.values()),
         state=agent_state(subject, quarantined=any(not each.owner for each in quarantines)),
         quarantines=quarantines,
+        retired=subject.gone_reason is GoneReason.RETIRED or None,
         task_count=sum(not task.ended for task in subject.tasks.values()),
         idle_since=None if pool.holders else pool.idle_since,
     )
