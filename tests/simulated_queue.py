@@ -7,6 +7,7 @@ from unittest.mock import Mock
 from prorata_core.store import MemoryStore
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core.model import Job
+from prorata_jobs.service.blobs import FileBlobs
 from prorata_jobs.service.logs.collector import LogCollector
 from prorata_jobs.service.scheduler import JobScheduler
 from prorata_jobs.service.storage import Storage
@@ -25,7 +26,7 @@ class SimulatedQueue:
     async def start(self) -> None:
         self.starts += 1
         clock = VirtualClock(asyncio.get_running_loop())
-        self.storage = Storage(Path("simulated"), self.store, clock, f"{self.starts:04}")
+        self.storage = Storage(self.store, FileBlobs(Path("simulated")), clock, f"{self.starts:04}")
         self.queue = self.storage.queue
         # A simulated task has no output to collect.
         self.scheduler = JobScheduler(self.storage, Mock(LogCollector), "127.0.0.1:1")

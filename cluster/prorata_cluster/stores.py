@@ -14,8 +14,8 @@ from prorata_core.home import Home
 from prorata_core.store import faults, file, writer
 from prorata_core.store.marker import StoreMarker
 from prorata_jobs.core import records
-from prorata_jobs.service.storage import ARCHIVES_DIRECTORY
-from prorata_jobs.service.storage import STORE_FILE as JOBS_FILE
+from prorata_jobs.service.keeping import ARCHIVES_DIRECTORY
+from prorata_jobs.service.keeping import STORE_FILE as JOBS_FILE
 from prorata_master.protocol import STORE_VERSION
 from prorata_master.server.server import STORE_FILE as MASTER_FILE
 

@@ -14,6 +14,7 @@ from prorata_cluster import stores
 from prorata_core.home import Home
 from prorata_core.store import RecordStore
 from prorata_core.wire.jobs_pb2 import Spec
+from prorata_jobs.service.blobs import FileBlobs
 from prorata_jobs.service.storage import Storage
 
 RELEASED = Path(__file__).parents[1] / "data/state/0.1.0/home/state"
@@ -52,7 +53,9 @@ def opened(home, name):
 
 
 def queue_of(home):
-    storage = Storage(home.state)
+    stores.archives_of(home).mkdir(exist_ok=True)
+    store = RecordStore(stores.JOBS.path(home), stores.JOBS.version)
+    storage = Storage(store, FileBlobs(stores.archives_of(home)))
     asyncio.run(storage.close())
     return storage.queue
 

@@ -27,14 +27,15 @@ def master_settings():
 
 
 class Cluster:
-    def __init__(self, master, directory, stack):
+    def __init__(self, master, directory, stack, store=None):
+        self.store = store
         self.master, self.directory, self._stack = master, directory, stack
         self.state_dir = directory / "queue"
         self.agents = {}
 
     def new_queue(self):
         archive_dir, settings = self.directory / "job-logs", self.master.settings.logs
-        return QueueServer(self.master.endpoint, self.state_dir, archive_dir, settings)
+        return QueueServer(self.master.endpoint, self.state_dir, archive_dir, settings, self.store)
 
     async def start(self):
         self.queue = self.new_queue()
@@ -91,9 +92,15 @@ class Cluster:
 
 
 @pytest.fixture
-async def cluster(master, tmp_path):
+def queue_store():
+    """Override it with a URL, for a queue that keeps everything in PostgreSQL."""
+    return
+
+
+@pytest.fixture
+async def cluster(master, tmp_path, queue_store):
     """With no agents yet."""
     async with contextlib.AsyncExitStack() as stack:
-        cluster = Cluster(master, tmp_path, stack)
+        cluster = Cluster(master, tmp_path, stack, queue_store)
         await cluster.start()
         yield cluster

@@ -10,6 +10,7 @@ from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
 from prorata_core.home import Home
 from prorata_core.logs import log_to
+from prorata_core.store_url import StoreUrl
 
 if TYPE_CHECKING:
     from prorata_core.settings.logs import LogSettings
@@ -22,13 +23,15 @@ _RETRY_SECONDS = 2.0
 class QueueActor:
     """After a restart Ray runs only `__init__`, so that starts the server."""
 
-    def __init__(self, endpoint: Endpoint, home: Home, settings: LogSettings) -> None:
+    def __init__(
+        self, endpoint: Endpoint, home: Home, settings: LogSettings, store: StoreUrl | None = None
+    ) -> None:
         import ray
 
         from prorata_jobs.service.server import QueueServer
 
         log_to(home.logs / "jobs.log")
-        self._server = QueueServer(endpoint, home.state, home.job_logs, settings)
+        self._server = QueueServer(endpoint, home.state, home.job_logs, settings, store)
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._starting = asyncio.ensure_future(self._start(insist=restarted))
 

@@ -103,5 +103,8 @@ class JobScheduler(Framework):
     def _fill(self, offers: Sequence[Offer]) -> None:
         if self._storage.failure:
             return  # A launch that is not stored could be made twice.
-        for launch in self._dispatcher.fill(offers, self._storage.now()):
-            _log.info("task %s is launched on %s", launch.task_id, launch.agent_id)
+        try:
+            for launch in self._dispatcher.fill(offers, self._storage.now()):
+                _log.info("task %s is launched on %s", launch.task_id, launch.agent_id)
+        except StorageError as error:
+            _log.warning("a job waits for its working directory: %s", error)

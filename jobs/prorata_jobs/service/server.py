@@ -6,13 +6,17 @@ import logging
 import math
 import time
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError, Unavailable
 from prorata_core.settings.logs import LogSettings
+from prorata_core.store import Superseded
+from prorata_core.store_url import StoreUrl
 from prorata_core.wire import jobs_pb2_grpc
+from prorata_jobs.service import keeping
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.grpc_service import JobsService
 from prorata_jobs.service.logs.archive import LogArchive
@@ -34,11 +38,21 @@ class QueueServer:
     """It must run on the master's machine, with an operator's token."""
 
     def __init__(
-        self, endpoint: Endpoint, state_dir: Path, archive_dir: Path, settings: LogSettings
+        self,
+        endpoint: Endpoint,
+        state_dir: Path,
+        archive_dir: Path,
+        settings: LogSettings,
+        store: StoreUrl | None = None,
+        term: int | None = None,
     ) -> None:
+        """With a `store`, the directories are not used. `term` is its master's, if elected."""
         self._endpoint = endpoint
-        self._state_dir = state_dir
-        self._archive_dir = archive_dir
+        self._open_kept = (
+            partial(keeping.in_postgres, store, term)
+            if store
+            else partial(keeping.in_files, state_dir, archive_dir)
+        )
         self._settings = settings
         self._stack = contextlib.AsyncExitStack()
 
@@ -54,8 +68,14 @@ class QueueServer:
         """Stop serving. The jobs go on, for the next start to take over."""
         await self._stack.aclose()
 
+    @property
+    def is_superseded(self) -> bool:
+        """Whether its store is no longer as it left it, so that only a new start can go on."""
+        return isinstance(self._storage.failure, Superseded)
+
     async def _start(self) -> None:
-        self._storage = Storage(self._state_dir)
+        kept = await self._stack.enter_async_context(self._open_kept())
+        self._storage = Storage(kept.store, kept.working_dirs)
         self._stack.push_async_callback(self._storage.close)
         # Users come through the master, so when it is away they are retrying already.
         operator = await self._stack.enter_async_context(
@@ -63,8 +83,8 @@ class QueueServer:
         )
         server = rpc.new_server()
         address = f"{_LOOPBACK}:{rpc.listen(server, _LOOPBACK, 0)}"
-        directory, jobs = self._archive_dir / self._storage.store_id, self._storage.queue.jobs
-        archive = await asyncio.to_thread(LogArchive, directory, self._settings, jobs)
+        jobs = self._storage.queue.jobs
+        archive = await asyncio.to_thread(LogArchive, kept.logs, self._settings, jobs)
         logs = LogCollector(archive, operator, lambda: self._scheduler.driver.id)
         self._stack.push_async_callback(logs.stop)
         self._scheduler: JobScheduler = JobScheduler(self._storage, logs, address)

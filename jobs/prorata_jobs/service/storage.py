@@ -8,21 +8,18 @@ import math
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from prorata_core.errors import StorageError, Unavailable
 from prorata_core.records import Record, RecordKey
 from prorata_core.runtime import Clock, Runner, Writes
-from prorata_core.store import FencedStore, RecordStore
+from prorata_core.store import FencedStore, Superseded
 from prorata_jobs.core import records
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.service.archives import Archives
+from prorata_jobs.service.blobs import Blobs
 
 _log = logging.getLogger("prorata.jobs")
-
-STORE_FILE = "jobs.db"
-ARCHIVES_DIRECTORY = "working-dirs"
 
 
 @dataclass(slots=True)
@@ -39,22 +36,17 @@ class Storage(Runner[_Step]):
 
     def __init__(
         self,
-        state_dir: Path,
-        store: FencedStore | None = None,
+        store: FencedStore,
+        working_dirs: Blobs,
         clock: Clock | None = None,
         task_suffix: str = "",
     ) -> None:
-        """With a `store` of the caller's, only a job's working directory needs `state_dir`."""
-        if store is None:
-            store = RecordStore(state_dir / STORE_FILE, records.VERSION)
-            (state_dir / ARCHIVES_DIRECTORY).mkdir(exist_ok=True, mode=0o700)
         super().__init__(store, clock or Clock(), _log)
-        self.store_id = self._store.store_id
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
         self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load(), self.clock.now())
         unfinished = [job for job in self.queue.jobs.values() if job.result is None]
         digests = [job.working_dir for job in unfinished if job.working_dir]
-        self.archives = Archives(state_dir / ARCHIVES_DIRECTORY, digests)
+        self.archives = Archives(working_dirs, digests)
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
@@ -137,7 +129,9 @@ class Storage(Runner[_Step]):
             raise StorageError(f"a job's record cannot be encoded: {error}") from error
 
     def _carry_out(self, step: _Step) -> None:
-        _answer(step.answers, self.failure)
+        # What became of the writes of a queue that has been replaced, only the next one knows.
+        replaced = isinstance(self.failure, Superseded)
+        _answer(step.answers, Unavailable(str(self.failure)) if replaced else self.failure)
         self._ended += step.ended
         for job in step.arriving:
             if self.failure:

@@ -12,6 +12,7 @@ from prorata_core.errors import NotFound
 from prorata_core.settings.logs import LogSettings
 from prorata_jobs.core.retention import Retention
 from tests.agent.scripted import until
+from tests.postgres import sql, with_stores
 
 
 async def read(cluster, job_id, **options):
@@ -31,8 +32,18 @@ async def lose_agent(cluster, **how):
     shutil.rmtree(cluster.directory / "agent-0" / "output")
 
 
+@pytest.fixture(params=["files", "postgresql"])
+def queue_store(request):
+    if request.param == "postgresql":
+        return with_stores(request.getfixturevalue("store_url"), "jobs")
+    return None
+
+
 def archived(cluster):
-    return [path for path in cluster.directory.glob("job-logs/*/*/*/*") if path.stat().st_size]
+    """The size of each piece that is kept."""
+    if cluster.store:
+        return [n for (n,) in sql(cluster.store, "SELECT length(data) FROM prorata_log_chunks")]
+    return [n for path in cluster.directory.glob("job-logs/*/*/*/*") if (n := path.stat().st_size)]
 
 
 async def set_logs(cluster, **settings):
@@ -123,7 +134,7 @@ async def test_a_flood_of_output_pushes_out_only_its_own_teams(cluster):
     flood = await run(cluster, "head -c 200K /dev/zero", role="eng/build", replicas=10)
     await lose_agent(cluster)
 
-    assert sum(path.stat().st_size for path in archived(cluster)) <= 1 << 20
+    assert sum(archived(cluster)) <= 1 << 20
     assert await read(cluster, quiet) == (b"result\n", [])
     _, problems = await read(cluster, flood)
     assert len(problems) >= 5

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from prorata_core.errors import StorageError
+from prorata_core.errors import StorageError, Unavailable
 from prorata_core.store_url import StoreUrl
 
 T = TypeVar("T")
@@ -36,6 +36,10 @@ _SERVER_SETTINGS = {
     "default_transaction_isolation": "read committed",
     "synchronous_commit": "on",
 }
+
+
+class Unreachable(StorageError, Unavailable):
+    """The server is away, as in a restart. A client that is refused for this tries again."""
 
 
 class Session:
@@ -119,4 +123,6 @@ class Session:
             cause = self.url.scrubbed(" ".join(str(error).partition("\n")[0].split()))
             if "idle_session_timeout" in cause:
                 cause = "prorata needs PostgreSQL 14 or newer"
-            raise StorageError(f"cannot use {self.url}: {cause}") from None
+            raise (StorageError if self._open else Unreachable)(
+                f"cannot use {self.url}: {cause}"
+            ) from None

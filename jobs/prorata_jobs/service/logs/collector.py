@@ -108,7 +108,7 @@ class LogCollector:
 
     def _enqueue(self, key: LaunchKey, launch: Launch) -> _Copy:
         if key not in self._copies:
-            offsets = [self.archive.stream(key, stream).size for stream in STREAMS]
+            offsets = [self.archive.size(key, stream) for stream in STREAMS]
             self._copies[key] = _Copy(launch, offsets, list(offsets))
         if launch.agent_id not in self._backlogs:
             self._backlogs[launch.agent_id] = _Backlog()
@@ -164,7 +164,7 @@ class LogCollector:
                 copy.sizes[index] = max(copy.sizes[index], part.size)
                 if part.data:
                     offset = copy.offsets[index] + part.skipped
-                    self.archive.append(key, stream, offset, part.data)
+                    await self.archive.append(key, stream, offset, part.data)
                     copy.offsets[index] = offset + len(part.data)
                     copy.give_up_at = None
 

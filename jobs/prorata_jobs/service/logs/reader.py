@@ -144,7 +144,7 @@ class LogReader:
         return [*chunks, _chunk(cursor, index, data=part.data)]
 
     async def _part(self, cursor: _Cursor, index: int, offset: int, followed: bool) -> Part:
-        kept = self._archive.stream(cursor.key, STREAMS[index]).read(offset, limits.FILE_READ_BYTES)
+        kept = await self._archive.read(cursor.key, STREAMS[index], offset, limits.FILE_READ_BYTES)
         if kept.data and not kept.skipped:
             return kept
         # What an agent has told of and does not have waits for room on its disk.
@@ -167,7 +167,7 @@ class LogReader:
         try:
             return (await self._fetch(cursor, index, 0, 0)).size
         except ProrataError:
-            return self._archive.stream(cursor.key, STREAMS[index]).size
+            return self._archive.size(cursor.key, STREAMS[index])
 
     async def _fetch(self, cursor: _Cursor, index: int, offset: int, length: int | None) -> Part:
         if cursor.launch is None:

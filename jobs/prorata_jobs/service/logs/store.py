@@ -1,0 +1,122 @@
+"""Where the archive's output is kept. By default, in files."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from prorata_core.disk import DiskSpace
+from prorata_core.errors import StorageError
+from prorata_core.stream_log import STREAMS, Part, StreamLog
+
+_INDEX = "index.v1.jsonl"
+_PART_OF_THE_DISK = 8
+
+
+class LaunchName(NamedTuple):
+    job: str
+    launch: str
+
+
+class LogStore(Protocol):
+    """Only what is awaited may wait for a network. What it fails to remove, the next start does."""
+
+    capacity_bytes: int
+
+    def jobs(self) -> set[str]: ...
+
+    def written_at(self, job: str) -> float: ...
+
+    def launches(self, job: str) -> list[str]:
+        """Those that have output here."""
+
+    def index(self, job: str) -> list[list[Any]]:
+        """What `record` had been given before this process started."""
+
+    def record(self, name: LaunchName, row: list[Any]) -> None:
+        """What cannot be written is asked of the agent again after a restart."""
+
+    def size(self, name: LaunchName, stream: str) -> int:
+        """The offset just past its last byte."""
+
+    def kept_bytes(self, name: LaunchName) -> int: ...
+
+    async def append(
+        self, name: LaunchName, stream: str, offset: int, data: bytes, limit_bytes: int
+    ) -> None:
+        """What is there already is skipped. Past the limit, the middle is cut."""
+
+    async def read(self, name: LaunchName, stream: str, offset: int, length: int) -> Part:
+        """The first bytes that are kept at or after `offset`, up to the next cut."""
+
+    def remove_output(self, name: LaunchName) -> None: ...
+
+    def remove_job(self, job: str) -> None: ...
+
+
+class FileLogs:
+    """A job's directory has one for each launch that wrote anything, and the index."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.capacity_bytes = DiskSpace.of(directory).total // _PART_OF_THE_DISK
+
+    def jobs(self) -> set[str]:
+        return {path.name for path in self._directory.glob("*")}
+
+    def written_at(self, job: str) -> float:
+        return (self._directory / job).stat().st_mtime
+
+    def launches(self, job: str) -> list[str]:
+        with suppress(FileNotFoundError):
+            return sorted(set(os.listdir(self._directory / job)) - {_INDEX})
+        return []
+
+    def index(self, job: str) -> list[list[Any]]:
+        rows = []
+        with suppress(FileNotFoundError):
+            for line in (self._directory / job / _INDEX).read_bytes().splitlines():
+                with suppress(ValueError):
+                    rows.append(json.loads(line))
+        return rows
+
+    def record(self, name: LaunchName, row: list[Any]) -> None:
+        directory = self._directory / name.job
+        with suppress(OSError):
+            directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with open(directory / _INDEX, "a") as index:
+                # The newline comes first, so that a row which was cut short spoils no other.
+                index.write("\n" + json.dumps(row))
+
+    def size(self, name: LaunchName, stream: str) -> int:
+        return StreamLog(self._path(name), stream).size
+
+    def kept_bytes(self, name: LaunchName) -> int:
+        return sum(StreamLog(self._path(name), stream).kept_bytes for stream in STREAMS)
+
+    async def append(
+        self, name: LaunchName, stream: str, offset: int, data: bytes, limit_bytes: int
+    ) -> None:
+        """It does not take the last of the disk from the stores."""
+        if DiskSpace.of(self._directory).is_critical:
+            raise StorageError(f"the disk of {self._directory} is nearly full")
+        try:
+            log = StreamLog(self._path(name), stream)
+            known_bytes = max(0, log.size - offset)
+            log.append(offset + known_bytes, data[known_bytes:], limit_bytes)
+        except OSError as error:
+            raise StorageError(f"cannot write to {self._directory}: {error.strerror}") from None
+
+    async def read(self, name: LaunchName, stream: str, offset: int, length: int) -> Part:
+        return StreamLog(self._path(name), stream).read(offset, length)
+
+    def remove_output(self, name: LaunchName) -> None:
+        shutil.rmtree(self._path(name), ignore_errors=True)
+
+    def remove_job(self, job: str) -> None:
+        shutil.rmtree(self._directory / job, ignore_errors=True)
+
+    def _path(self, name: LaunchName) -> str:
+        return f"{self._directory}/{name.job}/{name.launch}"

@@ -1,0 +1,1 @@
+"""The working directories and the archive of output in PostgreSQL, where the next leader is."""
