@@ -57,6 +57,7 @@ async def test_stores_that_are_copied_back_by_hand_run_and_use_no_id_again(clust
     for directory in directories:
         shutil.copytree(directory, f"{directory}.copy")
     await cluster.add_agents()
+    await cluster.jobs.wait(first)  # or a restart could lose its launch, and it would have two
     for _ in range(2):
         await cluster.master.restart()
         await cluster.jobs.wait(await cluster.sh("true"))
