@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from prorata_core.demands import parse_lease
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.quantities import split_items
 from prorata_core.units import parse_duration
@@ -66,6 +67,10 @@ class JobFlags:
     after_failed: AfterFailed = None
     retries: Annotated[int, _option("N", "Run it again this many times if it fails.")] = 0
     time_limit: Annotated[Text, _option("DURATION", "For each attempt, as in 1h30m.")] = None
+    rerun_after: Annotated[
+        Text,
+        _option("DURATION", "Kill it and run it elsewhere if its node is cut off for this long."),
+    ] = None
     constraint: Annotated[
         Texts, _option("TEST", "On node labels or hostname: a=x, a!=x, a~regex, a, !a. Repeatable.")
     ] = None
@@ -140,6 +145,7 @@ _RESOURCES = ("cpus", "mem", "gpus", "disk")
 # These flags have another name or form in the SDK.
 _PARSED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "time_limit": ("time_limit_seconds", parse_duration),
+    "rerun_after": ("rerun_after_seconds", parse_lease),
     "constraint": ("constraints", list),
     "env": ("env", lambda texts: dict(map(_variable, texts))),
     "volume": ("volumes", _volumes),

@@ -230,6 +230,11 @@ class Operator(Client):
         which = Call.ReactivateAgent(agent_id=pb.AgentID(value=agent_id))
         await self.execute(Call(type=Call.REACTIVATE_AGENT, reactivate_agent=which))
 
+    async def mark_gone(self, agent_id: str) -> None:
+        """Vouch that the tasks of an agent that is away have ended, so that they may run again."""
+        gone = Call.MarkAgentGone(agent_id=pb.AgentID(value=agent_id), may_rejoin=True)
+        await self.execute(Call(type=Call.MARK_AGENT_GONE, mark_agent_gone=gone))
+
     async def teardown(self, framework_id: str) -> None:
         """End a framework and its tasks."""
         which = Call.Teardown(framework_id=pb.FrameworkID(value=framework_id))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from google.protobuf.message import EncodeError
 
 from prorata_core import limits
+from prorata_core.demands import check_lease
 from prorata_core.errors import Invalid, OverLimit
 from prorata_core.resources import Resources
 from prorata_core.wire import common_pb2 as pb
@@ -41,6 +42,11 @@ class Task:
     grace_seconds: float | None = None
     """The time between SIGTERM and SIGKILL."""
     time_limit_seconds: float | None = None
+    rerun_after_seconds: float | None = None
+    """A lease: once its node is out of touch for this long, it is killed there and then `GONE`.
+
+    By default it has the cluster's. With `math.inf` it has none.
+    """
     extra: pb.TaskInfo | None = None
     """Merged into the message that is sent, for the rest: a health check, URIs, discovery."""
 
@@ -57,6 +63,8 @@ def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
         info.kill_policy.grace_period.nanoseconds = to_nanoseconds(task.grace_seconds)
     if task.time_limit_seconds is not None:
         info.max_completion_time.nanoseconds = to_nanoseconds(task.time_limit_seconds)
+    if task.rerun_after_seconds is not None:
+        info.rerun_after_seconds = check_lease(task.rerun_after_seconds)
     if task.extra is not None:
         info.MergeFrom(task.extra)
         try:

@@ -8,7 +8,7 @@ import typer
 from prorata_cli import options, output
 from prorata_cli.views import agents as view
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Conflict, Invalid
+from prorata_core.errors import Conflict, Invalid, NotFound
 from prorata_core.presenters.cluster import Agent, agent_json, agent_name
 from prorata_core.units import parse_duration
 from prorata_sdk import Operator
@@ -30,7 +30,7 @@ async def agents(
     master: options.Master = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the agents, or drain or resume one."""
+    """List the agents, or drain one, resume it or declare it gone."""
     if options.has_subcommand(context):
         return
     async with Operator(Endpoint.find(master)) as operator:
@@ -81,6 +81,27 @@ async def resume(agent: Name, master: options.Master = None, as_json: options.Js
         agent_id = (await _find(operator, agent)).agent_info.id.value
         await operator.resume(agent_id)
         _report(await _find(operator, agent_id), as_json)
+
+
+@group.command("gone")
+@options.blocking
+async def declare_gone(
+    agent: Name, master: options.Master = None, as_json: options.Json = False
+) -> None:
+    """Vouch that nothing runs on an unreachable node, so that its jobs may start elsewhere."""
+    async with Operator(Endpoint.find(master)) as operator:
+        listing = await operator.agents()
+        try:
+            found = view.find(view.every(listing), agent)
+        except NotFound:
+            found = view.find(view.every(listing, gone=True), agent)
+        agent_id = found.agent_info.id.value
+        await operator.mark_gone(agent_id)
+        found = view.find(view.every(await operator.agents(), gone=True), agent_id)
+    if as_json:
+        output.print_json(agent_json(found))
+    else:
+        output.say(f"{agent_name(found)} is gone, and its tasks are released")
 
 
 async def _find(operator: Operator, typed: str) -> Agent:

@@ -9,6 +9,7 @@ from prorata_core.presenters.cluster import Agent, agent_name, scalars
 from prorata_core.resources import Quantities
 from prorata_core.wire.master_pb2 import Response
 
+_MOST_WARNINGS = 5
 _STATE_STYLES = {"active": "green", "quarantined": "red", "unreachable": "red", "gone": "dim"}
 
 
@@ -59,7 +60,23 @@ def show(agents: Sequence[Agent]) -> None:
             ]
         )
     output.table(["node", "agent", "state", "tasks", *usual, "other"], rows, "No agents")
+    warn_of_unreachable(agents)
     warn_of_quarantines(agents)
+
+
+def warn_of_unreachable(agents: Sequence[Agent]) -> None:
+    """A master that has restarted since does not know how many tasks each has."""
+    lost = [agent for agent in agents if agent.state == "unreachable"]
+    lost.sort(key=lambda agent: -agent.task_count)
+    for agent in lost[:_MOST_WARNINGS]:
+        tasks = output.count(agent.task_count, "task") if agent.task_count else "tasks"
+        output.warn(
+            f"{agent_name(agent)} is unreachable, and {tasks} may still be running there. If you "
+            f"are sure that none is, `prorata agents gone {agent.agent_info.id.value}` releases "
+            "its jobs"
+        )
+    if rest := lost[_MOST_WARNINGS:]:
+        output.warn(f"{output.count(len(rest), 'more agent')} cannot be reached either")
 
 
 def warn_of_quarantines(agents: Sequence[Agent]) -> None:

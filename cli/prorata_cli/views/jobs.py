@@ -1,5 +1,6 @@
 """Jobs as tables."""
 
+import math
 import shlex
 import time
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def print_table(jobs: Sequence[Job], empty: str) -> None:
     ]
     columns = ("job", "state", "role", "owner", "running", "age", "exit", "name", "reason")
     output.table(columns, rows, empty)
+    if lost := next((job for job in jobs if job.reason_code == "unreachable"), None):
+        output.warn(f"job {lost.id} is on a node that is unreachable: {lost.remedy}")
 
 
 def print_details(job: Job) -> None:
@@ -60,6 +63,7 @@ def print_details(job: Job) -> None:
         "same": spec.same,
         "spread": spec.spread,
         "time limit": format_duration(spec.time_limit_seconds) if spec.time_limit_seconds else None,
+        "rerun after": _lease(spec.rerun_after_seconds),
         "priority": spec.priority or None,
         "restarts": f"{job.restarts}; the last time, {job.restart_reason}"
         if job.restarts
@@ -87,6 +91,10 @@ def print_details(job: Job) -> None:
 
 def expected_start(moment: float) -> str:
     return f"{output.time_to(moment)}, at {format_moment(moment)}"
+
+
+def _lease(seconds: float) -> str | None:
+    return "never" if seconds == math.inf else format_duration(seconds) if seconds else None
 
 
 def _state_cell(job: Job) -> Styled:

@@ -72,6 +72,7 @@ class Status:
             output.warn("the master has restarted, and is waiting for its agents to come back")
         for problem in self.master.problems:
             output.warn(problem)
+        agents.warn_of_unreachable(self.agents)
         agents.warn_of_quarantines(self.agents)
         roles.warn_of_problems(self.tree)
 

@@ -33,6 +33,8 @@ class JobOptions(Dependencies, total=False):
     """Unless this says, the job borrows only where its role bursts revocably."""
     retries: int
     time_limit_seconds: float | None
+    rerun_after_seconds: float | None
+    """Each attempt's lease. By default it has the cluster's. With `math.inf` it has none."""
     constraints: Sequence[str]
     same: str | None
     spread: str | None

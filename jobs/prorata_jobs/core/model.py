@@ -56,6 +56,8 @@ class Launch:
     ended_at: float | None = None
     over_limit: bool = False
     """A launch that passed its own limit of memory, disk or time would on any node."""
+    gone_at: float | None = None
+    """While it is unreachable: when its lease has surely run out. It is not stored."""
     began_firm: bool = False
     """If it is not known to have, only the master can say whether it borrows. It is not stored."""
 

@@ -202,6 +202,7 @@ class JobQueue:
             self._end(group, launch, update, now)
         elif update.state is TaskState.UNREACHABLE:
             launch.state = "unreachable"  # It may still be running, so it is not run again yet.
+            launch.gone_at = update.status.gone_at or None
         elif update.state in (TaskState.RUNNING, TaskState.KILLING):
             launch.state = "running"  # Not worth a write: reconciliation would tell it again.
 

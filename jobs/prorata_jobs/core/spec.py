@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from prorata_core import accelerators, limits
-from prorata_core.demands import check_duration, check_gpus, check_topology
+from prorata_core.demands import check_duration, check_gpus, check_lease, check_topology
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
@@ -145,6 +145,8 @@ def _check_process(spec: jobs_pb2.Spec) -> None:
         raise OverLimit(f"the job's name is too long; use at most {limits.NAME_LENGTH} characters")
     if spec.HasField("time_limit_seconds"):
         check_duration(spec.time_limit_seconds, "the time limit")
+    if spec.HasField("rerun_after_seconds"):
+        check_lease(spec.rerun_after_seconds)
 
 
 def _check_counts(spec: jobs_pb2.Spec) -> None:

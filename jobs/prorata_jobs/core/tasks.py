@@ -37,6 +37,7 @@ def task_for(
         # A job goes on without a spare worker, so those are reclaimed first.
         priority=max(spec.priority - group.spare, _LOWEST_PRIORITY),
         time_limit_seconds=group.needs.duration_seconds,
+        rerun_after_seconds=spec.rerun_after_seconds or None,
         extra=pb.TaskInfo(provenance=_provenance(group)),
     )
 

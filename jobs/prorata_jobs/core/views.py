@@ -1,5 +1,6 @@
 """Jobs as their owners see them, with the reason for each."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core import rights
 from prorata_jobs.core.dependencies import title
-from prorata_jobs.core.model import Job
+from prorata_jobs.core.model import Job, Launch
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.rights import Right
 
@@ -156,13 +157,8 @@ def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
     live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
-    if silent := next((launch for launch in live if launch.state == "unreachable"), None):
-        return Reason(
-            "unreachable",
-            f"agent {silent.agent_id} on {silent.hostname} is unreachable, and replica "
-            f"{silent.rank} may still be running there",
-            "wait for the agent to come back, or for Ray to confirm that its node is dead",
-        )
+    if silent := [launch for launch in live if launch.state == "unreachable"]:
+        return _why_unreachable(job, silent, master_view.now)
     if job.killed_by:
         return Reason("killed", f"killed by {job.killed_by}; {job.running} still to stop")
     if roles and job.spec.booking:
@@ -228,6 +224,25 @@ def _schedule(job: Job) -> jobs_pb2.Job.Schedule | None:
         skipped=schedule.skipped,
         skip_reason=schedule.skip_reason or None,
     )
+
+
+def _why_unreachable(job: Job, silent: list[Launch], now: float) -> Reason:
+    """It names a launch with no lease if there is one, since that may need an operator."""
+    launch = max(silent, key=lambda each: each.gone_at or math.inf)
+    who = f"replica {launch.rank}" if job.spec.replicas > 1 else "it"
+    text = f"{launch.hostname} is unreachable, and {who} may still be running there"
+    if others := len({each.agent_id for each in silent}) - 1:
+        text += f" ({others:,} more of its nodes too)"
+    if job.killed_by:
+        text = f"killed by {job.killed_by}, but {text}"
+    if launch.gone_at:
+        wait = format_duration(max(1, round(launch.gone_at - now)))
+        text += f"; its lease releases it in {wait}"
+    remedy = (
+        "wait for the node to come back or, if you are sure that nothing runs there, "
+        f"`prorata agents gone {launch.agent_id}`"
+    )
+    return Reason("unreachable", text, remedy)
 
 
 def _borrowing(job: Job, master_view: MasterView) -> list[str]:
