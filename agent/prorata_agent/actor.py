@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from prorata_agent.node import Node
 from prorata_agent.service import AgentService
-from prorata_agent.work_directory import directory_for
+from prorata_agent.spec import AgentSpec
+from prorata_agent.work_directory import WorkDirectory, directory_for
 from prorata_core import logs
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
@@ -26,27 +27,38 @@ from prorata_core.settings import Settings
 log = logging.getLogger("prorata.agent")
 
 _STOP_SECONDS = 120.0
+_CHECK_SECONDS = 5.0
+
+
+class Guardian(Protocol):
+    """What keeps a machine's agent and raylet going when Ray does not. Its calls may block."""
+
+    def make_way(self, node: Node) -> None:
+        """Called before the node chooses its work directory."""
+
+    def watch(self, node: Node, work_dir: Path) -> None:
+        """Stand by for this process and its raylet. Returns once no other agent runs there."""
+
+    def check(self) -> None:
+        """Called every few seconds while the agent runs."""
+
+    def release(self, work_dir: Path) -> None: ...
 
 
 class AgentActor:
-    def __init__(
-        self,
-        node: Node,
-        settings: Settings,
-        endpoint: Endpoint,
-        work_root: Path,
-        task_environment: Mapping[str, str],
-    ) -> None:
+    def __init__(self, spec: AgentSpec, work_root: Path, guardian: Guardian) -> None:
         """This is all that Ray runs again after a restart, so it starts the service."""
         collect_seldom()
         devices = ray.get_runtime_context().get_accelerator_ids()
         devices["gpus"] = devices.pop("GPU")
         raylet = int(os.environ["RAY_RAYLET_PID"])
-        self._node = dataclasses.replace(node, device_ids=devices, pid=raylet)
-        self._settings = settings
-        self._endpoint = endpoint
+        node = dataclasses.replace(spec.node, device_ids=devices, pid=raylet)
+        self._spec = dataclasses.replace(spec, node=node)
         self._work_root = work_root
-        self._task_environment = task_environment
+        self._guardian = guardian
+        self._work_dir: Path | None = None
+        self._enlisted = False
+        self._checking: asyncio.Task[None] | None = None
         self._starting = asyncio.ensure_future(self._start())
 
     async def ready(self) -> str:
@@ -59,21 +71,60 @@ class AgentActor:
         return os.getpid()
 
     async def stop(self) -> None:
+        """End the tasks, and leave nothing behind."""
         with suppress(ProrataError):
             await (await self._starting).stop()
+        await self._release()
+
+    async def hand_over(self) -> bool:
+        """Leave the tasks to the next agent. Returns whether there are any."""
+        try:
+            busy = await (await self._starting).hand_over()
+        except ProrataError:
+            busy = bool(self._work_dir and WorkDirectory(self._work_dir).is_supervised)
+        if not busy:
+            await self._release()
+        return busy
 
     async def _start(self) -> AgentService:
-        work_dir = directory_for(self._node, self._work_root)
+        await asyncio.to_thread(self._guardian.make_way, self._spec.node)
+        work_dir = self._work_dir = directory_for(self._spec.node, self._work_root)
         logs.log_to(work_dir / "agent.log")
-        service = AgentService(
-            self._settings, self._endpoint, work_dir, self._node, self._task_environment
-        )
+        await self._guard(self._enlist, work_dir)
+        self._checking = self._checking or asyncio.create_task(self._keep_checking())
+        service = self._spec.service(work_dir)
         try:
             await service.start()
         except ProrataError as error:
             log.error("the agent cannot start: %s", error)
             raise
         return service
+
+    def _enlist(self, work_dir: Path) -> None:
+        self._spec.save(work_dir)
+        self._guardian.watch(self._spec.node, work_dir)
+        self._enlisted = True
+
+    async def _keep_checking(self) -> None:
+        while self._work_dir:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if self._enlisted:
+                await self._guard(self._guardian.check)
+            else:
+                await self._guard(self._enlist, self._work_dir)
+
+    async def _release(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+        if self._work_dir:
+            await self._guard(self._guardian.release, self._work_dir)
+
+    async def _guard(self, call: Callable[..., None], *arguments: object) -> None:
+        """On a full disk the agent must still run, to take over its tasks and to make room."""
+        try:
+            await asyncio.to_thread(call, *arguments)
+        except (OSError, ProrataError) as error:
+            log.error("nothing would stand in for this agent if Ray failed: %s", error)
 
 
 def start_agent(
@@ -82,6 +133,7 @@ def start_agent(
     endpoint: Endpoint,
     work_root: Path,
     task_environment: Mapping[str, str],
+    guardian: Guardian,
 ) -> Any:
     """The actor for this entry of `ray.nodes()`, made if need be.
 
@@ -114,22 +166,30 @@ def start_agent(
         # Asking slows the start, so a worker that sees that there is none does not ask.
         options["runtime_env"] = {"env_vars": {"RAY_worker_niceness": "0"}}
     actor = ray.remote(AgentActor).options(**options)
-    return actor.remote(described, settings, endpoint, work_root, dict(task_environment))
+    spec = AgentSpec(settings, endpoint, described, dict(task_environment))
+    return actor.remote(spec, work_root, guardian)
 
 
-def stop_agent(node_id: str) -> None:
-    """End the node's tasks, supervisor, actor and group, or as many of them as there are."""
+def stop_agent(node_id: str, *, keep_tasks: bool = False) -> bool:
+    """End the node's actor and group, and its tasks unless they are to be kept for the next actor.
+
+    Returns whether the actor answered that no task is left.
+    """
     name = _name(node_id)
     group = _find_group(name)
+    emptied = False
     with suppress(ValueError):  # no such actor
         actor = ray.get_actor(name, NAMESPACE)
         if group and ray.util.placement_group_table(group)["state"] == "CREATED":
             with suppress(RayError):
                 # Retried, so that an actor which is just restarting still ends its tasks.
-                ray.get(actor.stop.options(max_task_retries=-1).remote(), timeout=_STOP_SECONDS)
+                leave: Any = actor.hand_over if keep_tasks else actor.stop
+                answer = leave.options(max_task_retries=-1).remote()
+                emptied = not ray.get(answer, timeout=_STOP_SECONDS)
         ray.kill(actor, no_restart=True)
     if group:
         ray.util.remove_placement_group(group)
+    return emptied
 
 
 def _name(node_id: str) -> str:

@@ -46,7 +46,7 @@ class Node:
     device_ids: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Those that Ray has set aside for the agent, by our name for the accelerator."""
     pid: int = field(default_factory=os.getpid)
-    """The process that tasks die with."""
+    """Its raylet. While that lives, no other node takes its work directory."""
 
     @staticmethod
     def from_ray(entry: Mapping[str, Any]) -> "Node":

@@ -70,7 +70,7 @@ class AgentService:
         self._remover = Remover(self._sandboxes)
         self._parts = AsyncExitStack()
         self._errands: set[asyncio.Task[None]] = set()
-        self._running = self._end_supervisor = False
+        self._running = self._end_supervisor = self._end_idle_supervisor = False
 
     async def start(self) -> None:
         """Returns once it has taken over what was running. The master need not be up."""
@@ -92,6 +92,16 @@ class AgentService:
             )
             self._end_supervisor = True
         await self._parts.aclose()
+
+    async def hand_over(self) -> bool:
+        """Stop, and end no task. Returns whether any runs; if not, the supervisor has ended too."""
+        self._end_idle_supervisor = True
+        await self._parts.aclose()
+        return self._core.has_processes
+
+    async def _leave_supervisor(self) -> None:
+        needless = self._end_idle_supervisor and not self._core.has_processes
+        await self._supervisor.stop(end_supervisor=self._end_supervisor or needless)
 
     async def _start_parts(self) -> None:
         directory, parts, settings = self._directory, self._parts, self._settings
@@ -117,9 +127,7 @@ class AgentService:
         stream_bytes = min(
             settings.logs.stream_bytes, self._disk.space.total // _STREAM_PART_OF_THE_DISK
         )
-        configuration = messages.Configure(
-            self._node.pid, environment, settings.agent.cpu_cap, stream_bytes
-        )
+        configuration = messages.Configure(environment, settings.agent.cpu_cap, stream_bytes)
         self._supervisor = SupervisorLink(
             directory.path, identity.agent_id, settings.agent, configuration, self._on_supervisor
         )
@@ -138,9 +146,7 @@ class AgentService:
         operators = OperatorApi(self._core, self._sandboxes, self._endpoint)
 
         self._running = True
-        parts.push_async_callback(
-            lambda: self._supervisor.stop(end_supervisor=self._end_supervisor)
-        )
+        parts.push_async_callback(self._leave_supervisor)
         parts.callback(self._halt)
         await self._supervisor.start()
         parts.push_async_callback(self._hub.stop)

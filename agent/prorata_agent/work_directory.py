@@ -15,7 +15,7 @@ import msgpack
 from prorata_agent import checkpoint
 from prorata_agent.node import Node
 from prorata_agent.sandboxes.layout import FILES
-from prorata_core.disk import replacing
+from prorata_core.disk import is_locked, replacing
 from prorata_core.errors import Conflict, StorageError, storage_errors
 from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.ray_glue.processes import ProcessId
@@ -86,6 +86,11 @@ class WorkDirectory:
                 await asyncio.sleep(_LOCK_RETRY_SECONDS)
         self.release()
         raise Conflict(f"another agent is using {self.path}; give each node a name of its own")
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether a supervisor runs here. Without one, no task does."""
+        return is_locked(self.path / "supervisor.lock")
 
     def release(self) -> None:
         if self._lock is not None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import ray
@@ -19,7 +21,7 @@ from prorata_core.access import Keyring
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.home import Home
-from prorata_core.ray_glue import NAMESPACE, NODE_LABEL, driver, private
+from prorata_core.ray_glue import DOWN, NAMESPACE, NODE_LABEL, driver, private
 from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_jobs.service.actor import QueueActor
@@ -87,7 +89,9 @@ def node_ips() -> list[str]:
 
 
 def head_node() -> dict[str, Any]:
-    return next(filter(private.is_head, living_nodes()))
+    if head := next(filter(private.is_head, living_nodes()), None):
+        return head
+    raise Unavailable("the raylet of Ray's head has died; stop Ray there, and start it again")
 
 
 def ray_address() -> str:
@@ -95,12 +99,14 @@ def ray_address() -> str:
 
 
 def are_placed() -> bool:
-    return _find(_MASTER) is not None
+    """A Ray that stores its state still lists the actors that died with its last head node."""
+    return _find(_MASTER) is not None and private.deployment() in ("", DOWN, head_node()["NodeID"])
 
 
 def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: str) -> Actors:
     """They all start at once: those that need the master keep trying until it answers."""
     head_id = head_node()["NodeID"]
+    private.set_deployment(head_id)
     master = _on_node(MasterActor, _MASTER, head_id).remote(
         plan.settings, keyring, home.state, home.logs / "master.log", host
     )
@@ -113,14 +119,22 @@ def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: 
     return Actors(master, controller, queue, home)
 
 
-def remove() -> None:
-    """End every actor of ours, and the agents' tasks, and nothing else."""
-    _stop(_CONTROLLER)
+def remove(*, keep_tasks: bool = False) -> set[str]:
+    """End every actor of ours, and the agents' tasks unless the next actors are to adopt them.
+
+    Returns the ids of the nodes that are known to have no task left.
+    """
+    alive = are_placed()
+    if not keep_tasks:
+        private.set_deployment(DOWN)
+    _stop(_CONTROLLER, alive)
     # Before the agents, so that it does not take the end of its tasks for their own failure.
-    _stop(_QUEUE)
+    _stop(_QUEUE, alive)
+    node_ids = [node["NodeID"] for node in driver.all_nodes()]
     with ThreadPoolExecutor(max_workers=64) as threads:
-        list(threads.map(stop_agent, [node["NodeID"] for node in driver.all_nodes()]))
-    _stop(_MASTER)
+        emptied = list(threads.map(partial(stop_agent, keep_tasks=keep_tasks), node_ids))
+    _stop(_MASTER, alive)
+    return set(compress(node_ids, emptied))
 
 
 @contextlib.contextmanager
@@ -149,10 +163,10 @@ def _find(name: str) -> Any:
         return None
 
 
-def _stop(name: str) -> None:
+def _stop(name: str, alive: bool) -> None:
     if actor := _find(name):
         with contextlib.suppress(RayError):
-            ray.get(actor.stop.remote(), timeout=_STOP_TIMEOUT_SECONDS)
+            ray.get(actor.stop.remote(), timeout=_STOP_TIMEOUT_SECONDS * alive)
         ray.kill(actor)
 
 

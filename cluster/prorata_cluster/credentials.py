@@ -8,7 +8,7 @@ from pathlib import Path
 
 from prorata_core import limits
 from prorata_core.access import ADMIN, AGENT, Keyring, Principal
-from prorata_core.endpoint import check_token
+from prorata_core.endpoint import Endpoint, check_token
 from prorata_core.errors import Invalid
 from prorata_core.home import Home, write_private
 from prorata_core.settings import Settings, TlsSettings
@@ -38,6 +38,15 @@ def make_credentials(home: Home, settings: Settings) -> Credentials:
         if (other := principals.setdefault(token, principal)) is not principal:
             raise Invalid(f"{other.name} and {principal.name} have one token; give each its own")
     return Credentials(Keyring(principals), tokens[ADMIN], tokens[AGENT])
+
+
+def local_endpoint(home: Home) -> Endpoint:
+    """The admin's endpoint, from `home` alone: the environment may name another cluster."""
+    return Endpoint(
+        home.address_file.read_text().strip(),
+        read_token(home.token_file) if home.token_file.exists() else "",
+        home.ca_file.read_bytes() if home.ca_file.exists() else None,
+    )
 
 
 def read_token(path: Path) -> str:

@@ -9,16 +9,17 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
 from prorata_cluster import network, reserve, stores, teardown
-from prorata_cluster.credentials import Credentials, checked_ca, make_credentials, read_token
+from prorata_cluster.credentials import Credentials, checked_ca, local_endpoint, make_credentials
 from prorata_cluster.machine import Share, node_name, ray_parameters, with_resources
 from prorata_cluster.progress import progress
 from prorata_cluster.role_file import apply_roles, check_roles
-from prorata_core.endpoint import Endpoint, join_address
-from prorata_core.errors import Conflict, NotFound, ProrataError, Unavailable
+from prorata_core.endpoint import Endpoint, is_loopback, join_address
+from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError, Unavailable
 from prorata_core.home import Home, write_private
 from prorata_core.ray_glue import embedded
 from prorata_core.ray_glue.record import ClusterRecord
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from prorata_cluster.actors import Actors
 
 _EMBEDDED_PATIENCE_SECONDS = 120.0
-# On someone else's Ray, a node that is busy gets its agent when its work ends.
+# On someone else's Ray, one slow node must not fail the start of all the others.
 _SHARED_PATIENCE_SECONDS = 30.0
 
 
@@ -90,19 +91,30 @@ def bring_up(home: Home, request: Request) -> Outcome:
         if record and _is_running(home, record):
             return _repeat(home, record, request)
         if record:
-            progress.info("The last cluster here did not end with `prorata down`; clearing it away")
-            teardown.take_down(home, record)
+            _check_can_adopt(record, request)
+            progress.info(
+                "The last cluster here did not end with `prorata down`; adopting its tasks"
+            )
+            teardown.make_way(home, record)
         with reserve.drawn_on(home):
-            return _start(home, request)
+            return _start(home, request, record)
 
 
-def local_endpoint(home: Home) -> Endpoint:
-    """The admin's endpoint, from `home` alone: the environment may name another cluster."""
-    return Endpoint(
-        home.address_file.read_text().strip(),
-        read_token(home.token_file) if home.token_file.exists() else "",
-        home.ca_file.read_bytes() if home.ca_file.exists() else None,
-    )
+def _check_can_adopt(earlier: ClusterRecord, request: Request) -> None:
+    """Refuse a start that the agents of the last cluster could not find."""
+    if earlier.embedded == bool(request.ray_address):
+        where = "a Ray of its own" if earlier.embedded else f"the Ray at {earlier.ray_address}"
+        fix = "drop" if earlier.embedded else "start that Ray, and add"
+        raise Conflict(
+            f"the last cluster here ran on {where}, and its tasks may still run; "
+            f"{fix} --ray-address to adopt them, or end them with `prorata down`"
+        )
+    host = urlsplit(earlier.http_url).hostname
+    if host and not earlier.embedded and is_loopback(request.settings.bind) > is_loopback(host):
+        raise Invalid(
+            f"the master would listen on {request.settings.bind}, and the agents of the last "
+            f"cluster look for it at {host}; add --bind 0.0.0.0"
+        )
 
 
 def _is_running(home: Home, record: ClusterRecord) -> bool:
@@ -137,18 +149,24 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
     return Outcome(record, endpoint, False, roles, changed)
 
 
-def _start(home: Home, request: Request) -> Outcome:
+def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outcome:
     settings = with_resources(request.settings, request.resources or "")
     settings = network.with_ports(settings)
     stores.prepare(home)
     credentials = make_credentials(home, settings)
     record = ClusterRecord(request.ray_address or "", settings=request.digests())
+    record.adopted = earlier.adopted if earlier else {}
     home.logs.mkdir(exist_ok=True)
     start = _Start(home, request, settings, credentials, record)
     try:
         return start.on_their_ray() if request.ray_address else start.on_our_ray()
     except BaseException:
-        teardown.clear_away(home, record)
+        if not earlier:
+            teardown.clear_away(home, record)
+        elif record.embedded:
+            teardown.make_way(home, record)
+        else:
+            earlier.save(home)
         raise
 
 
@@ -164,6 +182,8 @@ class _Start:
         host = network.master_host(self.settings)
         endpoint = self._endpoint(host)
         names = [node_name(number + 1) for number in range(self.request.nodes or 1)]
+        # A node that has outlived the last Ray comes back too, for the sake of its tasks.
+        names += sorted(self.record.adopted.keys() - set(names))
         embedded.create(self.home, self.record)
         head, *others = nodes = [embedded.StartingNode(self.home, self.record, n) for n in names]
         head.begin(ray_parameters(self.settings, names[0], len(names)))
@@ -206,7 +226,7 @@ class _Start:
                 placed = self._place(endpoint, host, None, {})
                 return asyncio.run(self._finish(placed, endpoint, host))
             except BaseException:
-                actors.remove()
+                actors.remove(keep_tasks=True)
                 raise
 
     def _endpoint(self, host: str) -> Endpoint:
@@ -222,7 +242,7 @@ class _Start:
         from prorata_cluster.controller.actor import AgentPlan
 
         agent = Endpoint(admin.address, self.credentials.agent_token, admin.ca)
-        plan = AgentPlan(self.settings, agent, self.home.agents, task_environment, share)
+        plan = AgentPlan(self.settings, agent, self.home, task_environment, share)
         return actors.place(self.home, plan, self.credentials.keyring, admin, host)
 
     async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:
@@ -237,7 +257,10 @@ class _Start:
             if absent := ", ".join(await placed.absent_agents(operator, patience)):
                 if ours:
                     raise ProrataError(f"no agent started on {absent}; see {self.home.logs}")
-                progress.warning(f"no agent yet on {absent}; it starts once Ray's work there ends")
+                progress.warning(
+                    f"no agent has registered from {absent} yet; if that lasts, see agent.log "
+                    f"below {self.home.agents} there"
+                )
             if ours:
                 await stop_awaiting_agents(operator)
             await placed.queue_ready()

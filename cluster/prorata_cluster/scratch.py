@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from prorata_cluster import teardown
-from prorata_cluster.credentials import read_token
-from prorata_cluster.launch import local_endpoint
+from prorata_cluster.credentials import local_endpoint, read_token
 from prorata_cluster.machine import node_name, ray_parameters, with_resources
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Unavailable
@@ -124,11 +123,11 @@ class ScratchCluster:
         return driver.connected(self.record)
 
     def add_node(self, name: str | None = None, labels: Mapping[str, str] | None = None) -> str:
-        """Returns once Ray has it. With a killed node's name, that node's agent comes back."""
+        """Returns once Ray has it. With an earlier node's name, it takes over that one's agent."""
         record = self.record
         name = name or node_name(len(record.nodes) + 1)
         if name in record.nodes:
-            embedded.kill_node(record.nodes[name])
+            embedded.abandon_node(record, name)
         settings = with_resources(load_settings(self.config), self._resources)
         parameters = ray_parameters(settings, name, self._nodes)
         node = embedded.StartingNode(self.home, record, name)
@@ -139,7 +138,12 @@ class ScratchCluster:
     def kill_node(self, name: str) -> None:
         """SIGKILL every process on it, tasks included, as a power cut would."""
         self.freeze_node(name)
-        embedded.kill_node(self.record.nodes[name])
+        embedded.kill_node(self.record, name)
+
+    def kill_ray(self, name: str) -> None:
+        """SIGKILL its raylet, and on the head the GCS. Its tasks are not touched."""
+        for daemon in self.record.nodes[name].daemons:
+            daemon.send(signal.SIGKILL)
 
     def freeze_node(self, name: str) -> None:
         """SIGSTOP every process on it. Ray takes it for dead after about 20 s."""
@@ -162,7 +166,8 @@ class ScratchCluster:
 
     def processes(self, name: str) -> set[ProcessId]:
         """All that run on a node: Ray's daemons, actors, the supervisor, providers and tasks."""
-        return descendants([self.record.nodes[name].root])
+        record = self.record
+        return descendants([record.nodes[name].root, *record.adopted.get(name, ())])
 
     def _succeed(self, *arguments: str) -> str:
         result = self.prorata(*arguments)

@@ -1,5 +1,6 @@
 """Ending what `up` started. Stored state stays."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
@@ -8,13 +9,20 @@ import sys
 from collections.abc import Iterator
 
 from prorata_cluster import reserve
+from prorata_cluster.credentials import local_endpoint
+from prorata_cluster.nanny import Nanny
+from prorata_cluster.nanny.agents import living_actors
+from prorata_cluster.nanny.dismissal import dismiss
 from prorata_cluster.progress import progress
-from prorata_core.errors import Invalid, NotFound
+from prorata_core.endpoint import is_loopback
+from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError
 from prorata_core.home import Home
 from prorata_core.ray_glue import embedded
 from prorata_core.ray_glue.record import ClusterRecord
+from prorata_sdk import Operator
 
 _COURTESY_SECONDS = 30.0
+_ASK_SECONDS = 2.0
 
 
 @contextlib.contextmanager
@@ -39,28 +47,90 @@ def locked(home: Home) -> Iterator[None]:
 def take_down(home: Home, record: ClusterRecord) -> None:
     """Let tasks end within their grace periods, and then end everything."""
     if not record.embedded:
-        # If that Ray has ended, so have our actors.
-        with contextlib.suppress(NotFound):
-            remove_actors(home, record)
-    elif head_is_alive(record):
-        # In a process of its own, because a driver hangs or aborts if its Ray is unwell.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(
-                [sys.executable, "-P", "-m", __name__],
-                env=os.environ | {"PRORATA_HOME": str(home.path)},
-                capture_output=True,
-                timeout=_COURTESY_SECONDS,
-            )
+        _take_off_their_ray(home, record)
+    else:
+        if head_is_alive(record):
+            # In a process of its own, because a driver hangs or aborts if its Ray is unwell.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                subprocess.run(
+                    [sys.executable, "-P", "-m", __name__],
+                    env=os.environ | {"PRORATA_HOME": str(home.path)},
+                    capture_output=True,
+                    timeout=_COURTESY_SECONDS,
+                )
+        embedded.abandon(home, record)
+        for name in record.adopted:
+            with contextlib.suppress(ProrataError):  # What is left is killed next.
+                dismiss(Nanny.of(home, name))
     clear_away(home, record)
+
+
+def leave_cluster(home: Home) -> bool:
+    """`down` on a worker that its cluster has not reached. Returns whether anything ran here."""
+    nanny = Nanny.of(home)
+    if living_actors(nanny):
+        raise Conflict(
+            "this machine is a worker of a running Ray; run `prorata down` on its head, "
+            "or stop Ray here first"
+        )
+    return bool(dismiss(nanny))
+
+
+def make_way(home: Home, record: ClusterRecord) -> None:
+    """End what is left of a cluster's actors, and of an embedded Ray, and no task."""
+    if record.embedded:
+        embedded.abandon(home, record)
+        record.save(home)
+    else:
+        with contextlib.suppress(NotFound):
+            remove_actors(home, record, keep_tasks=True)
 
 
 def clear_away(home: Home, record: ClusterRecord) -> None:
     """Kill what is left of an embedded Ray, and forget the cluster."""
-    if record.embedded:
-        embedded.destroy(home, record)
+    nannies = [Nanny.of(home, name) for name in (*record.nodes, *record.adopted)]
+    embedded.destroy(home, record)
+    for nanny in nannies:
+        for name in nanny.names():
+            nanny.forget(name)
     home.address_file.unlink(missing_ok=True)
     home.cluster_file.unlink(missing_ok=True)
     reserve.replenish(home)
+
+
+def _take_off_their_ray(home: Home, record: ClusterRecord) -> None:
+    agents = _agents_by_node(home)
+    emptied: set[str] = set()
+    with contextlib.suppress(NotFound):
+        emptied = remove_actors(home, record)
+    here = dismiss(Nanny.of(home))
+    if agents is None:
+        whom = (
+            ""
+            if emptied or is_loopback(record.ray_address.rpartition(":")[0])
+            else "the other machines"
+        )
+    else:
+        whom = ", ".join(sorted(agents[node_id] for node_id in agents.keys() - emptied - here))
+    if whom:
+        progress.warning(
+            f"could not reach {whom}, where tasks may still run; run `prorata down` there"
+        )
+
+
+def _agents_by_node(home: Home) -> dict[str, str] | None:
+    """The host names of the agents that may have tasks, by node id, if the master can say."""
+
+    async def ask() -> dict[str, str]:
+        async with Operator(local_endpoint(home), patience_seconds=_ASK_SECONDS) as operator:
+            view = await operator.agents()
+        listed = [a.agent_info for a in (*view.agents, *view.lost_agents) if a.state != "gone"]
+        return {info.node_id: info.hostname for info in (*listed, *view.recovered_agents)}
+
+    try:
+        return asyncio.run(ask())
+    except (ProrataError, OSError):
+        return None
 
 
 def head_is_alive(record: ClusterRecord) -> bool:
@@ -68,11 +138,11 @@ def head_is_alive(record: ClusterRecord) -> bool:
     return head is not None and head.alive
 
 
-def remove_actors(home: Home, record: ClusterRecord) -> None:
+def remove_actors(home: Home, record: ClusterRecord, *, keep_tasks: bool = False) -> set[str]:
     from prorata_cluster import actors
 
     with actors.joined(home, record):
-        actors.remove()
+        return actors.remove(keep_tasks=keep_tasks)
 
 
 if __name__ == "__main__":

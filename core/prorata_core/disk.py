@@ -1,6 +1,7 @@
 """Writing that survives a crash, and the room that is left to write in."""
 
 import contextlib
+import fcntl
 import os
 import sys
 import tempfile
@@ -59,6 +60,16 @@ def opened(path: Path | str, flags: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds `flock` on the file for itself alone."""
+    with contextlib.suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 @contextlib.contextmanager

@@ -26,6 +26,8 @@ class Home:
         """The logs of an embedded Ray, in a directory for each node."""
         self.agents = path / "agents"
         """Each agent keeps its id, sandboxes and volumes below this, on its own machine."""
+        self.nannies = path / "nanny"
+        """A directory for each machine, with the commands that its nanny keeps running."""
         self.tokens = path / "tokens"
         """A file for each principal but the admin, under its name."""
         self.cluster_file = path / "cluster.json"

@@ -94,22 +94,35 @@ async def test_a_dead_supervisors_tasks_are_killed_and_reported(site):
     assert (await site.run("next", "true")).state == pb.TASK_FINISHED
 
 
-async def test_tasks_and_the_supervisor_die_with_the_node(idle_site):
+async def test_tasks_outlive_their_raylet_and_are_adopted_under_another(idle_site):
     site = idle_site
-    with subprocess.Popen(["sleep", "600"]) as node:
+    with subprocess.Popen(["sleep", "600"]) as raylet:
         try:
-            site.node = Node(pid=node.pid)
-            await site.start_agent()
-            site.send(orders.launch("task", f"{ESCAPE}; sleep 600"))
-            pids = [await site.running("task"), int(await site.line("task", "escaped"))]
-            await site.agent.stop(keep_tasks=True)
+            site.node = Node(id="first", pid=raylet.pid)
+            before = await site.start_agent()
+            site.send(orders.launch("task", f"{WAIT_FOR_GO}; exit 7"))
+            await site.running("task")
+            assert await site.agent.hand_over()
         finally:
-            node.kill()
-    await until(lambda: all(map(is_dead, [*pids, site.agent.supervisor_pid])))
+            raylet.kill()
+    site.node = Node(id="second")
+    after = await site.start_agent()
+    assert after.agent_info.id == before.agent_info.id
+    (site.sandbox("task") / "go").touch()
+    assert (await site.ended("task")).exit_code == 7
 
-    site.node = Node()
-    await site.start_agent()
-    assert site.states("task") == ["RUNNING", "GONE"]
+
+async def test_an_idle_agent_that_hands_over_leaves_no_supervisor(site):
+    assert not await site.agent.hand_over()
+    await until(lambda: is_dead(site.agent.supervisor_pid))
+
+
+async def test_a_supervisor_that_no_agent_could_find_again_ends_with_its_tasks(site):
+    site.send(orders.launch("task", f"{ESCAPE}; sleep 600"))
+    pids = [await site.running("task"), int(await site.line("task", "escaped"))]
+    await site.agent.stop(keep_tasks=True)
+    shutil.rmtree(site.work_dir)
+    await until(lambda: all(map(is_dead, [*pids, site.agent.supervisor_pid])))
 
 
 @pytest.mark.parametrize("agent_settings", [{"kill_grace": "50ms"}])

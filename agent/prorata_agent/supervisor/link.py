@@ -117,7 +117,7 @@ class SupervisorLink:
         with socket.socket(socket.AF_UNIX) as listener, output_file.open("a") as output:
             listener.bind(socket_path)
             listener.listen()
-            arguments = [self._agent_id, str(listener.fileno()), str(self._configuration.node_pid)]
+            arguments = [self._agent_id, str(listener.fileno())]
             arguments += [self._settings.isolation, self._settings.cgroup_parent or ""]
             subprocess.run(
                 [sys.executable, "-P", "-m", "prorata_agent.supervisor", *arguments],

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change here: an agent may meet the supervisor of an older one."""
 
 _BUFFER_BYTES = 256 << 20
@@ -48,8 +48,6 @@ class Ended(NamedTuple):
 class Configure(NamedTuple):
     """The agent's first word on each connection."""
 
-    node_pid: int
-    """When this process ends, so do the supervisor and all tasks."""
     environment: dict[str, str]
     cpu_cap: bool
     stream_limit_bytes: int

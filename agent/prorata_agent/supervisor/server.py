@@ -1,4 +1,7 @@
-"""The supervisor's loop: one thread that waits on the agent, its children and the node."""
+"""The supervisor's loop: one thread that waits on the agent and on its children.
+
+It outlives the agent and Ray. It ends when it is told to, or when its directory is deleted.
+"""
 
 import math
 import os
@@ -13,15 +16,15 @@ from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
-from prorata_core.pidfd import pidfd_open
 
 _DRAIN_SECONDS = 0.05
+_ABANDONED_SECONDS = 2.0
 _READ_BYTES = 1 << 16
 _BACKLOG_BYTES = 1 << 20
 
 
 class Server:
-    def __init__(self, listener: socket.socket, isolation: Isolation, node_pid: int) -> None:
+    def __init__(self, listener: socket.socket, isolation: Isolation) -> None:
         self._id = os.urandom(8).hex()
         self._listener = listener
         self._isolation = isolation
@@ -33,7 +36,6 @@ class Server:
         self._orders: deque[messages.Message] = deque()
         self._unsent = bytearray()
         self._batcher = Batcher()
-        self._node: int | None = None
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -41,7 +43,6 @@ class Server:
         signal.signal(signal.SIGTERM, lambda *_: self._stop())
         self._poller.watch(self._signals, self._on_signals)
         self._poller.watch(listener.fileno(), self._accept)
-        self._follow_node(node_pid)
 
     def run(self) -> None:
         try:
@@ -67,7 +68,11 @@ class Server:
             seconds = min(seconds, self._isolation.patrol_seconds)
         if self._trees.any_draining:
             seconds = min(seconds, _DRAIN_SECONDS)
+        if not self._agent:
+            seconds = min(seconds, _ABANDONED_SECONDS)
         self._poller.wait(0 if self._orders else seconds)
+        if not self._agent and _directory_is_deleted():
+            self._stop()
         if self._trees.any_draining:
             self._trees.reap()
 
@@ -77,17 +82,6 @@ class Server:
     def _on_signals(self) -> None:
         os.read(self._signals, _READ_BYTES)
         self._trees.reap()
-
-    def _follow_node(self, pid: int) -> None:
-        if self._node is not None:
-            self._poller.unwatch(self._node)
-            os.close(self._node)
-        try:
-            self._node = pidfd_open(pid)
-        except ProcessLookupError:
-            self._stop()
-        else:
-            self._poller.watch(self._node, self._stop)
 
     def _accept(self) -> None:
         """One agent at a time: a new one is greeted only when all the last one sent is done."""
@@ -147,7 +141,6 @@ class Server:
                 self._trees.environment = message.environment
                 self._isolation.cpu_cap = message.cpu_cap
                 self._captures.limit_bytes = message.stream_limit_bytes
-                self._follow_node(message.node_pid)
             case messages.Exit():
                 self._stop()
 
@@ -175,3 +168,8 @@ class Server:
         except ConnectionError:
             self._unsent.clear()
         self._poller.wake_when_writable(self._agent.fileno(), bool(self._unsent))
+
+
+def _directory_is_deleted() -> bool:
+    """Then no agent could ever reach this supervisor again."""
+    return os.readlink("/proc/self/cwd").endswith(" (deleted)")

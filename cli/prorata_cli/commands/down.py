@@ -33,5 +33,7 @@ def down(
         elif record:
             teardown.take_down(home, record)
             output.say(f"prorata is down; its state stays in {home.path}")
+        elif teardown.leave_cluster(home):
+            output.say("This machine's agent and tasks have ended")
         else:
             output.say(f"No cluster is up in {home.path}")

@@ -12,7 +12,9 @@ from prorata_agent.actor import start_agent, stop_agent
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
 from prorata_cluster.machine import Share
+from prorata_cluster.nanny.guardian import NannyGuardian
 from prorata_core.endpoint import Endpoint
+from prorata_core.home import Home
 from prorata_core.logs import log_to
 from prorata_core.ray_glue import NODE_LABEL, driver, private
 from prorata_core.resources import Quantities
@@ -29,16 +31,20 @@ class AgentPlan:
 
     settings: Settings
     endpoint: Endpoint
-    work_root: Path
+    home: Home
     task_environment: Mapping[str, str]
     share: Share | None
     """Each node's part of the machine, if all nodes are on one."""
 
     def start(self, node: dict[str, Any]) -> Any:
-        settings = self.settings
+        settings, name = self.settings, ""
         if self.share:
-            settings = self.share.agent_settings(settings, node["Labels"].get(NODE_LABEL, ""))
-        return start_agent(node, settings, self.endpoint, self.work_root, self.task_environment)
+            name = node["Labels"].get(NODE_LABEL, "")
+            settings = self.share.agent_settings(settings, name)
+        guardian = NannyGuardian(self.home, name)
+        return start_agent(
+            node, settings, self.endpoint, self.home.agents, self.task_environment, guardian
+        )
 
 
 class ControllerActor:

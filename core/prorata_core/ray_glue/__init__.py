@@ -5,3 +5,8 @@ NAMESPACE = "prorata"
 
 NODE_LABEL = "prorata.io/node"
 """Names a node across restarts, which its Ray id does not."""
+
+DEPLOYMENT_KEY = b"deployment"
+"""In Ray's key-value store: the id of the head node that `up` placed our actors on, or `DOWN`."""
+
+DOWN = "down"

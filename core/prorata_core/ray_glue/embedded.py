@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,13 @@ from prorata_core.disk import DiskSpace
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import NODE_LABEL, loopback
-from prorata_core.ray_glue.processes import ProcessId, kill_trees
+from prorata_core.ray_glue.processes import ProcessId, descendants, kill_trees, session_members
 from prorata_core.ray_glue.record import ClusterRecord, EmbeddedNode
 
 _DIRECTORY_PREFIX = "prorata-"
 # A Unix socket's path holds 107 bytes, and Ray and we add up to 60.
 _LONGEST_TEMP_PATH = 40
+_POLL_SECONDS = 0.02
 
 # Defaults, so that the user's own RAY_ variables win.
 _TUNING = {
@@ -111,14 +114,41 @@ class StartingNode:
         self._record.save(self._home)
 
 
-def kill_node(node: EmbeddedNode) -> None:
-    kill_trees([node.root] if node.root.alive else [*node.daemons, *node.helpers])
+def kill_node(record: ClusterRecord, name: str) -> None:
+    """End every process on a node, its tasks included."""
+    kill_trees(record.adopted.pop(name, ()))
+    if node := record.nodes.get(name):
+        kill_trees([node.root] if node.root.alive else [*node.daemons, *node.helpers])
+
+
+def abandon_node(record: ClusterRecord, name: str) -> None:
+    """End Ray's processes on a node. Its supervisor and its nanny have sessions of their own."""
+    node = record.nodes[name]
+    while rays := session_members(node.root) - {node.root}:
+        for process in rays:
+            process.send(signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
+    roots = {*record.adopted.pop(name, ()), node.root}
+    if inhabited := [root for root in roots if descendants([root])]:
+        record.adopted[name] = inhabited
+    kill_trees(roots - set(inhabited))
+
+
+def abandon(home: Home, record: ClusterRecord) -> None:
+    """End this Ray, and no task."""
+    for name in reversed(record.nodes):
+        abandon_node(record, name)
+    _remove_files(home, record)
 
 
 def destroy(home: Home, record: ClusterRecord) -> None:
-    """End every process, keep Ray's logs if the home has ample room, and remove the rest."""
-    for node in reversed(record.nodes.values()):
-        kill_node(node)
+    for name in [*reversed(record.nodes), *record.adopted]:
+        kill_node(record, name)
+    _remove_files(home, record)
+
+
+def _remove_files(home: Home, record: ClusterRecord) -> None:
+    """Keep Ray's logs if the home has ample room, and remove the rest."""
     for name in record.nodes:
         link = home.ray_logs / name
         if link.is_symlink():

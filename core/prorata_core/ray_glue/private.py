@@ -12,6 +12,8 @@ from ray._private.authentication_test_utils import reset_auth_token_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 
+from prorata_core.ray_glue import DEPLOYMENT_KEY, NAMESPACE
+
 # Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
 # The launcher's `local` provider has one, but its machines are there whether used or not.
 _FIXED_NODE_TYPES = ("node_", "local.cluster.node")
@@ -30,6 +32,15 @@ def mute_notices() -> None:
     driver = worker.global_worker
     driver.threads_stopped.set()
     driver.gcs_error_subscriber.close()  # type: ignore[attr-defined]
+
+
+def deployment() -> str:
+    """What is stored under `DEPLOYMENT_KEY`, if anything."""
+    return str((_gcs().internal_kv_get(DEPLOYMENT_KEY, NAMESPACE.encode()) or b"").decode())
+
+
+def set_deployment(value: str) -> None:
+    _gcs().internal_kv_put(DEPLOYMENT_KEY, value.encode(), True, NAMESPACE.encode())
 
 
 def draining_nodes() -> dict[str, float | None]:

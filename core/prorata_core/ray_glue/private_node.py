@@ -18,11 +18,14 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import get_dashboard_dependency_error
 
+from prorata_core.ray_glue import DEPLOYMENT_KEY, NAMESPACE
+
 _VITAL_PROCESSES = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
 _STATE_API_KEY = (ray_constants.DASHBOARD_ADDRESS.encode(), ray_constants.KV_NAMESPACE_DASHBOARD)
 _UNUSED_PORT = -1
 _HELPERS_SECONDS = 150.0
 _POLL_SECONDS = 0.05
+_ASK_SECONDS = 30
 
 
 class StartedNode(NamedTuple):
@@ -150,3 +153,13 @@ def await_nodes(cluster_address: str, labels: Mapping[str, str], count: int) -> 
         for node in gcs.get_all_node_info().values()
     ):
         time.sleep(_POLL_SECONDS)
+
+
+def ask_head(cluster_address: str, node_id: str) -> tuple[str, bool]:
+    """What it holds under `DEPLOYMENT_KEY`, and whether it saw the node stopped or drained."""
+    gcs = _raylet.GcsClient(address=cluster_address)
+    deployment = gcs.internal_kv_get(DEPLOYMENT_KEY, NAMESPACE.encode(), _ASK_SECONDS) or b""
+    nodes = gcs.get_all_node_info(_ASK_SECONDS).values()
+    deaths = [node.death_info for node in nodes if node.node_id.hex() == node_id]
+    on_purpose = any(d.reason not in (d.UNSPECIFIED, d.UNEXPECTED_TERMINATION) for d in deaths)
+    return deployment.decode(), on_purpose

@@ -48,6 +48,19 @@ def descendants(roots: Iterable[ProcessId]) -> set[ProcessId]:
     return {process for process in map(ProcessId.of, pids) if process.alive}
 
 
+def session_members(leader: ProcessId) -> set[ProcessId]:
+    """The living processes of the session that `leader` began, which may itself have ended."""
+    same_boot = leader.started.startswith(_boot_id())
+    # While a session has members, no new process is given its number.
+    if not same_boot or _started(leader.pid) not in ("", leader.started):
+        return set()
+    pids = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError):
+            pids |= {pid} if os.getsid(pid) == leader.pid else set()
+    return {process for process in map(ProcessId.of, pids) if process.alive}
+
+
 def kill_trees(roots: Iterable[ProcessId]) -> None:
     """SIGKILL `roots` and all below them, and wait until they are gone.
 
@@ -71,5 +84,8 @@ def _started(pid: int) -> str:
     except (FileNotFoundError, ProcessLookupError):
         return ""
     state, *rest = stat.rpartition(b")")[2].split()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return "" if state in (b"Z", b"X") else f"{boot}/{int(rest[18])}"
+    return "" if state in (b"Z", b"X") else f"{_boot_id()}/{int(rest[18])}"
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

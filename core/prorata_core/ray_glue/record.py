@@ -39,6 +39,9 @@ class ClusterRecord:
     http_url: str = ""
     """The master's HTTP address. It is set once the start is complete."""
 
+    adopted: dict[str, list[ProcessId]] = field(default_factory=dict)
+    """By name, the roots of embedded nodes that Ray has left. Tasks may still run below them."""
+
     @property
     def embedded(self) -> bool:
         return bool(self.ray_directory)
@@ -61,7 +64,11 @@ class ClusterRecord:
                 )
                 for name, node in stored.pop("nodes").items()
             }
-            return ClusterRecord(nodes=nodes, **stored)
+            adopted = {
+                name: [ProcessId(**root) for root in roots]
+                for name, roots in stored.pop("adopted", {}).items()
+            }
+            return ClusterRecord(nodes=nodes, adopted=adopted, **stored)
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -12,16 +12,17 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     ValidationInfo,
     model_validator,
 )
 
 from prorata_core.errors import Invalid, quoted
-from prorata_core.resources import Quantities, Resources, parse_resources
+from prorata_core.resources import Quantities, Resources, format_resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts, split_items
 from prorata_core.roles import check_role
-from prorata_core.units import parse_amount, parse_duration
+from prorata_core.units import format_amount, parse_amount, parse_duration
 
 _HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
@@ -123,6 +124,15 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
         raise Invalid(f"there is no user {quoted(path.parts[0])}; write the path out") from None
 
 
+def _amounts_text(milli: Any) -> dict[str, str]:
+    return {name: format_amount(amount) for name, amount in milli.items()}
+
+
+def _resources_text(resources: Any) -> str:
+    return format_resources(resources)
+
+
+_AS_AMOUNTS = PlainSerializer(_amounts_text)
 NUMBER = BeforeValidator(_not_boolean)
 LIST = BeforeValidator(_one_or_several)
 """One item stands for a list of one."""
@@ -130,11 +140,13 @@ LIST = BeforeValidator(_one_or_several)
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 """Seconds."""
 PositiveDuration = Annotated[Duration, Field(gt=0)]
-Size = Annotated[int, BeforeValidator(lambda typed: parse_amount("disk", typed))]
+Size = Annotated[
+    int, BeforeValidator(lambda typed: parse_amount("disk", typed)), PlainSerializer(format_amount)
+]
 """Thousandths of a MiB."""
-Amounts = Annotated[Mapping[str, int], PlainValidator(_amounts)]
-QuantitiesField = Annotated[Quantities, PlainValidator(_quantities)]
-ResourcesField = Annotated[Resources, PlainValidator(_resources)]
+Amounts = Annotated[Mapping[str, int], PlainValidator(_amounts), _AS_AMOUNTS]
+QuantitiesField = Annotated[Quantities, PlainValidator(_quantities), _AS_AMOUNTS]
+ResourcesField = Annotated[Resources, PlainValidator(_resources), PlainSerializer(_resources_text)]
 RolePath = Annotated[str, AfterValidator(check_role)]
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
 """Absolute. A relative one starts from the settings file."""
