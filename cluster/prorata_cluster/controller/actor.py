@@ -80,8 +80,9 @@ class _Ray:
             for node_id, node in sorted(self._entries.items())
         ]
 
-    def dead_node_ids(self) -> set[str]:
-        return {node["NodeID"] for node in driver.all_nodes() if not node["Alive"]}
+    def dead_nodes(self) -> dict[str, bool]:
+        dead = (node for node in driver.all_nodes() if not node["Alive"])
+        return {node["NodeID"]: private.machine_was_ended(node) for node in dead}
 
     def autoscaler_is_running(self) -> bool:
         return private.autoscaler_is_running()

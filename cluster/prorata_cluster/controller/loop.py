@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -30,7 +31,7 @@ class RayCluster(RayAutoscaler, Protocol):
     def living_nodes(self) -> list[core.Node]:
         """With drains' deadlines on the wall clock."""
 
-    def dead_node_ids(self) -> set[str]:
+    def dead_nodes(self) -> Mapping[str, bool]:
         """By id, whether the autoscaler or the cloud has ended its machine."""
 
     async def start_agent(self, node_id: str) -> int:
@@ -86,7 +87,7 @@ class Controller:
         self._forget_all_but({node.id for node in nodes})
         changing = any(node.draining or node.id in self._stopping for node in nodes)
         dead, scaling = (
-            dict.fromkeys(self._ray.dead_node_ids(), False),
+            self._ray.dead_nodes(),
             self._settings if on else None,
         )
         now = self._clock.steady()

@@ -154,7 +154,7 @@ class RayCluster(Cluster):
     def living_nodes(self) -> list[core.Node]:
         return list(self.living.values())
 
-    def dead_node_ids(self) -> dict[str, bool]:
+    def dead_nodes(self) -> dict[str, bool]:
         return dict.fromkeys(self._dead, True)
 
     def autoscaler_is_running(self) -> bool:
