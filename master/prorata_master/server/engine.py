@@ -15,9 +15,10 @@ from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
 from prorata_core.records import RecordKey
 from prorata_core.rpc import Outbox
-from prorata_core.runtime import Alarm, Clock, Runner
+from prorata_core.runtime import Alarm, Clock, Runner, Writes
 from prorata_core.settings import Settings
 from prorata_core.store import FencedStore, Superseded
+from prorata_core.store.term import Term
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, master_id
@@ -41,14 +42,16 @@ log = logging.getLogger("prorata.master")
 
 _RESTART_PAUSE_SECONDS = 1.0
 _WARY_SECONDS = 3600.0
+_DEPOSED = "this master no longer leads"
 _PROBE: RecordKey = ("probe", "")
 
 
 class Link:
     """One stream to a framework, an agent or a watcher, on any transport."""
 
-    def __init__(self, link_id: int) -> None:
+    def __init__(self, link_id: int, leads: Callable[[], bool]) -> None:
         self.id = link_id
+        self._leads = leads
         self.ended = asyncio.Event()
         self.error: ProrataError | None = None
         self.outbox: Outbox[Any] = Outbox()
@@ -56,6 +59,9 @@ class Link:
     async def batches(self) -> AsyncIterator[list[Any]]:
         """What the master sends, until the link ends. Raises the reason, if there is one."""
         async for batch in self.outbox.batches():
+            # A master that was frozen wakes with messages that it may no longer send.
+            if not self._leads():
+                raise Unavailable(_DEPOSED)
             yield batch
         if self.error:
             raise self.error
@@ -73,9 +79,16 @@ class Engine(Runner[Effects]):
     _store: FencedStore
 
     def __init__(
-        self, settings: Settings, info: pb.MasterInfo, store: FencedStore, clock: Clock
+        self,
+        settings: Settings,
+        info: pb.MasterInfo,
+        store: FencedStore,
+        clock: Clock,
+        term: Term | None = None,
     ) -> None:
+        """With a `term`, it writes and says nothing once that has ended."""
         super().__init__(store, clock, log)
+        self._leads = term.holds if term else lambda: True
         self.settings = settings
         self.info = info
         self._numbers = count(1)
@@ -92,7 +105,7 @@ class Engine(Runner[Effects]):
 
     @contextmanager
     def link(self) -> Iterator[Link]:
-        link = Link(next(self._numbers))
+        link = Link(next(self._numbers), self._leads)
         self._links[link.id] = link
         if self.stopped:
             link.end(Unavailable("the master is stopping"))
@@ -196,7 +209,15 @@ class Engine(Runner[Effects]):
         effects, wake = self.core.step(now), self.core.next_wake() or math.inf
         return effects, min(wake - now, self.clock.poll_seconds)
 
+    def _commit(self, writes: Writes) -> None:
+        if not self._leads():
+            raise Superseded(_DEPOSED)
+        super()._commit(writes)
+
     def _carry_out(self, effects: Effects) -> None:
+        if not self._leads():
+            self.halt(_DEPOSED)
+            return
         log_lines(log, effects.log)
         for output in effects.outputs:
             self._output(output)

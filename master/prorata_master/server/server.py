@@ -15,12 +15,13 @@ from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid
 from prorata_core.runtime import Clock
 from prorata_core.settings import Settings, TlsSettings
-from prorata_core.store import RecordStore
+from prorata_core.store import open_store
+from prorata_core.store.term import Term
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol import STORE_VERSION
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import SERVICE_NAMES, add_services
-from prorata_master.server.http.app import bind, serving
+from prorata_master.server.http.app import application, bind, serving
 from prorata_master.server.http.site import Site
 from prorata_master.server.jobs_relay import JOBS_SERVICE, JobsRelay
 
@@ -38,9 +39,15 @@ class MasterServer:
     http_port: int
 
     def __init__(
-        self, settings: Settings, keyring: Keyring, state_dir: Path, host: str = "127.0.0.1"
+        self,
+        settings: Settings,
+        keyring: Keyring,
+        state_dir: Path,
+        host: str = "127.0.0.1",
+        term: Term | None = None,
     ) -> None:
-        """`host` is the name by which others reach it."""
+        """`host` is the name by which others reach it. If it was elected, it has a `term`."""
+        self._term = term
         self._settings = settings
         self._keyring = keyring
         self._state_dir = state_dir
@@ -49,17 +56,22 @@ class MasterServer:
 
     async def start(self) -> None:
         """Raises a `ProrataError`, with nothing left open, if the store or a port is in the way."""
-        settings = self._settings
+        settings, term = self._settings, self._term
         async with AsyncExitStack() as stack:
             store = await asyncio.to_thread(
-                RecordStore, self._state_dir / STORE_FILE, STORE_VERSION
+                open_store,
+                settings.store,
+                self._state_dir / STORE_FILE,
+                STORE_VERSION,
+                term.number if term else None,
             )
             stack.callback(store.close)
             server = rpc.new_server()
             stack.push_async_callback(server.stop, 0.2)
             http_socket = stack.enter_context(bind(settings.bind, settings.http_port))
             self.http_port = http_socket.getsockname()[1]
-            self.engine = Engine(settings, _describe(self._host, self.http_port), store, Clock())
+            info = _describe(self._host, self.http_port)
+            self.engine = Engine(settings, info, store, Clock(), term)
             self.engine.every(_TEND_SECONDS, self.engine.tend_store)
             stack.push_async_callback(self.engine.stop)
 
@@ -72,7 +84,7 @@ class MasterServer:
             self.address = join_address(self._host, port)
             await server.start()
             site = Site(self.engine, self._keyring, relay, self._host)
-            await stack.enter_async_context(serving(site, http_socket))
+            await stack.enter_async_context(serving(application(site), http_socket, settings.tls))
             # It stops first, or closing the ports would look like frameworks leaving.
             stack.push_async_callback(self.engine.stop)
             self._running = stack.pop_all()

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from prorata_core.errors import StorageError
+from prorata_core.store import term
 from prorata_core.store.postgres import election
 from prorata_core.store.postgres.election import Election
 from tests.postgres import sql, with_stores
@@ -13,7 +14,8 @@ from tests.postgres import sql, with_stores
 def clock(monkeypatch):
     """The masters' time, which passes only when a test says so."""
     now = [0.0]
-    monkeypatch.setattr(election, "steady", lambda: now[0])
+    for module in (election, term):
+        monkeypatch.setattr(module, "steady", lambda: now[0])
     return now
 
 

@@ -6,35 +6,17 @@ next waits until it has seen that count stand still for longer. No two clocks ar
 """
 
 import math
-import time
 from dataclasses import dataclass, field
 
 from prorata_core import __version__
 from prorata_core.store.postgres import tables
 from prorata_core.store.postgres.session import Connection, Session
+from prorata_core.store.term import Term, steady
 from prorata_core.store_url import StoreUrl
 
 _LOCK = "leader"
 # The rest of the lease allows for clocks that run at different speeds.
 _USABLE_PART = 0.9
-
-
-def steady() -> float:
-    """Unlike `time.monotonic`, it runs on while the machine is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-@dataclass(slots=True)
-class Term:
-    """One spell of leading. Once it has ended, no renewal brings it back."""
-
-    number: int
-    ends_at: float
-    ended: bool = False
-
-    def holds(self) -> bool:
-        self.ended |= steady() >= self.ends_at
-        return not self.ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +86,7 @@ class Election:
                 term.ends_at = began_at + _USABLE_PART * self._lease_seconds
         elif term is None:
             self._stand(db)
-        self.masters = self._check_in(db)
+        self.masters = self._check_in(db) if standing else Masters()
 
     def _stand(self, db: Connection) -> None:
         asked_at = steady()

@@ -17,20 +17,21 @@ from prorata_master.server.http.auth import credential_check
 from prorata_master.server.http.site import Site
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, key: str = "http_port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         raise Conflict(
             f"cannot listen on {join_address(host, port)} ({error.strerror}); "
-            "stop what is using it, or change http_port or bind"
+            f"stop what is using it, or change {key} or bind"
         ) from None
 
 
 @asynccontextmanager
-async def serving(site: Site, listener: socket.socket) -> AsyncIterator[None]:
-    app = _application(site)
+async def serving(
+    app: web.Application, listener: socket.socket, tls: TlsSettings | None
+) -> AsyncIterator[None]:
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -41,13 +42,13 @@ async def serving(site: Site, listener: socket.socket) -> AsyncIterator[None]:
     )
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, ssl_context=_tls(site.engine.settings.tls)).start()
+        await web.SockSite(runner, listener, ssl_context=_tls(tls)).start()
         yield
     finally:
         await runner.cleanup()
 
 
-def _application(site: Site) -> web.Application:
+def application(site: Site) -> web.Application:
     # A page that has rebound its name to this machine has no token, so names matter only without.
     names = (site.host, site.engine.settings.bind) if site.keyring.open else None
     app = web.Application(
