@@ -14,6 +14,8 @@ from prorata_master.allocator.model import (
     TaskTerms,
 )
 
+GRACE = 30
+
 q = Quantities.parse
 r = parse_resources
 
@@ -28,6 +30,10 @@ def booking(role, quantities, lendable=False):
 
 def shown(offers):
     return sorted((o.framework_id, o.pool_id, format_resources(o.resources)) for o in offers)
+
+
+def preempted(cluster):
+    return sorted(reclaim.grant.demand_id for reclaim in cluster.reclaims)
 
 
 def is_borrowed(*grants):

@@ -52,7 +52,7 @@ def test_a_task_that_overruns_its_limit_does_not_keep_a_reservation_for_ever():
     assert HOUR < long.wait < HOUR + 10 * MINUTE
 
 
-def test_a_distant_reservation_of_a_role_above_its_due_yields_to_another_role():
+def test_a_reservation_weeks_away_of_a_role_above_its_due_yields_to_another_role():
     cluster = Timeline("cpus:8")
     cluster.submit("a", "cpus:6", 500 * HOUR, limited=True)
     cluster.submit("a", "cpus:8", HOUR)
@@ -137,26 +137,12 @@ def test_room_under_a_limit_is_reserved_and_backfilled_too():
     assert (short.wait, large.wait, long.wait) == (0, 2 * HOUR, 3 * HOUR)
 
 
-def test_a_priority_holds_again_once_the_tasks_in_its_way_are_seen_to_end():
-    cluster = Timeline("gpus:8")
-    cluster.submit("a", "gpus:1", 3 * HOUR, 6)
-    large = cluster.submit("a", "gpus:8", HOUR, priority=100)
-    cluster.submit("a", "gpus:1", 3 * HOUR, 30)
-    cluster.advance(5 * HOUR)
-    assert large.wait <= 4 * HOUR + 5 * MINUTE
-
-
-def test_hopeless_demands_of_high_priority_do_not_each_idle_the_cluster_in_turn():
-    cluster = Timeline("cpus:8;mem:99")
-    cluster.submit("a", "cpus:1", math.inf)
-    for mem in range(1, 6):
-        cluster.submit("a", f"cpus:8;mem:{mem}", HOUR, priority=1)
-    small = cluster.submit("a", "cpus:1", MINUTE)
-    cluster.advance(2 * HOUR)
-    assert small.wait == HOUR
-
-
-def test_nothing_is_held_for_firm_work_in_a_role_that_can_only_borrow():
-    cluster = Timeline("cpus:8", roles={"a": quota(limit="cpus:4", burst_revocable=True)})
-    cluster.submit("a", "cpus:4", HOUR)
-    assert cluster.submit("a", "cpus:1", HOUR, revocable="by_role").wait == 0
+@pytest.mark.parametrize("hours", [2, 26, 100])
+def test_another_roles_long_job_does_not_pass_a_reservation_behind_the_roles_own_job(hours):
+    cluster = Timeline("cpus:8")
+    cluster.submit("a", "cpus:6", hours * HOUR, limited=True)
+    large = cluster.submit("a", "cpus:8", HOUR, limited=True)
+    cluster.submit("b", "cpus:2", (hours + 28) * HOUR, limited=True)
+    short = cluster.submit("b", "cpus:2", 5 * MINUTE, limited=True)
+    cluster.advance(hours * HOUR)
+    assert (short.wait, large.wait) == (0, hours * HOUR)

@@ -214,11 +214,15 @@ def test_the_holds_of_two_guarantees_do_not_push_each_other_about(passes):
     cluster.finish(*cluster.of("bystander"))
     cluster.run()
     assert len(passes) == 2
-    for task in cluster.of("small"):
+    # The gang's hold came first, so even an agent that is all free is kept for it.
+    for expected in ((0, 0, 1), (4, 0, 0)):
+        cluster.finish(cluster.of("small")[0])
+        cluster.run()
+        assert tuple(map(cluster.holds, ("gang", "single", "small"))) == expected
+    for task in cluster.of("gang")[1:]:
         cluster.finish(task)
     cluster.run()
-    assert cluster.holds("single") + cluster.holds("gang") in (2, 4)
-    assert cluster.holds("small") <= 2
+    assert (cluster.holds("single"), cluster.holds("small")) == (2, 2)
 
 
 def test_a_cycle_that_never_settles_ends_all_the_same_and_soon_goes_on(passes, monkeypatch):

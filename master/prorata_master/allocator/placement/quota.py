@@ -112,14 +112,25 @@ def open_guarantee(role: Role, name: str) -> int:
     )
 
 
-def most_ever(tree: RoleTree, role: Role, name: str, borrowing: bool) -> int | None:
-    """The most that the role could hold if every task ended, or None if quota sets no bound."""
-    bounds = [node.policy.limit[name] for node in role.quota_ancestors if name in node.policy.limit]
-    if not borrowing:
-        bursting = (node.guarantee for node in role.burst_ancestors)
-        bounds += [guarantee[name] for guarantee in bursting if name in guarantee]
-        bounds += [0 for node in role.burst_ancestors if not node.guarantee]
-        if name in tree.root.need:
-            spare = max(tree.capacity.get(name, 0) - tree.root.child_guarantees[name], 0)
-            bounds.append(open_guarantee(role, name) + spare)
-    return min(bounds, default=None)
+def most_ever(tree: RoleTree, role: Role, names: Collection[str], borrowing: bool) -> Tally:
+    """The allowance that the role would have if every task ended."""
+    bounds = {name: [*_idle_ceilings(tree, role, name, names, borrowing)] for name in names}
+    return {name: min(amounts) for name, amounts in bounds.items() if amounts}
+
+
+def _idle_ceilings(
+    tree: RoleTree, role: Role, name: str, names: Collection[str], borrowing: bool
+) -> Iterator[int]:
+    """On an idle cluster every role's need is its whole guarantee."""
+    owed = 0
+    for node in role.quota_ancestors:
+        guarantee = node.guarantee
+        owed += guarantee.get(name, 0) - node.child_guarantees.get(name, 0)
+        if name in node.policy.limit:
+            limit = node.policy.limit[name]
+            yield limit if borrowing else owed + limit - guarantee.get(name, 0)
+        is_bounded = name in guarantee or all(each not in guarantee for each in names)
+        if node in role.burst_ancestors and is_bounded and not borrowing:
+            yield owed
+    if name in tree.root.child_guarantees and not borrowing:
+        yield owed + max(tree.capacity.get(name, 0) - tree.root.child_guarantees[name], 0)

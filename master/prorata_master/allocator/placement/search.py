@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from prorata_master.allocator.placement.placer import Placement, Placer
+from prorata_master.allocator.placement.quota import most_ever, within
 from prorata_master.allocator.placement.scoring import strands
 from prorata_master.allocator.state.entities import Pool
 
@@ -47,6 +48,14 @@ def can_place_again(placer: Placer) -> bool:
     demand, state = placer.group.demand, placer.view.state
     counts = placer.borrowing or placer.view.client.role.quota_ancestors or state.tree.root.need
     return not (counts or demand.gang > 1 or demand.same or demand.spread or demand.volumes)
+
+
+def could_ever_start(placer: Placer) -> bool:
+    """Whether quota and the agents would allow one gang if nothing were running."""
+    group, view = placer.group, placer.view
+    most = most_ever(view.state.tree, view.client.role, group.shape, placer.borrowing)
+    allowed = within(group.shape, most, group.demand.gang) or placer.has_reservations()
+    return allowed and could_ever_fit(placer)
 
 
 def could_ever_fit(placer: Placer) -> bool:

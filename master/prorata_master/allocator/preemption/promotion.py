@@ -111,8 +111,7 @@ class Promoter:
                 if modes(client, group) != (False,) or (client, group) in claims:
                     continue
                 amounts = (group.demand.shape * group.demand.gang).milli
-                bounds = {name: most_ever(tree, client.role, name, False) for name in amounts}
-                if all(most is None or amounts[name] <= most for name, most in bounds.items()):
+                if within(amounts, most_ever(tree, client.role, amounts, borrowing=False)):
                     yield QuotaHold((*client.role.quota_ancestors, tree.root), amounts)
 
     def _can_stay(self, parts: Sequence[Allocation]) -> bool:

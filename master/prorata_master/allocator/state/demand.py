@@ -66,6 +66,10 @@ class DemandGroup:
     def as_scalars(self, tasks: int) -> Resources:
         return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
 
+    def is_hopeless(self, layout: int) -> bool:
+        """Whether it is known that it would not fit these pools even if they were empty."""
+        return bool(self.feasible) and all(f == (layout, False) for f in self.feasible.values())
+
     def missing(self, pending: PendingDemand) -> int:
         """The demand's tasks that no offer covers, in whole gangs."""
         tasks = pending.count - self._offered.get(pending.demand.id, 0)

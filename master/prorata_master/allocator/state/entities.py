@@ -109,8 +109,8 @@ class Owner:
 class Client:
     __slots__ = (
         "active", "allocs", "backlog", "constraints", "declares", "framework_id", "heads", "jobs",
-        "minimums", "needs", "owners", "parked", "reclaims", "role", "searched", "share",
-        "subscription", "suppressed",
+        "longest_run_seconds", "minimums", "needs", "owners", "parked", "reclaims", "role",
+        "searched", "share", "subscription", "suppressed",
     )  # fmt: skip
 
     def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
@@ -129,6 +129,7 @@ class Client:
         self.needs: list[Need] = []
         self.owners: dict[str, Owner] = {}
         self.jobs: dict[str, dict[Pool, int]] = {}  # Each job has this many tasks on each agent.
+        self.longest_run_seconds = 0.0
         self.parked = False  # A parked client is at a limit that rules out every offer.
         self.active = False  # An active client is in the fair order.
         self.reclaims = True  # It stops when the client declines what was reclaimed for it.

@@ -69,6 +69,10 @@ class Usage:
             node = parent
         return 0.0
 
+    def longest_run_ever_of(self, client: Client) -> float:
+        """The longest that a client's tasks have run, until runs that long are forgotten."""
+        return min(client.longest_run_seconds, self.longest_run_seconds)
+
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
         longest = self.longest_run_seconds
@@ -106,6 +110,7 @@ class Usage:
 
     def _note_run(self, client: Client, seconds: float) -> None:
         self.longest_run_seconds = max(self.longest_run_seconds, seconds)
+        client.longest_run_seconds = max(client.longest_run_seconds, seconds)
         self._may_narrow = True
         node = client.share
         while parent := node.parent:
