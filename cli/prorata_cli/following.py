@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import sys
+from collections.abc import Awaitable
 from typing import BinaryIO
 
 from prorata_cli import output
@@ -13,7 +14,7 @@ from prorata_sdk.jobs import Job, JobClient, LogChunk, State
 _QUIET_SECONDS = 1.0
 # The numbers in a reason can change every second, so it is repeated less and less often.
 _SAME_REASON_SECONDS = 10.0
-_TROUBLE = ("unreachable", "disconnected")
+_TROUBLE = ("unreachable", "disconnected", "held")
 _LONGEST_LINE_BYTES = 1 << 20
 _EXIT_NOT_FOUND = 127
 
@@ -74,7 +75,11 @@ class StatusPrinter:
         job, self._pending = self._latest, None
         # Replicas that take turns are not held up, and an elastic job may never have them all.
         moving = job.running and job.waiting and job.reason_code not in _TROUBLE
-        if job.reason and job.state in (State.WAITING, State.RUNNING) and not moving:
+        if (
+            job.reason
+            and job.state in (State.WAITING, State.RUNNING, State.SCHEDULED)
+            and not moving
+        ):
             remedy = f" ({job.remedy})" if job.remedy else ""
             state = "running" if job.reason_code == "borrowing" else "waiting"
             if job.expected_start:
@@ -83,6 +88,45 @@ class StatusPrinter:
             same = job.reason_code == self._said.reason_code
             self._repeat_seconds = 2 * self._repeat_seconds if same else _SAME_REASON_SECONDS
             self._said = job
+
+
+async def run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
+    """Show the job's output, and return its exit code. Ctrl-C stops the job."""
+    # Shielded, so that a job which Ctrl-C catches on its way is known, and stopped too.
+    submitted = asyncio.ensure_future(submitting)
+    following = asyncio.create_task(_follow(client, submitted))
+    try:
+        return await asyncio.shield(following)
+    except asyncio.CancelledError:
+        await asyncio.wait([submitted], timeout=2)
+        if submitted.done() and not submitted.exception():
+            job_id = submitted.result().id
+            await client.kill(job_id)
+            if not following.done():
+                output.note(f"stopping job {job_id}; press Ctrl-C again not to wait for that")
+            await asyncio.wait([following])
+        raise
+    except BrokenPipeError:
+        await client.kill(submitted.result().id)  # as SIGPIPE would end a local command
+        raise
+    finally:
+        following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
+
+
+async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
+    job = await submitted
+    printer = StatusPrinter()
+    watching = asyncio.create_task(printer.follow(client, job.id))
+    try:
+        gaps = await print_logs(client, job, follow=True)
+        job = await watching
+    finally:
+        watching.cancel()
+    printer.conclude(job)
+    # A script that goes on after `prorata run ... > data` must not take a part for the whole.
+    cut = any(gap.stream == LogChunk.STDOUT and gap.data for gap in gaps)
+    return job.exit_code or int(cut and not sys.stdout.isatty())
 
 
 async def print_logs(

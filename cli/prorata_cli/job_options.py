@@ -7,17 +7,20 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from prorata_cli.times import local_zone_name
 from prorata_core.demands import parse_lease
 from prorata_core.errors import Invalid, quoted
 from prorata_core.resources.quantities import split_items
 from prorata_core.units import parse_duration
-from prorata_sdk.jobs import JobRequest
+from prorata_sdk.jobs import JobRequest, State
+
+STATES = {name.lower(): state for name, state in State.items() if state != State.UNKNOWN}
 
 Text = str | None
 Texts = list[str] | None
@@ -31,6 +34,17 @@ def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
 After = Annotated[Texts, _option("JOB", "Start once that job has succeeded. Repeatable.")]
 AfterAny = Annotated[Texts, _option("JOB", "Start once that job has ended. Repeatable.")]
 AfterFailed = Annotated[Texts, _option("JOB", "Start only if that job fails. Repeatable.")]
+Schedule = Annotated[Text, _option("CRON", "Submit it at these times, as in '30 2 * * *'.")]
+TimeZone = Annotated[Text, _option("ZONE", "Of --schedule. Default: this machine's.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", "-d", help="Print the job's id, and do not wait.")
+]
+
+# These select jobs.
+States = Annotated[Texts, _option("STATE", f"{', '.join(STATES)}. Repeatable.", "--state")]
+InRole = Annotated[Text, _option("ROLE", "Only in this role's subtree.", "--role")]
+Owner = Annotated[Text, _option("PRINCIPAL", "Only theirs.")]
+Named = Annotated[Text, _option("NAME", "Only those with this name.", "--name")]
 
 
 @dataclass(frozen=True)
@@ -96,22 +110,34 @@ class JobFlags:
         return JobRequest(command, resources, **given)
 
 
-def takes_job_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each field of `JobFlags` in the place of the command's parameter `flags`."""
-    names = [field.name for field in fields(JobFlags)]
+def takes_fields(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of a dataclass, in the place of the parameter that has its type."""
+    own = inspect.signature(command).parameters.values()
+    [group] = [parameter for parameter in own if is_dataclass(parameter.annotation)]
+    members = inspect.signature(group.annotation).parameters
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        command(flags=JobFlags(**{name: given.pop(name) for name in names}), **given)
+        values = {name: given.pop(name) for name in members}
+        command(**given, **{group.name: group.annotation(**values)})
 
-    parameters: list[inspect.Parameter] = []
-    for own in inspect.signature(command).parameters.values():
-        parameters += (
-            inspect.signature(JobFlags).parameters.values() if own.name == "flags" else [own]
-        )
+    parameters = [x for each in own for x in (members.values() if each is group else [each])]
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def zone_for(schedule: Text, time_zone: Text) -> Text:
+    if schedule is None and time_zone is not None:
+        raise Invalid("--time-zone is that of --schedule; add that, or drop --time-zone")
+    return local_zone_name() if schedule is not None and time_zone is None else time_zone
+
+
+def states(texts: Texts) -> list[State.ValueType]:
+    words = [word.strip().lower() for text in texts or () for word in text.split(",")]
+    if unknown := [word for word in words if word not in STATES]:
+        raise Invalid(f"{quoted(unknown[0])} is not a job's state; use one of {', '.join(STATES)}")
+    return [STATES[word] for word in words]
 
 
 def job_ids(texts: Texts) -> list[str]:

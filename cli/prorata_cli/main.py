@@ -16,7 +16,21 @@ from prorata_core import __version__
 from prorata_core.errors import ProrataError
 
 # The order of `--help`. A module that is not named here comes last.
-_ORDER = ("demo", "up", "down", "status", "run", "jobs", "why", "roles", "role", "book", "agents")
+_ORDER = (
+    "demo",
+    "up",
+    "down",
+    "status",
+    "run",
+    "submit",
+    "jobs",
+    "why",
+    "control",
+    "roles",
+    "role",
+    "book",
+    "agents",
+)
 
 
 def main() -> None:

@@ -61,6 +61,17 @@ def storage_errors(verb: str, path: object) -> Iterator[None]:
         raise StorageError(f"cannot {verb} {path}: {error.strerror}") from None
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Begin each refusal with what it is about, unless `subject` is empty."""
+    try:
+        yield
+    except ProrataError as error:
+        if not subject:
+            raise
+        raise type(error)(f"{subject}: {error}") from None
+
+
 def quoted(text: str, longest: int = 60) -> str:
     """Users' text as it appears in a message: on one line, and short."""
     return repr(text if len(text) <= longest else text[:longest] + "...")

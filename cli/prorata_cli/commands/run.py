@@ -1,20 +1,18 @@
 """`prorata run`."""
 
-import asyncio
 import difflib
-import sys
-from collections.abc import Awaitable
 from typing import Annotated
 
 import typer
 
-from prorata_cli import options, output
-from prorata_cli.following import StatusPrinter, print_logs
-from prorata_cli.job_options import JobFlags, takes_job_flags
+from prorata_cli import job_options, options, output
+from prorata_cli.following import run_attached
+from prorata_cli.job_options import JobFlags, takes_fields
+from prorata_cli.views.pipelines import print_new_schedule
 from prorata_core.endpoint import Endpoint
 from prorata_core.roles import is_within
 from prorata_sdk import Operator
-from prorata_sdk.jobs import Job, JobClient, LogChunk
+from prorata_sdk.jobs import JobClient
 
 app = typer.Typer()
 
@@ -23,7 +21,7 @@ _LIKENESS = 0.85
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-@takes_job_flags
+@takes_fields
 @options.blocking
 async def run(
     command: Annotated[
@@ -31,22 +29,27 @@ async def run(
         typer.Argument(metavar="COMMAND", help="After `--`: a program and its arguments."),
     ],
     flags: JobFlags,
-    detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Print the job's id, and do not wait.")
-    ] = False,
+    schedule: job_options.Schedule = None,
+    time_zone: job_options.TimeZone = None,
+    detach: job_options.Detach = False,
     master: options.Master = None,
 ) -> None:
     """Run a command on the cluster, show its output, and exit with its code."""
     job = flags.request(command)
+    time_zone = job_options.zone_for(schedule, time_zone)
     endpoint = Endpoint.find(master)
     if flags.role and "/" in flags.role:
         await _warn_if_misspelt(endpoint, flags.role)
     async with JobClient(endpoint) as client:
+        if schedule is not None:
+            [made] = await client.submit_all([job], schedule=schedule, time_zone=time_zone)
+            print_new_schedule(made)
+            return
         submitting = client.submit_request(job)
         if detach:
             output.say((await submitting).id)
         else:
-            raise typer.Exit(await _run_attached(client, submitting))
+            raise typer.Exit(await run_attached(client, submitting))
 
 
 async def _warn_if_misspelt(endpoint: Endpoint, role: str) -> None:
@@ -60,41 +63,3 @@ async def _warn_if_misspelt(endpoint: Endpoint, role: str) -> None:
     others = [other for other in known if not is_within(role, other)]
     for close in difflib.get_close_matches(role, others, n=1, cutoff=_LIKENESS):
         output.warn(f"the role {role} has no settings; did you mean {close}?")
-
-
-async def _run_attached(client: JobClient, submitting: Awaitable[Job]) -> int:
-    # Shielded, so that a job which Ctrl-C catches on its way is known, and stopped too.
-    submitted = asyncio.ensure_future(submitting)
-    following = asyncio.create_task(_follow(client, submitted))
-    try:
-        return await asyncio.shield(following)
-    except asyncio.CancelledError:
-        await asyncio.wait([submitted], timeout=2)
-        if submitted.done() and not submitted.exception():
-            job_id = submitted.result().id
-            await client.kill(job_id)
-            if not following.done():
-                output.note(f"stopping job {job_id}; press Ctrl-C again not to wait for that")
-            await asyncio.wait([following])
-        raise
-    except BrokenPipeError:
-        await client.kill(submitted.result().id)  # as SIGPIPE would end a local command
-        raise
-    finally:
-        following.cancel()
-        await asyncio.gather(following, return_exceptions=True)
-
-
-async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
-    job = await submitted
-    printer = StatusPrinter()
-    watching = asyncio.create_task(printer.follow(client, job.id))
-    try:
-        gaps = await print_logs(client, job, follow=True)
-        job = await watching
-    finally:
-        watching.cancel()
-    printer.conclude(job)
-    # A script that goes on after `prorata run ... > data` must not take a part for the whole.
-    cut = any(gap.stream == LogChunk.STDOUT and gap.data for gap in gaps)
-    return job.exit_code or int(cut and not sys.stdout.isatty())

@@ -2,8 +2,9 @@
 
 import math
 import shlex
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from prorata_cli import output
 from prorata_cli.output import Styled
@@ -20,6 +21,7 @@ _STYLES = {
     "node_failed": "red",
 }
 _NAME_WIDTH = 40
+_LIST_WIDTH = 200
 
 
 def print_table(jobs: Sequence[Job], empty: str) -> None:
@@ -32,7 +34,7 @@ def print_table(jobs: Sequence[Job], empty: str) -> None:
             f"{job.running}/{job.spec.replicas}",
             output.duration(time.time() - job.submitted_at),
             exit_code_of(job),
-            _title(job),
+            title_of(job),
             f"expected to start {output.time_to(job.expected_start)}: {job.reason}"
             if job.expected_start
             else job.reason,
@@ -59,6 +61,15 @@ def print_details(job: Job) -> None:
         "role": spec.role,
         "owner": job.owner,
         "replicas": f"{spec.replicas} of {output.amounts(quantities_from_wire(spec.resources))}",
+        "ranks": _listed(map(str, spec.ranks)),
+        "max parallel": spec.max_parallel or None,
+        "after": _listed(spec.after),
+        "after any": _listed(spec.after_any),
+        "after failed": _listed(spec.after_failed),
+        "rerun of": job.rerun_of,
+        "scheduled by": job.scheduled_by,
+        "runs": job.schedule.runs or None,
+        "last jobs": _listed(job.schedule.last_job_ids),
         "borrowed": job.borrowed or None,
         "same": spec.same,
         "spread": spec.spread,
@@ -97,10 +108,14 @@ def _lease(seconds: float) -> str | None:
     return "never" if seconds == math.inf else format_duration(seconds) if seconds else None
 
 
+def _listed(items: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(items), _LIST_WIDTH, placeholder=" ...")
+
+
 def _state_cell(job: Job) -> Styled:
     return Styled(state_of(job), _STYLES.get(state_of(job), ""))
 
 
-def _title(job: Job) -> str:
+def title_of(job: Job) -> str:
     title = job.spec.name or shlex.join(job.spec.command)
     return title if len(title) <= _NAME_WIDTH else title[: _NAME_WIDTH - 3] + "..."

@@ -11,7 +11,7 @@ def state_of(job: Job) -> str:
 def job_json(job: Job) -> Json:
     spec = job.spec
     return {
-        "id": job.id,
+        "id": job.id or None,
         "name": spec.name or None,
         "state": state_of(job),
         "owner": job.owner,
@@ -24,6 +24,16 @@ def job_json(job: Job) -> Json:
         "time_limit_seconds": spec.time_limit_seconds or None,
         "same": spec.same or None,
         "spread": spec.spread or None,
+        "max_parallel": spec.max_parallel or None,
+        "ranks": list(spec.ranks) or None,
+        "after": list(spec.after),
+        "after_any": list(spec.after_any),
+        "after_failed": list(spec.after_failed),
+        "waits_for": list(job.waits_for),
+        "held_by": job.held_by or None,
+        "rerun_of": job.rerun_of or None,
+        "scheduled_by": job.scheduled_by or None,
+        "schedule": _schedule_json(job.schedule) if job.HasField("schedule") else None,
         "waiting": job.waiting,
         "running": job.running,
         "borrowed": job.borrowed,
@@ -36,6 +46,18 @@ def job_json(job: Job) -> Json:
         "expected_start": job.expected_start or None,
         "started_at": job.started_at or None,
         "ended_at": job.ended_at or None,
+    }
+
+
+def _schedule_json(schedule: Job.Schedule) -> Json:
+    return {
+        "cron": schedule.cron,
+        "time_zone": schedule.time_zone,
+        "next_at": schedule.next_at or None,
+        "last_job_ids": list(schedule.last_job_ids),
+        "runs": schedule.runs,
+        "skipped": schedule.skipped,
+        "skip_reason": schedule.skip_reason or None,
     }
 
 

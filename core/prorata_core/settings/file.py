@@ -1,38 +1,19 @@
 """Reading `prorata.yaml`, and saying in one line what is wrong with it."""
 
 import difflib
-import re
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from prorata_core import limits
-from prorata_core.errors import Invalid, OverLimit, ProrataError, quoted
+from prorata_core.errors import Invalid, ProrataError, quoted
 from prorata_core.settings.cluster import Settings
 from prorata_core.settings.fields import Section
 from prorata_core.store_url import without_passwords
 from prorata_core.user_files import read_user_file
+from prorata_core.yaml_files import hint_for, parse_yaml
 
-# Aliases can make a small file stand for any number of values.
-_MOST_VALUES = 1_000_000
-_CHARACTERS_PER_VALUE = 16
-_MOST_BITS = 1_000
-# The parser takes seconds over a run of open brackets before it finds them too deep.
-_ENDLESS_BRACKETS = re.compile(rb"(?:[\[{]\s*){64}")
-_TOO_DEEP = "it is nested too deeply; check its brackets and aliases"
-
-_YAML_FIXES = {
-    "duplicate key": "keep one",
-    "\\t": "indent with spaces, not tabs",
-    "`": "remove the ``` lines",
-    "alias": "put quotes round a name that starts with *",
-    "another document": "remove the ---, so that there is one",
-}
 _IN_YAML_WORDS = {
     "a valid dictionary": "keys with values",
     "a valid tuple": "a list",
@@ -43,11 +24,9 @@ _IN_YAML_WORDS = {
 def load_settings(path: Path) -> Settings:
     content = read_user_file(path, limits.SETTINGS_FILE_BYTES, "settings")
     try:
-        return parse_settings(_parse_yaml(content), path.absolute().parent)
+        return parse_settings(parse_yaml(content), path.absolute().parent)
     except ProrataError as error:
-        pasted = "\N{NO-BREAK SPACE}".encode() in content
-        hint = " (it has non-breaking spaces; type plain ones)" * pasted
-        raise type(error)(f"{path}: {error}{hint}") from None
+        raise type(error)(f"{path}: {error}{hint_for(content)}") from None
 
 
 def parse_settings(typed: object, directory: Path | None = None) -> Settings:
@@ -58,59 +37,6 @@ def parse_settings(typed: object, directory: Path | None = None) -> Settings:
         # A misspelt key explains the missing one that comes with it.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
         raise Invalid(_describe(first)) from None
-
-
-def _parse_yaml(content: bytes) -> Any:
-    if _ENDLESS_BRACKETS.search(content):
-        raise Invalid(_TOO_DEEP)
-    yaml = YAML(typ="safe", pure=True)
-    try:
-        if (document := yaml.compose(content)) is None:
-            return None
-        # Constructing it copies what is merged, so it is measured first.
-        _expanded_size(document, {})
-        return _with_text_keys(yaml.constructor.construct_document(document))
-    except MarkedYAMLError as error:
-        problem = str(error.problem).partition(" with value")[0].removeprefix("but ")
-        fixes = (fix for symptom, fix in _YAML_FIXES.items() if symptom in problem)
-        fix = next(fixes, "check the indentation and brackets")
-        raise Invalid(f"line {error.problem_mark.line + 1}: {problem}; {fix}") from None
-    except RecursionError:
-        raise Invalid(_TOO_DEEP) from None
-    except (YAMLError, ValueError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise Invalid(f"{cause}; save it as plain YAML in UTF-8") from None
-
-
-def _expanded_size(node: Node, known: dict[int, int]) -> int:
-    """How many values it stands for, with long text as several. Each node is measured once."""
-    if id(node) not in known:
-        if isinstance(node, MappingNode):
-            size = sum(
-                _expanded_size(k, known) + _expanded_size(v, known) - 1 for k, v in node.value
-            )
-        elif isinstance(node, SequenceNode):
-            size = sum(_expanded_size(item, known) for item in node.value)
-        else:
-            size = len(node.value) // _CHARACTERS_PER_VALUE
-        if size > _MOST_VALUES:
-            raise OverLimit(
-                f"line {node.start_mark.line + 1}: with its aliases and merges it makes over "
-                f"{_MOST_VALUES:,} values; write fewer"
-            )
-        known[id(node)] = 1 + size
-    return known[id(node)]
-
-
-def _with_text_keys(value: Any) -> Any:
-    """Make every key text, since YAML reads a role called 2024 as a number."""
-    if isinstance(value, dict):
-        return {str(key): _with_text_keys(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_text_keys(item) for item in value]
-    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
-        raise Invalid("a number is too long")
-    return value
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -42,6 +42,26 @@ class JobsStub(object):
                 request_serializer=prorata_dot_v1_dot_jobs__pb2.Submission.SerializeToString,
                 response_deserializer=prorata_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.SubmitAll = channel.unary_unary(
+                '/prorata.v1.jobs.Jobs/SubmitAll',
+                request_serializer=prorata_dot_v1_dot_jobs__pb2.Pipeline.SerializeToString,
+                response_deserializer=prorata_dot_v1_dot_jobs__pb2.Page.FromString,
+                _registered_method=True)
+        self.DryRun = channel.unary_unary(
+                '/prorata.v1.jobs.Jobs/DryRun',
+                request_serializer=prorata_dot_v1_dot_jobs__pb2.Pipeline.SerializeToString,
+                response_deserializer=prorata_dot_v1_dot_jobs__pb2.Page.FromString,
+                _registered_method=True)
+        self.Rerun = channel.unary_unary(
+                '/prorata.v1.jobs.Jobs/Rerun',
+                request_serializer=prorata_dot_v1_dot_jobs__pb2.Repetition.SerializeToString,
+                response_deserializer=prorata_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.Control = channel.unary_unary(
+                '/prorata.v1.jobs.Jobs/Control',
+                request_serializer=prorata_dot_v1_dot_jobs__pb2.Change.SerializeToString,
+                response_deserializer=prorata_dot_v1_dot_jobs__pb2.Changed.FromString,
+                _registered_method=True)
         self.Get = channel.unary_unary(
                 '/prorata.v1.jobs.Jobs/Get',
                 request_serializer=prorata_dot_v1_dot_jobs__pb2.JobID.SerializeToString,
@@ -81,6 +101,34 @@ class JobsServicer(object):
 
     def Submit(self, request, context):
         """Answers once the job is stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitAll(self, request, context):
+        """Stores all of the jobs, or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DryRun(self, request, context):
+        """Checks the jobs as SubmitAll does, says when each would start, and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerun(self, request, context):
+        """Submits a job that has ended again, as a new one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Control(self, request, context):
+        """Answers once the change is stored. A refusal changes no job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,6 +181,26 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Submit,
                     request_deserializer=prorata_dot_v1_dot_jobs__pb2.Submission.FromString,
                     response_serializer=prorata_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'SubmitAll': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitAll,
+                    request_deserializer=prorata_dot_v1_dot_jobs__pb2.Pipeline.FromString,
+                    response_serializer=prorata_dot_v1_dot_jobs__pb2.Page.SerializeToString,
+            ),
+            'DryRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DryRun,
+                    request_deserializer=prorata_dot_v1_dot_jobs__pb2.Pipeline.FromString,
+                    response_serializer=prorata_dot_v1_dot_jobs__pb2.Page.SerializeToString,
+            ),
+            'Rerun': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerun,
+                    request_deserializer=prorata_dot_v1_dot_jobs__pb2.Repetition.FromString,
+                    response_serializer=prorata_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Control': grpc.unary_unary_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=prorata_dot_v1_dot_jobs__pb2.Change.FromString,
+                    response_serializer=prorata_dot_v1_dot_jobs__pb2.Changed.SerializeToString,
             ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
@@ -194,6 +262,114 @@ class Jobs(object):
             '/prorata.v1.jobs.Jobs/Submit',
             prorata_dot_v1_dot_jobs__pb2.Submission.SerializeToString,
             prorata_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitAll(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prorata.v1.jobs.Jobs/SubmitAll',
+            prorata_dot_v1_dot_jobs__pb2.Pipeline.SerializeToString,
+            prorata_dot_v1_dot_jobs__pb2.Page.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DryRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prorata.v1.jobs.Jobs/DryRun',
+            prorata_dot_v1_dot_jobs__pb2.Pipeline.SerializeToString,
+            prorata_dot_v1_dot_jobs__pb2.Page.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prorata.v1.jobs.Jobs/Rerun',
+            prorata_dot_v1_dot_jobs__pb2.Repetition.SerializeToString,
+            prorata_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Control(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prorata.v1.jobs.Jobs/Control',
+            prorata_dot_v1_dot_jobs__pb2.Change.SerializeToString,
+            prorata_dot_v1_dot_jobs__pb2.Changed.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,30 @@ class JobsStub:
     ]
     """Answers once the job is stored."""
 
+    SubmitAll: grpc.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Pipeline,
+        prorata_core.wire.jobs_pb2.Page,
+    ]
+    """Stores all of the jobs, or none."""
+
+    DryRun: grpc.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Pipeline,
+        prorata_core.wire.jobs_pb2.Page,
+    ]
+    """Checks the jobs as SubmitAll does, says when each would start, and changes nothing."""
+
+    Rerun: grpc.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Repetition,
+        prorata_core.wire.jobs_pb2.Job,
+    ]
+    """Submits a job that has ended again, as a new one."""
+
+    Control: grpc.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Change,
+        prorata_core.wire.jobs_pb2.Changed,
+    ]
+    """Answers once the change is stored. A refusal changes no job."""
+
     Get: grpc.UnaryUnaryMultiCallable[
         prorata_core.wire.jobs_pb2.JobID,
         prorata_core.wire.jobs_pb2.Job,
@@ -77,6 +101,30 @@ class JobsAsyncStub:
         prorata_core.wire.jobs_pb2.Job,
     ]
     """Answers once the job is stored."""
+
+    SubmitAll: grpc.aio.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Pipeline,
+        prorata_core.wire.jobs_pb2.Page,
+    ]
+    """Stores all of the jobs, or none."""
+
+    DryRun: grpc.aio.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Pipeline,
+        prorata_core.wire.jobs_pb2.Page,
+    ]
+    """Checks the jobs as SubmitAll does, says when each would start, and changes nothing."""
+
+    Rerun: grpc.aio.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Repetition,
+        prorata_core.wire.jobs_pb2.Job,
+    ]
+    """Submits a job that has ended again, as a new one."""
+
+    Control: grpc.aio.UnaryUnaryMultiCallable[
+        prorata_core.wire.jobs_pb2.Change,
+        prorata_core.wire.jobs_pb2.Changed,
+    ]
+    """Answers once the change is stored. A refusal changes no job."""
 
     Get: grpc.aio.UnaryUnaryMultiCallable[
         prorata_core.wire.jobs_pb2.JobID,
@@ -124,6 +172,38 @@ class JobsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[prorata_core.wire.jobs_pb2.Job, collections.abc.Awaitable[prorata_core.wire.jobs_pb2.Job]]:
         """Answers once the job is stored."""
+
+    @abc.abstractmethod
+    def SubmitAll(
+        self,
+        request: prorata_core.wire.jobs_pb2.Pipeline,
+        context: _ServicerContext,
+    ) -> typing.Union[prorata_core.wire.jobs_pb2.Page, collections.abc.Awaitable[prorata_core.wire.jobs_pb2.Page]]:
+        """Stores all of the jobs, or none."""
+
+    @abc.abstractmethod
+    def DryRun(
+        self,
+        request: prorata_core.wire.jobs_pb2.Pipeline,
+        context: _ServicerContext,
+    ) -> typing.Union[prorata_core.wire.jobs_pb2.Page, collections.abc.Awaitable[prorata_core.wire.jobs_pb2.Page]]:
+        """Checks the jobs as SubmitAll does, says when each would start, and changes nothing."""
+
+    @abc.abstractmethod
+    def Rerun(
+        self,
+        request: prorata_core.wire.jobs_pb2.Repetition,
+        context: _ServicerContext,
+    ) -> typing.Union[prorata_core.wire.jobs_pb2.Job, collections.abc.Awaitable[prorata_core.wire.jobs_pb2.Job]]:
+        """Submits a job that has ended again, as a new one."""
+
+    @abc.abstractmethod
+    def Control(
+        self,
+        request: prorata_core.wire.jobs_pb2.Change,
+        context: _ServicerContext,
+    ) -> typing.Union[prorata_core.wire.jobs_pb2.Changed, collections.abc.Awaitable[prorata_core.wire.jobs_pb2.Changed]]:
+        """Answers once the change is stored. A refusal changes no job."""
 
     @abc.abstractmethod
     def Get(

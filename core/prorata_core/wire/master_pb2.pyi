@@ -710,7 +710,10 @@ class Call(google.protobuf.message.Message):
             ROLE_FIELD_NUMBER: builtins.int
             DEMAND_FIELD_NUMBER: builtins.int
             AFTER_FIELD_NUMBER: builtins.int
+            NOT_BEFORE_FIELD_NUMBER: builtins.int
             role: builtins.str
+            not_before: builtins.float
+            """In seconds since the Unix epoch. With infinity it gets a reason, and no expected start."""
             @property
             def demand(self) -> prorata_core.wire.scheduler_pb2.Demand: ...
             @property
@@ -723,9 +726,10 @@ class Call(google.protobuf.message.Message):
                 role: builtins.str | None = ...,
                 demand: prorata_core.wire.scheduler_pb2.Demand | None = ...,
                 after: collections.abc.Iterable[builtins.str] | None = ...,
+                not_before: builtins.float | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["demand", b"demand", "role", b"role"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["after", b"after", "demand", b"demand", "role", b"role"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["demand", b"demand", "not_before", b"not_before", "role", b"role"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["after", b"after", "demand", b"demand", "not_before", b"not_before", "role", b"role"]) -> None: ...
 
         FRAMEWORK_ID_FIELD_NUMBER: builtins.int
         ROLE_FIELD_NUMBER: builtins.int

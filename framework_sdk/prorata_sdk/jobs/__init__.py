@@ -1,7 +1,7 @@
 """The job queue's client."""
 
-from prorata_core.wire.jobs_pb2 import Job, LogChunk, Page, State
+from prorata_core.wire.jobs_pb2 import Changed, Job, LogChunk, Page, State
 from prorata_sdk.jobs.client import JobClient
 from prorata_sdk.jobs.options import JobRequest
 
-__all__ = ["Job", "JobClient", "JobRequest", "LogChunk", "Page", "State"]
+__all__ = ["Changed", "Job", "JobClient", "JobRequest", "LogChunk", "Page", "State"]

@@ -4,21 +4,24 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Self, Unpack, cast
 
 import grpc
 
-from prorata_core import rpc
-from prorata_core.errors import Invalid, quoted
+from prorata_core import limits, rpc
+from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
-from prorata_core.wire.jobs_pb2 import Job, JobID, LogChunk, Page
-from prorata_sdk.demand import Shape
-from prorata_sdk.jobs.options import JobOptions, JobRequest
+from prorata_core.wire.jobs_pb2 import Change, Changed, Job, JobID, LogChunk, Page
+from prorata_sdk.demand import Shape, several
+from prorata_sdk.jobs.options import Dependencies, Filters, JobOptions, JobRequest, check_ranges
 from prorata_sdk.jobs.working_dir import pack
 from prorata_sdk.transport import Client
 
 _QUIET_OUTAGE_SECONDS = 5.0
+# The answer repeats the jobs, with more said of each.
+_PIPELINE_BYTES = limits.MESSAGE_BYTES * 7 // 8
 
 
 class JobClient(Client):
@@ -57,6 +60,51 @@ class JobClient(Client):
             submission.working_dir = await asyncio.to_thread(pack, job.working_dir, job.exclude)
         return await self._unary(self._stub.Submit, submission)
 
+    async def submit_all(
+        self,
+        jobs: Sequence[JobRequest],
+        *,
+        schedule: str | None = None,
+        time_zone: str | None = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        key: str | None = None,
+    ) -> Sequence[Job]:
+        """Queue all of the jobs or none. Each may name others of them in its `after`.
+
+        With a cron line as `schedule`, the one job that is returned is a schedule called `name`,
+        which submits them whenever that is due in `time_zone`, by default UTC. A `dry_run` changes
+        nothing, and returns jobs that have a `reason` and an `expected_start`, but no `id`.
+        """
+        _check_printable(" ".join((schedule or "").split()), time_zone, name)
+        pipeline = jobs_pb2.Pipeline(
+            schedule=schedule, time_zone=time_zone, name=name, key=key or secrets.token_hex(16)
+        )
+        await asyncio.to_thread(_add_steps, pipeline, jobs)
+        if dry_run:
+            pipeline.ClearField("working_dirs")
+        call = self._stub.DryRun if dry_run else self._stub.SubmitAll
+        return list((await self._unary(call, pipeline)).jobs)
+
+    async def rerun(
+        self,
+        job_id: str,
+        *,
+        failed: bool = False,
+        key: str | None = None,
+        **dependencies: Unpack[Dependencies],
+    ) -> Job:
+        """Submit a job that has ended again: with `failed`, the replicas that did not succeed.
+
+        The new job waits for `dependencies`, and not for what the old one did.
+        """
+        repetition = jobs_pb2.Repetition(
+            job_id=_id(job_id).value, failed=failed, key=key or secrets.token_hex(16)
+        )
+        for condition, ids in cast("Mapping[str, Sequence[str]]", dependencies).items():
+            getattr(repetition, condition).extend(_id(each).value for each in several(ids))
+        return await self._unary(self._stub.Rerun, repetition)
+
     async def get(self, job_id: str) -> Job:
         """The job, with its `launches`."""
         return await self._unary(self._stub.Get, _id(job_id))
@@ -67,18 +115,57 @@ class JobClient(Client):
         states: Iterable[jobs_pb2.State.ValueType] = (),
         role: str | None = None,
         owner: str | None = None,
+        name: str | None = None,
         limit: int = 100,
         after: str | None = None,
     ) -> Page:
         """Up to 1,000 jobs, newest first. For the next page, pass this one's `next` as `after`."""
-        if not f"{role}{owner}".isprintable():
-            raise Invalid("the role or owner has a character that no name can; type it again")
-        query = jobs_pb2.Query(states=states, role=role, owner=owner, limit=limit, after=after)
+        _check_printable(role, owner, name)
+        query = jobs_pb2.Query(
+            states=states, role=role, owner=owner, name=name, limit=limit, after=after
+        )
         return await self._unary(self._stub.List, query)
 
     async def kill(self, job_id: str) -> Job:
         """Returns once the order is stored. `wait` returns once it has been carried out."""
         return await self._unary(self._stub.Kill, _id(job_id))
+
+    async def kill_all(self, *job_ids: str, **filters: Unpack[Filters]) -> Changed:
+        """Kill the jobs that have these ids, or meet these filters."""
+        return await self._control(Change(action=Change.KILL), job_ids, filters)
+
+    async def hold(self, *job_ids: str, **filters: Unpack[Filters]) -> Changed:
+        """Start no more of them until they are released. What runs goes on."""
+        return await self._control(Change(action=Change.HOLD), job_ids, filters)
+
+    async def release(self, *job_ids: str, **filters: Unpack[Filters]) -> Changed:
+        return await self._control(Change(action=Change.RELEASE), job_ids, filters)
+
+    async def requeue(self, *job_ids: str, **filters: Unpack[Filters]) -> Changed:
+        """Stop what runs of them, and queue that again. It uses no retry."""
+        change = Change(action=Change.REQUEUE, key=secrets.token_hex(16))
+        return await self._control(change, job_ids, filters)
+
+    async def update(
+        self,
+        *job_ids: str,
+        priority: int | None = None,
+        time_limit_seconds: float | None = None,
+        **filters: Unpack[Filters],
+    ) -> Changed:
+        """A new time limit also holds for running replicas, and counts from their start."""
+        check_ranges({"priority": priority})
+        change = Change(
+            action=Change.UPDATE, priority=priority, time_limit_seconds=time_limit_seconds
+        )
+        return await self._control(change, job_ids, filters)
+
+    async def schedules(self) -> Sequence[Job]:
+        """Those that have not been killed, newest first."""
+        pages = [await self.list(states=[jobs_pb2.SCHEDULED], limit=1_000)]
+        while after := pages[-1].next:
+            pages.append(await self.list(states=[jobs_pb2.SCHEDULED], limit=1_000, after=after))
+        return [job for page in pages for job in page.jobs]
 
     async def wait(self, job_id: str) -> Job:
         """Wait for the job to end, and return it."""
@@ -141,6 +228,37 @@ class JobClient(Client):
                 await self._wait_or_raise(failure, give_up_at)
             finally:
                 call.cancel()
+
+    async def _control(self, change: Change, job_ids: Sequence[str], filters: Filters) -> Changed:
+        _check_printable(filters.get("role"), filters.get("owner"), filters.get("name"))
+        ids = [_id(each).value for each in job_ids]
+        change.selector.CopyFrom(jobs_pb2.Selector(job_ids=ids, **filters))
+        return await self._unary(self._stub.Control, change)
+
+
+def _add_steps(pipeline: jobs_pb2.Pipeline, jobs: Sequence[JobRequest]) -> None:
+    """A working directory that several jobs have is sent once."""
+    places: dict[tuple[Path, tuple[str, ...]], int] = {}
+    total_bytes = 0
+    for job in jobs:
+        step = pipeline.steps.add(spec=job.spec)
+        total_bytes += step.ByteSize()
+        if job.working_dir:
+            if (which := (job.working_dir.resolve(), job.exclude)) not in places:
+                places[which] = len(places)
+                pipeline.working_dirs.append(data := pack(job.working_dir, job.exclude))
+                total_bytes += len(data)
+            step.working_dir = places[which]
+        if total_bytes > _PIPELINE_BYTES:
+            raise OverLimit(
+                f"the jobs and their working directories pass {_PIPELINE_BYTES >> 20} MiB "
+                "together; let them share a directory, or leave files out with `exclude`"
+            )
+
+
+def _check_printable(*texts: str | None) -> None:
+    if unprintable := next((text for text in texts if text and not text.isprintable()), None):
+        raise Invalid(f"{quoted(unprintable)} has a character that no name can; type it again")
 
 
 def _id(job_id: str) -> JobID:

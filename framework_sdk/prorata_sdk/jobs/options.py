@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 from prorata_core import limits
 from prorata_core.errors import Invalid
-from prorata_core.wire.jobs_pb2 import Spec
+from prorata_core.wire.jobs_pb2 import Spec, State
 from prorata_sdk.demand import Shape, several
 from prorata_sdk.operator import amounts_to_wire
 
@@ -45,6 +45,16 @@ class JobOptions(Dependencies, total=False):
     exclude: Sequence[str]
     ray: bool
     min_replicas: int | None
+
+
+class Filters(TypedDict, total=False):
+    """A job is selected if it meets all that are given."""
+
+    states: Sequence[State.ValueType]
+    role: str | None
+    """With its subtree."""
+    owner: str | None
+    name: str | None
 
 
 _RANGES = {

@@ -1,6 +1,6 @@
 """Which jobs there are, how they are found, and which finished ones the history lets go."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from prorata_core import limits
 from prorata_core.roles import is_within
@@ -8,11 +8,11 @@ from prorata_jobs.core.model import Job
 from prorata_jobs.core.retention import Retention
 
 
-class _Index(dict[str, dict[Job, None]]):
-    def add(self, key: str, job: Job) -> None:
+class _Index(dict[Hashable, dict[Job, None]]):
+    def add(self, key: Hashable, job: Job) -> None:
         self.setdefault(key, {})[job] = None
 
-    def remove(self, key: str, job: Job) -> None:
+    def remove(self, key: Hashable, job: Job) -> None:
         del self[key][job]
         if not self[key]:
             del self[key]
@@ -23,13 +23,14 @@ class Catalog:
         self.jobs: dict[str, Job] = {}
         """Every job by its id, oldest first."""
         self.unfinished_replicas = 0
-        self._by_key: dict[tuple[str, str], Job] = {}
+        self._by_key = _Index()
         self._finished = Retention[Job]()
         # These hold only unfinished jobs.
         self._by_role, self._by_owner, self._by_name = _Index(), _Index(), _Index()
 
-    def submitted(self, owner: str, key: str) -> Job | None:
-        return self._by_key.get((owner, key))
+    def submitted(self, owner: str, key: str) -> list[Job]:
+        """The jobs of one submission that are still known."""
+        return list(self._by_key.get((owner, key), ()))
 
     def of_owner(self, owner: str) -> Collection[Job]:
         return self._by_owner.get(owner, ())
@@ -39,12 +40,12 @@ class Catalog:
 
     def within(self, subtree: str) -> list[Collection[Job]]:
         """The unfinished jobs of each role in the subtree."""
-        return [jobs for role, jobs in self._by_role.items() if is_within(role, subtree)]
+        return [jobs for role, jobs in self._by_role.items() if is_within(str(role), subtree)]
 
     def add(self, job: Job) -> None:
         self.jobs[job.id] = job
         if job.key:
-            self._by_key[job.owner, job.key] = job
+            self._by_key.add((job.owner, job.key), job)
         if job.result:
             self._remember(job)
             return
@@ -62,7 +63,8 @@ class Catalog:
         while self._finished.total > limits.FINISHED_REPLICAS:
             dropped.append(victim := self._finished.pop_victim())
             del self.jobs[victim.id]
-            self._by_key.pop((victim.owner, victim.key), None)
+            if victim.key:
+                self._by_key.remove((victim.owner, victim.key), victim)
         return dropped
 
     def sort_history(self) -> None:

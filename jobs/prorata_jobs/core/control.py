@@ -69,8 +69,11 @@ def _check_change(change: Change) -> None:
     selector = change.selector
     if not change.action:
         raise Invalid("the change has no action; give one")
-    if not all(isinstance(text, str) for text in (selector.role, selector.owner, selector.name)):
-        raise Invalid("the role, owner or name is not UTF-8; type it again")
+    for name in "role", "owner", "name":
+        # An unset variable in a script must not widen the selection.
+        text = getattr(selector, name)
+        if selector.HasField(name) and not (text and isinstance(text, str)):
+            raise Invalid(f"--{name} is empty or is not UTF-8; give one, or drop it")
     if not any((selector.job_ids, selector.states, selector.role, selector.owner, selector.name)):
         raise Invalid("say which jobs: give their ids, or --role, --owner, --state or --name")
     if selector.role:

@@ -1,9 +1,13 @@
 """Which jobs wait for which, and what the end of one means for the others."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from prorata_core.wire import jobs_pb2
 from prorata_jobs.core.model import Job
+
+_JOBS_SHOWN = 3
+_ENDS = {"after": "succeed", "after_any": "end", "after_failed": "fail"}
 
 
 class Dependencies:
@@ -45,14 +49,27 @@ class Dependencies:
 
 
 def _settle(job: Job, ended: Job) -> None:
-    condition, succeeded = job.awaited.pop(ended.id), ended.state == jobs_pb2.SUCCEEDED
-    if job.unmet_dependency or condition == "after_any" or succeeded == (condition == "after"):
-        return
+    unmet = why_unmet(job.awaited.pop(ended.id), ended)
+    job.unmet_dependency = job.unmet_dependency or unmet
+
+
+def why_unmet(condition: str, ended: Job) -> str:
+    """Why a job that has ended does not meet the condition, or "" if it does."""
+    succeeded = ended.state == jobs_pb2.SUCCEEDED
+    if condition == "after_any" or succeeded == (condition == "after"):
+        return ""
     if succeeded:
-        job.unmet_dependency = f"it was to run only if {title(ended)} failed, and that succeeded"
-        return
+        return f"it was to run only if {title(ended)} failed, and that succeeded"
     how = "was killed" if ended.killed_by else "never ran" if ended.unmet_dependency else "failed"
-    job.unmet_dependency = f"it was to run only if {title(ended)} succeeded, and that {how}"
+    return f"it was to run only if {title(ended)} succeeded, and that {how}"
+
+
+def describe_wait(awaited: Iterable[tuple[str, str]], count: int) -> str:
+    """`awaited` has a title and a condition for each of `count` jobs."""
+    parts = [f"{job} to {_ENDS[condition]}" for job, condition in islice(awaited, _JOBS_SHOWN)]
+    if more := count - len(parts):
+        parts.append(f"{more:,} more")
+    return f"it waits for {', '.join(parts)}"
 
 
 def title(job: Job) -> str:

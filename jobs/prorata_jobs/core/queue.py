@@ -84,7 +84,7 @@ class JobQueue:
         return self._timetable.jobs
 
     def submitted(self, owner: str, key: str) -> Job | None:
-        return self.catalog.submitted(owner, key)
+        return next(iter(self.catalog.submitted(owner, key)), None)
 
     def check_room(self, specs: Sequence[jobs_pb2.Spec], schedule_of: str = "") -> None:
         """`schedule_of` is the owner, if they are to be a schedule."""

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple
 
 from prorata_core.access import Principal
@@ -15,15 +14,13 @@ from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core import rights
-from prorata_jobs.core.dependencies import title
+from prorata_jobs.core.dependencies import describe_wait, title
 from prorata_jobs.core.model import Job, Launch
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.rights import Right
 
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
-_DEPENDENCIES_SHOWN = 3
-_AWAITED_ENDS = {"after": "succeed", "after_any": "end", "after_failed": "fail"}
 
 Explanations = Mapping[tuple[str, str], Response.Explain.Explanation]
 """The master's explanations, by role and demand id."""
@@ -60,6 +57,18 @@ def find(queue: JobQueue, job_id: str, caller: Principal, right: Right = Right.O
     if job is None or not rights.allows(caller, job, Right.SEE):
         raise NotFound(f"{caller.name} has no job {quoted(str(job_id))}; see `prorata jobs`")
     rights.check(caller, job, right)
+    return job
+
+
+def find_dependency(queue: JobQueue, job_id: str, caller: Principal) -> Job:
+    job = queue.jobs.get(job_id)
+    if job is None or not rights.allows(caller, job, Right.SEE):
+        raise NotFound(
+            f"{caller.name} has no job {quoted(job_id)} to wait for, or it has left the history; "
+            "see `prorata jobs`"
+        )
+    if job.schedule:
+        raise Invalid(f"job {job_id} is a schedule; wait for one of the jobs that it submits")
     return job
 
 
@@ -197,11 +206,8 @@ def _why_withheld(queue: JobQueue, job: Job) -> Reason:
 
 
 def _awaited(queue: JobQueue, job: Job) -> str:
-    firsts = islice(job.awaited.items(), _DEPENDENCIES_SHOWN)
-    parts = [f"{title(queue.jobs[id])} to {_AWAITED_ENDS[condition]}" for id, condition in firsts]
-    if more := len(job.awaited) - len(parts):
-        parts.append(f"{more:,} more")
-    return f"it waits for {', '.join(parts)}"
+    awaited = ((title(queue.jobs[id]), condition) for id, condition in job.awaited.items())
+    return describe_wait(awaited, len(job.awaited))
 
 
 def _withheld(job: Job) -> int:
@@ -263,14 +269,18 @@ def _preemptible(job: Job) -> int:
     return job.running - job.groups[0].running if job.spec.ray else 0
 
 
+def wait_for_booking(booking: Booking | None, now: float) -> Reason | None:
+    if booking is None or booking.state != Booking.PENDING:
+        return None
+    start = min((slot.start for slot in booking.slots if slot.end > now), default=None)
+    wait = format_duration(max(0, round((start or 0) - now)))
+    return Reason("booking", f"booking {booking.definition.name} starts in {wait}", "", start)
+
+
 def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     role, role_queue = job.spec.role, queue.role_queues[job.spec.role]
-    booking = master_view.bookings.get(role)
-    if booking and booking.state == Booking.PENDING:
-        starts = [slot.start for slot in booking.slots if slot.end > master_view.now]
-        start = min(starts, default=None)
-        wait = format_duration(max(0, round((start or 0) - master_view.now)))
-        return Reason("booking", f"booking {job.spec.booking} starts in {wait}", "", start)
+    if reason := wait_for_booking(master_view.bookings.get(role), master_view.now):
+        return reason
     group = next(group for group in job.groups if group in role_queue)
     if role_queue.is_backing_off(group):
         wait = format_duration(max(1, round(group.retry_at - master_view.now)))

@@ -1,4 +1,4 @@
-"""The working directories of unfinished jobs. However many jobs share one, it is kept once."""
+"""The working directories of jobs. However many jobs share one, it is kept once."""
 
 import hashlib
 import io
@@ -18,6 +18,8 @@ class Archives:
         self._blobs = blobs
         self._users = Counter(in_use)
         self._sizes: dict[str, int] = {}
+        self.dispensable_bytes = 0
+        """What is kept for finished jobs has a limit of its own."""
         self._last_read = "", b""
         """A job's replicas are launched one after another, and share one reading and check."""
         for digest, size in blobs.sizes().items():
@@ -25,6 +27,7 @@ class Archives:
                 self._sizes[digest] = size
             else:
                 blobs.remove(digest)
+        self._total_bytes = sum(self._sizes.values())
 
     async def keep(self, data: bytes) -> str:
         """Returns its digest, once it is stored. It stays until as many calls of `release`."""
@@ -33,12 +36,14 @@ class Archives:
         if not zipfile.is_zipfile(io.BytesIO(data)):
             raise Invalid("the working directory is not a zip archive")
         digest = digest_of(data)
-        if sum((self._sizes | {digest: len(data)}).values()) > limits.WORKING_DIRS_BYTES:
+        growth = len(data) - self.size(digest)
+        if self._total_bytes + growth - self.dispensable_bytes > limits.WORKING_DIRS_BYTES:
             raise OverLimit(
                 f"unfinished jobs have {limits.WORKING_DIRS_BYTES >> 30} GiB of working "
                 "directories; wait for some to end"
             )
-        self._users[digest] += 1
+        self.retain(digest)
+        self._total_bytes += growth
         self._sizes[digest] = len(data)
         try:
             await self._blobs.write(digest, data)
@@ -55,11 +60,18 @@ class Archives:
             self._last_read = digest, data
         return self._last_read[1]
 
+    def size(self, digest: str) -> int:
+        """0 if it is not there."""
+        return self._sizes.get(digest, 0)
+
+    def retain(self, digest: str) -> None:
+        self._users[digest] += 1
+
     def release(self, digest: str) -> None:
         self._users[digest] -= 1
         if self._users[digest] <= 0:
             del self._users[digest]
-            self._sizes.pop(digest, None)
+            self._total_bytes -= self._sizes.pop(digest, 0)
             self._last_read = "", b""
             self._blobs.remove(digest)
 

@@ -12,7 +12,7 @@ from prorata_core.errors import NotFound, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_core.wire.master_pb2 import Call
+from prorata_core.wire.master_pb2 import Call, Response
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.views import Explanations, MasterView, may_change_terms
 from prorata_sdk import Operator
@@ -84,6 +84,12 @@ class ClusterFacts:
             return await Bookings(self._operator).get(name)
         except NotFound:
             return None
+
+    async def what_if(
+        self, work: Sequence[Call.Explain.WhatIf]
+    ) -> Sequence[Response.Explain.Explanation]:
+        call = Call(type=Call.EXPLAIN, explain=Call.Explain(what_if=work))
+        return (await self._operator.execute(call)).explain.explanations
 
     async def node_types(self) -> NodeTypes:
         return await self._node_types.get(self._node_types_seconds)

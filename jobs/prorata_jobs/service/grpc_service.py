@@ -13,9 +13,10 @@ from prorata_core import rpc
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError, StorageError
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
-from prorata_jobs.core import rights, views
+from prorata_jobs.core import admission, rights, views
 from prorata_jobs.core.model import FINAL_STATES, Job
 from prorata_jobs.core.rights import Right
+from prorata_jobs.service import controls
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.intake import Intake
 from prorata_jobs.service.logs.collector import LogCollector
@@ -47,6 +48,28 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         async with self._call(context) as caller:
             job = await self._intake.submit(request, caller)
             return views.summary(self._queue, job, views.MasterView(time.time()))
+
+    async def SubmitAll(self, request: jobs_pb2.Pipeline, context: "_Context") -> jobs_pb2.Page:
+        async with self._call(context) as caller:
+            jobs = await self._intake.submit_all(request, caller)
+            view = views.MasterView(time.time())
+            return jobs_pb2.Page(jobs=[views.summary(self._queue, job, view) for job in jobs])
+
+    async def DryRun(self, request: jobs_pb2.Pipeline, context: "_Context") -> jobs_pb2.Page:
+        async with self._call(context) as caller:
+            return jobs_pb2.Page(jobs=await self._intake.dry_run(request, caller))
+
+    async def Rerun(self, request: jobs_pb2.Repetition, context: "_Context") -> jobs_pb2.Job:
+        async with self._call(context) as caller:
+            job = await self._intake.rerun(request, caller)
+            return views.summary(self._queue, job, views.MasterView(time.time()))
+
+    async def Control(self, request: jobs_pb2.Change, context: "_Context") -> jobs_pb2.Changed:
+        async with self._call(context) as caller:
+            limited = request.HasField("time_limit_seconds")
+            roles = admission.configs_in(await self._facts.role_tree.get()) if limited else {}
+            pass_on = self._scheduler.pass_on_orders
+            return await controls.carry_out(request, caller, roles, self._storage, pass_on)
 
     async def Get(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:

@@ -1,20 +1,27 @@
 """From a submission to a job in the queue."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
-import time
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from prorata_core import limits
 from prorata_core.access import Principal
-from prorata_core.errors import Invalid, NotFound, ProrataError, quoted
+from prorata_core.errors import Invalid, NotFound, about, quoted
 from prorata_core.roles import is_within
 from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_jobs.core import admission, memory
-from prorata_jobs.core.model import Job
-from prorata_jobs.core.spec import checked_spec
+from prorata_core.wire.jobs_pb2 import Pipeline, Spec
+from prorata_jobs.core import admission, memory, pipelines, views
+from prorata_jobs.core.dry_run import DryRun, delay_of
+from prorata_jobs.core.model import Job, Schedule, Step
+from prorata_jobs.core.rights import Right
+from prorata_jobs.core.schedules import checked_schedule
+from prorata_jobs.core.spec import checked_spec, dependencies_of
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.scheduler import JobScheduler
 from prorata_jobs.service.storage import Storage
@@ -23,59 +30,154 @@ _log = logging.getLogger("prorata.jobs")
 
 _JUST_ASKED_SECONDS = 5.0
 
+_Work = Callable[[Principal, str], Coroutine[None, None, list[Job]]]
+
+
+class _Admitted(NamedTuple):
+    place: int
+    """Its index among the steps as they were given."""
+    step: Step
+    booking: Booking | None
+
 
 class Intake:
     def __init__(self, storage: Storage, scheduler: JobScheduler, facts: ClusterFacts) -> None:
         self._storage = storage
         self._scheduler = scheduler
         self._facts = facts
-        self._under_way: dict[tuple[str, str], asyncio.Task[Job]] = {}
+        self._under_way: dict[tuple[str, str], asyncio.Task[list[Job]]] = {}
 
     async def submit(self, submission: jobs_pb2.Submission, caller: Principal) -> Job:
+        pipeline = Pipeline(steps=[Pipeline.Step(spec=submission.spec)])
+        if data := submission.working_dir:
+            pipeline.working_dirs.append(data)
+            pipeline.steps[0].working_dir = 0
+        return (await self._once(caller, submission.key, partial(self._take_in, pipeline)))[0]
+
+    async def submit_all(self, pipeline: Pipeline, caller: Principal) -> list[Job]:
+        return await self._once(caller, pipeline.key, partial(self._take_in, pipeline))
+
+    async def rerun(self, repetition: jobs_pb2.Repetition, caller: Principal) -> Job:
+        return (await self._once(caller, repetition.key, partial(self._repeat, repetition)))[0]
+
+    async def dry_run(self, pipeline: Pipeline, caller: Principal) -> list[jobs_pb2.Job]:
+        admitted = await self._admit_all([step.spec for step in pipeline.steps], caller)
+        steps, now = [each.step for each in admitted], self._storage.now()
+        schedule = self._schedule_of(pipeline, steps, caller)
+        self._storage.queue.check_room([step.spec for step in steps])
+        delays = [delay_of(each.booking, schedule, now) for each in admitted]
+        forecast = DryRun(steps, caller.name, self._named_jobs(steps, caller), delays)
+        return forecast.answers(await self._facts.what_if(forecast.questions()), now)
+
+    async def _once(self, caller: Principal, key: str, work: _Work) -> list[Job]:
         """It runs to its end even if the caller goes, who may then ask again with the same key."""
-        key = submission.key or secrets.token_hex(16)
+        key = key or secrets.token_hex(16)
         if not isinstance(key, str) or len(key) > limits.NAME_LENGTH:
             raise Invalid(f"a job's key is text of at most {limits.NAME_LENGTH} characters")
-        if job := self._storage.queue.submitted(caller.name, key):
-            return job
+        if jobs := self._storage.queue.catalog.submitted(caller.name, key):
+            return jobs
         which = caller.name, key
         if which not in self._under_way:
-            self._under_way[which] = asyncio.create_task(self._take_in(submission, caller, key))
+            self._under_way[which] = asyncio.create_task(work(caller, key))
             self._under_way[which].add_done_callback(lambda _: self._under_way.pop(which))
         return await asyncio.shield(self._under_way[which])
 
-    async def _take_in(self, submission: jobs_pb2.Submission, caller: Principal, key: str) -> Job:
-        spec = checked_spec(submission.spec)
-        booking = await self._admit(spec, caller)
-        if "mem" not in submission.spec.resources.amounts:
-            await self._choose_memory(spec, booking)
+    async def _take_in(self, pipeline: Pipeline, caller: Principal, key: str) -> list[Job]:
+        admitted = await self._admit_all([step.spec for step in pipeline.steps], caller)
+        schedule = self._schedule_of(pipeline, [each.step for each in admitted], caller)
         archives = self._storage.archives
-        digest = await archives.keep(submission.working_dir) if submission.working_dir else ""
-        try:
-            job = Job(
-                self._storage.queue.number_for(spec),
-                caller.name,
-                spec,
-                submitted_at=time.time(),
-                key=key,
-                working_dir=digest,
-                booked_by=booking.owner if booking else "",
-                ray_token=secrets.token_hex(32) if spec.ray else "",
-            )
-            await self._storage.add(job)
-        except ProrataError:
-            if digest:
-                archives.release(digest)
-            raise
-        _log.info("job %s of %s is queued in %s", job.id, job.owner, spec.role)
-        self._scheduler.pass_on_orders()
-        if booking:
-            self._facts.awaited_bookings[spec.role] = booking
-        return job
+        with contextlib.ExitStack() as uploads:
+            digests: dict[int, str] = {}
+            for index, step, _ in admitted:
+                if not (given := pipeline.steps[index]).HasField("working_dir"):
+                    continue
+                if (place := given.working_dir) >= len(pipeline.working_dirs):
+                    raise Invalid(f"a job names working directory {place}, which was not sent")
+                if place not in digests:
+                    digests[place] = await archives.keep(pipeline.working_dirs[place])
+                    uploads.callback(archives.release, digests[place])
+                step.working_dir = digests[place]
+            return await self._queue(self._number(admitted, caller, schedule, pipeline.name), key)
 
-    async def _admit(self, spec: jobs_pb2.Spec, caller: Principal) -> Booking | None:
+    async def _repeat(
+        self, repetition: jobs_pb2.Repetition, caller: Principal, key: str
+    ) -> list[Job]:
+        earlier = views.find(self._storage.queue, repetition.job_id, caller, Right.OWN)
+        admitted = await self._admit_all([pipelines.spec_to_repeat(earlier, repetition)], caller)
+        if earlier.working_dir and not self._storage.archives.size(earlier.working_dir):
+            raise NotFound(
+                f"the working directory of job {earlier.id} is no longer kept; submit it afresh"
+            )
+        admitted[0].step.working_dir = earlier.working_dir
+        [job] = self._number(admitted, caller)
+        job.rerun_of = earlier.id
+        return await self._queue([job], key)
+
+    def _number(
+        self,
+        admitted: Sequence[_Admitted],
+        caller: Principal,
+        schedule: Schedule | None = None,
+        name: str = "",
+    ) -> list[Job]:
+        queue, steps = self._storage.queue, [each.step for each in admitted]
+        now, secret = self._storage.now(), secrets.token_hex(32)
+        if schedule:
+            spec = pipelines.copy_of(steps[0].spec)
+            spec.name = name or spec.name
+            number = queue.number_for(checked_spec(spec))
+            return [Job(number, caller.name, spec, now, ray_token=secret, schedule=schedule)]
+        first = queue.number_for(*(step.spec for step in steps))
+        for _, step, booking in admitted:
+            if booking:
+                self._facts.awaited_bookings[step.spec.role] = booking
+        return pipelines.jobs_from(steps, first, caller.name, now, secret)
+
+    async def _queue(self, jobs: list[Job], key: str) -> list[Job]:
+        for job in jobs:
+            job.key = key
+        await self._storage.add(*jobs)
+        for job in jobs:
+            _log.info("job %s of %s is queued in %s", job.id, job.owner, job.spec.role)
+        self._scheduler.pass_on_orders()
+        return jobs
+
+    def _schedule_of(
+        self, pipeline: Pipeline, steps: Sequence[Step], caller: Principal
+    ) -> Schedule | None:
+        if not pipeline.HasField("schedule"):
+            return None
+        self._storage.queue.check_room([step.spec for step in steps], schedule_of=caller.name)
+        return checked_schedule(pipeline.schedule, pipeline.time_zone, steps, self._storage.now())
+
+    def _named_jobs(self, steps: Sequence[Step], caller: Principal) -> dict[str, Job]:
+        """The jobs in the queue that the steps wait for."""
+        references = {each for step in steps for each in dependencies_of(step.spec)}
+        ids = sorted(filter(pipelines.is_job_id, references))
+        return {id: views.find_dependency(self._storage.queue, id, caller) for id in ids}
+
+    async def _admit_all(self, given: Sequence[Spec], caller: Principal) -> list[_Admitted]:
+        """Each comes after those that it depends on."""
+        if not 1 <= len(given) <= limits.PIPELINE_JOBS:
+            raise Invalid(f"there are {len(given):,} jobs; submit 1 to {limits.PIPELINE_JOBS:,}")
+        admitted = []
+        for index, original in enumerate(given):
+            with about(f"job {quoted(str(original.name))}" if len(given) > 1 else ""):
+                spec = checked_spec(original)
+                booking = await self._admit(spec, caller, _JUST_ASKED_SECONDS if index else 0)
+                if "mem" not in original.resources.amounts:
+                    await self._choose_memory(spec, booking)
+            step = Step(spec, booked_by=booking.owner if booking else "")
+            admitted.append(_Admitted(index, step, booking))
+            if index:
+                await asyncio.sleep(0)  # A long pipeline must not hold up other calls.
+        order = pipelines.order_of([each.step.spec for each in admitted])
+        self._named_jobs([each.step for each in admitted], caller)
+        return [admitted[index] for index in order]
+
+    async def _admit(self, spec: Spec, caller: Principal, age_seconds: float) -> Booking | None:
         """Settle the job's role, and return its booking if it has one."""
-        tree = await self._facts.role_tree.get()
+        tree = await self._facts.role_tree.get(age_seconds)
         configs = admission.configs_in(tree)
         booking = await self._booking_of(spec, configs)
         if booking:
@@ -86,7 +188,7 @@ class Intake:
         admission.check_limits(spec, configs)
         admission.apply_time_limits(spec, configs)
         if spec.volumes:
-            admission.check_volumes(spec, await self._facts.volumes.get())
+            admission.check_volumes(spec, await self._facts.volumes.get(age_seconds))
         return booking
 
     async def _choose_memory(self, spec: jobs_pb2.Spec, booking: Booking | None) -> None:

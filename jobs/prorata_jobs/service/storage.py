@@ -16,10 +16,14 @@ from prorata_core.store import FencedStore, Superseded
 from prorata_jobs.core import records
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
-from prorata_jobs.service.archives import Archives
+from prorata_jobs.core.spec import dependencies_of
+from prorata_jobs.service.archive_users import ArchiveUsers
 from prorata_jobs.service.blobs import Blobs
 
 _log = logging.getLogger("prorata.jobs")
+
+# The alarm is on the steady clock, so only a step notices that the wall clock has been set.
+_LONGEST_SLEEP_SECONDS = 30.0
 
 
 @dataclass(slots=True)
@@ -27,6 +31,7 @@ class _Step:
     writes: Writes
     changed: dict[Job, None]
     ended: list[Job]
+    dropped: list[Job]
     arriving: list[Job]
     answers: list[asyncio.Future[None]]
 
@@ -44,13 +49,13 @@ class Storage(Runner[_Step]):
         super().__init__(store, clock or Clock(), _log)
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
         self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load(), self.clock.now())
-        unfinished = [job for job in self.queue.jobs.values() if job.result is None]
-        digests = [job.working_dir for job in unfinished if job.working_dir]
-        self.archives = Archives(working_dirs, digests)
+        self._archive_users = ArchiveUsers(working_dirs, self.queue.jobs.values())
+        self.archives = self._archive_users.archives
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
         self._answers: list[asyncio.Future[None]] = []
+        self._dropped: list[Job] = []
         self._ended: list[Job] = []
         """Their working directories are kept until their ends are stored."""
         self._watchers: dict[Job, set[asyncio.Event]] = {}
@@ -67,14 +72,18 @@ class Storage(Runner[_Step]):
         self.step()
         await answer
 
-    async def add(self, job: Job) -> None:
-        """Store a new job and then queue it, or do neither."""
-        self._arriving.append(job)
+    async def add(self, *jobs: Job) -> None:
+        """Store new jobs in one commit and then queue them, or do neither."""
+        self._arriving += jobs
+        for job in jobs:
+            self._archive_users.add(job)
         await self.save()
 
     async def tend(self) -> str:
         """Returns what is wrong with the store, or ""."""
         warning = await asyncio.to_thread(self._store.tend)
+        if warning:
+            self._archive_users.shrink_to(0)  # The disk is needed for the jobs that are to come.
         return str(self.failure or warning or "")
 
     @contextlib.contextmanager
@@ -112,10 +121,20 @@ class Storage(Runner[_Step]):
             self.on_timer()
         changes = self.queue.take_changes()
         new: Writes = {records.job_key(job): records.job_record(job) for job in self._arriving}
-        ended = [job for job in changes.jobs if job.result and job.working_dir]
-        step = _Step(changes.writes | new, changes.jobs, ended, self._arriving, self._answers)
+        for job in changes.fired:
+            self._archive_users.add(job)
+        ended = [job for job in changes.jobs if job.result]
+        step = _Step(
+            changes.writes | new,
+            changes.jobs,
+            ended,
+            changes.dropped,
+            self._arriving,
+            self._answers,
+        )
         self._arriving, self._answers = [], []
-        return step, max(self._wake_at() - now, 0)
+        longest = _LONGEST_SLEEP_SECONDS if self.queue.schedules else math.inf
+        return step, min(max(self._wake_at() - now, 0), longest)
 
     def _wake_at(self) -> float:
         return math.inf if (wake := self.queue.next_wake()) is None else wake
@@ -133,16 +152,24 @@ class Storage(Runner[_Step]):
         replaced = isinstance(self.failure, Superseded)
         _answer(step.answers, Unavailable(str(self.failure)) if replaced else self.failure)
         self._ended += step.ended
+        self._dropped += step.dropped
         for job in step.arriving:
             if self.failure:
                 del self._unsaved[records.job_key(job)]
+                self._archive_users.remove(job)
             else:
-                self.queue.add(job)
+                self.queue.add(job, self.clock.now())
+                if job.schedule or dependencies_of(job.spec):
+                    self.step_soon()  # It may be due before the next step, or have ended at once.
         for job in step.changed:
             for event in self._watchers.get(job, ()):
                 event.set()
-        while self._ended and not self.failure:
-            self.archives.release(self._ended.pop().working_dir)
+        if not self.failure:
+            for job in self._ended:
+                self._archive_users.ended(job)
+            for job in self._dropped:
+                self._archive_users.dropped(job)
+            self._ended, self._dropped = [], []
 
     def _on_clock_step(self, seconds: float, now: float, steady: float) -> None:
         self.queue.clock_stepped(seconds)

@@ -26,7 +26,7 @@ async def test_a_job_gets_its_arguments_files_and_limits_and_reports_back(cluste
     job = await cluster.jobs.get(job.id)
     assert (job.state, job.exit_code, job.reason, job.restarts) == (State.FAILED, 3, "", 1)
     assert await cluster.output(job.id, tail_bytes=2) == 2 * b"|\xffc\n"
-    assert not list((cluster.state_dir / "working-dirs").iterdir())
+    assert len(list((cluster.state_dir / "working-dirs").iterdir())) == 1  # kept for `rerun`
 
     slow = await cluster.sh("sleep 60", time_limit_seconds=0.1)
     missing = await cluster.jobs.wait((await cluster.jobs.submit(["no-such-program"])).id)
