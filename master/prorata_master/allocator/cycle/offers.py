@@ -8,7 +8,7 @@ from prorata_core.resources import Kind, Resources
 from prorata_master.allocator.model import Grant, TaskTerms
 from prorata_master.allocator.placement.placer import Placement
 from prorata_master.allocator.preemption.claims import Claims
-from prorata_master.allocator.state.amounts import charge_for
+from prorata_master.allocator.state.amounts import Charge, charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import PendingDemand
 from prorata_master.allocator.state.entities import NO_TERMS, Allocation, Client, Pool
@@ -27,7 +27,8 @@ class Offers:
         return [alloc.grant for alloc in self._by_key.values()]
 
     def add_whole(self, client: Client, pool: Pool, resources: Resources) -> None:
-        alloc = self._add((client, pool), client, pool, resources)
+        charge = pool.charge if resources is pool.total else charge_for(resources)
+        alloc = self._add((client, pool), client, pool, resources, charge)
         if alloc.charge.shared:
             self.spent.setdefault(pool, set()).update(alloc.charge.shared)
         if self._claims.by_claimant:
@@ -43,7 +44,8 @@ class Offers:
             main: Grant | None = None
             for pool, part in parts.items():
                 key = (pending, borrowing, gang_bundle, agent, pool, *parts)
-                alloc = self._add(key, client, pool, part, pending.terms, main)
+                charge = group.one_charge if part is group.one_task else charge_for(part)
+                alloc = self._add(key, client, pool, part, charge, pending.terms, main)
                 grant = alloc.grant
                 grant.demand_id = demand.id
                 grant.tasks += tasks
@@ -69,6 +71,7 @@ class Offers:
         client: Client,
         pool: Pool,
         part: Resources,
+        charge: Charge,
         terms: TaskTerms = NO_TERMS,
         pair: Grant | None = None,
     ) -> Allocation:
@@ -77,7 +80,6 @@ class Offers:
             self._state.enlarge(alloc, part)
             return alloc
         grant = Grant(client.framework_id, client.role.name, pool.id, part, paired_with=pair)
-        charge = pool.charge if part is pool.total else charge_for(part)
         drawn, now = pool.source_of(part), self._state.now
         alloc = self._by_key[key] = Allocation(grant, client, pool, drawn, charge, True, now, terms)
         self._state.enter(alloc)

@@ -150,7 +150,7 @@ class ClusterState:
 
     def _draw(self, alloc: Allocation, drawn: Resources, charge: Charge) -> None:
         pool, (before, taken, left) = alloc.pool, self._last_draw
-        if pool.free is before and drawn == taken:
+        if pool.free is before and (drawn is taken or drawn == taken):
             pool.draw(drawn, left)
         else:
             before = pool.free

@@ -6,10 +6,17 @@ import math
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
-from prorata_core.resources import Kind, Resources
+from prorata_core.resources import Kind, Quantities, Resources
 from prorata_master.allocator.model import Demand, TaskTerms
-from prorata_master.allocator.state.amounts import Tally, accelerator_in, add
+from prorata_master.allocator.state.amounts import (
+    Amounts,
+    Charge,
+    Tally,
+    accelerator_in,
+    charge_for,
+)
 
 NOT_WAITING = sys.maxsize
 
@@ -42,7 +49,7 @@ class DemandGroup:
 
     __slots__ = (
         "__weakref__", "_head", "_offered", "_rest", "accelerator", "by_id", "demand", "feasible",
-        "key", "one_task", "passed_since", "place", "shape", "shortest", "tolerances",
+        "key", "one_charge", "one_task", "passed_since", "place", "shape", "shortest", "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -52,7 +59,7 @@ class DemandGroup:
         self.accelerator = accelerator_in(self.shape)
         self.shortest = math.inf  # No demand of the group has a shorter duration.
         self.passed_since: float | None = None  # It was first overtaken then, since it was served.
-        self.one_task = self.as_scalars(1)
+        self.one_task, self.one_charge = _one_task(demand.shape)
         self.by_id: dict[str, PendingDemand] = {}
         self.place = NOT_WAITING  # `heads` sets it to the first waiting demand's place.
         # For each mode, this has a layout of the pools and the `Aversion` tolerated in it.
@@ -64,7 +71,7 @@ class DemandGroup:
         self._rest: Iterator[PendingDemand] | None = None
 
     def as_scalars(self, tasks: int) -> Resources:
-        return Resources({Kind(name): amount * tasks for name, amount in self.shape.items()})
+        return _as_scalars(self.shape, tasks)
 
     def is_hopeless(self, layout: int) -> bool:
         """Whether it is known that it would not fit these pools even if they were empty."""
@@ -165,7 +172,8 @@ class Backlog:
         return sorted(heads) if len(heads) > 1 else heads
 
     def offered(self, demand_id: str, tasks: int) -> None:
-        add(self._offered, {demand_id: tasks})
+        if offered := self._offered.pop(demand_id, 0) + tasks:
+            self._offered[demand_id] = offered
         if tasks < 0 and (pending := self.by_id.get(demand_id)):
             pending.group.rewind()
 
@@ -178,6 +186,17 @@ class Backlog:
                 if not pending.group.by_id:
                     pending.group.place = NOT_WAITING
                     del self.groups[pending.group.key]
+
+
+def _as_scalars(shape: Amounts, tasks: int) -> Resources:
+    return Resources({Kind(name): amount * tasks for name, amount in shape.items()})
+
+
+@lru_cache(maxsize=1024)
+def _one_task(shape: Quantities) -> tuple[Resources, Charge]:
+    """Groups of one shape share these, and so all that is worked out from them."""
+    resources = _as_scalars(shape.milli, 1)
+    return resources, charge_for(resources)
 
 
 def _group_key(demand: Demand) -> Hashable:
