@@ -52,7 +52,13 @@ class AgentActor:
         devices = ray.get_runtime_context().get_accelerator_ids()
         devices["gpus"] = devices.pop("GPU")
         raylet = int(os.environ["RAY_RAYLET_PID"])
-        node = dataclasses.replace(spec.node, device_ids=devices, pid=raylet)
+        node = dataclasses.replace(
+            spec.node,
+            device_ids=devices,
+            pid=raylet,
+            ray_paths=private.own_paths(),
+            ray_is_open=not private.wants_token(),
+        )
         self._spec = dataclasses.replace(spec, node=node)
         self._work_root = work_root
         self._guardian = guardian

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from prorata_agent.core import effects, events
 from prorata_agent.drivers.choice import Drivers
+from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.fetching import fetch
@@ -19,8 +21,11 @@ from prorata_core.disk import DiskSpace
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Resources
 from prorata_core.units import size_in_bytes
+from prorata_core.wire import common_pb2 as pb
 
 log = logging.getLogger("prorata.agent")
+
+_NOTHING = pb.CommandInfo(value=":")
 
 
 class Launcher:
@@ -30,12 +35,14 @@ class Launcher:
         supervisor: SupervisorLink,
         hub: ProviderHub,
         drivers: Drivers,
+        execs: Execs,
         handle: Callable[[events.Event], None],
     ) -> None:
         self._sandboxes = sandboxes
         self._supervisor = supervisor
         self._hub = hub
         self._drivers = drivers
+        self._execs = execs
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
         self._resized: dict[str, Resources] = {}
@@ -76,7 +83,11 @@ class Launcher:
         problem = ""
         try:
             sandbox = Path(self._sandboxes[publish.sandbox].files)
-            await self._hub.publish(publish.resources, publish.units, sandbox)
+            published = await self._hub.publish(publish.resources, publish.units, sandbox)
+            if added := await self._drivers.extend(publish, published):
+                if executor_start := self._preparing.get(publish.executor):
+                    await asyncio.wait([executor_start])
+                problem = (await self._execs.run(publish.executor, _NOTHING, added)).error
         except ProrataError as error:
             problem = str(error)
         self._handle(events.Published(publish.launch_id, problem))
@@ -106,7 +117,7 @@ class Launcher:
         short_of_room = DiskSpace.of(directory).is_critical
         try:
             for uri in start.command.uris:
-                await fetch(directory, uri)
+                await fetch(directory, uri, partial(driver.may_read, start.owner))
             if start.command.files:
                 await asyncio.to_thread(write_files, directory, start.command.files)
             # Last, so that no archive is unpacked through a volume's link.

@@ -47,6 +47,10 @@ class Node:
     """Those that Ray has set aside for the agent, by our name for the accelerator."""
     pid: int = field(default_factory=os.getpid)
     """Its raylet. While that lives, no other node takes its work directory."""
+    ray_paths: Sequence[str] = ()
+    """Where its Ray keeps its sockets, its logs and its token."""
+    ray_is_open: bool = False
+    """Whether its Ray takes orders without a token."""
 
     @staticmethod
     def from_ray(entry: Mapping[str, Any]) -> "Node":

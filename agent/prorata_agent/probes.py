@@ -1,13 +1,10 @@
 """Running one health check. When, and what follows from it, is the core's to decide."""
 
 import asyncio
-import uuid
 
 import aiohttp
 
-from prorata_agent.drivers import process
-from prorata_agent.supervisor import messages
-from prorata_agent.supervisor.link import SupervisorLink
+from prorata_agent.drivers.execs import Execs
 from prorata_agent.urls import as_given
 from prorata_core.units import format_duration
 from prorata_core.wire import common_pb2 as pb
@@ -16,9 +13,8 @@ _HOST = "127.0.0.1"
 
 
 class Prober:
-    def __init__(self, supervisor: SupervisorLink) -> None:
-        self._supervisor = supervisor
-        self._running: dict[str, asyncio.Future[messages.Ended]] = {}
+    def __init__(self, execs: Execs) -> None:
+        self._execs = execs
 
     async def probe(self, launch_id: str, check: pb.HealthCheck) -> str:
         """What is wrong, or nothing."""
@@ -36,28 +32,10 @@ class Prober:
         except (OSError, aiohttp.ClientError, ValueError, OverflowError) as error:
             return " ".join(str(error).split()) or type(error).__name__
 
-    def claim(self, ended: messages.Ended) -> bool:
-        """Take the outcome, if it is that of a check."""
-        waiter = self._running.get(ended.id)
-        if waiter and not waiter.done():
-            waiter.set_result(ended)
-        return waiter is not None
-
     async def _run(self, launch_id: str, command: pb.CommandInfo) -> str:
-        name = f"check-{uuid.uuid4().hex}"
-        self._running[name] = asyncio.get_running_loop().create_future()
-        try:
-            self._tell(process.spawn_beside(launch_id, name, command))
-            ended = await self._running[name]
-        finally:
-            del self._running[name]
-            self._tell(messages.Forget(name))
+        ended = await self._execs.run(launch_id, command)
         failure = f"the check exited with status {ended.exit_code}" if ended.exit_code else ""
         return ended.error or failure
-
-    def _tell(self, message: messages.Message) -> None:
-        self._supervisor.send(message)
-        self._supervisor.flush()
 
 
 async def _connect(port: int) -> str:

@@ -13,6 +13,7 @@ from prorata_agent.checkpoint import Checkpoint
 from prorata_agent.core import AgentConfig, effects, events
 from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.environment import base_environment
+from prorata_agent.drivers.execs import Execs
 from prorata_agent.http import server
 from prorata_agent.http.executor_api import ExecutorApi
 from prorata_agent.http.operator_api import OperatorApi
@@ -138,10 +139,14 @@ class AgentService:
             lambda providers: self._handle(events.ProvidersChanged(providers)),
             self._added_environment,
         )
+        drivers = Drivers(settings, directory.path, self._node, environment)
+        await drivers.fingerprint()
+        self.info.confinement = drivers.isolation
+        self._execs = Execs(self._supervisor)
         self._launcher = Launcher(
-            self._sandboxes, self._supervisor, self._hub, Drivers(), self._handle
+            self._sandboxes, self._supervisor, self._hub, drivers, self._execs, self._handle
         )
-        self._prober = Prober(self._supervisor)
+        self._prober = Prober(self._execs)
         self._executors = ExecutorApi(self._core, self._handle, self._runner.step)
         operators = OperatorApi(self._core, self._sandboxes, self._endpoint)
 
@@ -158,9 +163,8 @@ class AgentService:
         self._start_errand(self._disk.run())
         self._master.start()
         parts.push_async_callback(self._master.stop)
-        log.info(
-            "agent %s started in %s; %s", identity.agent_id, directory.path, self.info.isolation
-        )
+        mechanisms = f"{self.info.isolation}; {self.info.confinement}"
+        log.info("agent %s started in %s; %s", identity.agent_id, directory.path, mechanisms)
 
     def _config(self, agent_id: str, port: int) -> AgentConfig:
         node = self._node
@@ -196,7 +200,7 @@ class AgentService:
         for message in received:
             if isinstance(message, messages.Started):
                 self._handle(events.ProcessStarted(message.id, message.pid))
-            elif isinstance(message, messages.Ended) and not self._prober.claim(message):
+            elif isinstance(message, messages.Ended) and not self._execs.claim(message):
                 self._on_ended(message)
             elif isinstance(message, messages.Wrote):
                 self._handle(events.ProcessWrote(*message))
@@ -208,6 +212,8 @@ class AgentService:
         name = self._core.sandbox_of_launch(ended.id)
         if name is None:
             return
+        if os.path.exists(self._sandboxes[name].temporary):
+            self._remover.remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
         if ended.exit_code and not ended.signalled and self._disk.space.is_critical:
             self._start_errand(self._handle_once_measured(outcome))

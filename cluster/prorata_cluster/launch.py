@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from prorata_cluster import network, reserve, stores, teardown
 from prorata_cluster.credentials import Credentials, checked_ca, local_endpoint, make_credentials
-from prorata_cluster.machine import Share, node_name, ray_parameters, with_resources
+from prorata_cluster.machine import Share, node_name, ray_parameters, with_hidden, with_resources
 from prorata_cluster.progress import progress
 from prorata_cluster.role_file import apply_roles, check_roles
 from prorata_core.endpoint import Endpoint, is_loopback, join_address
@@ -242,7 +242,10 @@ class _Start:
         from prorata_cluster.controller.actor import AgentPlan
 
         agent = Endpoint(admin.address, self.credentials.agent_token, admin.ca)
-        plan = AgentPlan(self.settings, agent, self.home, task_environment, share)
+        secrets = self.home.path, self.request.config, self.record.ray_directory
+        plan = AgentPlan(
+            with_hidden(self.settings, *secrets), agent, self.home, task_environment, share
+        )
         return actors.place(self.home, plan, self.credentials.keyring, admin, host)
 
     async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:

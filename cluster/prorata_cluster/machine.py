@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from prorata_core import accelerators
@@ -34,6 +35,14 @@ def with_resources(settings: Settings, typed: str) -> Settings:
     withhold = {*settings.agent.withhold, *names_set_to_nothing(typed)} - names
     resources = _overlay(settings.agent.resources, given)
     return _with_agent(settings, resources=resources, withhold=tuple(sorted(withhold)))
+
+
+def with_hidden(settings: Settings, *paths: Path | str | None) -> Settings:
+    """Isolated tasks see neither `paths` nor the keys that the settings name."""
+    tokens = [principal.token_file for principal in settings.principals.values()]
+    secrets = filter(None, (*paths, *tokens, settings.tls.key if settings.tls else None))
+    hidden = (*settings.agent.hidden_paths, *(Path(path).absolute() for path in secrets))
+    return _with_agent(settings, hidden_paths=hidden)
 
 
 def ray_parameters(settings: Settings, name: str, nodes: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import uuid
 import aiohttp
 import pytest
 
-from prorata_agent.http.peer import peer_uid
+from prorata_agent.http.peer import find_peer
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import executor_pb2
 from prorata_core.wire.agent_link_pb2 import Order
@@ -219,12 +219,12 @@ def test_the_kernel_names_the_user_at_the_other_end():
         client = socket.create_connection(listener.getsockname())
         accepted, peer = listener.accept()
         with client, accepted:
-            assert peer_uid(peer, listener.getsockname()) == os.geteuid()
+            assert find_peer(peer, listener.getsockname()).uid == os.geteuid()
             if os.geteuid() == 0:
                 os.fchown(client.fileno(), 4242, -1)
-                assert peer_uid(peer, listener.getsockname()) == 4242
+                assert find_peer(peer, listener.getsockname()).uid == 4242
             client.close()
-            assert peer_uid(peer, listener.getsockname()) is None
+            assert find_peer(peer, listener.getsockname()) is None
 
 
 async def test_a_failed_task_takes_its_group_with_it_and_no_other(site):

@@ -165,6 +165,14 @@ class Agent:
         in_use = {run.sandbox for run in self._state.runs() if run.supervisor is not None}
         return self._state.history.kept_sandboxes() - in_use
 
+    def executor_launches(self) -> list[str]:
+        return [name for name, executor in self._state.executors.items() if executor.custom]
+
+    def pid_of(self, launch_id: str) -> int | None:
+        """0 until its process has started, and None once it is gone."""
+        run = self._state.find(launch_id)
+        return run.pid if run else None
+
     def sandbox_of_launch(self, launch_id: str) -> str | None:
         run = self._state.find(launch_id)
         return run.sandbox if run else None

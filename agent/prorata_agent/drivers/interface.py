@@ -27,6 +27,8 @@ class Mount(NamedTuple):
 
     path: str
     read_only: bool
+    is_storage: bool
+    """Whether it is a volume or a disk."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,9 @@ class Driver(Protocol):
     async def fingerprint(self) -> Fingerprint:
         """Called once, when the agent starts."""
 
+    def may_read(self, owner: Owner, file: int) -> bool:
+        """Whether the task could itself read this open file, which the agent is to fetch for it."""
+
     async def prepare(self, task: TaskConfig) -> None:
         """The slow work before `spawn`. It is cancelled if the task is killed meanwhile.
 
@@ -67,5 +72,6 @@ def read_only_places(resources: Resources) -> set[str]:
 
 
 def mounts_of(resources: Resources, published: Publication) -> list[Mount]:
-    read_only = read_only_places(resources)
-    return [Mount(str(target), place in read_only) for place, target in published.links.items()]
+    read_only, storage = read_only_places(resources), {kind.sandbox_path for kind in resources}
+    links = published.links.items()
+    return [Mount(str(target), place in read_only, place in storage) for place, target in links]

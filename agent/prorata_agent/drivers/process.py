@@ -1,5 +1,6 @@
 """The command as it is, on the host, as the agent's user."""
 
+from prorata_agent.core.effects import Owner
 from prorata_agent.drivers.interface import Fingerprint, TaskConfig
 from prorata_agent.supervisor.messages import Spawn
 from prorata_core import accelerators
@@ -9,6 +10,9 @@ from prorata_core.wire import common_pb2 as pb
 class ProcessDriver:
     async def fingerprint(self) -> Fingerprint:
         return Fingerprint()
+
+    def may_read(self, owner: Owner, file: int) -> bool:
+        return True
 
     async def prepare(self, task: TaskConfig) -> None:
         pass

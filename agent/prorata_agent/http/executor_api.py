@@ -1,19 +1,24 @@
-"""POST /api/v1/executor. Executors send no credential, so the caller must be the agent's user."""
+"""POST /api/v1/executor. Executors send no credential, so the kernel says who is calling."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 
 from aiohttp import web
 
 from prorata_agent.core import Agent, effects, events
-from prorata_agent.http.peer import peer_uid
+from prorata_agent.http.peer import Peer, find_peer
 from prorata_core import mesos_http
 from prorata_core.errors import Denied, Invalid, NotFound
 from prorata_core.rpc import Outbox
 from prorata_core.wire.executor_pb2 import Call, Event
 
 _BACKLOG_BYTES = 128 << 20
+_START_SECONDS = 0.01
+# A connection is looked into once, however many calls it carries.
+_is_beside = lru_cache(maxsize=1024)(Peer.is_beside)
 _DIALECT = mesos_http.Dialect({})
 
 
@@ -43,7 +48,13 @@ class ExecutorApi:
 
     async def _state(self, request: web.Request) -> web.Response:
         """Toil's executor reads this before it subscribes. Tasks are the master's to list."""
-        _check_peer(request)
+        peer = _peer(request)
+        if peer.uid != os.geteuid():
+            for launch_id in self._core.executor_launches():
+                if await self._is_of(peer, launch_id):
+                    break
+            else:
+                raise Denied("only executors and the agent's own user may read its state")
         info = self._core.info
         state = {
             "id": info.id.value,
@@ -53,7 +64,6 @@ class ExecutorApi:
         return web.json_response(state)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
-        _check_peer(request)
         call = await mesos_http.read_message(request, Call)
         if request.content_type == mesos_http.PROTOBUF:
             call = mesos_http.mended(call)
@@ -61,6 +71,8 @@ class ExecutorApi:
             launch_id = self._core.executor_launch(call.framework_id.value, call.executor_id.value)
         except NotFound as error:
             raise Invalid(str(error)) from None  # Mesos's clients read 404 as "not up yet"
+        if not await self._is_of(_peer(request), launch_id):
+            raise Denied("only the executor's own processes may act as the executor")
         if call.type == Call.SUBSCRIBE:
             return await self._subscribe(request, launch_id, call)
         self._handle(events.ExecutorCalled(launch_id, call))
@@ -87,8 +99,14 @@ class ExecutorApi:
                 self._handle(events.ExecutorLeft(launch_id))
         return stream.response
 
+    async def _is_of(self, peer: Peer, launch_id: str) -> bool:
+        while (pid := self._core.pid_of(launch_id)) == 0:
+            await asyncio.sleep(_START_SECONDS)  # An executor may outrun the news of its start.
+        return pid is not None and await asyncio.to_thread(_is_beside, peer, pid, os.geteuid())
 
-def _check_peer(request: web.Request) -> None:
-    peer, own = request.get_extra_info("peername"), request.get_extra_info("sockname")
-    if not peer or peer_uid(peer, own) != os.geteuid():
-        raise Denied("only the agent's own user may act as an executor")
+
+def _peer(request: web.Request) -> Peer:
+    address, own = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if not (address and (peer := find_peer(address, own))):
+        raise Denied("the caller has closed its connection")
+    return peer

@@ -1,7 +1,12 @@
-"""Which user is at the other end of a loopback TCP connection, as the kernel knows it."""
+"""Who is at the other end of a loopback TCP connection, as the kernel knows it."""
 
+import os
 import socket
 import struct
+from itertools import chain
+from typing import NamedTuple
+
+from prorata_agent.supervisor import procfs
 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -12,7 +17,28 @@ _UID_AND_INODE = struct.Struct("=II")
 _UID_OFFSET = _HEADER.size + 64
 
 
-def peer_uid(peer: tuple[str, int], own: tuple[str, int]) -> int | None:
+class Peer(NamedTuple):
+    uid: int
+    inode: int
+    """Of its socket."""
+
+    def is_beside(self, pid: int, own_uid: int) -> bool:
+        """Whether it is in that process's pid namespace, and if that is ours, also our user.
+
+        The user alone would not do, since isolated tasks share one.
+        """
+        namespace = procfs.pid_namespace(pid)
+        if namespace == procfs.pid_namespace(os.getpid()) and self.uid != own_uid:
+            return False
+        return bool(namespace) and any(
+            target == f"socket:[{self.inode}]"
+            for candidate in chain(procfs.descendants(pid), procfs.all_pids())
+            if procfs.pid_namespace(candidate) == namespace
+            for target, _ in procfs.open_files(candidate)
+        )
+
+
+def find_peer(peer: tuple[str, int], own: tuple[str, int]) -> Peer | None:
     """None if nobody holds that end any longer. One lookup, where /proc/net/tcp lists them all."""
     query = (
         struct.pack("=BBxxI", socket.AF_INET, socket.IPPROTO_TCP, _ANY)
@@ -27,4 +53,4 @@ def peer_uid(peer: tuple[str, int], own: tuple[str, int]) -> int | None:
         return None
     uid, inode = _UID_AND_INODE.unpack_from(answer, _UID_OFFSET)
     # A socket that has been closed has no inode, and reads as root's.
-    return int(uid) if inode else None
+    return Peer(uid, inode) if inode else None

@@ -1,8 +1,12 @@
 """A command's URIs: files of the agent's machine, and downloads over HTTP."""
 
 import asyncio
+import os
 import posixpath
 import shutil
+import stat
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urljoin
 
@@ -11,6 +15,7 @@ import aiohttp
 from prorata_agent.core.uris import parse_uri
 from prorata_agent.sandboxes.unpacking import extract, place
 from prorata_agent.urls import as_given
+from prorata_core.disk import opened
 from prorata_core.errors import Invalid, OverLimit, ProrataError, Unavailable, quoted
 from prorata_core.wire import common_pb2 as pb
 
@@ -20,7 +25,10 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 
 
-async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
+async def fetch(
+    sandbox: Path, uri: pb.CommandInfo.URI, may_read: Callable[[int], bool] = lambda _: False
+) -> None:
+    """`may_read` judges a local file once it is open, when no link can be changed any more."""
     source = parse_uri(uri.value)
     # Without the password and the query, which may be a signature.
     shown = quoted(f"{source.netloc.rpartition('@')[2]}{source.path}", 200)
@@ -31,10 +39,8 @@ async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
         target = place(sandbox, name)
         if source.scheme in ("http", "https"):
             await _download(uri.value.strip(), target, shown)
-        elif Path(source.path).is_file():
-            await asyncio.to_thread(shutil.copy, source.path, target)
-        else:
-            raise Invalid(f"cannot fetch {shown}: there is no such file on the agent")
+        elif not await asyncio.to_thread(_copy, source.path, target, may_read):
+            raise Invalid(f"cannot fetch {shown}: there is no such file on the agent for this task")
         if uri.executable:
             target.chmod(0o755)
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
@@ -46,6 +52,14 @@ async def fetch(sandbox: Path, uri: pb.CommandInfo.URI) -> None:
         raise Unavailable(f"cannot fetch {shown}: {cause}") from None
     if uri.extract and not uri.executable:
         await asyncio.to_thread(extract, sandbox, target)
+
+
+def _copy(path: str, target: Path, may_read: Callable[[int], bool]) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError), opened(path, os.O_PATH) as file:
+        if stat.S_ISREG(os.fstat(file).st_mode) and may_read(file):
+            shutil.copy(f"/proc/self/fd/{file}", target)
+            return True
+    return False
 
 
 async def _download(url: str, target: Path, shown: str) -> None:

@@ -10,6 +10,7 @@ from prorata_core.errors import storage_errors
 from prorata_core.stream_log import STREAMS
 
 FILES, PRIVATE, OUTPUT = "sandboxes", "private", "output"
+TEMPORARY, HOME = "tmp", "home"
 
 
 class Sandbox(NamedTuple):
@@ -19,6 +20,16 @@ class Sandbox(NamedTuple):
     private: str
     """For what prorata runs on the user's behalf, such as a job's own Ray."""
     output: str
+
+    @property
+    def temporary(self) -> str:
+        """An isolated task's /tmp."""
+        return f"{self.private}/{TEMPORARY}"
+
+    @property
+    def home(self) -> str:
+        """Of an isolated task whose user has none."""
+        return f"{self.private}/{HOME}"
 
 
 class Sandboxes:

@@ -18,7 +18,7 @@ _LEAST_FILE_BYTES = 4096
 
 def measure_running(sandboxes: Sandboxes, grants: Mapping[str, DiskGrant]) -> dict[str, DiskUse]:
     device = os.stat(sandboxes.work_dir).st_dev
-    unlinked = _unlinked_bytes(sandboxes) if grants else Counter()
+    unlinked = _unlinked_bytes(sandboxes, grants.values()) if grants else Counter()
     uses = {}
     for launch_id, grant in grants.items():
         files, private, output = sandboxes[grant.sandbox]
@@ -70,17 +70,36 @@ def _bytes_if_written(link: str, device: int) -> int:
     return total_bytes if written else 0
 
 
-def _unlinked_bytes(sandboxes: Sandboxes) -> Counter[str]:
+def _unlinked_bytes(sandboxes: Sandboxes, grants: Iterable[DiskGrant]) -> Counter[str]:
     """By sandbox, of the files that have been deleted from it and are still open."""
     roots = tuple(f"{sandboxes.work_dir}/{part}/" for part in (FILES, PRIVATE))
     found: dict[int, tuple[str, int]] = {}
-    for target, link in (each for pid in procfs.all_pids() for each in procfs.open_files(pid)):
-        if target.startswith(roots) and target.endswith(" (deleted)"):
-            with suppress(OSError):
-                if not (file := os.stat(link)).st_nlink:
-                    name = os.path.relpath(target, sandboxes.work_dir).split("/")[1]
-                    found[file.st_ino] = name, _total_bytes([file])
+    by_temporary = {_identity(sandboxes[each.sandbox].temporary): each.sandbox for each in grants}
+    by_temporary.pop(None, None)
+    for pid, target, link in _deleted_files():
+        name = None
+        if target.startswith(roots):
+            name = os.path.relpath(target, sandboxes.work_dir).split("/")[1]
+        elif by_temporary and target.startswith(("/tmp/", "/var/tmp/")):
+            name = by_temporary.get(_identity(f"/proc/{pid}/root/tmp"))
+        with suppress(OSError):
+            if name and not (file := os.stat(link)).st_nlink:
+                found[file.st_ino] = name, _total_bytes([file])
     totals: Counter[str] = Counter()
     for name, size_bytes in found.values():
         totals[name] += size_bytes
     return totals
+
+
+def _deleted_files() -> Iterator[tuple[int, str, str]]:
+    for pid in procfs.all_pids():
+        for target, link in procfs.open_files(pid):
+            if target.endswith(" (deleted)"):
+                yield pid, target, link
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        found = os.lstat(path)
+        return found.st_dev, found.st_ino
+    return None

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 import subprocess
+from contextlib import suppress
 from itertools import islice
 
 from prorata_agent.providers import confined
-from prorata_agent.sandboxes.layout import FILES, OUTPUT, PRIVATE, Sandboxes
-from prorata_core.errors import ProrataError
+from prorata_agent.sandboxes.layout import FILES, HOME, OUTPUT, PRIVATE, TEMPORARY, Sandboxes
+from prorata_core.errors import Invalid, ProrataError
 
 log = logging.getLogger("prorata.agent")
 
@@ -18,17 +19,20 @@ _BATCH = 1_000
 
 class Remover:
     def __init__(self, sandboxes: Sandboxes) -> None:
-        self._waiting: dict[str, bool] = {}
-        """Each sandbox that is still to go, and whether its output is to stay."""
+        self._waiting: dict[str, list[str]] = {}
+        """What is still to go of each sandbox."""
         self._work_dir = sandboxes.work_dir
         self._batches_done = 0
         self._worker: asyncio.Task[None] | None = None
 
     def remove(self, sandbox: str, *, keep_output: bool = False) -> None:
-        self._waiting[sandbox] = keep_output and self._waiting.get(sandbox, True)
-        if self._worker is None or self._worker.done():
-            # Output is kept back only on a disk that is running short, which cannot wait.
-            self._worker = asyncio.create_task(self._work(0 if keep_output else _GATHER_SECONDS))
+        parts = (FILES, PRIVATE) if keep_output else (FILES, PRIVATE, OUTPUT)
+        # Output is kept back only on a disk that is running short, which cannot wait.
+        self._add(sandbox, [f"{part}/{sandbox}" for part in parts], at_once=keep_output)
+
+    def remove_scratch(self, sandbox: str) -> None:
+        """An isolated task's /tmp and home, which end with it."""
+        self._add(sandbox, [f"{PRIVATE}/{sandbox}/{part}" for part in (TEMPORARY, HOME)])
 
     async def catch_up(self) -> None:
         """Return once all that has been asked for so far is gone."""
@@ -41,13 +45,16 @@ class Remover:
         if self._worker:
             self._worker.cancel()
 
+    def _add(self, sandbox: str, paths: list[str], *, at_once: bool = False) -> None:
+        self._waiting.setdefault(sandbox, []).extend(paths)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work(0 if at_once else _GATHER_SECONDS))
+
     async def _work(self, delay_seconds: float) -> None:
         await asyncio.sleep(delay_seconds)
         while self._waiting:
-            paths = []
-            for name in list(islice(self._waiting, _BATCH)):
-                parts = (FILES, PRIVATE) if self._waiting.pop(name) else (FILES, PRIVATE, OUTPUT)
-                paths += [f"{part}/{name}" for part in parts]
+            names = list(islice(self._waiting, _BATCH))
+            paths = [path for name in names for path in self._waiting.pop(name)]
             try:
                 await asyncio.to_thread(self._delete, paths)
             except (OSError, ProrataError) as error:
@@ -59,4 +66,5 @@ class Remover:
         command = ["rm", "-rf", "--", *paths]
         if subprocess.run(command, cwd=self._work_dir, stderr=subprocess.DEVNULL).returncode:
             for path in paths:  # Some directory in one of them is read-only.
-                confined.delete_directory(self._work_dir, path)
+                with suppress(Invalid, NotADirectoryError):  # A task replaced its /tmp.
+                    confined.delete_directory(self._work_dir, path)

@@ -209,6 +209,9 @@ class _Slot:
         with suppress(OSError):
             self._enforce_cpu(self._millicpus)
 
+    def enclose(self, init_pid: int) -> None:
+        pass
+
     def members(self) -> list[int]:
         return _members(self.group.memory)
 

@@ -1,11 +1,11 @@
 """What passes between the agent and the supervisor: a stream of msgpack arrays."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 3
+VERSION = 4
 """Raise it with any change here: an agent may meet the supervisor of an older one."""
 
 _BUFFER_BYTES = 256 << 20
@@ -66,7 +66,9 @@ class Spawn(NamedTuple):
     output: str = ""
     """The directory for its stdout and stderr, made when needed. With none they are dropped."""
     beside: str = ""
-    """A process whose directory, variables and limits it starts from."""
+    """A process whose directory, variables, limits and namespaces it starts from."""
+    confinement: Sequence[Any] | None = None
+    """The fields of a `Confinement`. With none it runs on the host as it is."""
 
 
 class Signal(NamedTuple):

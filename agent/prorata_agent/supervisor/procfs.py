@@ -12,6 +12,32 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def descendants(pid: int) -> list[int]:
+    """The process itself is the first."""
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with suppress(OSError), open(f"/proc/{parent}/task/{thread}/children") as file:
+                    found += map(int, file.read().split())
+    return found
+
+
+def pid_namespace(pid: int) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    return ""
+
+
+def own_shared_memory_bytes(pid: int) -> int:
+    """What is in the /dev/shm that it sees, unless that is the host's."""
+    with suppress(OSError):
+        if not os.path.samefile(path := f"/proc/{pid}/root/dev/shm", "/dev/shm"):
+            space = os.statvfs(path)
+            return (space.f_blocks - space.f_bfree) * space.f_frsize
+    return 0
+
+
 def resident_bytes(pid: int) -> int:
     fields = _read(f"/proc/{pid}/statm").split()
     return int(fields[1]) * _PAGE_BYTES if fields else 0

@@ -13,9 +13,11 @@ import signal
 import socket
 import struct
 import traceback
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn
 
+from prorata_agent.supervisor import confinement
 from prorata_agent.supervisor.isolation import Cell
 
 NAME = "shepherd"
@@ -35,6 +37,8 @@ class Command(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
     directory: str
+    confinement: Sequence[Any] | None = None
+    """The fields of a `Confinement`."""
 
 
 def adopt_orphans() -> None:
@@ -103,7 +107,11 @@ def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
         os.setsid()  # conda-forge's Python cannot spawn a process into a session of its own.
         adopt_orphans()
         while (order := _receive(supervisor))[0]:
-            _serve(supervisor, cell, Command(*order[0]), order[1])
+            command, outputs = Command(*order[0]), order[1]
+            if command.confinement:
+                _serve_confined(supervisor, cell, command, outputs)
+            else:
+                _serve(supervisor, cell.entered(), command, outputs)
     except ConnectionError:
         pass
     except BaseException:
@@ -112,7 +120,12 @@ def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
         os._exit(0)
 
 
-def _serve(supervisor: socket.socket, cell: Cell, command: Command, outputs: list[int]) -> None:
+def _serve(
+    supervisor: socket.socket,
+    cell: AbstractContextManager[None],
+    command: Command,
+    outputs: list[int],
+) -> None:
     try:
         first = _spawn(cell, command, outputs)
     except OSError as error:
@@ -133,19 +146,78 @@ def _serve(supervisor: socket.socket, cell: Cell, command: Command, outputs: lis
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
         _send(supervisor, (code, False))
-        while True:
-            os.wait()
+        _await_all()
     _send(supervisor, (code, True))
 
 
-def _spawn(cell: Cell, command: Command, outputs: list[int]) -> int:
+def _serve_confined(
+    supervisor: socket.socket, cell: Cell, command: Command, outputs: list[int]
+) -> None:
+    """A fork of this process serves the command inside the namespaces, and this passes on its news.
+
+    The fork's pid stands for the command's, which has a meaning only in there.
+    """
+    wanted = confinement.Confinement(*command.confinement or ())
+    link, theirs = socket.socketpair()
+    with link:
+        try:
+            with theirs, cell.entered():
+                if not (pid := confinement.fork(wanted)):
+                    supervisor.close()
+                    link.close()
+                    _live_confined(theirs, wanted, command, outputs)
+            confinement.map_ids(wanted, pid)
+            _send(link, True)
+            started = _receive(link)[0]
+        except OSError as error:
+            started = _refusal(error)
+        finally:
+            for output in outputs:
+                os.close(output)
+        if has_failed := isinstance(started, str | tuple):
+            link.close()
+        else:
+            _send(supervisor, pid)
+            code, idle = _receive(link)[0] or (128 + signal.SIGKILL, True)
+            if not idle:
+                _send(supervisor, (code, False))
+        _await_all()
+    _send(supervisor, started if has_failed else (code, True))
+
+
+def _live_confined(
+    shepherd: socket.socket, wanted: confinement.Confinement, command: Command, outputs: list[int]
+) -> NoReturn:
+    try:
+        if _receive(shepherd)[0]:
+            try:
+                confinement.enter(wanted, outputs)
+            except OSError as error:
+                _send(shepherd, _refusal(error))
+            else:
+                _serve(shepherd, nullcontext(), command, outputs)
+    finally:
+        os._exit(0)
+
+
+def _refusal(error: OSError) -> str:
+    return f"cannot isolate it: {confinement.describe(error)}"
+
+
+def _await_all() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+
+
+def _spawn(cell: AbstractContextManager[None], command: Command, outputs: list[int]) -> int:
     # posix_spawnp takes the directory and the search path from its caller.
     os.chdir(command.directory)
     os.putenv("PATH", command.environment.get("PATH", os.defpath))
     for output in outputs:
         os.set_inheritable(output, False)
     redirections = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(outputs, start=1)]
-    with cell.entered():
+    with cell:
         return os.posix_spawnp(
             command.program,
             command.argv,

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from prorata_agent.supervisor.capture import Captures
+from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
 from prorata_agent.supervisor.messages import Ended, Message, Resize, Spawn, Started
 from prorata_agent.supervisor.poller import Poller
@@ -154,22 +155,27 @@ class Trees:
             return spawn
         if spawn.beside not in self._live:
             raise ValueError("its task has ended")
-        main = self._live[spawn.beside].spawn
+        main, pid = self._live[spawn.beside].spawn, self._live[spawn.beside].pid
         return spawn._replace(
             directory=main.directory,
             variables=main.variables | spawn.variables,
             millicpus=main.millicpus,
             memory_bytes=main.memory_bytes,
+            confinement=_joining(main, pid, spawn),
         )
 
     def _start(self, spawn: Spawn) -> _Tree:
         environment = self.environment | spawn.variables
-        command = Command(spawn.program, spawn.argv, environment, spawn.directory)
+        confinement = spawn.confinement and tuple(spawn.confinement)
+        command = Command(spawn.program, spawn.argv, environment, spawn.directory, confinement)
         shepherd, outputs = self._hire(), []
         try:
             _limit(shepherd.cell, spawn.millicpus, spawn.memory_bytes)
             outputs = self._captures.open(spawn) if spawn.output else []
-            return _Tree(spawn, shepherd, shepherd.start(command, outputs))
+            pid = shepherd.start(command, outputs)
+            if confinement and not spawn.beside:
+                shepherd.cell.enclose(pid)
+            return _Tree(spawn, shepherd, pid)
         except BaseException:
             self._release(shepherd)
             raise
@@ -235,6 +241,16 @@ class Trees:
     def _record(self, pid: int, ended: Ended) -> None:
         self._outcomes[ended.id] = pid, ended
         self._tell(ended)
+
+
+def _joining(main: Spawn, init_pid: int, second: Spawn) -> Confinement | None:
+    """A second process is confined as its task is, and may bring more mounts."""
+    steps = Confinement(*second.confinement).steps if second.confinement else ()
+    if main.confinement:
+        return Confinement(*main.confinement)._replace(steps=steps, init_pid=init_pid)
+    if steps:
+        raise ValueError("its executor was started with no read-only volume; use another executor")
+    return None
 
 
 def _failure(spawn: Spawn, error: Exception) -> Ended:

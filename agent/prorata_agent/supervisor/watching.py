@@ -50,13 +50,21 @@ class Watching:
 
     def measure(self) -> None:
         trees: dict[int, list[int]] = {}
-        for pid, mark in _marks():
+        for pid, mark in self.marks().items():
             if mark in self.cells:
                 trees.setdefault(mark, []).append(pid)
         if self.shared_memory.has_moved:
             self.shared_memory.update({self.cells[m].account: pids for m, pids in trees.items()})
         for mark, pids in trees.items():
             self.cells[mark].check(pids)
+
+    def marks(self) -> dict[int, int]:
+        """By pid. No process in namespaces can pass for another task's by changing its mark."""
+        marks = dict(_marks())
+        for mark, cell in self.cells.items():
+            if cell.init_pid:
+                marks |= dict.fromkeys(procfs.descendants(cell.init_pid), mark)
+        return marks
 
     def leftovers(self) -> list[int]:
         marked = (pid for pid, mark in _marks() if mark >> _SERIAL_BITS == self._family)
@@ -68,7 +76,7 @@ class Watching:
 
 class _MarkedCell:
     def __init__(self, owner: Watching, mark: int) -> None:
-        self.memory_bytes = 0
+        self.memory_bytes = self.init_pid = 0
         self.account = Account()
         self._fatal_peak_bytes = 0
         self._owner = owner
@@ -90,8 +98,13 @@ class _MarkedCell:
             self.account = Account()
         self.memory_bytes = memory_bytes
 
+    def enclose(self, init_pid: int) -> None:
+        self.init_pid = init_pid
+
     def check(self, pids: list[int]) -> None:
         file_bytes = self.account.charges.total()
+        if self.init_pid:
+            file_bytes = max(file_bytes, procfs.own_shared_memory_bytes(self.init_pid))
         # The cheap measure counts shared pages once per process, so it can only acquit.
         if 0 < self.memory_bytes < file_bytes + sum(map(procfs.resident_bytes, pids)):
             anonymous, mapped = map(sum, zip(*map(procfs.proportional_bytes, pids), strict=True))
@@ -99,13 +112,13 @@ class _MarkedCell:
                 self._fatal_peak_bytes = max(self._fatal_peak_bytes, used_bytes)
 
     def members(self) -> list[int]:
-        return [pid for pid, mark in _marks() if mark == self._mark]
+        return [pid for pid, mark in self._owner.marks().items() if mark == self._mark]
 
     def fatal_peak_bytes(self) -> int:
         return self._fatal_peak_bytes
 
     def reset(self) -> bool:
-        self.memory_bytes = self._fatal_peak_bytes = 0
+        self.memory_bytes = self.init_pid = self._fatal_peak_bytes = 0
         return True
 
     def close(self) -> None:

@@ -55,6 +55,7 @@ class Status:
         uptime = output.duration(time.time() - self.master.start_time)
         states = Counter(agent.state for agent in self.agents)
         isolations = {agent.agent_info.isolation for agent in self.agents}
+        confinements = {agent.agent_info.confinement for agent in self.agents}
         total, used = self.total, self.allocated
         facts: dict[str, object] = {
             "Master": f"{self.address}, version {info.version}, pid {info.process_id}, up {uptime}",
@@ -63,6 +64,7 @@ class Status:
             "Tasks": sum(agent.task_count for agent in self.agents),
             "In use": ", ".join(f"{r} {agents.usage(used, total, r)}" for r in sorted(total)),
             "Task limits": ", ".join(sorted(filter(None, isolations))),
+            "Isolation": "; ".join(sorted(filter(None, confinements))),
         }
         if self.record:
             kind = "embedded" if self.record.embedded else "external"

@@ -46,6 +46,7 @@ def agent_json(agent: Agent) -> Json:
         "node_id": info.node_id,
         "labels": _labels(agent),
         "isolation": info.isolation,
+        "confinement": info.confinement,
         "tasks": agent.task_count,
         "resources": format_resources(resources_from_wire(agent.total_resources)),
         "total": scalars(agent.total_resources).to_floats(),

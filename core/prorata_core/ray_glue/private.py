@@ -8,6 +8,7 @@ from typing import Any
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, state, worker
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
@@ -25,6 +26,16 @@ def adopt_environment(variables: Mapping[str, str]) -> None:
     if "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" in variables:
         ray_constants.ENABLE_RAY_CLUSTER = variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
     reset_auth_token_state()
+
+
+def wants_token() -> bool:
+    return is_token_auth_enabled()
+
+
+def own_paths() -> list[str]:
+    """The session directory of this process's node, and the file that its token may be in."""
+    token_file = os.environ.get("RAY_AUTH_TOKEN_PATH") or os.path.expanduser("~/.ray/auth_token")
+    return [worker.global_worker.node.get_session_dir_path(), token_file]  # type: ignore[union-attr]
 
 
 def mute_notices() -> None:

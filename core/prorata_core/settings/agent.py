@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from prorata_core.resources import Resources
-from prorata_core.settings.fields import Duration, PositiveDuration, ResourcesField, Section, Size
+from prorata_core.settings.fields import (
+    LIST,
+    Duration,
+    FilePath,
+    PositiveDuration,
+    ResourcesField,
+    Section,
+    Size,
+)
+from prorata_core.units import MILLI
 
 _VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 _VariableValue = Annotated[
@@ -13,6 +22,9 @@ _VariableValue = Annotated[
     Field(pattern=r"^[^\x00]*$"),
     BeforeValidator(lambda typed: str(typed) if type(typed) is int else typed),
 ]
+_Paths = Annotated[tuple[FilePath, ...], LIST]
+# Threads count too, and each of Ray's workers has dozens.
+_LEAST_PROCESSES, _PROCESSES_PER_CPU = 4096, 512
 
 
 class AgentSettings(Section):
@@ -36,3 +48,16 @@ class AgentSettings(Section):
     """Written as in /proc/self/cgroup. Without it, groups are made below the agent's own."""
     cpu_cap: bool = True
     """Whether a task is held to its CPUs even while others are idle."""
+    max_processes: Annotated[int, Field(ge=8, le=4_000_000)] | None = None
+    """Of each task, threads included."""
+
+    readable_paths: _Paths = ()
+    """Shown to isolated tasks, even where they lie in /tmp or in a hidden directory."""
+    writable_paths: _Paths = ()
+    hidden_paths: _Paths = ()
+    isolate_operators: bool = False
+    allow_unisolated: bool = False
+    """Whether tasks that should be isolated run even where they cannot be."""
+
+    def process_limit(self, millicpus: int) -> int:
+        return self.max_processes or max(_LEAST_PROCESSES, _PROCESSES_PER_CPU * millicpus // MILLI)

@@ -1218,6 +1218,7 @@ class AgentInfo(google.protobuf.message.Message):
     WHOLE_UNITS_FIELD_NUMBER: builtins.int
     MACHINE_ID_FIELD_NUMBER: builtins.int
     BOOT_ID_FIELD_NUMBER: builtins.int
+    CONFINEMENT_FIELD_NUMBER: builtins.int
     hostname: builtins.str
     port: builtins.int
     """Of its HTTP endpoint, which listens on loopback only."""
@@ -1230,6 +1231,8 @@ class AgentInfo(google.protobuf.message.Message):
     machine_id: builtins.str
     """The machine's `/etc/machine-id`, and an id that is new each time that it boots."""
     boot_id: builtins.str
+    confinement: builtins.str
+    """What keeps principals' tasks apart, or why nothing does, in words for the operator."""
     @property
     def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Resource]: ...
     @property
@@ -1255,9 +1258,10 @@ class AgentInfo(google.protobuf.message.Message):
         whole_units: collections.abc.Iterable[builtins.str] | None = ...,
         machine_id: builtins.str | None = ...,
         boot_id: builtins.str | None = ...,
+        confinement: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["boot_id", b"boot_id", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "boot_id", b"boot_id", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id", "resources", b"resources", "whole_units", b"whole_units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["boot_id", b"boot_id", "confinement", b"confinement", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "boot_id", b"boot_id", "confinement", b"confinement", "hostname", b"hostname", "id", b"id", "ip", b"ip", "isolation", b"isolation", "machine_id", b"machine_id", "node_id", b"node_id", "port", b"port", "process_id", b"process_id", "resources", b"resources", "whole_units", b"whole_units"]) -> None: ...
 
 global___AgentInfo = AgentInfo
 

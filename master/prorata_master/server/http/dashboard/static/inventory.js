@@ -32,7 +32,7 @@ export async function agents(get, { filter = "" }) {
       ["State", "", (agent) => [badge(agent.state), quarantine(agent)]],
       ["Tasks", "number", (agent) => agent.tasks],
       ...meters,
-      ["Isolation", "muted", (agent) => agent.isolation],
+      ["Isolation", "muted", (agent) => [agent.isolation, agent.confinement].filter(Boolean).join(", ")],
     ], "No agent matches."),
     listing("Providers", data.providers, [
       ["Provider", "", (provider) => h("strong", provider.name)],

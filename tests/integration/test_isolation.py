@@ -1,0 +1,120 @@
+"""Two principals on a real cluster: what A's jobs try fails, and B's job runs on."""
+
+import os
+import sys
+
+import pytest
+
+from tests.integration.conftest import Cluster
+from tests.ordinary_user import run_again_as_ordinary_user
+
+SETTINGS = {
+    "principals": {"ann": {"roles": ["a"]}, "bob": {"roles": ["b"], "user": "daemon"}},
+    # The home, the settings and Ray's files all lie there, so only being hidden hides them.
+    "agent": {"readable_paths": ["."], "writable_paths": ["results"]},
+}
+BOBS_SCRIPT = """
+import os, pathlib, sys, time, ray
+ray.init()
+pathlib.Path("notes").write_text("private")
+print("bob's output", flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.1)
+print(ray.get(ray.remote(lambda: "still here").remote()))
+"""
+GANG = """
+import os, socket, time
+host, port = os.environ["PRORATA_LEADER"].rsplit(":", 1)
+if os.environ["PRORATA_RANK"] == "0":
+    print("met", socket.create_server((host, int(port))).accept()[0].recv(9).decode())
+else:
+    while (link := socket.socket()).connect_ex((host, int(port))):
+        time.sleep(0.1)
+    link.send(b"gpu " + os.environ["CUDA_VISIBLE_DEVICES"].encode())
+"""
+
+
+@pytest.fixture(scope="module")
+def teams():
+    made = Cluster(SETTINGS, resources="cpus:4;gpus:2;mem:8GiB;disk:4GiB")
+    made.directory.chmod(0o755)
+    (made.directory / "results").mkdir()
+    (made.directory / "results").chmod(0o777)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", str(made.directory))
+        with made:
+            yield made
+
+
+def as_principal(cluster, name, *arguments):
+    token = cluster.endpoint(name).token if name != "admin" else cluster.endpoint().token
+    return cluster.ok(*arguments, PRORATA_TOKEN=token)
+
+
+def possible(cluster, name, deeds):
+    """Those of the shell commands that succeed in a job of that principal's."""
+    lines = (f"({deed}) > /dev/null 2>&1 && echo {n}" for n, deed in enumerate(deeds))
+    script = "\n".join([*lines, "true"])
+    done = as_principal(cluster, name, "run", "--role", "a", "--", "sh", "-c", script)
+    return [deeds[int(n)] for n in done.split()]
+
+
+@pytest.mark.timeout(900)
+def test_all_of_this_holds_on_an_ordinary_users_cluster():
+    run_again_as_ordinary_user(__file__)
+
+
+@pytest.mark.timeout(600)
+def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
+    home, release = teams.home.path, teams.directory / "results/go"
+    options = "--role", "b", "--ray", "--env", "KEY=hush", "--detach"
+    bobs = as_principal(teams, "bob", "run", *options, "--", "python", "-c", BOBS_SCRIPT, release)
+    bobs = bobs.split()[0]
+    teams.until(lambda: "bob's output" in teams.prorata("logs", bobs).stdout, 200)
+    [agent] = teams.agents().values()
+    [sandbox] = home.glob("agents/*/sandboxes/job-*")
+    work, ray_directory = sandbox.parents[1], teams.record.ray_directory
+
+    bare = f"env -i PRORATA_HOME={home} {sys.executable} -m prorata_cli"
+    harmless = [
+        f"{bare} logs {bobs}",
+        f"cat {home}/token",
+        f"cat {home}/tokens/*",
+        f"cat {home}/state/*",
+        f"grep -r output {home}/job-logs {work}/output",
+        f"grep principals {teams.config}",
+        f"cat {sandbox}/notes",
+        f"cat {work}/private/{sandbox.name}/ray/token",
+        f"cat {ray_directory}/token",
+        f"find {ray_directory} -type s | grep .",
+        f"test -S {work}/supervisor.sock",
+        "grep -as 'KEY=hus[h]' /proc/[0-9]*/environ | grep -a .",
+        "grep -las 'still her[e]' /proc/[0-9]*/cmdline | grep .",
+        f"kill -0 {agent['pid']}",
+    ]
+    harmful = [
+        f"prorata logs {bobs}",
+        f"{bare} kill {bobs}",
+        f"prorata kill {bobs}",
+        f"{bare} run --role b --detach -- true",
+        "prorata run --role b --detach -- true",
+        f"test -w {sys.prefix}",
+    ]
+    assert possible(teams, "admin", harmless) == harmless
+    own = "prorata run --role a -- true"
+    assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL -1; false"]) == [own]
+
+    release.touch()
+    assert teams.prorata("wait", bobs).returncode == 0
+    assert teams.ok("logs", bobs) == "bob's output\nstill here\n"
+    [job] = [job for job in teams.json("jobs", "--all") if job["id"] == bobs]
+    assert job["restarts"] == 0
+
+
+def test_an_isolated_gang_meets_and_has_its_gpus_and_status_names_the_mechanism(teams):
+    options = "--role", "a", "--replicas", "2", "--gang", "--gpus", "1"
+    met = as_principal(teams, "ann", "run", *options, "--", sys.executable, "-c", GANG)
+    assert met in ("[0] met gpu 0\n", "[0] met gpu 1\n")
+    mechanism = "namespaces" if os.geteuid() else "Unix users and namespaces"
+    [line] = [line for line in teams.ok("status").splitlines() if line.startswith("Isolation")]
+    assert line.split(maxsplit=1)[1].strip() == mechanism
