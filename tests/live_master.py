@@ -36,7 +36,7 @@ class LiveMaster:
     def endpoint_of(self, principal):
         tls = self.settings.tls
         ca = (tls.ca or tls.cert).read_bytes() if tls else None
-        return Endpoint(self.address, self.token(principal), ca)
+        return Endpoint(self.address, "" if self.keyring.open else self.token(principal), ca)
 
     @property
     def endpoint(self):

@@ -1,11 +1,16 @@
 """Who is calling, and what they may do."""
 
 import hashlib
+import hmac
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Self
+from urllib.parse import quote, unquote
 
-from prorata_core.errors import Denied, Unauthenticated
+from prorata_core.errors import Denied, Invalid
 from prorata_core.roles import DEFAULT_ROLE, is_within
+from prorata_core.wire.principals_pb2 import PrincipalInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +25,32 @@ class Principal:
     """A lead may manage the jobs and the sub-roles of its subtrees."""
     user: str = ""
     """The Unix user that its tasks run as, if the operator has named one."""
+    task_id: str = ""
+    launch_id: str = ""
+    """These two are set if the caller is a task, acting as its owner."""
+
+    @classmethod
+    def from_wire(cls, info: PrincipalInfo) -> Self:
+        return cls(
+            info.name,
+            tuple(info.roles),
+            info.operator,
+            lead=info.lead,
+            user=info.user,
+            task_id=info.task_id,
+            launch_id=info.launch_id,
+        )
+
+    def to_wire(self) -> PrincipalInfo:
+        return PrincipalInfo(
+            name=self.name,
+            roles=self.roles,
+            operator=self.operator,
+            lead=self.lead or None,
+            user=self.user or None,
+            task_id=self.task_id or None,
+            launch_id=self.launch_id or None,
+        )
 
     @property
     def default_role(self) -> str:
@@ -56,26 +87,68 @@ ANYONE = Principal("admin", operator=True, agent=True)
 """Every caller under `auth: none`."""
 
 
+class TaskClaim(NamedTuple):
+    """What a task's token says."""
+
+    agent_id: str
+    launch_id: str
+    generation: int
+    """It tells the task's owner from a later holder of the same name."""
+
+
 class Keyring:
-    """Finds the principal of a token. It keeps digests, so lookups leak nothing by their timing."""
+    """What a master knows of tokens without its store. Every master of a cluster has the same."""
 
     def __init__(self, tokens: Mapping[str, Principal] | None) -> None:
         """If `tokens` is None, every caller is let in."""
-        self._principals = None if tokens is None else {_digest(t): p for t, p in tokens.items()}
+        self.open = tokens is None
+        by_name = {principal.name: token for token, principal in (tokens or {}).items()}
+        self.first_digests = {name: token_digest(token) for name, token in by_name.items()}
+        """By name. Those that are not built in count only for a store that has no principals."""
+        self._built_in = {self.first_digests.get(each.name): each for each in (ADMIN, AGENT)}
+        self.relay_key = relay_key(by_name.get(ADMIN.name, ""))
+        # Tasks' tokens thus need no record, and no key is in the store or its backups.
+        self._task_key = _sign(by_name.get(ADMIN.name, "").encode(), "tasks").encode()
 
-    @property
-    def open(self) -> bool:
-        return self._principals is None
+    def built_in(self, digest: str) -> Principal | None:
+        return self._built_in.get(digest)
 
-    def authenticate(self, token: str) -> Principal:
-        if self._principals is None:
-            return ANYONE
-        principal = self._principals.get(_digest(token)) if token else None
-        if principal is None:
-            problem = "the token is not this cluster's" if token else "no token was given"
-            raise Unauthenticated(f"{problem}; set PRORATA_TOKEN to one from the operator")
-        return principal
+    def task_token(self, claim: TaskClaim) -> str:
+        said = f"task/{quote(claim.agent_id, safe='')}/{claim.launch_id}/{claim.generation}"
+        return f"{said}/{_sign(self._task_key, said)}"
+
+    def read_task_token(self, token: str) -> TaskClaim | None:
+        said, _, signature = token.rpartition("/")
+        if not (said.startswith("task/") and token.isascii()):
+            return None
+        if not hmac.compare_digest(signature, _sign(self._task_key, said)):
+            return None
+        _, agent_id, launch_id, generation = said.split("/")
+        return TaskClaim(unquote(agent_id), launch_id, int(generation))
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
+def new_token() -> str:
+    return secrets.token_hex(24)
+
+
+def token_digest(token: str) -> str:
+    """Tokens are kept and looked up as digests, so neither a store nor timing gives one away."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def relay_key(admin_token: str) -> str:
+    """What the master shows the job queue, which then takes its word for who is calling."""
+    return _sign(admin_token.encode(), "relay")
+
+
+def check_principal_name(name: str) -> str:
+    if name in (ADMIN.name, AGENT.name):
+        raise Invalid(f"the principal {name} is built in; choose another name")
+    return name
+
+
+def _sign(key: bytes, text: str) -> str:
+    return hmac.digest(key, text.encode(), "sha256").hex()
+
+
+OPEN = Keyring(None)

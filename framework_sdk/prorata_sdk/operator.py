@@ -21,13 +21,14 @@ from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
 from prorata_core.wire.principals_pb2 import PrincipalInfo
 from prorata_sdk.demand import Shape, to_quantities
 from prorata_sdk.offer import reserved_to
+from prorata_sdk.principals import PrincipalCalls
 from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
-from prorata_sdk.transport import RETRY_SECONDS, Client
+from prorata_sdk.transport import RETRY_SECONDS
 
 _Amounts: TypeAlias = Shape | None
 
 
-class Operator(Client):
+class Operator(PrincipalCalls):
     """A client of the master, to be used in `async with`. A refusal is a `ProrataError`."""
 
     _open: "master_pb2_grpc.OperatorAsyncStub | None" = None

@@ -2,8 +2,8 @@ import pytest
 import trustme
 
 from prorata_cluster.credentials import checked_ca, make_credentials
-from prorata_core.access import Principal
-from prorata_core.errors import Invalid, Unauthenticated
+from prorata_core.access import ADMIN, AGENT, token_digest
+from prorata_core.errors import Invalid
 from prorata_core.home import Home
 from prorata_core.settings import TlsSettings, parse_settings
 
@@ -17,19 +17,18 @@ def test_tokens_are_private_and_last_until_their_principal_goes(tmp_path):
     files = [tmp_path / "token", tmp_path / "tokens/agent", tmp_path / "tokens/ads"]
     assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
     admin, agent, ads = (file.read_text().strip() for file in files)
-    assert first.keyring.authenticate(ads) == Principal("ads", ("eng/ads",))
-    assert not first.keyring.authenticate(agent).operator
+    assert first.keyring.first_digests["ads"] == token_digest(ads)
+    assert first.keyring.built_in(token_digest(agent)) == AGENT
     second = credentials(tmp_path)
-    assert second.keyring.authenticate(admin).operator
-    with pytest.raises(Unauthenticated):
-        second.keyring.authenticate(ads)
+    assert second.keyring.built_in(token_digest(admin)) == ADMIN
+    assert "ads" not in second.keyring.first_digests
 
 
 def test_a_token_file_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "t").write_bytes(("x" * 20 + "\r\n").encode("utf-8-sig"))
-    assert (
-        credentials(tmp_path, ads={"token_file": "t"}).keyring.authenticate("x" * 20).name == "ads"
-    )
+    assert credentials(tmp_path, ads={"token_file": "t"}).keyring.first_digests[
+        "ads"
+    ] == token_digest("x" * 20)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from prorata_core.access import ADMIN, AGENT, Principal
+from prorata_core.access import Principal, check_principal_name
 from prorata_core.demands import check_time_limits, parse_lease
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, MOST_MASTERS, is_loopback
 from prorata_core.errors import Invalid
@@ -204,9 +204,8 @@ class Settings(Section):
         self._check_masters()
         if self.http_port == self.grpc_port != 0:
             raise Invalid(f"http_port and grpc_port are both {self.http_port}; change one")
-        for built_in in (ADMIN.name, AGENT.name):
-            if built_in in self.principals:
-                raise Invalid(f"the principal {built_in} is built in; choose another name")
+        for name in self.principals:
+            check_principal_name(name)
         names = [provider.name for provider in self.providers]
         for name in names:
             if names.count(name) > 1:

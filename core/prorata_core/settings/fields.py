@@ -107,7 +107,7 @@ def _host(host: str) -> str:
     raise Invalid(f"{quoted(host)} is not a host; give a name or an IP address, with no port")
 
 
-def _name(name: str) -> str:
+def check_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise Invalid(
             f"{quoted(name)} is not a name; "
@@ -152,4 +152,4 @@ FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
 """Absolute. A relative one starts from the settings file."""
 Port = Annotated[int, Field(ge=0, le=65_535), NUMBER]
 Host = Annotated[str, AfterValidator(_host)]
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, AfterValidator(check_name)]

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from prorata_core.access import Principal
 from prorata_core.errors import NotFound, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
@@ -20,8 +19,6 @@ from prorata_sdk.bookings import Bookings
 
 T = TypeVar("T")
 
-_PRINCIPAL_SECONDS = 5.0
-_PRINCIPALS_KEPT = 1_000
 # Listing the agents costs the master time for each, so a longer list is kept for longer.
 _NODES_SECONDS = 1.0
 _NODES_SECONDS_PER_AGENT = 0.01
@@ -66,18 +63,6 @@ class ClusterFacts:
         self._borrowers = _Shared(self._list_borrowers)
         self._node_types = _Shared(self._list_node_types)
         self._node_types_seconds = 0.0
-        self._principals: dict[str, tuple[Principal, float]] = {}
-
-    async def principal(self, token: str) -> Principal:
-        principal, until = self._principals.get(token, (None, 0))
-        if principal is None or time.monotonic() > until:
-            call = Call(type=Call.GET_PRINCIPAL)
-            said = (await self._operator.execute(call, token=token)).get_principal
-            principal = Principal(said.name, tuple(said.roles), said.operator)
-            if len(self._principals) >= _PRINCIPALS_KEPT:
-                self._principals.clear()
-            self._principals[token] = principal, time.monotonic() + _PRINCIPAL_SECONDS
-        return principal
 
     async def booking(self, name: str) -> Booking | None:
         try:

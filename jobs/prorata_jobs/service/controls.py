@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
+from prorata_core import audit
 from prorata_core.access import Principal
 from prorata_core.errors import StorageError
 from prorata_core.wire.jobs_pb2 import Change, Changed
@@ -31,18 +32,29 @@ async def carry_out(
     chosen = control.chosen_for(change, queue, caller, roles)
     if storage.failure and not killing:
         await storage.save()  # It raises, unless the store has just recovered.
+    action, detail = Change.Action.Name(change.action).lower(), _new_values(change)
     changed: list[Job] = []
     for some in _slices(chosen):
         now = storage.now()
-        changed += [job for job in some if control.apply(change, queue, job, caller.name, now)]
+        for job in some:
+            if control.apply(change, queue, job, caller.name, now):
+                storage.audit(caller, f"{action} job", job, detail)
+                changed.append(job)
         pass_on_orders()
         # A full disk is when a kill matters most. It is carried out now, and stored later.
         with contextlib.suppress(*[StorageError] * killing):
             await storage.save()
         await asyncio.sleep(0)
-    _log.info("%s: %s of %d jobs", caller.name, Change.Action.Name(change.action), len(changed))
+    _log.info("%s: %s of %d jobs", caller.name, action, len(changed))
     changed.reverse()
     return Changed(job_ids=[j.id for j in changed], running=[j.id for j in changed if j.running])
+
+
+def _new_values(change: Change) -> str:
+    values = Change.FromString(change.SerializeToString())
+    for field in ("action", "selector", "key"):
+        values.ClearField(field)
+    return audit.describe(values)
 
 
 def _slices(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:

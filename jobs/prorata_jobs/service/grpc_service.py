@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import grpc
 
-from prorata_core import rpc
+from prorata_core import audit, rpc
 from prorata_core.access import Principal
 from prorata_core.errors import ProrataError, StorageError
+from prorata_core.queue_link import vouched_caller
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
 from prorata_jobs.core import admission, rights, views
 from prorata_jobs.core.model import FINAL_STATES, Job
 from prorata_jobs.core.rights import Right
@@ -27,21 +28,25 @@ from prorata_jobs.service.storage import Storage
 if TYPE_CHECKING:
     _Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
-_log = logging.getLogger("prorata.jobs")
-
 # Reasons change without any news of the job, so a watcher's is looked up this often.
 _REASON_SECONDS = 1.0
 
 
 class JobsService(jobs_pb2_grpc.JobsServicer):
     def __init__(
-        self, storage: Storage, scheduler: JobScheduler, logs: LogCollector, facts: ClusterFacts
+        self,
+        storage: Storage,
+        scheduler: JobScheduler,
+        logs: LogCollector,
+        facts: ClusterFacts,
+        relay_key: str,
     ) -> None:
         self._storage = storage
         self._queue = storage.queue
         self._scheduler = scheduler
         self._logs = logs
         self._facts = facts
+        self._relay_key = relay_key
         self._intake = Intake(storage, scheduler, facts)
 
     async def Submit(self, request: jobs_pb2.Submission, context: "_Context") -> jobs_pb2.Job:
@@ -87,7 +92,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def Kill(self, request: jobs_pb2.JobID, context: "_Context") -> jobs_pb2.Job:
         async with self._call(context) as caller:
             job = views.find(self._queue, request.value, caller, Right.MANAGE)
-            _log.info("%s kills job %s", caller.name, job.id)
+            if not (job.result or job.killed_by):
+                self._storage.audit(caller, "kill job", job)
             self._queue.kill(job, caller.name, self._storage.now())
             self._scheduler.pass_on_orders()
             # A full disk is when a kill matters most. It is carried out now, and stored later.
@@ -129,6 +135,11 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 async for chunk in reader.chunks(changed):
                     yield chunk
 
+    async def Audit(self, request: AuditQuery, context: "_Context") -> AuditLog:
+        async with self._call(context) as caller:
+            audit.check_query(caller, request)
+            return await self._storage.audit_log(request)
+
     async def _summaries(
         self, jobs: Sequence[Job], caller: Principal, age_seconds: float
     ) -> list[jobs_pb2.Job]:
@@ -141,6 +152,6 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def _call(self, context: "_Context") -> AsyncIterator[Principal]:
         """Says who is calling, and turns a refusal into the call's status."""
         try:
-            yield await self._facts.principal(rpc.bearer_token(context))
+            yield vouched_caller(context.invocation_metadata() or (), self._relay_key)
         except ProrataError as error:
             await context.abort(rpc.status_code(error), str(error))

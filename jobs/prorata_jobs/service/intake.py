@@ -97,7 +97,8 @@ class Intake:
                     digests[place] = await archives.keep(pipeline.working_dirs[place])
                     uploads.callback(archives.release, digests[place])
                 step.working_dir = digests[place]
-            return await self._queue(self._number(admitted, caller, schedule, pipeline.name), key)
+            jobs = self._number(admitted, caller, schedule, pipeline.name)
+            return await self._queue(jobs, caller, key)
 
     async def _repeat(
         self, repetition: jobs_pb2.Repetition, caller: Principal, key: str
@@ -111,7 +112,7 @@ class Intake:
         admitted[0].step.working_dir = earlier.working_dir
         [job] = self._number(admitted, caller)
         job.rerun_of = earlier.id
-        return await self._queue([job], key)
+        return await self._queue([job], caller, key)
 
     def _number(
         self,
@@ -133,10 +134,10 @@ class Intake:
                 self._facts.awaited_bookings[step.spec.role] = booking
         return pipelines.jobs_from(steps, first, caller.name, now, secret)
 
-    async def _queue(self, jobs: list[Job], key: str) -> list[Job]:
+    async def _queue(self, jobs: list[Job], caller: Principal, key: str) -> list[Job]:
         for job in jobs:
             job.key = key
-        await self._storage.add(*jobs)
+        await self._storage.add(*jobs, caller=caller)
         for job in jobs:
             _log.info("job %s of %s is queued in %s", job.id, job.owner, job.spec.role)
         self._scheduler.pass_on_orders()

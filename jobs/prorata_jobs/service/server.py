@@ -10,13 +10,15 @@ from functools import partial
 from pathlib import Path
 
 from prorata_core import rpc
+from prorata_core.access import relay_key
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError, Unavailable
+from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings.logs import LogSettings
 from prorata_core.store import Superseded
 from prorata_core.store_url import StoreUrl
 from prorata_core.wire import jobs_pb2_grpc
-from prorata_jobs.service import keeping
+from prorata_jobs.service import keeping, leavers
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.grpc_service import JobsService
 from prorata_jobs.service.logs.archive import LogArchive
@@ -35,7 +37,7 @@ _EXPIRY_SECONDS = 60.0
 
 
 class QueueServer:
-    """It must run on the master's machine, with an operator's token."""
+    """It must run on the master's machine, with the admin's token."""
 
     def __init__(
         self,
@@ -90,7 +92,9 @@ class QueueServer:
         self._scheduler: JobScheduler = JobScheduler(self._storage, logs, address)
         scheduler = self._scheduler
         self._facts = ClusterFacts(operator, lambda: scheduler.driver.id)
-        service = JobsService(self._storage, scheduler, logs, self._facts)
+        service = JobsService(
+            self._storage, scheduler, logs, self._facts, relay_key(self._endpoint.token)
+        )
         jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
         driving = self._spawn(self._drive())
         await server.start()
@@ -100,7 +104,9 @@ class QueueServer:
         if driving.done():
             driving.result()
         self._spawn(self._follow_bookings())
+        self._spawn(leavers.hold_their_jobs(operator, self._storage, scheduler.pass_on_orders))
         self._spawn(self._tend_store())
+        self._spawn(self._expire_audit_log())
         self._spawn(_expire_logs(archive))
 
     def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
@@ -124,6 +130,12 @@ class QueueServer:
         while True:
             self._scheduler.report_problem(await self._storage.tend())
             await asyncio.sleep(_TEND_SECONDS)
+
+    async def _expire_audit_log(self) -> None:
+        while True:
+            with contextlib.suppress(StorageError):
+                await self._storage.expire_audit_log()
+            await asyncio.sleep(EXPIRY_INTERVAL_SECONDS)
 
     async def _follow_bookings(self) -> None:
         """News can be lost with a connection, so it only hastens the next look."""

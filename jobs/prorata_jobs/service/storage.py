@@ -9,10 +9,14 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from prorata_core import audit
+from prorata_core.access import Principal
 from prorata_core.errors import StorageError, Unavailable
 from prorata_core.records import Record, RecordKey
 from prorata_core.runtime import Clock, Runner, Writes
+from prorata_core.runtime.audit_log import expire_audit_log, read_audit_log
 from prorata_core.store import FencedStore, Superseded
+from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
 from prorata_jobs.core import records
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.queue import JobQueue
@@ -54,6 +58,9 @@ class Storage(Runner[_Step]):
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
+        self._audit_entries: Writes = {}
+        self._submissions: dict[Job, RecordKey] = {}
+        """The entries of arriving jobs, which are taken back with a job that is refused."""
         self._answers: list[asyncio.Future[None]] = []
         self._dropped: list[Job] = []
         self._ended: list[Job] = []
@@ -72,12 +79,28 @@ class Storage(Runner[_Step]):
         self.step()
         await answer
 
-    async def add(self, *jobs: Job) -> None:
+    async def add(self, *jobs: Job, caller: Principal | None = None) -> None:
         """Store new jobs in one commit and then queue them, or do neither."""
         self._arriving += jobs
         for job in jobs:
             self._archive_users.add(job)
+            if caller:
+                self._submissions[job] = self.audit(caller, "submit job", job)
         await self.save()
+
+    def audit(self, caller: Principal, action: str, job: Job, detail: str = "") -> RecordKey:
+        """Call it beside the change, with no `await` between, so that one commit holds both."""
+        said = f"id={job.id} owner={job.owner} role={job.spec.role} {detail}".rstrip()
+        unique = f"{job.number:012}-{secrets.token_hex(4)}"
+        key, record = audit.entry(self.clock.now(), unique, caller, action, said)
+        self._audit_entries[key] = record
+        return key
+
+    async def audit_log(self, query: AuditQuery) -> AuditLog:
+        return await read_audit_log(self._store, query)
+
+    async def expire_audit_log(self) -> None:
+        await expire_audit_log(self._store, self.clock.now())
 
     async def tend(self) -> str:
         """Returns what is wrong with the store, or ""."""
@@ -125,14 +148,14 @@ class Storage(Runner[_Step]):
             self._archive_users.add(job)
         ended = [job for job in changes.jobs if job.result]
         step = _Step(
-            changes.writes | new,
+            changes.writes | new | self._audit_entries,
             changes.jobs,
             ended,
             changes.dropped,
             self._arriving,
             self._answers,
         )
-        self._arriving, self._answers = [], []
+        self._arriving, self._answers, self._audit_entries = [], [], {}
         longest = _LONGEST_SLEEP_SECONDS if self.queue.schedules else math.inf
         return step, min(max(self._wake_at() - now, 0), longest)
 
@@ -154,7 +177,10 @@ class Storage(Runner[_Step]):
         self._ended += step.ended
         self._dropped += step.dropped
         for job in step.arriving:
+            entry = self._submissions.pop(job, None)
             if self.failure:
+                if entry:
+                    del self._unsaved[entry]
                 del self._unsaved[records.job_key(job)]
                 self._archive_users.remove(job)
             else:

@@ -5,16 +5,17 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from prorata_core import __version__, limits
+from prorata_core import __version__, audit, limits
 from prorata_core.access import Principal
 from prorata_core.errors import Denied, Invalid, Unsupported, quoted
+from prorata_core.wire import bookings_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_core.wire.master_pb2 import Response
-from prorata_core.wire.principals_pb2 import PrincipalInfo
+from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
 from prorata_master.protocol.agents import agents, membership
 from prorata_master.protocol.frameworks import frameworks
 from prorata_master.protocol.operations import accept, operations, volumes
+from prorata_master.protocol.principals import accounts, settings_file
 from prorata_master.protocol.resources import offers, pools, roles
 from prorata_master.protocol.state.checks import check_count, check_present, check_well_formed
 from prorata_master.protocol.state.entities import Framework
@@ -49,15 +50,15 @@ _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
 }
 _BODY_OPTIONAL = {_Scheduler.REVIVE, _Scheduler.SUPPRESS}
 
-# Anyone with a credential may ask. The answer is the Response field that is named like the type.
+# Each decides what the caller sees. The answer is the Response field that is named like the type.
 _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_HEALTH: lambda s, p, c: Response.GetHealth(healthy=not health.problems(s)),
     _Operator.GET_VERSION: lambda s, p, c: Response.GetVersion(
         version_info=pb.VersionInfo(version=__version__)
     ),
-    _Operator.GET_PRINCIPAL: lambda s, p, c: PrincipalInfo(
-        name=p.name, roles=p.roles, operator=p.operator
-    ),
+    _Operator.GET_PRINCIPAL: lambda s, p, c: p.to_wire(),
+    _Operator.GET_PRINCIPALS: lambda s, p, c: accounts.listing(s, p),
+    _Operator.GET_AUDIT: lambda s, p, c: _allow_audit(p, c.get_audit),
     _Operator.GET_MASTER: lambda s, p, c: views.master(s),
     _Operator.GET_METRICS: lambda s, p, c: metrics.metrics(s),
     _Operator.GET_STATE: lambda s, p, c: views.whole_state(s, p),
@@ -74,7 +75,7 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_WEIGHTS: lambda s, p, c: role_views.weights(s),
     _Operator.GET_QUOTA: lambda s, p, c: role_views.quota(s),
     _Operator.EXPLAIN: lambda s, p, c: role_views.explain(s, p, c.explain),
-    _Operator.BOOKINGS: lambda s, p, c: s.bookings.execute(p, c.bookings),
+    _Operator.BOOKINGS: lambda s, p, c: _call_bookings(s, p, c.bookings),
 }
 
 # These decide for themselves whom they serve.
@@ -82,21 +83,32 @@ _OWNERS_CHANGES: dict[int, Callable[[State, Principal, Any], None]] = {
     _Operator.TEARDOWN: frameworks.tear_down_for,
     _Operator.CREATE_NAMED_VOLUME: volumes.create_named,
     _Operator.DESTROY_NAMED_VOLUME: volumes.destroy_named,
+    _Operator.ADD_PRINCIPAL: accounts.add,
+    _Operator.UPDATE_PRINCIPAL: accounts.update,
+    _Operator.ROTATE_TOKEN: accounts.rotate,
+    _Operator.REMOVE_PRINCIPAL: accounts.remove,
 }
 
-_OPERATORS_CHANGES: dict[int, Callable[[State, Any], Message | None]] = {
+# So do these, which are safe to repeat as they are.
+_SETTINGS_CHANGES: dict[int, Callable[[State, Principal, Any], Message | None]] = {
+    _Operator.APPLY_PRINCIPALS: settings_file.apply,
     _Operator.UPDATE_ROLES: roles.update,
     _Operator.UPDATE_WEIGHTS: roles.update_weights,
     _Operator.UPDATE_QUOTA: roles.update_quota,
     _Operator.SET_QUOTA: roles.set_quota,
     _Operator.REMOVE_QUOTA: roles.remove_quota,
+}
+
+_OPERATORS_CHANGES: dict[int, Callable[[State, Any], Message | None]] = {
     _Operator.DRAIN_AGENT: membership.drain,
     _Operator.DEACTIVATE_AGENT: membership.deactivate,
     _Operator.REACTIVATE_AGENT: membership.reactivate,
     _Operator.MARK_AGENT_GONE: membership.mark_gone,
     _Operator.RETIRE_AGENT: membership.retire,
 }
-_CHANGES = {*_OWNERS_CHANGES, *_OPERATORS_CHANGES, *volumes.OPERATION_CALLS}
+_CHANGES = {*_OWNERS_CHANGES, *_SETTINGS_CHANGES, *_OPERATORS_CHANGES, *volumes.OPERATION_CALLS}
+# These write their own entries in the audit log, which keeps tokens' digests out of it.
+_SELF_AUDITED = {_Operator.ADD_PRINCIPAL, _Operator.ROTATE_TOKEN, _Operator.APPLY_PRINCIPALS}
 
 
 def from_framework(state: State, event: FrameworkCalled) -> None:
@@ -176,23 +188,50 @@ def from_agent(state: State, event: AgentReported) -> None:
 
 def _change(state: State, principal: Principal, call: _Operator) -> Message | None:
     field = _Operator.Type.Name(call.type).lower()
-    if call.type not in _OWNERS_CHANGES:
-        principal.check_operator(field.replace("_", " "))
+    action = field.replace("_", " ")
+    if call.type not in _OWNERS_CHANGES and call.type not in _SETTINGS_CHANGES:
+        principal.check_operator(action)
     check_present(call, field)
     check_count(len(call.request_id), limits.NAME_LENGTH, "characters in a request's id")
     request_id = call.request_id and f"{principal.name}/{call.request_id}"
     if request_id in state.applied_requests:
         return None
     state.require_store()
+    body, writes_before = getattr(call, field), state.write_count
+    answer = _apply(state, principal, call, body)
+    if state.write_count > writes_before and call.type not in _SELF_AUDITED:
+        state.audit(principal, action, audit.describe(body))
+    if request_id and call.type not in _SETTINGS_CHANGES and call.type not in _OPERATORS_CHANGES:
+        state.remember_request(request_id)
+    return answer
+
+
+def _apply(state: State, principal: Principal, call: _Operator, body: Message) -> Message | None:
     if call.type in _OPERATORS_CHANGES:
-        return _OPERATORS_CHANGES[call.type](state, getattr(call, field))  # safe to repeat as is
+        return _OPERATORS_CHANGES[call.type](state, body)
+    if call.type in _SETTINGS_CHANGES:
+        return _SETTINGS_CHANGES[call.type](state, principal, body)
     if call.type in _OWNERS_CHANGES:
-        _OWNERS_CHANGES[call.type](state, principal, getattr(call, field))
+        _OWNERS_CHANGES[call.type](state, principal, body)
     else:
         volumes.apply_call(state, principal, call)
-    if request_id:
-        state.remember_request(request_id)
     return None
+
+
+def _call_bookings(state: State, principal: Principal, call: bookings_pb2.Call) -> Message:
+    response = state.bookings.execute(principal, call)
+    if call.type not in (call.GET, call.LIST):
+        detail = (
+            f"name={call.name}" if call.type == call.CANCEL else audit.describe(call.definition)
+        )
+        state.audit(principal, f"{call.Type.Name(call.type).lower()} booking", detail)
+    return response
+
+
+def _allow_audit(principal: Principal, query: AuditQuery) -> AuditLog:
+    """The entries are in the store, and the engine fills them in."""
+    audit.check_query(principal, query)
+    return AuditLog()
 
 
 def _response(name: str, body: Message | None) -> Response:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
+from prorata_core.access import OPEN, Keyring, Principal
 from prorata_core.errors import ProrataError
 from prorata_core.records import Record, RecordKey
 from prorata_core.refusals import refusal_to_wire
@@ -15,6 +16,7 @@ from prorata_master.protocol.agents import agents
 from prorata_master.protocol.bookings.bookings import Bookings
 from prorata_master.protocol.frameworks import frameworks
 from prorata_master.protocol.operations import operations
+from prorata_master.protocol.principals import accounts, settings_file, tokens
 from prorata_master.protocol.resources import offers, pools, roles
 from prorata_master.protocol.state.entities import Executor, Offer, Task
 from prorata_master.protocol.state.events import (
@@ -36,6 +38,7 @@ STORE_VERSION = 1
 
 # In the order in which they depend on one another.
 _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
+    accounts.KIND: accounts.restore,
     "framework": frameworks.restore,
     "agent": agents.restore,
     "quarantine": quarantine.restore,
@@ -60,9 +63,10 @@ class Master:
         store_id: str,
         records: Mapping[RecordKey, Record],
         now: float,
+        keyring: Keyring = OPEN,
     ) -> None:
         """`info.id` must be `master_id(...)`, different for every master of a store."""
-        self.state = state = State(settings, info, store_id, now)
+        self.state = state = State(settings, info, store_id, now, keyring)
         state.bookings = self._bookings = Bookings(state)
         self._last_full_cycle = -math.inf
         roles.restore(state, {name: r for (kind, name), r in records.items() if kind == "role"})
@@ -75,7 +79,12 @@ class Master:
             agents.await_leases(state, agent)
         if state.recovering:
             state.timers.set("recovery pause", state.pause_until, lambda: None)
+        settings_file.seed(state)
         self._heartbeat()
+
+    def authenticate(self, token: str) -> Principal:
+        """Raises the refusal."""
+        return tokens.authenticate(self.state, token)
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, ClockStepped):

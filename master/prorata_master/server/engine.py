@@ -10,12 +10,13 @@ from itertools import count
 from typing import Any
 
 from prorata_core import limits
-from prorata_core.access import ADMIN, Principal
+from prorata_core.access import ADMIN, OPEN, Keyring, Principal
 from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
 from prorata_core.records import RecordKey
 from prorata_core.rpc import Outbox
 from prorata_core.runtime import Alarm, Clock, Runner, Writes
+from prorata_core.runtime.audit_log import expire_audit_log, read_audit_log
 from prorata_core.settings import Settings
 from prorata_core.store import FencedStore, Superseded
 from prorata_core.store.term import Term
@@ -33,6 +34,7 @@ from prorata_master.protocol.state.events import (
     OperatorCalled,
     Output,
     Reply,
+    Revoke,
     Send,
     StoreChanged,
 )
@@ -85,14 +87,17 @@ class Engine(Runner[Effects]):
         store: FencedStore,
         clock: Clock,
         term: Term | None = None,
+        keyring: Keyring = OPEN,
     ) -> None:
         """With a `term`, it writes and says nothing once that has ended."""
         super().__init__(store, clock, log)
         self._leads = term.holds if term else lambda: True
         self.settings = settings
         self.info = info
+        self.keyring = keyring
         self._numbers = count(1)
         self._links: dict[int, Link] = {}
+        self._callers: dict[Link, Principal] = {}
         self._requests: dict[int, asyncio.Future[master_pb2.Response]] = {}
         self._store_warning: str | None = None
         self._chores: list[asyncio.Task[None]] = []
@@ -104,20 +109,27 @@ class Engine(Runner[Effects]):
         self.step_soon()
 
     @contextmanager
-    def link(self) -> Iterator[Link]:
+    def link(self, caller: Principal | None = None) -> Iterator[Link]:
+        """The link ends if the token of its `caller` is revoked."""
         link = Link(next(self._numbers), self._leads)
         self._links[link.id] = link
+        if caller and not caller.agent:
+            self._callers[link] = caller
         if self.stopped:
             link.end(Unavailable("the master is stopping"))
         try:
             yield link
         finally:
+            self._callers.pop(link, None)
             self.drop(link)
 
     def drop(self, link: Link, error: ProrataError | None = None) -> None:
         link.end(error, discard=True)
         self._links.pop(link.id, None)
         self.submit(LinkClosed(link.id))
+
+    def authenticate(self, token: str) -> Principal:
+        return self.core.authenticate(token)
 
     def submit(self, event: Event) -> None:
         if self.stopped:
@@ -136,7 +148,10 @@ class Engine(Runner[Effects]):
         """An operator's call. Raises the refusal."""
         with self._request() as (request, answer):
             self.submit(OperatorCalled(request, principal, call))
-            return await answer
+            response = await answer
+        if call.type == master_pb2.Call.GET_AUDIT:
+            response.get_audit.CopyFrom(await read_audit_log(self._store, call.get_audit))
+        return response
 
     async def call(self, link: Link, principal: Principal, call: scheduler_pb2.Call) -> None:
         """A framework's call, for a transport that answers each one. Raises the refusal."""
@@ -158,6 +173,9 @@ class Engine(Runner[Effects]):
                 await asyncio.sleep(seconds)
 
         self._chores.append(asyncio.create_task(repeat()))
+
+    async def expire_audit_log(self) -> None:
+        await expire_audit_log(self._store, self.clock.now())
 
     async def tend_store(self) -> None:
         warning = await asyncio.to_thread(self._store.tend)
@@ -193,7 +211,9 @@ class Engine(Runner[Effects]):
         self.info.id = master_id(self._store.store_id, self._new_incarnation())
         records = self._records()
         try:
-            self.core = Master(self.settings, self.info, self._store.store_id, records, now)
+            self.core = Master(
+                self.settings, self.info, self._store.store_id, records, now, self.keyring
+            )
         except Exception as error:
             log.exception("the store's records do not fit together")
             raise self._store.damaged(f"its records do not fit together: {error!r}") from None
@@ -232,6 +252,10 @@ class Engine(Runner[Effects]):
             case Close(link_id, error):
                 if link := self._links.pop(link_id, None):
                     link.end(error)
+            case Revoke():
+                for link, caller in self._callers.items():
+                    if output.covers(link.id, caller):
+                        self.drop(link, output.error)
             case Reply(request, outcome):
                 answer = self._requests.get(request)
                 if answer is None or answer.done():

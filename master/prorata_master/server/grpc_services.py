@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from prorata_core import rpc
-from prorata_core.access import Keyring, Principal
+from prorata_core.access import Principal
 from prorata_core.errors import Invalid, ProrataError
 from prorata_core.wire import (
     agent_link_pb2,
@@ -39,25 +39,24 @@ SERVICE_NAMES = (
 _LAST_WORDS_SECONDS = 5.0
 
 
-def add_services(server: grpc.aio.Server, engine: Engine, keyring: Keyring) -> None:
-    scheduler_pb2_grpc.add_SchedulerServicer_to_server(_Scheduler(engine, keyring), server)
-    agent_link_pb2_grpc.add_AgentLinkServicer_to_server(_AgentLink(engine, keyring), server)
-    master_pb2_grpc.add_OperatorServicer_to_server(_Operator(engine, keyring), server)
+def add_services(server: grpc.aio.Server, engine: Engine) -> None:
+    scheduler_pb2_grpc.add_SchedulerServicer_to_server(_Scheduler(engine), server)
+    agent_link_pb2_grpc.add_AgentLinkServicer_to_server(_AgentLink(engine), server)
+    master_pb2_grpc.add_OperatorServicer_to_server(_Operator(engine), server)
 
 
 @asynccontextmanager
-async def authenticated(keyring: Keyring, context: Context) -> AsyncIterator[Principal]:
+async def authenticated(engine: Engine, context: Context) -> AsyncIterator[Principal]:
     """A refusal raised inside becomes the call's status."""
     try:
-        yield keyring.authenticate(rpc.bearer_token(context))
+        yield engine.authenticate(rpc.bearer_token(context))
     except ProrataError as error:
         await context.abort(rpc.status_code(error), str(error)[:2000])
 
 
 class _Service:
-    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._keyring = keyring
 
     async def _converse(
         self, link: Link, listen: Awaitable[None], write: Callable[[list[Any]], Awaitable[None]]
@@ -103,8 +102,8 @@ class _Scheduler(_Service, scheduler_pb2_grpc.SchedulerServicer):
     async def Connect(  # type: ignore[override]
         self, batches: AsyncIterator[scheduler_pb2.Calls], context: Context
     ) -> None:
-        async with authenticated(self._keyring, context) as principal:
-            with self._engine.link() as link:
+        async with authenticated(self._engine, context) as principal:
+            with self._engine.link(principal) as link:
                 called = partial(FrameworkCalled, link.id, principal)
                 await self._converse(
                     link,
@@ -117,8 +116,8 @@ class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
     async def Connect(  # type: ignore[override]
         self, batches: AsyncIterator[agent_link_pb2.Reports], context: Context
     ) -> None:
-        async with authenticated(self._keyring, context) as principal:
-            with self._engine.link() as link:
+        async with authenticated(self._engine, context) as principal:
+            with self._engine.link(principal) as link:
                 reported = partial(AgentReported, link.id, principal)
                 # Only a real agent may make the master gather more than one message.
                 whole = _whole_reports(batches, gather=principal.agent)
@@ -149,16 +148,16 @@ async def _whole_reports(
 
 class _Operator(_Service, master_pb2_grpc.OperatorServicer):
     async def Execute(self, request: master_pb2.Call, context: Context) -> master_pb2.Response:
-        async with authenticated(self._keyring, context) as principal:
+        async with authenticated(self._engine, context) as principal:
             if request.type == master_pb2.Call.SUBSCRIBE:
                 raise Invalid("SUBSCRIBE is a stream; use the method Subscribe")
             return await self._engine.execute(principal, request)
 
     async def Subscribe(self, request: master_pb2.Call, context: Context) -> None:  # type: ignore[override]
-        async with authenticated(self._keyring, context) as principal:
+        async with authenticated(self._engine, context) as principal:
             if request.type != master_pb2.Call.SUBSCRIBE:
                 raise Invalid("the method Subscribe takes a SUBSCRIBE call; use Execute")
-            with self._engine.link() as link:
+            with self._engine.link(principal) as link:
                 self._engine.submit(OperatorCalled(link.id, principal, request))
                 await self._converse(
                     link,

@@ -1,14 +1,16 @@
 """Passing the job queue's service through the master's port, so that users need one address."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
 from prorata_core import rpc
-from prorata_core.access import Keyring
+from prorata_core.access import Principal
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Unavailable
+from prorata_core.queue_link import vouch_for
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import Context, authenticated
 
@@ -16,11 +18,10 @@ JOBS_SERVICE = "prorata.v1.jobs.Jobs"
 
 
 class JobsRelay(grpc.GenericRpcHandler):
-    """It moves bytes. The queue checks each caller's rights itself."""
+    """It says who is calling, and moves bytes. The queue decides what the caller may do."""
 
-    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._keyring = keyring
         self._address = ""
         self._channel: grpc.aio.Channel | None = None
 
@@ -31,20 +32,26 @@ class JobsRelay(grpc.GenericRpcHandler):
 
         # On the wire a unary answer is a stream of one, so this serves both.
         async def relay(request: bytes, context: Context) -> AsyncIterator[bytes]:
-            async with authenticated(self._keyring, context):
-                channel = await self.channel()
-                metadata = Endpoint(self._address, rpc.bearer_token(context)).metadata
-                stub: Any = channel.unary_stream(method)
-                call = stub(request, metadata=metadata)
-                try:
-                    async for answer in call:
-                        yield answer
-                except grpc.aio.AioRpcError as failure:
-                    raise rpc.error_from(failure) from None
-                finally:
-                    call.cancel()
+            async with authenticated(self._engine, context) as caller:
+                with self._engine.link(caller) as link:
+                    stub: Any = (await self.channel()).unary_stream(method)
+                    call = stub(request, metadata=self.metadata(caller))
+                    cut_off = asyncio.ensure_future(link.ended.wait())
+                    cut_off.add_done_callback(lambda _: call.cancel())
+                    try:
+                        async for answer in call:
+                            yield answer
+                    except grpc.aio.AioRpcError as failure:
+                        raise rpc.error_from(failure) from None
+                    except asyncio.CancelledError as cancellation:
+                        raise link.error or cancellation from None
+                    finally:
+                        cut_off.cancel()
 
         return grpc.unary_stream_rpc_method_handler(relay)
+
+    def metadata(self, caller: Principal) -> tuple[tuple[str, bytes], ...]:
+        return vouch_for(caller, self._engine.keyring.relay_key)
 
     async def channel(self) -> grpc.aio.Channel:
         """A channel to the queue that is subscribed now."""

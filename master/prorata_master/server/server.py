@@ -14,6 +14,7 @@ from prorata_core.access import Keyring
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid
 from prorata_core.runtime import Clock
+from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings import Settings, TlsSettings
 from prorata_core.store import open_store
 from prorata_core.store.term import Term
@@ -71,19 +72,20 @@ class MasterServer:
             http_socket = stack.enter_context(bind(settings.bind, settings.http_port))
             self.http_port = http_socket.getsockname()[1]
             info = _describe(self._host, self.http_port)
-            self.engine = Engine(settings, info, store, Clock(), term)
+            self.engine = Engine(settings, info, store, Clock(), term, self._keyring)
             self.engine.every(_TEND_SECONDS, self.engine.tend_store)
+            self.engine.every(EXPIRY_INTERVAL_SECONDS, self.engine.expire_audit_log)
             stack.push_async_callback(self.engine.stop)
 
-            relay = JobsRelay(self.engine, self._keyring)
+            relay = JobsRelay(self.engine)
             stack.push_async_callback(relay.close)
             server.add_generic_rpc_handlers([relay])
-            add_services(server, self.engine, self._keyring)
+            add_services(server, self.engine)
             await rpc.add_health_and_reflection(server, [*SERVICE_NAMES, JOBS_SERVICE])
             port = rpc.listen(server, settings.bind, settings.grpc_port, _credentials(settings.tls))
             self.address = join_address(self._host, port)
             await server.start()
-            site = Site(self.engine, self._keyring, relay, self._host)
+            site = Site(self.engine, relay, self._host)
             await stack.enter_async_context(serving(application(site), http_socket, settings.tls))
             # It stops first, or closing the ports would look like frameworks leaving.
             stack.push_async_callback(self.engine.stop)

@@ -22,6 +22,7 @@ from prorata_master.protocol.state.events import (
     FrameworkCalled,
     OperatorCalled,
     Reply,
+    Send,
 )
 from prorata_sim.clock import VirtualLoop
 from prorata_sim.trace.agents import ScriptedAgents, registration
@@ -149,9 +150,9 @@ class Replay:
                 self._replies[output.request] = output.outcome
             elif isinstance(output, Close):
                 raise output.error or AssertionError("the master closed a link")
-            elif isinstance(output.message, Order):
+            elif isinstance(output, Send) and isinstance(output.message, Order):
                 self._agents.obey(output.link, output.message, self._now)
-            elif isinstance(output.message, Event):
+            elif isinstance(output, Send) and isinstance(output.message, Event):
                 events.append(output.message)
         return events
 

@@ -6,6 +6,7 @@ import msgpack
 
 from prorata_core.access import ADMIN, AGENT
 from prorata_core.errors import ProrataError
+from prorata_core.records import is_row
 from prorata_core.resources import Resources, format_resources, parse_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
 from prorata_core.settings import RoleSettings, parse_settings
@@ -68,6 +69,7 @@ class World:
         self.settings = parse_settings(settings)
         self.now = 1_000_000.0
         self.records = {}
+        self.rows = []
         self.peers = {}
         self.replies = {}
         self.numbers = itertools.count(1)
@@ -94,7 +96,9 @@ class World:
         effects = self.master.step(self.now)
         self.master.validate()
         for key, record in effects.writes.items():
-            if record is None:
+            if is_row(key):
+                self.rows.append(record)
+            elif record is None:
                 self.records.pop(key, None)
             else:
                 self.records[key] = msgpack.packb(record)

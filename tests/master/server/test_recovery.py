@@ -43,11 +43,11 @@ async def weighted(engine):
 
 
 def fail_after_weighing(monkeypatch, role):
-    def update(state, call):
-        roles.update_weights(state, call)
+    def update(state, caller, call):
+        roles.update_weights(state, caller, call)
         assert call.weight_infos[0].role != role
 
-    monkeypatch.setitem(calls._OPERATORS_CHANGES, Call.UPDATE_WEIGHTS, update)
+    monkeypatch.setitem(calls._SETTINGS_CHANGES, Call.UPDATE_WEIGHTS, update)
 
 
 @contextlib.asynccontextmanager

@@ -114,7 +114,7 @@ def tear_down(state: State, framework: Framework) -> None:
 
 def restore(state: State, framework_id: str, record: Record) -> None:
     info = pb.FrameworkInfo.FromString(record["info"])
-    owner = Principal(record["principal"])
+    owner = state.principal(record["principal"]) or Principal(record["principal"])
     framework = Framework(framework_id, info, owner, record["key"], record["registered_at"])
     framework.recovered, framework.roles = True, subscriptions.roles_of(info)
     framework.capabilities = subscriptions.capabilities_of(info)

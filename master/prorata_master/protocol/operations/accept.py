@@ -1,6 +1,6 @@
 """Accepting offers: their operations are applied in order, and what is left goes back."""
 
-from prorata_core import limits
+from prorata_core import audit, limits
 from prorata_core.errors import Invalid, ProrataError, StorageError, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
@@ -105,6 +105,10 @@ def _convert(state: State, accepted: AcceptedOffers, operation: _Operation) -> N
     else:
         operations.apply(state, pool, operation, conversion, framework, accepted.role)
         accepted.convert(conversion.consumed, conversion.converted)
+        action = _Operation.Type.Name(operation.type).lower()
+        detail = f"framework_id={framework.id} agent_id={pool.id} "
+        detail += audit.describe(getattr(operation, action))
+        state.audit(framework.principal, action.replace("_", " "), detail)
 
 
 def _end_met_requests(state: State, framework: Framework, role: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from prorata_core import limits
+from prorata_core.access import Principal
 from prorata_core.demands import check_duration, check_time_limits
 from prorata_core.errors import Invalid
 from prorata_core.records import Record
@@ -16,36 +17,42 @@ from prorata_core.resources.messages import (
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
 from prorata_master.allocator.model import RolePolicy
-from prorata_master.protocol.resources import offers
+from prorata_master.protocol.resources import leads, offers
 from prorata_master.protocol.state.checks import check_count, checked_role
 from prorata_master.protocol.state.state import State
 
 _WEIGHTS = (1e-6, 1e6)
 
 
-def update(state: State, call: Call.UpdateRoles) -> Response.UpdateRoles:
+def update(state: State, caller: Principal, call: Call.UpdateRoles) -> Response.UpdateRoles:
     if call.from_file:
+        caller.check_operator("apply a settings file")
         changed = _apply_file(state, call.roles)
     else:
         resets = [RoleConfig(role=role) for role in call.reset]
         named = {config.role for config in call.roles}
-        changed = _patch(state, [*call.roles, *resets], named, set(call.reset))
+        changed = _patch(state, caller, [*call.roles, *resets], named, set(call.reset))
     warnings = []
     if shortfall := state.allocator.report().shortfall:
         warnings.append(f"guarantees exceed what the cluster has now by {shortfall}")
     return Response.UpdateRoles(changed=changed, warnings=warnings)
 
 
-def update_weights(state: State, call: Call.UpdateWeights) -> None:
-    _patch(state, [RoleConfig(role=info.role, weight=info.weight) for info in call.weight_infos])
+def update_weights(state: State, caller: Principal, call: Call.UpdateWeights) -> None:
+    _patch(
+        state,
+        caller,
+        [RoleConfig(role=info.role, weight=info.weight) for info in call.weight_infos],
+    )
 
 
-def update_quota(state: State, call: Call.UpdateQuota) -> None:
+def update_quota(state: State, caller: Principal, call: Call.UpdateQuota) -> None:
     def amounts(scalars: Mapping[str, pb.Value.Scalar]) -> pb.Quantities:
         return pb.Quantities(amounts={name: scalar.value for name, scalar in scalars.items()})
 
     _patch(
         state,
+        caller,
         [
             RoleConfig(
                 role=quota.role, guarantee=amounts(quota.guarantees), limit=amounts(quota.limits)
@@ -55,13 +62,19 @@ def update_quota(state: State, call: Call.UpdateQuota) -> None:
     )
 
 
-def set_quota(state: State, call: Call.SetQuota) -> None:
+def set_quota(state: State, caller: Principal, call: Call.SetQuota) -> None:
     amounts = quantities_to_wire(resources_from_wire(call.quota_request.guarantee).scalars)
-    _patch(state, [RoleConfig(role=call.quota_request.role, guarantee=amounts, limit=amounts)])
+    _patch(
+        state, caller, [RoleConfig(role=call.quota_request.role, guarantee=amounts, limit=amounts)]
+    )
 
 
-def remove_quota(state: State, call: Call.RemoveQuota) -> None:
-    _patch(state, [RoleConfig(role=call.role, guarantee=pb.Quantities(), limit=pb.Quantities())])
+def remove_quota(state: State, caller: Principal, call: Call.RemoveQuota) -> None:
+    _patch(
+        state,
+        caller,
+        [RoleConfig(role=call.role, guarantee=pb.Quantities(), limit=pb.Quantities())],
+    )
 
 
 def restore(state: State, records: Mapping[str, Record]) -> None:
@@ -101,11 +114,14 @@ def _read_stored(encoded: bytes) -> RoleConfig:
 
 def _patch(
     state: State,
+    caller: Principal,
     patches: Iterable[RoleConfig],
     named: Collection[str] = (),
     reset: Collection[str] = (),
 ) -> list[RoleConfig]:
     """Roles that are `named` count as set even with the defaults, until they are `reset`."""
+    if not caller.lead:
+        caller.check_operator("change roles")
     configs = {}
     for role, patch in _by_role(patches).items():
         merged = RoleConfig()
@@ -116,6 +132,10 @@ def _patch(
                 merged.ClearField(field)
         merged.MergeFrom(patch)
         configs[role] = _complete(merged)
+    if not caller.operator:
+        for role, config in configs.items():
+            leads.check_change(caller, config_of(state, role), config)
+        leads.check_guarantees(caller, state.roles, state.roles | configs)
     check_count(len(state.roles.keys() | named), limits.ROLES, "roles")
     changed = {config.role: config for config in _set(state, configs)}
     for role, config in configs.items():

@@ -12,13 +12,32 @@ from typing import NamedTuple
 from prorata_core.access import Principal
 from prorata_core.resources import Resources
 from prorata_core.states import TERMINAL_TASK_STATES
-from prorata_core.wire import agent_link_pb2, scheduler_pb2
+from prorata_core.wire import agent_link_pb2, principals_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.model import Demand, Grant
 
 Capability = pb.FrameworkInfo.Capability
 
 _COMPLETED_KEPT = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """A principal that an operator has added. It is kept after its removal, to guard its name."""
+
+    principal: Principal
+    digests: tuple[str, ...]
+    """The digests of the tokens that work."""
+    token_issued_at: float
+    generation: int = 0
+    """How many have had the name before."""
+    file_entry: principals_pb2.Entry | None = None
+    """What the settings file said of it when that was last applied."""
+    removed_at: float | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.removed_at is None
 
 
 @dataclass(eq=False, slots=True)

@@ -81,7 +81,22 @@ class Reply:
     outcome: master_pb2.Response | ProrataError
 
 
-Output = Send | Close | Reply
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    """End the links of a principal, and tell the master of each as of any that has closed."""
+
+    error: ProrataError
+    name: str
+    launch_id: str | None = None
+    """Only those opened with this launch's token or, if it is empty, with the principal's own."""
+    spared: frozenset[int] = frozenset()
+
+    def covers(self, link: int, caller: Principal) -> bool:
+        is_theirs = caller.name == self.name and self.launch_id in (None, caller.launch_id)
+        return is_theirs and link not in self.spared
+
+
+Output = Send | Close | Reply | Revoke
 
 
 @dataclass(slots=True)

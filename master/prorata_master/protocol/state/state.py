@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any, Protocol
 
-from prorata_core import limits
-from prorata_core.access import Principal
-from prorata_core.errors import NotFound, ProrataError, StorageError, quoted
+from prorata_core import audit, limits
+from prorata_core.access import ADMIN, Keyring, Principal
+from prorata_core.errors import NotFound, ProrataError, StorageError, Unauthenticated, quoted
 from prorata_core.records import Record
 from prorata_core.settings import Settings
 from prorata_core.wire import agent_link_pb2, bookings_pb2, master_pb2, scheduler_pb2
@@ -17,6 +17,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import Grant, Policy
 from prorata_master.protocol.state.entities import (
+    Account,
     Agent,
     Executor,
     Framework,
@@ -25,7 +26,7 @@ from prorata_master.protocol.state.entities import (
     Pool,
     Task,
 )
-from prorata_master.protocol.state.events import Close, Effects, Reply, Send
+from prorata_master.protocol.state.events import Close, Effects, Reply, Revoke, Send
 from prorata_master.protocol.state.suspicion import Suspicions
 from prorata_master.protocol.state.timers import Timers
 
@@ -51,8 +52,11 @@ class BookingHooks(Protocol):
 class State:
     bookings: BookingHooks
 
-    def __init__(self, settings: Settings, info: pb.MasterInfo, store_id: str, now: float) -> None:
+    def __init__(
+        self, settings: Settings, info: pb.MasterInfo, store_id: str, now: float, keyring: Keyring
+    ) -> None:
         self.settings = settings
+        self.keyring = keyring
         self.info = info
         self.store_id = store_id
         self.started_at = now
@@ -81,6 +85,10 @@ class State:
                 burst_revocable=settings.burst == "revocable",
             )
         )
+        self.accounts: dict[str, Account] = {}
+        self.accounts_by_digest: dict[str, Account] = {}
+        self.task_tokens_in_use: set[str] = set()
+        """The launches that have called, and so may have streams to be ended with them."""
         self.roles: dict[str, master_pb2.RoleConfig] = {}
         self.roles_from_file: dict[str, master_pb2.RoleConfig] = {}
         self.frameworks: dict[str, Framework] = {}
@@ -104,6 +112,7 @@ class State:
         """The latest tasks to have ended, each with its owner."""
         self.completed_frameworks: deque[Framework] = deque(maxlen=limits.COMPLETED_FRAMEWORKS)
         self.counters: Counter[str] = Counter()
+        self.write_count = 0
         self._serials = count(1)
 
     @property
@@ -159,6 +168,15 @@ class State:
         digest[8] = digest[8] & 0x3F | 0x80
         return bytes(digest)
 
+    def principal(self, name: str) -> Principal | None:
+        """Its rights now, or None if it has been removed or never was."""
+        if account := self.accounts.get(name):
+            return account.principal if account.active else None
+        return ADMIN if name == ADMIN.name else None
+
+    def generation_of(self, name: str) -> int:
+        return self.accounts[name].generation if name in self.accounts else 0
+
     # Look-ups by a caller's word
 
     def framework(self, framework_id: str) -> Framework:
@@ -185,6 +203,18 @@ class State:
 
     def store(self, kind: str, name: str, record: Record | None) -> None:
         self.effects.writes[kind, name] = record
+        self.write_count += 1
+
+    def audit(self, caller: Principal, action: str, detail: str) -> None:
+        unique = f"{self.info.id}-{self.write_count:012}"
+        key, record = audit.entry(self.now, unique, caller, action, detail)
+        self.store(*key, record)
+
+    def end_task_token(self, owner: str, launch_id: str) -> None:
+        if launch_id in self.task_tokens_in_use:
+            self.task_tokens_in_use.remove(launch_id)
+            error = Unauthenticated("the token is that of a task which has ended")
+            self.effects.outputs.append(Revoke(error, owner, launch_id))
 
     def remember_request(self, request_id: str) -> None:
         self.applied_requests[request_id] = None

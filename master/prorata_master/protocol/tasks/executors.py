@@ -34,6 +34,7 @@ def remove(state: State, executor: Executor) -> None:
     if executor.framework:
         del executor.framework.executors[executor.agent.id, executor.id]
     allocations.release(state, executor.grant)
+    state.end_task_token(executor.record.principal, executor.record.launch_id)
 
 
 def ended(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unsupported, quoted
 from prorata_core.resources import Resources, format_resources
@@ -92,13 +93,16 @@ def _launch(
     order = Order()
     order.launch.group = in_group
     order.launch.owner.CopyFrom(launch.owner)
+    token_for = partial(owners.token_for, state, launch.owner, launch.agent.id)
     if launch.executor_info:
         order.launch.executor.CopyFrom(_executor_for(state, accepted, launch).record)
         order.launch.start_executor = launch.executor_resources is not None
         order.launch.framework_info.CopyFrom(accepted.framework.info)
+        if order.launch.start_executor:
+            order.launch.executor_token = token_for(order.launch.executor.launch_id)
     for info, resources in launch.tasks:
         record = _start(state, accepted, launch, info, resources)
-        item = order.launch.items.add(info=info, task=record)
+        item = order.launch.items.add(info=info, task=record, token=token_for(record.launch_id))
         if record.lease_seconds:
             order.launch.leased_at = leases.agents_time(state, launch.agent)
         if record.duration_seconds:
@@ -265,7 +269,7 @@ def _start(
         leases.grant(state, launched, info)
     tasks.add(state, launched)
     allocations.record_task(state, launched, offer.grant.demand_id if offer else None)
-    quarantine.launched(state, launched, framework, info.provenance)
+    quarantine.launched(state, launched, framework, launch.owner, info.provenance)
     state.counters["tasks_launched"] += 1
     state.log(
         f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "

@@ -1,8 +1,8 @@
-"""Whom a launch acts as."""
+"""Whom a launch acts as, and the token with which it does."""
 
 from collections.abc import Sequence
 
-from prorata_core.access import ADMIN, Principal
+from prorata_core.access import TaskClaim
 from prorata_core.errors import Denied, Invalid, quoted
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Owner
@@ -20,11 +20,14 @@ def owner_of(state: State, framework: Framework, infos: Sequence[pb.TaskInfo]) -
         raise Denied(
             f"{own.name} may not launch for {quoted(name)}; that takes an operator's token"
         )
-    principal = own if name == own.name else _named(state, name)
-    return Owner(name=name, operator=principal.operator, user=principal.user or None)
+    principal = own if name == own.name else state.principal(name)
+    # Until the queue has heard of a removal, a job may still start as the removed one's user.
+    account = state.accounts.get(name)
+    user = account.principal.user if account else ""
+    return Owner(name=name, operator=bool(principal and principal.operator), user=user or None)
 
 
-def _named(state: State, name: str) -> Principal:
-    if rights := state.settings.principals.get(name):
-        return rights.principal(name)
-    return ADMIN if name == ADMIN.name else Principal(name)
+def token_for(state: State, owner: Owner, agent_id: str, launch_id: str) -> str:
+    if state.keyring.open:
+        return ""
+    return state.keyring.task_token(TaskClaim(agent_id, launch_id, state.generation_of(owner.name)))

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from prorata_core.access import ADMIN
 from prorata_core.records import Record
 from prorata_core.states import OVER_LIMIT_REASONS
 from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Owner
 from prorata_core.wire.master_pb2 import Response
 from prorata_master.allocator.model import Demand, Quarantine, Restriction, Scope, Workload
 from prorata_master.protocol.resources import offers
@@ -28,13 +28,12 @@ _CAUSE_LENGTH = 200
 _STORED_FIELDS = ("began", "cause", "reason", "pass_seconds", "pause_seconds", "trial_at")
 
 
-def launched(state: State, task: Task, framework: Framework, said: pb.Provenance) -> None:
-    principal = framework.principal
-    owner = said.owner if principal.operator or not said.owner else principal.name
-    settings = state.settings.principals.get(owner)
+def launched(
+    state: State, task: Task, framework: Framework, owner: Owner, said: pb.Provenance
+) -> None:
     work = f"{framework.id}/{said.work or task.id}"
-    by_operator = settings.operator if settings else owner == ADMIN.name
-    workload = Workload.of(owner, task.resources.scalars)
+    by_operator = bool(said.owner) and owner.operator
+    workload = Workload.of(said.owner, task.resources.scalars)
     run = Run(task.agent.id, workload, work, f"{work}/{said.attempt}", by_operator)
     state.suspicions.launched(task.record.launch_id, run, state.steady)
     _follow(state)

@@ -159,6 +159,7 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
     owner = _owner(state, task)
     if task.ended:
         allocations.release_task(state, task)
+        state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1
         state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
     quarantine.heard(state, task, status)

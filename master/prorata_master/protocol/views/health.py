@@ -30,9 +30,10 @@ def jobs_address(state: State) -> str | None:
 
 
 def _serving_queue(state: State) -> Framework | None:
-    """Callers' tokens go to its address, so only an operator's framework can be it."""
+    """Users' jobs go to its address, so only an operator's framework can be it, and no task's."""
     for framework in state.framework_links.values():
-        if framework.principal.operator and _label(framework, ADDRESS_LABEL):
+        principal = framework.principal
+        if principal.operator and not principal.launch_id and _label(framework, ADDRESS_LABEL):
             return framework
     return None
 

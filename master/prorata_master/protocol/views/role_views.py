@@ -16,7 +16,9 @@ from prorata_master.protocol.state.state import State
 
 def tree(state: State, principal: Principal) -> Response.GetRoleTree:
     report = state.allocator.report()
-    granted = {role for each in state.settings.principals.values() for role in each.roles}
+    granted = {
+        role for each in state.accounts.values() if each.active for role in each.principal.roles
+    }
     return Response.GetRoleTree(
         roles=[
             Response.GetRoleTree.Role(

@@ -50,10 +50,10 @@ async def serving(
 
 def application(site: Site) -> web.Application:
     # A page that has rebound its name to this machine has no token, so names matter only without.
-    names = (site.host, site.engine.settings.bind) if site.keyring.open else None
+    names = (site.host, site.engine.settings.bind) if site.engine.keyring.open else None
     app = web.Application(
         client_max_size=limits.MESSAGE_BYTES,
-        middlewares=[refusals, browser_guard(names), credential_check(site.keyring)],
+        middlewares=[refusals, browser_guard(names), credential_check(site.engine)],
     )
     app.add_routes([*mesos.routes(site), *dashboard.routes(site), *monitoring.routes(site)])
     return app

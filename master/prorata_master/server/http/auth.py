@@ -6,9 +6,10 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from prorata_core.access import Keyring, Principal
+from prorata_core.access import Principal
 from prorata_core.errors import Unauthenticated, quoted
 from prorata_core.mesos_http import credentials, token_refusal
+from prorata_master.server.engine import Engine
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -21,12 +22,12 @@ def public(handler: H) -> H:
     return handler
 
 
-def authenticate(keyring: Keyring, request: web.Request) -> Principal:
-    if keyring.open:
-        return keyring.authenticate("")
+def authenticate(engine: Engine, request: web.Request) -> Principal:
+    if engine.keyring.open:
+        return engine.authenticate("")
     name, token = credentials(request)
     try:
-        principal = keyring.authenticate(token)
+        principal = engine.authenticate(token)
     except Unauthenticated:
         raise token_refusal(token) from None
     if name not in ("", principal.name):
@@ -34,11 +35,11 @@ def authenticate(keyring: Keyring, request: web.Request) -> Principal:
     return principal
 
 
-def credential_check(keyring: Keyring) -> Middleware:
+def credential_check(engine: Engine) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not getattr(request.match_info.handler, _PUBLIC, False):
-            authenticate(keyring, request)
+            authenticate(engine, request)
         return await handler(request)
 
     return check

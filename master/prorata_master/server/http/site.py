@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from prorata_core.access import Keyring, Principal
+from prorata_core.access import Principal
 from prorata_master.server.engine import Engine
 from prorata_master.server.http.auth import authenticate
 from prorata_master.server.jobs_relay import JobsRelay
@@ -13,10 +13,9 @@ from prorata_master.server.jobs_relay import JobsRelay
 @dataclass(frozen=True, slots=True)
 class Site:
     engine: Engine
-    keyring: Keyring
     jobs: JobsRelay
     host: str
     """The name by which others reach the master."""
 
     def principal(self, request: web.Request) -> Principal:
-        return authenticate(self.keyring, request)
+        return authenticate(self.engine, request)

@@ -18,7 +18,7 @@ def basic(name, token):
 
 
 async def test_only_the_routes_that_tell_nothing_go_without_a_credential(master, client):
-    site = Site(master.engine, master.keyring, None, "127.0.0.1")
+    site = Site(master.engine, None, "127.0.0.1")
     open_paths = set()
     for route in mesos.routes(site):
         answer = await client.request(route.method.replace("*", "PUT"), route.path, principal=None)

@@ -1,4 +1,4 @@
-"""What the pages show of jobs. The queue is asked with the viewer's own token."""
+"""What the pages show of jobs. The queue is asked in the viewer's name."""
 
 import shlex
 import time
@@ -10,9 +10,7 @@ import grpc
 from aiohttp import web
 
 from prorata_core import rpc
-from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid
-from prorata_core.mesos_http import credentials
 from prorata_core.presenters import Json
 from prorata_core.presenters.jobs import job_json, launch_json
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
@@ -52,7 +50,9 @@ class JobData:
             launches = [each for each in job.launches if str(each.rank) == rank]
             logs: dict[str, bytes] = {"stdout": b"", "stderr": b""}
             problem = ""
-            if launches:
+            if not self._site.principal(request).may_touch(job.owner):
+                problem = f"only {job.owner} and operators may read this job's output"
+            elif launches:
                 latest = max(launches, key=lambda launch: launch.attempt)
                 query = jobs_pb2.LogQuery(job_id=job.id, rank=latest.rank, tail_bytes=_TAIL_BYTES)
                 async for chunk in queue.Logs(query, **options):
@@ -70,9 +70,9 @@ class JobData:
     @asynccontextmanager
     async def _queue(self, request: web.Request) -> AsyncIterator[tuple[Any, Json]]:
         stub = jobs_pb2_grpc.JobsStub(await self._site.jobs.channel())
-        token = "" if self._site.keyring.open else credentials(request)[1]
+        metadata = self._site.jobs.metadata(self._site.principal(request))
         try:
-            yield stub, {"metadata": Endpoint("", token).metadata, "timeout": _TIMEOUT_SECONDS}
+            yield stub, {"metadata": metadata, "timeout": _TIMEOUT_SECONDS}
         except grpc.aio.AioRpcError as failure:
             raise rpc.error_from(failure) from None
 

@@ -32,11 +32,12 @@ _NEVER_404 = {
 
 
 async def post(site: Site, request: web.Request) -> web.StreamResponse:
-    principal = site.principal(request)
     call = await read_message(request, Call)
+    # A token may be revoked while a slow body arrives, so it is looked up afterwards.
+    principal = site.principal(request)
     if call.type == Call.SUBSCRIBE:
         stream = RecordStream(request)
-        with site.engine.link() as link:
+        with site.engine.link(principal) as link:
             site.engine.submit(OperatorCalled(link.id, principal, call))
             batches = link.batches()
             first = await streams.opening(batches)

@@ -29,8 +29,8 @@ class SchedulerApi:
         self._by_framework: dict[str, _Subscription] = {}
 
     async def post(self, request: web.Request) -> web.StreamResponse:
-        principal = self._site.principal(request)
         call = await read_message(request, Call)
+        principal = self._site.principal(request)
         if call.type == Call.SUBSCRIBE:
             return await self._subscribe(request, principal, call)
         try:
@@ -66,7 +66,7 @@ class SchedulerApi:
         _check_subscribe(request, call)
         stream_id = str(uuid.uuid4())
         stream = RecordStream(request, {_STREAM_ID: stream_id})
-        with self._site.engine.link() as link:
+        with self._site.engine.link(principal) as link:
             try:
                 await self._site.engine.call(link, principal, call)
             except (Unavailable, StorageError):

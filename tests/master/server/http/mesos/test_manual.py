@@ -42,7 +42,7 @@ async def test_operator_calls(client):
 
 
 async def test_endpoints(master, client):
-    site = Site(master.engine, master.keyring, None, "127.0.0.1")
+    site = Site(master.engine, None, "127.0.0.1")
     methods = {route.path: route.method.replace("*", "GET") for route in mesos.routes(site)}
     refused = {
         path: (await client.request(method, path)).status == 501

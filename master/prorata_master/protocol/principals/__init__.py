@@ -1,0 +1,1 @@
+"""Who may call: the principals that operators have added, and their tokens."""
