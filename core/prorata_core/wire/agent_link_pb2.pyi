@@ -271,6 +271,22 @@ class Report(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["providers", b"providers"]) -> None: ...
 
     @typing.final
+    class Total(google.protobuf.message.Message):
+        """The agent's own resources, which grow as plain Ray work leaves its node."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        RESOURCES_FIELD_NUMBER: builtins.int
+        @property
+        def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[prorata_core.wire.common_pb2.Resource]: ...
+        def __init__(
+            self,
+            *,
+            resources: collections.abc.Iterable[prorata_core.wire.common_pb2.Resource] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["resources", b"resources"]) -> None: ...
+
+    @typing.final
     class OperationEnded(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -383,6 +399,7 @@ class Report(google.protobuf.message.Message):
     EXECUTOR_MESSAGE_FIELD_NUMBER: builtins.int
     FILE_ANSWER_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
     CLOCK_FIELD_NUMBER: builtins.int
     @property
     def register(self) -> global___Report.Register: ...
@@ -401,6 +418,8 @@ class Report(google.protobuf.message.Message):
     @property
     def output(self) -> global___Report.Output: ...
     @property
+    def total(self) -> global___Report.Total: ...
+    @property
     def clock(self) -> global___Report.Clock: ...
     def __init__(
         self,
@@ -413,11 +432,12 @@ class Report(google.protobuf.message.Message):
         executor_message: global___Report.ExecutorMessage | None = ...,
         file_answer: global___Report.FileAnswer | None = ...,
         output: global___Report.Output | None = ...,
+        total: global___Report.Total | None = ...,
         clock: global___Report.Clock | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output", "clock"] | None: ...
+    def HasField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output", "total", "clock"] | None: ...
 
 global___Report = Report
 

@@ -1780,26 +1780,60 @@ class Response(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         @typing.final
+        class Requirement(google.protobuf.message.Message):
+            """The attribute must have one of these values or, if it is negated, none of them."""
+
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            ATTRIBUTE_FIELD_NUMBER: builtins.int
+            VALUES_FIELD_NUMBER: builtins.int
+            NEGATED_FIELD_NUMBER: builtins.int
+            attribute: builtins.str
+            negated: builtins.bool
+            @property
+            def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+            def __init__(
+                self,
+                *,
+                attribute: builtins.str | None = ...,
+                values: collections.abc.Iterable[builtins.str] | None = ...,
+                negated: builtins.bool | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["attribute", b"attribute", "negated", b"negated"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["attribute", b"attribute", "negated", b"negated", "values", b"values"]) -> None: ...
+
+        @typing.final
         class Shape(google.protobuf.message.Message):
             DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
             SHAPE_FIELD_NUMBER: builtins.int
             COUNT_FIELD_NUMBER: builtins.int
+            REQUIRES_FIELD_NUMBER: builtins.int
+            GANG_FIELD_NUMBER: builtins.int
             count: builtins.int
+            gang: builtins.int
             @property
             def shape(self) -> prorata_core.wire.common_pb2.Quantities: ...
+            @property
+            def requires(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetDemand.Requirement]:
+                """As much of the tasks' constraints as can be said in this way."""
+
             def __init__(
                 self,
                 *,
                 shape: prorata_core.wire.common_pb2.Quantities | None = ...,
                 count: builtins.int | None = ...,
+                requires: collections.abc.Iterable[global___Response.GetDemand.Requirement] | None = ...,
+                gang: builtins.int | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["count", b"count", "shape", b"shape"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["count", b"count", "shape", b"shape"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["count", b"count", "gang", b"gang", "shape", b"shape"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["count", b"count", "gang", b"gang", "requires", b"requires", "shape", b"shape"]) -> None: ...
 
         SHAPES_FIELD_NUMBER: builtins.int
         @property
-        def shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetDemand.Shape]: ...
+        def shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetDemand.Shape]:
+            """In fair order."""
+
         def __init__(
             self,
             *,

@@ -18,6 +18,7 @@ from prorata_master.allocator.model import (
     Subscription,
     TaskTerms,
     TreeReport,
+    UnmetDemand,
     as_revocable,
 )
 from prorata_master.allocator.preemption.claims import Claims
@@ -368,8 +369,8 @@ class Allocator:
             explanations += with_advice(whys, client.role, self._reclaimer.protected(client, now))
         return explanations
 
-    def unmet_demand(self) -> list[tuple[Quantities, int]]:
-        """Shapes and counts that are waiting and that limits would allow, for the autoscaler."""
+    def unmet_demand(self) -> list[UnmetDemand]:
+        """What is waiting and limits would allow, for the autoscaler."""
         return unmet_demand(self._state)
 
     @property

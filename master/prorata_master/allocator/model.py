@@ -51,6 +51,15 @@ Constraints = tuple[tuple[Constraint, ...], ...]
 """Alternatives: an agent passes if it meets every constraint of one, or if there are none."""
 
 
+class UnmetDemand(NamedTuple):
+    """Tasks that more agents could run."""
+
+    shape: Quantities
+    tasks: int
+    constraints: Constraints = ()
+    gang: int = 1
+
+
 @dataclass(frozen=True, slots=True)
 class Subscription:
     """What a framework can use, and in which roles."""

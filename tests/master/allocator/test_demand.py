@@ -249,7 +249,7 @@ def test_unmet_demand_leaves_out_what_is_offered_and_what_no_new_agent_could_mee
     cluster.allocate()
     cluster.want("a", "cpus:2", agent_id="a0")
     cluster.want("a", "cpus:3;seats:1", 9)
-    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 3), (q("cpus:3"), 2)]
+    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 3, (), 1), (q("cpus:3"), 2, (), 1)]
 
 
 def test_new_work_does_not_wait_behind_a_decline():

@@ -203,7 +203,7 @@ class Operations(RuleBasedStateMachine):
                 self.rescind([reclaim.grant])
         self.promote()
         assert all(why.reason and why.remedy for why in self.allocator.explain(cluster.now))
-        assert all(count > 0 for _, count in self.allocator.unmet_demand())
+        assert all(unmet.tasks > 0 for unmet in self.allocator.unmet_demand())
 
     def promote(self):
         cluster, before = self.cluster, self.margins()

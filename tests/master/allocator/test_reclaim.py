@@ -141,7 +141,7 @@ def test_the_autoscaler_is_asked_only_for_what_limits_allow():
     cluster.want("eng/a", "cpus:1", 4)
     cluster.want("eng/b", "cpus:1", 4)
     cluster.run()
-    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 4)]
+    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 4, (), 1)]
 
 
 def test_nobody_dies_for_a_gang_that_would_still_not_fit():

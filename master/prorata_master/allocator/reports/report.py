@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prorata_core.resources import Quantities
-from prorata_master.allocator.model import RoleReport, TreeReport
+from prorata_master.allocator.model import RoleReport, TreeReport, UnmetDemand
 from prorata_master.allocator.placement.quota import Quota
 from prorata_master.allocator.state.amounts import Tally, add, dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
@@ -26,18 +26,19 @@ def tree_report(state: ClusterState) -> TreeReport:
     )
 
 
-def unmet_demand(state: ClusterState) -> list[tuple[Quantities, int]]:
+def unmet_demand(state: ClusterState) -> list[UnmetDemand]:
     """Limits are spent in fair order, so that siblings do not each ask for all of a parent's."""
     state.clients.settle_changed()
     state.order.refresh()
     asked: dict[Role, Tally] = {}
-    counts: dict[Quantities, int] = {}
+    counts: dict[UnmetDemand, int] = {}
     for client in state.order.walk(lambda client: client.declares):
         for pending in client.heads:
             if tasks := _allowed_tasks(state, client, pending.group, asked):
-                shape = _from_agents(state, pending.group)
-                counts[shape] = counts.get(shape, 0) + tasks
-    return [(shape, count) for shape, count in counts.items() if shape]
+                shape, demand = _from_agents(state, pending.group), pending.group.demand
+                kind = UnmetDemand(shape, 0, demand.constraints, demand.gang)
+                counts[kind] = counts.get(kind, 0) + tasks
+    return [kind._replace(tasks=tasks) for kind, tasks in counts.items() if kind.shape]
 
 
 def _allowed_tasks(

@@ -89,6 +89,14 @@ def register(state: State, link: int, report: Report.Register) -> None:
         state.publish("agent_added", lambda: {"agent": views.agent(state, agent)})
 
 
+def set_total(state: State, agent: Agent, report: Report.Total) -> None:
+    agent.resources = resources_from_wire(report.resources)
+    agent.info.ClearField("resources")
+    agent.info.resources.extend(report.resources)
+    pools.refresh(state, agent.pool)
+    save(state, agent)
+
+
 def disconnect(state: State, agent: Agent) -> None:
     assert agent.link is not None
     del state.agent_links[agent.link]

@@ -21,6 +21,7 @@ from prorata_master.protocol.state.entities import (
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import quarantine
 from prorata_master.protocol.views import health
+from prorata_master.protocol.views.requirements import requirements
 
 _AgentView = Response.GetAgents.Agent
 _FrameworkView = Response.GetFrameworks.Framework
@@ -211,12 +212,15 @@ def volumes(state: State, principal: Principal) -> Response.GetVolumes:
 
 
 def demand(state: State) -> Response.GetDemand:
-    return Response.GetDemand(
-        shapes=[
-            Response.GetDemand.Shape(shape=quantities_to_wire(shape), count=min(count, 2**32 - 1))
-            for shape, count in state.allocator.unmet_demand()
-        ]
-    )
+    answer = Response.GetDemand()
+    for unmet in state.allocator.unmet_demand():
+        answer.shapes.add(
+            shape=quantities_to_wire(unmet.shape),
+            count=min(unmet.tasks, 2**32 - 1),
+            requires=requirements(unmet.constraints),
+            gang=unmet.gang,
+        )
+    return answer
 
 
 def _owned(all_of_them: Iterable[Framework], principal: Principal) -> list[Framework]:
