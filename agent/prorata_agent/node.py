@@ -33,6 +33,17 @@ def _this_machine() -> dict[str, float]:
     return {"CPU": len(os.sched_getaffinity(0)), "memory": memory_bytes}
 
 
+def machine_id() -> str:
+    """It is empty in most containers."""
+    with suppress(OSError):
+        return Path("/etc/machine-id").read_text().strip()
+    return ""
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     """With no arguments, this machine without Ray."""

@@ -32,6 +32,7 @@ def read_outcome(ended: Ended, sandbox: Sandbox, result_file: str) -> ProcessEnd
         result,
         node_fault,
         ended.output_sizes,
+        ended.lease_expired,
     )
 
 

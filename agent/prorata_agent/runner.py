@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 
+import msgpack
+
 from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_core.logs import log_lines
 from prorata_core.records import Record, RecordKey
@@ -13,9 +15,15 @@ from prorata_core.wire.agent_link_pb2 import Report
 
 log = logging.getLogger("prorata.agent")
 
+# It counts each `Keep`, and is stored with what was kept. So an outdated one can be told.
+_KEPT: RecordKey = ("kept", "")
+
 
 class AgentRunner(Runner[effects.Effects]):
-    """On a full disk nothing new starts, but tasks can still be killed and reported."""
+    """On a full disk nothing new starts, but tasks can still be killed and reported.
+
+    The supervisor then keeps what could not be written, so that the next agent reports the same.
+    """
 
     def __init__(
         self,
@@ -32,16 +40,36 @@ class AgentRunner(Runner[effects.Effects]):
         self._obey = obey
         self._send = send
         self._unstored_outcomes: list[effects.Forget] = []
+        self._loaded: Mapping[RecordKey, Record] | None = records
+        self._keeps: int = records.get(_KEPT, {}).get("count", 0)
 
     def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.SupervisorMet) and self._loaded is not None:
+            if event.kept:
+                self._take_back(self._loaded, event.kept)
+            self._loaded = None
         self.core.handle(event, self.read_clocks()[1])
         self.step_soon()
+
+    def _keep_unsaved(self) -> None:
+        self._keeps += 1
+        self._unsaved[_KEPT] = {"count": self._keeps}
+        self._obey(effects.Keep(msgpack.packb([(*key, r) for key, r in self._unsaved.items()])))
+
+    def _take_back(self, loaded: Mapping[RecordKey, Record], kept: bytes) -> None:
+        writes = {(kind, name): record for kind, name, record in msgpack.unpackb(kept)}
+        if writes[_KEPT]["count"] > self._keeps:
+            self._keeps, self._unsaved = writes[_KEPT]["count"], writes
+            self._retry_at = self.clock.steady()
+            self.core.restore({k: r for k, r in {**loaded, **writes}.items() if r is not None})
 
     def _step_core(self, now: float, steady: float) -> tuple[effects.Effects, float]:
         done, wake = self.core.step(steady), self.core.next_wake()
         return done, math.inf if wake is None else wake - steady
 
     def _carry_out(self, done: effects.Effects) -> None:
+        if self.failure and done.writes:
+            self._keep_unsaved()
         for instruction in done.instructions:
             match instruction:
                 case effects.Start(launch_id) if self.failure:
@@ -52,8 +80,16 @@ class AgentRunner(Runner[effects.Effects]):
                     self._unstored_outcomes.append(instruction)
                 case _:
                     self._obey(instruction)
+        for report in done.reports:
+            self._read_clock_into(report)
         self._send(done.reports)
         log_lines(self._log, done.log)
+
+    def _read_clock_into(self, report: Report) -> None:
+        kind = report.WhichOneof("report")
+        if kind in ("register", "clock"):
+            clock = report.register.clock if kind == "register" else report.clock
+            clock.seconds = self.clock.since_boot()
 
     def _on_clock_step(self, seconds: float, now: float, steady: float) -> None:
         self.core.handle(events.WallClockSet(now - steady), steady)

@@ -19,7 +19,7 @@ from prorata_agent.http.executor_api import ExecutorApi
 from prorata_agent.http.operator_api import OperatorApi
 from prorata_agent.launcher import Launcher
 from prorata_agent.master_link import MasterLink
-from prorata_agent.node import Node
+from prorata_agent.node import Node, boot_id, machine_id
 from prorata_agent.outcomes import read_outcome
 from prorata_agent.probes import Prober
 from prorata_agent.providers import ProviderHub
@@ -178,6 +178,8 @@ class AgentService:
             node_id=node.id or None,
             ip=node.ip,
             process_id=os.getpid(),
+            machine_id=machine_id(),
+            boot_id=boot_id(),
             whole_units=sorted({"gpus", *devices}),
         )
         for name, value in sorted(node.labels.items()):
@@ -206,7 +208,9 @@ class AgentService:
                 self._handle(events.ProcessWrote(*message))
             elif isinstance(message, messages.Greeting):
                 self.supervisor_pid, self.info.isolation = message.pid, message.isolation
-                self._handle(events.SupervisorMet(message.supervisor_id, message.pids))
+                self._handle(
+                    events.SupervisorMet(message.supervisor_id, message.pids, message.kept)
+                )
 
     def _on_ended(self, ended: messages.Ended) -> None:
         name = self._core.sandbox_of_launch(ended.id)
@@ -241,6 +245,12 @@ class AgentService:
                 self._disk.remove(sandbox, keep_output=keep_output)
             case effects.Signal():
                 self._launcher.signal(instruction)
+            case effects.Lease(launch_id, seconds, at):
+                self._supervisor.send(messages.Lease(launch_id, seconds, at))
+            case effects.Renew(at, released):
+                self._supervisor.send(messages.Renew(at, list(released)))
+            case effects.Keep(data):
+                self._supervisor.send(messages.Keep(data))
             case effects.Resize():
                 self._launcher.resize(instruction)
             case effects.TellExecutor():

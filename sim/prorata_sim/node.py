@@ -7,12 +7,14 @@ from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_agent.providers.pool import Pool
 from prorata_agent.providers.roster import Roster, describe
 from prorata_agent.runner import AgentRunner
+from prorata_agent.supervisor.leases import Leases
 from prorata_core import accelerators, provider_link
 from prorata_core.access import AGENT
 from prorata_core.errors import ProrataError, Unsupported
 from prorata_core.refusals import refusal_to_wire
 from prorata_core.resources import Kind, Resources
 from prorata_core.resources.messages import resources_to_wire
+from prorata_core.runtime import Alarm
 from prorata_core.settings import Settings
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
@@ -53,6 +55,9 @@ class Node:
         self._runner: AgentRunner | None = None
         self._boots = 0
         self._supervised: dict[str, Process] = {}
+        self._leases = Leases()
+        self._kept = b""
+        self._lease_alarm = Alarm(VirtualClock(loop), self._expire_leases)
         self._link: Link[Report, Order] | None = None
         self._cut_off_until = 0.0
         self.boot()
@@ -78,6 +83,7 @@ class Node:
         self._end_agent()
         self.alive = False
         supervised, self._supervised = self._supervised, {}
+        self._leases, self._kept = Leases(), b""
         for process in supervised.values():
             process.signal(force=True)
 
@@ -100,8 +106,10 @@ class Node:
             self._config(), store, store.load(), clock, self._carry_out, self._send
         )
         self._handle(
-            events.SupervisorMet(self.node_id, dict.fromkeys(self._supervised, 1)),
-            *(_ended(process) for process in self._supervised.values() if not process.running),
+            events.SupervisorMet(
+                f"boot{self._boots}", dict.fromkeys(self._supervised, 1), self._kept
+            ),
+            *(self._ended(process) for process in self._supervised.values() if not process.running),
             events.ProvidersChanged(self._providers),
         )
         self._connect()
@@ -182,12 +190,6 @@ class Node:
         if self._dies("before an instruction"):
             return
         match instruction:
-            case effects.Start():
-                self._start(instruction)
-            case effects.Signal() if instruction.launch_id in self._supervised:
-                self._supervised[instruction.launch_id].signal(force=instruction.force)
-            case effects.Forget() if instruction.launch_id in self._supervised:
-                self._supervised.pop(instruction.launch_id).signal(force=True)
             case effects.Probe() | effects.Publish():
                 answer = (
                     events.Probed if isinstance(instruction, effects.Probe) else events.Published
@@ -203,6 +205,27 @@ class Node:
                 self._report(Report(file_answer=refused))
             case effects.HangUp() if self._link:
                 self._link.cut()
+            case _:
+                self._supervise(instruction)
+
+    def _supervise(self, instruction: effects.Instruction) -> None:
+        match instruction:
+            case effects.Lease(launch_id, seconds, at):
+                self._leases.grant(launch_id, seconds, at, self._loop.time())
+                self._expire_leases()
+            case effects.Renew(at, released):
+                self._leases.renew(at, released, self._loop.time())
+            case effects.Start(launch_id) if self._leases.has_expired(launch_id):
+                self._soon(events.ProcessEnded(launch_id, None, signalled=True, lease_expired=True))
+            case effects.Start():
+                self._start(instruction)
+            case effects.Signal() if instruction.launch_id in self._supervised:
+                self._supervised[instruction.launch_id].signal(force=instruction.force)
+            case effects.Forget() if instruction.launch_id in self._supervised:
+                self._leases.forget(instruction.launch_id)
+                self._supervised.pop(instruction.launch_id).signal(force=True)
+            case effects.Keep(data):
+                self._kept = data
 
     def _report(self, report: Report) -> None:
         if self._link:
@@ -215,13 +238,23 @@ class Node:
 
     def _on_end(self, process: Process) -> None:
         if self._supervised.get(process.launch_id) is process:
-            self._soon(_ended(process))
+            self._soon(self._ended(process))
 
+    def _ended(self, process: Process) -> events.ProcessEnded:
+        return events.ProcessEnded(
+            process.launch_id,
+            process.exit_code,
+            process.signalled,
+            result=process.result,
+            lease_expired=process.signalled and self._leases.has_expired(process.launch_id),
+        )
 
-def _ended(process: Process) -> events.ProcessEnded:
-    return events.ProcessEnded(
-        process.launch_id, process.exit_code, process.signalled, result=process.result
-    )
+    def _expire_leases(self) -> None:
+        """As the supervisor does, whether or not the agent is up."""
+        for launch_id in self._leases.expire(self._loop.time()):
+            if process := self._supervised.get(launch_id):
+                process.signal(force=True)
+        self._lease_alarm.ring_by(self._leases.due_at)
 
 
 def _reports_of_providers(settings: Settings, labels: Mapping[str, str]) -> list[Provider]:

@@ -158,6 +158,27 @@ async def test_an_agent_registers_again_and_obeys_no_replaced_master(idle_site):
     assert not site.statuses("stale")
 
 
+async def test_an_agent_that_dies_on_a_full_disk_is_followed_by_one_that_says_the_same(site):
+    site.send(orders.launch("hog", "sleep 600"))
+    await site.running("hog")
+
+    def refuse(writes):
+        raise StorageError("the disk is full")
+
+    site.agent._checkpoint.commit = refuse
+    site.agent._checkpoint._stop_appending()
+    site.send(orders.kill("hog", message="enough"))
+    await site.ended("hog")
+    [known] = (await site.restart_agent()).tasks
+    assert [update.status for update in known.unacknowledged] == site.statuses("hog")
+    assert site.states("hog") == ["RUNNING", "KILLING", "KILLED"]
+
+    # What the supervisor still keeps is outdated once the disk has taken it.
+    site.send(orders.acknowledge("hog", 3))
+    await site.run("next", "true")
+    assert [known.task.launch_id for known in (await site.restart_agent()).tasks] == ["next"]
+
+
 async def test_on_a_full_disk_nothing_starts_but_tasks_can_be_killed(site, monkeypatch):
     site.send(orders.launch("hog", "sleep 600"))
     await site.running("hog")

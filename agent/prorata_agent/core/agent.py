@@ -9,6 +9,7 @@ from prorata_agent.core.effects import (
     Effects,
     Forget,
     HangUp,
+    Renew,
     Resize,
     Signal,
 )
@@ -51,12 +52,19 @@ class Agent:
         wall_clock_ahead: float = 0.0,
     ) -> None:
         """`records` are all that earlier steps wrote, in the order of their first writing."""
-        self._state = state = AgentState(config, now)
-        state.history.wall_clock_ahead = wall_clock_ahead
-        self._master = records.get(_MASTER_RECORD, {"store_id": "", "epoch": 0})
+        self._state = AgentState(config, now)
+        self._state.history.wall_clock_ahead = wall_clock_ahead
         self._providers: Sequence[link.Provider] = ()
         self._registered = False
         self._stopping = False
+        self.restore(records)
+
+    def restore(self, records: Mapping[RecordKey, Record]) -> None:
+        """Start from these records instead. Only before `SupervisorMet`."""
+        earlier = self._state
+        self._state = state = AgentState(earlier.config, earlier.now)
+        state.history.wall_clock_ahead = earlier.history.wall_clock_ahead
+        self._master = records.get(_MASTER_RECORD, {"store_id": "", "epoch": 0})
         for (kind, launch_id), record in records.items():
             if kind == history.KIND:
                 state.history.restore(launch_id, record)
@@ -76,6 +84,7 @@ class Agent:
                 self._on_disk(event)
             case events.WallClockSet():
                 self._state.history.wall_clock_ahead = event.ahead_seconds
+                self._report_clock()  # A suspend looks like this too.
             case events.SupervisorMet():
                 self._on_supervisor(event)
             case events.Connected() | events.Disconnected():
@@ -227,6 +236,9 @@ class Agent:
             launching.launch(state, order.launch, stopping=self._stopping)
         elif kind == "kill" and (task := state.tasks.get(order.kill.launch_id)):
             self._on_kill(task, order.kill)
+        elif kind == "renew":
+            state.instruct(Renew(order.renew.at, list(order.renew.released)))
+            self._report_clock()
         elif kind == "apply":
             state.instruct(Apply(order.apply))
         elif kind == "file_question":
@@ -236,6 +248,10 @@ class Agent:
             self._shut_down(executor, _SHUT_DOWN)
         elif executor := state.executors.get(order.framework_message.launch_id):
             executors.pass_message(state, executor, order.framework_message.data)
+
+    def _report_clock(self) -> None:
+        """The runner reads it as the report is sent."""
+        self._state.report(link.Report(clock=link.Report.Clock()))
 
     def _on_kill(self, task: Task, order: link.Order.Kill) -> None:
         grace = order.grace_seconds if order.HasField("grace_seconds") else task.grace_seconds

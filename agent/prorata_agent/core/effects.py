@@ -35,6 +35,21 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
+class Lease:
+    """Have the supervisor kill the process that starts next under this id, unless it is renewed."""
+
+    launch_id: str
+    seconds: float
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    at: float
+    released: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Signal:
     """SIGTERM, or with `force` SIGKILL, to the whole tree. A second SIGTERM is not passed on."""
 
@@ -53,6 +68,13 @@ class Forget:
     """The supervisor may drop the process's outcome. It kills one that is still running."""
 
     launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """Have the supervisor hold the writes that the disk refused, in the place of any earlier."""
+
+    data: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +136,12 @@ class HangUp:
 
 Instruction: TypeAlias = (
     Start
+    | Lease
+    | Renew
     | Signal
     | Resize
     | Forget
+    | Keep
     | Probe
     | Publish
     | TellExecutor

@@ -57,6 +57,8 @@ class ProcessEnded:
     node_fault: bool = False
     """Whether `error` lies with the node, and not with the command."""
     output_sizes: Sequence[int] = ()
+    lease_expired: bool = False
+    """Whether the supervisor killed it for that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +107,8 @@ class SupervisorMet:
     supervisor_id: str
     pids: Mapping[str, int] = field(default_factory=dict)
     """Of every process that it has not been told to `Forget`; 0 if one could not start."""
+    kept: bytes = b""
+    """What it was last told to `Keep`."""
 
 
 @dataclass(frozen=True, slots=True)

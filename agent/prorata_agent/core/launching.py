@@ -2,7 +2,7 @@
 
 from prorata_agent.core import commands, executors
 from prorata_agent.core.devices import device_counts
-from prorata_agent.core.effects import Owner
+from prorata_agent.core.effects import Lease, Owner
 from prorata_agent.core.history import sandbox_name
 from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by
@@ -36,6 +36,8 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
             executors.retire(state, executor, None)
     elif not executor or not executor.custom:
         for task, item in zip(tasks, order.items, strict=True):
+            if seconds := task.message.lease_seconds:
+                state.instruct(Lease(task.launch_id, seconds, order.leased_at))
             commands.start(state, task, item.info, owner)
     elif is_new:
         executors.start(state, executor, owner)

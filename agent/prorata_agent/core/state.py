@@ -14,7 +14,7 @@ from prorata_core.errors import quoted
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.settings.agent import AgentSettings
-from prorata_core.states import Reporter, transition
+from prorata_core.states import Reporter, lease_expiry_message, transition
 from prorata_core.units import format_size, size_in_bytes
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
@@ -234,6 +234,9 @@ def imposed_status(run: Task | Executor, ended: ProcessEnded) -> TerminalStatus 
     # A process that fills the disk often fails of that before it can be killed.
     if run.ending and (ended.signalled or (run.overran_disk and ended.exit_code)):
         return run.ending
+    if ended.lease_expired and isinstance(run, Task):
+        why = lease_expiry_message(run.message.lease_seconds)
+        return TerminalStatus(pb.TASK_GONE, why, Status.REASON_LEASE_EXPIRED)
     if ended.fatal_peak_bytes:
         limit = format_size(size_in_bytes(held_by(run).scalars["mem"]))
         return TerminalStatus(

@@ -21,6 +21,8 @@ class Greeting(NamedTuple):
     pids: dict[str, int]
     outcomes: int
     """So many `Ended` follow at once, of processes that ended earlier."""
+    kept: bytes = b""
+    """The latest `Keep`."""
 
 
 class Started(NamedTuple):
@@ -43,6 +45,7 @@ class Ended(NamedTuple):
     error: str = ""
     node_fault: bool = False
     output_sizes: Sequence[int] = ()
+    lease_expired: bool = False
 
 
 class Configure(NamedTuple):
@@ -71,6 +74,25 @@ class Spawn(NamedTuple):
     """The fields of a `Confinement`. With none it runs on the host as it is."""
 
 
+class Lease(NamedTuple):
+    """It comes before the process's `Spawn`. Times are on the clock that counts from the boot."""
+
+    id: str
+    seconds: float
+    at: float
+
+
+class Renew(NamedTuple):
+    at: float
+    released: list[str]
+
+
+class Keep(NamedTuple):
+    """What the agent could not write to its disk, for the next agent."""
+
+    data: bytes
+
+
 class Signal(NamedTuple):
     id: str
     force: bool
@@ -91,7 +113,19 @@ class Exit(NamedTuple):
 
 
 Message: TypeAlias = (
-    Greeting | Started | Wrote | Ended | Configure | Spawn | Signal | Resize | Forget | Exit
+    Greeting
+    | Started
+    | Wrote
+    | Ended
+    | Configure
+    | Keep
+    | Lease
+    | Renew
+    | Spawn
+    | Signal
+    | Resize
+    | Forget
+    | Exit
 )
 _TYPES: dict[str, type[Message]] = {cls.__name__: cls for cls in get_args(Message)}
 

@@ -14,10 +14,13 @@ from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.isolation import Isolation
+from prorata_agent.supervisor.leases import Leases
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
 
 _DRAIN_SECONDS = 0.05
+# A wait does not count the time for which the machine is suspended, and a lease does.
+_LEASE_POLL_SECONDS = 0.25
 _ABANDONED_SECONDS = 2.0
 _READ_BYTES = 1 << 16
 _BACKLOG_BYTES = 1 << 20
@@ -36,6 +39,8 @@ class Server:
         self._orders: deque[messages.Message] = deque()
         self._unsent = bytearray()
         self._batcher = Batcher()
+        self._leases = Leases()
+        self._kept = b""
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -50,6 +55,7 @@ class Server:
             patrol_at = 0.0
             while self._running:
                 self._wait()
+                self._expire_leases()
                 self._obey_up_to_a_spawn()
                 if self._trees.any_live and time.monotonic() >= patrol_at:
                     patrol_at = time.monotonic() + self._isolation.patrol_seconds
@@ -66,6 +72,8 @@ class Server:
         seconds = min(self._batcher.send_at, self._captures.due_at) - time.monotonic()
         if self._trees.any_live:
             seconds = min(seconds, self._isolation.patrol_seconds)
+        if self._leases.due_at < math.inf:
+            seconds = min(seconds, _LEASE_POLL_SECONDS)
         if self._trees.any_draining:
             seconds = min(seconds, _DRAIN_SECONDS)
         if not self._agent:
@@ -75,6 +83,10 @@ class Server:
             self._stop()
         if self._trees.any_draining:
             self._trees.reap()
+
+    def _expire_leases(self) -> None:
+        for name in self._leases.expire(_since_boot()):
+            self._trees.signal(name, force=True)
 
     def _stop(self) -> None:
         self._running = False
@@ -92,7 +104,9 @@ class Server:
         self._poller.watch(self._agent.fileno(), self._receive)
         pids, outcomes, name = self._trees.pids(), self._trees.outcomes(), self._isolation.name
         self._tell(
-            messages.Greeting(messages.VERSION, self._id, os.getpid(), name, pids, len(outcomes))
+            messages.Greeting(
+                messages.VERSION, self._id, os.getpid(), name, pids, len(outcomes), self._kept
+            )
         )
         for ended in outcomes:
             self._tell(ended)
@@ -129,12 +143,22 @@ class Server:
 
     def _obey(self, message: messages.Message) -> None:
         match message:
+            case messages.Lease():
+                self._leases.grant(*message, now=_since_boot())
+                self._expire_leases()
+            case messages.Renew():
+                self._leases.renew(*message, now=_since_boot())
+            case messages.Spawn() if self._leases.has_expired(message.id):
+                self._trees.refuse(message.id)
             case messages.Spawn():
                 self._trees.spawn(message)
             case messages.Forget():
+                self._leases.forget(message.id)
                 self._trees.forget(message.id)
             case messages.Signal():
                 self._trees.signal(message.id, force=message.force)
+            case messages.Keep():
+                self._kept = message.data
             case messages.Resize():
                 self._trees.resize(message)
             case messages.Configure():
@@ -146,6 +170,8 @@ class Server:
 
     def _tell(self, message: messages.Message) -> None:
         """News of output is not piled up for an agent that does not read, so all is bounded."""
+        if isinstance(message, messages.Ended) and self._leases.has_expired(message.id):
+            message = message._replace(lease_expired=message.signalled)
         backed_up = isinstance(message, messages.Wrote) and len(self._unsent) > _BACKLOG_BYTES
         if self._agent and not backed_up:
             self._unsent += self._codec.encode(message)
@@ -173,3 +199,7 @@ class Server:
 def _directory_is_deleted() -> bool:
     """Then no agent could ever reach this supervisor again."""
     return os.readlink("/proc/self/cwd").endswith(" (deleted)")
+
+
+def _since_boot() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -96,6 +96,10 @@ class Trees:
             self._poller.watch(tree.shepherd.socket.fileno(), lambda: self._hear(tree))
             self._tell(Started(spawn.id, tree.pid))
 
+    def refuse(self, name: str) -> None:
+        """Report a process as killed before it could start."""
+        self._record(0, Ended(name, None, signalled=True))
+
     def signal(self, name: str, *, force: bool) -> None:
         if name in self._live:
             self._hear(self._live[name])  # A process that has just ended keeps its own outcome.

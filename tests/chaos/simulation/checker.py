@@ -27,25 +27,15 @@ class Checker:
         self.uuids: set[bytes] = set()
         self.node_deaths: dict[str, list[float]] = {agent_id: [] for agent_id in agents}
         self.unstored_since: dict[str, float] = {}
-        """Of the master and each agent, if its last write failed."""
+        """Of each agent, if its last write failed."""
         self.forgotten: set[str] = set()
 
-    def died(self, who: str) -> None:
-        """On a full disk kills and updates go on, and what was never stored dies with its writer.
-
-        So a second story may be told of how such a task ended. Every other promise holds.
-        """
-        if (since := self.unstored_since.pop(who, None)) is None:
-            return
-        for process in self.processes.values():
-            if who == "master":  # It stores only those that hold a provider's resources.
-                unstored = not process.running and any(kind.provider for kind in process.resources)
-            else:
-                unstored = process.agent_id == who and (
-                    process.running or process.ended_at >= since
-                )
-            if unstored:
-                self.forgotten.add(process.task_id)
+    def node_died(self, agent_id: str, now: float) -> None:
+        """An end that its full disk never took dies with it, and it reports that task gone."""
+        self.node_deaths[agent_id].append(now)
+        if (since := self.unstored_since.pop(agent_id, None)) is not None:
+            own = (p for p in self.processes.values() if p.agent_id == agent_id)
+            self.forgotten |= {p.task_id for p in own if not p.running and p.ended_at >= since}
 
     def started(self, process: Process) -> None:
         require(process.task_id not in self.processes, "no launch runs twice", process)

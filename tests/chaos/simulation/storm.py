@@ -100,9 +100,7 @@ class Storm(SeededFaults):
     def crashes(self, process: str, point: str) -> bool:
         if process != "master" and self.strikes("node"):
             self.kill_node(process)
-        if struck := self.strikes("master" if process == "master" else "agent"):
-            self.checker.died(process)
-        return struck
+        return self.strikes("master" if process == "master" else "agent")
 
     def fails_write(self, process: str) -> bool:
         if full := super().fails_write(process):
@@ -165,10 +163,8 @@ class Storm(SeededFaults):
         seconds = rng.choice([0.5, 3, 10])
         match rng.randrange(7):
             case 0:
-                self.checker.died("master")
                 cluster.crash_master(seconds)
             case 1:
-                self.checker.died(agent_id)
                 cluster.crash_agent(agent_id, seconds)
             case 2:
                 self.kill_node(agent_id)
@@ -205,8 +201,7 @@ class Storm(SeededFaults):
     def kill_node(self, agent_id: str) -> None:
         if agent_id not in self.dead_nodes:
             self.dead_nodes.add(agent_id)
-            self.checker.died(agent_id)
-            self.checker.node_deaths[agent_id].append(self.cluster.now)
+            self.checker.node_died(agent_id, self.cluster.now)
             self.cluster.kill_node(agent_id, confirm_seconds=self.rng.uniform(0, 8))
             if agent_id != MORTAL_AGENT or self.rng.random() < 0.5:
                 self.later(self.rng.uniform(0.5, 12), self.restore_node, agent_id)
