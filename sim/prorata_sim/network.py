@@ -77,6 +77,7 @@ class Pipe(Generic[M]):
         self._in_flight: deque[list[M] | _End] = deque()
         self._closed = False
         self._read = False
+        self._stalled_until = 0.0
         self._listener: (
             tuple[Callable[[list[M]], None], Callable[[ProrataError | None], None]] | None
         ) = None
@@ -113,6 +114,17 @@ class Pipe(Generic[M]):
             self._closed = True
             self._put(_End(error))
 
+    def stall(self, seconds: float) -> None:
+        """Nothing arrives for a time, and nothing says so."""
+        self._stalled_until = max(self._stalled_until, self._loop.time() + seconds)
+
+    def time_out(self) -> None:
+        """The receiver gives up on it. What is in flight never arrives."""
+        self._closed = True
+        listener, self._listener = self._listener, None
+        if listener:
+            listener[1](Unavailable("the connection timed out"))
+
     def _put(self, item: list[M] | _End) -> None:
         if item:
             self._in_flight.append(item)
@@ -120,6 +132,9 @@ class Pipe(Generic[M]):
             self._loop.call_later(self._faults.delay_seconds(), self._arrive)
 
     def _arrive(self) -> None:
+        if (seconds := self._stalled_until - self._loop.time()) > 0:
+            self._loop.call_later(seconds, self._arrive)
+            return
         item = self._in_flight.popleft()
         if self._listener is None:
             return

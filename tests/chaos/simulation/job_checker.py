@@ -7,10 +7,14 @@ from prorata_core.wire import jobs_pb2
 from prorata_jobs.core.model import EXIT_TIMED_OUT, Job
 from prorata_sim import Process
 from tests.chaos.simulation.checker import require
+from tests.chaos.simulation.ray_cluster import Machine
 
 
 class JobChecker:
-    def __init__(self, node_deaths: Mapping[str, Sequence[float]]) -> None:
+    def __init__(
+        self, node_deaths: Mapping[str, Sequence[float]], machines: Mapping[str, Machine]
+    ) -> None:
+        self.machines = machines
         self.node_deaths = node_deaths
         self.accepted: dict[str, str] = {}
         """The id that each submitter was given, by the job's key."""
@@ -64,8 +68,10 @@ class JobChecker:
             failures, settled = 0, False
             for process in (each for each in processes if _rank(each) == rank):
                 require(not settled, "only what failed or was lost runs again", processes)
-                # An outcome can die with its node, but in no other way.
-                deaths = self.node_deaths[process.agent_id]
+                # An outcome can die with its node or its lease, but in no other way.
+                deaths = [*self.node_deaths[process.agent_id]]
+                if job.spec.rerun_after_seconds:
+                    deaths.append(self.machines[process.agent_id].silence_ended_at)
                 if not process.signalled and not any(t >= process.started_at for t in deaths):
                     failures += bool(process.exit_code)
                     settled = _succeeded(process) or failures > job.spec.retries

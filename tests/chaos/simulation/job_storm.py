@@ -14,10 +14,10 @@ from tests.chaos.simulation.checker import require
 from tests.chaos.simulation.faults import SeededFaults
 from tests.chaos.simulation.job_checker import JobChecker
 from tests.chaos.simulation.mortal_queue import MortalQueue
-from tests.chaos.simulation.ray_cluster import HEAD, WORKERS, RayCluster, until
+from tests.chaos.simulation.ray_cluster import HEAD, LEASE_SECONDS, WORKERS, RayCluster, until
 
 STORM_SECONDS = 40
-LONGEST_OUTAGE_SECONDS = 10
+LONGEST_OUTAGE_SECONDS = 45
 RECOVERY_SECONDS = 900
 NODE_SECONDS = 60
 JOBS = 10
@@ -42,6 +42,7 @@ RATES = {
     "controller": 0.2,
     "blow": 0.5,
     "node event": 0.4,
+    "outage": 0.25,
 }
 
 
@@ -56,7 +57,7 @@ class JobStorm(SeededFaults):
         store = FaultyStore(self, "queue", self.queue_dies)
         store.blocks = self.rng.random() < 0.5
         self.service = MortalQueue(self.cluster, store)
-        self.checker = JobChecker(self.cluster.deaths)
+        self.checker = JobChecker(self.cluster.deaths, self.cluster.machines)
 
     def crashes(self, process: str, point: str) -> bool:
         return self.strikes(process if process in RATES else "agent")
@@ -108,6 +109,7 @@ class JobStorm(SeededFaults):
             retries=rng.choice([0, 0, 2]),
             preemptible=role == "build" or None,
             time_limit_seconds=3 if rng.random() < 0.15 else None,
+            rerun_after_seconds=LEASE_SECONDS if rng.random() < 0.5 else None,
         )
         return checked_spec(spec)
 
@@ -115,7 +117,7 @@ class JobStorm(SeededFaults):
         self.checker.started(process)
         if "endless" not in process.command:
             code = self.rng.choice([0, 0, 0, 0, 0, 3, 4])
-            process.exit(code, after_seconds=self.rng.choice([1, 4, 15]) * self.rng.random())
+            process.exit(code, after_seconds=self.rng.choice([1, 4, 15, 90]) * self.rng.random())
 
     # Faults
 
@@ -133,9 +135,12 @@ class JobStorm(SeededFaults):
                 self.blow()
             if self.strikes("node event"):
                 self.change_nodes()
+            if self.strikes("outage"):
+                self.outage()
             self.validate()
         self.raging = False
         await asyncio.sleep(LONGEST_OUTAGE_SECONDS)
+        cluster.spawn(self.look_after_dead_machines())
         return users
 
     def blow(self) -> None:
@@ -155,6 +160,42 @@ class JobStorm(SeededFaults):
                 self.crash_queue()
             case 5 if self.service.up:
                 cluster.cut_off(self.service.scheduler, seconds)
+
+    def outage(self) -> None:
+        """A fault of the network, of Ray or of the store, which tasks outlive."""
+        rng, cluster = self.rng, self.cluster
+        busy = [process.agent_id for process in cluster.running]
+        name, seconds = rng.choice(busy or [*cluster.machines]), rng.choice([1, 5, 20, 40, 40])
+        match rng.randrange(7):
+            case 0 | 1:
+                cluster.partition(name, seconds)
+            case 2:
+                cluster.kill_raylet(name)
+            case 3:
+                cluster.reboot_head(min(seconds, 20))
+                self.crash_queue()
+            case 4 | 5:
+                cluster.fail_over(rng.choice([0.1, 5, 20]))
+            case 6:
+                self.full_until |= dict.fromkeys(("master", "queue"), cluster.now + seconds)
+                self.seen["store away"] += 1
+
+    async def look_after_dead_machines(self) -> None:
+        """As an operator would, who boots an unreachable machine or vouches that it is off."""
+        cluster = self.cluster
+        while True:
+            if not cluster.machines[HEAD].alive:
+                cluster.join(HEAD)
+            for agent in (await cluster.operator.agents()).lost_agents:
+                name = agent.agent_info.id.value
+                if agent.state != "unreachable" or cluster.machines[name].alive:
+                    continue
+                if self.rng.random() < 0.5:
+                    cluster.join(name)
+                else:
+                    await cluster.operator.mark_gone(name)
+                    self.seen["declared gone"] += 1
+            await asyncio.sleep(20)
 
     def change_nodes(self) -> None:
         rng, cluster, name = self.rng, self.cluster, self.rng.choice(WORKERS)
@@ -193,6 +234,7 @@ class JobStorm(SeededFaults):
         jobs = self.service.queue.jobs
         self.checker.check_ends(jobs)
         self.seen.update(State.Name(job.state) for job in jobs.values())
+        self.seen["lease expired"] += sum("lease" in job.restart_reason for job in jobs.values())
         self.seen["restarted job"] += sum(bool(job.restarts) for job in jobs.values())
 
     async def check_nodes(self) -> None:

@@ -1,6 +1,7 @@
 """A make-believe Ray, on whose nodes the production controller starts and stops the agents."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ from tests.chaos.simulation.checker import require
 HEAD, WORKERS = "head", ("w1", "w2", "w3")
 RESOURCES = parse_resources("cpus:2;mem:2048;ports:[100-103]")
 IDLE_TIMEOUT_SECONDS = 4
+KEEPALIVE_SECONDS = 8
+HEALTH_CHECK_SECONDS = 6
+LEASE_SECONDS = 10
 
 
 async def until(condition: Callable[[], object], seconds: float, step_seconds: float = 1) -> None:
@@ -39,18 +43,50 @@ class Machine(Node):
     """The actor's agent has been stopped, though its process lives on."""
     process_id = 0
     empty_since = 0.0
+    raylets = 0
+    has_raylet = False
+    outside_ray = False
+    """Its raylet has died, and its agent goes on as a plain process."""
+    heard_at = math.inf
+    silence_ended_at = -math.inf
+    """When it last heard from a master after as long as a lease without."""
 
-    def boot(self) -> None:
-        self.empty_since = self._loop.now
-        super().boot()
+    @property
+    def node_id(self) -> str:
+        return f"{self.agent_id}-raylet{self.raylets}"
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._loop.now < self._cut_off_until
+
+    def start_raylet(self) -> None:
+        self.boot()
+        self.raylets, self.has_raylet, self.empty_since = self.raylets + 1, True, self._loop.now
+
+    def lose_raylet(self, agent_down_seconds: float) -> None:
+        self.outside_ray |= self.has_actor and not self.stopped
+        self.has_raylet = self.has_actor = False
+        self.crash_agent(agent_down_seconds)
 
     def die(self) -> None:
-        self.has_actor = False
+        self.has_raylet = self.has_actor = self.outside_ray = False
         super().die()
+
+    def partition(self, seconds: float, rng: random.Random) -> None:
+        """One direction or both fall silent, and each end finds that out in its own time."""
+        self._cut_off_until = max(self._cut_off_until, self._loop.now + seconds)
+        if link := self._link:
+            for pipe in rng.choice([[link.up], [link.down], [link.up, link.down]]):
+                pipe.stall(seconds)
+            # An agent that is frozen times nothing out, and reads its orders when it wakes.
+            for pipe in rng.choice([[link.up], [link.up, link.down]]):
+                if (patience := rng.uniform(1, KEEPALIVE_SECONDS)) < seconds:
+                    self._loop.call_later(patience, pipe.time_out)
 
     def make_actor(self) -> None:
         if not self.has_actor:
-            self.has_actor, self.stopped = True, False
+            self._end_agent()
+            self.has_actor, self.stopped, self.outside_ray = True, False, False
             self._start_agent()
 
     async def stop_agent(self) -> None:
@@ -69,14 +105,23 @@ class Machine(Node):
         self._end_agent()
 
     def _start_agent(self) -> None:
-        if self.has_actor and not self.stopped and not self.core:
+        if (self.outside_ray or (self.has_actor and not self.stopped)) and not self.core:
             self.process_id += 1
             super()._start_agent()
 
     def _config(self) -> AgentConfig:
         config = super()._config()
         config.info.process_id = self.process_id
+        if self.has_actor:
+            self._actors_node_id = self.node_id
+        config.info.node_id = self._actors_node_id
         return config
+
+    def _on_orders(self, orders) -> None:
+        if self._loop.now > self.heard_at + LEASE_SECONDS:
+            self.silence_ended_at = self._loop.now
+        self.heard_at = self._loop.now
+        super()._on_orders(orders)
 
 
 class StrictController(Controller):
@@ -99,7 +144,7 @@ class RayCluster(Cluster):
         self.deaths: dict[str, list[float]] = {name: [] for name in (HEAD, *WORKERS)}
         self.machines: dict[str, Machine] = self._nodes
         self._rng, self._seen = rng, seen
-        self._dead: set[str] = set()
+        self._dead: dict[str, bool] = {}
         self._floor = Quantities()
         self._controlling: asyncio.Task | None = None
         self._background: set[asyncio.Task] = set()
@@ -115,20 +160,59 @@ class RayCluster(Cluster):
     # What befalls it
 
     def join(self, name: str) -> None:
-        if name in self.living:
+        if name in self.living or (name in self.machines and self.machines[name].is_cut_off):
             return
         if name not in self.machines:
             parts = self._loop, self._faults, self._master, self.settings
             self.machines[name] = Machine(*parts, name, RESOURCES, {}, self._started)
-        self.machines[name].boot()
+        self.machines[name].start_raylet()
         self.living[name] = core.Node(self.machines[name].node_id, head=name == HEAD)
         self._seen["join"] += 1
 
-    def end(self, name: str, noticed_after_seconds: float = 0) -> None:
-        if name in self.living and self.machines[name].alive:
+    def end(self, name: str, noticed_after_seconds: float = 0, *, by_ray: bool = False) -> None:
+        """The machine loses power. Only if Ray ended it does Ray know that it is not running."""
+        if (machine := self.machines.get(name)) and machine.alive:
             self.deaths[name].append(self.now)
-            self.machines[name].die()
-            self._loop.call_later(noticed_after_seconds, self._notice_death, name)
+            machine.die()
+            self._loop.call_later(
+                noticed_after_seconds, self._notice_death, name, machine.node_id, by_ray
+            )
+
+    def kill_raylet(self, name: str) -> None:
+        """Its tasks run on, and Ray is started there again before long."""
+        if (machine := self.machines[name]).has_raylet:
+            machine.lose_raylet(self._rng.choice([0.5, 3, 20]))
+            self._loop.call_later(
+                self._rng.uniform(0, 4), self._notice_death, name, machine.node_id
+            )
+            self._seen["raylet death"] += 1
+
+    def partition(self, name: str, seconds: float) -> None:
+        self.machines[name].partition(seconds, self._rng)
+        if seconds > HEALTH_CHECK_SECONDS:
+            self._loop.call_later(HEALTH_CHECK_SECONDS, self.kill_raylet, name)
+        self._seen["long cut" if seconds > LEASE_SECONDS else "short cut"] += 1
+
+    def reboot_head(self, down_seconds: float) -> None:
+        """The new Ray knows nothing of the old one's nodes."""
+        self.crash_master(down_seconds)
+        self.crash_controller(down_seconds)
+        self.end(HEAD)
+        for machine in self.machines.values():
+            machine.lose_raylet(1)
+        self.living, self._dead, self._floor = {}, {}, Quantities()
+        self._loop.call_later(down_seconds, self.join, HEAD)
+        self._seen["head reboot"] += 1
+
+    def fail_over(self, frozen_seconds: float) -> None:
+        """Some clients find the new leader, and the others stay with the old one."""
+        for link in self._master.fail_over(self._rng.uniform(0.5, 3), frozen_seconds):
+            if self._rng.random() < 0.6:
+                link.up.stall(self._rng.choice([0, 30]))
+                self._loop.call_later(self._rng.uniform(0.5, 4), link.down.time_out)
+            else:  # A leader that has lost its lock stops in the end, even if it writes nothing.
+                self._loop.call_later(frozen_seconds + 25, link.cut)
+        self._seen["failover"] += 1
 
     def drain(self, name: str, seconds: float | None) -> None:
         if name in self.living and not self.living[name].draining:
@@ -155,7 +239,7 @@ class RayCluster(Cluster):
         return list(self.living.values())
 
     def dead_nodes(self) -> dict[str, bool]:
-        return dict.fromkeys(self._dead, True)
+        return self._dead
 
     def autoscaler_is_running(self) -> bool:
         return self.autoscaling
@@ -186,25 +270,33 @@ class RayCluster(Cluster):
         await asyncio.sleep(self._rng.uniform(0.01, 0.5))
 
     def _machine_of(self, node_id: str) -> Machine | None:
-        return next((m for m in self.machines.values() if m.alive and m.node_id == node_id), None)
+        return next(
+            (m for m in self.machines.values() if m.has_raylet and m.node_id == node_id), None
+        )
 
     # What Ray does by itself
 
-    def _notice_death(self, name: str) -> None:
-        self._dead.add(self.living.pop(name).id)
+    def _notice_death(self, name: str, node_id: str, ended: bool = False) -> None:
+        if name in self.living and self.living[name].id == node_id:
+            self._dead[self.living.pop(name).id] = ended
 
     async def _manage_nodes(self) -> None:
         while True:
             await asyncio.sleep(1)
             for name, node in list(self.living.items()):
                 if self._is_done_with(node, self.machines[name]):
-                    self.end(name)
+                    self.end(name, by_ray=True)
+            for name, machine in self.machines.items():
+                if machine.alive and HEAD in {name, *self.living} and self._rng.random() < 0.3:
+                    self.join(name)
             spare = [name for name in WORKERS if name not in self.living]
             if self.autoscaling and spare and self._is_short(len(self.living)):
                 self.join(spare[0])
                 self._seen["scale up"] += 1
 
     def _is_done_with(self, node: core.Node, machine: Machine) -> bool:
+        if not machine.has_raylet:
+            return False
         if node.draining:
             return not machine.has_actor or self.now >= (node.drain_deadline or float("inf"))
         idle = not machine.has_actor and self.now >= machine.empty_since + IDLE_TIMEOUT_SECONDS

@@ -1,17 +1,21 @@
 """The production job queue and controller of nodes under seeded faults."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from prorata_agent.supervisor.leases import Leases
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
 from prorata_jobs.core import outcomes
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.service.storage import Storage
+from prorata_master.protocol.tasks import leases
 from prorata_sdk import Update
 from tests.chaos.simulation.job_storm import JobStorm
+from tests.chaos.simulation.ray_cluster import RayCluster
 
 BATCHES, SEEDS_PER_BATCH = 3, 20
 
@@ -21,8 +25,9 @@ def test_jobs_and_nodes_keep_their_promises(batch):
     seeds = range(batch * SEEDS_PER_BATCH, (batch + 1) * SEEDS_PER_BATCH)
     seen = sum(map(JobStorm.simulate, seeds), Counter())
     faults = {"drop", "full disk", "master", "agent", "queue", "controller restart"}
-    nodes = {"join", "drain", "retirement", "scale up"}
-    jobs = {"SUCCEEDED", "FAILED", "KILLED", "restarted job"}
+    faults |= {"short cut", "long cut", "raylet death", "head reboot", "failover", "store away"}
+    nodes = {"join", "drain", "retirement", "scale up", "declared gone"}
+    jobs = {"SUCCEEDED", "FAILED", "KILLED", "restarted job", "lease expired"}
     assert {name for name in faults | nodes | jobs if not seen[name]} == set()
 
 
@@ -74,11 +79,26 @@ def controller_needs_the_autoscaler_to_start_an_agent(patch):
     patch(core, "_bring_agent", bring_if_scaling)
 
 
+def controller_takes_a_dead_node_for_an_ended_machine(patch):
+    patch(RayCluster, "dead_nodes", lambda self: dict.fromkeys(self._dead, True))
+
+
+def master_gives_a_lease_up_early(patch):
+    patch(leases, "_MARGIN_SECONDS", -8)
+
+
+def supervisor_lets_a_lease_pass(patch):
+    patch(Leases, "due_at", property(lambda self: math.inf, lambda self, at: None), raising=False)
+
+
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
         (queue_answers_before_it_has_stored_the_job, "no accepted job is lost"),
         (queue_takes_an_unreachable_task_for_ended, "no attempt runs beside a live one"),
+        (controller_takes_a_dead_node_for_an_ended_machine, "no attempt runs beside a live one"),
+        (master_gives_a_lease_up_early, "no attempt runs beside a live one"),
+        (supervisor_lets_a_lease_pass, "no attempt runs beside a live one"),
         (queue_blames_the_job_for_a_dead_node, "a job's result is true"),
         (queue_does_not_ask_after_its_tasks_when_it_restarts, "every job ends"),
         (controller_retires_a_draining_node_at_once, "no task's node is retired"),
