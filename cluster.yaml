@@ -1,6 +1,7 @@
 # Ray and prorata on machines of your own. Fill in the addresses and the user, and from this
 # directory run:
 #
+#   ray get-auth-token --generate
 #   RAY_UP_enable_autoscaler_v2=0 ray up cluster.yaml
 #
 # (With this provider, the newer autoscaler leaves one worker out.) Each machine needs SSH, rsync
@@ -17,8 +18,9 @@ auth:
   ssh_user: ubuntu
   # ssh_private_key: ~/.ssh/id_ed25519
 
-# This checkout, with its prorata.yaml.
+# This checkout, with its prorata.yaml, and the token without which Ray does not start.
 file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
   ~/prorata/source: .
 rsync_exclude: ["**/.git", "**/.venv*", "**/.*_cache", "**/__pycache__"]
 
@@ -28,21 +30,21 @@ setup_commands:
   # So that `ray attach`, `ray exec` and `ray down` find both programs.
   - grep -qs prorata/venv ~/.bashrc || echo 'export PATH=~/prorata/venv/bin:$PATH' >> ~/.bashrc
 
-# Ray's default commands first stop every Ray process on the machine. These start only what is not
-# running, so launching again applies changed roles and leaves tasks alone.
-# Workers get normal priority because the master and the agents are workers.
+# Ray's default commands first stop every Ray process on the machine. These install a systemd unit
+# and start it unless it is running, so launching again leaves tasks alone. The unit brings its
+# machine back after a reboot, and gives tasks their cgroups.
 head_start_ray_commands:
   - >-
-    (: < /dev/tcp/127.0.0.1/6379) 2> /dev/null || RAY_worker_niceness=0
-    ~/prorata/venv/bin/ray start --head --port=6379 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    PATH=~/prorata/venv/bin:$PATH ~/prorata/source/systemd/start head
+    PRORATA_CONFIG=$HOME/prorata/source/prorata.yaml
+    "RAY_OPTIONS=--port=6379 --disable-usage-stats --autoscaling-config=$HOME/ray_bootstrap_config.yaml"
+  # The unit runs `up` too. This waits for that, and applies what has changed since.
   - >-
+    for _ in $(seq 100); do ~/prorata/venv/bin/prorata status > /dev/null 2>&1 && break; sleep 2; done;
     ~/prorata/venv/bin/prorata up --ray-address auto --bind 0.0.0.0
     --config ~/prorata/source/prorata.yaml
 
-# The node holds the lock for as long as it runs. Its agent starts by itself.
+# A worker gets its agent when it has joined.
 worker_start_ray_commands:
   - >-
-    RAY_worker_niceness=0 setsid --fork flock --nonblock ~/prorata/ray.lock
-    ~/prorata/venv/bin/ray start --address=$RAY_HEAD_IP:6379 --block
-    < /dev/null >> ~/prorata/ray.log 2>&1
+    PATH=~/prorata/venv/bin:$PATH ~/prorata/source/systemd/start worker RAY_HEAD=$RAY_HEAD_IP:6379

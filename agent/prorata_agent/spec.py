@@ -35,7 +35,12 @@ class AgentSpec:
     def save(self, work_dir: Path) -> None:
         """The settings are written as in prorata.yaml, so that any later release reads them."""
         endpoint = self.endpoint
+        # A provider that names no directory works in that of the settings file.
+        unnamed = (
+            p.workdir for p in self.settings.providers if "workdir" not in p.model_fields_set
+        )
         stored = {
+            "directory": str(next(unnamed, work_dir)),
             "settings": self.settings.model_dump(mode="json", include=SECTIONS, exclude_unset=True),
             "master": endpoint.address,
             "token": endpoint.token,
@@ -54,7 +59,7 @@ class AgentSpec:
             stored = json.loads(content)
             ca = stored["ca"] and stored["ca"].encode("latin-1")
             return AgentSpec(
-                parse_settings(stored["settings"]),
+                parse_settings(stored["settings"], Path(stored["directory"])),
                 Endpoint(stored["master"], stored["token"], ca),
                 Node(**stored["node"]),
                 stored["task_environment"],

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,6 +83,8 @@ class Outcome:
     """Whether this call started the cluster, which may have been up already."""
     roles: Response.UpdateRoles
     needs_restart: list[str]
+    absent: Sequence[str] = ()
+    """The nodes of Ray's whose agents have not registered yet."""
 
 
 def bring_up(home: Home, request: Request) -> Outcome:
@@ -257,7 +260,8 @@ class _Start:
             # Roles first, so that no offer is made without them.
             roles = await apply_roles(operator, self.settings, self.request.config)
             patience = _EMBEDDED_PATIENCE_SECONDS if ours else _SHARED_PATIENCE_SECONDS
-            if absent := ", ".join(await placed.absent_agents(operator, patience)):
+            late = await placed.absent_agents(operator, patience)
+            if absent := ", ".join(late):
                 if ours:
                     raise ProrataError(f"no agent started on {absent}; see {self.home.logs}")
                 progress.warning(
@@ -268,7 +272,7 @@ class _Start:
                 await stop_awaiting_agents(operator)
             await placed.queue_ready()
         self._publish(endpoint, host)
-        return Outcome(self.record, endpoint, True, roles, [])
+        return Outcome(self.record, endpoint, True, roles, [], late)
 
     def _publish(self, endpoint: Endpoint, host: str) -> None:
         """Let other commands find the cluster."""

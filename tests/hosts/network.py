@@ -47,14 +47,14 @@ LEAN_RAY = (
 LEAN_HEAD = ("--head", f"--port={RAY_PORT}", "--include-dashboard=false", "--no-monitor")
 
 
-def until(condition, seconds=180.0, what=""):
+def until(condition, seconds=180.0, what="", every_seconds=0.5):
     """The first true result of `condition`."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, (
             f"after {seconds:g} s, still not so: {what or condition}"
         )
-        time.sleep(0.5)
+        time.sleep(every_seconds)
     return result
 
 

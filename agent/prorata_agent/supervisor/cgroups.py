@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import NamedTuple
 
+from prorata_agent.supervisor.delegation import vacate
 from prorata_agent.supervisor.isolation import Cell
 
 _PREFIX = "prorata."
@@ -105,15 +106,21 @@ def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, 
     raise FileNotFoundError("the cpu and memory controllers are not mounted")
 
 
+def _locate(path: str | None) -> tuple[Dialect, Group]:
+    with open("/proc/self/mountinfo") as mounts, open("/proc/self/cgroup") as membership:
+        return locate(mounts.read(), membership.read(), path)
+
+
 class Cgroups:
     patrol_seconds = 0.5
 
     def __init__(self, family: int, parent: str | None) -> None:
         """Raises OSError, and leaves nothing behind, if the host does not allow it."""
-        with open("/proc/self/mountinfo") as mounts, open("/proc/self/cgroup") as membership:
-            tables = mounts.read(), membership.read()
-        self.dialect, self.home = locate(*tables, None)
-        above = locate(*tables, parent)[1]
+        self.dialect, above = _locate(parent)
+        if self.dialect is V2 and not parent:
+            vacated = vacate(above.memory)
+            above = Group(vacated, vacated)
+        self.home = _locate(None)[1]
         self.name = self.dialect.name
         self.cpu_cap = True
         self._root = above.child(f"{_PREFIX}{family:08x}")

@@ -10,6 +10,7 @@ from prorata_core.errors import Invalid
 from prorata_core.home import Home
 
 if TYPE_CHECKING:
+    from prorata_cli.views.status import Status
     from prorata_cluster.launch import Outcome
 
 app = typer.Typer()
@@ -82,7 +83,7 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
             output.say("Set ", roles.describe(role))
         output.say(
             output.Styled("prorata is up" if outcome.started else "prorata is already up", "green"),
-            f" at {status.address}, with {output.count(len(status.agents), 'agent')}: ",
+            f" at {status.address}, with {_count_agents(status, outcome)}: ",
             output.amounts(status.total),
         )
     for problem in status.master.problems:
@@ -93,3 +94,13 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
             f"not applied: {', '.join(outcome.needs_restart)}; "
             "to change these, run `prorata down` and then `prorata up`"
         )
+
+
+def _count_agents(status: "Status", outcome: "Outcome") -> str:
+    """Such as `3 agents`, or `1 of 3 agents` while some have not connected."""
+    from prorata_cluster.controller.core import CONNECTED_STATES
+
+    connected = sum(agent.state in CONNECTED_STATES for agent in status.agents)
+    expected = max(len(status.agents), connected + len(outcome.absent))
+    whole = output.count(expected, "agent")
+    return whole if connected == expected else f"{connected} of {whole}"

@@ -10,7 +10,7 @@ import psutil
 from prorata_agent.node import Node
 from prorata_cluster.nanny import agents
 from prorata_cluster.nanny.commands import SERVICE, Nanny
-from prorata_cluster.nanny.ray_node import RayNode
+from prorata_cluster.nanny.ray_node import RAYLET_PREFIX, RayNode
 from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, living_raylets
 from prorata_core.endpoint import is_loopback
 from prorata_core.home import Home
@@ -72,4 +72,4 @@ class NannyGuardian:
 
 
 def _raylet_name(work_dir: Path) -> str:
-    return f"raylet-{work_dir.name}"
+    return RAYLET_PREFIX + work_dir.name

@@ -21,14 +21,19 @@ from pathlib import Path
 from prorata_cluster.nanny.commands import SERVICE, Command, Nanny, python_module
 from prorata_cluster.nanny.dismissal import dismiss
 from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, living_raylets
+from prorata_core.endpoint import join_address
 from prorata_core.ray_glue import DOWN
 from prorata_core.ray_glue.processes import ProcessId, session_members
+
+RAYLET_PREFIX = "raylet-"
+"""Begins the name of a command that was made from a raylet which somebody else started."""
 
 # The options may hold a password, so they are not in this command's own command line.
 _VARIABLE = "PRORATA_RAY_NODE"
 # Whoever else looks after the raylet gets this long to start it first.
 _DELAY_SECONDS = 2.0
 _RETRY_SECONDS = 2.0
+_UP_AGAIN_SECONDS = 10.0
 _START_SECONDS = 300.0
 
 
@@ -39,8 +44,8 @@ class RayNode:
     head_address: str
     """Empty on the head itself."""
     directory: str
-    then: Sequence[str] = ()
-    """A command to run once Ray has started, until it succeeds."""
+    up: Sequence[str] = ()
+    """On the head, the `prorata up` to run once Ray has started, until it succeeds."""
     node_id: str = ""
     place: Sequence[str] = ()
     session: ProcessId | None = None
@@ -76,8 +81,9 @@ def main(nanny: Nanny, name: str) -> None:
         raylet = _successor(nanny, name, node)
     if raylet is None:
         sys.exit("Ray started no raylet")
-    while node.then and raylet.process.alive and subprocess.call(node.then, cwd=node.directory):
-        time.sleep(_RETRY_SECONDS)
+    up = [*node.up, "--ray-address", raylet.flags["gcs-address"]]
+    while node.up and raylet.process.alive and subprocess.call(up, cwd=node.directory):
+        time.sleep(_UP_AGAIN_SECONDS)
     if name in nanny.names():
         nanny.store(name, node.command(nanny, name, environment, raylet))
 
@@ -110,10 +116,18 @@ def _successor(nanny: Nanny, name: str, node: RayNode) -> Raylet | None:
     neighbours = {command.standby_for for command in others if command}
     for raylet in living_raylets():
         started_by = raylet.environment.get(STARTED_BY)
-        in_its_place = raylet.place == list(node.place) and raylet.process not in neighbours
-        if started_by == name or (in_its_place and not started_by):
+        unclaimed = not started_by and raylet.process not in neighbours
+        if started_by == name or (unclaimed and _could_be(node, raylet)):
             return raylet
     return None
+
+
+def _could_be(node: RayNode, raylet: Raylet) -> bool:
+    if node.place or not node.head_address:
+        return raylet.place == list(node.place)
+    host, _, port = node.head_address.rpartition(":")
+    hosts = {host, *(info[4][0] for info in socket.getaddrinfo(host.strip("[]"), port))}
+    return raylet.flags["gcs-address"] in {join_address(str(each), int(port)) for each in hosts}
 
 
 def _start(node: RayNode) -> ProcessId:

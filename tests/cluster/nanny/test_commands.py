@@ -1,0 +1,87 @@
+"""A real nanny, with shell commands in its care."""
+
+import os
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from prorata_cluster.nanny import Command, Nanny
+from prorata_core.ray_glue.processes import ProcessId
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def sleeper(**more):
+    script = 'echo "$WORD" >>starts; exec sleep 600'
+    return Command(["sh", "-c", script], {"PATH": os.defpath, "WORD": "hello"}, **more)
+
+
+def starts(nanny):
+    file = nanny.directory / "starts"
+    return file.read_text().split() if file.exists() else []
+
+
+@pytest.fixture
+def nanny(tmp_path):
+    nanny = Nanny(tmp_path / "nanny")
+    yield nanny
+    for name in nanny.names():
+        nanny.release(name)
+    until(lambda: not nanny.is_running)
+
+
+def test_a_command_starts_again_when_it_dies_or_changes_and_ends_when_released(nanny):
+    nanny.keep("a", sleeper())
+    until(lambda: starts(nanny) == ["hello"])
+    os.kill(until(lambda: nanny.process("a")).pid, 9)
+    until(lambda: len(starts(nanny)) == 2)
+    second = until(lambda: nanny.process("a"))
+    nanny.keep("a", sleeper(revision="2"))
+    until(lambda: len(starts(nanny)) == 3)
+    assert not second.alive
+    third = until(lambda: nanny.process("a"))
+    nanny.release("a")
+    assert not third.alive
+
+
+def test_a_new_nanny_adopts_what_the_last_one_started(nanny):
+    nanny.keep("a", sleeper())
+    process = until(lambda: nanny.process("a"))
+    psutil.Process(process.pid).parent().kill()
+    until(lambda: not nanny.is_running)
+    nanny.keep("b", sleeper())
+    until(lambda: nanny.process("b"))
+    assert nanny.process("a") == process
+    nanny.release("a")
+    assert not process.alive
+
+
+def test_a_standby_runs_only_while_the_other_process_is_dead(nanny):
+    with subprocess.Popen(["sleep", "600"]) as other:
+        nanny.keep("a", sleeper(standby_for=ProcessId.of(other.pid)))
+        nanny.keep("b", sleeper())
+        until(lambda: nanny.process("b"))
+        assert not nanny.process("a")
+        other.kill()
+    standby = until(lambda: nanny.process("a"))
+    nanny.keep("a", sleeper(standby_for=ProcessId.of(os.getpid())))
+    nanny.await_stop("a")
+    assert not standby.alive
+
+
+def test_a_command_that_cannot_run_does_not_stop_the_others(nanny):
+    nanny.store("missing", Command(["/no/such/program"], {}))
+    (nanny.directory / "damaged.command").write_text("{")
+    nanny.keep("sound", sleeper())
+    until(lambda: nanny.process("sound"))
+    log = nanny.log_file("nanny").read_text()
+    assert "cannot run damaged" in log
+    assert "cannot run missing" in log

@@ -1,0 +1,54 @@
+"""The commands of cluster.yaml, and so those of the systemd units, run as they are written."""
+
+import sys
+
+from ruamel.yaml import YAML
+
+from tests.hosts.cluster import RAYLET, Cluster
+from tests.hosts.network import LEAN_RAY, ROOT, until
+from tests.hosts.witness import Witness
+
+LAUNCHER_FILE = YAML(typ="safe").load(ROOT / "cluster.yaml")
+LEAN = " ".join(LEAN_RAY)
+
+
+def test_the_machines_come_back_from_any_fault_with_no_operator(hosts):
+    cluster = Cluster(hosts(2))
+    head, (worker,) = cluster.head, cluster.workers
+    for host in (head, worker):
+        host.shell(f"mkdir prorata; ln -s {ROOT} prorata/source; ln -s {sys.prefix} prorata/venv")
+
+    def start_head():
+        options = f"RAY_OPTIONS=--port=6379 --include-dashboard=false --no-monitor {LEAN}"
+        head.run(ROOT / "systemd/start", "head", f"PRORATA_CONFIG={ROOT}/prorata.yaml", options)
+        until(lambda: not head.prorata("agents", check=False).returncode, 400, every_seconds=2)
+
+    def start_worker():
+        for command in LAUNCHER_FILE["worker_start_ray_commands"]:
+            worker.shell(command, RAY_HEAD_IP=head.ip)
+
+    # The worker is first, and a second launch starts nothing more.
+    start_worker()
+    start_head()
+    start_worker()
+    cluster.await_return(head, worker)
+    head.prorata("agents", "drain", head.name, "--let-finish")
+    job = Witness(cluster.network, "job").submit(head)
+    job.await_start()
+
+    # The head's raylet dies and leaves its GCS behind. Ray and prorata start again there.
+    epoch = head.json("status")["master"]["epoch"]
+    head.processes(RAYLET)[0].kill()
+    worker.processes("prorata nanny --")[-1].kill()
+    until(lambda: head.prorata("status", check=False).returncode == 0, 400)
+    until(lambda: head.json("status")["master"]["epoch"] > epoch, 400, every_seconds=2)
+    cluster.await_return(worker)
+    job.assert_first_attempt_lives()
+
+    # At boot, systemd would run the same command. The job is known to have died with the worker.
+    worker.crash()
+    worker.boot()
+    start_worker()
+    cluster.await_return(worker)
+    until(lambda: len(job.attempts()) == 2)
+    assert not job.overlaps()
