@@ -1,4 +1,4 @@
-"""The agent on Ray: one named actor for each node, inside a group that holds what it offers."""
+"""The agent on Ray: one named actor for each node, which reserves what it offers."""
 
 import asyncio
 import dataclasses
@@ -11,22 +11,24 @@ from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from prorata_agent.node import Node
+from prorata_agent.reservation import Devices, Reservation, release
 from prorata_agent.service import AgentService
 from prorata_agent.spec import AgentSpec
 from prorata_agent.work_directory import WorkDirectory, directory_for
-from prorata_core import logs
+from prorata_core import logs, oom
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import ProrataError
+from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.garbage import collect_seldom
-from prorata_core.ray_glue import NAMESPACE, private
+from prorata_core.node_memory import NodeMemory
+from prorata_core.ray_glue import NAMESPACE, driver, private
 from prorata_core.settings import Settings
 
 log = logging.getLogger("prorata.agent")
 
 _STOP_SECONDS = 120.0
+_GROW_SECONDS = 1.0
 _CHECK_SECONDS = 5.0
 
 
@@ -49,17 +51,19 @@ class AgentActor:
     def __init__(self, spec: AgentSpec, work_root: Path, guardian: Guardian) -> None:
         """This is all that Ray runs again after a restart, so it starts the service."""
         collect_seldom()
-        devices = ray.get_runtime_context().get_accelerator_ids()
-        devices["gpus"] = devices.pop("GPU")
+        oom.protect()
         raylet = int(os.environ["RAY_RAYLET_PID"])
         node = dataclasses.replace(
             spec.node,
-            device_ids=devices,
+            held={},
             pid=raylet,
             ray_paths=private.own_paths(),
             ray_is_open=not private.wants_token(),
         )
+        node = node.within_memory(NodeMemory.read().threshold_bytes)
         self._spec = dataclasses.replace(spec, node=node)
+        self._reservation = Reservation(node, spec.settings.agent)
+        self._growing: asyncio.Task[None] | None = None
         self._work_root = work_root
         self._guardian = guardian
         self._work_dir: Path | None = None
@@ -100,11 +104,37 @@ class AgentActor:
         self._checking = self._checking or asyncio.create_task(self._keep_checking())
         service = self._spec.service(work_dir)
         try:
-            await service.start()
+            await service.start(self._reserve)
         except ProrataError as error:
             log.error("the agent cannot start: %s", error)
             raise
+        self._growing = asyncio.create_task(self._keep_growing(service))
         return service
+
+    async def _reserve(self, devices_in_use: Devices) -> Node:
+        try:
+            await asyncio.to_thread(self._reservation.resume, devices_in_use)
+        except RayError as error:
+            raise Unavailable(f"Ray did not reserve the node: {error}") from error
+        return await self._note_reservation()
+
+    async def _keep_growing(self, service: AgentService) -> None:
+        # Each look fetches what is free of every node, so a large cluster is looked at less often.
+        seconds = max(_GROW_SECONDS, len(await asyncio.to_thread(driver.living_nodes)) / 50)
+        while not self._reservation.is_complete:
+            await asyncio.sleep(seconds)
+            try:
+                await asyncio.to_thread(self._reservation.grow)
+            except RayError as error:
+                log.warning("could not reserve more of the node: %s", error)
+            if self._reservation.node != self._spec.node:
+                service.offer(await self._note_reservation())
+
+    async def _note_reservation(self) -> Node:
+        """An agent that stands in without Ray is to offer the same."""
+        self._spec = dataclasses.replace(self._spec, node=self._reservation.node)
+        await self._guard(self._spec.save, self._work_dir)
+        return self._spec.node
 
     def _enlist(self, work_dir: Path) -> None:
         self._spec.save(work_dir)
@@ -120,8 +150,8 @@ class AgentActor:
                 await self._guard(self._enlist, self._work_dir)
 
     async def _release(self) -> None:
-        if self._checking:
-            self._checking.cancel()
+        for task in filter(None, (self._checking, self._growing)):
+            task.cancel()
         if self._work_dir:
             await self._guard(self._guardian.release, self._work_dir)
 
@@ -141,20 +171,9 @@ def start_agent(
     task_environment: Mapping[str, str],
     guardian: Guardian,
 ) -> Any:
-    """The actor for this entry of `ray.nodes()`, made if need be.
-
-    It returns at once. On a busy node the actor starts when Ray's own work has left it room.
-    """
+    """The actor for this entry of `ray.nodes()`, made if need be. It returns at once."""
     described = Node.from_ray(node)
     name = _name(described.id)
-    # A group cannot be empty, and a node may have nothing that Ray counts.
-    bundle = described.bundle(settings.agent) or {f"node:{described.ip}": 0.001}
-    group = _find_group(name) or ray.util.placement_group(
-        [bundle],
-        name=name,
-        lifetime="detached",
-        bundle_label_selector=[{"ray.io/node-id": described.id}],
-    )
     options: dict[str, Any] = {
         "name": name,
         "namespace": NAMESPACE,
@@ -162,10 +181,7 @@ def start_agent(
         "get_if_exists": True,
         "max_restarts": -1,
         "num_cpus": 0,
-        "num_gpus": group.bundle_specs[0].get("GPU", 0),
-        # Ray tells an actor the ids of only those accelerators that it asks for.
-        "resources": private.requestable_accelerators(group.bundle_specs[0]),
-        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
+        "label_selector": {"ray.io/node-id": described.id},
     }
     if os.nice(0) > 0 or ray.get_runtime_context().get_actor_id() is None:
         # Only root could undo the niceness that Ray gives its workers, and tasks would inherit it.
@@ -177,33 +193,26 @@ def start_agent(
 
 
 def stop_agent(node_id: str, *, keep_tasks: bool = False) -> bool:
-    """End the node's actor and group, and its tasks unless they are to be kept for the next actor.
+    """End the node's actor, and its tasks and reservation unless they are kept for the next.
 
     Returns whether the actor answered that no task is left.
     """
     name = _name(node_id)
-    group = _find_group(name)
+    is_alive = any(node["NodeID"] == node_id for node in driver.living_nodes())
     emptied = False
     with suppress(ValueError):  # no such actor
         actor = ray.get_actor(name, NAMESPACE)
-        if group and ray.util.placement_group_table(group)["state"] == "CREATED":
+        if is_alive:
             with suppress(RayError):
                 # Retried, so that an actor which is just restarting still ends its tasks.
                 leave: Any = actor.hand_over if keep_tasks else actor.stop
                 answer = leave.options(max_task_retries=-1).remote()
                 emptied = not ray.get(answer, timeout=_STOP_SECONDS)
         ray.kill(actor, no_restart=True)
-    if group:
-        ray.util.remove_placement_group(group)
+    if emptied or not (keep_tasks and is_alive):
+        release(node_id)
     return emptied
 
 
 def _name(node_id: str) -> str:
     return f"agent-{node_id}"
-
-
-def _find_group(name: str) -> Any:
-    try:
-        return ray.util.get_placement_group(name)
-    except ValueError:
-        return None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import psutil
 
 from prorata_agent.checkpoint import Checkpoint
 from prorata_agent.core import AgentConfig, effects, events
+from prorata_agent.core.devices import devices_in_use
 from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.environment import base_environment
 from prorata_agent.drivers.execs import Execs
@@ -45,6 +46,9 @@ _LAST_UPDATES_SECONDS = 1.0
 # No stream takes more of a small disk than this part.
 _STREAM_PART_OF_THE_DISK = 32
 
+Reserve = Callable[[Mapping[str, set[str]]], Awaitable[Node]]
+"""Given the devices that running tasks use, it takes hold of the node, and says how far it got."""
+
 
 class AgentService:
     """`info` and `supervisor_pid` are there once `start` has returned."""
@@ -70,16 +74,25 @@ class AgentService:
         self._sandboxes = Sandboxes(self._directory.path)
         self._remover = Remover(self._sandboxes)
         self._parts = AsyncExitStack()
+        self._devices: dict[str, list[str]] = {}
         self._errands: set[asyncio.Task[None]] = set()
         self._running = self._end_supervisor = self._end_idle_supervisor = False
 
-    async def start(self) -> None:
+    async def start(self, reserve: Reserve | None = None) -> None:
         """Returns once it has taken over what was running. The master need not be up."""
         try:
-            await self._start_parts()
+            await self._start_parts(reserve)
         except BaseException:
             await self._parts.aclose()
             raise
+
+    def offer(self, node: Node) -> None:
+        """Offer what is now held of the node."""
+        self._describe(node)
+        if self._master.connected:
+            self._report(link.Report(total=link.Report.Total(resources=self.info.resources)))
+        else:
+            self._master.hang_up("a registration that is under way would be out of date")
 
     async def stop(self, *, keep_tasks: bool = False) -> None:
         """End the tasks, gracefully, and the supervisor; or leave both to the next agent."""
@@ -104,12 +117,13 @@ class AgentService:
         needless = self._end_idle_supervisor and not self._core.has_processes
         await self._supervisor.stop(end_supervisor=self._end_supervisor or needless)
 
-    async def _start_parts(self) -> None:
+    async def _start_parts(self, reserve: Reserve | None) -> None:
         directory, parts, settings = self._directory, self._parts, self._settings
         await directory.acquire()
         parts.callback(directory.release)
         identity = directory.read_identity()
         records = self._checkpoint.load()
+        in_use = devices_in_use(records.values())
         parts.callback(self._checkpoint.close)
         self._sandboxes.prepare()
         listener = parts.enter_context(server.bind(identity.http_port))
@@ -161,6 +175,8 @@ class AgentService:
         for stray in self._sandboxes.names() - self._core.sandboxes():
             self._remover.remove(stray)
         self._start_errand(self._disk.run())
+        if reserve:
+            self._describe(await reserve(in_use))
         self._master.start()
         parts.push_async_callback(self._master.stop)
         mechanisms = f"{self.info.isolation}; {self.info.confinement}"
@@ -168,24 +184,29 @@ class AgentService:
 
     def _config(self, agent_id: str, port: int) -> AgentConfig:
         node = self._node
-        offered = node.offered(self._settings.agent, self._directory.path)
-        devices = node.devices(offered)
         self.info = pb.AgentInfo(
             id=pb.AgentID(value=agent_id),
             hostname=node.hostname,
             port=port,
-            resources=resources_to_wire(offered),
             node_id=node.id or None,
             ip=node.ip,
             process_id=os.getpid(),
             machine_id=machine_id(),
             boot_id=boot_id(),
-            whole_units=sorted({"gpus", *devices}),
         )
+        self._describe(node)
+        self.info.whole_units.extend(sorted({"gpus", *self._devices}))
         for name, value in sorted(node.labels.items()):
             self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
         user = psutil.Process().username()
-        return AgentConfig(self.info, self._settings.agent, user, devices)
+        return AgentConfig(self.info, self._settings.agent, user, self._devices)
+
+    def _describe(self, node: Node) -> None:
+        """The core shares `info` and the devices, and so sees the change."""
+        offered = node.offered(self._settings.agent, self._directory.path)
+        self.info.ClearField("resources")
+        self.info.resources.extend(resources_to_wire(offered))
+        self._devices.update(node.devices(offered))
 
     def _halt(self) -> None:
         self._runner.step()

@@ -209,7 +209,8 @@ class _Start:
             return asyncio.run(self._finish(placed, endpoint, host))
 
     def on_their_ray(self) -> Outcome:
-        from prorata_cluster import actors
+        from prorata_cluster import actors, sharing
+        from prorata_core.ray_glue.driver import living_nodes
 
         with actors.joined(self.home, self.record):
             head_ip = actors.head_node()["NodeManagerAddress"]
@@ -224,6 +225,7 @@ class _Start:
             network.check_reachable(self.settings, head_ip, actors.node_ips())
             host = network.master_host(self.settings, head_ip)
             endpoint = self._endpoint(host)
+            progress.warning(sharing.notice(living_nodes(), self.settings.agent))
             self.record.save(self.home)
             try:
                 placed = self._place(endpoint, host, None, {})

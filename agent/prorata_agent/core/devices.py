@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from prorata_core import accelerators
+from prorata_core.records import Record
 from prorata_core.resources import Resources
 from prorata_core.units import MILLI
 
@@ -16,6 +17,15 @@ def device_counts(resources: Resources) -> dict[str, int]:
         if kind.name in accelerators.VARIABLES and not kind.provider and isinstance(amount, int):
             milli[kind.name] += amount
     return {name: math.ceil(amount / MILLI) for name, amount in milli.items()}
+
+
+def devices_in_use(records: Iterable[Record]) -> dict[str, set[str]]:
+    """Those that the tasks and executors of a checkpoint hold."""
+    in_use: dict[str, set[str]] = {}
+    for record in records:
+        for name, ids in record.get("devices", {}).items():
+            in_use.setdefault(name, set()).update(ids)
+    return in_use
 
 
 def choose_devices(ids: Sequence[str], in_use: Iterable[str], count: int) -> list[str]:

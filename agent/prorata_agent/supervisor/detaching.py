@@ -4,6 +4,8 @@ import os
 import signal
 from contextlib import suppress
 
+from prorata_core import oom
+
 
 def detach() -> None:
     """Go on in a grandchild, with none of what Ray imposed, since children would inherit it."""
@@ -17,5 +19,4 @@ def detach() -> None:
             signal.signal(number, signal.SIG_DFL)
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("0")
+    oom.protect()

@@ -15,6 +15,7 @@ from prorata_agent.supervisor import messages
 from prorata_core.disk import opened
 from prorata_core.errors import Conflict, ProrataError, Unavailable
 from prorata_core.linger import Linger
+from prorata_core.node_memory import monitor_variables
 from prorata_core.settings.agent import AgentSettings
 
 log = logging.getLogger("prorata.agent")
@@ -119,11 +120,12 @@ class SupervisorLink:
             listener.listen()
             arguments = [self._agent_id, str(listener.fileno())]
             arguments += [self._settings.isolation, self._settings.cgroup_parent or ""]
+            own_variables = monitor_variables() | {"PYTHONPATH": os.pathsep.join(sys.path)}
             subprocess.run(
                 [sys.executable, "-P", "-m", "prorata_agent.supervisor", *arguments],
                 cwd=self._work_dir,
                 # Tasks can read their parent's environment, so it holds no more than theirs.
-                env=self._configuration.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=self._configuration.environment | own_variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

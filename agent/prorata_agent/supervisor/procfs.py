@@ -43,6 +43,16 @@ def resident_bytes(pid: int) -> int:
     return int(fields[1]) * _PAGE_BYTES if fields else 0
 
 
+def unshared_bytes(pid: int) -> int:
+    """Resident, less files and shared memory."""
+    fields = _read(f"/proc/{pid}/statm").split()
+    return (int(fields[1]) - int(fields[2])) * _PAGE_BYTES if fields else 0
+
+
+def title(pid: int) -> bytes:
+    return _read(f"/proc/{pid}/cmdline")
+
+
 def proportional_bytes(pid: int) -> tuple[int, int]:
     """Its share of the pages that the kernel could not simply drop: anonymous, and shared."""
     text = _read(f"/proc/{pid}/smaps_rollup")

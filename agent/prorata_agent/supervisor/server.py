@@ -60,6 +60,7 @@ class Server:
                 if self._trees.any_live and time.monotonic() >= patrol_at:
                     patrol_at = time.monotonic() + self._isolation.patrol_seconds
                     self._trees.patrol()
+                self._trees.evict_if_short_of_memory()
                 if time.monotonic() >= self._captures.due_at:
                     self._captures.attend()
                 self._flush()
@@ -72,6 +73,7 @@ class Server:
         seconds = min(self._batcher.send_at, self._captures.due_at) - time.monotonic()
         if self._trees.any_live:
             seconds = min(seconds, self._isolation.patrol_seconds)
+            seconds = min(seconds, self._trees.eviction.look_at - time.monotonic())
         if self._leases.due_at < math.inf:
             seconds = min(seconds, _LEASE_POLL_SECONDS)
         if self._trees.any_draining:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from prorata_agent.supervisor import confinement
 from prorata_agent.supervisor.isolation import Cell
+from prorata_core import oom
 
 NAME = "shepherd"
 """As `ps` shows it. Its command line is the supervisor's."""
@@ -106,6 +107,7 @@ def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
         _prctl(_PR_SET_NAME, NAME.encode(), 0, 0, 0)
         os.setsid()  # conda-forge's Python cannot spawn a process into a session of its own.
         adopt_orphans()
+        oom.expose()
         while (order := _receive(supervisor))[0]:
             command, outputs = Command(*order[0]), order[1]
             if command.confinement:

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.confinement import Confinement
+from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
 from prorata_agent.supervisor.messages import Ended, Message, Resize, Spawn, Started
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.shepherd import Command, Shepherd
 from prorata_core.errors import quoted
+from prorata_core.units import format_size
 
 _SPARE_SHEPHERDS = 64
 _SWEEP_SECONDS = 10.0
@@ -39,6 +41,7 @@ class _Tree:
     in_grace: bool = False
     forgotten: bool = False
     killed: bool = False
+    evicted: Usage | None = None
     draining_since: float = math.inf
     empty_since: float = math.inf
 
@@ -66,6 +69,7 @@ class Trees:
         self._tell = tell
         self._live: dict[str, _Tree] = {}
         self._draining: dict[str, _Tree] = {}
+        self.eviction = Eviction()
         self._spare: list[Shepherd] = []
         self._outcomes: dict[str, tuple[int, Ended]] = {}
 
@@ -141,6 +145,12 @@ class Trees:
                 tree.in_grace, tree.killed = False, True
                 send_signal(tree.members(), signal.SIGKILL)
 
+    def evict_if_short_of_memory(self) -> None:
+        if self._live and (victim := self.eviction.victim(self._candidates)):
+            tree = self._live[victim[0]]
+            tree.in_grace, tree.killed, tree.evicted = False, True, victim[1]
+            send_signal(tree.members(), signal.SIGKILL)
+
     def kill_all(self) -> None:
         """Whatever is in any cell, be it this supervisor's or an earlier one's."""
         give_up_at = time.monotonic() + _SWEEP_SECONDS
@@ -153,6 +163,10 @@ class Trees:
                 self.signal(name, force=True)
         while self._spare:
             self._spare.pop().dismiss()
+
+    def _candidates(self) -> dict[str, Candidate]:
+        running = {name: tree for name, tree in self._live.items() if not tree.is_draining}
+        return {name: Candidate(t.members(), t.spawn.memory_bytes) for name, t in running.items()}
 
     def _placed(self, spawn: Spawn) -> Spawn:
         if not spawn.beside:
@@ -230,6 +244,8 @@ class Trees:
         ended = Ended(name, shepherd.exit_code, tree.signalled, peak_bytes)
         if shepherd.exit_code is None:
             ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
+        if tree.evicted and ended.exit_code:
+            ended = _as_evicted(ended, tree.evicted)
         ended = ended._replace(output_sizes=self._captures.close(name))
         self._poller.unwatch(shepherd.socket.fileno())
         self._release(shepherd)
@@ -264,6 +280,13 @@ def _failure(spawn: Spawn, error: Exception) -> Ended:
         node_fault = error.errno in _NODE_FAULTS
     message = f"cannot run {quoted(os.fsdecode(spawn.program))}: {cause}"
     return Ended(spawn.id, exit_code, error=message, node_fault=node_fault)
+
+
+def _as_evicted(ended: Ended, usage: Usage) -> Ended:
+    """One that kept within what it asked for is not to blame."""
+    error = f"its node ran short of memory, of which it used {format_size(usage.used_bytes)}"
+    advice = "" if usage.limit_bytes else "; ask for mem, so that it is set aside"
+    return ended._replace(error=error + advice, node_fault=bool(usage.limit_bytes))
 
 
 def _limit(cell: Cell, millicpus: int, memory_bytes: int) -> None:

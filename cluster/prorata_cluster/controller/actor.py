@@ -1,28 +1,25 @@
 """The actor that runs the controller on the real Ray. Nothing else knows Ray's membership."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ray.autoscaler.sdk import request_resources
-
 from prorata_agent.actor import start_agent, stop_agent
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
+from prorata_cluster.controller.ray_autoscaler import RealAutoscaler
 from prorata_cluster.machine import Share
 from prorata_cluster.nanny.guardian import NannyGuardian
+from prorata_core import oom
 from prorata_core.endpoint import Endpoint
 from prorata_core.home import Home
 from prorata_core.logs import log_to
 from prorata_core.ray_glue import NODE_LABEL, driver, private
-from prorata_core.resources import Quantities
 from prorata_core.runtime import Clock
 from prorata_core.settings import Settings
 from prorata_sdk import Operator
-
-_RAY_NAMES = {"cpus": "CPU", "gpus": "GPU"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +47,7 @@ class AgentPlan:
 class ControllerActor:
     def __init__(self, plan: AgentPlan, endpoint: Endpoint, log_file: Path) -> None:
         log_to(log_file)
+        oom.protect()
         operator = Operator(endpoint, patience_seconds=0)
         self._controller = Controller(_Ray(plan), operator, plan.settings.autoscaler, Clock())
         self._running = asyncio.create_task(self._run(operator))
@@ -67,8 +65,9 @@ class ControllerActor:
             await self._controller.run()
 
 
-class _Ray:
+class _Ray(RealAutoscaler):
     def __init__(self, plan: AgentPlan) -> None:
+        super().__init__(plan.settings.agent)
         self._plan = plan
         self._entries: dict[str, dict[str, Any]] = {}
 
@@ -76,19 +75,19 @@ class _Ray:
         self._entries = {node["NodeID"]: node for node in driver.living_nodes()}
         draining = private.draining_nodes()
         return [
-            core.Node(node_id, private.is_head(node), node_id in draining, draining.get(node_id))
+            core.Node(
+                node_id,
+                private.is_head(node),
+                node_id in draining,
+                draining.get(node_id),
+                node["Labels"],
+            )
             for node_id, node in sorted(self._entries.items())
         ]
 
     def dead_nodes(self) -> dict[str, bool]:
         dead = (node for node in driver.all_nodes() if not node["Alive"])
         return {node["NodeID"]: private.machine_was_ended(node) for node in dead}
-
-    def autoscaler_is_running(self) -> bool:
-        return private.autoscaler_is_running()
-
-    def request_resources(self, bundles: Sequence[Quantities]) -> None:
-        request_resources(bundles=[_ray_bundle(bundle) for bundle in bundles])
 
     async def start_agent(self, node_id: str) -> int:
         agent = await asyncio.to_thread(self._plan.start, self._entries[node_id])
@@ -97,7 +96,3 @@ class _Ray:
 
     async def stop_agent(self, node_id: str) -> None:
         await asyncio.to_thread(stop_agent, node_id)
-
-
-def _ray_bundle(bundle: Quantities) -> dict[str, float]:
-    return {_RAY_NAMES.get(name, name): amount for name, amount in bundle.to_floats().items()}

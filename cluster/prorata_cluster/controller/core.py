@@ -24,6 +24,7 @@ class Node:
     head: bool = False
     draining: bool = False
     drain_deadline: float | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +125,7 @@ def decide(
             actions += [Retire(former)] if former and node.id not in history.retired else []
         elif agent is None or node.id in history.retired:
             start = Start(node.id, gone_process_id=former.process_id if former else None)
-            actions += _bring_agent(start, demand, history, scaling, now)
+            actions += _bring_agent(start, node, demand, history, scaling, now)
         elif scaling and _is_surplus(node, agent, demand, history, scaling, now):
             actions.append(Retire(agent))
     return actions
@@ -148,14 +149,19 @@ def _follow_drain(node: Node, agent: Agent, now: float) -> Iterator[Action]:
 
 
 def _bring_agent(
-    start: Start, demand: Demand, history: History, scaling: AutoscalerSettings | None, now: float
+    start: Start,
+    node: Node,
+    demand: Demand,
+    history: History,
+    scaling: AutoscalerSettings | None,
+    now: float,
 ) -> Iterator[Action]:
     if start.node_id not in history.retired:
         if now >= history.started.get(start.node_id, float("-inf")) + START_AGAIN_SECONDS:
             yield start
         return
     since, total = history.retired[start.node_id]
-    if scaling is None or demand.fits(total):
+    if scaling is None or demand.fits(total, node.labels):
         yield start
     elif now >= since + scaling.return_after:
         # Ray means to keep it, as one of its `min_workers`, so let it be of use.
@@ -176,5 +182,5 @@ def _is_surplus(
         and agent.idle_since is not None
         and now >= agent.idle_since + scaling.retire_after
         and now >= history.spared_until.get(node.id, 0.0)
-        and not demand.fits(agent.total)
+        and not demand.fits(agent.total, node.labels)
     )

@@ -1,6 +1,5 @@
 """Ray's private calls, but for those in `private_node`. Its version is bounded for their sake."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +9,9 @@ from ray._common.utils import get_system_memory
 from ray._private import accelerators, ray_constants, state, worker
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.authentication_test_utils import reset_auth_token_state
-from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 
 from prorata_core.ray_glue import DEPLOYMENT_KEY, NAMESPACE
-
-# Without an autoscaler, Ray's monitor still reports, and makes up a node type for each node.
-# The launcher's `local` provider has one, but its machines are there whether used or not.
-_FIXED_NODE_TYPES = ("node_", "local.cluster.node")
 
 
 def adopt_environment(variables: Mapping[str, str]) -> None:
@@ -68,14 +62,9 @@ def drain_node(node_id: str, deadline: float) -> None:
     _gcs().drain_node(node_id, preemption, b"drained by prorata", round(deadline * 1000))
 
 
-def autoscaler_is_running() -> bool:
-    if is_autoscaler_v2():
-        config = state.state.get_cluster_config()
-        node_types = [group.name for group in config.node_group_configs] if config else []
-    else:
-        status = _gcs().internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
-        node_types = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", [])
-    return any(not name.startswith(_FIXED_NODE_TYPES) for name in node_types)
+def available_resources(node_id: str) -> dict[str, float]:
+    """What no task, actor or placement group holds of a node, as of a moment ago."""
+    return dict(state.state.available_resources_per_node().get(node_id, {}))  # type: ignore[no-untyped-call]
 
 
 def requestable_accelerators(bundle: Mapping[str, float]) -> dict[str, float]:

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from prorata_core.resources import Resources
+from prorata_core.resources import Quantities, Resources
 from prorata_core.settings.fields import (
     LIST,
     Duration,
     FilePath,
     PositiveDuration,
+    QuantitiesField,
     ResourcesField,
     Section,
     Size,
@@ -32,6 +33,8 @@ class AgentSettings(Section):
     """Each name given here replaces what the agent would detect for it. Revocable ones add."""
     withhold: tuple[str, ...] = ()
     """Names of resources that are not offered, even if the node has them."""
+    leave_for_ray: QuantitiesField = Quantities()
+    """Taken off what is detected on each node, so that plain Ray work can have it."""
     environment: dict[_VariableName, _VariableValue] = Field(default_factory=dict)
     kill_grace: Duration = 5.0
     executor_timeout: PositiveDuration = 60.0

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
+from prorata_core import oom
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
 from prorata_core.home import Home
@@ -31,6 +32,7 @@ class QueueActor:
         from prorata_jobs.service.server import QueueServer
 
         log_to(home.logs / "jobs.log")
+        oom.protect()
         self._server = QueueServer(endpoint, home.state, home.job_logs, settings, store)
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._starting = asyncio.ensure_future(self._start(insist=restarted))

@@ -10,6 +10,7 @@ from prorata_core.access import Principal
 from prorata_core.errors import Denied, Invalid, Unsupported, quoted
 from prorata_core.wire import bookings_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Report
 from prorata_core.wire.master_pb2 import Response
 from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
 from prorata_master.protocol.agents import agents, membership
@@ -18,7 +19,7 @@ from prorata_master.protocol.operations import accept, operations, volumes
 from prorata_master.protocol.principals import accounts, settings_file
 from prorata_master.protocol.resources import offers, pools, roles
 from prorata_master.protocol.state.checks import check_count, check_present, check_well_formed
-from prorata_master.protocol.state.entities import Framework
+from prorata_master.protocol.state.entities import Agent, Framework
 from prorata_master.protocol.state.events import (
     AgentReported,
     FrameworkCalled,
@@ -166,13 +167,21 @@ def from_agent(state: State, event: AgentReported) -> None:
             raise Invalid("the agent is not registered")
         agents.register(state, event.link, report.register)
         agent = state.agent_links[event.link]
-    elif kind == "update":
+    else:
+        _from_registered_agent(state, agent, kind, report)
+    membership.finish_drain(state, agent)
+
+
+def _from_registered_agent(state: State, agent: Agent, kind: str | None, report: Report) -> None:
+    if kind == "update":
         tasks.apply_update(state, agent, report.update)
     elif kind == "clock":
         leases.read_clock(state, agent, report.clock)
     elif kind == "providers":
         pools.set_providers(state, agent, pools.read_providers(report.providers.providers))
         operations.dispatch_pending(state)
+    elif kind == "total":
+        agents.set_total(state, agent, report.total)
     elif kind == "operation_ended":
         operations.ended(state, agent, report.operation_ended)
     elif kind == "executor_ended":
@@ -183,7 +192,6 @@ def from_agent(state: State, event: AgentReported) -> None:
         files.announce_output(state, agent, report.output)
     elif kind == "file_answer":
         files.answer(state, agent, report.file_answer)
-    membership.finish_drain(state, agent)
 
 
 def _change(state: State, principal: Principal, call: _Operator) -> Message | None:

@@ -5,6 +5,7 @@ import logging
 import time
 from pathlib import Path
 
+from prorata_core import oom
 from prorata_core.access import Keyring
 from prorata_core.errors import Conflict, ProrataError
 from prorata_core.garbage import collect_seldom
@@ -25,6 +26,7 @@ class MasterActor:
     ) -> None:
         log_to(log_file)
         collect_seldom()
+        oom.protect()
         self._server = MasterServer(settings, keyring, state_dir, host)
         self._failure: ProrataError | None = None
         self._settled = asyncio.Event()

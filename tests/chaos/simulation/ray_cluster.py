@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from prorata_agent.core import AgentConfig, events
 from prorata_cluster.controller import core
+from prorata_cluster.controller.autoscaling import Bundle, NodeSize, total
 from prorata_cluster.controller.loop import Controller
 from prorata_core.access import ADMIN
 from prorata_core.resources import Quantities, parse_resources
@@ -244,8 +245,18 @@ class RayCluster(Cluster):
     def autoscaler_is_running(self) -> bool:
         return self.autoscaling
 
-    def request_resources(self, bundles: Sequence[Quantities]) -> None:
-        self._floor = Quantities.sum(bundles)
+    def autoscaler_is_v2(self) -> bool:
+        return True
+
+    def node_sizes(self) -> dict[str, NodeSize]:
+        size = NodeSize("worker", RESOURCES.scalars, RESOURCES.scalars)
+        return {node.id: size for node in self.living.values()}
+
+    def request_resources(self, bundles: Sequence[Bundle]) -> None:
+        self._floor = total(bundles)
+
+    def request_was_granted(self) -> bool:
+        return not self._is_short(1 + len(WORKERS))
 
     async def start_agent(self, node_id: str) -> int:
         await self._lag()
@@ -290,7 +301,12 @@ class RayCluster(Cluster):
                 if machine.alive and HEAD in {name, *self.living} and self._rng.random() < 0.3:
                     self.join(name)
             spare = [name for name in WORKERS if name not in self.living]
-            if self.autoscaling and spare and self._is_short(len(self.living)):
+            if (
+                self.autoscaling
+                and spare
+                and self.request_was_granted()
+                and self._is_short(len(self.living))
+            ):
                 self.join(spare[0])
                 self._seen["scale up"] += 1
 

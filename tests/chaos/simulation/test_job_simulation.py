@@ -73,8 +73,8 @@ def controller_keeps_an_agent_whose_retirement_was_cut_short(patch):
 def controller_needs_the_autoscaler_to_start_an_agent(patch):
     bring = core._bring_agent
 
-    def bring_if_scaling(start, demand, memory, scaling, now):
-        return bring(start, demand, memory, scaling, now) if scaling or now < 1 else []
+    def bring_if_scaling(start, node, demand, memory, scaling, now):
+        return bring(start, node, demand, memory, scaling, now) if scaling or now < 1 else []
 
     patch(core, "_bring_agent", bring_if_scaling)
 

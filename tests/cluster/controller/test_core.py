@@ -13,7 +13,7 @@ from prorata_cluster.controller.core import (
     decide,
     time_idleness,
 )
-from prorata_cluster.controller.demand import Demand
+from prorata_cluster.controller.demand import Demand, Requirement, Shape
 from prorata_core.resources import Quantities
 from prorata_core.settings.cluster import AutoscalerSettings
 
@@ -27,7 +27,7 @@ BUSY = replace(IDLE, idle_since=None, allocated=q("cpus:1;mem:100"))
 
 
 def waiting(shape: str, count: int = 1, **headroom: str) -> Demand:
-    return Demand({q(shape): count}, **{f"{k}_headroom": q(v) for k, v in headroom.items()})
+    return Demand({Shape(q(shape)): count}, **{f"{k}_headroom": q(v) for k, v in headroom.items()})
 
 
 def decided(nodes=(NODE,), agents=(), demand=None, scaling=None, dead=(), **history):
@@ -128,6 +128,13 @@ def test_a_retired_agent_returns_for_work_that_fits_or_if_ray_keeps_its_node():
     assert decided(scaling=SCALING, retired=lately, demand=waiting("cpus:5")) == []
     assert decided(scaling=SCALING, retired=lately, demand=waiting("cpus:4")) == [Start("n")]
     assert decided(scaling=SCALING, retired=long_ago) == [Start("n", 900)]
+
+
+def test_work_that_needs_another_label_neither_keeps_an_agent_nor_brings_it_back():
+    elsewhere = Demand({Shape(q("cpus:1"), (Requirement("zone", ("b",)),)): 1})
+    case = {"nodes": [Node("n", labels={"zone": "a"})], "demand": elsewhere, "scaling": SCALING}
+    assert decided(agents=[IDLE], **case) == [Retire(IDLE)]
+    assert decided(retired={"n": (NOW, IDLE.total)}, **case) == []
 
 
 def test_a_retirement_that_was_cut_short_leaves_no_useless_agent_on_the_node():
