@@ -5,6 +5,7 @@ import functools
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Annotated, Any, ParamSpec
 
 import typer
@@ -23,6 +24,15 @@ Master = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The settings. Default: ./prorata.yaml, if it exists."),
+]
+
+
+def settings_file(config: Path | None) -> Path | None:
+    default = Path("prorata.yaml")
+    return config or (default if default.exists() else None)
 
 
 def blocking(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:

@@ -1,6 +1,7 @@
 """A home's two stores together: checking them before a start, and replacing one that is lost."""
 
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -9,15 +10,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from prorata_core.errors import Conflict, StorageError
-from prorata_core.home import Home
+from prorata_core.errors import Conflict, Invalid, StorageError
+from prorata_core.home import Home, write_private
 from prorata_core.store import faults, file, writer
 from prorata_core.store.marker import StoreMarker
+from prorata_core.store_url import StoreUrl
 from prorata_jobs.core import records
 from prorata_jobs.service.keeping import ARCHIVES_DIRECTORY
 from prorata_jobs.service.keeping import STORE_FILE as JOBS_FILE
 from prorata_master.protocol import STORE_VERSION
 from prorata_master.server.server import STORE_FILE as MASTER_FILE
+
+# More than a cluster keeps up, of jobs or of starts.
+_MOST_PER_SECOND = 1_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +44,52 @@ def archives_of(home: Home) -> Path:
     return home.state / ARCHIVES_DIRECTORY
 
 
-def prepare(home: Home) -> None:
+def url_file(home: Home) -> Path:
+    return home.state / "postgresql.url"
+
+
+def remembered(home: Home) -> StoreUrl | None:
+    """Where the home's stores are, unless they are its own files."""
+    if not (path := url_file(home)).exists():
+        return None
+    try:
+        return StoreUrl.parse(path.read_text(errors="replace"))
+    except Invalid:
+        raise StorageError(f"{path} is damaged; remove it, and run `prorata up`") from None
+
+
+def remember(home: Home, url: StoreUrl) -> None:
+    home.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    write_private(url_file(home), url.secret + "\n")
+
+
+def prepare(home: Home, url: StoreUrl | None = None) -> None:
     """Refuse the home before anything has touched it, or make the stores of a new one."""
+    has_files = any(store.path(home).exists() for store in STORES.values())
+    if has_files if url else remembered(home):
+        old = home.state if url else remembered(home)
+        raise Conflict(
+            f"the stores are in {old}, and the settings have {'a' if url else 'no'} `store`; check "
+            "--config or, to move them, run `prorata backup FILE`, and then `prorata restore FILE`"
+        )
+    if url:
+        _prepare_database(home, url)
+    else:
+        _prepare_files(home)
+
+
+def _prepare_database(home: Home, url: StoreUrl) -> None:
+    from prorata_cluster import database  # psycopg is an extra
+
+    home.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    known = {name: StoreMarker.of(store.path(home)) for name, store in STORES.items()}
+    for name, store_id in database.prepare(url, known).items():
+        if known[name] is None:
+            StoreMarker(store_id).create(STORES[name].path(home))
+    remember(home, url)
+
+
+def _prepare_files(home: Home) -> None:
     with _writers_kept_out(home):
         found = {s: writer.inspect(s.path(home), s.version) for s in STORES.values()}
         missing = [store.path(home) for store, contents in found.items() if contents is None]
@@ -64,6 +113,10 @@ def reset(home: Home, store: Store) -> Path:
     return aside
 
 
+def most_counted_in(seconds: float) -> int:
+    return math.ceil(max(seconds, 0) * _MOST_PER_SECOND)
+
+
 def last_known(path: Path) -> StoreMarker | None:
     """Damage to the marker does not stand in the way of a repair."""
     with contextlib.suppress(StorageError):
@@ -80,10 +133,10 @@ def stopped(home: Home) -> Iterator[None]:
         yield
 
 
-def keep_aside(home: Home, paths: Iterable[Path]) -> Path:
-    """Move those that exist into a new directory of the home, which is returned."""
+def keep_aside(home: Home, paths: Iterable[Path], aside: Path | None = None) -> Path:
+    """Move those that exist into `aside` or a new directory of the home, and return that."""
     prefix = time.strftime("replaced-%Y%m%d-%H%M%S-")
-    aside = Path(tempfile.mkdtemp(prefix=prefix, dir=home.path))
+    aside = aside or Path(tempfile.mkdtemp(prefix=prefix, dir=home.path))
     for path in filter(os.path.lexists, paths):
         target = aside / path.relative_to(home.path)
         target.parent.mkdir(exist_ok=True, mode=0o700)

@@ -5,14 +5,21 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import IO, Annotated, Literal
 
 import msgpack
 from pydantic import BaseModel, Field, TypeAdapter
 
+from prorata_cluster.progress import progress
 from prorata_core.disk import replacing
 from prorata_core.errors import Invalid
+from prorata_core.home import Home
+from prorata_core.records import RecordKey
+from prorata_core.store.marker import StoreMarker
+from prorata_jobs.service.archives import digest_of
 
 _NAME = b"prorata backup "
 _FIRST_LINE = _NAME + b"1\n"
@@ -21,15 +28,35 @@ _CHUNK_BYTES = 1 << 20
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 
 
-class StoreCopy(BaseModel):
-    kind: Literal["store"] = "store"
+class _Records(BaseModel):
     name: Literal["master", "jobs"]
+    rows: list[tuple[str, str, bytes]]
+    """Each record's kind, id and stored form."""
+
+    @property
+    def bodies(self) -> dict[RecordKey, bytes]:
+        return {row[:2]: row[2] for row in self.rows}
+
+
+class StoreCopy(_Records):
+    kind: Literal["store"] = "store"
     taken_at: float = Field(ge=0, allow_inf_nan=False)
     store_id: str = Field(pattern="^[0-9a-f]{32}$")
     epoch: _Count
     last_id: _Count
-    rows: list[tuple[str, str, bytes]]
-    """Each record's kind, id and stored form."""
+
+    @staticmethod
+    def of(
+        name: str, marker: StoreMarker, bodies: dict[RecordKey, bytes], now: float
+    ) -> "StoreCopy":
+        fields = {"name": name, "taken_at": now, "rows": flat(bodies)}
+        return StoreCopy.model_validate(fields | asdict(marker))
+
+
+class RowsCopy(_Records):
+    """A page of a store's series. It comes after the store."""
+
+    kind: Literal["rows"] = "rows"
 
 
 class FileCopy(BaseModel):
@@ -39,8 +66,34 @@ class FileCopy(BaseModel):
     data: bytes
 
 
-Item = StoreCopy | FileCopy
+Item = StoreCopy | RowsCopy | FileCopy
 _ITEM: TypeAdapter[Item] = TypeAdapter(Annotated[Item, Field(discriminator="kind")])
+
+
+def flat(bodies: dict[RecordKey, bytes]) -> list[tuple[str, str, bytes]]:
+    return [(*key, body) for key, body in bodies.items()]
+
+
+def credentials(home: Home) -> Iterator[FileCopy]:
+    for path in (home.token_file, home.ca_file, *files_in(home.tokens)):
+        if path.exists():
+            yield FileCopy(name=str(path.relative_to(home.path)), data=path.read_bytes())
+
+
+def working_dir(digest: str, data: bytes) -> Iterator[FileCopy]:
+    """Nothing, if it is damaged."""
+    if digest_of(data) == digest:
+        yield FileCopy(name=f"state/working-dirs/{digest}", data=data)
+    else:
+        progress.warning(
+            f"the working directory {digest} is damaged and is left out; "
+            "the jobs that need it will fail"
+        )
+
+
+def files_in(directory: Path) -> list[Path]:
+    """The files in a directory, but not those still being written, which start with a dot."""
+    return sorted(path for path in directory.glob("[!.]*") if path.is_file())
 
 
 def may_replace(path: Path) -> bool:
@@ -49,11 +102,11 @@ def may_replace(path: Path) -> bool:
         return file.read(len(_NAME)) in (_NAME, b"")
 
 
-def write(path: Path, items: Iterable[Item]) -> None:
+def write(path: Path, *parts: Iterable[Item]) -> None:
     digest = hashlib.sha256(_FIRST_LINE)
     with replacing(path) as file:
         file.write(_FIRST_LINE)
-        for item in items:
+        for item in chain(*parts):
             data = msgpack.packb(dict(item))
             digest.update(data)
             file.write(data)

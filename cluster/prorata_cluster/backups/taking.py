@@ -5,41 +5,55 @@ import os
 import resource
 import time
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from prorata_cluster import stores, teardown
 from prorata_cluster.backups import format
-from prorata_cluster.backups.format import FileCopy, Item, StoreCopy
-from prorata_cluster.progress import progress
+from prorata_cluster.backups.format import Item, RowsCopy, StoreCopy
 from prorata_core.errors import Conflict, Invalid, NotFound, StorageError
 from prorata_core.home import Home
 from prorata_core.store import faults, file
 from prorata_core.store.marker import StoreMarker
-from prorata_jobs.service.archives import digest_of
 
 
 def back_up(home: Home, target: Path) -> None:
     if not home.state.exists():
         raise NotFound(f"{home.path} holds no cluster to back up; check PRORATA_HOME")
     _check_target(home, target)
+    with teardown.locked(home), _copying(home) as items:
+        try:
+            format.write(target, format.credentials(home), items)
+        except OSError as error:
+            raise StorageError(f"cannot back up to {target}: {error}") from None
+
+
+@contextlib.contextmanager
+def copying_files(home: Home) -> Iterator[Iterator[Item]]:
+    """The stores in SQLite, and the working directories beside them."""
     # A file stays open for each working directory.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with teardown.locked(home), contextlib.ExitStack() as files:
+    with contextlib.ExitStack() as files:
         # The queue deletes a working directory only after a commit, and commits are held off. So
         # each that the copy names is there to be opened, and can then be read at leisure.
         with contextlib.ExitStack() as freeze:
             copies = [_copy(home, name, freeze) for name in stores.STORES]
             archives = _open_archives(home, files)
-        try:
-            format.write(target, _items(home, copies, archives))
-        except OSError as error:
-            raise StorageError(f"cannot back up to {target}: {error}") from None
+        yield _items(copies, archives)
 
 
 def credentials_of(home: Home) -> list[Path]:
     return [home.token_file, home.tokens, home.ca_file]
+
+
+def _copying(home: Home) -> contextlib.AbstractContextManager[Iterator[Item]]:
+    if (url := stores.remembered(home)) is None:
+        return copying_files(home)
+    from prorata_cluster.backups import postgres  # psycopg is an extra
+
+    return postgres.copying(url)
 
 
 def _check_target(home: Home, target: Path) -> None:
@@ -56,44 +70,31 @@ def _check_target(home: Home, target: Path) -> None:
         raise Invalid(f"there is no directory {target.parent}; make it first")
 
 
-def _copy(home: Home, name: str, freeze: contextlib.ExitStack) -> StoreCopy:
+def _copy(home: Home, name: str, freeze: contextlib.ExitStack) -> Iterator[Item]:
+    """The records as they are now, and their rows, which are read later."""
     path = stores.STORES[name].path(home)
     if not path.exists():
         raise faults.unusable(path, "is missing")
     contents = freeze.enter_context(file.frozen(path))
     marker = StoreMarker.of(path) or StoreMarker(contents.store_id)
     marker.check(path, contents.store_id)
-    fields = {
-        "name": name,
-        "taken_at": time.time(),
-        "store_id": contents.store_id,
-        "epoch": max(contents.epoch, marker.epoch),
-        "last_id": marker.last_id,
-        "rows": [(*key, body) for key, body in contents.bodies.items()],
-    }
-    return StoreCopy.model_validate(fields)
+    marker = marker.at_least(StoreMarker(contents.store_id, contents.epoch))
+    pages = file.rows(path, contents.last_row)
+    return chain(
+        [StoreCopy.of(name, marker, contents.bodies, time.time())],
+        (RowsCopy.model_validate({"name": name, "rows": format.flat(page)}) for page in pages),
+    )
 
 
 def _open_archives(home: Home, files: contextlib.ExitStack) -> dict[Path, IO[bytes]]:
     archives: dict[Path, IO[bytes]] = {}
-    for path in _files_in(stores.archives_of(home)):
+    for path in format.files_in(stores.archives_of(home)):
         with contextlib.suppress(FileNotFoundError):  # Its last job ended before the copy.
             archives[path] = files.enter_context(path.open("rb"))
     return archives
 
 
-def _items(home: Home, copies: list[StoreCopy], archives: dict[Path, IO[bytes]]) -> Iterator[Item]:
-    yield from copies
-    for path in (home.token_file, home.ca_file, *_files_in(home.tokens)):
-        if path.exists():
-            yield FileCopy(name=str(path.relative_to(home.path)), data=path.read_bytes())
+def _items(copies: list[Iterator[Item]], archives: dict[Path, IO[bytes]]) -> Iterator[Item]:
+    yield from chain(*copies)
     for path, archive in archives.items():
-        if digest_of(data := archive.read()) == path.name:
-            yield FileCopy(name=str(path.relative_to(home.path)), data=data)
-        else:
-            progress.warning(f"{path} is damaged and is left out; the jobs that need it will fail")
-
-
-def _files_in(directory: Path) -> list[Path]:
-    """The files in a directory, but not those still being written, which start with a dot."""
-    return sorted(path for path in directory.glob("[!.]*") if path.is_file())
+        yield from format.working_dir(path.name, archive.read())

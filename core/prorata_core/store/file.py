@@ -20,6 +20,7 @@ import msgpack
 from prorata_core.disk import replacing
 from prorata_core.records import Record, RecordKey
 from prorata_core.store.faults import Place, check_version, damaged, explained
+from prorata_core.store.interface import PAGE_ROWS
 
 LAYOUT = 2
 """The version of the tables. Each record has a version of its own, for its content."""
@@ -51,6 +52,8 @@ class Contents:
     bodies: dict[RecordKey, bytes] = field(default_factory=dict)
     """In the order in which they were first written."""
     layout: int = LAYOUT
+    last_row: int = 0
+    """Where `rows` must stop, to give those of the same moment."""
 
     def records(self, path: Place, version: int) -> dict[RecordKey, Record]:
         """`version` is the newest that can be read, and `path` is named in a refusal."""
@@ -125,6 +128,26 @@ def create(path: Path, contents: Contents) -> None:
             db.execute("COMMIT")
 
 
+def rows(path: Path, last_row: int) -> Iterator[dict[RecordKey, bytes]]:
+    """The rows of all series, a page at a time, between which commits go on."""
+    query = "SELECT rowid, * FROM series WHERE rowid > ? AND rowid <= ? ORDER BY rowid LIMIT ?"
+    at = 0
+    while at < last_row:
+        with explained(path, "read"), closing(connect(path)) as db:
+            page = db.execute(query, (at, last_row, PAGE_ROWS)).fetchall()
+        verify(path, (row[1:] for row in page))
+        at = page[-1][0] if page else last_row
+        yield {row[1:3]: row[4] for row in page}
+
+
+def add_rows(path: Path, bodies: dict[RecordKey, bytes]) -> None:
+    """To a store that `create` has made, and that nobody has open."""
+    stored = [(*key, checksum(*key, body), body) for key, body in bodies.items()]
+    with explained(path, "write"), closing(connect(path)) as db, db:
+        db.execute("BEGIN")
+        db.executemany("INSERT OR REPLACE INTO series VALUES (?, ?, ?, ?)", stored)
+
+
 def migrate(path: Path, contents: Contents) -> None:
     """Bring a store of an earlier layout to this one."""
     with closing(connect(path)) as db:
@@ -162,8 +185,10 @@ def read(path: Path, db: sqlite3.Connection, layout: int) -> Contents:
         raise damaged(path, "its epoch is missing")
     store_id, epoch, *sealed = writers[0]
     rows = db.execute("SELECT * FROM records ORDER BY rowid").fetchall()
+    last_row = 0
     if layout > 1:
+        last_row = db.execute("SELECT max(rowid) FROM series").fetchone()[0] or 0
         verify(path, rows)
         if sealed != [seal(store_id, epoch, (row[2] for row in rows))]:
             raise damaged(path, "its records do not add up to its checksum")
-    return Contents(store_id, epoch, {(row[0], row[1]): row[-1] for row in rows}, layout)
+    return Contents(store_id, epoch, {(row[0], row[1]): row[-1] for row in rows}, layout, last_row)

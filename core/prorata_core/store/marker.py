@@ -44,6 +44,10 @@ class StoreMarker:
         store_id, epoch, last_id = _FIELDS.unpack(fields)
         return StoreMarker(store_id.decode(), epoch, last_id)
 
+    def at_least(self, other: StoreMarker) -> StoreMarker:
+        epoch, last_id = max(self.epoch, other.epoch), max(self.last_id, other.last_id)
+        return StoreMarker(self.store_id, epoch, last_id)
+
     def check(self, store: Path, store_id: str | None) -> None:
         """`store_id` is that of the file that is there, if one is."""
         if store_id is None:
