@@ -17,7 +17,7 @@ from prorata_master.protocol.bookings.bookings import Bookings
 from prorata_master.protocol.frameworks import frameworks
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.principals import accounts, settings_file, tokens
-from prorata_master.protocol.resources import offers, pools, roles
+from prorata_master.protocol.resources import absence, offers, pools, roles
 from prorata_master.protocol.state.entities import Executor, Offer, Task
 from prorata_master.protocol.state.events import (
     AgentReported,
@@ -41,6 +41,7 @@ _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
     accounts.KIND: accounts.restore,
     "framework": frameworks.restore,
     "agent": agents.restore,
+    absence.KIND: absence.restore,
     "quarantine": quarantine.restore,
     "pool": pools.restore,
     promotions.KIND: promotions.restore,
@@ -141,6 +142,7 @@ class Master:
         self._bookings.step()
         if not state.offers_paused:
             self._allocate()
+        absence.raise_marks(state)
         effects, state.effects = state.effects, Effects()
         return effects
 

@@ -65,20 +65,37 @@ class Quota(NamedTuple):
                 if node.need or self.quota_holds:
                     # What is borrowed lies in the idle guarantees first, as it does at the root.
                     lent = min(self._borrowed(node, name), node.need.get(name, 0))
-                    spare = self._spare(node, name, available + lent)
-                    yield Ceiling(name, owed + spare, node, "guarantees")
+                    yield self._headroom(node, name, owed, available + lent)
             # What the guarantee omits rides along with what it names, and is not had alone.
             if node in self.role.burst_ancestors and (
                 name in node.guarantee or node.need.keys().isdisjoint(names)
             ):
-                yield Ceiling(name, owed, node, "burst")
+                yield Ceiling(name, self._surely(owed, name), node, "burst")
         root = self.tree.root
         if name in root.need:
-            spare = self._spare(root, name, self.tree.available(name))
-            yield Ceiling(name, owed + spare, root, "guarantees")
+            yield self._headroom(root, name, owed, self.tree.available(name))
+
+    def _headroom(self, node: Role, name: str, owed: int, available: int) -> Ceiling:
+        most = owed + self._spare(node, name, available)
+        if self.tree.unaccounted:
+            # It may have what it is surely owed, or else what leaves enough for all the others.
+            most = max(self._surely(owed, name), self._spare(node, name, available + owed))
+        return Ceiling(name, most, node, "guarantees")
+
+    def _surely(self, owed: int, name: str) -> int:
+        """What the role is owed even if it holds all that it may on awaited agents."""
+        if not self.tree.unaccounted:
+            return owed
+        unseen = (self._unaccounted(node, name) for node in self.role.quota_ancestors)
+        return max(owed - max(unseen, default=0), 0)
+
+    def _unaccounted(self, node: Role, name: str) -> int:
+        amounts = self.tree.unaccounted.get(node.name)
+        return amounts.get(name, 0) if amounts else 0
 
     def _under_limit(self, node: Role, name: str) -> int:
-        return node.policy.limit[name] - node.consumed.get(name, 0) - self._borrowed(node, name)
+        held = node.consumed.get(name, 0) + self._unaccounted(node, name)
+        return node.policy.limit[name] - held - self._borrowed(node, name)
 
     def _borrowed(self, node: Role, name: str) -> int:
         return 0 if self.after_reclaim else node.borrowed.get(name, 0)

@@ -23,7 +23,7 @@ class RoleTree:
         self.root = Role(roles.ROOT, None, order.root, order.root)
         self.by_name = {roles.ROOT: self.root}
         self.capacity: Tally = {}  # Capacity leaves out what is revocable.
-        self.unaccounted: Tally = {}  # Any role may hold this much, on agents that are awaited.
+        self.unaccounted: dict[str, Tally] = {}  # What roles may hold on awaited agents.
         self.under_guarantee: dict[Role, None] = {}  # These roles have something unmet.
 
     def ensure(self, name: str) -> Role:

@@ -78,6 +78,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     adoption.adopt(state, agent, reported)
     leases.read_clock(state, agent, report.clock)
     leases.resume(state, agent)
+    state.usage_changed[agent.id] = None
     if _record(agent) != before or was is Presence.RECOVERING:
         save(state, agent)
     operations.dispatch_pending(state)
@@ -162,6 +163,7 @@ def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
             )
             tasks.set_state(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
     operations.agent_gone(state, agent)
+    absence.forget(state, agent)
     demotions.forget(state, agent, agent.demoted)
     promotions.forget(state, agent, agent.promoted)
     save(state, agent)
@@ -184,7 +186,7 @@ def restore(state: State, _agent_id: str, record: Record) -> None:
     if record["lost"]:
         agent.presence = Presence(record["lost"])
     else:
-        absence.expect(state, agent)
+        state.recovering_agents.add(agent.id)
         _await_return(state, agent)
 
 

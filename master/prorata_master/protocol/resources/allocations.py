@@ -69,6 +69,7 @@ def release(state: State, grant: Grant) -> None:
     pool = state.pools[grant.pool_id]
     del pool.holders[grant]
     pool.idle_since = state.now
+    state.usage_changed[pool.id] = None
     state.allocator.release(grant)
 
 

@@ -124,6 +124,7 @@ def save(state: State, pool: Pool) -> None:
         "consumed": [item.SerializeToString() for item in resources_to_wire(pool.consumed)],
         "converted": [item.SerializeToString() for item in resources_to_wire(pool.converted)],
     }
+    state.usage_changed[pool.id] = None
     state.store("pool", pool.id, record if pool.external or pool.converted else None)
 
 

@@ -17,7 +17,7 @@ from prorata_core.resources.messages import (
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
 from prorata_master.allocator.model import RolePolicy
-from prorata_master.protocol.resources import leads, offers
+from prorata_master.protocol.resources import absence, leads, offers
 from prorata_master.protocol.state.checks import check_count, checked_role
 from prorata_master.protocol.state.state import State
 
@@ -81,6 +81,7 @@ def restore(state: State, records: Mapping[str, Record]) -> None:
     for role, record in records.items():
         if record["config"]:
             state.roles[role] = _read_stored(record["config"])
+            absence.follow_quota(state, role)
         if record["from_file"]:
             state.roles_from_file[role] = _read_stored(record["from_file"])
     state.allocator.set_roles({role: policy_of(config) for role, config in state.roles.items()})
@@ -227,3 +228,4 @@ def _save(state: State, role: str) -> None:
         "from_file": from_file and from_file.SerializeToString(),
     }
     state.store("role", role, record if config or from_file else None)
+    absence.follow_quota(state, role)

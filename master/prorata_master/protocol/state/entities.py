@@ -17,6 +17,8 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.model import Demand, Grant
 
 Capability = pb.FrameworkInfo.Capability
+Marks = dict[str, dict[str, int]]
+"""Thousandths, by role and resource."""
 
 _COMPLETED_KEPT = 128
 
@@ -140,6 +142,8 @@ class Agent:
     """The least by which the clock of its leases is ahead of the master's steady one."""
     renew_at: float = math.inf
     """When its leases are next renewed, on the steady clock."""
+    usage_marks: Marks = field(default_factory=dict)
+    """The most that each role with quota may be holding on it, as stored."""
     demoted: dict[str, str] = field(default_factory=dict)
     """The role in which each demoted launch now borrows, by launch id."""
     promoted: set[str] = field(default_factory=set)

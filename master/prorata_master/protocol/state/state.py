@@ -91,10 +91,15 @@ class State:
         """The launches that have called, and so may have streams to be ended with them."""
         self.roles: dict[str, master_pb2.RoleConfig] = {}
         self.roles_from_file: dict[str, master_pb2.RoleConfig] = {}
+        self.quota_names: dict[str, set[str]] = {}
+        """The resources that each role's guarantee or limit names, if there are any."""
         self.frameworks: dict[str, Framework] = {}
         self.agents: dict[str, Agent] = {}
         self.recovering_agents: set[str] = set()
         """Agents in the store that have not come back since this master started."""
+        self.usage_changed: dict[str, None] = {}
+        """The pools on which something has started or ended in this step."""
+        self.all_usage_changed = False
         self.suspicions = Suspicions()
         self.stored_quarantines: dict[str, Record] = {}
         self.pools: dict[str, Pool] = {}
@@ -127,9 +132,7 @@ class State:
     @property
     def usage_unknown(self) -> bool:
         """Whether some of what counts against quota may be on agents that are not yet back."""
-        return self.recovering and any(
-            config.guarantee.amounts or config.limit.amounts for config in self.roles.values()
-        )
+        return self.recovering and bool(self.quota_names)
 
     @property
     def id_prefix(self) -> str:

@@ -109,6 +109,7 @@ def _launch(
             item.info.max_completion_time.nanoseconds = math.ceil(record.duration_seconds * 1e9)
         if launch.executor_info:
             _fill_in(item.info, record)
+    state.usage_changed[launch.agent.id] = None
     state.order(launch.agent, order)
 
 
