@@ -239,6 +239,8 @@ class Agent:
         elif kind == "renew":
             state.instruct(Renew(order.renew.at, list(order.renew.released)))
             self._report_clock()
+        elif kind == "time_limit" and (task := state.tasks.get(order.time_limit.launch_id)):
+            commands.set_time_limit(state, task, order.time_limit.seconds)
         elif kind == "apply":
             state.instruct(Apply(order.apply))
         elif kind == "file_question":

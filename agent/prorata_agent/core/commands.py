@@ -47,6 +47,12 @@ def on_started(state: AgentState, task: Task, pid: int) -> None:
         resume_probing(state, task)
 
 
+def set_time_limit(state: AgentState, task: Task, seconds: float) -> None:
+    """The limit is in the task's message too, from which a new master learns it."""
+    task.max_seconds = task.message.duration_seconds = seconds
+    state.changed(task)
+
+
 def kill(state: AgentState, task: Task, ending: TerminalStatus, grace_seconds: float) -> None:
     if state.schedule_kill(task, ending, grace_seconds):
         task.probe_at = None

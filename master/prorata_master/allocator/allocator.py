@@ -19,6 +19,7 @@ from prorata_master.allocator.model import (
     TaskTerms,
     TreeReport,
     UnmetDemand,
+    WhatIf,
     as_revocable,
 )
 from prorata_master.allocator.preemption.claims import Claims
@@ -30,6 +31,7 @@ from prorata_master.allocator.reports.explain import Explainer
 from prorata_master.allocator.reports.forecast import Forecast
 from prorata_master.allocator.reports.lending import with_advice
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
+from prorata_master.allocator.reports.what_if import what_if
 from prorata_master.allocator.state.amounts import charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
 from prorata_master.allocator.state.cluster_state import ClusterState
@@ -303,6 +305,16 @@ class Allocator:
         """A released offer expired unanswered: its resources go to someone else first."""
         self._turn_down(offer, None, self._state.policy.interval_seconds, now)
 
+    def set_duration(self, grant: Grant, seconds: float) -> None:
+        """A running task has a new time limit."""
+        alloc = self._state.allocs[grant]
+        self._state.timed_tasks += not alloc.terms.duration
+        alloc.terms = replace(alloc.terms, duration=seconds)
+        self._forecast = None
+        # Reservations were made for when it would end.
+        self._holds.forget(alloc.pool)
+        self._pools.mark_dirty(alloc.pool)
+
     def make_revocable(self, grant: Grant, role: str) -> None:
         """Move a running task to `role`, as borrowed. It is never promoted."""
         old = self._state.allocs[grant]
@@ -368,6 +380,12 @@ class Allocator:
             whys = [*explainer.explain(client)]
             explanations += with_advice(whys, client.role, self._reclaimer.protected(client, now))
         return explanations
+
+    def what_if(self, now: float, work: Sequence[WhatIf]) -> list[Explanation]:
+        """Why and until when work would wait, behind all that is declared. It leaves no trace."""
+        self._clients.settle_changed()
+        self._state.order.refresh()
+        return what_if(self._state, self._holds, self._claims, work, now)
 
     def unmet_demand(self) -> list[UnmetDemand]:
         """What is waiting and limits would allow, for the autoscaler."""

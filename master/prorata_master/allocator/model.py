@@ -240,6 +240,17 @@ class TreeReport:
 
 
 @dataclass(frozen=True, slots=True)
+class WhatIf:
+    """Work that has not been declared."""
+
+    role: str
+    demand: Demand
+    after: tuple[str, ...] = ()
+    """The ids of earlier such demands, whose tasks must end first."""
+    not_before: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Explanation:
     """Why one demand, or a framework that declares none, is not being offered more."""
 

@@ -72,6 +72,8 @@ _FIXED = {
         ),
     )
 }
+NOTHING_IN_THE_WAY = _FIXED["fair_order"]
+"""The reason of a demand for which there is room that nobody keeps."""
 
 
 class Explainer:
@@ -301,7 +303,7 @@ class Explainer:
             place(placer, placer.candidates(group.demand.gang))
         holders = view.turned_away
         if not holders:
-            return _FIXED["fair_order"]
+            return NOTHING_IN_THE_WAY
         if all(aside.client is client for aside in holders):
             reason = "what is free is kept for a larger demand that it declared earlier"
             return Why("fair_order", reason, "wait, or give this one a higher priority")

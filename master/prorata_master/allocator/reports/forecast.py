@@ -62,20 +62,35 @@ class _Profile:
 
 
 class Forecast:
-    def __init__(self, state: ClusterState, holds: Holds, now: float) -> None:
+    def __init__(
+        self, state: ClusterState, holds: Holds, now: float, *, always: bool = False
+    ) -> None:
+        """Unless `always`, it plans nothing when no task has a time limit."""
         self._state = state
         self._now = now
         self._effort = 0
         self._profiles: dict[Pool | Role, _Profile] = {}
         self._suitable: dict[DemandGroup, list[Pool]] = {}
         self.estimates: dict[PendingDemand, Estimate] = {}
-        for client, pending in self._in_order(holds) if state.timed_tasks else ():
+        for client, pending in self._in_order(holds) if state.timed_tasks or always else ():
             if self._effort > _EFFORT:
                 break
             self._plan(client, pending)
         for hold in holds:
             if hold.start is not None and (head := hold.group.head()):
                 self.estimates.setdefault(head, Estimate(hold.start, ()))
+        self.is_whole = self._effort <= _EFFORT
+        """Whether it has reached every demand that waits."""
+        self._effort = 0
+
+    def plan_last(self, client: Client, pending: PendingDemand, not_before: float) -> float:
+        """Plan one more demand behind all the others. Returns when its last task would end."""
+        end = not_before
+        for _ in range(pending.demand.count // pending.demand.gang):
+            if self._effort > _EFFORT or not_before == math.inf:
+                return math.inf
+            end = max(end, self._plan(client, pending, not_before))
+        return end
 
     def _in_order(self, holds: Holds) -> Iterator[tuple[Client, PendingDemand]]:
         """One gang at a time, with the clients taking turns."""
@@ -103,7 +118,8 @@ class Forecast:
                 else:
                     del turns[client]
 
-    def _plan(self, client: Client, pending: PendingDemand) -> None:
+    def _plan(self, client: Client, pending: PendingDemand, not_before: float = -math.inf) -> float:
+        """Plan one gang, and return when it would end."""
         demand, shape = pending.demand, pending.group.shape
         seconds = demand.duration or math.inf
         limits = {
@@ -113,7 +129,7 @@ class Forecast:
         }
         agents = self._agents_for(client, pending.group)
         self._effort += len(agents) + 1
-        for start, tasks in self._openings(agents, limits, pending):
+        for start, tasks in self._openings(agents, limits, pending, not_before):
             if all(p.capacity(start, seconds, some) >= demand.gang for p, some in limits.items()):
                 used = {self._profile(agent): (shape, count) for agent, count in tasks.items()}
                 used |= {profile: (some, demand.gang) for profile, some in limits.items()}
@@ -122,17 +138,24 @@ class Forecast:
                 for profile, (amounts, count) in used.items():
                     profile.change(start, start + seconds, amounts, -count)
                     profile.users.append((start + seconds, client.role.name))
-                return
+                return start + seconds
+        return math.inf
 
     def _openings(
-        self, agents: list[Pool], limits: Iterable[_Profile], pending: PendingDemand
+        self,
+        agents: list[Pool],
+        limits: Iterable[_Profile],
+        pending: PendingDemand,
+        not_before: float,
     ) -> Iterator[tuple[float, dict[Pool, int]]]:
         """The times at which the agents have room for one gang, and its tasks on each."""
         demand, shape = pending.demand, pending.group.shape
-        changing: dict[float, list[Pool]] = {time: [] for limit in limits for time in limit.times}
+        changing: dict[float, list[Pool]] = {
+            max(time, not_before): [] for limit in limits for time in limit.times
+        }
         for agent in agents:
             for time in self._profile(agent).times:
-                changing.setdefault(time, []).append(agent)
+                changing.setdefault(max(time, not_before), []).append(agent)
         roomy: dict[Pool, None] = {}
         for start in sorted(changing):
             by_value: dict[str | None, dict[Pool, int]] = {}

@@ -12,7 +12,14 @@ from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, executors, promotions, tasks, updates
+from prorata_master.protocol.tasks import (
+    demotions,
+    executors,
+    promotions,
+    tasks,
+    time_limits,
+    updates,
+)
 
 KnownTask = Report.Register.KnownTask
 _Status = pb.TaskStatus
@@ -105,6 +112,8 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
         task = _revive_as_orphan(state, task, known)
     if alive:
         allocations.record_task(state, task)
+        if task.record.duration_seconds != known.task.duration_seconds:
+            time_limits.tell_agent(state, task)
     for update in known.unacknowledged:
         tasks.apply_update(state, task.agent, update)
     if not known.unacknowledged:

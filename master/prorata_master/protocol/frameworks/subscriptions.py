@@ -93,7 +93,7 @@ def read_declarations(
     check_count(count, limits.DEMANDS_PER_FRAMEWORK, "demands")
     declarations: Declarations = {}
     for message in messages:
-        demands = [_read_demand(demand.SerializeToString()) for demand in message.demands]
+        demands = [read_demand(demand.SerializeToString()) for demand in message.demands]
         if message.role in declarations or len({d.id for d in demands}) < len(demands):
             raise Invalid(f"demand in {message.role} repeats the role or an id; give each once")
         if Capability.REVOCABLE_RESOURCES not in capabilities and any(
@@ -121,7 +121,7 @@ def read_requests(roles: frozenset[str], requests: Collection[pb.Request]) -> De
 
 
 @lru_cache(maxsize=2 * limits.DEMANDS_PER_FRAMEWORK)
-def _read_demand(encoded: bytes) -> Demand:
+def read_demand(encoded: bytes) -> Demand:
     """Reading is cached, because each REQUEST repeats every demand that has not changed."""
     check_count(len(encoded), limits.DEMAND_BYTES, "bytes in one demand")
     message = scheduler_pb2.Demand.FromString(encoded)

@@ -9,7 +9,7 @@ from prorata_core.roles import check_role, lineage
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import quota_pb2
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
-from prorata_master.allocator.model import RolePolicy, RoleReport
+from prorata_master.allocator.model import Explanation, RolePolicy, RoleReport
 from prorata_master.protocol.resources import roles
 from prorata_master.protocol.state.state import State
 
@@ -83,6 +83,12 @@ def explain(state: State, principal: Principal, call: Call.Explain) -> Response.
     if role:
         principal.check_role(check_role(role))
     found = state.allocator.explain(state.steady, framework_id=framework_id, role=role)
+    return explanations(state, principal, found)
+
+
+def explanations(
+    state: State, principal: Principal, found: Iterable[Explanation]
+) -> Response.Explain:
     view = Response.Explain()
     for explanation in found:
         if principal.may_use(explanation.role):
