@@ -14,7 +14,7 @@ from prorata_core.wire.agent_link_pb2 import Report
 from prorata_core.wire.master_pb2 import Response
 from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
 from prorata_master.protocol.agents import agents, membership
-from prorata_master.protocol.frameworks import frameworks
+from prorata_master.protocol.frameworks import frameworks, what_if
 from prorata_master.protocol.operations import accept, operations, volumes
 from prorata_master.protocol.principals import accounts, settings_file
 from prorata_master.protocol.resources import offers, pools, roles
@@ -27,7 +27,15 @@ from prorata_master.protocol.state.events import (
     Send,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import executors, files, leases, reconciliation, tasks, updates
+from prorata_master.protocol.tasks import (
+    executors,
+    files,
+    leases,
+    reconciliation,
+    tasks,
+    time_limits,
+    updates,
+)
 from prorata_master.protocol.views import health, metrics, role_views, views
 
 _Scheduler = scheduler_pb2.Call
@@ -43,6 +51,7 @@ _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
     _Scheduler.SUPPRESS: frameworks.suppress,
     _Scheduler.UPDATE_FRAMEWORK: frameworks.update,
     _Scheduler.KILL: tasks.kill_on_request,
+    _Scheduler.UPDATE_TASK: time_limits.update_on_request,
     _Scheduler.RECONCILE: reconciliation.reconcile,
     _Scheduler.MESSAGE: executors.pass_to_executor,
     _Scheduler.SHUTDOWN: executors.shut_down_on_request,
@@ -75,7 +84,11 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_ROLES: lambda s, p, c: role_views.mesos_roles(s),
     _Operator.GET_WEIGHTS: lambda s, p, c: role_views.weights(s),
     _Operator.GET_QUOTA: lambda s, p, c: role_views.quota(s),
-    _Operator.EXPLAIN: lambda s, p, c: role_views.explain(s, p, c.explain),
+    _Operator.EXPLAIN: lambda s, p, c: (
+        what_if.explain(s, p, c.explain.what_if)
+        if c.explain.what_if
+        else role_views.explain(s, p, c.explain)
+    ),
     _Operator.BOOKINGS: lambda s, p, c: _call_bookings(s, p, c.bookings),
 }
 
