@@ -1,8 +1,10 @@
 PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
+# The lower bound in pyproject.toml. Name another to try that.
+OLD_RAY ?= 2.55.0
 
-.PHONY: install demo test test-hosts test-interop lint protos check-protos constraints
+.PHONY: install demo test test-hosts test-interop test-oldest-ray lint protos check-protos constraints
 
 install: .venv/.installed
 
@@ -20,6 +22,12 @@ test-interop: install
 	tests/interop/setup
 	tests/interop/setup-ml
 	$(BIN)/pytest tests/interop
+
+# The tests that face Ray most directly.
+test-oldest-ray: .venv-ray-$(OLD_RAY)/.installed
+	.venv-ray-$(OLD_RAY)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup \
+		tests/cluster/controller/test_negotiation.py \
+		$(addprefix tests/integration/test_,agent_actor.py autoscaling.py beside_ray.py ray_jobs.py)
 
 lint: install
 	$(BIN)/ruff check
@@ -41,6 +49,12 @@ constraints:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "prorata needs Python 3.11 or newer; name one with make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-ray-%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	sed 's/^ray==.*/ray==$*/' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[dev]'
 	touch $@
 
 .venv-protoc/.installed: protos/requirements.txt
