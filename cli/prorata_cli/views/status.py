@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from prorata_cli import output
 from prorata_cli.views import agents, roles
+from prorata_core.endpoint import join_address
 from prorata_core.presenters.cluster import Agent, agent_json, scalars
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
+from prorata_core.wire.common_pb2 import MasterInfo
 from prorata_core.wire.master_pb2 import Response
 from prorata_sdk import Operator
 
@@ -31,8 +33,16 @@ class Status:
         listing, tree, providers = await asyncio.gather(
             operator.agents(), operator.roles(), operator.providers()
         )
-        address = operator.endpoint.address
+        address = operator.endpoint.address_of(master.master_info.hostname)
         return Status(address, master, agents.every(listing), tree, providers, record)
+
+    @property
+    def url(self) -> str | None:
+        """The leader's."""
+        if self.record is None:
+            return None
+        scheme, info = self.record.http_url.partition(":")[0], self.master.master_info
+        return f"{scheme}://{join_address(info.hostname, info.port)}"
 
     @property
     def total(self) -> Quantities:
@@ -59,6 +69,7 @@ class Status:
         total, used = self.total, self.allocated
         facts: dict[str, object] = {
             "Master": f"{self.address}, version {info.version}, pid {info.process_id}, up {uptime}",
+            **({"Standbys": ", ".join(map(_describe, info.standbys))} if info.standbys else {}),
             "Health": "unhealthy" if self.master.problems else "ok",
             "Agents": ", ".join(f"{count} {state}" for state, count in states.most_common()),
             "Tasks": sum(agent.task_count for agent in self.agents),
@@ -68,12 +79,18 @@ class Status:
         }
         if self.record:
             kind = "embedded" if self.record.embedded else "external"
-            facts |= {"HTTP": self.record.http_url, "Ray": f"{self.record.ray_address} ({kind})"}
+            facts |= {"HTTP": self.url, "Ray": f"{self.record.ray_address} ({kind})"}
         output.fields(facts)
         if self.master.recovering:
             output.warn("the master has restarted, and is waiting for its agents to come back")
         for problem in self.master.problems:
             output.warn(problem)
+        for standby in info.standbys:
+            if not standby.ready:
+                output.warn(
+                    f"the master on {standby.hostname} is not standing by; "
+                    "see logs/master.log in its home, or run `prorata up`"
+                )
         agents.warn_of_unreachable(self.agents)
         agents.warn_of_quarantines(self.agents)
         roles.warn_of_problems(self.tree)
@@ -84,13 +101,17 @@ class Status:
             "master": {
                 "pid": info.process_id,
                 "address": self.address,
-                "url": record.http_url if record else None,
+                "url": self.url,
                 "version": info.version,
                 "epoch": info.epoch,
                 "started_at": self.master.start_time,
                 "recovering": self.master.recovering,
                 "store_failure": self.master.store_failure or None,
             },
+            "standbys": [
+                {"host": each.hostname, "ready": each.ready, "version": each.version or None}
+                for each in info.standbys
+            ],
             "problems": list(self.master.problems),
             "ray": record and {"address": record.ray_address, "embedded": record.embedded},
             "agents": [agent_json(agent) for agent in self.agents],
@@ -98,3 +119,7 @@ class Status:
             "allocated": self.allocated.to_floats(),
             "shortfall": quantities_from_wire(self.tree.shortfall).to_floats(),
         }
+
+
+def _describe(standby: MasterInfo.Standby) -> str:
+    return f"{standby.hostname} ({'ready' if standby.ready else 'absent'})"
