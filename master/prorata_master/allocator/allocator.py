@@ -32,7 +32,7 @@ from prorata_master.allocator.reports.forecast import Forecast
 from prorata_master.allocator.reports.lending import with_advice
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
 from prorata_master.allocator.reports.what_if import what_if
-from prorata_master.allocator.state.amounts import charge_for, set_member
+from prorata_master.allocator.state.amounts import add, charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import NO_TERMS, UNSUBSCRIBED, Allocation, Pool
@@ -75,6 +75,17 @@ class Allocator:
     def role_policy(self, role: str) -> RolePolicy:
         """The role's policy as set, or the default."""
         return self._state.tree.policy(role)
+
+    def change_unaccounted(self, held: Mapping[str, Mapping[str, int]], sign: int) -> None:
+        """Count what these roles may be holding on an agent that has not reported, or stop that."""
+        unaccounted = self._state.tree.unaccounted
+        for role, amounts in held.items():
+            add(unaccounted.setdefault(role, {}), amounts, sign)
+            if not unaccounted[role]:
+                del unaccounted[role]
+        if held and sign < 0:
+            self._state.loosen_quota()
+            self._holds.reconsider()
 
     def excess_offers(self) -> list[Grant]:
         """The offers to rescind so that limits and headroom hold after a change of quota."""
@@ -244,8 +255,10 @@ class Allocator:
         """
         return self._promoter.run(now)
 
-    def next_wake(self) -> float | None:
+    def next_wake(self, *, offers_only: bool = False) -> float | None:
         """When time alone could next change the answer of `allocate`, `reclaim` or `promote`."""
+        if offers_only:
+            return self._cycles.next_wake()
         times = (self._cycles.next_wake(), self._reclaimer.next_wake(), self._promoter.next_wake())
         return min((time for time in times if time is not None), default=None)
 

@@ -151,7 +151,7 @@ class Master:
         state = self.state
         steady = [state.timers.next_deadline()]
         if not state.offers_paused:
-            steady.append(state.allocator.next_wake())
+            steady.append(state.allocator.next_wake(offers_only=state.usage_unknown))
         times = [state.to_wall_clock(time) for time in steady if time is not None]
         return min([*times, self._bookings.next_wake() or math.inf])
 

@@ -55,6 +55,54 @@ def test_a_limit_set_with_no_agents_holds_after_a_restart(world):
     assert world.framework("a").offered == "cpus:2"
 
 
+def restart_without_the_first(world, second):
+    world.restart()
+    second.register()
+    world.advance(2)
+
+
+@pytest.mark.parametrize("quota_first", [True, False])
+@pytest.mark.parametrize(("returns", "offered"), [(True, "cpus:1"), (False, "cpus:2")])
+def test_a_limit_counts_what_an_agent_held_until_it_is_back_or_late(
+    world, quota_first, returns, offered
+):
+    if quota_first:
+        world.set_roles({"*": {"limit": "cpus:2"}})
+    busy, framework = running(world)
+    world.set_roles({"*": {"limit": "cpus:2"}})
+    restart_without_the_first(world, world.agent(name="a2"))
+    assert framework.subscribe().offered == "cpus:1"
+    if returns:
+        busy.register()
+    world.advance(28)
+    assert framework.offered == offered
+
+
+@pytest.mark.parametrize(
+    ("guarantee_of_b", "offered"), [(1, "cpus:3"), (2, "cpus:2"), (4, "cpus:1")]
+)
+def test_offers_flow_while_an_agent_is_awaited_and_leave_room_for_other_guarantees(
+    world, guarantee_of_b, offered
+):
+    world.agent("cpus:4")
+    world.set_roles({"a": {"guarantee": "cpus:4"}})
+    framework = world.framework("a")
+    framework.launch(task(resources="cpus:3"))
+    second = world.agent("cpus:4", name="a2")
+    world.set_roles({"b": {"guarantee": f"cpus:{guarantee_of_b}"}})
+    restart_without_the_first(world, second)
+    assert framework.subscribe().offered == offered
+
+
+def test_what_has_ended_is_soon_supposed_no_more(world):
+    world.set_roles({"*": {"limit": "cpus:1"}})
+    agent, framework = running(world)
+    agent.update("t", "FINISHED")
+    world.advance(5)
+    restart_without_the_first(world, world.agent(name="a2"))
+    assert framework.subscribe().offered == "cpus:1"
+
+
 def test_a_brief_disconnection_only_rescinds_offers(world):
     agent, framework = running(world)
     world.advance(1)

@@ -20,11 +20,14 @@ _LOWERING_SECONDS = 5.0
 def restore(state: State, agent_id: str, record: Record) -> None:
     agent = state.agents[agent_id]
     agent.usage_marks = {role: dict(amounts) for role, amounts in record.items()}
+    if agent_id in state.recovering_agents:
+        state.allocator.change_unaccounted(agent.usage_marks, 1)
 
 
 def stop_expecting(state: State, agent: Agent) -> None:
     if agent.id in state.recovering_agents:
         state.recovering_agents.remove(agent.id)
+        state.allocator.change_unaccounted(agent.usage_marks, -1)
 
 
 def forget(state: State, agent: Agent) -> None:

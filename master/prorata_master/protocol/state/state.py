@@ -127,7 +127,7 @@ class State:
     @property
     def offers_paused(self) -> bool:
         """Agents that are well are back in a moment, and then nothing has to be supposed."""
-        return self.usage_unknown
+        return self.steady < self.pause_until and self.usage_unknown
 
     @property
     def usage_unknown(self) -> bool:
