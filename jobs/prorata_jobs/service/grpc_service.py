@@ -10,7 +10,7 @@ import grpc
 
 from prorata_core import audit, rpc
 from prorata_core.access import Principal
-from prorata_core.errors import ProrataError, StorageError
+from prorata_core.errors import ProrataError
 from prorata_core.queue_link import vouched_caller
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
@@ -96,9 +96,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 self._storage.audit(caller, "kill job", job)
             self._queue.kill(job, caller.name, self._storage.now())
             self._scheduler.pass_on_orders()
-            # A full disk is when a kill matters most. It is carried out now, and stored later.
-            with contextlib.suppress(StorageError):
-                await self._storage.save()
+            await self._storage.save_kill()
             message = views.summary(self._queue, job, views.MasterView(time.time()))
             return rights.shown_to(caller, message)
 

@@ -79,6 +79,16 @@ class Storage(Runner[_Step]):
         self.step()
         await answer
 
+    async def save_kill(self) -> None:
+        """A kill is carried out even on a full disk, but it is promised only once it is stored."""
+        try:
+            await self.save()
+        except StorageError as error:
+            raise StorageError(
+                f"the kill is under way, but a restart of the queue would forget it: {error}; "
+                "repeat it once that is mended"
+            ) from None
+
     async def add(self, *jobs: Job, caller: Principal | None = None) -> None:
         """Store new jobs in one commit and then queue them, or do neither."""
         self._arriving += jobs

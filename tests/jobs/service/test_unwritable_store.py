@@ -41,7 +41,7 @@ async def test_nothing_is_promised_or_launched(cluster):
 
 
 @pytest.mark.parametrize("stores", [("jobs.db",), ("jobs.db", "master.db")])
-async def test_kill_ends_running_and_waiting_jobs_and_is_stored_later(cluster, stores):
+async def test_kill_ends_running_and_waiting_jobs_and_is_promised_only_once_stored(cluster, stores):
     await cluster.add_agents()
     running = await cluster.sh("echo started; sleep 600", retries=3)
     waiting = await cluster.sh("true", "cpus:8")
@@ -49,7 +49,8 @@ async def test_kill_ends_running_and_waiting_jobs_and_is_stored_later(cluster, s
     with failing_writes(stores=stores):
         async with asyncio.timeout(30):
             for job in (running, waiting):
-                await cluster.jobs.kill(job)
+                with pytest.raises(StorageError, match=r"under way.*full"):
+                    await cluster.jobs.kill(job)
                 assert (await cluster.jobs.wait(job)).state == State.KILLED
         assert [job.state for job in (await cluster.jobs.list()).jobs] == 2 * [State.KILLED]
     await cluster.restart_queue()
@@ -61,7 +62,8 @@ async def test_a_job_that_is_killed_while_its_launch_cannot_be_stored_never_star
     with failing_writes(after=lambda kinds: "crew" in kinds) as refused:
         job = await cluster.sh("touch $T/ran")
         await cluster.until(job, lambda _: refused)
-        await cluster.jobs.kill(job)
+        with pytest.raises(StorageError, match="under way"):
+            await cluster.jobs.kill(job)
         async with asyncio.timeout(30):
             assert (await cluster.jobs.wait(job)).state == State.KILLED
     await cluster.jobs.wait(await cluster.sh("true"))
