@@ -118,12 +118,14 @@ class Reservation:
 
     def _adopt(self, number: int, handle: Any) -> bool:
         """Other work may have come first. A group left waiting would be demand for new nodes."""
-        if not handle.wait(_PLACING_SECONDS):
-            ray.util.remove_placement_group(handle)
-            return False
-        bundle = handle.bundle_specs[0]
-        self._groups[number] = _Group(handle, bundle, _device_ids_in(handle, bundle))
-        return True
+        try:
+            if handle.wait(_PLACING_SECONDS):
+                bundle = handle.bundle_specs[0]
+                self._groups[number] = _Group(handle, bundle, _device_ids_in(handle, bundle))
+        finally:
+            if number not in self._groups:
+                ray.util.remove_placement_group(handle)
+        return number in self._groups
 
     def _held(self) -> Counter[str]:
         held: Counter[str] = Counter()

@@ -41,7 +41,8 @@ spec:
       labels: prorata.io/node=head
     template:
       spec:
-        securityContext: {fsGroup: 100}
+        # Otherwise each new pod would open the tokens in the home to the group.
+        securityContext: {fsGroup: 100, fsGroupChangePolicy: OnRootMismatch}
         containers:
           - name: ray-head
             image: IMAGE
@@ -54,7 +55,7 @@ spec:
               - {name: prorata-http, containerPort: 5050}
               - {name: prorata-grpc, containerPort: 5052}
             # Each new head starts the master again from the volume, and adopts what is running.
-            # In the background, because the service leads to the pod only once the hook has ended.
+            # It runs in the background, because the hook starts before Ray does, and holds up the pod.
             lifecycle:
               postStart:
                 exec:
