@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.providers import ProviderHub
+from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.link import SupervisorLink
 from prorata_core.disk import DiskSpace
-from prorata_core.errors import ProrataError
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import ProrataError, StorageError
 from prorata_core.resources import Resources
 from prorata_core.units import size_in_bytes
 from prorata_core.wire import common_pb2 as pb
@@ -36,6 +39,7 @@ class Launcher:
         hub: ProviderHub,
         drivers: Drivers,
         execs: Execs,
+        master: Endpoint,
         handle: Callable[[events.Event], None],
     ) -> None:
         self._sandboxes = sandboxes
@@ -43,14 +47,19 @@ class Launcher:
         self._hub = hub
         self._drivers = drivers
         self._execs = execs
+        self._master = master
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
         self._resized: dict[str, Resources] = {}
 
     def start(self, start: effects.Start) -> None:
         sandbox, command = self._sandboxes[start.sandbox], start.command
-        if obstacle := self._make(sandbox):
-            self._fail(start.launch_id, obstacle, node_fault=True)
+        try:
+            start = replace(
+                start, variables={**start.variables, **self._make(sandbox, start.token)}
+            )
+        except StorageError as obstacle:
+            self._fail(start.launch_id, str(obstacle), node_fault=True)
             return
         try:
             driver = self._drivers.choose(start)
@@ -101,15 +110,15 @@ class Launcher:
         preparation = self._preparing.pop(launch_id, None)
         return preparation is not None and preparation.cancel()
 
-    def _make(self, sandbox: Sandbox) -> str:
-        """Returns what stands in the way, if anything does."""
+    def _make(self, sandbox: Sandbox, token: str) -> dict[str, str]:
+        """Returns the variables by which the task finds the master."""
         try:
             if DiskSpace.of(self._sandboxes.work_dir).is_full:
-                return "the node's disk is full"
+                raise StorageError("the node's disk is full")
             os.makedirs(sandbox.files)
+            return provide_credentials(sandbox, self._master, token)
         except OSError as error:
-            return f"cannot make the sandbox: {error.strerror}"
-        return ""
+            raise StorageError(f"cannot make the sandbox: {error.strerror}") from None
 
     async def _prepare(self, driver: Driver, start: effects.Start, sandbox: Sandbox) -> None:
         directory = Path(sandbox.files)

@@ -158,7 +158,13 @@ class AgentService:
         self.info.confinement = drivers.isolation
         self._execs = Execs(self._supervisor)
         self._launcher = Launcher(
-            self._sandboxes, self._supervisor, self._hub, drivers, self._execs, self._handle
+            self._sandboxes,
+            self._supervisor,
+            self._hub,
+            drivers,
+            self._execs,
+            self._endpoint,
+            self._handle,
         )
         self._prober = Prober(self._execs)
         self._executors = ExecutorApi(self._core, self._handle, self._runner.step)

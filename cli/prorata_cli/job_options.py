@@ -49,7 +49,9 @@ Named = Annotated[Text, _option("NAME", "Only those with this name.", "--name")]
 
 @dataclass(frozen=True)
 class JobFlags:
-    role: Annotated[Text, _option("ROLE", "Whose share it runs on. Default: *.", "--role")] = None
+    role: Annotated[
+        Text, _option("ROLE", "Whose share it runs on. Default: your only role, or *.", "--role")
+    ] = None
     name: Annotated[Text, _option("NAME", "To know it by in `prorata jobs`.", "--name")] = None
     cpus: Annotated[Text, _option("N", "For each replica. Default: 1.")] = None
     mem: Annotated[Text, _option("SIZE", "Default: its share of a node's memory.")] = None

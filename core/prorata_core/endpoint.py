@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prorata_core import limits
+from prorata_core import limits, logins
 from prorata_core.errors import Invalid, Unavailable, quoted
 from prorata_core.home import Home
 from prorata_core.user_files import read_user_file
@@ -31,30 +31,29 @@ class Endpoint:
 
     @staticmethod
     def find(master: str | None = None, token: str | None = None) -> Endpoint:
-        """From the arguments, then the environment, then the files of the local cluster.
+        """From the arguments, then the environment, `prorata login`, and the local cluster.
 
-        The variables are `PRORATA_MASTER`, `PRORATA_TOKEN` and `PRORATA_CA_FILE`.
+        The variables are `PRORATA_MASTER`, `PRORATA_TOKEN` or `PRORATA_TOKEN_FILE`, and
+        `PRORATA_CA_FILE`. A task is given them, so it acts as its owner.
         """
         home = Home.find()
-        local = _read(home.address_file) if home.address_file.exists() else ""
-        named = master or os.environ.get("PRORATA_MASTER") or local
+        local = _read_if_there(home.address_file)
+        saved = logins.load(home)
+        named = master or os.environ.get("PRORATA_MASTER") or (saved[0].address if saved else local)
         if not named:
             raise Unavailable(
                 f"no cluster is up in {home.path}; start one with `prorata up`, "
-                "or name a master with --master"
+                "or name a master with `prorata login` or --master"
             )
         masters = split_addresses(named)
-        # The local cluster's token is not for another cluster's eyes.
-        known = {host for host, _ in split_addresses(local)} if local else None
-        ours = known is None or all(is_loopback(host) or host in known for host, _ in masters)
-        token = token or os.environ.get("PRORATA_TOKEN", "").strip()
-        if not token and ours and home.token_file.exists():
-            token = _read(home.token_file)
-        ca_file = os.environ.get("PRORATA_CA_FILE") or (
-            home.ca_file if ours and home.ca_file.exists() else None
-        )
-        ca = _read(Path(ca_file)).encode() if ca_file else None
-        return Endpoint(",".join(f"{h}:{port}" for h, port in masters), check_token(token), ca)
+        address = ",".join(f"{host}:{port}" for host, port in masters)
+        token = token or _token_from_environment()
+        ca = _read(Path(file)) if (file := os.environ.get("PRORATA_CA_FILE")) else ""
+        if login := next((each for each in saved if each.covers(address)), None):
+            token, ca = token or login.token, ca or login.ca
+        elif _is_local(masters, local):
+            token, ca = token or _read_if_there(home.token_file), ca or _read_if_there(home.ca_file)
+        return Endpoint(address, check_token(token), ca.encode() or None)
 
     @property
     def addresses(self) -> list[str]:
@@ -106,6 +105,25 @@ def check_token(token: str) -> str:
     if not _TOKEN.fullmatch(token):
         raise Invalid("the token holds spaces or non-ASCII characters; copy it again, on one line")
     return token
+
+
+def _token_from_environment() -> str:
+    token = os.environ.get("PRORATA_TOKEN", "").strip()
+    file = os.environ.get("PRORATA_TOKEN_FILE")
+    # An empty file must not leave a task to find the admin's token.
+    if file and not (token := token or _read(Path(file))):
+        raise Invalid(f"{file} is empty; put a token in it, or unset PRORATA_TOKEN_FILE")
+    return token
+
+
+def _is_local(masters: list[tuple[str, int]], local: str) -> bool:
+    """The local cluster's token is not for another cluster's eyes."""
+    known = {host for host, _ in split_addresses(local)} if local else None
+    return known is None or all(is_loopback(host) or host in known for host, _ in masters)
+
+
+def _read_if_there(path: Path) -> str:
+    return _read(path) if path.exists() else ""
 
 
 def _read(path: Path) -> str:

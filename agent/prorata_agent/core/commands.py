@@ -20,7 +20,7 @@ _HEALTH_UPDATE_BACKLOG = 100
 _COLLATERAL_SECONDS = 2.0
 
 
-def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner) -> None:
+def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner, token: str) -> None:
     task.result_file = info.command.result_file
     if info.HasField("max_completion_time"):
         task.max_seconds = info.max_completion_time.nanoseconds / 1e9
@@ -32,7 +32,7 @@ def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner) -> Non
     variables = task_variables(task, resources, state.config)
     units = task.message.units
     state.instruct(
-        Start(task.launch_id, task.sandbox, info.command, resources, units, variables, owner)
+        Start(task.launch_id, task.sandbox, info.command, resources, units, variables, owner, token)
     )
 
 

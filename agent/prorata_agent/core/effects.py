@@ -32,6 +32,7 @@ class Start:
     units: Sequence[pb.Units]
     variables: Mapping[str, str]
     owner: Owner
+    token: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)

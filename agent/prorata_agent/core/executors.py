@@ -20,7 +20,7 @@ _UPDATE_BACKLOG = 1_000
 _KILL_MARGIN_SECONDS = 5.0
 
 
-def start(state: AgentState, executor: Executor, owner: Owner) -> None:
+def start(state: AgentState, executor: Executor, owner: Owner, token: str) -> None:
     """Its first tasks must be known, since they count toward its limits."""
     resources = held_by(executor)
     state.claim_process(executor, resources)
@@ -28,7 +28,9 @@ def start(state: AgentState, executor: Executor, owner: Owner) -> None:
     command = executor.message.info.command
     units = [units for task in executor.tasks.values() for units in task.message.units]
     state.instruct(
-        Start(executor.launch_id, executor.sandbox, command, resources, units, variables, owner)
+        Start(
+            executor.launch_id, executor.sandbox, command, resources, units, variables, owner, token
+        )
     )
 
 

@@ -38,9 +38,9 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
         for task, item in zip(tasks, order.items, strict=True):
             if seconds := task.message.lease_seconds:
                 state.instruct(Lease(task.launch_id, seconds, order.leased_at))
-            commands.start(state, task, item.info, owner)
+            commands.start(state, task, item.info, owner, item.token)
     elif is_new:
-        executors.start(state, executor, owner)
+        executors.start(state, executor, owner, order.executor_token)
     else:
         executors.enqueue(state, executor, tasks, owner)
 

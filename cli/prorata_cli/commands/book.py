@@ -10,6 +10,7 @@ import typer
 
 from prorata_cli import options, output
 from prorata_cli.booking_options import Request, as_options
+from prorata_cli.commands.principal import own_role
 from prorata_cli.times import localized, parse_time
 from prorata_cli.views import bookings as view
 from prorata_core.endpoint import Endpoint
@@ -30,13 +31,15 @@ _SKEW_SECONDS = 3  # between reading this machine's clock and the master's accep
 @options.blocking
 async def create(
     name: Name,
-    role: Annotated[str, typer.Option(metavar="ROLE", help="A bookable role.")],
     request: Request,
+    role: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="A bookable role. Default: your only one.")
+    ] = None,
     master: options.Master = None,
     as_json: options.Json = False,
 ) -> None:
     """Book capacity, or learn why it does not fit and when it would."""
-    blank = Definition(name=name, role=role)
+    blank = Definition(name=name, role=await own_role(master) if role is None else role)
     definition = request.applied_to(blank, datetime.now(UTC))
     async with _connected(master) as bookings:
         try:

@@ -9,9 +9,11 @@ import typer
 from prorata_cli import options, output
 from prorata_cli.views import principals as view
 from prorata_core import logins
+from prorata_core.access import Principal
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, ProrataError
 from prorata_core.home import Home, write_private
+from prorata_core.roles import DEFAULT_ROLE
 from prorata_sdk import Operator
 from prorata_sdk.jobs import JobClient
 
@@ -129,3 +131,12 @@ async def remove(name: Name, master: options.Master = None) -> None:
             output.note(
                 f"It leaves {output.count(left, 'job')}, now held; see `prorata kill --owner`"
             )
+
+
+async def own_role(master: str | None) -> str:
+    """The role for a command that names none: a principal with one role need not name it."""
+    async with Operator(Endpoint.find(master)) as operator:
+        role = Principal.from_wire(await operator.principal()).default_role
+    if role == DEFAULT_ROLE:
+        raise Invalid("say which role with --role")
+    return role

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
+from prorata_cli.commands.principal import own_role
 from prorata_cli.views import agents
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import StorageError
@@ -60,8 +61,11 @@ async def list_volumes(master: options.Master = None, as_json: options.Json = Fa
 @options.blocking
 async def create(
     volume_id: VolumeId,
-    role: Annotated[str, typer.Option(help="It serves this role and those below it.")],
     size: Annotated[str, typer.Option(help="Such as 10GiB. A bare number is MiB.")],
+    role: Annotated[
+        str | None,
+        typer.Option(help="It serves this role and those below it. Default: your only one."),
+    ] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Let tasks use it at once.")] = False,
     provider: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: an agent's own disk.")
@@ -73,6 +77,7 @@ async def create(
     as_json: options.Json = False,
 ) -> None:
     """Reserve disk for a role and make a volume of it. Repeating this changes nothing."""
+    role = await own_role(master) if role is None else role
     async with Operator(Endpoint.find(master)) as operator:
         agent = await _agent_id(operator, agent)
         await operator.create_volume(

@@ -4,7 +4,7 @@ import itertools
 
 import msgpack
 
-from prorata_core.access import ADMIN, AGENT
+from prorata_core.access import ADMIN, AGENT, OPEN
 from prorata_core.errors import ProrataError
 from prorata_core.records import is_row
 from prorata_core.resources import Resources, format_resources, parse_resources
@@ -22,6 +22,7 @@ from prorata_master.protocol.state.events import (
     LinkClosed,
     OperatorCalled,
     Reply,
+    Revoke,
 )
 
 Call, Event = scheduler_pb2.Call, scheduler_pb2.Event
@@ -65,7 +66,8 @@ def provider(name, resources, **info):
 
 
 class World:
-    def __init__(self, **settings):
+    def __init__(self, keyring=OPEN, **settings):
+        self.keyring = keyring
         self.settings = parse_settings(settings)
         self.now = 1_000_000.0
         self.records = {}
@@ -85,7 +87,7 @@ class World:
             id=master_id(STORE_ID, str(self.epoch)), ip=0, port=1, epoch=self.epoch
         )
         stored = {key: msgpack.unpackb(body) for key, body in self.records.items()}
-        self.master = Master(self.settings, info, STORE_ID, stored, self.now)
+        self.master = Master(self.settings, info, STORE_ID, stored, self.now, self.keyring)
         self.step()
 
     def handle(self, event):
@@ -108,7 +110,7 @@ class World:
             elif isinstance(output, Close):
                 peer = self.peers.pop(output.link)
                 peer.link, peer.closed_with = None, output.error
-            else:
+            elif not isinstance(output, Revoke):
                 assert output.message.IsInitialized(), output.message
                 self.peers[output.link].receive(output.message)
 

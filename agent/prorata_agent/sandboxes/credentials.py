@@ -1,0 +1,26 @@
+"""How a task finds the master, and proves that it acts for its owner."""
+
+import os
+
+from prorata_agent.sandboxes.layout import Sandbox
+from prorata_core.endpoint import Endpoint
+
+
+def provide_credentials(sandbox: Sandbox, master: Endpoint, token: str) -> dict[str, str]:
+    """Returns the variables to set. The token is in a file, since tasks print their environment."""
+    variables = {"PRORATA_MASTER": master.address}
+    files = (
+        ("PRORATA_TOKEN_FILE", "token", token.encode()),
+        ("PRORATA_CA_FILE", "ca.pem", master.ca),
+    )
+    for variable, name, content in files:
+        if content:
+            os.makedirs(sandbox.private, exist_ok=True)
+            variables[variable] = path = f"{sandbox.private}/{name}"
+            _create(path, content)
+    return variables
+
+
+def _create(path: str, content: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)

@@ -1,0 +1,151 @@
+"""People come and go, and share roles, on a real master, agent and queue."""
+
+import asyncio
+import json
+import sys
+
+import pytest
+
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import Denied, Unauthenticated
+from prorata_sdk import Driver, Operator
+from prorata_sdk.jobs import JobClient, State
+from prorata_sdk.testing import Service
+from tests.mesos_client import Client
+
+SMALL = "cpus:0.1;mem:256"
+SLEEP = ["sh", "-c", "echo started; exec sleep 600"]
+
+
+@pytest.fixture
+def master_settings():
+    team = {"ann": {"roles": ["eng/ads"]}, "bob": {"roles": ["eng/ads"]}}
+    return {"principals": team | {"lee": {"roles": ["eng"], "lead": True}}}
+
+
+async def drain(stream):
+    async for _ in stream:
+        pass
+
+
+async def running(cluster, client, command=SLEEP, **options):
+    job = await client.submit(command, SMALL, **options)
+    return await cluster.until(job.id, lambda job: job.state == State.RUNNING)
+
+
+async def test_a_teammate_sees_a_job_and_a_lead_manages_it_but_neither_opens_it(cluster):
+    ann, bob, lee = [await cluster.client_of(name) for name in ("ann", "bob", "lee")]
+    job = await ann.submit(["true"], env={"KEY": "hush"})
+    assert (job.spec.role, job.spec.environment["KEY"]) == ("eng/ads", "hush")
+    for other in bob, lee:
+        seen = [
+            await other.get(job.id),
+            *(await other.list()).jobs,
+            await anext(other.watch(job.id)),
+        ]
+        assert [(each.id, "hush" in str(each)) for each in seen] == [(job.id, False)] * 3
+        for call in (other.rerun, lambda id, other=other: anext(other.logs(id))):
+            with pytest.raises(Denied):
+                await call(job.id)
+    for call in (bob.kill, bob.hold):
+        with pytest.raises(Denied, match="ann's"):
+            await call(job.id)
+    assert not (await bob.kill_all(role="eng/ads")).job_ids
+    await lee.update(job.id, priority=3)
+    killed = await lee.kill(job.id)
+    assert (killed.reason, "hush" in str(killed)) == ("killed by lee", False)
+
+    await cluster.master.restart()
+    await cluster.restart_queue()
+    what = f"id={job.id} owner=ann role=eng/ads"
+    assert [(c.principal, c.action, c.detail) for c in await cluster.operator.audit(limit=3)] == [
+        ("lee", "kill job", what),
+        ("lee", "update job", f"{what} priority=3"),
+        ("ann", "submit job", what),
+    ]
+
+
+@pytest.mark.parametrize("revoke", [Operator.remove_principal, Operator.rotate_token])
+async def test_a_revoked_token_loses_every_open_stream_and_others_keep_theirs(cluster, revoke):
+    await cluster.add_agents()
+    ann, bob = await cluster.client_of("ann"), await cluster.client_of("bob")
+    job = await running(cluster, ann)
+    endpoint = cluster.master.endpoint_of("ann")
+    async with Operator(endpoint) as operator, Client(cluster.master) as http:
+        streams = [ann.watch(job.id), ann.logs(job.id, follow=True), operator.events()]
+        kept = bob.watch(job.id)
+        for stream in (*streams, kept):
+            await anext(stream)
+        over_http = [await http.watch(principal="ann"), await http.subscribe("ann", role="eng/ads")]
+        driving = asyncio.create_task(
+            Driver(Service("true", shape="cpus:64", role="eng/ads"), endpoint).run()
+        )
+        while len((await operator.frameworks()).frameworks) < 2:
+            assert not driving.done(), driving.result()
+
+        await revoke(cluster.operator, "ann")
+
+        async with asyncio.timeout(60):
+            for ending in (*map(drain, streams), driving):
+                with pytest.raises(Unauthenticated):
+                    await ending
+            for stream in over_http:
+                await stream.rest()
+        assert (await http.request("GET", "/dashboard/api/jobs", principal="ann")).status == 401
+    assert (await bob.get(job.id)).state == State.RUNNING
+    await cluster.jobs.kill(job.id)
+    assert [each.state async for each in kept][-1] == State.KILLED
+
+
+async def test_new_rights_reach_a_framework_without_cutting_it_off(cluster):
+    async with Client(cluster.master) as http:
+        framework = await http.subscribe("ann", role="eng/ads")
+        await cluster.operator.set_principal("ann", roles=["eng/ads", "ml"])
+        assert (await framework.call("REVIVE")).status == 202
+        await cluster.operator.set_principal("ann", roles=["ml"])
+        await framework.rest()
+
+
+async def test_what_a_removed_principal_runs_goes_on_and_nothing_more_starts(cluster):
+    await cluster.add_agents()
+    ann, bob = await cluster.client_of("ann"), await cluster.client_of("bob")
+    first, in_the_way = await running(cluster, ann), await running(cluster, bob)
+    second = await ann.submit(["true"], "cpus:1.9;mem:64")
+    await cluster.operator.remove_principal("ann")
+    await cluster.until(second.id, lambda job: job.held_by == "admin")
+    await bob.kill(in_the_way.id)
+    await bob.wait(in_the_way.id)
+    await bob.wait((await bob.submit(["true"], "cpus:1.9;mem:64")).id)
+    assert [(await bob.get(job.id)).state for job in (first, second)] == [
+        State.RUNNING,
+        State.WAITING,
+    ]
+
+
+async def test_a_job_calls_prorata_as_its_submitter(cluster):
+    await cluster.add_agents()
+    ann = await cluster.client_of("ann")
+    prorata = f"{sys.executable} -m prorata_cli"
+    script = f"{prorata} whoami --json >&2; {prorata} run --detach --cpus 0.1 -- true; env"
+    job = await ann.wait((await ann.submit(["sh", "-c", script], "cpus:1;mem:1024")).id)
+    chunks = [chunk async for chunk in ann.logs(job.id)]
+    said = b"".join(chunk.data for chunk in chunks if chunk.stream == chunk.STDERR).decode()
+    caller = json.JSONDecoder().raw_decode(said)[0]
+    assert (caller["name"], caller["operator"]) == ("ann", False)
+    assert not any(b"task/" in chunk.data for chunk in chunks)
+    [submitted] = await cluster.operator.audit(limit=1)
+    assert (submitted.principal, submitted.task_id) == ("ann", caller["task_id"])
+
+
+async def test_a_tasks_token_outlasts_the_master_and_its_streams_end_with_the_task(cluster):
+    await cluster.add_agents()
+    ann = await cluster.client_of("ann")
+    job = await running(cluster, ann, ["sh", "-c", 'cat "$PRORATA_TOKEN_FILE"; exec sleep 600'])
+    token = (await anext(ann.logs(job.id, follow=True))).data.decode()
+    await cluster.master.restart()
+    async with JobClient(Endpoint(cluster.master.address, token)) as inside:
+        watching = inside.watch((await inside.submit(["true"], "cpus:64")).id)
+        assert (await anext(watching)).owner == "ann"
+        await ann.kill(job.id)
+        with pytest.raises(Unauthenticated, match="has ended"):
+            await asyncio.wait_for(drain(watching), 60)
