@@ -82,7 +82,7 @@ NOT_SUPPORTED = """GET_FLAGS GET_LOGGING_LEVEL SET_LOGGING_LEVEL GET_MAINTENANCE
 OPERATOR_CALLS = {
     **dict.fromkeys(QUERIES.split(), (None, ANSWERED)),
     **dict.fromkeys(NOT_SUPPORTED.split(), (None, Unsupported)),
-    "EXPLAIN": (FRAMEWORK, Denied),
+    "EXPLAIN": ({"role": "a"}, Denied),
     "LIST_FILES": ({"path": ".", "sandbox": SANDBOX}, Denied),
     "READ_FILE": ({"path": "stdout", "offset": 0, "sandbox": SANDBOX}, Denied),
     "TEARDOWN": (FRAMEWORK, Denied),
