@@ -105,6 +105,8 @@ def _values(given: dict[str, Any]) -> dict[str, Any]:
     values = {}
     for key, value in given.items():
         if key == "command" and isinstance(value, str):
+            if "\N{NO-BREAK SPACE}" in value:
+                raise Invalid("a shell would not split this command where it seems to have spaces")
             value = ["sh", "-c", value]
         elif key in _SEPARATORS and isinstance(value, dict):
             value = [_pair(key, *pair) for pair in value.items()]

@@ -75,6 +75,7 @@ def test_every_flag_of_run_is_a_key(read, flag):
         ("command: x\nreplicas: two", "replicas should be a whole number, not 'two'"),
         ("command: x\nafter-any: 1\nafter_any: 2", "after_any is given twice"),
         ("command: x\nschedule: */5 * * * *", "put quotes round"),
+        ("command: echo\N{NO-BREAK SPACE}hi", "it has non-breaking spaces"),
         ("command: [echo, a: b]", "command should be a list of texts"),
     ],
 )

@@ -54,6 +54,7 @@ class JobScheduler(Framework):
             self.driver.adopt(launch.task_id, launch.agent_id)
         self._queue.restate()
         self._storage.on_timer = self.pass_on_orders
+        self._storage.step_soon()  # It sets the alarm for the schedules that were stored.
         self.pass_on_orders()
 
     async def on_connected(self) -> None:

@@ -5,7 +5,7 @@ import { amounts, count, duration, moment } from "./format.js";
 import { badge, card, choice, empty, here, table, tags } from "./parts.js";
 
 const GROUPS = {
-  "": ["All", ["waiting", "running", "stopping", "succeeded", "failed", "killed"]],
+  "": ["All", ["waiting", "running", "stopping", "scheduled", "succeeded", "failed", "killed"]],
   waiting: ["Waiting", ["waiting"]],
   running: ["Running", ["running", "stopping"]],
   succeeded: ["Succeeded", ["succeeded"]],
