@@ -15,9 +15,12 @@ class PrincipalCalls(Client, ABC):
     @abstractmethod
     async def execute(self, call: Call) -> Response: ...
 
-    async def principals(self) -> list[pb.Listing.Account]:
+    async def principals(self, *, only_removed: bool = False) -> list[pb.Listing.Account]:
         """By name. One that has been removed has `removed_at`."""
-        return list((await self.execute(Call(type=Call.GET_PRINCIPALS))).get_principals.accounts)
+        call = Call(
+            type=Call.GET_PRINCIPALS, get_principals=pb.ListQuery(only_removed=only_removed)
+        )
+        return list((await self.execute(call)).get_principals.accounts)
 
     async def add_principal(
         self,

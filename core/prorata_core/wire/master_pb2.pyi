@@ -862,6 +862,7 @@ class Call(google.protobuf.message.Message):
     BOOKINGS_FIELD_NUMBER: builtins.int
     GET_TASKS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    GET_PRINCIPALS_FIELD_NUMBER: builtins.int
     ADD_PRINCIPAL_FIELD_NUMBER: builtins.int
     UPDATE_PRINCIPAL_FIELD_NUMBER: builtins.int
     ROTATE_TOKEN_FIELD_NUMBER: builtins.int
@@ -922,6 +923,8 @@ class Call(google.protobuf.message.Message):
     @property
     def get_tasks(self) -> global___Call.GetTasks: ...
     @property
+    def get_principals(self) -> prorata_core.wire.principals_pb2.ListQuery: ...
+    @property
     def add_principal(self) -> prorata_core.wire.principals_pb2.Add: ...
     @property
     def update_principal(self) -> prorata_core.wire.principals_pb2.Update: ...
@@ -962,6 +965,7 @@ class Call(google.protobuf.message.Message):
         bookings: prorata_core.wire.bookings_pb2.Call | None = ...,
         get_tasks: global___Call.GetTasks | None = ...,
         request_id: builtins.str | None = ...,
+        get_principals: prorata_core.wire.principals_pb2.ListQuery | None = ...,
         add_principal: prorata_core.wire.principals_pb2.Add | None = ...,
         update_principal: prorata_core.wire.principals_pb2.Update | None = ...,
         rotate_token: prorata_core.wire.principals_pb2.Rotate | None = ...,
@@ -969,8 +973,8 @@ class Call(google.protobuf.message.Message):
         apply_principals: prorata_core.wire.principals_pb2.Apply | None = ...,
         get_audit: prorata_core.wire.principals_pb2.AuditQuery | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 

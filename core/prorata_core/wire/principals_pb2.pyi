@@ -228,6 +228,22 @@ class Applied(google.protobuf.message.Message):
 global___Applied = Applied
 
 @typing.final
+class ListQuery(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ONLY_REMOVED_FIELD_NUMBER: builtins.int
+    only_removed: builtins.bool
+    def __init__(
+        self,
+        *,
+        only_removed: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["only_removed", b"only_removed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["only_removed", b"only_removed"]) -> None: ...
+
+global___ListQuery = ListQuery
+
+@typing.final
 class Listing(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -19,7 +19,7 @@ async def hold_their_jobs(
 ) -> None:
     while True:
         with contextlib.suppress(ProrataError):
-            for account in [each for each in await operator.principals() if each.removed_at]:
+            for account in await operator.principals(only_removed=True):
                 name = account.principal.name
                 jobs = storage.queue.catalog.of_owner(name)
                 if any(job.held_by in ("", name) and not job.killed_by for job in jobs):

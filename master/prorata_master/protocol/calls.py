@@ -67,7 +67,7 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
         version_info=pb.VersionInfo(version=__version__)
     ),
     _Operator.GET_PRINCIPAL: lambda s, p, c: p.to_wire(),
-    _Operator.GET_PRINCIPALS: lambda s, p, c: accounts.listing(s, p),
+    _Operator.GET_PRINCIPALS: lambda s, p, c: accounts.listing(s, p, c.get_principals),
     _Operator.GET_AUDIT: lambda s, p, c: _allow_audit(p, c.get_audit),
     _Operator.GET_MASTER: lambda s, p, c: views.master(s),
     _Operator.GET_METRICS: lambda s, p, c: metrics.metrics(s),

@@ -30,8 +30,9 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 _IN_USE = "that token is in use; give each principal its own"
 
 
-def listing(state: State, caller: Principal) -> pb.Listing:
+def listing(state: State, caller: Principal, query: pb.ListQuery) -> pb.Listing:
     caller.check_operator("list principals")
+    wanted = (each for each in state.accounts.values() if not (query.only_removed and each.active))
     return pb.Listing(
         accounts=[
             pb.Listing.Account(
@@ -40,7 +41,7 @@ def listing(state: State, caller: Principal) -> pb.Listing:
                 token_issued_at=account.token_issued_at,
                 removed_at=account.removed_at,
             )
-            for _, account in sorted(state.accounts.items())
+            for account in sorted(wanted, key=lambda account: account.principal.name)
         ]
     )
 
