@@ -715,7 +715,9 @@ class Page(google.protobuf.message.Message):
 
     @property
     def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """By the name of the state, how many jobs match `role` and `owner`."""
+        """By the name of the state, how many jobs match `role`, `owner` and `name`. A query for nothing
+        but schedules counts only those.
+        """
 
     def __init__(
         self,

@@ -83,7 +83,8 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
     counts: Counter[jobs_pb2.State.ValueType] = Counter()
     jobs: list[Job] = []
     room_bytes, more = _PAGE_BYTES, False
-    for job in reversed(queue.jobs.values()):
+    only_schedules = states == {jobs_pb2.SCHEDULED}
+    for job in reversed([*queue.schedules] if only_schedules else queue.jobs.values()):
         if not rights.allows(caller, job, Right.SEE) or owner not in ("", job.owner):
             continue
         if (role and not is_within(job.spec.role, role)) or name not in ("", job.spec.name):

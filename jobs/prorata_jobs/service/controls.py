@@ -1,13 +1,11 @@
 """Carrying out a change to the jobs that a user has selected."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from prorata_core import audit
 from prorata_core.access import Principal
-from prorata_core.errors import StorageError
 from prorata_core.wire.jobs_pb2 import Change, Changed
 from prorata_jobs.core import control
 from prorata_jobs.core.admission import RoleConfigs
@@ -30,6 +28,7 @@ async def carry_out(
     """Return once it is stored. If the queue dies first, the client asks again for the rest."""
     queue, killing = storage.queue, change.action == Change.KILL
     chosen = control.chosen_for(change, queue, caller, roles)
+    # A full disk is when a kill matters most.
     if storage.failure and not killing:
         await storage.save()  # It raises, unless the store has just recovered.
     action, detail = Change.Action.Name(change.action).lower(), _new_values(change)
@@ -41,10 +40,9 @@ async def carry_out(
                 storage.audit(caller, f"{action} job", job, detail)
                 changed.append(job)
         pass_on_orders()
-        # A full disk is when a kill matters most. It is carried out now, and stored later.
-        with contextlib.suppress(*[StorageError] * killing):
-            await storage.save()
+        storage.step()
         await asyncio.sleep(0)
+    await storage.save_change("kill" if killing else "change")
     _log.info("%s: %s of %d jobs", caller.name, action, len(changed))
     changed.reverse()
     return Changed(job_ids=[j.id for j in changed], running=[j.id for j in changed if j.running])

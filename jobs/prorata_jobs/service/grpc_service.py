@@ -96,7 +96,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 self._storage.audit(caller, "kill job", job)
             self._queue.kill(job, caller.name, self._storage.now())
             self._scheduler.pass_on_orders()
-            await self._storage.save_kill()
+            await self._storage.save_change("kill")
             message = views.summary(self._queue, job, views.MasterView(time.time()))
             return rights.shown_to(caller, message)
 

@@ -79,13 +79,13 @@ class Storage(Runner[_Step]):
         self.step()
         await answer
 
-    async def save_kill(self) -> None:
-        """A kill is carried out even on a full disk, but it is promised only once it is stored."""
+    async def save_change(self, what: str) -> None:
+        """It is carried out even on a full disk, but is promised only once it is stored."""
         try:
             await self.save()
         except StorageError as error:
             raise StorageError(
-                f"the kill is under way, but a restart of the queue would forget it: {error}; "
+                f"the {what} is under way, but a restart of the queue would forget it: {error}; "
                 "repeat it once that is mended"
             ) from None
 

@@ -81,3 +81,20 @@ async def test_an_end_that_was_never_stored_is_told_to_the_next_queue(cluster):
     await cluster.restart_queue()
     ended = await cluster.jobs.wait(job)
     assert (ended.exit_code, ended.restarts) == (7, 0)
+
+
+async def test_a_selection_is_killed_whole_but_nothing_else_is_changed(cluster):
+    jobs = [await cluster.sh("true", replicas=2_000, name="x") for _ in range(2)]
+    with failing_writes():
+        for _ in range(2):  # The second finds them ended, but not stored as that.
+            with pytest.raises(StorageError, match="kill is under way"):
+                await cluster.jobs.kill_all(name="x")
+        assert [(await cluster.jobs.get(job)).state for job in jobs] == 2 * [State.KILLED]
+    await cluster.until(jobs[0], lambda _: not cluster.queue._storage.failure)
+    job = await cluster.sh("true")
+    with failing_writes():
+        with pytest.raises(StorageError):
+            await cluster.sh("true")
+        with pytest.raises(StorageError):
+            await cluster.jobs.hold(job)
+        assert not (await cluster.jobs.get(job)).held_by
