@@ -154,7 +154,7 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
 
 def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outcome:
     settings = with_resources(request.settings, request.resources or "")
-    settings = network.with_ports(settings)
+    settings = network.with_ports(settings, _last_ports(home, earlier))
     stores.prepare(home)
     credentials = make_credentials(home, settings)
     record = ClusterRecord(request.ray_address or "", settings=request.digests())
@@ -171,6 +171,13 @@ def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outco
         else:
             earlier.save(home)
         raise
+
+
+def _last_ports(home: Home, earlier: ClusterRecord | None) -> dict[str, int]:
+    if not (earlier and earlier.http_url and home.address_file.exists()):
+        return {}
+    addresses = {"http_port": earlier.http_url, "grpc_port": local_endpoint(home).address}
+    return {key: int(address.rpartition(":")[2]) for key, address in addresses.items()}
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from prorata_core.endpoint import is_loopback, join_address
 from prorata_core.errors import Conflict, Invalid, quoted
@@ -14,11 +14,15 @@ from prorata_core.settings import Settings
 _SPARE_PORTS = range(6_400, 8_000)
 
 
-def with_ports(settings: Settings) -> Settings:
-    """Check both ports. A 0 becomes a free port, so that a restarted master has the same one."""
+def with_ports(settings: Settings, earlier: Mapping[str, int] | None = None) -> Settings:
+    """Check both ports. A 0 becomes a free port, so that a restarted master has the same one.
+
+    The `earlier` one is tried first: a crashed cluster's agents and frameworks look there.
+    """
     ports = {"http_port": settings.http_port, "grpc_port": settings.grpc_port}
     for key, port in ports.items():
-        spares = random.sample(_SPARE_PORTS, 100)
+        spares = [earlier[key]] if earlier and key in earlier else []
+        spares += random.sample(_SPARE_PORTS, 100)
         candidates = [port] if port else [spare for spare in spares if spare not in ports.values()]
         free = next((port for port in candidates if _is_free(settings.bind, port)), None)
         if free is None:
