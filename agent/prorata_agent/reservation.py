@@ -26,6 +26,7 @@ Devices = Mapping[str, Collection[str]]
 # Ray's name for each kind of device, and ours.
 _DEVICES = {"GPU" if name == "gpus" else name: name for name in accelerators.NAMES}
 _PLACING_SECONDS = 5.0
+_POLL_SECONDS = 0.1
 _ASKING_SECONDS = 60.0
 # Two GPUs that are each half used look like one that is free, which can never be had.
 _RETRY_SECONDS = 30.0
@@ -67,8 +68,15 @@ class Reservation:
         for theirs, ours in _DEVICES.items():
             if used := set(in_use.get(ours, ())):
                 self._recover(theirs, ours, used)
+        count = len(self._groups)
         self._give_back_spare(in_use)
+        # Ray takes a moment to show that as free, and an agent that registered with less than
+        # before would upset the bookings that count on it.
+        give_up_at = time.monotonic() + (_PLACING_SECONDS if len(self._groups) < count else 0)
         self.grow()
+        while not self.is_complete and time.monotonic() < give_up_at:
+            time.sleep(_POLL_SECONDS)
+            self.grow()
 
     def grow(self) -> None:
         """Add what is free of all that is still lacking."""

@@ -110,9 +110,13 @@ def test_a_task_that_fills_the_node_ends_before_ray_kills_an_actor(
 
 
 def test_an_agent_that_comes_back_reserves_the_gpus_that_its_tasks_use(tmp_path):
-    settings = parse_settings({"agent": {"leave_for_ray": {"gpus": 2}}}).agent
-    with their_ray(tmp_path, num_cpus=1, num_gpus=4):
+    def resume(**leave):
+        settings = parse_settings({"agent": {"leave_for_ray": leave}}).agent
         reservation = Reservation(Node.from_ray(ray.nodes()[0]), settings)
         reservation.resume({"gpus": {"1", "3"}})
-        assert sorted(reservation.node.device_ids["gpus"]) == ["1", "3"]
+        return reservation.node.held["CPU"], sorted(reservation.node.device_ids["gpus"])
+
+    with their_ray(tmp_path, num_cpus=4, num_gpus=4):
+        assert resume(gpus=2) == (4, ["1", "3"])
+        assert resume(gpus=2, cpus=1) == (3, ["1", "3"])
         assert sorted(neighbour(num_cpus=0, num_gpus=2)[1]) == ["0", "2"]
