@@ -33,7 +33,7 @@ class NodeMemory(NamedTuple):
         total_bytes = machine["MemTotal:"] << 10
         groups = root / "sys/fs/cgroup"
         for limit, usage, statistics, prefix in _CGROUP_FILES:
-            with suppress(OSError, ValueError):  # The limit may be `max`.
+            with suppress(OSError, ValueError, KeyError):  # The limit may be `max`.
                 if (limit_bytes := int((groups / limit).read_text())) < total_bytes:
                     table = _table(groups / statistics)
                     cached = table[f"{prefix}inactive_file"] + table[f"{prefix}active_file"]

@@ -51,13 +51,16 @@ def our_actors(record):
 
 
 def test_an_agent_offers_what_is_free_and_more_as_rays_work_ends(tmp_path, new_cluster):
-    with their_ray(tmp_path, num_cpus=4, num_gpus=3) as record:
+    # KubeRay counts all the memory that there is.
+    memory_bytes = NodeMemory.read().total_bytes
+    with their_ray(tmp_path, num_cpus=4, num_gpus=3, memory=memory_bytes) as record:
         first, [first_gpu] = neighbour(num_cpus=0.1, num_gpus=1)
         second, [second_gpu] = neighbour(num_cpus=1, num_gpus=0.5)
         cluster = new_cluster({"agent": {"leave_for_ray": {"cpus": 0.5}}}, up=False)
         said = cluster.prorata("up", "--ray-address", record.ray_address).stderr
         assert "leave_for_ray" in said
         assert offered(cluster) == (2.9, 1)
+        assert cluster.agents()["head"]["total"]["mem"] * 2**20 < 0.95 * memory_bytes - 2**30
 
         def devices(count):
             script = "echo $CUDA_VISIBLE_DEVICES"

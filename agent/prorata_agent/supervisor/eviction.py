@@ -43,6 +43,13 @@ class Eviction:
     def victim(self, tasks: Callable[[], Mapping[str, Candidate]]) -> tuple[str, Usage] | None:
         if (now := time.monotonic()) < self.look_at:
             return None
+        self.look_at = now + _SETTLE_SECONDS
+        try:
+            return _victim(tasks(), excess) if (excess := self._excess_bytes(now)) > 0 else None
+        except OSError:  # A supervisor that is out of descriptors must still keep its tasks.
+            return None
+
+    def _excess_bytes(self, now: float) -> int:
         memory = NodeMemory.read()
         margin_bytes = min(memory.total_bytes // _MARGIN_PART, _LARGEST_MARGIN_BYTES)
         excess_bytes = memory.used_bytes - (memory.threshold_bytes - margin_bytes)
@@ -51,18 +58,19 @@ class Eviction:
             self.look_at = now + min(
                 max(rest_seconds, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS
             )
-            return None
-        self.look_at = now + _SETTLE_SECONDS
-        candidates = tasks()
-        in_tasks = {pid for task in candidates.values() for pid in task.pids}
-        titles = {pid: procfs.title(pid) for pid in procfs.all_pids() if pid not in in_tasks}
-        ours = {pid for pid, title in titles.items() if title.startswith(_ACTOR_TITLES)}
-        if not ours:
-            return None
-        workers = {pid for pid, title in titles.items() if title.startswith(_WORKER_TITLE)}
-        usages = {name: Usage(_used(t.pids), t.limit_bytes) for name, t in candidates.items()}
-        name = choose(usages, excess_bytes, _used(workers - ours))
-        return (name, usages[name]) if name else None
+        return excess_bytes
+
+
+def _victim(candidates: Mapping[str, Candidate], excess_bytes: int) -> tuple[str, Usage] | None:
+    in_tasks = {pid for task in candidates.values() for pid in task.pids}
+    titles = {pid: procfs.title(pid) for pid in procfs.all_pids() if pid not in in_tasks}
+    ours = {pid for pid, title in titles.items() if title.startswith(_ACTOR_TITLES)}
+    if not ours:
+        return None
+    workers = {pid for pid, title in titles.items() if title.startswith(_WORKER_TITLE)}
+    usages = {name: Usage(_used(t.pids), t.limit_bytes) for name, t in candidates.items()}
+    name = choose(usages, excess_bytes, _used(workers - ours))
+    return (name, usages[name]) if name else None
 
 
 def choose(tasks: Mapping[str, Usage], excess_bytes: int, plain_ray_bytes: int) -> str | None:
@@ -84,5 +92,5 @@ def choose(tasks: Mapping[str, Usage], excess_bytes: int, plain_ray_bytes: int) 
 
 
 def _used(pids: Collection[int]) -> int:
-    """Cheap to read, though pages that processes share count for each."""
+    """This is cheap to read, though pages that a fork shares count twice."""
     return sum(map(procfs.unshared_bytes, pids))
