@@ -33,7 +33,8 @@ _TRUE = pb.CommandInfo(shell=False, value="/bin/true")
 
 
 class _Master:
-    def __init__(self) -> None:
+    def __init__(self, operator: bool) -> None:
+        self._operator = operator
         self.registered: asyncio.Future[pb.AgentInfo] = asyncio.Future()
         self.latencies: list[float] = []
         self._outbox = rpc.Outbox[Order]()
@@ -80,6 +81,7 @@ class _Master:
         self._launched += 1
         name = f"task-{self._launched}"
         order = Order()
+        order.launch.owner.name, order.launch.owner.operator = "benchmark", self._operator
         item = order.launch.items.add()
         for message in item.info, item.task:
             message.name = message.task_id.value = name
@@ -114,7 +116,7 @@ def _spawn_seconds(count: int = 500) -> float:
 
 
 async def _measure(options: argparse.Namespace, directory: Path) -> dict[str, Any]:
-    master, server = _Master(), rpc.new_server()
+    master, server = _Master(not options.isolated), rpc.new_server()
     agent_link_pb2_grpc.add_AgentLinkServicer_to_server(master, server)  # type: ignore[arg-type]
     address = f"127.0.0.1:{rpc.listen(server, '127.0.0.1', 0)}"
     await server.start()
@@ -141,13 +143,21 @@ async def _figures(
 ) -> dict[str, Any]:
     pids = {"agent": info.process_id, "supervisor": supervisor_pid}
     figures: dict[str, Any] = {"isolation": info.isolation}
+    if options.isolated:
+        figures["confinement"] = info.confinement
     await master.run(200, at_once=1)
     figures["order_to_running_ms"] = 1e3 * statistics.median(master.latencies)
 
     def shepherds_seconds() -> float:
         return sum(cpu_seconds(child.pid) for child in psutil.Process(supervisor_pid).children())
 
-    shepherds_before = shepherds_seconds()
+    def tasks_seconds() -> float:
+        """Of all below the supervisor: shepherds, commands, and the inits of namespaces."""
+        supervisor = psutil.Process(supervisor_pid)
+        times = [each.cpu_times() for each in (supervisor, *supervisor.children())]
+        return shepherds_seconds() + sum(t.children_user + t.children_system for t in times)
+
+    shepherds_before, tasks_before = shepherds_seconds(), tasks_seconds()
     before, began = {name: cpu_seconds(pid) for name, pid in pids.items()}, time.perf_counter()
     for half in "halfway", "at_end":
         await master.run(options.tasks // 2, options.at_once)
@@ -157,6 +167,9 @@ async def _figures(
         figures[f"{name}_cpu_ms_per_task"] = 1e3 * (cpu_seconds(pid) - before[name]) / options.tasks
     shepherds_spent = shepherds_seconds() - shepherds_before
     figures["shepherds_cpu_ms_per_task"] = 1e3 * shepherds_spent / options.tasks
+    figures["below_supervisor_cpu_ms_per_task"] = (
+        1e3 * (tasks_seconds() - tasks_before) / options.tasks
+    )
     figures["bare_spawn_cpu_ms"] = 1e3 * _spawn_seconds()
     return figures
 
@@ -166,6 +179,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--tasks", type=int, default=4_000)
     parser.add_argument("--at-once", type=int, default=16)
     parser.add_argument("--isolation", choices=["auto", "watch"], default="auto")
+    parser.add_argument("--isolated", action="store_true", help="as a principal who is no operator")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as directory:

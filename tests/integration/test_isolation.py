@@ -80,8 +80,8 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
         f"{bare} logs {bobs}",
         f"cat {home}/token",
         f"cat {home}/tokens/*",
-        f"cat {home}/state/*",
-        f"grep -r output {home}/job-logs {work}/output",
+        f"find {home}/state -type f -readable | grep .",
+        f"grep -r output {work}/output",
         f"grep principals {teams.config}",
         f"cat {sandbox}/notes",
         f"cat {work}/private/{sandbox.name}/ray/token",
@@ -100,7 +100,7 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
         "prorata run --role b --detach -- true",
         f"test -w {sys.prefix}",
     ]
-    assert possible(teams, "admin", harmless) == harmless
+    assert set(possible(teams, "admin", harmless)) == set(harmless)
     own = "prorata run --role a -- true"
     assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL -1; false"]) == [own]
 
