@@ -138,3 +138,13 @@ async def test_the_expected_start_is_in_why_and_jobs(cluster, stdout_of):  # noq
     shown = json.loads(await stdout_of("why", second, "--json"))
     assert shown["expected_start"] == pytest.approx(started_at + 7200, abs=60)
     assert json.loads(await stdout_of("why", third, "--json"))["expected_start"] is None
+
+
+async def test_a_lease_is_a_duration_that_can_be_kept_or_never(cluster, prorata):  # noqa: F811
+    for job_id, (typed, seconds) in enumerate([("5m", 300), ("never", float("inf"))], 1):
+        assert await prorata("run", "-d", "--rerun-after", typed, "true") == (0, "")
+        assert (await cluster.jobs.get(str(job_id))).spec.rerun_after_seconds == seconds
+        assert await prorata("jobs", str(job_id)) == (0, "")
+    for typed, cause in [("2s", "use 10s to"), ("soon", "is not a duration")]:
+        code, said = await prorata("run", "-d", "--rerun-after", typed, "true")
+        assert (code, said.count("\n"), cause in said) == (1, 1, True)

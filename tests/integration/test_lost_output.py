@@ -14,7 +14,8 @@ def test_output_outlives_its_node_and_a_part_is_not_passed_off_as_the_whole(new_
 
     cluster.kill_node("node-2")
     shutil.rmtree(cluster.home.agents / "node-2")
-    cluster.until_agent("node-2", "gone")
+    cluster.until(lambda: cluster.agents()["node-2"]["state"] != "active")
+    cluster.ok("agents", "gone", "node-2")
 
     assert cluster.ok("logs", "1") == "result\n"
     part = cluster.prorata("logs", running)

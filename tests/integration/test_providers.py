@@ -167,6 +167,8 @@ def test_data_and_providers_outlive_a_killed_node(own):
     own.until(lambda: written.exists() and written.read_text())
     assert "is in use" in own.refused("volumes", "destroy", "data")
     own.kill_node("node-2")
+    own.until(lambda: own.agents()["node-2"]["state"] != "active")
+    own.ok("agents", "gone", "node-2")
 
     output = own.ok(*run, "--", "sh", "-c", "cat in/here/file; echo $PRORATA_AGENT_ID $API_KEYS")
     agents = own.agents()

@@ -91,7 +91,7 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     assert (again["started"], again["needs_restart"]) == (False, ["offer_timeout"])
     assert [role["role"] for role in again["changed_roles"]] == ["eng"]
 
-    # A killed node's agent is gone, and comes back with the node.
+    # A killed node's agent is gone if it was idle, and comes back with the node.
     cluster.kill_node("node-2")
     cluster.until_agent("node-2", "gone")
     cluster.add_node("node-2")

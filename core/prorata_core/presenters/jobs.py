@@ -1,5 +1,7 @@
 """Jobs and their launches."""
 
+import math
+
 from prorata_core.presenters import Json
 from prorata_core.wire.jobs_pb2 import Job, State
 
@@ -9,7 +11,7 @@ def state_of(job: Job) -> str:
 
 
 def job_json(job: Job) -> Json:
-    spec = job.spec
+    spec, lease = job.spec, job.spec.rerun_after_seconds
     return {
         "id": job.id or None,
         "name": spec.name or None,
@@ -22,6 +24,7 @@ def job_json(job: Job) -> Json:
         "priority": spec.priority,
         "booking": spec.booking or None,
         "time_limit_seconds": spec.time_limit_seconds or None,
+        "rerun_after_seconds": "never" if lease == math.inf else lease or None,
         "same": spec.same or None,
         "spread": spec.spread or None,
         "max_parallel": spec.max_parallel or None,
