@@ -18,7 +18,7 @@ from prorata_cluster import network, reserve, stores, teardown
 from prorata_cluster.credentials import Credentials, checked_ca, local_endpoint, make_credentials
 from prorata_cluster.machine import Share, node_name, ray_parameters, with_hidden, with_resources
 from prorata_cluster.progress import progress
-from prorata_cluster.role_file import apply_roles, check_roles
+from prorata_cluster.role_file import apply_principals, apply_roles, check_roles
 from prorata_core.endpoint import Endpoint, is_loopback, join_address
 from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError, Unavailable
 from prorata_core.home import Home, write_private
@@ -27,6 +27,7 @@ from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import Resources, format_resources
 from prorata_core.settings import Settings
 from prorata_core.wire.master_pb2 import Call, Response
+from prorata_core.wire.principals_pb2 import Applied
 from prorata_sdk import Operator
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Request:
 
     def digests(self) -> dict[str, str]:
         """A digest of each setting that takes a restart to change."""
-        values = {key: value for key, value in self.settings if key != "roles"}
+        values = {key: value for key, value in self.settings if key not in ("roles", "principals")}
         values["--nodes"] = self.nodes or 1
         values["--resources"] = self.resources
         values["--ray-address"] = self.ray_address
@@ -82,6 +83,7 @@ class Outcome:
     started: bool
     """Whether this call started the cluster, which may have been up already."""
     roles: Response.UpdateRoles
+    principals: Applied
     needs_restart: list[str]
     absent: Sequence[str] = ()
     """The nodes of Ray's whose agents have not registered yet."""
@@ -135,13 +137,13 @@ def _is_running(home: Home, record: ClusterRecord) -> bool:
 def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
     endpoint = local_endpoint(home)
 
-    async def update() -> Response.UpdateRoles:
+    async def update() -> tuple[Response.UpdateRoles, Applied]:
         async with Operator(endpoint) as operator:
             await operator.execute(Call(type=Call.GET_HEALTH))
-            return await apply_roles(operator, request.settings, request.config)
+            return await _apply_file(operator, home, request)
 
     try:
-        roles = asyncio.run(update())
+        roles, principals = asyncio.run(update())
     except Unavailable:
         raise Unavailable(
             f"the cluster is up, but its master does not answer; see {home.logs / 'master.log'}, "
@@ -149,7 +151,18 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
         ) from None
     digests = request.digests()
     changed = [k for k in digests if request.states(k) and digests[k] != record.settings.get(k)]
-    return Outcome(record, endpoint, False, roles, changed)
+    return Outcome(record, endpoint, False, roles, principals, changed)
+
+
+async def _apply_file(
+    operator: Operator, home: Home, request: Request
+) -> tuple[Response.UpdateRoles, Applied]:
+    """Principals come first, so that a fault in the roles does not keep a token working."""
+    settings, principals = request.settings, Applied()
+    if request.config and settings.auth == "token":
+        keyring = make_credentials(home, settings).keyring
+        principals = await apply_principals(operator, home, settings, keyring)
+    return await apply_roles(operator, settings, request.config), principals
 
 
 def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outcome:
@@ -267,7 +280,7 @@ class _Start:
         await placed.master_ready()
         async with Operator(endpoint) as operator:
             # Roles first, so that no offer is made without them.
-            roles = await apply_roles(operator, self.settings, self.request.config)
+            roles, principals = await _apply_file(operator, self.home, self.request)
             patience = _EMBEDDED_PATIENCE_SECONDS if ours else _SHARED_PATIENCE_SECONDS
             late = await placed.absent_agents(operator, patience)
             if absent := ", ".join(late):
@@ -281,7 +294,7 @@ class _Start:
                 await stop_awaiting_agents(operator)
             await placed.queue_ready()
         self._publish(endpoint, host)
-        return Outcome(self.record, endpoint, True, roles, [], late)
+        return Outcome(self.record, endpoint, True, roles, principals, [], late)
 
     def _publish(self, endpoint: Endpoint, host: str) -> None:
         """Let other commands find the cluster."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from prorata_cli import options, output
+from prorata_core import logins
 from prorata_core.errors import Invalid
 from prorata_core.home import Home
 
@@ -41,7 +42,7 @@ def up(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Start a cluster, or apply changed roles to the running one."""
+    """Start a cluster, or apply changed roles and principals to the running one."""
     from prorata_cluster import launch, machine
     from prorata_core.settings import load_settings, parse_settings
 
@@ -75,20 +76,25 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
         changes = {
             "started": outcome.started,
             "changed_roles": [config_json(role) for role in outcome.roles.changed],
+            "changed_principals": list(outcome.principals.changes),
             "needs_restart": outcome.needs_restart,
         }
         output.print_json(status.to_json() | changes)
     else:
         for role in outcome.roles.changed:
             output.say("Set ", roles.describe(role))
+        for change in outcome.principals.changes:
+            output.say("The ", change)
         output.say(
             output.Styled("prorata is up" if outcome.started else "prorata is already up", "green"),
             f" at {status.address}, with {_count_agents(status, outcome)}: ",
             output.amounts(status.total),
         )
-    for problem in status.master.problems:
+    for problem in (*outcome.principals.warnings, *status.master.problems):
         output.warn(problem)
     roles.warn_of_problems(status.tree)
+    if (saved := logins.load(Home.find())) and not saved[0].covers(outcome.endpoint.address):
+        output.warn(f"commands go to {saved[0].address} until you run `prorata logout`")
     if outcome.needs_restart:
         output.warn(
             f"not applied: {', '.join(outcome.needs_restart)}; "
