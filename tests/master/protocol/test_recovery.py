@@ -362,6 +362,17 @@ def test_only_an_idle_agent_retires(world):
     assert framework.offered == "cpus:4"
 
 
+def test_the_agent_of_a_draining_node_retires_once_nothing_runs(world):
+    agent, framework = running(world)
+    world.ask("deactivate_agent", agent_id=agent.info.id, for_node=True)
+    with pytest.raises(Conflict, match="may have work"):
+        world.ask("retire_agent", agent_id=agent.info.id)
+    agent.update("t", "FINISHED")
+    world.ask("retire_agent", agent_id=agent.info.id)
+    framework.acknowledge()
+    assert (agent_states(world), framework.states) == (["gone"], ["RUNNING", "FINISHED"])
+
+
 def test_while_the_store_cannot_be_written_changes_are_refused_and_tasks_go_on(world):
     agent, framework = world.agent(), world.framework()
     world.handle(StoreChanged("the disk is full"))

@@ -72,13 +72,14 @@ def retire(state: State, call: Call.RetireAgent) -> None:
     agent = state.agent(call.agent_id.value)
     if agent.presence is Presence.GONE:
         return
-    if agent.link is None or agent.tasks or agent.pool.holders:
+    wanted = not agent.drained_for_node  # Ray takes a draining node whatever is kept on it.
+    if agent.link is None or agent.pool.holders or (wanted and agent.tasks):
         raise Conflict(f"agent {agent.id} may have work; drain it first")
-    if agent.pool.converted or state.bookings.needs(agent.id):
+    if wanted and (agent.pool.converted or state.bookings.needs(agent.id)):
         raise Conflict(
             f"agent {agent.id} holds reservations or part of a plan; release those first"
         )
-    agent.deactivated, agent.drain = False, None
+    agent.deactivated, agent.drain, agent.drained_for_node = False, None, False
     agents.mark_gone(state, agent, GoneReason.RETIRED)
 
 
