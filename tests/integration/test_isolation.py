@@ -96,13 +96,14 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
         f"prorata logs {bobs}",
         f"{bare} kill {bobs}",
         f"prorata kill {bobs}",
+        f"env -u PRORATA_TOKEN_FILE PRORATA_HOME={home} prorata kill {bobs}",
         f"{bare} run --role b --detach -- true",
         "prorata run --role b --detach -- true",
         f"test -w {sys.prefix}",
     ]
     assert set(possible(teams, "admin", harmless)) == set(harmless)
     own = "prorata run --role a -- true"
-    assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL -1; false"]) == [own]
+    assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL $PPID; false"]) == [own]
 
     release.touch()
     assert teams.prorata("wait", bobs).returncode == 0

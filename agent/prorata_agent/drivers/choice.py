@@ -24,7 +24,7 @@ class Drivers:
     ) -> None:
         """`environment` is what every task starts from."""
         secrets = host_paths.secrets(settings, work_dir, node)
-        self._process = ProcessDriver()
+        self._process = ProcessDriver(settings.agent)
         self._namespace = NamespaceDriver(settings.agent, environment, secrets)
         self._namespaces = Fingerprint()
         self._ray_is_open = node.ray_is_open

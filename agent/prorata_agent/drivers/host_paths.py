@@ -31,7 +31,8 @@ def programs(environment: Mapping[str, str]) -> list[str]:
         for path in environment.get(name, "").split(os.pathsep):
             above = os.path.dirname(path.rstrip("/"))
             paths += [path, above] if _runs_from_above(path, above) else [path]
-    paths += [sys.executable, *(path for each in _NEEDED_FROM_RUN for path in glob.glob(each))]
+    needed = (path for pattern in _NEEDED_FROM_RUN for path in glob.glob(pattern))
+    paths += [sys.executable, *(p for p in needed if _is_in_run(p))]
     return [path for path in dict.fromkeys(paths) if os.path.isabs(path) and os.path.exists(path)]
 
 
@@ -45,6 +46,10 @@ def secrets(settings: Settings, work_dir: Path, node: Node) -> list[str]:
         *map(os.environ.get, ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")),
     ]
     return [os.path.realpath(path) for path in paths if path]
+
+
+def _is_in_run(path: str) -> bool:
+    return path.startswith("/run/") or os.path.realpath(path).startswith("/run/")
 
 
 def _runs_from_above(directory: str, above: str) -> bool:

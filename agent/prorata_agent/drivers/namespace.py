@@ -79,7 +79,7 @@ class NamespaceDriver:
             await asyncio.to_thread(_take_volumes, account, task.mounts)
 
     def spawn(self, task: TaskConfig) -> Spawn:
-        spawn = process.spawn_task(task)
+        spawn = process.spawn_task(task, self._settings)
         if not self.isolates(task.owner):
             view = View(read_only=False)
             view.replace("/proc", "proc")
@@ -90,10 +90,9 @@ class NamespaceDriver:
         _furnish(sandbox, account)
         view = self._view(account, sandbox, task.mounts)
         ids = (account.uid, account.gid, *account.groups) if account else ()
-        most = self._settings.process_limit(task.start.resources.scalars["cpus"])
         return spawn._replace(
             variables=self._variables(account, sandbox) | spawn.variables,
-            confinement=Confinement(view.steps(), self._user_namespace, ids, most),
+            confinement=Confinement(view.steps(), self._user_namespace, ids, spawn.max_processes),
         )
 
     async def mount(self, owner: Owner, mounts: Sequence[Mount]) -> Confinement:

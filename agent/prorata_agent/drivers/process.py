@@ -4,10 +4,14 @@ from prorata_agent.core.effects import Owner
 from prorata_agent.drivers.interface import Fingerprint, TaskConfig
 from prorata_agent.supervisor.messages import Spawn
 from prorata_core import accelerators
+from prorata_core.settings.agent import AgentSettings
 from prorata_core.wire import common_pb2 as pb
 
 
 class ProcessDriver:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
     async def fingerprint(self) -> Fingerprint:
         return Fingerprint()
 
@@ -18,10 +22,10 @@ class ProcessDriver:
         pass
 
     def spawn(self, task: TaskConfig) -> Spawn:
-        return spawn_task(task)
+        return spawn_task(task, self._settings)
 
 
-def spawn_task(task: TaskConfig) -> Spawn:
+def spawn_task(task: TaskConfig, settings: AgentSettings) -> Spawn:
     """What the other drivers start from."""
     start, sandbox = task.start, task.sandbox
     variables = {
@@ -32,7 +36,16 @@ def spawn_task(task: TaskConfig) -> Spawn:
         **_own_variables(start.command),
     }
     program, argv = _program_and_argv(start.command)
-    return Spawn(start.launch_id, program, argv, sandbox.files, variables, output=sandbox.output)
+    most = settings.process_limit(start.resources.scalars["cpus"])
+    return Spawn(
+        start.launch_id,
+        program,
+        argv,
+        sandbox.files,
+        variables,
+        output=sandbox.output,
+        max_processes=most,
+    )
 
 
 def spawn_beside(launch_id: str, name: str, command: pb.CommandInfo) -> Spawn:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urljoin
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
@@ -65,7 +66,7 @@ def _copy(path: str, target: Path, may_read: Callable[[int], bool]) -> bool:
 async def _download(url: str, target: Path, shown: str) -> None:
     room_bytes = shutil.disk_usage(target.parent).free // 2
     # An archive that is served with Content-Encoding must still arrive as the archive.
-    session = aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True, auto_decompress=False)
+    session = aiohttp.ClientSession(timeout=_TIMEOUT, auto_decompress=False)
     async with session, await _get(session, url) as response:
         if response.status != 200:
             raise Unavailable(f"cannot fetch {shown}: the server answered {response.status}")
@@ -85,7 +86,9 @@ async def _get(session: aiohttp.ClientSession, url: str) -> aiohttp.ClientRespon
             target = as_given(url)
         except ValueError:
             raise aiohttp.InvalidURL(url) from None
-        response = await session.get(target, headers=headers, allow_redirects=False)
+        # aiohttp's `trust_env` would also send the passwords in the agent's ~/.netrc.
+        proxy = None if proxy_bypass(target.host or "") else getproxies().get(target.scheme)
+        response = await session.get(target, headers=headers, proxy=proxy, allow_redirects=False)
         if response.status not in _REDIRECTS or "Location" not in response.headers:
             break
         response.close()

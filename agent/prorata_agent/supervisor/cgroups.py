@@ -75,13 +75,17 @@ class Group(NamedTuple):
 
     memory: str
     cpu: str
+    pids: str = ""
+    """Under v1, if that controller can be used."""
 
     @property
     def directories(self) -> set[str]:
-        return {self.memory, self.cpu}
+        return {self.memory, self.cpu, self.pids} - {""}
 
     def child(self, name: str) -> "Group":
-        return Group(f"{self.memory}/{name}", f"{self.cpu}/{name}")
+        return Group(
+            f"{self.memory}/{name}", f"{self.cpu}/{name}", self.pids and f"{self.pids}/{name}"
+        )
 
 
 def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, Group]:
@@ -100,7 +104,7 @@ def locate(mountinfo: str, membership: str, path: str | None) -> tuple[Dialect, 
             if not inside.startswith(".."):
                 directories[controller] = os.path.normpath(f"{mount_point}/{inside}")
     if {"memory", "cpu"} <= directories.keys():
-        return V1, Group(directories["memory"], directories["cpu"])
+        return V1, Group(directories["memory"], directories["cpu"], directories.get("pids", ""))
     if "" in directories:
         return V2, Group(directories[""], directories[""])
     raise FileNotFoundError("the cpu and memory controllers are not mounted")
@@ -121,6 +125,8 @@ class Cgroups:
             vacated = vacate(above.memory)
             above = Group(vacated, vacated)
         self.home = _locate(None)[1]
+        if not all(os.access(group.pids, os.W_OK) for group in (above, self.home)):
+            above, self.home = above._replace(pids=""), self.home._replace(pids="")
         self.name = self.dialect.name
         self.cpu_cap = True
         self._root = above.child(f"{_PREFIX}{family:08x}")
@@ -180,6 +186,9 @@ class Cgroups:
             os.close(turn)
         if self.dialect is V2:
             _write(f"{self._root.memory}/cgroup.subtree_control", "+cpu +memory")
+            with suppress(OSError):  # It may not have been delegated.
+                for group in above, self._root:
+                    _write(f"{group.memory}/cgroup.subtree_control", "+pids")
         # Or all tasks together would weigh no more than any one process beside them.
         _write(f"{self._root.cpu}/{self.dialect.weight}", self.weight(1000 * (os.cpu_count() or 1)))
 
@@ -191,7 +200,7 @@ class _Slot:
         self._owner = owner
         self._dialect = dialect = owner.dialect
         self._millicpus = self._enforced_millicpus = 0
-        self._memory_bytes = 0
+        self._memory_bytes = self._max_processes = 0
         self._out_of_memory = False
         _make(group)
         with suppress(FileNotFoundError):  # a kernel that does not account for swap
@@ -211,6 +220,12 @@ class _Slot:
             limit = memory_bytes or self._dialect.unlimited
             _write(f"{self.group.memory}/{self._dialect.memory_limit}", limit)
             self._memory_bytes = memory_bytes
+
+    def limit_processes(self, most: int) -> None:
+        if most != self._max_processes:
+            with suppress(FileNotFoundError):  # There is no such controller here.
+                _write(f"{self.group.pids or self.group.memory}/pids.max", most or "max")
+            self._max_processes = most
 
     def enforce(self) -> None:
         with suppress(OSError):

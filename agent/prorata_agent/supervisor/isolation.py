@@ -17,6 +17,9 @@ class Cell(Protocol):
     def limit(self, millicpus: int, memory_bytes: int) -> None:
         """0 means no limit."""
 
+    def limit_processes(self, most: int) -> None:
+        """Threads count too, and 0 means no limit."""
+
     def enclose(self, init_pid: int) -> None:
         """Its tree has namespaces, with this init and a /dev/shm of its own."""
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change here: an agent may meet the supervisor of an older one."""
 
 _BUFFER_BYTES = 256 << 20
@@ -72,6 +72,7 @@ class Spawn(NamedTuple):
     """A process whose directory, variables, limits and namespaces it starts from."""
     confinement: Sequence[Any] | None = None
     """The fields of a `Confinement`. With none it runs on the host as it is."""
+    max_processes: int = 0
 
 
 class Lease(NamedTuple):

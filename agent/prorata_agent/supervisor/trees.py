@@ -179,6 +179,7 @@ class Trees:
             variables=main.variables | spawn.variables,
             millicpus=main.millicpus,
             memory_bytes=main.memory_bytes,
+            max_processes=main.max_processes,
             confinement=_joining(main, pid, spawn),
         )
 
@@ -189,6 +190,7 @@ class Trees:
         shepherd, outputs = self._hire(), []
         try:
             _limit(shepherd.cell, spawn.millicpus, spawn.memory_bytes)
+            shepherd.cell.limit_processes(spawn.max_processes)
             outputs = self._captures.open(spawn) if spawn.output else []
             pid = shepherd.start(command, outputs)
             if confinement and not spawn.beside:

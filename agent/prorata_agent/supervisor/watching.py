@@ -98,6 +98,9 @@ class _MarkedCell:
             self.account = Account()
         self.memory_bytes = memory_bytes
 
+    def limit_processes(self, most: int) -> None:
+        """Here only a user namespace can do that, as `Confinement` has it do."""
+
     def enclose(self, init_pid: int) -> None:
         self.init_pid = init_pid
 

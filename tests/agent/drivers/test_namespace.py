@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from prorata_agent.drivers import namespace
 from prorata_agent.node import Node
@@ -355,3 +357,14 @@ async def test_root_isolates_without_user_namespaces(idle_site, monkeypatch):
     await idle_site.start_agent()
     deeds = [f"ls {idle_site.work_dir}/checkpoint", "cat /proc/1/environ", "touch file"]
     assert await possible(idle_site, "task", deeds) == ["touch file"]
+
+
+async def test_a_download_does_not_carry_the_agents_passwords(site, tmp_path, monkeypatch):
+    async def echo(request):
+        return web.Response(text=request.headers.get("Authorization", "anonymous"))
+
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login agent password secret")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    async with RawTestServer(echo) as server:
+        command = {"value": "cat who", "uris": [{"value": str(server.make_url("/who"))}]}
+        assert await output(site, "task", command) == "anonymous"

@@ -158,3 +158,10 @@ async def test_the_groups_of_a_killed_supervisor_are_removed_by_any_other(confin
 )
 def test_groups_are_found_on_each_kind_of_host(mounts, membership, parent, dialect, group):
     assert cgroups.locate(mounts, membership, parent) == (dialect, cgroups.Group(*group))
+
+
+@pytest.mark.parametrize("agent_settings", [{"max_processes": 10}])
+async def test_an_operators_task_is_held_to_its_number_of_processes(confined):
+    script = "for n in $(seq 30); do sleep 600 > /dev/null 2>&1 & echo $n; done"
+    assert (await confined.run("many", script)).state == pb.TASK_FAILED
+    assert (await confined.read("many")).split()[-1] == "9"
