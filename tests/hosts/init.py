@@ -18,11 +18,11 @@ def mount(*arguments):
 
 
 def main(name, disk, shared, *kept):
-    """`kept` are directories that stay visible, though /tmp and /home are the host's own."""
+    """`kept` are directories that stay visible, though /tmp, /home and /root are the host's own."""
     socket.sethostname(name)
     os.chdir(disk)
     for path in kept:
-        if path.startswith(("/tmp/", "/home/")):
+        if path.startswith(("/tmp/", "/home/", "/root/")):
             os.makedirs(f".{path}", exist_ok=True)
             mount("--bind", "-o", "ro", path, f".{path}")
     Path("boot_id").write_text(f"{uuid.uuid4()}\n")
@@ -31,6 +31,8 @@ def main(name, disk, shared, *kept):
     mount("-t", "tmpfs", "tmpfs", "/dev/shm")
     mount("-t", "overlay", "-o", "lowerdir=/etc,upperdir=etc,workdir=etc-work", "overlay", "/etc")
     mount("--bind", shared, "/mnt")
+    mount("-t", "tmpfs", "tmpfs", "/run")  # The real machine's systemd is not this host's.
+    mount("--rbind", "root", "/root")
     mount("--rbind", "home", "/home")
     mount("--rbind", "tmp", "/tmp")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -21,6 +21,7 @@ from prorata_core.ray_glue import loopback
 ROOT = Path(__file__).parents[2]
 RAY_PORT = 6379
 HOME = "/home/operator"
+_USER_ID = 4242
 
 _ENVIRONMENT = {
     "HOME": HOME,
@@ -109,6 +110,7 @@ class Host:
         self._network = network
         self._number = number
         self._unshare = None
+        self._as_user = []
 
     def __repr__(self) -> str:
         return self.name
@@ -116,7 +118,7 @@ class Host:
     # Power
 
     def install(self, fence: Path, ray_token: str) -> None:
-        for directory in ("tmp", "etc", "etc-work", self.home / ".ray"):
+        for directory in ("tmp", "root", "etc", "etc-work", self.home / ".ray"):
             (self.disk / directory).mkdir(parents=True)
         (self.disk / "tmp").chmod(0o1777)
         shutil.copy(fence, self.disk / "etc")
@@ -132,6 +134,12 @@ class Host:
         }
         for path, text in files.items():
             (self.disk / path).write_text(text)
+
+    def drop_root(self) -> None:
+        """From now on, commands run on it as an ordinary user."""
+        entry = f"operator:x:{_USER_ID}:{_USER_ID}::{HOME}:/bin/bash"
+        self.shell(f"echo {entry} >>/etc/passwd && chown -R {_USER_ID}:{_USER_ID} {HOME}")
+        self._as_user = ["setpriv", f"--reuid={_USER_ID}", f"--regid={_USER_ID}", "--clear-groups"]
 
     @property
     def is_on(self) -> bool:
@@ -149,10 +157,12 @@ class Host:
         mac = f"02:00:00:00:00:{self._number:02x}"
         cable = f"{self.name} up master switch type veth peer eth0 address {mac}"
         self._network.on_switch("ip", "link", "add", *cable.split(), "netns", str(self._init.pid))
-        self.shell(
+        configure = (
             "ip link set lo up && ip link set eth0 addrgenmode none && "
             f"ip address add {self.ip}/24 dev eth0 && ip link set eth0 up"
         )
+        enter = ["nsenter", "-t", str(self._init.pid), "--net"]
+        subprocess.run([*enter, "sh", "-c", configure], check=True)
 
     def crash(self) -> None:
         """A power cut. Its cable goes first, so that no peer hears of its connections' end."""
@@ -201,7 +211,7 @@ class Host:
             "--ipc",
         ]
         environment = [f"{name}={value}" for name, value in (_ENVIRONMENT | variables).items()]
-        return [*enter, "env", "-i", "-C", HOME, *environment, *map(str, command)]
+        return [*enter, "env", "-i", "-C", HOME, *environment, *self._as_user, *map(str, command)]
 
     def run(self, *command, check=True, **variables) -> subprocess.CompletedProcess[str]:
         result = subprocess.run(

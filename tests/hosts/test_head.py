@@ -14,10 +14,10 @@ def test_with_ray_on_its_defaults_no_task_dies_and_the_workers_rejoin(hosts):
     agent_id = cluster.agents()[worker.name]["id"]
 
     head.crash()
+    head.boot()
     until(lambda: worker.processes(PLAIN_AGENT), 400, "Ray has given up on the worker")
     assert not worker.processes(RAYLET)
     ending.finish(7)
-    head.boot()
     head.start_ray()
 
     # A start that the worker could not find is refused.
@@ -30,9 +30,12 @@ def test_with_ray_on_its_defaults_no_task_dies_and_the_workers_rejoin(hosts):
     running.assert_first_attempt_lives()
     until(lambda: len(on_head.attempts()) == 2, what="the job that the head lost starts again")
 
-    # The next outage is over before the worker's raylet would have given up.
+    # Now it loses its state too, and is restored before the worker's raylet would have given up.
+    head.prorata("backup", "/mnt/backup")
     head.crash()
     head.boot()
+    head.shell("rm -r .prorata")
+    head.prorata("restore", "/mnt/backup")
     head.start_ray()
     head.prorata(*UP)
     cluster.await_return(worker)

@@ -1,4 +1,7 @@
-"""The commands of cluster.yaml, and so those of the systemd units, run as they are written."""
+"""The commands of cluster.yaml, and so those of the systemd units, run as they are written.
+
+They run as an ordinary user, as the units do.
+"""
 
 import sys
 
@@ -16,6 +19,7 @@ def test_the_machines_come_back_from_any_fault_with_no_operator(hosts):
     cluster = Cluster(hosts(2))
     head, (worker,) = cluster.head, cluster.workers
     for host in (head, worker):
+        host.drop_root()
         host.shell(f"mkdir prorata; ln -s {ROOT} prorata/source; ln -s {sys.prefix} prorata/venv")
 
     def start_head():
