@@ -137,7 +137,9 @@ class AgentActor:
         return self._spec.node
 
     def _enlist(self, work_dir: Path) -> None:
-        self._spec.save(work_dir)
+        # Until this actor has reserved its node, what the last one offered is the better guess.
+        if self._growing or not AgentSpec.is_saved(work_dir):
+            self._spec.save(work_dir)
         self._guardian.watch(self._spec.node, work_dir)
         self._enlisted = True
 

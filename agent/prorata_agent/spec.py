@@ -52,6 +52,10 @@ class AgentSpec:
             write_private(work_dir / _FILE, json.dumps(stored, indent=2))
 
     @staticmethod
+    def is_saved(work_dir: Path) -> bool:
+        return (work_dir / _FILE).exists()
+
+    @staticmethod
     def load(work_dir: Path) -> AgentSpec:
         with storage_errors("read", work_dir / _FILE):
             content = (work_dir / _FILE).read_bytes()

@@ -63,6 +63,8 @@ class Controller:
             while True:
                 try:
                     nodes = self._ray.living_nodes()
+                    if seen is None:
+                        self._start_everywhere(nodes)
                     if nodes != seen or self._clock.steady() >= review_at:
                         seen, review_at = nodes, self._clock.steady() + await self._review()
                 except Exception:
@@ -113,6 +115,12 @@ class Controller:
                 await self._operator.execute(_drain_call(agent, grace_seconds))
             case core.Retire(agent) if agent.node_id not in self._stopping:
                 await self._retire(action)
+
+    def _start_everywhere(self, nodes: list[core.Node]) -> None:
+        """A node's agent may be connected as a plain process, so that does not show an actor."""
+        for node in nodes:
+            if not node.draining:
+                self._start(core.Start(node.id))
 
     def _start(self, start: core.Start) -> None:
         node_id, now = start.node_id, self._clock.steady()
