@@ -16,9 +16,11 @@ from tests.agent.scripted import until
 
 
 @pytest.fixture
-def master_settings():
+def master_settings(tmp_path):
+    tmp_path.chmod(0o755)
     teams = {"ads-team": {"roles": ["ads"]}, "sales-team": {"roles": ["sales"]}}
-    return {"principals": teams, "agent": {"resources": "cpus:100"}}
+    agent = {"resources": "cpus:100", "readable_paths": str(tmp_path)}
+    return {"principals": teams, "agent": agent}
 
 
 @pytest.fixture

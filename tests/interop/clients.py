@@ -19,6 +19,13 @@ def bin_directory(environment):
     return path
 
 
+def client_paths():
+    """What an isolated task must see to run a client's executor."""
+    pythons = list(_ROOT.glob(".venv-mesos-*/bin/python"))
+    prefixes = [python.resolve().parents[1] for python in pythons]
+    return [str(path) for path in (_ROOT, *pythons, *prefixes)]
+
+
 class Runner:
     def __init__(self, home, stack):
         self._home = home

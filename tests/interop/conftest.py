@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.interop.clients import Runner
+from tests.interop.clients import Runner, client_paths
 from tests.mesos_client import Client, LiveAgent
 
 _CONFINED = "PRORATA_INTEROP_CONFINED"
@@ -46,14 +46,19 @@ def auth():
 
 
 @pytest.fixture
-def master_settings(auth):
+def master_settings(auth, tmp_path):
+    tmp_path.chmod(0o777)
     return {
         "auth": auth,
         "allocation_interval": "0.1s",
         # mesoshttp sees an event only when the next one begins.
         "heartbeat_interval": "0.2s",
         "principals": {"ads-team": {"roles": ["eng"]}},
-        "agent": {"resources": "cpus:4;mem:4096;disk:4096;ports:[31000-31009]"},
+        "agent": {
+            "resources": "cpus:4;mem:4096;disk:4096;ports:[31000-31009]",
+            "readable_paths": client_paths(),
+            "writable_paths": str(tmp_path),
+        },
     }
 
 

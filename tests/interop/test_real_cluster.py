@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.interop.clients import PROGRAMS
+from tests.interop.clients import PROGRAMS, client_paths
 from tests.interop.real_cluster import RealCluster
 from tests.mesos_client import call, launch, scalar, task
 
@@ -21,7 +21,8 @@ MANUAL = Path(__file__).parents[2] / "docs" / "mesos.md"
 def master():
     """Both teams may use the same role, so that only ownership keeps them apart."""
     principals = {name: {"roles": ["eng"]} for name in ("ads-team", "build-team")}
-    with RealCluster({"principals": principals, "allocation_interval": "0.1s"}) as cluster:
+    settings = {"principals": principals, "allocation_interval": "0.1s"}
+    with RealCluster(settings | {"agent": {"readable_paths": client_paths()}}) as cluster:
         yield cluster
 
 
