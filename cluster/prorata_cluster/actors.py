@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ from prorata_agent.actor import stop_agent
 from prorata_cluster.controller.actor import AgentPlan, ControllerActor
 from prorata_cluster.controller.core import CONNECTED_STATES
 from prorata_cluster.controller.loop import mark_gone
+from prorata_cluster.credentials import make_credentials
+from prorata_cluster.masters import placing
 from prorata_core.access import Keyring
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable
@@ -42,15 +44,21 @@ _STOP_TIMEOUT_SECONDS = 10.0
 @dataclass(frozen=True, slots=True)
 class Actors:
     master: Any
+    """With `masters` in the settings, neither this nor the queue is an actor."""
     controller: Any
     queue: Any
     home: Home
+    admin: Endpoint
 
     async def master_ready(self) -> None:
-        await self._answer("master", self.master.ready.remote())
+        if self.master:
+            await self._answer("master", self.master.ready.remote())
 
     async def queue_ready(self) -> None:
-        await self._answer("job queue", self.queue.ready.remote())
+        if self.queue:
+            await self._answer("job queue", self.queue.ready.remote())
+        else:
+            await placing.queue_ready(self.home, self.admin)
 
     async def absent_agents(self, operator: Operator, patience_seconds: float) -> list[str]:
         """Wait for an agent on every node. Returns the nodes that have none in time."""
@@ -100,23 +108,29 @@ def ray_address() -> str:
 
 def are_placed() -> bool:
     """A Ray that stores its state still lists the actors that died with its last head node."""
-    return _find(_MASTER) is not None and private.deployment() in ("", DOWN, head_node()["NodeID"])
+    placed = any(_find(name) is not None for name in (_MASTER, _CONTROLLER))
+    return placed and private.deployment() in ("", DOWN, head_node()["NodeID"])
 
 
 def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: str) -> Actors:
     """They all start at once: those that need the master keep trying until it answers."""
-    head_id = head_node()["NodeID"]
+    settings, head_id = plan.settings, head_node()["NodeID"]
     private.set_deployment(head_id)
-    master = _on_node(MasterActor, _MASTER, head_id).remote(
-        plan.settings, keyring, home.state, home.logs / "master.log", host
-    )
+    # The store's password is for the masters alone.
+    plan = replace(plan, settings=settings.model_copy(update={"store": None}))
     controller = _on_node(ControllerActor, _CONTROLLER, head_id).remote(
         plan, admin, home.logs / "keeper.log"
     )
-    queue = _on_node(QueueActor, _QUEUE, head_id, get_if_exists=True, max_task_retries=-1).remote(
-        admin, home, plan.settings.logs
+    placing.start(home, settings, make_credentials(home, settings).tokens, admin)
+    if settings.masters:
+        return Actors(None, controller, None, home, admin)
+    master = _on_node(MasterActor, _MASTER, head_id).remote(
+        settings, keyring, home.state, home.logs / "master.log", host
     )
-    return Actors(master, controller, queue, home)
+    queue = _on_node(QueueActor, _QUEUE, head_id, get_if_exists=True, max_task_retries=-1).remote(
+        admin, home, settings.logs, settings.store
+    )
+    return Actors(master, controller, queue, home, admin)
 
 
 def remove(*, keep_tasks: bool = False) -> set[str]:

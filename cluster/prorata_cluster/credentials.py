@@ -23,6 +23,8 @@ class Credentials:
     keyring: Keyring
     admin_token: str = ""
     agent_token: str = ""
+    tokens: dict[str, Principal] | None = None
+    """What the keyring was made from, for a master that must make its own."""
 
 
 def make_credentials(home: Home, settings: Settings) -> Credentials:
@@ -37,7 +39,7 @@ def make_credentials(home: Home, settings: Settings) -> Credentials:
     for principal, token in tokens.items():
         if (other := principals.setdefault(token, principal)) is not principal:
             raise Invalid(f"{other.name} and {principal.name} have one token; give each its own")
-    return Credentials(Keyring(principals), tokens[ADMIN], tokens[AGENT])
+    return Credentials(Keyring(principals), tokens[ADMIN], tokens[AGENT], principals)
 
 
 def local_endpoint(home: Home) -> Endpoint:

@@ -73,7 +73,8 @@ def leave_cluster(home: Home) -> bool:
             "this machine is a worker of a running Ray; run `prorata down` on its head, "
             "or stop Ray here first"
         )
-    return bool(dismiss(nanny))
+    had_master = any(name.startswith("master-") for name in nanny.names())
+    return bool(dismiss(nanny)) or had_master
 
 
 def make_way(home: Home, record: ClusterRecord) -> None:
@@ -88,6 +89,8 @@ def make_way(home: Home, record: ClusterRecord) -> None:
 
 def clear_away(home: Home, record: ClusterRecord) -> None:
     """Kill what is left of an embedded Ray, and forget the cluster."""
+    if home.masters_file.exists():
+        _stop_masters(home, record)
     nannies = [Nanny.of(home, name) for name in (*record.nodes, *record.adopted)]
     embedded.destroy(home, record)
     for nanny in nannies:
@@ -140,9 +143,27 @@ def head_is_alive(record: ClusterRecord) -> bool:
 
 def remove_actors(home: Home, record: ClusterRecord, *, keep_tasks: bool = False) -> set[str]:
     from prorata_cluster import actors
+    from prorata_cluster.masters import placing
 
     with actors.joined(home, record):
-        return actors.remove(keep_tasks=keep_tasks)
+        if keep_tasks:
+            return actors.remove(keep_tasks=True)
+        placing.stop_queues(home)
+        emptied = actors.remove()
+        placing.stop(home)
+        return emptied
+
+
+def _stop_masters(home: Home, record: ClusterRecord) -> None:
+    """Those that a start which failed, or a Ray that has ended, has left."""
+    from prorata_cluster import actors
+    from prorata_cluster.masters import placing
+
+    with contextlib.ExitStack() as stack:
+        if not record.embedded:
+            with contextlib.suppress(ProrataError):
+                stack.enter_context(actors.joined(home, record))
+        placing.stop(home)
 
 
 if __name__ == "__main__":

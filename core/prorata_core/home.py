@@ -32,6 +32,8 @@ class Home:
         """A file for each principal but the admin, under its name."""
         self.cluster_file = path / "cluster.json"
         """What `up` started, until `down`."""
+        self.masters_file = path / "masters"
+        """The hosts on which `up` has started masters, until `down`."""
         self.lock_file = path / "lock"
         """Held by whoever is starting or ending the cluster."""
 

@@ -1,0 +1,139 @@
+"""Starting and stopping the masters on their machines, from one that has joined their Ray."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from prorata_cluster import stores
+from prorata_cluster.masters import addresses, local
+from prorata_cluster.masters.spec import MasterSpec
+from prorata_cluster.progress import progress
+from prorata_core.access import AGENT, Principal
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import NotFound, ProrataError, Unavailable
+from prorata_core.home import Home, write_private
+from prorata_core.ray_glue.driver import living_nodes
+from prorata_core.settings import Settings
+from prorata_core.store.marker import StoreMarker
+from prorata_sdk.jobs import JobClient
+
+_CALL_SECONDS = 200.0
+_QUEUE_SECONDS = 120.0
+
+
+class _OutOfReach(Unavailable):
+    """Ray has no node on that machine, or has just lost it."""
+
+
+def start(
+    home: Home, settings: Settings, tokens: Mapping[str, Principal] | None, admin: Endpoint
+) -> None:
+    """Have the masters of `settings` run, and no others.
+
+    They start one at a time, so the first leads a new cluster, and a running one keeps a leader.
+    """
+    hosts, absent = settings.masters, []
+    former = [host for host in _listed(home) if host not in hosts]
+    _list(home, [*hosts, *former])
+    for host in hosts:
+        spec = MasterSpec(host, home, addresses.settings_of(host, settings), tokens, admin.ca)
+        try:
+            _on(host, local.start, spec, _shared_files(home, admin))
+        except _OutOfReach:
+            absent.append(host)
+    if absent:
+        problem = (
+            f"Ray has no living node on {', '.join(absent)}, so no master was started there; "
+            "check `masters`, or start Ray there and run `prorata up` again"
+        )
+        if len(absent) == len(hosts):
+            raise Unavailable(problem)
+        progress.warning(problem)
+    _stop(home, former)
+    _list(home, hosts)
+
+
+async def queue_ready(home: Home, admin: Endpoint) -> None:
+    try:
+        async with JobClient(admin, patience_seconds=_QUEUE_SECONDS) as jobs:
+            with contextlib.suppress(NotFound):
+                await jobs.get("0")
+    except Unavailable as error:
+        raise Unavailable(f"{error}; see {home.logs / 'jobs.log'} on the leading master") from None
+
+
+def stop_queues(home: Home) -> None:
+    _on_each(_listed(home), local.stop_queue, home)
+
+
+def stop(home: Home) -> None:
+    """Without Ray, it reaches only this machine's."""
+    _stop(home, _listed(home))
+    _list(home, [])
+
+
+def _stop(home: Home, hosts: Sequence[str]) -> None:
+    if missed := _on_each(hosts, local.stop, home):
+        progress.warning(
+            f"could not reach {', '.join(missed)}, where a master may still run; "
+            "run `prorata down` there"
+        )
+
+
+def _listed(home: Home) -> list[str]:
+    return home.masters_file.read_text().split() if home.masters_file.exists() else []
+
+
+def _list(home: Home, hosts: Sequence[str]) -> None:
+    if hosts:
+        write_private(home.masters_file, "".join(f"{host}\n" for host in hosts))
+    else:
+        home.masters_file.unlink(missing_ok=True)
+
+
+def _shared_files(home: Home, endpoint: Endpoint) -> dict[Path, bytes]:
+    """With these, another master's machine can take the place of this one."""
+    markers = [StoreMarker.path_for(store.path(home)) for store in stores.STORES.values()]
+    paths = [home.token_file, home.tokens / AGENT.name, stores.url_file(home), *markers]
+    files = {path: path.read_bytes() for path in paths if path.exists()}
+    files[home.address_file] = f"{endpoint.address}\n".encode()
+    return files | ({home.ca_file: endpoint.ca} if endpoint.ca else {})
+
+
+def _on_each(hosts: Sequence[str], work: Callable[[Home, str], None], home: Home) -> list[str]:
+    """All at once. Returns the hosts on which it failed."""
+
+    def fails(host: str) -> bool:
+        with contextlib.suppress(ProrataError):
+            _on(host, work, home, host)
+            return False
+        return True
+
+    with ThreadPoolExecutor() as threads:
+        return [
+            host for host, failed in zip(hosts, threads.map(fails, hosts), strict=True) if failed
+        ]
+
+
+def _on(host: str, work: Callable[..., None], *arguments: Any) -> None:
+    if addresses.is_this_machine(host):
+        return work(*arguments)
+    nodes = living_nodes() if ray.is_initialized() else []
+    if (node := next((node for node in nodes if addresses.names_node(host, node)), None)) is None:
+        raise _OutOfReach(host)
+    there = {"ray.io/node-id": node["NodeID"]}
+    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(work)
+    try:
+        ray.get(task.remote(*arguments), timeout=_CALL_SECONDS)
+    except RayTaskError as error:
+        if isinstance(error.cause, ProrataError):
+            raise type(error.cause)(f"on {host}: {error.cause}") from None
+        raise Unavailable(f"on {host}: {error.cause!r}") from None
+    except RayError:
+        raise _OutOfReach(host) from None
+    return None
