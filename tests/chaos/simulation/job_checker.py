@@ -36,9 +36,15 @@ class JobChecker:
         earlier.append(process)
 
     def check_kept(self, jobs: Mapping[str, Job]) -> None:
-        ids = {job.key: job.id for job in jobs.values()}
+        keyed = [job for job in reversed(jobs.values()) if job.key]
+        ids = {job.key: job.id for job in keyed}
         require(self.accepted.items() <= ids.items(), "no accepted job is lost", ids)
-        require(len(ids) == len(jobs), "a key makes one job", ids)
+        # The jobs of a pipeline share its key.
+        require(
+            len({(job.key, job.spec.name) for job in keyed}) == len(keyed),
+            "a key makes one job",
+            ids,
+        )
 
     def check_ends(self, jobs: Mapping[str, Job]) -> None:
         self.check_kept(jobs)
@@ -54,6 +60,8 @@ class JobChecker:
                 self._check_reruns(job, processes)
 
     def _is_true(self, job: Job, processes: list[Process]) -> bool:
+        if job.unmet_dependency:
+            return not processes
         if job.state == jobs_pb2.KILLED:
             return job.id in self.kills_asked
         if job.state == jobs_pb2.SUCCEEDED:

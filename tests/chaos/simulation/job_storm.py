@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 from collections import Counter
 
 from prorata_core.errors import StorageError, Unavailable
@@ -14,6 +15,7 @@ from tests.chaos.simulation.checker import require
 from tests.chaos.simulation.faults import SeededFaults
 from tests.chaos.simulation.job_checker import JobChecker
 from tests.chaos.simulation.mortal_queue import MortalQueue
+from tests.chaos.simulation.pipeline_users import PipelineUsers
 from tests.chaos.simulation.ray_cluster import HEAD, LEASE_SECONDS, WORKERS, RayCluster, until
 
 STORM_SECONDS = 40
@@ -58,6 +60,7 @@ class JobStorm(SeededFaults):
         store.blocks = self.rng.random() < 0.5
         self.service = MortalQueue(self.cluster, store)
         self.checker = JobChecker(self.cluster.deaths, self.cluster.machines)
+        self.pipelines = PipelineUsers(self, random.Random(seed))
 
     def crashes(self, process: str, point: str) -> bool:
         return self.strikes(process if process in RATES else "agent")
@@ -115,6 +118,7 @@ class JobStorm(SeededFaults):
 
     def started(self, process: Process) -> None:
         self.checker.started(process)
+        self.pipelines.started(process)
         if "endless" not in process.command:
             code = self.rng.choice([0, 0, 0, 0, 0, 3, 4])
             process.exit(code, after_seconds=self.rng.choice([1, 4, 15, 90]) * self.rng.random())
@@ -129,6 +133,7 @@ class JobStorm(SeededFaults):
         await self.start_queue()
         self.raging = True
         users = [cluster.spawn(self.use(f"key-{number}")) for number in range(JOBS)]
+        users += map(cluster.spawn, self.pipelines.work())
         for _ in range(STORM_SECONDS):
             await asyncio.sleep(self.rng.uniform(0, 2))
             if self.strikes("blow"):
@@ -190,7 +195,7 @@ class JobStorm(SeededFaults):
                 name = agent.agent_info.id.value
                 if agent.state != "unreachable" or cluster.machines[name].alive:
                     continue
-                if self.rng.random() < 0.5:
+                if self.seen["declared gone"] and self.rng.random() < 0.5:
                     cluster.join(name)
                 else:
                     await cluster.operator.mark_gone(name)
@@ -213,6 +218,7 @@ class JobStorm(SeededFaults):
 
     async def start_queue(self) -> None:
         await self.service.start()
+        self.pipelines.check_kept(self.service.queue.jobs)
         self.checker.check_kept(self.service.queue.jobs)
 
     def validate(self) -> None:
@@ -224,7 +230,9 @@ class JobStorm(SeededFaults):
 
     async def check_jobs(self, users: list[asyncio.Task]) -> None:
         await until(lambda: all(user.done() for user in users), RECOVERY_SECONDS)
-        require(len(self.checker.accepted) == JOBS, "every job is accepted", self.checker.accepted)
+        require(
+            len(self.checker.accepted) == len(users), "every job is accepted", self.checker.accepted
+        )
         await until(lambda: not self.service.queue.role_queues, RECOVERY_SECONDS)
         await asyncio.sleep(1)
         self.validate()
@@ -233,6 +241,7 @@ class JobStorm(SeededFaults):
         await self.start_queue()
         jobs = self.service.queue.jobs
         self.checker.check_ends(jobs)
+        self.pipelines.check_ends(jobs)
         self.seen.update(State.Name(job.state) for job in jobs.values())
         self.seen["lease expired"] += sum("lease" in job.restart_reason for job in jobs.values())
         self.seen["restarted job"] += sum(bool(job.restarts) for job in jobs.values())

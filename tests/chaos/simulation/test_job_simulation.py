@@ -9,11 +9,13 @@ import pytest
 from prorata_agent.supervisor.leases import Leases
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
-from prorata_jobs.core import outcomes
+from prorata_jobs.core import outcomes, queue, records
+from prorata_jobs.core.dependencies import Dependencies
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.service.storage import Storage
 from prorata_master.protocol.tasks import leases
 from prorata_sdk import Update
+from prorata_sdk.tracker import Tracker
 from tests.chaos.simulation.job_storm import JobStorm
 from tests.chaos.simulation.ray_cluster import RayCluster
 
@@ -28,12 +30,14 @@ def test_jobs_and_nodes_keep_their_promises(batch):
     faults |= {"short cut", "long cut", "raylet death", "head reboot", "failover", "store away"}
     nodes = {"join", "drain", "retirement", "scale up", "declared gone"}
     jobs = {"SUCCEEDED", "FAILED", "KILLED", "restarted job", "lease expired"}
+    jobs |= {"dependency met", "dependency failed", "scheduled run", "skipped run"}
     assert {name for name in faults | nodes | jobs if not seen[name]} == set()
 
 
 def queue_answers_before_it_has_stored_the_job(patch):
-    async def add(self, job):
-        self.queue.add(job)
+    async def add(self, *jobs):
+        for job in jobs:
+            self.queue.add(job, self.now())
 
     patch(Storage, "add", add)
 
@@ -59,6 +63,66 @@ def queue_blames_the_job_for_a_dead_node(patch):
 
 def queue_does_not_ask_after_its_tasks_when_it_restarts(patch):
     patch(JobQueue, "live_launches", lambda self: [])
+
+
+def queue_does_not_store(name):
+    def plant(patch):
+        job_record = records.job_record
+        patch(
+            records, "job_record", lambda j: {k: v for k, v in job_record(j).items() if k != name}
+        )
+
+    plant.__name__ = f"queue_does_not_store_{name}"
+    return plant
+
+
+def queue_stores_a_pipeline_job_by_job(patch):
+    add = Storage.add
+
+    async def add_each(self, *jobs):
+        for job in jobs:
+            await add(self, job)
+
+    patch(Storage, "add", add_each)
+
+
+def queue_does_not_tell_a_job_that_its_dependency_has_ended(patch):
+    patch(Dependencies, "ended", lambda self, job: [])
+
+
+def queue_stores_a_run_but_not_that_it_was_made(patch):
+    fire = JobQueue._fire
+
+    def fire_unstored(self, job, now):
+        fire(self, job, now)
+        del self._changes.jobs[job]
+
+    patch(JobQueue, "_fire", fire_unstored)
+
+
+def queue_passes_over_a_run_that_it_missed(patch):
+    start = JobQueue.__init__
+
+    def start_afresh(self, store_id, stored, now):
+        start(self, store_id, stored, now)
+        for job in self._timetable.take_due(now):
+            self._changes.jobs[job] = None
+
+    patch(JobQueue, "__init__", start_afresh)
+
+
+def queue_lets_runs_overlap(patch):
+    patch(queue, "why_skip", lambda job, jobs: "")
+
+
+def driver_does_not_repeat_a_new_time_limit(patch):
+    record = Tracker.record
+
+    def record_and_forget(self, update):
+        self._time_limits.clear()
+        return record(self, update)
+
+    patch(Tracker, "record", record_and_forget)
 
 
 def controller_retires_a_draining_node_at_once(patch):
@@ -101,6 +165,14 @@ def supervisor_lets_a_lease_pass(patch):
         (supervisor_lets_a_lease_pass, "no attempt runs beside a live one"),
         (queue_blames_the_job_for_a_dead_node, "a job's result is true"),
         (queue_does_not_ask_after_its_tasks_when_it_restarts, "every job ends"),
+        (queue_does_not_store("awaited"), "no job starts before its dependencies are met"),
+        (queue_does_not_tell_a_job_that_its_dependency_has_ended, "every job ends"),
+        (queue_stores_a_pipeline_job_by_job, "stored whole or not at all"),
+        (queue_stores_a_run_but_not_that_it_was_made, "no run is made twice"),
+        (queue_passes_over_a_run_that_it_missed, "no run is lost"),
+        (queue_lets_runs_overlap, "runs do not overlap"),
+        (queue_does_not_store("held_by"), "nothing held starts"),
+        (driver_does_not_repeat_a_new_time_limit, "every job ends"),
         (controller_retires_a_draining_node_at_once, "no task's node is retired"),
         (controller_keeps_an_agent_whose_retirement_was_cut_short, "nodes are given back"),
         (controller_needs_the_autoscaler_to_start_an_agent, "ends up with an agent"),
