@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray._private import ray_constants, worker
-from ray.autoscaler.sdk import request_resources
+from ray.autoscaler._private import commands
 from ray.autoscaler.v2.sdk import request_cluster_resources
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated import autoscaler_pb2
@@ -42,7 +42,8 @@ def request(bundles: Sequence[tuple[dict[str, float], Mapping[str, str]]]) -> in
     Returns the ticket for `was_granted`. Version 1 knows nothing of labels, and gives no answer.
     """
     if not is_v2():
-        request_resources(bundles=[amounts for amounts, _ in bundles])
+        # In Ray 2.55 the public call takes no fractions.
+        commands.request_resources(bundles=[amounts for amounts, _ in bundles])
         return 0
     asked = [{"resources": amounts, "label_selector": selector} for amounts, selector in bundles]
     request_cluster_resources(_gcs().address, asked, _TIMEOUT_SECONDS)
