@@ -146,3 +146,45 @@ def test_another_roles_long_job_does_not_pass_a_reservation_behind_the_roles_own
     short = cluster.submit("b", "cpus:2", 5 * MINUTE, limited=True)
     cluster.advance(hours * HOUR)
     assert (short.wait, large.wait) == (0, hours * HOUR)
+
+
+@pytest.mark.parametrize("others", ["cpus:9", "cpus:8"])
+def test_a_newcomer_does_not_pass_the_oldest_job_though_others_wait_too(others):
+    cluster = Timeline("cpus:8")
+    for role in "ac":
+        cluster.submit(role, "cpus:3", 2 * HOUR, limited=True)
+    cluster.submit("z", "cpus:9", HOUR)
+    large = cluster.submit("a", "cpus:8", HOUR, limited=True)
+    cluster.submit("c", others, HOUR, limited=True)
+    cluster.submit("b", "cpus:2", 30 * HOUR, limited=True)
+    cluster.advance(2 * HOUR)
+    assert large.wait == 2 * HOUR
+
+
+def test_reservations_go_by_the_age_of_a_job_and_not_of_its_roles_last_start():
+    cluster = Timeline("cpus:8")
+    cluster.submit("x", "cpus:8", HOUR, limited=True)
+    cluster.submit("x", "cpus:1", 2 * HOUR, 999, limited=True)
+    first, second = (cluster.submit("a", "cpus:5", n * MINUTE, limited=True) for n in (1, 2))
+    cluster.advance(HOUR)
+    later = cluster.submit("b", "cpus:8", HOUR, limited=True)
+    cluster.advance(9 * HOUR)
+    assert first.starts < second.starts < later.starts
+
+
+def test_a_distant_reservation_stays_with_the_oldest_job():
+    cluster = Timeline("cpus:8")
+    cluster.submit("x", "cpus:6", 50 * HOUR, limited=True)
+    jobs = [cluster.submit(role, "cpus:8", HOUR, limited=True) for role in "abc"]
+    cluster.submit("d", "cpus:2", 90 * HOUR, limited=True)
+    cluster.advance(50 * HOUR)
+    assert jobs[0].wait == 50 * HOUR
+
+
+@pytest.mark.parametrize("cpus", [5, 8])
+def test_a_role_far_above_its_share_is_not_passed_by_newcomers_for_ever(cpus):
+    cluster = Timeline("cpus:8", roles={"heavy": quota(weight=0.01)})
+    heavy = cluster.submit("heavy", f"cpus:{cpus}", HOUR, 2, limited=True)
+    cluster.submit("busy", "cpus:8", HOUR, 99, limited=True)
+    cluster.advance(16 * HOUR)
+    assert len(heavy.starts) == 2

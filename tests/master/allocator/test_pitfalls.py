@@ -91,6 +91,23 @@ def test_shares_over_time_follow_the_weights(weight, a, b, share, unit, limited)
     assert cluster.share_of("a") == pytest.approx(share, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "hours", "jobs"),
+    [
+        (1, 52, [("a", 1, 3, 1.3), ("b", 1, 2, 0.5), ("c", 1, 8, 0.5)]),
+        (4, 200, [("a", 1, 3, 5), ("a", 1, 2, 0.5), ("b", 1, 4, 5), ("c", 2, 6, 0.2)]),
+    ],
+)
+def test_large_short_jobs_get_their_share_beside_small_long_ones(nodes, hours, jobs):
+    weights = {role: weight for role, weight, _, _ in jobs}
+    cluster = Timeline(*nodes * ["cpus:8"], roles={r: quota(weight=w) for r, w in weights.items()})
+    for role, _, cpus, length in jobs:
+        cluster.submit(role, f"cpus:{cpus}", length * HOUR, 10_000)
+    cluster.advance(hours * HOUR)
+    for role, weight in weights.items():
+        assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
+
+
 def test_a_role_that_was_idle_has_neither_earned_nor_lost():
     cluster = Timeline("cpus:8")
     cluster.submit("a", "cpus:8", HOUR, 10_000)

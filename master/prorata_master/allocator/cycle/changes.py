@@ -86,7 +86,8 @@ class Changes:
                     for pending in aside.client.heads
                 ):
                     return True
-                if aside.start is None and not aside.yields and pool.free.is_plain:
+                binds_all = aside.start is None and not (aside.yields or state.usage.owed)
+                if binds_all and pool.free.is_plain:
                     add(unheld, aside.pools[pool].milli, -1)
         if pool.bookings:
             firm = dict(unheld)

@@ -19,6 +19,7 @@ from prorata_core.resources import Resources
 from prorata_master.allocator.cycle.changes import Changes
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.offers import Offers
+from prorata_master.allocator.cycle.overtaken import Overtaken
 from prorata_master.allocator.cycle.turns import DemandTurns, PoolTurns
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
@@ -45,8 +46,6 @@ _EFFORT_PER_GANG = 10
 _IDLE_ROUNDS = 16
 # Stepping over this many clients after each offer is cheaper than taking them out of the order.
 _FEW_CLIENTS = 64
-# A demand that finds no hold worth making this many times is not asked again in that round.
-_CHANCES = 4
 
 
 class Cycle:
@@ -92,46 +91,6 @@ class Cycle:
             for client, pending, _ in islice(overtaken.demands.values(), 1):
                 if pending.group.missing(pending):
                     self.holds.reserve(client, pending)
-
-
-class Overtaken:
-    """The demands that a round could not serve, in the order in which it came to them."""
-
-    def __init__(self, state: ClusterState, holds: Holds) -> None:
-        self._state = state
-        self._holds = holds
-        self.demands: dict[DemandGroup, tuple[Client, PendingDemand, Rank]] = {}
-        self._refusals: dict[DemandGroup, int] = {}
-
-    def add(self, client: Client, pending: PendingDemand, rank: Rank) -> None:
-        if pending.group not in self._refusals:
-            self._refusals[pending.group] = 0
-            self.demands[pending.group] = client, pending, rank
-
-    def hold_against(self, taker: Client, taken: PendingDemand | None, agent: Pool) -> bool:
-        """Give each its chance to hold room before `agent` is used. Returns whether one did."""
-        # A reservation is cheap, and goes by age. The ration is scarce, and goes in fair order.
-        by_age = sorted(self.demands, key=self._passed_since)
-        for group in by_age if self._state.timed_tasks else [*self.demands]:
-            client, pending, rank = self.demands[group]
-            if taken and taken.group is group:
-                continue
-            outranks = bool(
-                taken and taker is client and taken.demand.priority < pending.demand.priority
-            )
-            if group.missing(pending) and self._holds.consider(
-                client, pending, rank, agent, outranks
-            ):
-                return True
-            self._refusals[group] += 1
-            if self._refusals[group] == _CHANCES:
-                del self.demands[group]
-        return False
-
-    def _passed_since(self, group: DemandGroup) -> float:
-        if group.passed_since is None:
-            group.passed_since = self._state.now
-        return group.passed_since
 
 
 class Pass:
@@ -232,12 +191,14 @@ class Pass:
         if not (found := found or self._search(client, pending, turns)):
             return False
         placer, placements = found
-        if self._overtaken.demands and placer.view.rank is not Rank.CLAIM:
+        passes = self._overtaken.demands or pending.demand.duration or self._state.timed_tasks
+        if passes and placer.view.rank is not Rank.CLAIM:
             for placement in placements:
                 if self._overtaken.hold_against(client, pending, placement.agent):
                     return False
         cycle = self._cycle
         cycle.offers.add_cut(client, pending, placements, placer.borrowing)
+        group.is_new = False
         if group.passed_since is not None or group in cycle.holds.by_group:
             cycle.holds.served(group, placements[0].agent)
         if group.demand.gang > 1:

@@ -4,8 +4,8 @@ A hold is made only when a demand is about to be overtaken, and it has a price i
 
 - If time limits say when the room will be free, the hold is a reservation as in EASY backfill:
   whatever ends by then fills in, so it costs little and is always made.
-- Otherwise it is made at once for a guarantee, for a task within its role's due, and against a
-  lower priority. All other holds share a ration.
+- Otherwise it is made at once for a guarantee, for a task within its role's due, for a role that
+  has gone short over time, and against a lower priority. All other holds share a ration.
 - A hold with no known start lapses if it makes no progress, since what it waits for may never end.
 """
 
@@ -24,7 +24,7 @@ from prorata_master.allocator.cycle.survey import choose, look_at, scarcest, sta
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.openings import Opening
 from prorata_master.allocator.placement.placer import Placer
-from prorata_master.allocator.placement.search import could_ever_start
+from prorata_master.allocator.placement.search import could_ever_start, place
 from prorata_master.allocator.state.amounts import dominant_share, set_member
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import NOT_WAITING, DemandGroup, PendingDemand
@@ -48,13 +48,7 @@ class Holds:
         return (hold for holds in self.by_group.values() for hold in holds)
 
     def consider(
-        self,
-        client: Client,
-        pending: PendingDemand,
-        rank: Rank,
-        agent: Pool,
-        outranks: bool,
-        only_timed: bool = False,
+        self, client: Client, pending: PendingDemand, rank: Rank, agent: Pool, outranks: bool
     ) -> bool:
         """Make a hold for a demand that is about to be overtaken on `agent`, if it is worth one.
 
@@ -67,31 +61,33 @@ class Holds:
         if state.now < history.rests_until and not state.timed_tasks:
             return False
         outranks = outranks and not history.lapses and not ration.has_spent_priority(client)
-        entitled = outranks or rank is Rank.GUARANTEE or ration.is_within_due(client, group)
+        entitled = outranks or rank is Rank.GUARANTEE or ration.is_entitled(client, group)
         rationed = bool(history.lapses) or not entitled
         affordable = state.now >= history.rests_until and (
             not rationed or ration.has_room_for(group)
         )
         if not affordable and not state.timed_tasks:
             return False
-
-        view = Availability(state, client, group, rank, priority=pending.demand.priority)
-        placer = _best_mode(view, group)
-        if placer is None or placer.room_forgone(group.demand.gang):
+        if not (drafted := self._draft(client, pending, rank)):
             return False
-        hold = Hold(
-            client=client,
-            group=group,
-            until=state.now,
-            rank=rank,
-            priority=pending.demand.priority,
-            borrowing=placer.borrowing,
-            scarce=scarcest(placer),
-            patience_seconds=state.policy.hold_seconds * 2**history.lapses,
-            rationed=rationed,
-            outranks=outranks,
+        hold, placer = drafted
+        hold.rationed, hold.outranks = rationed, outranks
+        return self._make(hold, placer, agent, only_timed=not affordable)
+
+    def reserve_against(
+        self, client: Client, pending: PendingDemand, rank: Rank, agent: Pool, overdue: bool
+    ) -> bool:
+        """Make a hold only if its start is known. If the demand is `overdue` that may be now."""
+        if not self._may_hold(client, pending, agent):
+            return False
+        if not (drafted := self._draft(client, pending, rank)):
+            return False
+        hold, placer = drafted
+        hold.rationed = not self._ration.is_entitled(client, pending.group) or overdue
+        at_once = overdue and bool(
+            place(placer.restarted(), placer.candidates(hold.group.demand.gang))
         )
-        return self._make(hold, placer, agent, only_timed or not affordable)
+        return self._make(hold, placer, agent, only_timed=True, at_once=at_once)
 
     def reserve(self, client: Client, pending: PendingDemand) -> None:
         """Reserve for a demand while nobody else waits, so that it is not passed by newcomers."""
@@ -99,7 +95,7 @@ class Holds:
         if placer := _best_mode(view, pending.group):
             scarce = scarcest(placer)
             if agent := next(self._state.pools.index.with_most(scarce), None):
-                self.consider(client, pending, Rank.HOLD, agent, outranks=False, only_timed=True)
+                self.reserve_against(client, pending, Rank.HOLD, agent, overdue=False)
 
     def served(self, group: DemandGroup, agent: Pool) -> None:
         """End the hold that a placement has used or, failing that, the group's newest."""
@@ -143,7 +139,7 @@ class Holds:
         outranked = state.tree.has_waiting_guarantee()
         for hold in self:
             hold.yields = self._ration.yields(hold)
-            if hold.yields or outranked:
+            if hold.yields or outranked or state.usage.owed:
                 for pool in hold.pools:
                     state.pools.mark_dirty(pool)
                 if hold.quota_hold:
@@ -184,9 +180,33 @@ class Holds:
         tasks = len(self.by_group[group]) + 1
         if self._ration.history_of(group).lapses:
             return False
-        return self._ration.is_within_due(client, group, tasks) and group.backlog(tasks) == tasks
+        # A role that has gone short rounds its due up to a whole task.
+        counted = tasks - self._state.usage.is_owed(client)
+        return self._ration.is_within_due(client, group, counted) and group.backlog(tasks) == tasks
 
-    def _make(self, hold: Hold, placer: Placer, agent: Pool, only_timed: bool) -> bool:
+    def _draft(
+        self, client: Client, pending: PendingDemand, rank: Rank
+    ) -> tuple[Hold, Placer] | None:
+        """A hold that has no room yet, unless the demand could never start or could start now."""
+        state, group, priority = self._state, pending.group, pending.demand.priority
+        placer = _best_mode(self._view(client, group, rank, priority), group)
+        if placer is None or placer.room_forgone(group.demand.gang):
+            return None
+        hold = Hold(
+            client=client,
+            group=group,
+            until=state.now,
+            rank=rank,
+            priority=priority,
+            borrowing=placer.borrowing,
+            scarce=scarcest(placer),
+            patience_seconds=state.policy.hold_seconds * 2 ** self._ration.history_of(group).lapses,
+        )
+        return hold, placer
+
+    def _make(
+        self, hold: Hold, placer: Placer, agent: Pool, only_timed: bool, at_once: bool = False
+    ) -> bool:
         group = hold.group
         if not survey(hold, placer, agent, self._roaming, alone=group in self.by_group):
             return False
@@ -195,7 +215,11 @@ class Holds:
             return False
         has_room = bool(chosen) and not any(each.missing for each in chosen)
         # If the room is there, the demand waits for a volume or the like.
-        if (only_timed or has_room) and start_of(placer, chosen) is None:
+        if (
+            (only_timed or has_room)
+            and not (at_once and has_room)
+            and start_of(placer, chosen) is None
+        ):
             return False
         self._displace(placer.view, hold, chosen)
         self._group_of[hold.client] = group
@@ -216,8 +240,13 @@ class Holds:
             if other.group is not hold.group:
                 self._end(other)
 
+    def _view(self, client: Client, group: DemandGroup, rank: Rank, priority: int) -> Availability:
+        """A hold fills nothing in, and one for tasks with a limit heeds distant reservations."""
+        duration = math.inf if group.shortest < math.inf else None
+        return Availability(self._state, client, group, rank, priority, duration)
+
     def _placer_of(self, hold: Hold) -> Placer:
-        view = Availability(self._state, hold.client, hold.group, hold.rank, priority=hold.priority)
+        view = self._view(hold.client, hold.group, hold.rank, hold.priority)
         return Placer(view, hold.group, hold.borrowing)
 
     def _update(self, hold: Hold, pools: list[Pool]) -> None:

@@ -43,6 +43,10 @@ class Ration:
         """Call it when the roles that hold or want something may have changed."""
         self._dues.clear()
 
+    def is_entitled(self, client: Client, group: DemandGroup) -> bool:
+        """A task larger than its role's due can get its share only over time."""
+        return self.is_within_due(client, group) or self._state.usage.is_owed(client)
+
     def is_within_due(self, client: Client, group: DemandGroup, gangs: int = 1) -> bool:
         role = client.role
         if role not in self._dues:

@@ -56,9 +56,8 @@ class Availability:
             return False
         if aside.client is self.client:
             return self.priority <= aside.priority
-        return not (
-            aside.yields and self.state.order.precedes(self.client.share, aside.client.share)
-        )
+        yields = aside.yields or (aside.rank is Rank.HOLD and self.state.usage.is_owed(self.client))
+        return not (yields and self.state.order.precedes(self.client.share, aside.client.share))
 
     def backfill_seconds(self) -> float:
         """The longest duration that would have passed any set-aside that turned the demand away."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from prorata_core.roles import is_within
 from prorata_master.allocator.state.amounts import NOTHING, set_member
-from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.demand import Backlog, DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Need, Role, modes
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.role_tree import RoleTree
@@ -25,6 +25,7 @@ class Clients:
         self._usage = usage
         self._tree = tree
         self._order = order
+        self._stamped = 0.0
         self.by_framework: dict[str, dict[str, Client]] = {}
         self.changed: dict[Client, None] = {}
         self.settled: dict[Client, None] = {}  # Holds have not seen what these want now.
@@ -51,7 +52,8 @@ class Clients:
         client = self.find(framework_id, role_name)
         if client is None:
             role = self._tree.ensure(role_name)
-            client = role.clients[framework_id] = Client(framework_id, role, self._order)
+            client = Client(framework_id, role, self._order, Backlog(self._stamp))
+            role.clients[framework_id] = client
             self.by_framework.setdefault(framework_id, {})[role_name] = client
         return client
 
@@ -132,6 +134,11 @@ class Clients:
         set_member(self.undeclared, client, active and not client.declares)
         task = heads[0].group.shape if heads else NOTHING
         self._order.set_next_task(client.share, task if active else None)
+
+    def _stamp(self) -> float:
+        """The time of the last cycle, but later than any given before, so that order is kept."""
+        self._stamped = max(self._usage.now, math.nextafter(self._stamped, math.inf))
+        return self._stamped
 
     def _set_heads(self, client: Client, heads: Sequence[PendingDemand]) -> None:
         needs = [_need_of(client, pending.group) for pending in heads]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -24,10 +24,11 @@ NOT_WAITING = sys.maxsize
 class PendingDemand:
     """A demand, and how many of its tasks have not been launched."""
 
-    __slots__ = ("count", "demand", "group", "place", "terms")
+    __slots__ = ("arrival", "count", "demand", "group", "place", "terms")
 
-    def __init__(self, demand: Demand, place: int, group: DemandGroup) -> None:
+    def __init__(self, demand: Demand, place: int, group: DemandGroup, arrival: float) -> None:
         self.demand = demand
+        self.arrival = arrival  # It was declared then, or last had a task launched.
         self.count = demand.count
         self.place = place
         self.group = group
@@ -49,7 +50,8 @@ class DemandGroup:
 
     __slots__ = (
         "__weakref__", "_head", "_offered", "_rest", "accelerator", "by_id", "demand", "feasible",
-        "key", "one_charge", "one_task", "passed_since", "place", "shape", "shortest", "tolerances",
+        "is_new", "key", "one_charge", "one_task", "passed_since", "place", "shape", "shortest",
+        "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -58,6 +60,7 @@ class DemandGroup:
         self.shape = demand.shape.milli
         self.accelerator = accelerator_in(self.shape)
         self.shortest = math.inf  # No demand of the group has a shorter duration.
+        self.is_new = True  # It has not been made an offer yet.
         self.passed_since: float | None = None  # It was first overtaken then, since it was served.
         self.one_task, self.one_charge = _one_task(demand.shape)
         self.by_id: dict[str, PendingDemand] = {}
@@ -111,9 +114,10 @@ class DemandGroup:
 
 
 class Backlog:
-    __slots__ = ("_offered", "by_id", "groups", "renewed")
+    __slots__ = ("_offered", "_stamp", "by_id", "groups", "renewed")
 
-    def __init__(self) -> None:
+    def __init__(self, stamp: Callable[[], float]) -> None:
+        self._stamp = stamp
         self.by_id: dict[str, PendingDemand] = {}
         self.groups: dict[Hashable, DemandGroup] = {}
         # At the last declaration, these groups gained a demand that a hold may not bind.
@@ -147,7 +151,8 @@ class Backlog:
                     or DemandGroup(key, demand, self._offered)
                 )
                 known_terms = pending.terms if pending else None
-                pending = PendingDemand(demand, place, group)
+                arrival = pending.arrival if pending else self._stamp()
+                pending = PendingDemand(demand, place, group, arrival)
                 if pending.terms != known_terms:
                     self.renewed.add(group)
             if demand.duration and demand.duration < group.shortest:
@@ -180,6 +185,7 @@ class Backlog:
     def launched(self, demand_id: str) -> None:
         if pending := self.by_id.get(demand_id):
             pending.count -= 1
+            pending.arrival = self._stamp()
             if not pending.count:
                 del self.by_id[demand_id], pending.group.by_id[demand_id]
                 pending.group.rewind()

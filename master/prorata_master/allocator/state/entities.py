@@ -113,7 +113,9 @@ class Client:
         "searched", "share", "subscription", "suppressed",
     )  # fmt: skip
 
-    def __init__(self, framework_id: str, role: Role, order: FairOrder[Client]) -> None:
+    def __init__(
+        self, framework_id: str, role: Role, order: FairOrder[Client], backlog: Backlog
+    ) -> None:
         self.framework_id = framework_id
         self.role = role
         self.share = order.add(role.own, self)
@@ -122,7 +124,7 @@ class Client:
         self.minimums: tuple[Quantities, ...] = ()
         self.suppressed = True
         self.declares = False
-        self.backlog = Backlog()
+        self.backlog = backlog
         self.heads: Sequence[PendingDemand] = []
         self.searched: set[DemandGroup] = set()  # These groups fit nothing that is free.
         self.allocs: dict[Allocation, None] = {}

@@ -17,10 +17,11 @@ from prorata_master.allocator.state.fair_order import FairOrder, Share
 
 # A node that stops waiting for less than this, as between two submissions, keeps its account.
 _GAP_SECONDS = 60.0
-# The next three are in units of the longest recent run.
+# The next four are in units of the longest recent run.
 _MEMORY = 20  # A long run is forgotten over this time.
 _SENIORITY = 4  # A node of large tasks may use this much more than one that came later.
 _WIDEST_GAP = 6  # Nodes that want different things drift apart, and are kept this close.
+_OWED = 2  # A node that has gone this far short of its due is owed room until it has caught up.
 _SENIORITY_TASKS = 10  # Nor may it lead by more than this many of its own tasks.
 _UPDATES_PER_RUN = 100
 _TIE = 1e-9
@@ -35,6 +36,10 @@ class _Account:
     as_of: float
     rate: float = 0.0
     longest_run_seconds: float = 0.0
+    shortfall: float = 0.0
+    """Since it was opened, it has used this much less than its due, as seconds of the cluster."""
+    counted: float | None = None
+    """`shortfall` covers `used` up to this."""
     waiting: set[Client] = field(default_factory=set)
 
     def bring_to(self, now: float) -> float:
@@ -49,11 +54,12 @@ class Usage:
         self._remembers = remembers
         self.touched: dict[Client, None] = {}  # What these hold or want may have changed.
         self.longest_run_seconds = 0.0
+        self.owed: set[Share[Client]] = set()
         self._siblings: dict[Share[Client], dict[Share[Client], _Account]] = {}  # By parent.
         self._closing: dict[_Account, float] = {}
         self._joined: dict[Share[Client], float] = {}  # By parent, what new accounts start with.
         self._ended: dict[Client, float] = {}  # The values are the earliest starts.
-        self._now = self._due = -math.inf
+        self.now = self._due = -math.inf
         self._may_narrow = False
 
     def task_ended(self, client: Client, started: float) -> None:
@@ -73,12 +79,21 @@ class Usage:
         """The longest that a client's tasks have run, until runs that long are forgotten."""
         return min(client.longest_run_seconds, self.longest_run_seconds)
 
+    def is_owed(self, client: Client) -> bool:
+        """Whether fair order has failed to give a client's branch its share over time."""
+        node = client.share
+        while self.owed and node.parent:
+            if node in self.owed:
+                return True
+            node = node.parent
+        return False
+
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
         longest = self.longest_run_seconds
         if longest:
-            longest *= math.exp((self._now - now) / (_MEMORY * longest))
-        self._now, self.longest_run_seconds = now, longest
+            longest *= math.exp((self.now - now) / (_MEMORY * longest))
+        self.now, self.longest_run_seconds = now, longest
         for client, started in self._ended.items():
             self._note_run(client, now - started)
         self._ended.clear()
@@ -119,7 +134,7 @@ class Usage:
             node = parent
 
     def _note(self, account: _Account, client: Client, waits: bool) -> None:
-        account.bring_to(self._now)
+        account.bring_to(self.now)
         account.rate = self._order.plain_rank(account.node)
         if waits:
             account.waiting.add(client)
@@ -127,7 +142,7 @@ class Usage:
         elif client in account.waiting:
             account.waiting.remove(client)
             if not account.waiting:
-                self._closing[account] = self._now + _GAP_SECONDS
+                self._closing[account] = self.now + _GAP_SECONDS
 
     def _open(self, parent: Share[Client], node: Share[Client]) -> _Account:
         """A newcomer starts level with the last one served, and behind all who hold nothing."""
@@ -135,8 +150,8 @@ class Usage:
         if parent not in self._joined:
             ahead = [account for account in accounts.values() if not account.rate]
             ahead += [_last_served([*accounts.values()])] if accounts else []
-            self._joined[parent] = max((each.bring_to(self._now) for each in ahead), default=0.0)
-        account = accounts[node] = _Account(node, self._now, self._joined[parent], self._now)
+            self._joined[parent] = max((each.bring_to(self.now) for each in ahead), default=0.0)
+        account = accounts[node] = _Account(node, self.now, self._joined[parent], self.now)
         return account
 
     def _close(self, account: _Account) -> None:
@@ -145,16 +160,19 @@ class Usage:
         assert parent is not None
         accounts = self._siblings[parent]
         del accounts[node]
-        self._order.set_bias(node, 0.0)
-        if len(accounts) == 1:
-            self._order.set_bias(next(iter(accounts)), 0.0)
-        elif not accounts:
+        for cleared in (node, *(accounts if len(accounts) == 1 else ())):
+            self._order.set_bias(cleared, 0.0)
+            self.owed.discard(cleared)
+        if len(accounts) == 1:  # What it uses while it waits alone is nobody's loss.
+            next(iter(accounts.values())).counted = None
+        if not accounts:
             del self._siblings[parent]
 
     def _rerank(self, accounts: list[_Account]) -> None:
         """`accounts` come oldest first, and that order breaks ties."""
         run = self.longest_run_seconds
-        by_use = sorted(accounts, key=lambda account: account.bring_to(self._now))
+        by_use = sorted(accounts, key=lambda account: account.bring_to(self.now))
+        self._count_shortfalls(accounts)
         # The debt of a task that is still running is kept whole, until it is known how long it is.
         forgiven = 0.0
         for ahead, behind in pairwise(by_use) if self._may_narrow else ():
@@ -174,6 +192,18 @@ class Usage:
         level = biases[_last_served(accounts)]
         for account, bias in biases.items():
             self._order.set_bias(account.node, bias - level)
+            account.counted = account.used
+
+    def _count_shortfalls(self, accounts: list[_Account]) -> None:
+        gains = {each: 0 if each.counted is None else each.used - each.counted for each in accounts}
+        weights = sum(account.node.weight for account in accounts)
+        even = sum(gain * account.node.weight for account, gain in gains.items()) / weights
+        for account, gain in gains.items():
+            account.shortfall += (even - gain) * account.node.weight
+            if account.shortfall > _OWED * self.longest_run_seconds:
+                self.owed.add(account.node)
+            elif account.shortfall <= 0:
+                self.owed.discard(account.node)
 
 
 def _last_served(accounts: list[_Account]) -> _Account:
