@@ -262,6 +262,8 @@ class Explanation:
     remedy: str
     expected_start: float | None = None
     """When time limits say that there will be room for it, on the clock of `now`."""
+    later_starts: tuple[float, ...] = ()
+    """The same for its next tasks or gangs, as far as they are known."""
 
 
 def own_scalars(resources: Resources) -> Quantities:

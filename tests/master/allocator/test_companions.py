@@ -41,3 +41,15 @@ def test_a_guarantee_that_uses_part_of_its_gpu_keeps_no_second_one():
     cluster.submit("ml", "gpus:0.5", HOUR)
     assert cluster.submit("other", "gpus:1", HOUR).wait == 0
     assert cluster.submit("ml", "gpus:0.5", HOUR).wait == 0
+
+
+@pytest.mark.parametrize(("hog", "started"), [("cpus:1", 28), ("mem:1", 56)])
+def test_a_guarantee_of_gpus_alone_keeps_a_cpu_and_its_memory_beside_each(hog, started):
+    cluster = Timeline("cpus:32;mem:64;gpus:4", roles={"ml": quota("gpus:4")})
+    assert len(cluster.submit("other", hog, HOUR, 99).starts) == started
+    assert len(cluster.submit("ml", "cpus:1;mem:2;gpus:1", HOUR, 4).starts) == 4
+
+
+def test_cpus_that_a_guarantee_omits_are_not_kept_from_a_guarantee_of_them():
+    cluster = Timeline("cpus:4;gpus:4", roles={"ml": quota("gpus:4"), "web": quota("cpus:4")})
+    assert len(cluster.submit("web", "cpus:1", HOUR, 4).starts) == 4

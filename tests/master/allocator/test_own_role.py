@@ -74,3 +74,16 @@ def test_a_roles_work_does_not_die_for_a_retrys_preference():
     cluster.want("a", "cpus:1", revocable="by_role", avoid=frozenset(["a0"]), retry=True)
     cluster.run(3)
     assert (cluster.reclaims, cluster.why("a")[0]) == ([], "avoiding")
+
+
+@pytest.mark.parametrize("borrower", ["a", "a/x", "b", "c"])
+def test_a_small_job_within_its_guarantee_takes_back_a_borrowed_whole_node(borrower):
+    roles = {"a": quota("gpus:2"), "b": quota("gpus:4")}
+    cluster = Cluster("cpus:8;gpus:8", roles=roles, burst_revocable=True)
+    cluster.relaunching.add(borrower)
+    cluster.want(borrower, "cpus:8;gpus:8", revocable="by_role")
+    cluster.run()
+    small = cluster.want("a", "cpus:1;gpus:1", revocable="by_role")
+    cluster.run(3 * GRACE)
+    assert ([task.demand_id for task in cluster.tasks], len(cluster.killed)) == ([small], 1)
+    assert cluster.borrows("a") == [False]

@@ -25,3 +25,15 @@ def test_a_rack_is_judged_by_its_room_and_not_by_its_agents():
     cluster.add_agent("cpus:8", rack="large")
     cluster.submit("a", "cpus:1", HOUR, 6, same="rack", job="j")
     assert cluster.agents_of("a") == 6 * ["a1"]
+
+
+def test_why_names_the_rack_that_a_job_is_tied_to():
+    cluster = Timeline()
+    cluster.add_agent("cpus:3", rack="r1")
+    cluster.add_agent("cpus:2", rack="r2")
+    cluster.submit("a", "cpus:1", HOUR, 4, same="rack", job="j")
+    assert cluster.why("a") == (
+        "no_room",
+        "it must join its job's other tasks in rack r1, "
+        "and there the largest free agent has 0 of the 1 cpus needed",
+    )

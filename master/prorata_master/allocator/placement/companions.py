@@ -30,6 +30,10 @@ class Companions:
         self._required = 0
         self._spare: int | None = None
         self._most_lost = group.demand.gang * _MOST_ON_AN_AGENT
+        # CPUs that a guarantee does not name are not kept from a role that is guaranteed them.
+        self._keeps_unnamed = not any(
+            other in node.unmet for node in role.quota_ancestors for other in BESIDE
+        )
         # A task that its own guarantee covers does not wait for those of others.
         covered = name in shape and any(name in node.unmet for node in role.quota_ancestors)
         if covered and not _may_open_too_many(state, shape):
@@ -62,6 +66,9 @@ class Companions:
         devices = unmet[name] if guarantee[name] % MILLI else _whole(unmet[name])
         self._required += min([devices, *covered])
         self.roles.append(role)
+        if not beside and self._keeps_unnamed:
+            # No task runs without a CPU, so one is kept beside each accelerator.
+            guarantee, beside = {name: MILLI, "cpus": MILLI}, ["cpus"]
         for kept in BESIDE if beside else ():
             named = kept if kept in guarantee else beside[0]
             # The most demanding guarantee counts, since the others may take any of the agents.

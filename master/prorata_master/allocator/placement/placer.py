@@ -113,6 +113,11 @@ class Placer:
         """Whether the next placement ties the rest of its job to one value of the label `same`."""
         return bool(self.group.demand.job) and self._value is None and not self.empty
 
+    @property
+    def settled_value(self) -> str | None:
+        """The value of the label `same` to which its job's earlier tasks have tied it."""
+        return self._value
+
     def quota_allows(self, tasks: int) -> bool:
         """Whether quota allows `tasks` without reservations, which quota does not bound."""
         return not self.allowance or within(self.group.shape, self.allowance, tasks)

@@ -11,7 +11,7 @@ from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.model import Reclaim, own_scalars
 from prorata_master.allocator.placement.availability import Availability, exclusion
 from prorata_master.allocator.placement.placer import Placer
-from prorata_master.allocator.placement.quota import is_under_guarantee, open_guarantee
+from prorata_master.allocator.placement.quota import is_under_guarantee, open_guarantee, within
 from prorata_master.allocator.preemption.claim_search import ClaimSearch, Ground
 from prorata_master.allocator.preemption.claims import Claim, Claims
 from prorata_master.allocator.preemption.projected_shares import ProjectedShares
@@ -176,7 +176,7 @@ class Reclaimer:
         view = Availability(self._state, client, group, Rank.CLAIM)
         possible = modes(client, group)
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
-        yielding = {b: self._yielding_to(client, pending, b) for b in possible}
+        yielding = {b: self._yielding_to(client, pending, b, guaranteed > 0) for b in possible}
         displaces = any(yielding.values())
         has_richer = shares.has_richer_borrower(client.role)
         if guaranteed <= sum(before.values()) and not (has_richer or displaces):
@@ -192,7 +192,12 @@ class Reclaimer:
         ripe = [victim for victim in remaining if victim.protected_until <= loans.now]
 
         def candidates(own: Collection[Standing]) -> list[Victim]:
-            return [v for v in ripe if v.role is not client.role or standing(v.main) in own]
+            return [
+                victim
+                for victim in ripe
+                if victim.role is not client.role
+                or (standing(victim.main) in own and not _is_promoted_first(victim, view, pending))
+            ]
 
         search = ClaimSearch(view, group, shares, before)
         for ground in (Ground.GUARANTEE, Ground.LAST_RESORT) if guaranteed else ():
@@ -235,7 +240,7 @@ class Reclaimer:
         ]
 
     def _yielding_to(
-        self, client: Client, pending: PendingDemand, borrowing: bool
+        self, client: Client, pending: PendingDemand, borrowing: bool, guaranteed: bool
     ) -> set[Standing]:
         """The standings of the role's own borrowed work that makes way for the demand."""
         role = client.role
@@ -244,7 +249,9 @@ class Reclaimer:
         if role not in self._standings:
             allocs = (alloc for each in role.clients.values() for alloc in each.allocs)
             self._standings[role] = {standing(a) for a in allocs if a in self._state.revocable}
-        return {s for s in self._standings[role] if _yields(s, client, pending, borrowing)}
+        peer = Standing(True, pending.demand.priority) if guaranteed and not borrowing else None
+        standings = self._standings[role]
+        return {s for s in standings if s == peer or _yields(s, client, pending, borrowing)}
 
     def _await_min_run(self, client: Client, victims: Iterable[Victim], now: float) -> None:
         if ends := [v.protected_until for v in victims if v.protected_until > now]:
@@ -346,3 +353,14 @@ def _yields(borrowed: Standing, client: Client, pending: PendingDemand, borrowin
     if borrowing:
         return False in possible and not borrowed.promotable and priority >= borrowed.priority
     return not borrowed.promotable or True not in possible or priority > borrowed.priority
+
+
+def _is_promoted_first(victim: Victim, view: Availability, pending: PendingDemand) -> bool:
+    """Whether the quota that a demand claims should go to this older work of its own role.
+
+    Work that is too large for that quota cannot become firm, and so makes way.
+    """
+    if _yields(standing(victim.main), view.client, pending, borrowing=False):
+        return False
+    holds = victim.holds.milli
+    return within(holds, view.quota(after_reclaim=True).allowance(holds, borrowing=False))

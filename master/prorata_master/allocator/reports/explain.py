@@ -103,8 +103,9 @@ class Explainer:
             reason = why.reason
             if estimate.behind:
                 reason += f"; tasks of {_listed([*estimate.behind])} must end first"
+            later = tuple(self._forecast.later_starts.get(pending, ()))
             yield Explanation(
-                framework_id, role, demand_id, why.code, reason, why.remedy, estimate.start
+                framework_id, role, demand_id, why.code, reason, why.remedy, estimate.start, later
             )
 
     def _declared(self, client: Client, group: DemandGroup) -> Why:
@@ -137,7 +138,11 @@ class Explainer:
             and (why.code == "never_fits" or not self._no_room(Placer(unbooked, group, borrowing)))
         ):
             return self._set_aside(client, borrowing)
-        return why or self._kept_for_others(client, group)
+        why = why or self._kept_for_others(client, group)
+        if (value := placers[0].settled_value) is not None:
+            tie = f"it must join its job's other tasks in {group.demand.same} {value}"
+            return why._replace(reason=f"{tie}, and there {why.reason}")
+        return why
 
     def _avoiding(self, placer: Placer) -> Why | None:
         """Explain a demand that has room only on agents that it avoids."""

@@ -72,6 +72,7 @@ class Forecast:
         self._profiles: dict[Pool | Role, _Profile] = {}
         self._suitable: dict[DemandGroup, list[Pool]] = {}
         self.estimates: dict[PendingDemand, Estimate] = {}
+        self.later_starts: dict[PendingDemand, list[float]] = {}  # Of its gangs after the first.
         for client, pending in self._in_order(holds) if state.timed_tasks or always else ():
             if self._effort > _EFFORT:
                 break
@@ -134,7 +135,10 @@ class Forecast:
                 used = {self._profile(agent): (shape, count) for agent, count in tasks.items()}
                 used |= {profile: (some, demand.gang) for profile, some in limits.items()}
                 behind = {role for p in used for end, role in p.users if end <= start}
-                self.estimates.setdefault(pending, Estimate(start, tuple(sorted(behind))))
+                if pending in self.estimates:
+                    self.later_starts.setdefault(pending, []).append(start)
+                else:
+                    self.estimates[pending] = Estimate(start, tuple(sorted(behind)))
                 for profile, (amounts, count) in used.items():
                     profile.change(start, start + seconds, amounts, -count)
                     profile.users.append((start + seconds, client.role.name))
