@@ -1651,6 +1651,7 @@ class Response(google.protobuf.message.Message):
             REASON_FIELD_NUMBER: builtins.int
             REMEDY_FIELD_NUMBER: builtins.int
             EXPECTED_START_FIELD_NUMBER: builtins.int
+            LATER_STARTS_FIELD_NUMBER: builtins.int
             role: builtins.str
             demand_id: builtins.str
             code: builtins.str
@@ -1661,6 +1662,10 @@ class Response(google.protobuf.message.Message):
             """When time limits say that there will be room for it, in seconds since the Unix epoch."""
             @property
             def framework_id(self) -> prorata_core.wire.common_pb2.FrameworkID: ...
+            @property
+            def later_starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+                """The same for its next tasks or gangs, as far as they are known."""
+
             def __init__(
                 self,
                 *,
@@ -1671,9 +1676,10 @@ class Response(google.protobuf.message.Message):
                 reason: builtins.str | None = ...,
                 remedy: builtins.str | None = ...,
                 expected_start: builtins.float | None = ...,
+                later_starts: collections.abc.Iterable[builtins.float] | None = ...,
             ) -> None: ...
             def HasField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "expected_start", b"expected_start", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "expected_start", b"expected_start", "framework_id", b"framework_id", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> None: ...
+            def ClearField(self, field_name: typing.Literal["code", b"code", "demand_id", b"demand_id", "expected_start", b"expected_start", "framework_id", b"framework_id", "later_starts", b"later_starts", "reason", b"reason", "remedy", b"remedy", "role", b"role"]) -> None: ...
 
         EXPLANATIONS_FIELD_NUMBER: builtins.int
         @property

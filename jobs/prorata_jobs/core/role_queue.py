@@ -165,6 +165,10 @@ class RoleQueue:
         queue = self._queue_of[key := _key(group)]
         return queue.demand_id(), bisect_left(queue.keys, key) * group.needs.gang
 
+    def turns_of(self, group: ReplicaGroup) -> Iterator[str]:
+        """The ids that the demands of its shape queue can have, in order."""
+        return map(self._queue_of[_key(group)].demand_id, range(_EXACT_TURNS + 1))
+
     def rotate(self) -> None:
         """Let kinds that were left out of the last `demands` into the next."""
         self._rotation.turn()

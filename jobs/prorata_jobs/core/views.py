@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -293,6 +293,18 @@ def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
         reason = Reason("queued", f"it is in line in {role}")
     if ahead:
         like_it = "1 replica like it is" if ahead == 1 else f"{ahead:,} replicas like it are"
-        # The master's estimate is for the first of them.
-        return reason._replace(text=f"{reason.text}; {like_it} ahead", expected_start=None)
+        turns = (master_view.explanations.get((role, each)) for each in role_queue.turns_of(group))
+        start = _start_behind(ahead // group.needs.gang, turns)
+        return reason._replace(text=f"{reason.text}; {like_it} ahead", expected_start=start)
     return reason
+
+
+def _start_behind(ahead: int, turns: Iterable[Response.Explain.Explanation | None]) -> float | None:
+    """The expected start of the group that has so many like it ahead, over a queue's demands."""
+    for said in turns:
+        if not said or not said.expected_start:
+            break
+        if ahead <= len(said.later_starts):
+            return said.later_starts[ahead - 1] if ahead else said.expected_start
+        ahead -= 1 + len(said.later_starts)
+    return None

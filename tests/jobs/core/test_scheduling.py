@@ -147,6 +147,14 @@ def test_short_jobs_do_not_wait_behind_a_gang_that_cannot_start(site_with):
     assert all(job.result for job in jobs)
 
 
+def test_each_of_several_like_jobs_has_its_own_expected_start(site_with):
+    site = site_with("cpus:2")
+    first = site.submit(HOUR - 1, cpus=2, time_limit_seconds=HOUR)
+    jobs = [site.submit(cpus=2, time_limit_seconds=n * HOUR) for n in (1, 1, 1, 2, 1, 1)]
+    hours = [(site.shown(job).expected_start - first.started_at) / HOUR for job in jobs]
+    assert hours == pytest.approx([1, 2, 3, 4, 6, 7], abs=0.01)
+
+
 def test_no_start_is_promised_where_time_limits_give_none(site_with):
     site = site_with("cpus:1")
     site.submit()

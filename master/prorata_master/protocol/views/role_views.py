@@ -102,6 +102,7 @@ def explanations(
             )
             if explanation.expected_start is not None and not state.usage_unknown:
                 entry.expected_start = state.to_wall_clock(explanation.expected_start)
+                entry.later_starts.extend(map(state.to_wall_clock, explanation.later_starts))
             if state.usage_unknown:
                 entry.code, entry.remedy = "recovering", "wait for them, or for agent_timeout"
                 entry.reason = (
