@@ -271,7 +271,8 @@ class Cluster:
 
     def _close(self) -> None:
         while tasks := asyncio.all_tasks(self._loop):
-            for task in tasks:
+            # Oldest first, so that a run's last lines of log are always in the same order.
+            for task in sorted(tasks, key=lambda task: (len(task.get_name()), task.get_name())):
                 task.cancel()
             self._loop.run(asyncio.wait(tasks))
         self._loop.run(self._loop.shutdown_asyncgens())

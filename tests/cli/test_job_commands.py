@@ -7,7 +7,7 @@ import re
 import pytest
 
 from prorata_cli.main import run
-from tests.jobs.conftest import cluster, master_settings  # noqa: F401
+from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 
 
 @pytest.fixture

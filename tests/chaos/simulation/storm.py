@@ -246,6 +246,9 @@ class Storm(SeededFaults):
         self.teams["db"].worker.driver.suppress()
         for role in "eng/ads", "eng", "sales":
             cluster.wait(cluster.operator.set_role(role, guarantee={}))
+        for agent in cluster.wait(cluster.operator.agents()).agents:
+            if agent.state == "quarantined":  # Launches failed while its disk was full.
+                cluster.wait(cluster.operator.resume(agent.agent_info.id.value))
         cluster.advance()
         expected = {a: r for a, r in self.checker.agents.items() if a not in self.dead_nodes}
         expected["provider:solver"] = parse_resources(f"seats@solver:{SEATS}")
