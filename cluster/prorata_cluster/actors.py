@@ -17,9 +17,8 @@ from prorata_agent.actor import stop_agent
 from prorata_cluster.controller.actor import AgentPlan, ControllerActor
 from prorata_cluster.controller.core import CONNECTED_STATES
 from prorata_cluster.controller.loop import mark_gone
-from prorata_cluster.credentials import make_credentials
+from prorata_cluster.credentials import Credentials
 from prorata_cluster.masters import placing
-from prorata_core.access import Keyring
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, Unavailable
 from prorata_core.home import Home
@@ -112,7 +111,9 @@ def are_placed() -> bool:
     return placed and private.deployment() in ("", DOWN, head_node()["NodeID"])
 
 
-def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: str) -> Actors:
+def place(
+    home: Home, plan: AgentPlan, credentials: Credentials, admin: Endpoint, host: str
+) -> Actors:
     """They all start at once: those that need the master keep trying until it answers."""
     settings, head_id = plan.settings, head_node()["NodeID"]
     private.set_deployment(head_id)
@@ -121,11 +122,11 @@ def place(home: Home, plan: AgentPlan, keyring: Keyring, admin: Endpoint, host: 
     controller = _on_node(ControllerActor, _CONTROLLER, head_id).remote(
         plan, admin, home.logs / "keeper.log"
     )
-    placing.start(home, settings, make_credentials(home, settings).tokens, admin)
+    placing.start(home, settings, credentials.tokens, admin)
     if settings.masters:
         return Actors(None, controller, None, home, admin)
     master = _on_node(MasterActor, _MASTER, head_id).remote(
-        settings, keyring, home.state, home.logs / "master.log", host
+        settings, credentials.keyring, home.state, home.logs / "master.log", host
     )
     queue = _on_node(QueueActor, _QUEUE, head_id, get_if_exists=True, max_task_retries=-1).remote(
         admin, home, settings.logs, settings.store

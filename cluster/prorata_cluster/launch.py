@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from prorata_cluster import network, reserve, stores, teardown
 from prorata_cluster.credentials import Credentials, checked_ca, local_endpoint, make_credentials
 from prorata_cluster.machine import Share, node_name, ray_parameters, with_hidden, with_resources
+from prorata_cluster.masters import addresses
 from prorata_cluster.progress import progress
 from prorata_cluster.role_file import apply_principals, apply_roles, check_roles
 from prorata_core.endpoint import Endpoint, is_loopback, join_address
@@ -91,18 +92,28 @@ class Outcome:
 
 def bring_up(home: Home, request: Request) -> Outcome:
     check_roles(request.settings, request.config)
+    request = replace(request, settings=addresses.with_bind(request.settings))
     with teardown.locked(home):
         record = ClusterRecord.load(home)
-        if record and _is_running(home, record):
+        running = record and _is_running(home, record)
+        if record and running and not _moves_masters(home, record, request):
             return _repeat(home, record, request)
         if record:
             _check_can_adopt(record, request)
             progress.info(
-                "The last cluster here did not end with `prorata down`; adopting its tasks"
+                "Starting the masters; tasks run on"
+                if running
+                else "The last cluster here did not end with `prorata down`; adopting its tasks"
             )
             teardown.make_way(home, record)
         with reserve.drawn_on(home):
             return _start(home, request, record)
+
+
+def _moves_masters(home: Home, record: ClusterRecord, request: Request) -> bool:
+    """Whether `masters` has changed, or names a machine that was out of reach until now."""
+    started, wanted = set(addresses.started(home)), set(request.settings.masters)
+    return bool(started and wanted and started != wanted and not record.embedded)
 
 
 def _check_can_adopt(earlier: ClusterRecord, request: Request) -> None:
@@ -168,7 +179,7 @@ async def _apply_file(
 def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outcome:
     settings = with_resources(request.settings, request.resources or "")
     settings = network.with_ports(settings, _last_ports(home, earlier))
-    stores.prepare(home)
+    stores.prepare(home, settings.store)
     credentials = make_credentials(home, settings)
     record = ClusterRecord(request.ray_address or "", settings=request.digests())
     record.adopted = earlier.adopted if earlier else {}
@@ -189,8 +200,8 @@ def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outco
 def _last_ports(home: Home, earlier: ClusterRecord | None) -> dict[str, int]:
     if not (earlier and earlier.http_url and home.address_file.exists()):
         return {}
-    addresses = {"http_port": earlier.http_url, "grpc_port": local_endpoint(home).address}
-    return {key: int(address.rpartition(":")[2]) for key, address in addresses.items()}
+    last = {"http_port": earlier.http_url, "grpc_port": local_endpoint(home).address}
+    return {key: int(address.rpartition(":")[2]) for key, address in last.items()}
 
 
 @dataclass(slots=True)
@@ -255,9 +266,10 @@ class _Start:
                 raise
 
     def _endpoint(self, host: str) -> Endpoint:
-        """The master's address, with the admin's token."""
-        ca = checked_ca(self.settings.tls, host) if self.settings.tls else None
-        address = join_address(host, self.settings.grpc_port)
+        """The masters' addresses, with the admin's token."""
+        tls, hosts = self.settings.tls, self.settings.masters or [host]
+        ca, *_ = [checked_ca(tls, each) if tls else None for each in hosts]
+        address = ",".join(join_address(each, self.settings.grpc_port) for each in hosts)
         return Endpoint(address, self.credentials.admin_token, ca)
 
     def _place(
@@ -271,7 +283,7 @@ class _Start:
         plan = AgentPlan(
             with_hidden(self.settings, *secrets), agent, self.home, task_environment, share
         )
-        return actors.place(self.home, plan, self.credentials.keyring, admin, host)
+        return actors.place(self.home, plan, self.credentials, admin, host)
 
     async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:
         from prorata_cluster.actors import stop_awaiting_agents

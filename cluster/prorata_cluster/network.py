@@ -21,6 +21,10 @@ def with_ports(settings: Settings, earlier: Mapping[str, int] | None = None) -> 
     """
     ports = {"http_port": settings.http_port, "grpc_port": settings.grpc_port}
     for key, port in ports.items():
+        # Masters outside Ray may be running already, and each checks its own machine's ports.
+        if settings.masters and (known := port or (earlier or {}).get(key)):
+            ports[key] = known
+            continue
         spares = [earlier[key]] if earlier and key in earlier else []
         spares += random.sample(_SPARE_PORTS, 100)
         candidates = [port] if port else [spare for spare in spares if spare not in ports.values()]
@@ -35,6 +39,8 @@ def with_ports(settings: Settings, earlier: Mapping[str, int] | None = None) -> 
 
 
 def master_host(settings: Settings, head_ip: str = "127.0.0.1") -> str:
+    if settings.masters:
+        return settings.masters[0]
     return settings.advertise or (head_ip if _is_wildcard(settings.bind) else settings.bind)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from prorata_core.endpoint import is_loopback
 from prorata_core.errors import Invalid
+from prorata_core.home import Home
 from prorata_core.settings import Settings
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
@@ -31,6 +32,11 @@ def with_bind(settings: Settings) -> Settings:
 def settings_of(host: str, settings: Settings) -> Settings:
     """Masters on loopback share a machine, so each takes only its own address."""
     return settings.bound_to(host) if is_loopback(host) else settings
+
+
+def started(home: Home) -> list[str]:
+    """The hosts on which `up` has started masters."""
+    return home.masters_file.read_text().split() if home.masters_file.exists() else []
 
 
 def is_this_machine(host: str) -> bool:

@@ -13,7 +13,7 @@ from prorata_cluster import stores
 from prorata_cluster.masters import addresses, local
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.progress import progress
-from prorata_core.access import AGENT, Principal
+from prorata_core.access import Principal
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import NotFound, ProrataError, Unavailable
 from prorata_core.home import Home, write_private
@@ -38,7 +38,8 @@ def start(
     They start one at a time, so the first leads a new cluster, and a running one keeps a leader.
     """
     hosts, absent = settings.masters, []
-    former = [host for host in _listed(home) if host not in hosts]
+    before = addresses.started(home)
+    former = [host for host in before if host not in hosts]
     _list(home, [*hosts, *former])
     for host in hosts:
         spec = MasterSpec(host, home, addresses.settings_of(host, settings), tokens, admin.ca)
@@ -55,7 +56,7 @@ def start(
             raise Unavailable(problem)
         progress.warning(problem)
     _stop(home, former)
-    _list(home, hosts)
+    _list(home, [host for host in hosts if host in before or host not in absent])
 
 
 async def queue_ready(home: Home, admin: Endpoint) -> None:
@@ -68,12 +69,12 @@ async def queue_ready(home: Home, admin: Endpoint) -> None:
 
 
 def stop_queues(home: Home) -> None:
-    _on_each(_listed(home), local.stop_queue, home)
+    _on_each(addresses.started(home), local.stop_queue, home)
 
 
 def stop(home: Home) -> None:
     """Without Ray, it reaches only this machine's."""
-    _stop(home, _listed(home))
+    _stop(home, addresses.started(home))
     _list(home, [])
 
 
@@ -83,10 +84,6 @@ def _stop(home: Home, hosts: Sequence[str]) -> None:
             f"could not reach {', '.join(missed)}, where a master may still run; "
             "run `prorata down` there"
         )
-
-
-def _listed(home: Home) -> list[str]:
-    return home.masters_file.read_text().split() if home.masters_file.exists() else []
 
 
 def _list(home: Home, hosts: Sequence[str]) -> None:
@@ -99,7 +96,7 @@ def _list(home: Home, hosts: Sequence[str]) -> None:
 def _shared_files(home: Home, endpoint: Endpoint) -> dict[Path, bytes]:
     """With these, another master's machine can take the place of this one."""
     markers = [StoreMarker.path_for(store.path(home)) for store in stores.STORES.values()]
-    paths = [home.token_file, home.tokens / AGENT.name, stores.url_file(home), *markers]
+    paths = [home.token_file, *home.tokens.glob("[!.]*"), stores.url_file(home), *markers]
     files = {path: path.read_bytes() for path in paths if path.exists()}
     files[home.address_file] = f"{endpoint.address}\n".encode()
     return files | ({home.ca_file: endpoint.ca} if endpoint.ca else {})
