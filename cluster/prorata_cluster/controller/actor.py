@@ -11,6 +11,7 @@ from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
 from prorata_cluster.controller.ray_autoscaler import RealAutoscaler
 from prorata_cluster.machine import Share
+from prorata_cluster.masters.addresses import names_node
 from prorata_cluster.nanny.guardian import NannyGuardian
 from prorata_core import oom
 from prorata_core.endpoint import Endpoint
@@ -70,6 +71,7 @@ class _Ray(RealAutoscaler):
         super().__init__(plan.settings.agent)
         self._plan = plan
         self._entries: dict[str, dict[str, Any]] = {}
+        self._with_masters: dict[str, bool] = {}
 
     def living_nodes(self) -> list[core.Node]:
         self._entries = {node["NodeID"]: node for node in driver.living_nodes()}
@@ -77,13 +79,20 @@ class _Ray(RealAutoscaler):
         return [
             core.Node(
                 node_id,
-                private.is_head(node),
+                private.is_head(node) or self._has_master(node),
                 node_id in draining,
                 draining.get(node_id),
                 node["Labels"],
             )
             for node_id, node in sorted(self._entries.items())
         ]
+
+    def _has_master(self, node: dict[str, Any]) -> bool:
+        """Names are looked up once for each node."""
+        if (node_id := node["NodeID"]) not in self._with_masters:
+            hosts = self._plan.settings.masters
+            self._with_masters[node_id] = any(names_node(host, node) for host in hosts)
+        return self._with_masters[node_id]
 
     def dead_nodes(self) -> dict[str, bool]:
         dead = (node for node in driver.all_nodes() if not node["Alive"])

@@ -22,6 +22,7 @@ class Node:
 
     id: str
     head: bool = False
+    """Ray's head, or a node with a master. It is never retired."""
     draining: bool = False
     drain_deadline: float | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
