@@ -28,6 +28,10 @@ roles:
 # bind: 0.0.0.0
 # tls: {cert: master.pem, key: master.key, ca: ca.pem}
 
+# To go on scheduling when a master's machine is lost:
+# store: postgresql://prorata@db.example.com/prorata?passfile=/etc/prorata/pgpass
+# masters: [node1, node2]
+
 # What each agent offers, where that is not all that its node has.
 # agent:
 #   resources: {cpus: 30, mem: 120GiB}
