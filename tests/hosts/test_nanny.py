@@ -68,9 +68,18 @@ def test_a_killed_raylet_comes_back_as_it_was_and_a_stopped_one_does_not(hosts):
     until(lambda: has_nothing_of_ours(worker))
 
 
-def test_down_ends_everything_also_on_a_worker_that_was_cut_off(hosts):
-    cluster = Cluster(hosts(3)).start()
+def test_up_and_down_name_a_worker_that_is_cut_off_and_it_follows_when_it_can(hosts):
+    cluster = Cluster(hosts(3))
     reached, away = cluster.workers
+    away.cut(port=5052)
+    cluster.head.start_ray()
+    for worker in cluster.workers:
+        worker.start_ray(head=cluster.head)
+    up = cluster.head.prorata(*UP)
+    assert " of 3 agents" in up.stdout
+    assert away.ip in up.stderr.partition("no agent has registered from")[2]
+    away.heal()
+
     cluster.fill_workers()
     away.cut()
     away.processes(RAYLET)[0].kill()

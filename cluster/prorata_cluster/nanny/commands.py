@@ -25,6 +25,7 @@ STOP_SECONDS = 20.0
 """A command has this long between SIGTERM and SIGKILL."""
 
 _POLL_SECONDS = 0.05
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,11 +129,12 @@ class Nanny:
     def ensure_running(self) -> None:
         if self.is_running:
             return
+        needed = {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ}
         with self.log_file("nanny").open("a") as log:
             subprocess.run(
                 python_module("prorata_cluster.nanny", self.directory),
                 cwd=self.directory,
-                env={"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=needed | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
