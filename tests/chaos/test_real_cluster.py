@@ -12,24 +12,32 @@ from prorata_cluster.chaos.injector import under_load
 SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 
 
+async def freeze_twice(running):
+    await running.freeze_agent("node-3")
+    await running.freeze_node("node-3")
+
+
 @pytest.mark.ray
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 async def test_every_promise_holds_through_every_fault(capsys):
     print(f"PRORATA_CHAOS_SEED={SEED}")
     async with under_load(SEED) as running:
         # A frozen agent takes long to be given up on, so the other node is struck meanwhile.
-        frozen = asyncio.ensure_future(running.freeze_agent("node-3"))
+        frozen = asyncio.ensure_future(freeze_twice(running))
         meanwhile = [
             "agent killed",
             "supervisor killed",
             "framework killed",
             "provider killed",
             "node killed",
+            "raylet killed",
         ]
         for fault in running.rng.sample(meanwhile, len(meanwhile)):
             await running.faults[fault]("node-2")
         await frozen
         await running.kill_master("node-1")
+        await running.await_steady_state()
+        await running.kill_head("node-2")
         await running.await_steady_state()
         assert await running.finish() == []
         outcomes = checker.outcomes(running.event_log.entries())

@@ -18,16 +18,17 @@ import psutil
 from prorata_agent.supervisor import shepherd
 from prorata_cluster.chaos import checker, load
 from prorata_cluster.chaos.event_log import EventLog
+from prorata_cluster.chaos.frameworks import Frameworks
 from prorata_cluster.progress import progress
 from prorata_cluster.scratch import ScratchCluster
 from prorata_core.errors import Unavailable
 from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.wire.master_pb2 import Response
-from prorata_sdk import FrameworkActor, Operator, run_as_actor
+from prorata_sdk import Operator
 
 CPUS_PER_NODE = 3
+HEAD_NODE = "node-1"
 WORKER_NODES = ("node-2", "node-3")
-"""The head is spared: without it there is no Ray."""
 
 _ROLES = {"eng": {"weight": 2, "limit": {"cpus": 8}}, "sales": {"guarantee": {"cpus": 2}}}
 _PATIENCE_SECONDS = 90.0
@@ -91,11 +92,15 @@ async def under_load(seed: int) -> AsyncIterator["FaultInjector"]:
     }
     settings = {"roles": _ROLES, "providers": [provider], "agent_timeout": "10s"}
     resources = f"cpus:{CPUS_PER_NODE};mem:1GiB;disk:1GiB"
-    with ScratchCluster(settings, 1 + len(WORKER_NODES), resources) as cluster, cluster.ray():
+    with ScratchCluster(settings, 1 + len(WORKER_NODES), resources) as cluster:
         async with Operator(cluster.endpoint(), patience_seconds=_PATIENCE_SECONDS) as operator:
             running = FaultInjector(cluster, operator, seed)
-            await running.await_steady_state()
-            yield running
+            try:
+                running.frameworks.join()
+                await running.await_steady_state()
+                yield running
+            finally:
+                running.frameworks.leave()
 
 
 class FaultInjector:
@@ -105,20 +110,16 @@ class FaultInjector:
         self.rng = random.Random(seed)
         self.event_log = EventLog(cluster.directory / "evidence")
         self._cluster, self._operator = cluster, operator
-        self._workers: dict[str, FrameworkActor] = {
-            role: run_as_actor(
-                load.Worker(role, self.event_log.path, seed),
-                cluster.endpoint(),
-                restartable=True,
-            )
-            for role in _ROLES
-        }
+        self.frameworks = Frameworks(cluster, _ROLES, self.event_log.path, seed)
         self.faults: dict[str, Callable[[str], Awaitable[Recovery]]] = {
             "master killed": self.kill_master,
             "agent killed": self.kill_agent,
             "supervisor killed": self.kill_supervisor,
             "agent frozen": self.freeze_agent,
             "node killed": self.kill_node,
+            "node frozen": self.freeze_node,
+            "raylet killed": self.kill_raylet,
+            "head killed": self.kill_head,
             "framework killed": self.kill_framework,
             "provider killed": self.kill_provider,
         }
@@ -171,18 +172,59 @@ class FaultInjector:
         )
 
     async def kill_node(self, node: str) -> Recovery:
-        """Noticed when its tasks are gone. Recovery is timed from the start of its replacement."""
+        """Recovery is timed from the start of its replacement."""
         agent_id = (await self._agent(node)).agent_info.id.value
         injected_at = time.time()
         await asyncio.to_thread(self._cluster.kill_node, node)
-        noticed = await self._agent_is(node, lambda agent: agent.state == "gone")
+        noticed = await self._agent_is(node, lambda agent: not agent.active)
         await asyncio.to_thread(self._cluster.add_node, node)
         return Recovery(
             noticed - injected_at, await self._offered_again(agent_id, noticed) - noticed
         )
 
+    async def freeze_node(self, node: str) -> Recovery:
+        """It stays frozen until Ray has given it up. Recovery is timed from the thaw."""
+        info = (await self._agent(node)).agent_info
+        async with self._no_task_dies(info.id.value):
+            injected_at = time.time()
+            await asyncio.to_thread(self._cluster.freeze_node, node)
+            try:
+                noticed = await self._agent_is(node, lambda agent: not agent.active)
+                await _until(lambda: info.node_id not in _living_node_ids(), "Ray's verdict")
+            finally:
+                thawed = time.time()
+                self._cluster.thaw_node(node)
+            back = await self._offered_again(info.id.value, thawed)
+            await self._rejoin(node, info.node_id)
+        return Recovery(noticed - injected_at, back - thawed)
+
+    async def kill_raylet(self, node: str) -> Recovery:
+        """Recovered when its agent is offered again, as a plain process."""
+        info = (await self._agent(node)).agent_info
+        async with self._no_task_dies(info.id.value):
+            injected_at = time.time()
+            self._cluster.kill_ray(node)
+            noticed = await self._agent_is(node, lambda a: not a.active or a.agent_info != info)
+            active = await self._agent_is(node, lambda a: a.active and a.agent_info != info)
+            back = await self._offered_again(info.id.value, active)
+            await self._rejoin(node, info.node_id)
+        return Recovery(noticed - injected_at, back - injected_at)
+
+    async def kill_head(self, node: str) -> Recovery:
+        """Ray's head dies with the master, and `up` is run at once. Nobody is there to notice."""
+        async with self._no_task_dies((await self._agent(node)).agent_info.id.value):
+            self.frameworks.leave()
+            injected_at = time.time()
+            self._cluster.kill_ray(HEAD_NODE)
+            await _until(lambda: not self._cluster.record.nodes[HEAD_NODE].alive, "the head's end")
+            await asyncio.to_thread(self._cluster.up)
+            restarted = time.time()
+            self.frameworks.join()
+            back = await self._seen(restarted, "offered")
+        return Recovery(0.0, back - injected_at)
+
     async def kill_framework(self, _node: str) -> Recovery:
-        role = self.rng.choice(list(self._workers))
+        role = self.rng.choice(list(self.frameworks))
 
         async def subscription() -> tuple[bool, int]:
             listed = (await self._operator.frameworks()).frameworks
@@ -193,7 +235,7 @@ class FaultInjector:
             return await subscription() != before
 
         before = await subscription()
-        injected_at = _kill(await asyncio.to_thread(self._workers[role].call, "pid"))
+        injected_at = _kill(await asyncio.to_thread(self.frameworks[role].call, "pid"))
         noticed = await _until(changed, "the framework's disconnection")
         back = await self._seen(injected_at, "connected", role)
         return Recovery(
@@ -216,22 +258,22 @@ class FaultInjector:
     async def await_steady_state(self) -> None:
         """Wait until every agent has started a task and every framework has had an offer."""
         since = time.time()
-        for node in ("node-1", *WORKER_NODES):
+        for node in (HEAD_NODE, *WORKER_NODES):
             await self._seen(since, "started", (await self._agent(node)).agent_info.id.value)
-        for role in self._workers:
+        for role in self.frameworks:
             await self._seen(since, "offered", role)
 
     async def finish(self) -> list[str]:
         """Stop the load, let it end, and list every promise that was broken."""
 
         async def all_ended() -> bool:
-            workers = self._workers.values()
+            workers = self.frameworks.values()
             return not any([await asyncio.to_thread(w.call, "unfinished") for w in workers])
 
         async def all_free() -> bool:
             return not any(role.allocated.amounts for role in (await self._operator.roles()).roles)
 
-        for worker in self._workers.values():
+        for worker in self.frameworks.values():
             await asyncio.to_thread(worker.call, "go_quiet")
         broken = []
         for condition, what in [
@@ -244,6 +286,23 @@ class FaultInjector:
             except Unavailable as error:
                 broken.append(str(error))
         return broken + checker.violations(self.event_log.entries(), CPUS_PER_NODE)
+
+    @contextlib.asynccontextmanager
+    async def _no_task_dies(self, agent_id: str) -> AsyncIterator[None]:
+        """The block begins as a task starts on the agent. That and all later ones must end well."""
+        since = time.time()
+        await self._seen(since, "started", agent_id)
+        yield
+        entries = [entry for entry in self.event_log.entries() if entry.time > since]
+        for task_id in [
+            e.details[0] for e in entries if e.what == "started" and agent_id in e.details
+        ]:
+            await self._seen(since, "exited", task_id)
+
+    async def _rejoin(self, node: str, last_node_id: str) -> None:
+        """Do what the nanny does on a machine of its own, and wait for the agent's new actor."""
+        await asyncio.to_thread(self._cluster.add_node, node)
+        await self._agent_is(node, lambda a: a.active and a.agent_info.node_id != last_node_id)
 
     def _task_processes(self) -> list[int]:
         """The pids of this run's tasks anywhere on the machine, whoever their parent is by now."""
@@ -286,6 +345,12 @@ class FaultInjector:
             lambda: self.event_log.first(since, what, *details), " ".join([*details, what])
         )
         return self.event_log.first(since, what, *details) or since
+
+
+def _living_node_ids() -> list[str]:
+    from prorata_core.ray_glue.driver import living_nodes
+
+    return [node["NodeID"] for node in living_nodes()]
 
 
 def _is_shepherd(pid: int) -> bool:
