@@ -12,6 +12,7 @@ from prorata_agent.core import effects, events
 from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
+from prorata_agent.drivers.process import ProcessDriver
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
@@ -66,11 +67,12 @@ class Launcher:
         except ProrataError as refusal:
             self._fail(start.launch_id, str(refusal), node_fault=False)
             return
-        if command.files or command.uris or self._hub.needs_publishing(start.resources):
+        needs_files = command.files or command.uris or self._hub.needs_publishing(start.resources)
+        if isinstance(driver, ProcessDriver) and not needs_files:
+            self._send(start, driver.spawn_at_once(TaskConfig(start, sandbox)))
+        else:
             preparation = asyncio.create_task(self._prepare(driver, start, sandbox))
             self._preparing[start.launch_id] = preparation
-        else:
-            self._spawn(driver, TaskConfig(start, sandbox))
 
     def signal(self, signal: effects.Signal) -> None:
         if self._abandon(signal.launch_id):
@@ -131,32 +133,21 @@ class Launcher:
                 await asyncio.to_thread(write_files, directory, start.command.files)
             # Last, so that no archive is unpacked through a volume's link.
             published = await self._hub.publish(start.resources, start.units, directory)
-            task = TaskConfig(start, sandbox, published)
-            await driver.prepare(task)
+            spawn = await driver.spawn(TaskConfig(start, sandbox, published))
         except Exception as error:
             if not isinstance(error, ProrataError):
                 log.exception("cannot prepare %s", directory)
             message = str(error) or type(error).__name__
             self._fail(start.launch_id, message, node_fault=short_of_room)
         else:
-            self._spawn(driver, task)
+            self._send(start, spawn)
             self._supervisor.flush()
         self._preparing.pop(start.launch_id, None)
         self._resized.pop(start.launch_id, None)
 
-    def _spawn(self, driver: Driver, task: TaskConfig) -> None:
-        start = task.start
+    def _send(self, start: effects.Start, spawn: messages.Spawn) -> None:
         cpus, memory = _limits(self._resized.get(start.launch_id, start.resources))
-        try:
-            spawn = driver.spawn(task)
-        except ProrataError as error:
-            self._fail(start.launch_id, str(error), node_fault=False)
-        except OSError as error:
-            self._fail(
-                start.launch_id, f"cannot make the sandbox: {error.strerror}", node_fault=True
-            )
-        else:
-            self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
+        self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
 
     def _fail(self, launch_id: str, message: str, *, node_fault: bool) -> None:
         self._handle(events.ProcessEnded(launch_id, None, error=message, node_fault=node_fault))

@@ -34,6 +34,7 @@ class Account(NamedTuple):
 
     def take_tree(self, top: str) -> None:
         """It follows no link, and leaves alone what a provider has mounted or linked there."""
+        self.take(top)
         device = os.stat(top).st_dev
         for _, directories, files, parent in os.fwalk(top):
             found = {name: os.lstat(name, dir_fd=parent) for name in (*directories, *files)}

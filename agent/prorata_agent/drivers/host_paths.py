@@ -45,7 +45,7 @@ def secrets(settings: Settings, work_dir: Path, node: Node) -> list[str]:
         *(each.path / each.name for each in settings.providers if each.path),
         *map(os.environ.get, ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")),
     ]
-    return [os.path.realpath(path) for path in paths if path]
+    return [os.path.abspath(path) for path in paths if path]
 
 
 def _is_in_run(path: str) -> bool:

@@ -57,14 +57,8 @@ class Driver(Protocol):
     def may_read(self, owner: Owner, file: int) -> bool:
         """Whether the task could itself read this open file, which the agent is to fetch for it."""
 
-    async def prepare(self, task: TaskConfig) -> None:
-        """The slow work before `spawn`. It is cancelled if the task is killed meanwhile.
-
-        A launch that has nothing to fetch, unpack or publish skips it.
-        """
-
-    def spawn(self, task: TaskConfig) -> Spawn:
-        """It runs on the agent's loop, and must be quick."""
+    async def spawn(self, task: TaskConfig) -> Spawn:
+        """It may take long. It is cancelled if the task is killed meanwhile."""
 
 
 def read_only_places(resources: Resources) -> set[str]:

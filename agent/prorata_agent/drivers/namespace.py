@@ -19,6 +19,7 @@ from prorata_agent.drivers import host_paths, process
 from prorata_agent.drivers.accounts import Account, find_account
 from prorata_agent.drivers.interface import Fingerprint, Mount, TaskConfig
 from prorata_agent.drivers.view import View, is_public, steps_to
+from prorata_agent.providers import FileThreads
 from prorata_agent.sandboxes.layout import Sandbox
 from prorata_agent.supervisor import confinement
 from prorata_agent.supervisor.confinement import Confinement
@@ -26,6 +27,7 @@ from prorata_agent.supervisor.messages import Spawn
 from prorata_agent.supervisor.mounts import Kind
 from prorata_core.settings.agent import AgentSettings
 
+_THREADS = 4
 _TEMPORARY = ("/tmp", "/var/tmp")
 _FRESH: dict[str, Kind] = {
     "/proc": "proc",
@@ -46,6 +48,7 @@ class NamespaceDriver:
         self._is_root = os.geteuid() == 0
         self._user_namespace = True
         self._homes = _homes(environment)
+        self._threads = FileThreads(_THREADS)
         self._common = View(read_only=not self._is_root)
 
     async def fingerprint(self) -> Fingerprint:
@@ -73,12 +76,14 @@ class NamespaceDriver:
             account.may(path, os.R_OK) and all(account.may(each, os.X_OK) for each in above)
         )
 
-    async def prepare(self, task: TaskConfig) -> None:
-        if account := self._account(task.owner):
-            await asyncio.to_thread(account.take_tree, task.sandbox.files)
-            await asyncio.to_thread(_take_volumes, account, task.mounts)
+    async def spawn(self, task: TaskConfig) -> Spawn:
+        return await self._threads.run(lambda: self._spawn(task))
 
-    def spawn(self, task: TaskConfig) -> Spawn:
+    async def mount(self, owner: Owner, mounts: Sequence[Mount]) -> Confinement:
+        """For a process beside a running executor, which adds `mounts` to what that sees."""
+        return await self._threads.run(lambda: self._mount(owner, mounts))
+
+    def _spawn(self, task: TaskConfig) -> Spawn:
         spawn = process.spawn_task(task, self._settings)
         if not self.isolates(task.owner):
             view = View(read_only=False)
@@ -88,17 +93,19 @@ class NamespaceDriver:
             return spawn._replace(confinement=trusted)
         account, sandbox = self._account(task.owner), task.sandbox
         _furnish(sandbox, account)
+        _take_volumes(account, task.mounts)
         view = self._view(account, sandbox, task.mounts)
+        steps = view.steps()
+        for step in steps:
+            os.path.exists(step.source)  # If it is to hang, then here and not in the supervisor.
         ids = (account.uid, account.gid, *account.groups) if account else ()
         return spawn._replace(
             variables=self._variables(account, sandbox) | spawn.variables,
-            confinement=Confinement(view.steps(), self._user_namespace, ids, spawn.max_processes),
+            confinement=Confinement(steps, self._user_namespace, ids, spawn.max_processes),
         )
 
-    async def mount(self, owner: Owner, mounts: Sequence[Mount]) -> Confinement:
-        """For a process beside a running executor, which adds `mounts` to what that sees."""
-        if account := self._account(owner):
-            await asyncio.to_thread(_take_volumes, account, mounts)
+    def _mount(self, owner: Owner, mounts: Sequence[Mount]) -> Confinement:
+        _take_volumes(self._account(owner), mounts)
         steps = [step for m in mounts for step in steps_to(m.path, writable=not m.read_only)]
         return Confinement(steps, self._user_namespace)
 
@@ -139,7 +146,8 @@ class NamespaceDriver:
             for home in self._homes:
                 view.screen(home, is_public)
             # A file that is saved anew, as editors do it, would come out from under its mask.
-            for directory in map(os.path.dirname, filter(os.path.isfile, self._secrets)):
+            files = filter(os.path.isfile, self._secrets)
+            for directory in (os.path.dirname(os.path.realpath(file)) for file in files):
                 if view.rule_for(directory).kind == "read":
                     view.screen(directory, lambda _: True)
         if sandbox:
@@ -183,8 +191,10 @@ def _homes(environment: Mapping[str, str]) -> list[str]:
     return sorted({os.path.realpath(home) for home in homes if os.path.isdir(home)})
 
 
-def _take_volumes(account: Account, mounts: Sequence[Mount]) -> None:
+def _take_volumes(account: Account | None, mounts: Sequence[Mount]) -> None:
     """As in Mesos, a volume's top directory goes to the first user who is to write there."""
+    if not account:
+        return
     for mount in mounts:
         with suppress(OSError):  # Its file system may have no owners, or not trust root.
             if mount.is_storage and not mount.read_only and not os.stat(mount.path).st_uid:
@@ -195,10 +205,8 @@ def _furnish(sandbox: Sandbox, account: Account | None) -> None:
     for directory in sandbox.temporary, sandbox.home:
         os.makedirs(directory, mode=0o700)
     if account:
-        account.take(sandbox.files)
-        account.take(sandbox.private)
-        for entry in os.listdir(sandbox.private):
-            account.take(f"{sandbox.private}/{entry}")
+        account.take_tree(sandbox.files)
+        account.take_tree(sandbox.private)
 
 
 def _show_mounts(view: View, mounts: Sequence[Mount]) -> None:

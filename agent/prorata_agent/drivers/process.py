@@ -18,10 +18,10 @@ class ProcessDriver:
     def may_read(self, owner: Owner, file: int) -> bool:
         return True
 
-    async def prepare(self, task: TaskConfig) -> None:
-        pass
+    async def spawn(self, task: TaskConfig) -> Spawn:
+        return self.spawn_at_once(task)
 
-    def spawn(self, task: TaskConfig) -> Spawn:
+    def spawn_at_once(self, task: TaskConfig) -> Spawn:
         return spawn_task(task, self._settings)
 
 

@@ -4,6 +4,7 @@ import os
 import pwd
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from prorata_agent.drivers import namespace
+from prorata_agent.drivers.view import View
 from prorata_agent.node import Node
 from prorata_core.resources import Kind, Reservation, Resources, Volume
 from prorata_core.resources.messages import resources_to_wire
@@ -368,3 +370,15 @@ async def test_a_download_does_not_carry_the_agents_passwords(site, tmp_path, mo
     async with RawTestServer(echo) as server:
         command = {"value": "cat who", "uris": [{"value": str(server.make_url("/who"))}]}
         assert await output(site, "task", command) == "anonymous"
+
+
+async def test_a_file_system_that_hangs_holds_up_only_the_launches_that_touch_it(site, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(View, "hide", lambda *_: answers.wait())
+    try:
+        site.send(owned(orders.launch("stuck", "true")))
+        await output(site, "operator", "true", owner={"operator": True})
+        site.send(orders.kill("stuck"))
+        assert (await site.ended("stuck")).reason == Status.REASON_TASK_KILLED_DURING_LAUNCH
+    finally:
+        answers.set()
