@@ -165,8 +165,9 @@ async def _figures(
     figures["tasks_per_second"] = options.tasks / (time.perf_counter() - began)
     for name, pid in pids.items():
         figures[f"{name}_cpu_ms_per_task"] = 1e3 * (cpu_seconds(pid) - before[name]) / options.tasks
-    shepherds_spent = shepherds_seconds() - shepherds_before
-    figures["shepherds_cpu_ms_per_task"] = 1e3 * shepherds_spent / options.tasks
+    if not options.isolated:  # Then shepherds come and go, and only the sum below is right.
+        shepherds_spent = shepherds_seconds() - shepherds_before
+        figures["shepherds_cpu_ms_per_task"] = 1e3 * shepherds_spent / options.tasks
     figures["below_supervisor_cpu_ms_per_task"] = (
         1e3 * (tasks_seconds() - tasks_before) / options.tasks
     )
