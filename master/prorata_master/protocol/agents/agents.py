@@ -9,6 +9,7 @@ An unreachable agent's tasks may be running, so it is gone only once their end i
 new boot of its machine, by the autoscaler or the cloud having ended that, or by an operator.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 from prorata_core import limits
@@ -45,7 +46,7 @@ _LEAST_PAUSE_SECONDS = 0.5
 def register(state: State, link: int, report: Report.Register) -> None:
     info = pb.AgentInfo.FromString(report.agent_info.SerializeToString())
     _check_registration(state, report)
-    resources = resources_from_wire(info.resources)
+    resources = _own_resources(info.resources)
     providers = pools.read_providers(report.providers)
     reported = adoption.read(report)
 
@@ -90,8 +91,15 @@ def register(state: State, link: int, report: Report.Register) -> None:
         state.publish("agent_added", lambda: {"agent": views.agent(state, agent)})
 
 
+def _own_resources(messages: Sequence[pb.Resource]) -> Resources:
+    resources = resources_from_wire(messages)
+    if any(kind.provider for kind in resources):
+        raise Invalid("an agent's own resources name a provider; report those with the provider")
+    return resources
+
+
 def set_total(state: State, agent: Agent, report: Report.Total) -> None:
-    agent.resources = resources_from_wire(report.resources)
+    agent.resources = _own_resources(report.resources)
     agent.info.ClearField("resources")
     agent.info.resources.extend(report.resources)
     pools.refresh(state, agent.pool)

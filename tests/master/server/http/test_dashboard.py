@@ -16,7 +16,7 @@ from prorata_master.server.http import dashboard
 from prorata_master.server.http.dashboard import cluster_data, sign_in
 from prorata_master.server.http.dashboard.usage import UsageHistory
 from tests.browser import chromium
-from tests.jobs.conftest import cluster, master_settings  # noqa: F401
+from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 from tests.master.protocol.world import wire
 
 HOSTILE = "<img/src=x/onerror=document.title='owned'>"

@@ -2,7 +2,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from prorata_master.protocol.state.events import StoreChanged
-from tests.jobs.conftest import cluster, master_settings  # noqa: F401
+from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 
 
 async def fetch(master, path, headers=()):
