@@ -53,6 +53,9 @@ class Request:
     def digests(self) -> dict[str, str]:
         """A digest of each setting that takes a restart to change."""
         values = {key: value for key, value in self.settings if key not in ("roles", "principals")}
+        for rights in self.settings.principals.values():
+            if rights.token_file:
+                values[f"hiding {rights.token_file} from tasks"] = True
         values["--nodes"] = self.nodes or 1
         values["--resources"] = self.resources
         values["--ray-address"] = self.ray_address
@@ -147,11 +150,13 @@ def _is_running(home: Home, record: ClusterRecord) -> bool:
 
 def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
     endpoint = local_endpoint(home)
+    digests = request.digests()
+    changed = [k for k in digests if request.states(k) and digests[k] != record.settings.get(k)]
 
     async def update() -> tuple[Response.UpdateRoles, Applied]:
         async with Operator(endpoint) as operator:
             await operator.execute(Call(type=Call.GET_HEALTH))
-            return await _apply_file(operator, home, request)
+            return await _apply_file(operator, home, request, only_roles="auth" in changed)
 
     try:
         roles, principals = asyncio.run(update())
@@ -160,17 +165,15 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
             f"the cluster is up, but its master does not answer; see {home.logs / 'master.log'}, "
             "or run `prorata down` and then `prorata up`"
         ) from None
-    digests = request.digests()
-    changed = [k for k in digests if request.states(k) and digests[k] != record.settings.get(k)]
     return Outcome(record, endpoint, False, roles, principals, changed)
 
 
 async def _apply_file(
-    operator: Operator, home: Home, request: Request
+    operator: Operator, home: Home, request: Request, *, only_roles: bool = False
 ) -> tuple[Response.UpdateRoles, Applied]:
     """Principals come first, so that a fault in the roles does not keep a token working."""
     settings, principals = request.settings, Applied()
-    if request.config and settings.auth == "token":
+    if request.config and settings.auth == "token" and not only_roles:
         keyring = make_credentials(home, settings).keyring
         principals = await apply_principals(operator, home, settings, keyring)
     return await apply_roles(operator, settings, request.config), principals
