@@ -8,12 +8,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from prorata_cli.main import run
-from prorata_cli.times import find_zone, parse_time
+from prorata_cli.times import parse_time
 from prorata_core.access import AGENT
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire.agent_link_pb2 import Report
+from prorata_core.zones import find_zone
 from prorata_master.protocol.state.events import AgentReported
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Booking, Bookings, define, stage
