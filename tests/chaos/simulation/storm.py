@@ -217,6 +217,9 @@ class Storm(SeededFaults):
         cluster.advance(12)  # the longest that anything stays down
         self.checker.check_volumes(keeper.journal, self.volume_ids())
         cluster.wait(self.until(lambda: all(team.worker.done for team in staying)))
+        for agent in cluster.wait(cluster.operator.agents()).agents:
+            if agent.state == "quarantined":  # Launches failed while its disk was full.
+                cluster.wait(cluster.operator.resume(agent.agent_info.id.value))
         keeper.finishing = True
         for team in staying:
             self.checker.check_journal(team.journal)
@@ -246,9 +249,6 @@ class Storm(SeededFaults):
         self.teams["db"].worker.driver.suppress()
         for role in "eng/ads", "eng", "sales":
             cluster.wait(cluster.operator.set_role(role, guarantee={}))
-        for agent in cluster.wait(cluster.operator.agents()).agents:
-            if agent.state == "quarantined":  # Launches failed while its disk was full.
-                cluster.wait(cluster.operator.resume(agent.agent_info.id.value))
         cluster.advance()
         expected = {a: r for a, r in self.checker.agents.items() if a not in self.dead_nodes}
         expected["provider:solver"] = parse_resources(f"seats@solver:{SEATS}")
