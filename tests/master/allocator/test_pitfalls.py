@@ -108,6 +108,17 @@ def test_large_short_jobs_get_their_share_beside_small_long_ones(nodes, hours, j
         assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
 
 
+def test_reservations_win_room_from_long_tasks_and_not_only_from_the_roles_own_short_ones():
+    cluster = Timeline("cpus:8", "cpus:8", roles={"short": quota(weight=3)})
+    for agent in ("a0", "a1"):
+        for hours in (1, 2, 3, 4):
+            cluster.submit("long", "cpus:1", hours * HOUR, limited=True, agent_id=agent)
+    cluster.submit("short", "cpus:4", 25 * MINUTE, 10_000, limited=True)
+    cluster.submit("long", "cpus:1", 4 * HOUR, 10_000, limited=True)
+    cluster.advance(160 * HOUR)
+    assert cluster.share_of("short") == pytest.approx(0.75, abs=0.05)
+
+
 def test_a_role_that_was_idle_has_neither_earned_nor_lost():
     cluster = Timeline("cpus:8")
     cluster.submit("a", "cpus:8", HOUR, 10_000)

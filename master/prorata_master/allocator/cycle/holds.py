@@ -101,11 +101,10 @@ class Holds:
         """End the hold that a placement has used or, failing that, the group's newest."""
         self._ration.served(group)
         group.passed_since = None
-        if holds := self.by_group.get(group):
-            here = (aside for aside in self._state.set_asides.on.get(agent, ()) if aside in holds)
-            hold = next(here, None) or next(reversed(holds))
-            assert isinstance(hold, Hold)
-            self._end(hold)
+        # A reservation for growth outlasts the tasks that take the place of the role's own.
+        holds = [h for h in self.by_group.get(group, ()) if not h.grows or h.start is None]
+        if holds:
+            self._end(next((hold for hold in holds if agent in hold.pools), holds[-1]))
 
     def review(self) -> None:
         """End the holds whose demand has gone, and those that have lapsed."""
@@ -208,10 +207,8 @@ class Holds:
         self, hold: Hold, placer: Placer, agent: Pool, only_timed: bool, at_once: bool = False
     ) -> bool:
         group = hold.group
-        if not survey(hold, placer, agent, self._roaming, alone=group in self.by_group):
-            return False
-        chosen = choose(hold, self._ration.history_of(group).tried)
-        if hold.openings and not chosen:
+        chosen = self._room_to_grow(hold, placer, agent) or self._room(hold, placer, agent)
+        if chosen is None:
             return False
         has_room = bool(chosen) and not any(each.missing for each in chosen)
         # If the room is there, the demand waits for a volume or the like.
@@ -227,6 +224,23 @@ class Holds:
         set_member(self._roaming, hold, group.demand.gang > 1 or not chosen)
         self._arrange(hold, placer, chosen)
         return True
+
+    def _room(self, hold: Hold, placer: Placer, agent: Pool) -> list[Opening] | None:
+        """The openings to keep, which are none if it waits for quota. None rules the hold out."""
+        hold.openings = {}
+        if not survey(hold, placer, agent, self._roaming, alone=hold.group in self.by_group):
+            return None
+        chosen = choose(hold, self._ration.history_of(hold.group).tried)
+        return None if hold.openings and not chosen else chosen
+
+    def _room_to_grow(self, hold: Hold, placer: Placer, agent: Pool) -> list[Opening] | None:
+        """An owed role's short tasks end first, but reserving their room would gain it nothing."""
+        if self._state.timed_tasks and self._state.usage.is_owed(hold.client):
+            hold.grows = True
+            if (chosen := self._room(hold, placer, agent)) and math.isfinite(chosen[-1].at):
+                return chosen
+            hold.grows = False
+        return None
 
     def _displace(self, view: Availability, hold: Hold, chosen: list[Opening]) -> None:
         """End the holds that a new one outranks on its agents, and those of its client."""

@@ -62,7 +62,7 @@ def look_at(hold: Hold, placer: Placer, agent: Pool) -> int:
     asides, openings = view.state.set_asides.on.get(agent, ()), []
     is_open = agent.is_agent and view.client not in view.state.filters.on.get(agent, ())
     if is_open and (hold in asides or not _has_rival(view, hold, asides)):
-        openings = openings_on(placer, agent)
+        openings = openings_on(placer, agent, hold.grows)
     if openings:
         hold.openings[agent] = openings
     else:

@@ -107,6 +107,8 @@ class Availability:
         if aside.start is None:
             return aside.pools[pool]
         ending = (alloc for alloc in pool.allocs if self.state.end_of(alloc) <= aside.start)
+        if aside.grows:
+            ending = (alloc for alloc in ending if not self.state.usage.is_owed(alloc.client))
         return aside.pools[pool] - Quantities.sum(alloc.drawn.quantities for alloc in ending)
 
     def _window(self, aside: SetAside) -> float:

@@ -47,6 +47,8 @@ class SetAside:
     """Time limits say that the room will be free by then."""
     is_open_ended: bool = False
     """It waits for a task that has no time limit."""
+    grows: bool = False
+    """It is for room on top of what owed roles hold, so it does not count on their tasks' ends."""
     yields: bool = False
     """A hold that yields does not bind those who are ahead of its client in the fair order."""
 
