@@ -208,6 +208,7 @@ class Pass:
             if not turns.by_owner:
                 self._finish(client)
                 self._state.clients.settle(client)
+                del self._state.clients.changed[client]
         return True
 
     def _search(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> Found | None:

@@ -193,7 +193,9 @@ class Placer:
 
     def exclusion(self, agent: Pool) -> Exclusion | None:
         demand = self.group.demand
-        if demand.agent_id not in (None, agent.id) or not satisfies(agent, demand.constraints):
+        if demand.agent_id is not None and demand.agent_id != agent.id:
+            return "constraints"
+        if demand.constraints and not satisfies(agent, demand.constraints):
             return "constraints"
         if label := demand.same or demand.spread:
             value = agent.label(label)

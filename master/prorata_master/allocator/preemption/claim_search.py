@@ -212,9 +212,9 @@ class ClaimSearch:
 
     def _shortfall(self, agent: Pool, tasks: int, victims: Sequence[Victim]) -> Amounts:
         by_pool = self._placer(victims, agent).reachable(agent)
+        elsewhere = self.claimed - self.tasks.get(agent, 0) if len(by_pool) > 1 else 0
         short = {}
         for name, amount in self._group.shape.items():
-            elsewhere = self.claimed - self.tasks.get(agent, 0)
             have = max(
                 cuttable(available).get(name, 0) - (0 if pool is agent else amount * elsewhere)
                 for pool, available in by_pool.items()
@@ -275,5 +275,10 @@ class ClaimSearch:
 def _cheapest(
     candidates: Sequence[Victim], shortfall: Callable[[Sequence[Victim]], Amounts], allowed: Allowed
 ) -> list[Victim] | None:
-    short = shortfall(())
-    return cheapest(candidates, shortfall, lambda some: allowed(some, short)) if short else []
+    if not (short := shortfall(())):
+        return []
+    return cheapest(
+        candidates,
+        lambda some: shortfall(some) if some else short,
+        lambda some: allowed(some, short),
+    )

@@ -148,7 +148,9 @@ def cheapest(
     if not wanted:
         return []
     useful = [victim for victim in candidates if _coverage(victim, wanted)]
-    chosen = _greedy(useful, shortfall, allowed) if useful and not shortfall(useful) else None
+    # One that is enough by its amounts is tried without a look at all of them together.
+    may_do = useful and (Quantities(wanted) <= useful[0].frees or not shortfall(useful))
+    chosen = _greedy(useful, shortfall, allowed) if may_do else None
     if chosen is None:
         return None
     chosen = _without_needless(chosen, shortfall)
@@ -158,6 +160,8 @@ def cheapest(
     rest = Quantities(wanted) - Quantities.sum(offer.frees for offer in offers)
     best = cost_of(chosen)
     tasks = [victim for victim in tasks if victim.cost.work <= best.work]
+    if not offers and best[:2] <= useful[0].cost[:2]:
+        return chosen  # No set costs less than the cheapest candidate.
     for some in islice((c for n in sizes for c in combinations(tasks, n)), _COMBINATIONS_TRIED):
         if cost_of(some)[:2] < best[:2] and rest <= Quantities.sum(v.frees for v in some):
             other = [*offers, *some]
