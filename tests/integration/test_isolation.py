@@ -108,7 +108,7 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
     release.touch()
     assert teams.prorata("wait", bobs).returncode == 0
     assert teams.ok("logs", bobs) == "bob's output\nstill here\n"
-    [job] = [job for job in teams.json("jobs", "--all") if job["id"] == bobs]
+    [job] = [job for job in teams.json("jobs") if job["id"] == bobs]
     assert job["restarts"] == 0
 
 

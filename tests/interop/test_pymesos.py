@@ -7,19 +7,22 @@ from tests.mesos_client import eventually
 
 @pytest.mark.parametrize("restarted", ["master", "agent"])
 async def test_a_scheduler_and_its_executor_talk_on_after_a_restart(
-    master, client, agent, run, restarted
+    master, client, agent, run, restarted, tmp_path
 ):
     address, token = f"127.0.0.1:{master.http_port}", master.token("ads-team")
     program = PROGRAMS / "pymesos_scheduler.py"
     scheduler = await run("frameworks", "python", program, address, "ads-team", token)
-    pid, answer = (await scheduler.report()).split()
+    name, answer = (await scheduler.report()).split()
     assert answer == "HELLO"
     (framework,) = (await client.get("/frameworks"))["frameworks"]
     assert [executor["executor_id"] for executor in framework["executors"]] == ["shouter"]
+    [sandbox] = tmp_path.glob("agent/sandboxes/shouter.*")
+    processes = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(sandbox)]
+    assert processes
 
     await (master if restarted == "master" else agent).restart()
     scheduler.go_on()
-    assert await scheduler.report() == f"{pid} STILL THERE?"
+    assert await scheduler.report() == f"{name} STILL THERE?"
     registrations = await scheduler.report()
     assert registrations == (["1.11.0", "again"] if restarted == "master" else ["1.11.0"])
     await scheduler.output()
@@ -29,7 +32,7 @@ async def test_a_scheduler_and_its_executor_talk_on_after_a_restart(
     assert [task["state"] for task in completed["completed_tasks"]] == ["TASK_FINISHED"]
 
     async def executor_has_ended():
-        return not psutil.pid_exists(int(pid))
+        return not any(process.is_running() for process in processes)
 
     await eventually(executor_has_ended)
 

@@ -124,12 +124,12 @@ async def test_pymesos_and_its_executor_talk_on_after_a_sigkill(master, run, vic
     address, token = f"127.0.0.1:{master.http_port}", master.token("ads-team")
     program = PROGRAMS / "pymesos_scheduler.py"
     scheduler = await run("frameworks", "python", program, address, "ads-team", token)
-    pid, _ = (await scheduler.report()).split()
+    name, _ = (await scheduler.report()).split()
 
     status = master.json("status")
     for actor in [status["master"]] if victim == "master" else status["agents"]:
         os.kill(actor["pid"], signal.SIGKILL)
     scheduler.go_on()
-    assert await scheduler.report() == f"{pid} STILL THERE?"
+    assert await scheduler.report() == f"{name} STILL THERE?"
     assert ("again" in await scheduler.report()) == (victim == "master")
     await scheduler.output()

@@ -1,8 +1,10 @@
-"""Answers each message with its process id and the text in capitals. "finish" ends its task."""
+"""Answers each message with its own name and the text in capitals. "finish" ends its task."""
 
-import os
+import uuid
 
 from pymesos import Executor, MesosExecutorDriver, decode_data, encode_data
+
+NAME = uuid.uuid4().hex
 
 
 class Shouter(Executor):
@@ -15,7 +17,7 @@ class Shouter(Executor):
         if text == "finish":
             driver.sendStatusUpdate({"task_id": self.task_id, "state": "TASK_FINISHED"})
         else:
-            driver.sendFrameworkMessage(encode_data(f"{os.getpid()} {text.upper()}".encode()))
+            driver.sendFrameworkMessage(encode_data(f"{NAME} {text.upper()}".encode()))
 
 
 MesosExecutorDriver(Shouter()).run()
