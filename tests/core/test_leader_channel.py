@@ -1,15 +1,16 @@
 """Clients that know several masters."""
 
 import socket
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 
 import pytest
 
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, Unavailable
+from prorata_core.errors import Invalid, TlsMismatch, Unavailable
 from prorata_core.home import Home
 from prorata_core.settings import parse_settings
 from prorata_sdk import Operator
+from tests.core.test_tls import OURS, settings_with
 from tests.live_master import LiveMaster
 
 
@@ -45,6 +46,28 @@ async def test_calls_and_streams_follow_the_lead_there_and_back(master, tmp_path
             assert (await operator.master()).master_info.id == new.engine.info.id
             while not (await anext(events)).HasField("subscribed"):
                 pass
+
+
+async def test_with_tls_the_leader_is_checked_by_the_name_that_it_answers_to(absent, tmp_path):
+    tls = settings_with(tmp_path, "127.0.0.1")
+    master = LiveMaster(
+        parse_settings({"http_port": 0, "grpc_port": 0, "tls": tls}), tmp_path / "s"
+    )
+    await master.start()
+    misnamed = master.address.replace("127.0.0.1", "localhost")
+    try:
+        for leader, outcome in [
+            (master.address, nullcontext()),
+            (misnamed, pytest.raises(TlsMismatch, match="localhost")),
+        ]:
+            endpoint = Endpoint(
+                f"{absent[0]},{leader}", master.token("admin"), OURS.cert_pem.bytes()
+            )
+            async with Operator(endpoint) as operator:
+                with outcome:
+                    await operator.master()
+    finally:
+        await master.stop()
 
 
 async def test_with_no_leader_the_refusal_names_every_master(master, absent):

@@ -1,6 +1,5 @@
 """`prorata up`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,15 +15,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_DEFAULT_CONFIG = Path("prorata.yaml")
-
 
 @app.command()
 def up(
-    config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The settings. Default: ./prorata.yaml, if it exists."),
-    ] = None,
+    config: options.Config = None,
     nodes: Annotated[
         int | None, typer.Option(metavar="N", help="Start N Ray nodes on this machine. Default: 1.")
     ] = None,
@@ -50,16 +44,15 @@ def up(
         raise Invalid("--nodes starts a new Ray and --ray-address names a running one; drop one")
     if nodes is not None and not 1 <= nodes <= machine.MOST_NODES:
         raise Invalid(f"--nodes is {nodes}; use a number from 1 to {machine.MOST_NODES}")
-    found = config is None and _DEFAULT_CONFIG.exists()
-    config = _DEFAULT_CONFIG if found else config
+    named, config = config, options.settings_file(config)
     settings = load_settings(config) if config else parse_settings({})
     if bind is not None:
         settings = settings.bound_to(parse_settings({"bind": bind}).bind)
     options.clean_up_on_termination()
     request = launch.Request(config, settings, nodes, resources, ray_address, bind)
     outcome = launch.bring_up(Home.find(), request)
-    if found:
-        output.note(f"Settings are from {_DEFAULT_CONFIG.absolute()}")
+    if config and not named:
+        output.note(f"Settings are from {config.absolute()}")
     _report(outcome, as_json)
 
 

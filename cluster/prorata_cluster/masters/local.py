@@ -79,6 +79,7 @@ def stop(home: Home, host: str) -> None:
         path.unlink(missing_ok=True)
     if not home.cluster_file.exists():
         home.address_file.unlink(missing_ok=True)
+        home.masters_file.unlink(missing_ok=True)
 
 
 def _share(home: Home, files: Mapping[Path, bytes]) -> None:

@@ -97,6 +97,7 @@ def _shared_files(home: Home, endpoint: Endpoint) -> dict[Path, bytes]:
     """With these, another master's machine can take the place of this one."""
     markers = [StoreMarker.path_for(store.path(home)) for store in stores.STORES.values()]
     paths = [home.token_file, *home.tokens.glob("[!.]*"), stores.url_file(home), *markers]
+    paths.append(home.masters_file)
     files = {path: path.read_bytes() for path in paths if path.exists()}
     files[home.address_file] = f"{endpoint.address}\n".encode()
     return files | ({home.ca_file: endpoint.ca} if endpoint.ca else {})

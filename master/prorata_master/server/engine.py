@@ -180,7 +180,7 @@ class Engine(Runner[Effects]):
     async def tend_store(self) -> None:
         warning = await asyncio.to_thread(self._store.tend)
         if warning != self._store_warning:
-            log.warning("%s", warning or "the store has its reserve again")
+            log.warning("%s", warning or "the store is well again")
             self._store_warning = warning
             self.submit(self._store_news())
 
