@@ -171,8 +171,9 @@ class Scene(NamedTuple):
         request = ParseDict(self.fill(body), message_factory.GetMessageClass(found.input_type)())
         endpoint = Endpoint(address or self.cluster.master.address, token)
         async with rpc.open_channel(endpoint) as channel:
-            call = channel.stream_stream(f"/{method}")(
-                iter([request.SerializeToString()]), metadata=metadata or endpoint.metadata
+            # Sent as a stream, a request that crosses its refusal would hide the status.
+            call = channel.unary_stream(f"/{method}")(
+                request.SerializeToString(), metadata=metadata or endpoint.metadata
             )
             try:
                 said, outcome = await asyncio.wait_for(call.read(), 60), ANSWERED
