@@ -62,5 +62,12 @@ class AgentSettings(Section):
     allow_unisolated: bool = False
     """Whether tasks that should be isolated run even where they cannot be."""
 
+    registry_auth: dict[str, FilePath] = Field(default_factory=dict)
+    """By principal, the file of logins with which its images are pulled."""
+    pull_timeout: PositiveDuration = 3_600.0
+    keep_images_for: Duration = 7 * 86_400.0
+    ignored_docker_options: Annotated[tuple[str, ...], LIST] = ()
+    """`privileged`, or keys of `parameters`. A task that has these runs without them."""
+
     def process_limit(self, millicpus: int) -> int:
         return self.max_processes or max(_LEAST_PROCESSES, _PROCESSES_PER_CPU * millicpus // MILLI)

@@ -814,7 +814,7 @@ global___Resource = Resource
 
 @typing.final
 class Volume(google.protobuf.message.Message):
-    """Where a task finds a persistent volume in its sandbox."""
+    """Where a task finds a persistent volume in its sandbox, or a directory in its container."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -831,22 +831,148 @@ class Volume(google.protobuf.message.Message):
     RW: Volume.Mode.ValueType  # 1
     RO: Volume.Mode.ValueType  # 2
 
+    @typing.final
+    class Source(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        class _Type:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Volume.Source._Type.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            UNKNOWN: Volume.Source._Type.ValueType  # 0
+            DOCKER_VOLUME: Volume.Source._Type.ValueType  # 1
+            SANDBOX_PATH: Volume.Source._Type.ValueType  # 2
+            SECRET: Volume.Source._Type.ValueType  # 3
+            """Refused."""
+            HOST_PATH: Volume.Source._Type.ValueType  # 4
+            CSI_VOLUME: Volume.Source._Type.ValueType  # 5
+            """Refused."""
+
+        class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
+        UNKNOWN: Volume.Source.Type.ValueType  # 0
+        DOCKER_VOLUME: Volume.Source.Type.ValueType  # 1
+        SANDBOX_PATH: Volume.Source.Type.ValueType  # 2
+        SECRET: Volume.Source.Type.ValueType  # 3
+        """Refused."""
+        HOST_PATH: Volume.Source.Type.ValueType  # 4
+        CSI_VOLUME: Volume.Source.Type.ValueType  # 5
+        """Refused."""
+
+        @typing.final
+        class DockerVolume(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            DRIVER_FIELD_NUMBER: builtins.int
+            NAME_FIELD_NUMBER: builtins.int
+            driver: builtins.str
+            name: builtins.str
+            def __init__(
+                self,
+                *,
+                driver: builtins.str | None = ...,
+                name: builtins.str | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["driver", b"driver", "name", b"name"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["driver", b"driver", "name", b"name"]) -> None: ...
+
+        @typing.final
+        class HostPath(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            PATH_FIELD_NUMBER: builtins.int
+            path: builtins.str
+            def __init__(
+                self,
+                *,
+                path: builtins.str | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["path", b"path"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["path", b"path"]) -> None: ...
+
+        @typing.final
+        class SandboxPath(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            class _Type:
+                ValueType = typing.NewType("ValueType", builtins.int)
+                V: typing_extensions.TypeAlias = ValueType
+
+            class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Volume.Source.SandboxPath._Type.ValueType], builtins.type):
+                DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+                UNKNOWN: Volume.Source.SandboxPath._Type.ValueType  # 0
+                SELF: Volume.Source.SandboxPath._Type.ValueType  # 1
+                PARENT: Volume.Source.SandboxPath._Type.ValueType  # 2
+                """Refused."""
+
+            class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
+            UNKNOWN: Volume.Source.SandboxPath.Type.ValueType  # 0
+            SELF: Volume.Source.SandboxPath.Type.ValueType  # 1
+            PARENT: Volume.Source.SandboxPath.Type.ValueType  # 2
+            """Refused."""
+
+            TYPE_FIELD_NUMBER: builtins.int
+            PATH_FIELD_NUMBER: builtins.int
+            type: global___Volume.Source.SandboxPath.Type.ValueType
+            path: builtins.str
+            def __init__(
+                self,
+                *,
+                type: global___Volume.Source.SandboxPath.Type.ValueType | None = ...,
+                path: builtins.str | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["path", b"path", "type", b"type"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["path", b"path", "type", b"type"]) -> None: ...
+
+        TYPE_FIELD_NUMBER: builtins.int
+        DOCKER_VOLUME_FIELD_NUMBER: builtins.int
+        SANDBOX_PATH_FIELD_NUMBER: builtins.int
+        HOST_PATH_FIELD_NUMBER: builtins.int
+        type: global___Volume.Source.Type.ValueType
+        @property
+        def docker_volume(self) -> global___Volume.Source.DockerVolume: ...
+        @property
+        def sandbox_path(self) -> global___Volume.Source.SandboxPath: ...
+        @property
+        def host_path(self) -> global___Volume.Source.HostPath: ...
+        def __init__(
+            self,
+            *,
+            type: global___Volume.Source.Type.ValueType | None = ...,
+            docker_volume: global___Volume.Source.DockerVolume | None = ...,
+            sandbox_path: global___Volume.Source.SandboxPath | None = ...,
+            host_path: global___Volume.Source.HostPath | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["docker_volume", b"docker_volume", "host_path", b"host_path", "sandbox_path", b"sandbox_path", "type", b"type"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["docker_volume", b"docker_volume", "host_path", b"host_path", "sandbox_path", b"sandbox_path", "type", b"type"]) -> None: ...
+
     CONTAINER_PATH_FIELD_NUMBER: builtins.int
     HOST_PATH_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     container_path: builtins.str
     host_path: builtins.str
-    """Refused."""
+    """Only for a container."""
     mode: global___Volume.Mode.ValueType
+    @property
+    def image(self) -> global___Image:
+        """Refused."""
+
+    @property
+    def source(self) -> global___Volume.Source: ...
     def __init__(
         self,
         *,
         container_path: builtins.str | None = ...,
         host_path: builtins.str | None = ...,
         mode: global___Volume.Mode.ValueType | None = ...,
+        image: global___Image | None = ...,
+        source: global___Volume.Source | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["container_path", b"container_path", "host_path", b"host_path", "mode", b"mode"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["container_path", b"container_path", "host_path", b"host_path", "mode", b"mode"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["container_path", b"container_path", "host_path", b"host_path", "image", b"image", "mode", b"mode", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["container_path", b"container_path", "host_path", b"host_path", "image", b"image", "mode", b"mode", "source", b"source"]) -> None: ...
 
 global___Volume = Volume
 
@@ -1987,6 +2113,90 @@ global___NetworkInfo = NetworkInfo
 
 @typing.final
 class Image(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Type:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Image._Type.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        APPC: Image._Type.ValueType  # 1
+        """Refused."""
+        DOCKER: Image._Type.ValueType  # 2
+
+    class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
+    APPC: Image.Type.ValueType  # 1
+    """Refused."""
+    DOCKER: Image.Type.ValueType  # 2
+
+    @typing.final
+    class Docker(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        CREDENTIAL_FIELD_NUMBER: builtins.int
+        CONFIG_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        @property
+        def credential(self) -> global___Credential:
+            """Refused."""
+
+        @property
+        def config(self) -> global___Secret:
+            """Refused."""
+
+        def __init__(
+            self,
+            *,
+            name: builtins.str | None = ...,
+            credential: global___Credential | None = ...,
+            config: global___Secret | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["config", b"config", "credential", b"credential", "name", b"name"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["config", b"config", "credential", b"credential", "name", b"name"]) -> None: ...
+
+    TYPE_FIELD_NUMBER: builtins.int
+    DOCKER_FIELD_NUMBER: builtins.int
+    CACHED_FIELD_NUMBER: builtins.int
+    type: global___Image.Type.ValueType
+    cached: builtins.bool
+    """With false, the registry is asked whether the node's copy is the latest."""
+    @property
+    def docker(self) -> global___Image.Docker: ...
+    def __init__(
+        self,
+        *,
+        type: global___Image.Type.ValueType | None = ...,
+        docker: global___Image.Docker | None = ...,
+        cached: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cached", b"cached", "docker", b"docker", "type", b"type"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "docker", b"docker", "type", b"type"]) -> None: ...
+
+global___Image = Image
+
+@typing.final
+class Parameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    value: builtins.str
+    def __init__(
+        self,
+        *,
+        key: builtins.str | None = ...,
+        value: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+global___Parameter = Parameter
+
+@typing.final
+class Credential(google.protobuf.message.Message):
     """These are declared so that a task which asks for one is refused by name, not run without it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1995,7 +2205,7 @@ class Image(google.protobuf.message.Message):
         self,
     ) -> None: ...
 
-global___Image = Image
+global___Credential = Credential
 
 @typing.final
 class CapabilityInfo(google.protobuf.message.Message):
@@ -2151,9 +2361,66 @@ class ContainerInfo(google.protobuf.message.Message):
     class DockerInfo(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        class _Network:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _NetworkEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[ContainerInfo.DockerInfo._Network.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            HOST: ContainerInfo.DockerInfo._Network.ValueType  # 1
+            BRIDGE: ContainerInfo.DockerInfo._Network.ValueType  # 2
+            """The rest are refused."""
+            NONE: ContainerInfo.DockerInfo._Network.ValueType  # 3
+            USER: ContainerInfo.DockerInfo._Network.ValueType  # 4
+
+        class Network(_Network, metaclass=_NetworkEnumTypeWrapper): ...
+        HOST: ContainerInfo.DockerInfo.Network.ValueType  # 1
+        BRIDGE: ContainerInfo.DockerInfo.Network.ValueType  # 2
+        """The rest are refused."""
+        NONE: ContainerInfo.DockerInfo.Network.ValueType  # 3
+        USER: ContainerInfo.DockerInfo.Network.ValueType  # 4
+
+        @typing.final
+        class PortMapping(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            def __init__(
+                self,
+            ) -> None: ...
+
+        IMAGE_FIELD_NUMBER: builtins.int
+        NETWORK_FIELD_NUMBER: builtins.int
+        PORT_MAPPINGS_FIELD_NUMBER: builtins.int
+        PRIVILEGED_FIELD_NUMBER: builtins.int
+        PARAMETERS_FIELD_NUMBER: builtins.int
+        FORCE_PULL_IMAGE_FIELD_NUMBER: builtins.int
+        VOLUME_DRIVER_FIELD_NUMBER: builtins.int
+        image: builtins.str
+        network: global___ContainerInfo.DockerInfo.Network.ValueType
+        privileged: builtins.bool
+        """These two are never granted. They are refused unless in `agent.ignored_docker_options`."""
+        force_pull_image: builtins.bool
+        volume_driver: builtins.str
+        """Refused."""
+        @property
+        def port_mappings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContainerInfo.DockerInfo.PortMapping]:
+            """Refused."""
+
+        @property
+        def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parameter]: ...
         def __init__(
             self,
+            *,
+            image: builtins.str | None = ...,
+            network: global___ContainerInfo.DockerInfo.Network.ValueType | None = ...,
+            port_mappings: collections.abc.Iterable[global___ContainerInfo.DockerInfo.PortMapping] | None = ...,
+            privileged: builtins.bool | None = ...,
+            parameters: collections.abc.Iterable[global___Parameter] | None = ...,
+            force_pull_image: builtins.bool | None = ...,
+            volume_driver: builtins.str | None = ...,
         ) -> None: ...
+        def HasField(self, field_name: typing.Literal["force_pull_image", b"force_pull_image", "image", b"image", "network", b"network", "privileged", b"privileged", "volume_driver", b"volume_driver"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["force_pull_image", b"force_pull_image", "image", b"image", "network", b"network", "parameters", b"parameters", "port_mappings", b"port_mappings", "privileged", b"privileged", "volume_driver", b"volume_driver"]) -> None: ...
 
     @typing.final
     class MesosInfo(google.protobuf.message.Message):

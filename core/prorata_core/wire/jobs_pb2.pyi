@@ -132,6 +132,7 @@ class Spec(google.protobuf.message.Message):
     SAME_FIELD_NUMBER: builtins.int
     SPREAD_FIELD_NUMBER: builtins.int
     RERUN_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     AFTER_ANY_FIELD_NUMBER: builtins.int
     AFTER_FAILED_FIELD_NUMBER: builtins.int
@@ -164,6 +165,8 @@ class Spec(google.protobuf.message.Message):
     """The same, but the replicas are spread as evenly over its values as room allows."""
     rerun_after_seconds: builtins.float
     """A lease for each attempt; see `TaskInfo.rerun_after_seconds`."""
+    image: builtins.str
+    """The container image to run in, as in `python:3.12` or `registry.example.com/ads/train:v2`."""
     max_parallel: builtins.int
     """No more replicas than this run at once."""
     @property
@@ -218,14 +221,15 @@ class Spec(google.protobuf.message.Message):
         same: builtins.str | None = ...,
         spread: builtins.str | None = ...,
         rerun_after_seconds: builtins.float | None = ...,
+        image: builtins.str | None = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
         after_any: collections.abc.Iterable[builtins.str] | None = ...,
         after_failed: collections.abc.Iterable[builtins.str] | None = ...,
         max_parallel: builtins.int | None = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ranks", b"ranks", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "image", b"image", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "image", b"image", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ranks", b"ranks", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
 
 global___Spec = Spec
 
