@@ -188,3 +188,15 @@ def test_a_role_far_above_its_share_is_not_passed_by_newcomers_for_ever(cpus):
     cluster.submit("busy", "cpus:8", HOUR, 99, limited=True)
     cluster.advance(16 * HOUR)
     assert len(heavy.starts) == 2
+
+
+def test_a_tiny_job_does_not_send_those_like_it_to_the_back_of_the_line():
+    cluster = Timeline("cpus:8")
+    cluster.submit("small", "cpus:1", HOUR, limited=True)
+    tiny = cluster.submit("a", "cpus:8", 1, 3, limited=True)
+    cluster.advance(MINUTE)
+    cluster.submit("b", "cpus:8", HOUR, limited=True)
+    [waiting] = cluster.allocator._clients.find("a", "a").heads
+    cluster.advance(HOUR - MINUTE)
+    assert len(tiny.starts) == 1
+    assert waiting.arrival == pytest.approx(10)

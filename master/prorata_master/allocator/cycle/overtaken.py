@@ -9,7 +9,7 @@ from heapq import nsmallest
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.state.amounts import has_room
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
+from prorata_master.allocator.state.demand import OVERDUE_RUNS, DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import Client, Pool
 from prorata_master.allocator.state.set_asides import Rank
 
@@ -17,8 +17,6 @@ from prorata_master.allocator.state.set_asides import Rank
 _CHANCES = 4
 # This many of the oldest demands may reserve against one that is ahead in fair order.
 _ELDERS = 4
-# A demand is overdue beside one that came this many of the longest recent runs after it.
-_OVERDUE_RUNS = 10
 
 
 class Overtaken:
@@ -70,7 +68,7 @@ class Overtaken:
         against any job, and keep room that is free now, unless that job's role has gone short.
         """
         usage = self._state.usage
-        gap = _OVERDUE_RUNS * usage.longest_run_seconds
+        gap = OVERDUE_RUNS * usage.longest_run_seconds
         for client, pending in () if usage.is_owed(taker) else self._elders:
             group, later = pending.group, taken.arrival - pending.arrival
             overdue = 0 < gap < later

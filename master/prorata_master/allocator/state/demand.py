@@ -19,16 +19,17 @@ from prorata_master.allocator.state.amounts import (
 )
 
 NOT_WAITING = sys.maxsize
+OVERDUE_RUNS = 10
+"""A demand is overdue beside one that came this many of the longest recent runs after it."""
 
 
 class PendingDemand:
     """A demand, and how many of its tasks have not been launched."""
 
-    __slots__ = ("arrival", "count", "demand", "group", "place", "terms")
+    __slots__ = ("count", "demand", "group", "place", "terms")
 
-    def __init__(self, demand: Demand, place: int, group: DemandGroup, arrival: float) -> None:
+    def __init__(self, demand: Demand, place: int, group: DemandGroup) -> None:
         self.demand = demand
-        self.arrival = arrival  # It was declared then, or last had a task launched.
         self.count = demand.count
         self.place = place
         self.group = group
@@ -36,6 +37,10 @@ class PendingDemand:
 
     def __lt__(self, other: PendingDemand) -> bool:
         return self.place < other.place
+
+    @property
+    def arrival(self) -> float:
+        return self.group.arrivals[self.demand.duration]
 
     def remaining(self) -> Demand:
         demand = self.demand
@@ -49,9 +54,9 @@ class DemandGroup:
     """
 
     __slots__ = (
-        "__weakref__", "_head", "_offered", "_rest", "accelerator", "by_id", "demand", "feasible",
-        "is_new", "key", "one_charge", "one_task", "passed_since", "place", "shape", "shortest",
-        "tolerances",
+        "__weakref__", "_head", "_offered", "_rest", "accelerator", "arrivals", "by_id", "demand",
+        "feasible", "is_new", "key", "one_charge", "one_task", "passed_since", "place", "shape",
+        "shortest", "tolerances",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, demand: Demand, offered: Tally) -> None:
@@ -60,6 +65,8 @@ class DemandGroup:
         self.shape = demand.shape.milli
         self.accelerator = accelerator_in(self.shape)
         self.shortest = math.inf  # No demand of the group has a shorter duration.
+        # Tasks of each duration have waited since then, whatever their demands are called.
+        self.arrivals: dict[float | None, float] = {}
         self.is_new = True  # It has not been made an offer yet.
         self.passed_since: float | None = None  # It was first overtaken then, since it was served.
         self.one_task, self.one_charge = _one_task(demand.shape)
@@ -151,15 +158,20 @@ class Backlog:
                     or DemandGroup(key, demand, self._offered)
                 )
                 known_terms = pending.terms if pending else None
-                arrival = pending.arrival if pending else self._stamp()
-                pending = PendingDemand(demand, place, group, arrival)
+                pending = PendingDemand(demand, place, group)
                 if pending.terms != known_terms:
                     self.renewed.add(group)
+            if demand.duration not in group.arrivals:
+                group.arrivals[demand.duration] = self._stamp()
             if demand.duration and demand.duration < group.shortest:
                 group.shortest = demand.duration
             if not group.by_id:
                 self.groups[group.key] = group
             by_id[demand.id] = group.by_id[demand.id] = pending
+        for group in self.groups.values():
+            if len(group.arrivals) > 1:
+                durations = (pending.demand.duration for pending in group.by_id.values())
+                group.arrivals = {duration: group.arrivals[duration] for duration in durations}
         self.by_id = {demand.id: by_id[demand.id] for demand in demands if demand.count}
         return grown
 
@@ -185,7 +197,10 @@ class Backlog:
     def launched(self, demand_id: str) -> None:
         if pending := self.by_id.get(demand_id):
             pending.count -= 1
-            pending.arrival = self._stamp()
+            # Like tasks share an age. A launch takes off it by its length, so tiny ones keep it.
+            duration = pending.demand.duration
+            younger = pending.arrival + OVERDUE_RUNS * (duration or math.inf)
+            pending.group.arrivals[duration] = min(younger, self._stamp())
             if not pending.count:
                 del self.by_id[demand_id], pending.group.by_id[demand_id]
                 pending.group.rewind()
