@@ -108,7 +108,7 @@ def command(**fields):
         (with_resources(scalar(float("inf"))), "cpus is inf"),
         (task(command=None), "a command or an executor"),
         (task(container={"type": "DOCKER"}), "container images"),
-        (task(container={"type": "MESOS", "mesos": {"image": {}}}), "container images"),
+        (task(container={"type": "MESOS", "mesos": {"image": {"type": "APPC"}}}), "images"),
         (task(container={"type": "MESOS", "network_infos": [{"name": "n"}]}), "networks"),
         (task(health_check={"tcp": {"port": 1, "protocol": "IPv6"}}), "IPv6"),
         (command(environment={"variables": [{"name": "K", "secret": {}}]}), "secrets"),
