@@ -23,73 +23,76 @@ _sym_db = _symbol_database.Default()
 
 
 from prorata_core.wire import common_pb2 as prorata_dot_v1_dot_common__pb2
+from prorata_core.wire import tunnels_pb2 as prorata_dot_v1_dot_tunnels__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprorata/v1/agent_link.proto\x12\x15prorata.v1.agent_link\x1a\x17prorata/v1/common.proto\"9\n\x07Reports\x12.\n\x07reports\x18\x01 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Report\"6\n\x06Orders\x12,\n\x06orders\x18\x01 \x03(\x0b\x32\x1c.prorata.v1.agent_link.Order\"t\n\x08Provider\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .prorata.v1.ResourceProviderInfo\x12\'\n\tresources\x18\x02 \x03(\x0b\x32\x14.prorata.v1.Resource\x12\x0f\n\x07version\x18\x03 \x01(\x0c\"f\n\x08\x45xecutor\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.prorata.v1.ExecutorInfo\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x11\n\tprincipal\x18\x04 \x01(\t\"5\n\x05Owner\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\x08\x12\x0c\n\x04user\x18\x03 \x01(\t\"U\n\x06Update\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.prorata.v1.TaskStatus\"\xec\x0c\n\x06Report\x12:\n\x08register\x18\x01 \x01(\x0b\x32&.prorata.v1.agent_link.Report.RegisterH\x00\x12<\n\tproviders\x18\x02 \x01(\x0b\x32\'.prorata.v1.agent_link.Report.ProvidersH\x00\x12/\n\x06update\x18\x03 \x01(\x0b\x32\x1d.prorata.v1.agent_link.UpdateH\x00\x12G\n\x0foperation_ended\x18\x04 \x01(\x0b\x32,.prorata.v1.agent_link.Report.OperationEndedH\x00\x12\x45\n\x0e\x65xecutor_ended\x18\x05 \x01(\x0b\x32+.prorata.v1.agent_link.Report.ExecutorEndedH\x00\x12I\n\x10\x65xecutor_message\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Report.ExecutorMessageH\x00\x12?\n\x0b\x66ile_answer\x18\x07 \x01(\x0b\x32(.prorata.v1.agent_link.Report.FileAnswerH\x00\x12\x36\n\x06output\x18\x08 \x01(\x0b\x32$.prorata.v1.agent_link.Report.OutputH\x00\x12\x34\n\x05total\x18\x14 \x01(\x0b\x32#.prorata.v1.agent_link.Report.TotalH\x00\x12\x34\n\x05\x63lock\x18( \x01(\x0b\x32#.prorata.v1.agent_link.Report.ClockH\x00\x1a\xc8\x03\n\x08Register\x12)\n\nagent_info\x18\x01 \x01(\x0b\x32\x15.prorata.v1.AgentInfo\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x32\n\tproviders\x18\x04 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x12?\n\x05tasks\x18\x05 \x03(\x0b\x32\x30.prorata.v1.agent_link.Report.Register.KnownTask\x12\x32\n\texecutors\x18\x06 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x10\n\x08store_id\x18\x07 \x01(\t\x12\x0c\n\x04more\x18\x08 \x01(\x08\x12\x32\n\x05\x63lock\x18( \x01(\x0b\x32#.prorata.v1.agent_link.Report.Clock\x1at\n\tKnownTask\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.prorata.v1.Task\x12\x35\n\x0eunacknowledged\x18\x02 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Update\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x1a\x18\n\x05\x43lock\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x1a?\n\tProviders\x12\x32\n\tproviders\x18\x01 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x1a\x30\n\x05Total\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.prorata.v1.Resource\x1aK\n\x0eOperationEnded\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12+\n\x06status\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.OperationStatus\x1a\x35\n\rExecutorEnded\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\x05\x1a\x32\n\x0f\x45xecutorMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x97\x01\n\nFileAnswer\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x13.prorata.v1.Refusal\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12%\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x14.prorata.v1.FileInfo\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x1a\x43\n\x06Output\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12&\n\x05sizes\x18\x02 \x01(\x0b\x32\x17.prorata.v1.OutputSizesB\x08\n\x06report\"\xaa\r\n\x05Order\x12=\n\nregistered\x18\x01 \x01(\x0b\x32\'.prorata.v1.agent_link.Order.RegisteredH\x00\x12\x35\n\x06launch\x18\x02 \x01(\x0b\x32#.prorata.v1.agent_link.Order.LaunchH\x00\x12\x31\n\x04kill\x18\x03 \x01(\x0b\x32!.prorata.v1.agent_link.Order.KillH\x00\x12?\n\x0b\x61\x63knowledge\x18\x04 \x01(\x0b\x32(.prorata.v1.agent_link.Order.AcknowledgeH\x00\x12\x33\n\x05\x61pply\x18\x05 \x01(\x0b\x32\".prorata.v1.agent_link.Order.ApplyH\x00\x12J\n\x11shutdown_executor\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Order.ShutdownExecutorH\x00\x12J\n\x11\x66ramework_message\x18\x07 \x01(\x0b\x32-.prorata.v1.agent_link.Order.FrameworkMessageH\x00\x12\x42\n\rfile_question\x18\x08 \x01(\x0b\x32).prorata.v1.agent_link.Order.FileQuestionH\x00\x12\x33\n\x05renew\x18( \x01(\x0b\x32\".prorata.v1.agent_link.Order.RenewH\x00\x12<\n\ntime_limit\x18\x14 \x01(\x0b\x32&.prorata.v1.agent_link.Order.TimeLimitH\x00\x1a-\n\nRegistered\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08store_id\x18\x02 \x01(\t\x1a\x81\x03\n\x06Launch\x12\x37\n\x05items\x18\x01 \x03(\x0b\x32(.prorata.v1.agent_link.Order.Launch.Item\x12\r\n\x05group\x18\x02 \x01(\x08\x12\x31\n\x08\x65xecutor\x18\x03 \x01(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x16\n\x0estart_executor\x18\x04 \x01(\x08\x12\x31\n\x0e\x66ramework_info\x18\x05 \x01(\x0b\x32\x19.prorata.v1.FrameworkInfo\x12\x11\n\tleased_at\x18( \x01(\x01\x12+\n\x05owner\x18\x06 \x01(\x0b\x32\x1c.prorata.v1.agent_link.Owner\x12\x16\n\x0e\x65xecutor_token\x18\x07 \x01(\t\x1aY\n\x04Item\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.prorata.v1.TaskInfo\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.prorata.v1.Task\x12\r\n\x05token\x18\x03 \x01(\t\x1a\x8b\x01\n\x04Kill\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x19\n\x11max_grace_seconds\x18\x03 \x01(\x01\x12-\n\x06reason\x18\x04 \x01(\x0e\x32\x1d.prorata.v1.TaskStatus.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x1a/\n\tTimeLimit\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x1a%\n\x05Renew\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x10\n\x08released\x18\x02 \x03(\t\x1a\x32\n\x0b\x41\x63knowledge\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x1ah\n\x05\x41pply\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12.\n\toperation\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.Offer.Operation\x12\x10\n\x08provider\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x0c\x1a%\n\x10ShutdownExecutor\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x1a\x33\n\x10\x46rameworkMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x96\x01\n\x0c\x46ileQuestion\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04list\x18\x05 \x01(\x08\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0e\n\x06length\x18\x07 \x01(\x04\x12\x12\n\nas_written\x18\x08 \x01(\x08\x42\x07\n\x05order2Y\n\tAgentLink\x12L\n\x07\x43onnect\x12\x1e.prorata.v1.agent_link.Reports\x1a\x1d.prorata.v1.agent_link.Orders(\x01\x30\x01')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprorata/v1/agent_link.proto\x12\x15prorata.v1.agent_link\x1a\x17prorata/v1/common.proto\x1a\x18prorata/v1/tunnels.proto\"9\n\x07Reports\x12.\n\x07reports\x18\x01 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Report\"6\n\x06Orders\x12,\n\x06orders\x18\x01 \x03(\x0b\x32\x1c.prorata.v1.agent_link.Order\"t\n\x08Provider\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .prorata.v1.ResourceProviderInfo\x12\'\n\tresources\x18\x02 \x03(\x0b\x32\x14.prorata.v1.Resource\x12\x0f\n\x07version\x18\x03 \x01(\x0c\"f\n\x08\x45xecutor\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.prorata.v1.ExecutorInfo\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x11\n\tprincipal\x18\x04 \x01(\t\"5\n\x05Owner\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\x08\x12\x0c\n\x04user\x18\x03 \x01(\t\"U\n\x06Update\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.prorata.v1.TaskStatus\"\xec\x0c\n\x06Report\x12:\n\x08register\x18\x01 \x01(\x0b\x32&.prorata.v1.agent_link.Report.RegisterH\x00\x12<\n\tproviders\x18\x02 \x01(\x0b\x32\'.prorata.v1.agent_link.Report.ProvidersH\x00\x12/\n\x06update\x18\x03 \x01(\x0b\x32\x1d.prorata.v1.agent_link.UpdateH\x00\x12G\n\x0foperation_ended\x18\x04 \x01(\x0b\x32,.prorata.v1.agent_link.Report.OperationEndedH\x00\x12\x45\n\x0e\x65xecutor_ended\x18\x05 \x01(\x0b\x32+.prorata.v1.agent_link.Report.ExecutorEndedH\x00\x12I\n\x10\x65xecutor_message\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Report.ExecutorMessageH\x00\x12?\n\x0b\x66ile_answer\x18\x07 \x01(\x0b\x32(.prorata.v1.agent_link.Report.FileAnswerH\x00\x12\x36\n\x06output\x18\x08 \x01(\x0b\x32$.prorata.v1.agent_link.Report.OutputH\x00\x12\x34\n\x05total\x18\x14 \x01(\x0b\x32#.prorata.v1.agent_link.Report.TotalH\x00\x12\x34\n\x05\x63lock\x18( \x01(\x0b\x32#.prorata.v1.agent_link.Report.ClockH\x00\x1a\xc8\x03\n\x08Register\x12)\n\nagent_info\x18\x01 \x01(\x0b\x32\x15.prorata.v1.AgentInfo\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x32\n\tproviders\x18\x04 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x12?\n\x05tasks\x18\x05 \x03(\x0b\x32\x30.prorata.v1.agent_link.Report.Register.KnownTask\x12\x32\n\texecutors\x18\x06 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x10\n\x08store_id\x18\x07 \x01(\t\x12\x0c\n\x04more\x18\x08 \x01(\x08\x12\x32\n\x05\x63lock\x18( \x01(\x0b\x32#.prorata.v1.agent_link.Report.Clock\x1at\n\tKnownTask\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.prorata.v1.Task\x12\x35\n\x0eunacknowledged\x18\x02 \x03(\x0b\x32\x1d.prorata.v1.agent_link.Update\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x1a\x18\n\x05\x43lock\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x1a?\n\tProviders\x12\x32\n\tproviders\x18\x01 \x03(\x0b\x32\x1f.prorata.v1.agent_link.Provider\x1a\x30\n\x05Total\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.prorata.v1.Resource\x1aK\n\x0eOperationEnded\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12+\n\x06status\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.OperationStatus\x1a\x35\n\rExecutorEnded\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x11\n\texit_code\x18\x02 \x01(\x05\x1a\x32\n\x0f\x45xecutorMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x97\x01\n\nFileAnswer\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0b\x32\x13.prorata.v1.Refusal\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12%\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x14.prorata.v1.FileInfo\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x1a\x43\n\x06Output\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12&\n\x05sizes\x18\x02 \x01(\x0b\x32\x17.prorata.v1.OutputSizesB\x08\n\x06report\"\xdd\x0e\n\x05Order\x12=\n\nregistered\x18\x01 \x01(\x0b\x32\'.prorata.v1.agent_link.Order.RegisteredH\x00\x12\x35\n\x06launch\x18\x02 \x01(\x0b\x32#.prorata.v1.agent_link.Order.LaunchH\x00\x12\x31\n\x04kill\x18\x03 \x01(\x0b\x32!.prorata.v1.agent_link.Order.KillH\x00\x12?\n\x0b\x61\x63knowledge\x18\x04 \x01(\x0b\x32(.prorata.v1.agent_link.Order.AcknowledgeH\x00\x12\x33\n\x05\x61pply\x18\x05 \x01(\x0b\x32\".prorata.v1.agent_link.Order.ApplyH\x00\x12J\n\x11shutdown_executor\x18\x06 \x01(\x0b\x32-.prorata.v1.agent_link.Order.ShutdownExecutorH\x00\x12J\n\x11\x66ramework_message\x18\x07 \x01(\x0b\x32-.prorata.v1.agent_link.Order.FrameworkMessageH\x00\x12\x42\n\rfile_question\x18\x08 \x01(\x0b\x32).prorata.v1.agent_link.Order.FileQuestionH\x00\x12\x33\n\x05renew\x18( \x01(\x0b\x32\".prorata.v1.agent_link.Order.RenewH\x00\x12<\n\ntime_limit\x18\x14 \x01(\x0b\x32&.prorata.v1.agent_link.Order.TimeLimitH\x00\x12>\n\x0bopen_tunnel\x18\x46 \x01(\x0b\x32\'.prorata.v1.agent_link.Order.OpenTunnelH\x00\x1a-\n\nRegistered\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08store_id\x18\x02 \x01(\t\x1a\x81\x03\n\x06Launch\x12\x37\n\x05items\x18\x01 \x03(\x0b\x32(.prorata.v1.agent_link.Order.Launch.Item\x12\r\n\x05group\x18\x02 \x01(\x08\x12\x31\n\x08\x65xecutor\x18\x03 \x01(\x0b\x32\x1f.prorata.v1.agent_link.Executor\x12\x16\n\x0estart_executor\x18\x04 \x01(\x08\x12\x31\n\x0e\x66ramework_info\x18\x05 \x01(\x0b\x32\x19.prorata.v1.FrameworkInfo\x12\x11\n\tleased_at\x18( \x01(\x01\x12+\n\x05owner\x18\x06 \x01(\x0b\x32\x1c.prorata.v1.agent_link.Owner\x12\x16\n\x0e\x65xecutor_token\x18\x07 \x01(\t\x1aY\n\x04Item\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.prorata.v1.TaskInfo\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.prorata.v1.Task\x12\r\n\x05token\x18\x03 \x01(\t\x1a\x8b\x01\n\x04Kill\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x19\n\x11max_grace_seconds\x18\x03 \x01(\x01\x12-\n\x06reason\x18\x04 \x01(\x0e\x32\x1d.prorata.v1.TaskStatus.Reason\x12\x0f\n\x07message\x18\x05 \x01(\t\x1a/\n\tTimeLimit\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x1a%\n\x05Renew\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x10\n\x08released\x18\x02 \x03(\t\x1a\x32\n\x0b\x41\x63knowledge\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x1ah\n\x05\x41pply\x12\x0c\n\x04uuid\x18\x01 \x01(\x0c\x12.\n\toperation\x18\x02 \x01(\x0b\x32\x1b.prorata.v1.Offer.Operation\x12\x10\n\x08provider\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x0c\x1a%\n\x10ShutdownExecutor\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x1a\x33\n\x10\x46rameworkMessage\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x96\x01\n\x0c\x46ileQuestion\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04list\x18\x05 \x01(\x08\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0e\n\x06length\x18\x07 \x01(\x04\x12\x12\n\nas_written\x18\x08 \x01(\x08\x1aq\n\nOpenTunnel\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12,\n\x07request\x18\x04 \x01(\x0b\x32\x1b.prorata.v1.tunnels.RequestB\x07\n\x05order2Y\n\tAgentLink\x12L\n\x07\x43onnect\x12\x1e.prorata.v1.agent_link.Reports\x1a\x1d.prorata.v1.agent_link.Orders(\x01\x30\x01')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'prorata_core.wire.agent_link_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REPORTS']._serialized_start=79
-  _globals['_REPORTS']._serialized_end=136
-  _globals['_ORDERS']._serialized_start=138
-  _globals['_ORDERS']._serialized_end=192
-  _globals['_PROVIDER']._serialized_start=194
-  _globals['_PROVIDER']._serialized_end=310
-  _globals['_EXECUTOR']._serialized_start=312
-  _globals['_EXECUTOR']._serialized_end=414
-  _globals['_OWNER']._serialized_start=416
-  _globals['_OWNER']._serialized_end=469
-  _globals['_UPDATE']._serialized_start=471
-  _globals['_UPDATE']._serialized_end=556
-  _globals['_REPORT']._serialized_start=559
-  _globals['_REPORT']._serialized_end=2203
-  _globals['_REPORT_REGISTER']._serialized_start=1189
-  _globals['_REPORT_REGISTER']._serialized_end=1645
-  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_start=1529
-  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_end=1645
-  _globals['_REPORT_CLOCK']._serialized_start=1647
-  _globals['_REPORT_CLOCK']._serialized_end=1671
-  _globals['_REPORT_PROVIDERS']._serialized_start=1673
-  _globals['_REPORT_PROVIDERS']._serialized_end=1736
-  _globals['_REPORT_TOTAL']._serialized_start=1738
-  _globals['_REPORT_TOTAL']._serialized_end=1786
-  _globals['_REPORT_OPERATIONENDED']._serialized_start=1788
-  _globals['_REPORT_OPERATIONENDED']._serialized_end=1863
-  _globals['_REPORT_EXECUTORENDED']._serialized_start=1865
-  _globals['_REPORT_EXECUTORENDED']._serialized_end=1918
-  _globals['_REPORT_EXECUTORMESSAGE']._serialized_start=1920
-  _globals['_REPORT_EXECUTORMESSAGE']._serialized_end=1970
-  _globals['_REPORT_FILEANSWER']._serialized_start=1973
-  _globals['_REPORT_FILEANSWER']._serialized_end=2124
-  _globals['_REPORT_OUTPUT']._serialized_start=2126
-  _globals['_REPORT_OUTPUT']._serialized_end=2193
-  _globals['_ORDER']._serialized_start=2206
-  _globals['_ORDER']._serialized_end=3912
-  _globals['_ORDER_REGISTERED']._serialized_start=2837
-  _globals['_ORDER_REGISTERED']._serialized_end=2882
-  _globals['_ORDER_LAUNCH']._serialized_start=2885
-  _globals['_ORDER_LAUNCH']._serialized_end=3270
-  _globals['_ORDER_LAUNCH_ITEM']._serialized_start=3181
-  _globals['_ORDER_LAUNCH_ITEM']._serialized_end=3270
-  _globals['_ORDER_KILL']._serialized_start=3273
-  _globals['_ORDER_KILL']._serialized_end=3412
-  _globals['_ORDER_TIMELIMIT']._serialized_start=3414
-  _globals['_ORDER_TIMELIMIT']._serialized_end=3461
-  _globals['_ORDER_RENEW']._serialized_start=3463
-  _globals['_ORDER_RENEW']._serialized_end=3500
-  _globals['_ORDER_ACKNOWLEDGE']._serialized_start=3502
-  _globals['_ORDER_ACKNOWLEDGE']._serialized_end=3552
-  _globals['_ORDER_APPLY']._serialized_start=3554
-  _globals['_ORDER_APPLY']._serialized_end=3658
-  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_start=3660
-  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_end=3697
-  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_start=3699
-  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_end=3750
-  _globals['_ORDER_FILEQUESTION']._serialized_start=3753
-  _globals['_ORDER_FILEQUESTION']._serialized_end=3903
-  _globals['_AGENTLINK']._serialized_start=3914
-  _globals['_AGENTLINK']._serialized_end=4003
+  _globals['_REPORTS']._serialized_start=105
+  _globals['_REPORTS']._serialized_end=162
+  _globals['_ORDERS']._serialized_start=164
+  _globals['_ORDERS']._serialized_end=218
+  _globals['_PROVIDER']._serialized_start=220
+  _globals['_PROVIDER']._serialized_end=336
+  _globals['_EXECUTOR']._serialized_start=338
+  _globals['_EXECUTOR']._serialized_end=440
+  _globals['_OWNER']._serialized_start=442
+  _globals['_OWNER']._serialized_end=495
+  _globals['_UPDATE']._serialized_start=497
+  _globals['_UPDATE']._serialized_end=582
+  _globals['_REPORT']._serialized_start=585
+  _globals['_REPORT']._serialized_end=2229
+  _globals['_REPORT_REGISTER']._serialized_start=1215
+  _globals['_REPORT_REGISTER']._serialized_end=1671
+  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_start=1555
+  _globals['_REPORT_REGISTER_KNOWNTASK']._serialized_end=1671
+  _globals['_REPORT_CLOCK']._serialized_start=1673
+  _globals['_REPORT_CLOCK']._serialized_end=1697
+  _globals['_REPORT_PROVIDERS']._serialized_start=1699
+  _globals['_REPORT_PROVIDERS']._serialized_end=1762
+  _globals['_REPORT_TOTAL']._serialized_start=1764
+  _globals['_REPORT_TOTAL']._serialized_end=1812
+  _globals['_REPORT_OPERATIONENDED']._serialized_start=1814
+  _globals['_REPORT_OPERATIONENDED']._serialized_end=1889
+  _globals['_REPORT_EXECUTORENDED']._serialized_start=1891
+  _globals['_REPORT_EXECUTORENDED']._serialized_end=1944
+  _globals['_REPORT_EXECUTORMESSAGE']._serialized_start=1946
+  _globals['_REPORT_EXECUTORMESSAGE']._serialized_end=1996
+  _globals['_REPORT_FILEANSWER']._serialized_start=1999
+  _globals['_REPORT_FILEANSWER']._serialized_end=2150
+  _globals['_REPORT_OUTPUT']._serialized_start=2152
+  _globals['_REPORT_OUTPUT']._serialized_end=2219
+  _globals['_ORDER']._serialized_start=2232
+  _globals['_ORDER']._serialized_end=4117
+  _globals['_ORDER_REGISTERED']._serialized_start=2927
+  _globals['_ORDER_REGISTERED']._serialized_end=2972
+  _globals['_ORDER_LAUNCH']._serialized_start=2975
+  _globals['_ORDER_LAUNCH']._serialized_end=3360
+  _globals['_ORDER_LAUNCH_ITEM']._serialized_start=3271
+  _globals['_ORDER_LAUNCH_ITEM']._serialized_end=3360
+  _globals['_ORDER_KILL']._serialized_start=3363
+  _globals['_ORDER_KILL']._serialized_end=3502
+  _globals['_ORDER_TIMELIMIT']._serialized_start=3504
+  _globals['_ORDER_TIMELIMIT']._serialized_end=3551
+  _globals['_ORDER_RENEW']._serialized_start=3553
+  _globals['_ORDER_RENEW']._serialized_end=3590
+  _globals['_ORDER_ACKNOWLEDGE']._serialized_start=3592
+  _globals['_ORDER_ACKNOWLEDGE']._serialized_end=3642
+  _globals['_ORDER_APPLY']._serialized_start=3644
+  _globals['_ORDER_APPLY']._serialized_end=3748
+  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_start=3750
+  _globals['_ORDER_SHUTDOWNEXECUTOR']._serialized_end=3787
+  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_start=3789
+  _globals['_ORDER_FRAMEWORKMESSAGE']._serialized_end=3840
+  _globals['_ORDER_FILEQUESTION']._serialized_start=3843
+  _globals['_ORDER_FILEQUESTION']._serialized_end=3993
+  _globals['_ORDER_OPENTUNNEL']._serialized_start=3995
+  _globals['_ORDER_OPENTUNNEL']._serialized_end=4108
+  _globals['_AGENTLINK']._serialized_start=4119
+  _globals['_AGENTLINK']._serialized_end=4208
 # @@protoc_insertion_point(module_scope)

@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import prorata_core.wire.common_pb2
+import prorata_core.wire.tunnels_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -723,6 +724,32 @@ class Order(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["as_written", b"as_written", "framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["as_written", b"as_written", "framework_id", b"framework_id", "length", b"length", "list", b"list", "offset", b"offset", "path", b"path", "request", b"request", "task_id", b"task_id"]) -> None: ...
 
+    @typing.final
+    class OpenTunnel(google.protobuf.message.Message):
+        """The agent calls `Tunnels.Answer` with the ticket."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TICKET_FIELD_NUMBER: builtins.int
+        FRAMEWORK_ID_FIELD_NUMBER: builtins.int
+        TASK_ID_FIELD_NUMBER: builtins.int
+        REQUEST_FIELD_NUMBER: builtins.int
+        ticket: builtins.str
+        framework_id: builtins.str
+        task_id: builtins.str
+        @property
+        def request(self) -> prorata_core.wire.tunnels_pb2.Request: ...
+        def __init__(
+            self,
+            *,
+            ticket: builtins.str | None = ...,
+            framework_id: builtins.str | None = ...,
+            task_id: builtins.str | None = ...,
+            request: prorata_core.wire.tunnels_pb2.Request | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["framework_id", b"framework_id", "request", b"request", "task_id", b"task_id", "ticket", b"ticket"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "request", b"request", "task_id", b"task_id", "ticket", b"ticket"]) -> None: ...
+
     REGISTERED_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
@@ -733,6 +760,7 @@ class Order(google.protobuf.message.Message):
     FILE_QUESTION_FIELD_NUMBER: builtins.int
     RENEW_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
+    OPEN_TUNNEL_FIELD_NUMBER: builtins.int
     @property
     def registered(self) -> global___Order.Registered: ...
     @property
@@ -753,6 +781,8 @@ class Order(google.protobuf.message.Message):
     def renew(self) -> global___Order.Renew: ...
     @property
     def time_limit(self) -> global___Order.TimeLimit: ...
+    @property
+    def open_tunnel(self) -> global___Order.OpenTunnel: ...
     def __init__(
         self,
         *,
@@ -766,9 +796,10 @@ class Order(google.protobuf.message.Message):
         file_question: global___Order.FileQuestion | None = ...,
         renew: global___Order.Renew | None = ...,
         time_limit: global___Order.TimeLimit | None = ...,
+        open_tunnel: global___Order.OpenTunnel | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "renew", "time_limit"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "renew", "time_limit", "open_tunnel"] | None: ...
 
 global___Order = Order

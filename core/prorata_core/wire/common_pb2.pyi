@@ -2000,6 +2000,29 @@ class CommandInfo(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["cache", b"cache", "executable", b"executable", "extract", b"extract", "output_file", b"output_file", "value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["cache", b"cache", "executable", b"executable", "extract", b"extract", "output_file", b"output_file", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class Keeping(google.protobuf.message.Message):
+        """For the job queue's tasks. The agent gives the command a PRORATA_CHECKPOINT_DIR, and hands
+        that and `outputs` to the queue before it reports the task's end.
+        """
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OUTPUTS_FIELD_NUMBER: builtins.int
+        RESTORE_FIELD_NUMBER: builtins.int
+        restore: builtins.bool
+        """An earlier attempt may have left a checkpoint."""
+        @property
+        def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            outputs: collections.abc.Iterable[builtins.str] | None = ...,
+            restore: builtins.bool | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["restore", b"restore"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["outputs", b"outputs", "restore", b"restore"]) -> None: ...
+
     URIS_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
@@ -2008,6 +2031,7 @@ class CommandInfo(google.protobuf.message.Message):
     ARGUMENTS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     RESULT_FILE_FIELD_NUMBER: builtins.int
+    KEEPING_FIELD_NUMBER: builtins.int
     value: builtins.str
     """A line for `sh -c`, or without `shell` the program, which is looked up on PATH."""
     user: builtins.str
@@ -2025,6 +2049,8 @@ class CommandInfo(google.protobuf.message.Message):
 
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SandboxFile]: ...
+    @property
+    def keeping(self) -> global___CommandInfo.Keeping: ...
     def __init__(
         self,
         *,
@@ -2036,9 +2062,10 @@ class CommandInfo(google.protobuf.message.Message):
         arguments: collections.abc.Iterable[builtins.str] | None = ...,
         files: collections.abc.Iterable[global___SandboxFile] | None = ...,
         result_file: builtins.str | None = ...,
+        keeping: global___CommandInfo.Keeping | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["environment", b"environment", "result_file", b"result_file", "shell", b"shell", "user", b"user", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "environment", b"environment", "files", b"files", "result_file", b"result_file", "shell", b"shell", "uris", b"uris", "user", b"user", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "keeping", b"keeping", "result_file", b"result_file", "shell", b"shell", "user", b"user", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "environment", b"environment", "files", b"files", "keeping", b"keeping", "result_file", b"result_file", "shell", b"shell", "uris", b"uris", "user", b"user", "value", b"value"]) -> None: ...
 
 global___CommandInfo = CommandInfo
 

@@ -138,6 +138,14 @@ class Spec(google.protobuf.message.Message):
     AFTER_FAILED_FIELD_NUMBER: builtins.int
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    INTERACTIVE_FIELD_NUMBER: builtins.int
+    SERVICE_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
+    HEALTH_CHECK_FIELD_NUMBER: builtins.int
+    HEALTH_INTERVAL_SECONDS_FIELD_NUMBER: builtins.int
+    HEALTH_GRACE_SECONDS_FIELD_NUMBER: builtins.int
+    DASHBOARD_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
     """By default the booking's role, or else "*"."""
@@ -169,6 +177,19 @@ class Spec(google.protobuf.message.Message):
     """The container image to run in, as in `python:3.12` or `registry.example.com/ads/train:v2`."""
     max_parallel: builtins.int
     """No more replicas than this run at once."""
+    interactive: builtins.bool
+    """It is killed once its client has gone; see `Replicas.Attend`."""
+    service: builtins.bool
+    """Each replica is granted a port, `$PORT`. `restart` and `health_check` imply it."""
+    restart: builtins.str
+    """With "always", a replica is run again however it ends, until the job is killed."""
+    health_check: builtins.str
+    """`tcp`, `http:/PATH` or `cmd:LINE`. A replica that fails three in a row has failed."""
+    health_interval_seconds: builtins.float
+    health_grace_seconds: builtins.float
+    """Until a replica has passed one check, failures in this time from its start do not count."""
+    dashboard: builtins.bool
+    """With `ray`: its head serves Ray's whole dashboard, and `ray://`."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -199,6 +220,10 @@ class Spec(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Only these replicas are run. By default, all."""
 
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Paths in the sandbox that are kept off the node when a replica ends."""
+
     def __init__(
         self,
         *,
@@ -227,9 +252,17 @@ class Spec(google.protobuf.message.Message):
         after_failed: collections.abc.Iterable[builtins.str] | None = ...,
         max_parallel: builtins.int | None = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        interactive: builtins.bool | None = ...,
+        service: builtins.bool | None = ...,
+        restart: builtins.str | None = ...,
+        health_check: builtins.str | None = ...,
+        health_interval_seconds: builtins.float | None = ...,
+        health_grace_seconds: builtins.float | None = ...,
+        dashboard: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["booking", b"booking", "gang", b"gang", "image", b"image", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "booking", b"booking", "command", b"command", "constraints", b"constraints", "environment", b"environment", "gang", b"gang", "image", b"image", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ranks", b"ranks", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["booking", b"booking", "dashboard", b"dashboard", "gang", b"gang", "health_check", b"health_check", "health_grace_seconds", b"health_grace_seconds", "health_interval_seconds", b"health_interval_seconds", "image", b"image", "interactive", b"interactive", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "restart", b"restart", "retries", b"retries", "role", b"role", "same", b"same", "service", b"service", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "after_any", b"after_any", "after_failed", b"after_failed", "booking", b"booking", "command", b"command", "constraints", b"constraints", "dashboard", b"dashboard", "environment", b"environment", "gang", b"gang", "health_check", b"health_check", "health_grace_seconds", b"health_grace_seconds", "health_interval_seconds", b"health_interval_seconds", "image", b"image", "interactive", b"interactive", "max_parallel", b"max_parallel", "min_replicas", b"min_replicas", "name", b"name", "outputs", b"outputs", "preemptible", b"preemptible", "priority", b"priority", "ranks", b"ranks", "ray", b"ray", "replicas", b"replicas", "rerun_after_seconds", b"rerun_after_seconds", "resources", b"resources", "restart", b"restart", "retries", b"retries", "role", b"role", "same", b"same", "service", b"service", "spread", b"spread", "time_limit_seconds", b"time_limit_seconds", "volumes", b"volumes"]) -> None: ...
 
 global___Spec = Spec
 
@@ -520,6 +553,8 @@ class Job(google.protobuf.message.Message):
         MESSAGE_FIELD_NUMBER: builtins.int
         STARTED_AT_FIELD_NUMBER: builtins.int
         ENDED_AT_FIELD_NUMBER: builtins.int
+        ADDRESS_FIELD_NUMBER: builtins.int
+        HEALTHY_FIELD_NUMBER: builtins.int
         rank: builtins.int
         attempt: builtins.int
         """Counts from 1."""
@@ -532,6 +567,10 @@ class Job(google.protobuf.message.Message):
         message: builtins.str
         started_at: builtins.float
         ended_at: builtins.float
+        address: builtins.str
+        """Of a service's replica, as `host:port`."""
+        healthy: builtins.bool
+        """What its latest health check found."""
         def __init__(
             self,
             *,
@@ -545,9 +584,57 @@ class Job(google.protobuf.message.Message):
             message: builtins.str | None = ...,
             started_at: builtins.float | None = ...,
             ended_at: builtins.float | None = ...,
+            address: builtins.str | None = ...,
+            healthy: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
+
+    @typing.final
+    class Kept(google.protobuf.message.Message):
+        """An archive of one replica's files, which is kept off the node."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        class _Kind:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Job.Kept._Kind.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            OUTPUTS: Job.Kept._Kind.ValueType  # 1
+            CHECKPOINT: Job.Kept._Kind.ValueType  # 2
+
+        class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+        OUTPUTS: Job.Kept.Kind.ValueType  # 1
+        CHECKPOINT: Job.Kept.Kind.ValueType  # 2
+
+        KIND_FIELD_NUMBER: builtins.int
+        RANK_FIELD_NUMBER: builtins.int
+        ATTEMPT_FIELD_NUMBER: builtins.int
+        KEPT_AT_FIELD_NUMBER: builtins.int
+        SIZE_FIELD_NUMBER: builtins.int
+        PROBLEM_FIELD_NUMBER: builtins.int
+        kind: global___Job.Kept.Kind.ValueType
+        rank: builtins.int
+        attempt: builtins.int
+        """The attempt that left the archive, and when. These are unset if there is none."""
+        kept_at: builtins.float
+        size: builtins.int
+        problem: builtins.str
+        """Why there is no archive, or no later one."""
+        def __init__(
+            self,
+            *,
+            kind: global___Job.Kept.Kind.ValueType | None = ...,
+            rank: builtins.int | None = ...,
+            attempt: builtins.int | None = ...,
+            kept_at: builtins.float | None = ...,
+            size: builtins.int | None = ...,
+            problem: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["attempt", b"attempt", "kept_at", b"kept_at", "kind", b"kind", "problem", b"problem", "rank", b"rank", "size", b"size"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "kept_at", b"kept_at", "kind", b"kind", "problem", b"problem", "rank", b"rank", "size", b"size"]) -> None: ...
 
     ID_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
@@ -572,6 +659,7 @@ class Job(google.protobuf.message.Message):
     SCHEDULE_FIELD_NUMBER: builtins.int
     SCHEDULED_BY_FIELD_NUMBER: builtins.int
     RERUN_OF_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     id: builtins.str
     owner: builtins.str
     state: global___State.ValueType
@@ -618,6 +706,10 @@ class Job(google.protobuf.message.Message):
 
     @property
     def schedule(self) -> global___Job.Schedule: ...
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job.Kept]:
+        """Only from Get."""
+
     def __init__(
         self,
         *,
@@ -644,9 +736,10 @@ class Job(google.protobuf.message.Message):
         schedule: global___Job.Schedule | None = ...,
         scheduled_by: builtins.str | None = ...,
         rerun_of: builtins.str | None = ...,
+        kept: collections.abc.Iterable[global___Job.Kept] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "held_by", b"held_by", "id", b"id", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "rerun_of", b"rerun_of", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "schedule", b"schedule", "scheduled_by", b"scheduled_by", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "held_by", b"held_by", "id", b"id", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "rerun_of", b"rerun_of", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "schedule", b"schedule", "scheduled_by", b"scheduled_by", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting", "waits_for", b"waits_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowed", b"borrowed", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "held_by", b"held_by", "id", b"id", "kept", b"kept", "launches", b"launches", "owner", b"owner", "reason", b"reason", "reason_code", b"reason_code", "remedy", b"remedy", "rerun_of", b"rerun_of", "restart_reason", b"restart_reason", "restarts", b"restarts", "running", b"running", "schedule", b"schedule", "scheduled_by", b"scheduled_by", "spec", b"spec", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting", "waits_for", b"waits_for"]) -> None: ...
 
 global___Job = Job
 
