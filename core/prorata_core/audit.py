@@ -7,8 +7,9 @@ from itertools import islice
 from google.protobuf.message import Message
 
 from prorata_core import limits
-from prorata_core.access import Principal
+from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import Invalid, ProrataError
+from prorata_core.parts import Parts
 from prorata_core.records import Record, RecordKey, Row, row_key
 from prorata_core.resources import format_resources
 from prorata_core.resources.messages import resources_from_wire
@@ -19,6 +20,28 @@ SERIES = "audit"
 KEPT_SECONDS = 400 * 86_400
 
 _DETAIL_LENGTH = 500
+
+
+class DailyEntries:
+    """Entries are dropped only by age, so what bounds the log is how fast each may add to it."""
+
+    def __init__(self) -> None:
+        self._day = -1
+        self._parts: Parts
+
+    def check(self, caller: Principal, now: float, more: int = 1) -> None:
+        """The admin must be able to mend things, however much has happened."""
+        if caller.name != ADMIN.name:
+            self._of_day(now).check(caller.name, more, limits.AUDIT_ENTRIES_PER_DAY)
+
+    def count(self, caller: Principal, now: float) -> None:
+        self._of_day(now).add(caller.name, 1)
+
+    def _of_day(self, now: float) -> Parts:
+        if (day := int(now // 86_400)) != self._day:
+            self._day = day
+            self._parts = Parts("entries in today's audit log", "try again after midnight UTC")
+        return self._parts
 
 
 def entry(

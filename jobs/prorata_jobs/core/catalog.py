@@ -1,11 +1,14 @@
 """Which jobs there are, how they are found, and which finished ones the history lets go."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from prorata_core import limits
+from prorata_core.parts import Parts, SharedItems
+from prorata_core.retention import Retention
 from prorata_core.roles import is_within
+from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.retention import Retention
 
 
 class _Index(dict[Hashable, dict[Job, None]]):
@@ -22,7 +25,9 @@ class Catalog:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         """Every job by its id, oldest first."""
-        self.unfinished_replicas = 0
+        self._replicas = Parts("unfinished replicas", "wait for some jobs to end, or kill some")
+        self._roles = SharedItems(Parts("roles with jobs", "use a role that has jobs already"))
+        self._arriving: set[Job] = set()
         self._by_key = _Index()
         self._finished = Retention[Job]()
         # These hold only unfinished jobs.
@@ -42,6 +47,21 @@ class Catalog:
         """The unfinished jobs of each role in the subtree."""
         return [jobs for role, jobs in self._by_role.items() if is_within(str(role), subtree)]
 
+    def check_room(self, owner: str, specs: Sequence[Spec]) -> None:
+        replicas = sum(spec.replicas for spec in specs)
+        self._replicas.check(owner, replicas, limits.UNFINISHED_REPLICAS)
+        new_roles = {spec.role for spec in specs if spec.role not in self._roles}
+        self._roles.parts.check(owner, len(new_roles), limits.ROLES_WITH_JOBS)
+
+    def expect(self, job: Job) -> None:
+        """The job counts while it is being stored, or those sent together would all find room."""
+        self._arriving.add(job)
+        self._charge(job)
+
+    def stop_expecting(self, job: Job) -> None:
+        self._arriving.remove(job)
+        self._refund(job)
+
     def add(self, job: Job) -> None:
         self.jobs[job.id] = job
         if job.key:
@@ -49,19 +69,18 @@ class Catalog:
         if job.result:
             self._remember(job)
             return
-        self.unfinished_replicas += job.spec.replicas
+        self._charge(job)
         for index, key in self._places_of(job):
             index.add(key, job)
 
     def ended(self, job: Job) -> list[Job]:
         """Returns the jobs that the history has dropped to make room for it."""
-        self.unfinished_replicas -= job.spec.replicas
+        self._refund(job)
         for index, key in self._places_of(job):
             index.remove(key, job)
         self._remember(job)
-        dropped = []
-        while self._finished.total > limits.FINISHED_REPLICAS:
-            dropped.append(victim := self._finished.pop_victim())
+        dropped = self._finished.trim(limits.FINISHED_REPLICAS)
+        for victim in dropped:
             del self.jobs[victim.id]
             if victim.key:
                 self._by_key.remove((victim.owner, victim.key), victim)
@@ -77,10 +96,22 @@ class Catalog:
         unfinished = {job for job in self.jobs.values() if job.result is None}
         assert set(self._finished) == set(self.jobs.values()) - unfinished
         assert self._finished.total == sum(job.spec.replicas for job in self._finished)
-        assert self.unfinished_replicas == sum(job.spec.replicas for job in unfinished)
+        replicas: Counter[str] = Counter()
+        for job in (counted := unfinished | self._arriving):
+            replicas[job.owner] += job.spec.replicas
+        assert self._replicas.held == replicas
+        assert self._roles.parts.total == len({job.spec.role for job in counted})
         assert all(job in index[key] for job in unfinished for index, key in self._places_of(job))
         for index in self._by_role, self._by_owner, self._by_name:
             assert sum(map(len, index.values())) == len(unfinished)
+
+    def _charge(self, job: Job) -> None:
+        self._replicas.add(job.owner, job.spec.replicas)
+        self._roles.use(job.spec.role, job.owner)
+
+    def _refund(self, job: Job) -> None:
+        self._replicas.add(job.owner, -job.spec.replicas)
+        self._roles.release(job.spec.role, job.owner)
 
     def _places_of(self, job: Job) -> Iterator[tuple[_Index, str]]:
         yield self._by_role, job.spec.role

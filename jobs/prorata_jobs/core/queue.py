@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from prorata_core import limits
+from prorata_core.access import ADMIN
 from prorata_core.errors import OverLimit
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import bookings_pb2, jobs_pb2
@@ -86,23 +86,16 @@ class JobQueue:
     def submitted(self, owner: str, key: str) -> Job | None:
         return next(iter(self.catalog.submitted(owner, key)), None)
 
-    def check_room(self, specs: Sequence[jobs_pb2.Spec], schedule_of: str = "") -> None:
-        """`schedule_of` is the owner, if they are to be a schedule."""
-        replicas = self.catalog.unfinished_replicas + sum(spec.replicas for spec in specs)
-        if replicas > limits.UNFINISHED_REPLICAS:
-            raise OverLimit(
-                f"the queue is full at {limits.UNFINISHED_REPLICAS:,} replicas; "
-                "wait for some jobs to end, or kill some"
-            )
-        new_roles = {spec.role for spec in specs if spec.role not in self.role_queues}
-        if new_roles and len(self.role_queues) + len(new_roles) > limits.ROLES_PER_FRAMEWORK:
-            raise OverLimit(f"{len(self.role_queues):,} roles have jobs already; use one of those")
-        if schedule_of:
-            self._timetable.check_room(schedule_of)
+    def check_room(
+        self, owner: str, specs: Sequence[jobs_pb2.Spec], *, as_schedule: bool = False
+    ) -> None:
+        self.catalog.check_room(owner, specs)
+        if as_schedule:
+            self._timetable.check_room(owner)
 
-    def number_for(self, *specs: jobs_pb2.Spec) -> int:
+    def number_for(self, *specs: jobs_pb2.Spec, owner: str = ADMIN.name) -> int:
         """The first of the numbers of new jobs, which must be stored before they are added."""
-        self.check_room(specs)
+        self.check_room(owner, specs)
         self._last_number += len(specs)
         self._changes.writes[records.COUNTER_KEY] = {"last": self._last_number}
         return self._last_number - len(specs) + 1
@@ -290,7 +283,7 @@ class JobQueue:
         self._changes.jobs[job] = None
         if not (problem := why_skip(job, self.jobs)):
             try:
-                first = self.number_for(*(step.spec for step in schedule.steps))
+                first = self.number_for(*(step.spec for step in schedule.steps), owner=job.owner)
             except OverLimit as error:
                 problem = str(error)
         if problem:

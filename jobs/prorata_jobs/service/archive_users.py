@@ -3,15 +3,16 @@
 from collections.abc import Collection
 
 from prorata_core import limits
+from prorata_core.retention import Retention
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.retention import Retention
 from prorata_jobs.service.archives import Archives
 from prorata_jobs.service.blobs import Blobs
 
 
 class ArchiveUsers:
     def __init__(self, blobs: Blobs, jobs: Collection[Job]) -> None:
-        self.archives = Archives(blobs, [digest for job in jobs for digest in job.working_dirs])
+        in_use = [(digest, job.owner) for job in jobs for digest in job.working_dirs]
+        self.archives = Archives(blobs, in_use)
         self._users = {job for job in jobs if job.working_dirs}
         self._finished: dict[str, set[Job]] = {}
         """By digest. Together they count as one user of the archive."""
@@ -22,19 +23,19 @@ class ArchiveUsers:
     def add(self, job: Job) -> None:
         for digest in job.working_dirs:
             self._users.add(job)
-            self.archives.retain(digest)
+            self.archives.retain(digest, job.owner)
 
     def remove(self, job: Job) -> None:
         if job in self._users:
             self._users.remove(job)
             for digest in job.working_dirs:
-                self.archives.release(digest)
+                self.archives.release(digest, job.owner)
 
     def ended(self, job: Job) -> None:
         """The job's end has been stored."""
         if job in self._users and (digest := job.working_dir):
             if digest not in self._finished:
-                self.archives.retain(digest)
+                self.archives.retain(digest, None)
             self._finished.setdefault(digest, set()).add(job)
             self._kept.discard(digest)
             self._kept.put(digest, self.archives.size(digest), job.owner, job.spec.role)
@@ -49,12 +50,10 @@ class ArchiveUsers:
                 self._let_go(job.working_dir)
 
     def shrink_to(self, most_bytes: int) -> None:
-        while self._kept.total > most_bytes:
-            self._let_go(self._kept.pop_victim())
-        self.archives.dispensable_bytes = self._kept.total
+        for digest in self._kept.trim(most_bytes):
+            self._let_go(digest)
 
     def _let_go(self, digest: str) -> None:
         self._kept.discard(digest)
         del self._finished[digest]
-        self.archives.release(digest)
-        self.archives.dispensable_bytes = self._kept.total
+        self.archives.release(digest, None)

@@ -28,6 +28,8 @@ async def carry_out(
     """Return once it is stored. If the queue dies first, the client asks again for the rest."""
     queue, killing = storage.queue, change.action == Change.KILL
     chosen = control.chosen_for(change, queue, caller, roles)
+    if not killing:
+        storage.audited.check(caller, storage.now(), len(chosen))
     # A full disk is when a kill matters most.
     if storage.failure and not killing:
         await storage.save()  # It raises, unless the store has just recovered.

@@ -64,7 +64,7 @@ class Intake:
         admitted = await self._admit_all([step.spec for step in pipeline.steps], caller)
         steps, now = [each.step for each in admitted], self._storage.now()
         schedule = self._schedule_of(pipeline, steps, caller)
-        self._storage.queue.check_room([step.spec for step in steps])
+        self._storage.queue.check_room(caller.name, [step.spec for step in steps])
         delays = [delay_of(each.booking, schedule, now) for each in admitted]
         forecast = DryRun(steps, caller.name, self._named_jobs(steps, caller), delays)
         return forecast.answers(await self._facts.what_if(forecast.questions()), now)
@@ -94,8 +94,8 @@ class Intake:
                 if (place := given.working_dir) >= len(pipeline.working_dirs):
                     raise Invalid(f"a job names working directory {place}, which was not sent")
                 if place not in digests:
-                    digests[place] = await archives.keep(pipeline.working_dirs[place])
-                    uploads.callback(archives.release, digests[place])
+                    digests[place] = await archives.keep(pipeline.working_dirs[place], caller.name)
+                    uploads.callback(archives.release, digests[place], caller.name)
                 step.working_dir = digests[place]
             jobs = self._number(admitted, caller, schedule, pipeline.name)
             return await self._queue(jobs, caller, key)
@@ -123,12 +123,13 @@ class Intake:
     ) -> list[Job]:
         queue, steps = self._storage.queue, [each.step for each in admitted]
         now, secret = self._storage.now(), secrets.token_hex(32)
+        self._storage.audited.check(caller, now, len(steps))
         if schedule:
             spec = pipelines.copy_of(steps[0].spec)
             spec.name = name or spec.name
-            number = queue.number_for(checked_spec(spec))
+            number = queue.number_for(checked_spec(spec), owner=caller.name)
             return [Job(number, caller.name, spec, now, ray_token=secret, schedule=schedule)]
-        first = queue.number_for(*(step.spec for step in steps))
+        first = queue.number_for(*(step.spec for step in steps), owner=caller.name)
         for _, step, booking in admitted:
             if booking:
                 self._facts.awaited_bookings[step.spec.role] = booking
@@ -148,7 +149,7 @@ class Intake:
     ) -> Schedule | None:
         if not pipeline.HasField("schedule"):
             return None
-        self._storage.queue.check_room([step.spec for step in steps], schedule_of=caller.name)
+        self._storage.queue.check_room(caller.name, [step.spec for step in steps], as_schedule=True)
         return checked_schedule(pipeline.schedule, pipeline.time_zone, steps, self._storage.now())
 
     def _named_jobs(self, steps: Sequence[Step], caller: Principal) -> dict[str, Job]:

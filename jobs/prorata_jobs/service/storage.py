@@ -58,6 +58,7 @@ class Storage(Runner[_Step]):
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
+        self.audited = audit.DailyEntries()
         self._audit_entries: Writes = {}
         self._submissions: dict[Job, RecordKey] = {}
         """The entries of arriving jobs, which are taken back with a job that is refused."""
@@ -93,6 +94,7 @@ class Storage(Runner[_Step]):
         """Store new jobs in one commit and then queue them, or do neither."""
         self._arriving += jobs
         for job in jobs:
+            self.queue.catalog.expect(job)
             self._archive_users.add(job)
             if caller:
                 self._submissions[job] = self.audit(caller, "submit job", job)
@@ -104,6 +106,7 @@ class Storage(Runner[_Step]):
         unique = f"{job.number:012}-{secrets.token_hex(4)}"
         key, record = audit.entry(self.clock.now(), unique, caller, action, said)
         self._audit_entries[key] = record
+        self.audited.count(caller, self.clock.now())
         return key
 
     async def audit_log(self, query: AuditQuery) -> AuditLog:
@@ -187,6 +190,7 @@ class Storage(Runner[_Step]):
         self._ended += step.ended
         self._dropped += step.dropped
         for job in step.arriving:
+            self.queue.catalog.stop_expecting(job)
             entry = self._submissions.pop(job, None)
             if self.failure:
                 if entry:

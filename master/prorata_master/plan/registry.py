@@ -1,11 +1,14 @@
 """Every booking, live or recently finished, and the plans that hold them."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from prorata_core import limits
-from prorata_core.errors import Conflict, NotFound, OverLimit, quoted
+from prorata_core.errors import Conflict, NotFound, quoted
+from prorata_core.parts import Parts
+from prorata_core.retention import Retention
 from prorata_master.plan.model import (
     Booking,
     Definition,
@@ -29,6 +32,8 @@ class BookingRegistry:
         self.live: dict[str, Booking] = {}
         self.finished: dict[int, Booking] = {}
         """Finished bookings by sequence number, in the order in which they finished."""
+        self._parts = Parts("bookings", "cancel some")
+        self._history = Retention[int]()
         self._by_task_role: dict[str, Booking] = {}
         self._ends: list[tuple[int, str]] = []
         self._last_sequence = 0
@@ -46,8 +51,7 @@ class BookingRegistry:
                 f"a different booking named {definition.name} exists; "
                 "update or cancel it, or choose another name"
             )
-        if len(self.live) >= limits.BOOKINGS:
-            raise OverLimit(f"there are {limits.BOOKINGS:,} bookings already; cancel some")
+        self._parts.check(owner, 1, limits.BOOKINGS)
         blank = Booking(definition, owner, self._last_sequence + 1, now)
         return self._put(self._plan_for(definition).try_place(blank, definition, now))
 
@@ -135,6 +139,8 @@ class BookingRegistry:
         everything = [*self.live.values(), *self.finished.values()]
         for role, plan in self.plans.items():
             plan.validate([booking for booking in everything if booking.definition.role == role])
+        assert self._parts.held == Counter(booking.owner for booking in self.live.values())
+        assert set(self._history) == self.finished.keys()
         assert self._ends == sorted((booking.end, name) for name, booking in self.live.items())
         assert all(self.of_task_role(b.definition.task_role) is b for b in self.live.values())
 
@@ -152,8 +158,8 @@ class BookingRegistry:
     ) -> Booking:
         slots, notice = until(booking.slots, now), notice or booking.notice
         done = self._put(replace(booking, slots=slots, outcome=outcome, notice=notice), booking)
-        while len(self.finished) > limits.FINISHED_BOOKINGS:
-            self.forget(next(iter(self.finished.values())))
+        for sequence in self._history.trim(limits.FINISHED_BOOKINGS):
+            self.forget(self.finished[sequence])
         return done
 
     def _put(self, booking: Booking, instead_of: Booking | None = None) -> Booking:
@@ -162,7 +168,9 @@ class BookingRegistry:
         self.plans[booking.definition.role].add(booking)
         if booking.outcome:
             self.finished[booking.sequence] = booking
+            self._history.put(booking.sequence, 1, booking.owner)
         else:
+            self._parts.add(booking.owner, 1)
             self.live[booking.name] = booking
             insort(self._ends, (booking.end, booking.name))
         self._by_task_role[booking.definition.task_role] = booking
@@ -174,7 +182,9 @@ class BookingRegistry:
         self.plans[booking.definition.role].remove(booking)
         if booking.outcome:
             del self.finished[booking.sequence]
+            self._history.discard(booking.sequence)
         else:
+            self._parts.add(booking.owner, -1)
             del self.live[booking.name]
             del self._ends[bisect_left(self._ends, (booking.end, booking.name))]
 

@@ -218,6 +218,7 @@ def _change(state: State, principal: Principal, call: _Operator) -> Message | No
     if request_id in state.applied_requests:
         return None
     state.require_store()
+    state.audited.check(principal, state.now)
     body, writes_before = getattr(call, field), state.write_count
     answer = _apply(state, principal, call, body)
     if state.write_count > writes_before and call.type not in _SELF_AUDITED:
@@ -240,8 +241,11 @@ def _apply(state: State, principal: Principal, call: _Operator, body: Message) -
 
 
 def _call_bookings(state: State, principal: Principal, call: bookings_pb2.Call) -> Message:
+    is_change = call.type not in (call.GET, call.LIST)
+    if is_change:
+        state.audited.check(principal, state.now)
     response = state.bookings.execute(principal, call)
-    if call.type not in (call.GET, call.LIST):
+    if is_change:
         detail = (
             f"name={call.name}" if call.type == call.CANCEL else audit.describe(call.definition)
         )
@@ -264,7 +268,8 @@ def _response(name: str, body: Message | None) -> Response:
 
 
 def _watch(state: State, link: int, principal: Principal) -> None:
-    check_count(len(state.watchers) + 1, limits.WATCHERS, "event streams")
+    state.watcher_parts.check(principal.name, 1, limits.WATCHERS)
+    state.watcher_parts.add(principal.name, 1)
     state.watchers[link] = principal
     subscribed = master_pb2.Event.Subscribed(
         get_state=views.whole_state(state, principal),

@@ -47,7 +47,7 @@ _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
     promotions.KIND: promotions.restore,
     "task": tasks.restore,
     "operation": operations.restore,
-    "request": lambda state, request_id, _: state.applied_requests.update({request_id: None}),
+    "request": State.restore_request,
 }
 
 
@@ -204,7 +204,8 @@ class Master:
 
     def _forget_link(self, link: int) -> None:
         state = self.state
-        state.watchers.pop(link, None)
+        if watcher := state.watchers.pop(link, None):
+            state.watcher_parts.add(watcher.name, -1)
         if framework := state.framework_links.get(link):
             frameworks.disconnect(state, framework)
         if agent := state.agent_links.get(link):

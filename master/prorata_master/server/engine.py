@@ -13,6 +13,7 @@ from prorata_core import limits
 from prorata_core.access import ADMIN, OPEN, Keyring, Principal
 from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
+from prorata_core.parts import Parts
 from prorata_core.records import RecordKey
 from prorata_core.rpc import Outbox
 from prorata_core.runtime import Alarm, Clock, Runner, Writes
@@ -98,6 +99,7 @@ class Engine(Runner[Effects]):
         self._numbers = count(1)
         self._links: dict[int, Link] = {}
         self._callers: dict[Link, Principal] = {}
+        self._streams = Parts("open streams and calls", "close some")
         self._requests: dict[int, asyncio.Future[master_pb2.Response]] = {}
         self._store_warning: str | None = None
         self._chores: list[asyncio.Task[None]] = []
@@ -111,16 +113,20 @@ class Engine(Runner[Effects]):
     @contextmanager
     def link(self, caller: Principal | None = None) -> Iterator[Link]:
         """The link ends if the token of its `caller` is revoked."""
+        if caller and not caller.agent:
+            self._streams.check(caller.name, 1, limits.STREAMS)
         link = Link(next(self._numbers), self._leads)
         self._links[link.id] = link
         if caller and not caller.agent:
             self._callers[link] = caller
+            self._streams.add(caller.name, 1)
         if self.stopped:
             link.end(Unavailable("the master is stopping"))
         try:
             yield link
         finally:
-            self._callers.pop(link, None)
+            if counted := self._callers.pop(link, None):
+                self._streams.add(counted.name, -1)
             self.drop(link)
 
     def drop(self, link: Link, error: ProrataError | None = None) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 
 import grpc
 
-from prorata_core import rpc
+from prorata_core import limits, rpc
 from prorata_core.access import Principal
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Unavailable
+from prorata_core.parts import Parts
 from prorata_core.queue_link import vouch_for
+from prorata_core.units import format_size
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import Context, authenticated
 
@@ -22,6 +24,7 @@ class JobsRelay(grpc.GenericRpcHandler):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._uploads = Parts("uploads under way", "send less at once", format_size)
         self._address = ""
         self._channel: grpc.aio.Channel | None = None
 
@@ -33,7 +36,10 @@ class JobsRelay(grpc.GenericRpcHandler):
         # On the wire a unary answer is a stream of one, so this serves both.
         async def relay(request: bytes, context: Context) -> AsyncIterator[bytes]:
             async with authenticated(self._engine, context) as caller:
-                with self._engine.link(caller) as link:
+                with (
+                    self._uploads.holding(caller.name, len(request), limits.RELAYED_BYTES),
+                    self._engine.link(caller) as link,
+                ):
                     stub: Any = (await self.channel()).unary_stream(method)
                     call = stub(request, metadata=self.metadata(caller))
                     cut_off = asyncio.ensure_future(link.ended.wait())

@@ -111,9 +111,10 @@ class ReplayScheduler(Framework):
         job = self._history.jobs[index]
         spec = spec_for(job)
         apply_time_limits(spec, self._configs)
-        number = self.queue.number_for(spec)
+        owner = job.owner or ADMIN.name
+        number = self.queue.number_for(spec, owner=owner)
         self._index_of[number] = index
-        self.queue.add(model.Job(number, job.owner or ADMIN.name, spec, self.now))
+        self.queue.add(model.Job(number, owner, spec, self.now))
 
     def _fill(self, offers: Sequence[Offer]) -> None:
         for launch in self._dispatcher.fill(offers, self.now):

@@ -388,7 +388,7 @@ def test_the_queue_and_its_history_are_bounded_and_numbers_are_not_used_again(wo
     monkeypatch.setattr(limits, "FINISHED_REPLICAS", 2)
     monkeypatch.setattr(limits, "UNFINISHED_REPLICAS", 4)
     ids = [world.submit() for _ in range(4)]
-    with pytest.raises(OverLimit, match="the queue is full"):
+    with pytest.raises(OverLimit, match="too many unfinished replicas"):
         world.submit()
     world.kill(ids[3])
     for _ in range(3):

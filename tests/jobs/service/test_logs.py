@@ -10,7 +10,6 @@ import pytest
 from prorata_core import limits
 from prorata_core.errors import NotFound
 from prorata_core.settings.logs import LogSettings
-from prorata_jobs.core.retention import Retention
 from tests.agent.scripted import until
 from tests.postgres import sql, with_stores
 
@@ -192,14 +191,3 @@ async def test_output_goes_when_it_is_old_and_that_is_said(cluster):
     output, [problem] = await read(cluster, job_id)
     assert output == b"[prorata: 7 bytes of output were not kept here]\n"
     assert problem.startswith("7 bytes of its stdout are missing")
-
-
-def test_the_fullest_role_of_the_fullest_owner_gives_way_but_keeps_its_newest():
-    kept = Retention()
-    kept.put("old", 1, "ads", "a")
-    for number in range(4):
-        kept.put(f"spread {number}", 2, "build", f"made-up/{number}")
-    kept.put("huge", 100, "sales", "s")
-    victims = [kept.pop_victim() for _ in range(6)]
-    assert victims == ["spread 0", "spread 1", "spread 2", "old", "spread 3", "huge"]
-    assert kept.total == 0

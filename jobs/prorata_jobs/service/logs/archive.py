@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from prorata_core.retention import Retention
 from prorata_core.settings.logs import LogSettings
 from prorata_core.stream_log import Part
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.retention import Retention
 from prorata_jobs.service.logs.store import LaunchName, LogStore
 
 _LARGEST_STREAMS_KEPT = 4

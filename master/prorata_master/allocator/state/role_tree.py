@@ -60,7 +60,7 @@ class RoleTree:
         try:
             for role in before:
                 self._set_policy(role, changes[role.name])
-            if len(self.by_name) > max(known, limits.ROLES + 1):
+            if len(self.by_name) > max(known, limits.ROLES + 1) and self._has_too_many_set():
                 raise OverLimit(f"too many roles; keep at most {limits.ROLES:,}")
             for affected in dict.fromkeys(node for role in before for node in role.path):
                 _check_quota(affected)
@@ -105,6 +105,11 @@ class RoleTree:
     def has_waiting_guarantee(self) -> bool:
         """Whether a client that wants something is under a guarantee that is unmet."""
         return any(role.share.ready for role in self.under_guarantee)
+
+    def _has_too_many_set(self) -> bool:
+        """Roles that are only in use do not count, or anyone could keep others from setting one."""
+        with_policy = (role for role in self.by_name.values() if role.policy != DEFAULT_POLICY)
+        return len({node for role in with_policy for node in role.path}) > limits.ROLES + 1
 
     def _consume(self, role: Role, amounts: Amounts, sign: int) -> None:
         if self.root.child_guarantees:

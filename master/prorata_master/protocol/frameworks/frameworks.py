@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from prorata_core import limits
-from prorata_core.access import Principal
+from prorata_core.access import ADMIN, Principal
 from prorata_core.errors import Denied, Invalid, NotFound, quoted
 from prorata_core.records import Record
 from prorata_core.wire import common_pb2 as pb
@@ -26,7 +26,7 @@ def subscribe(state: State, link: int, principal: Principal, call: Call.Subscrib
     known = _find(state, principal, call)
     # An operator who takes over another's framework does not lend it an operator's rights.
     owner = known.principal if known and known.principal.name != principal.name else principal
-    subscription, declarations = _read(state, owner, call)
+    subscription, declarations = _read(state, owner, call, known)
 
     if known:
         framework = known
@@ -34,11 +34,11 @@ def subscribe(state: State, link: int, principal: Principal, call: Call.Subscrib
         _send_error(state, framework, "Framework failed over")
         _hang_up(state, framework)
     else:
-        check_count(len(state.frameworks) + 1, limits.FRAMEWORKS, "frameworks")
+        state.framework_parts.check(owner.name, 1, limits.FRAMEWORKS)
         state.require_store()
         framework_id = call.framework_info.id.value or state.new_id("F")
         framework = Framework(framework_id, pb.FrameworkInfo(), owner, call.key, state.now)
-        state.frameworks[framework.id] = framework
+        _add(state, framework)
     framework.link, framework.recovered = link, False
     state.framework_links[link] = framework
     state.timers.cancel(framework)
@@ -62,7 +62,7 @@ def subscribe(state: State, link: int, principal: Principal, call: Call.Subscrib
 def update(state: State, framework: Framework, call: Call.UpdateFramework) -> None:
     if call.framework_info.id.value not in ("", framework.id):
         raise Invalid("a framework cannot change its id")
-    subscription, declarations = _read(state, framework.principal, call)
+    subscription, declarations = _read(state, framework.principal, call, framework)
     left = framework.roles - subscription.roles
     offers.rescind(
         state, [offer for offer in framework.offers.values() if offer.grant.role in left]
@@ -116,11 +116,24 @@ def restore(state: State, framework_id: str, record: Record) -> None:
     info = pb.FrameworkInfo.FromString(record["info"])
     owner = state.principal(record["principal"]) or Principal(record["principal"])
     framework = Framework(framework_id, info, owner, record["key"], record["registered_at"])
-    framework.recovered, framework.roles = True, subscriptions.roles_of(info)
+    framework.recovered = True
+    _set_roles(state, framework, subscriptions.roles_of(info))
     framework.capabilities = subscriptions.capabilities_of(info)
-    state.frameworks[framework_id] = framework
+    _add(state, framework)
     # It was not the framework that failed, so even one with no failover timeout gets some time.
     _await_return(state, framework, max(info.failover_timeout, state.settings.agent_timeout))
+
+
+def _add(state: State, framework: Framework) -> None:
+    state.frameworks[framework.id] = framework
+    state.framework_parts.add(framework.principal.name, 1)
+
+
+def _set_roles(state: State, framework: Framework, roles: frozenset[str]) -> None:
+    """The admin's are not counted: the job queue's roles have a limit of their own."""
+    if framework.principal.name != ADMIN.name:
+        state.subscription_parts.add(framework.principal.name, len(roles) - len(framework.roles))
+    framework.roles = roles
 
 
 def _find(state: State, principal: Principal, call: Call.Subscribe) -> Framework | None:
@@ -145,7 +158,10 @@ def _find(state: State, principal: Principal, call: Call.Subscribe) -> Framework
 
 
 def _read(
-    state: State, principal: Principal, call: Call.Subscribe | Call.UpdateFramework
+    state: State,
+    principal: Principal,
+    call: Call.Subscribe | Call.UpdateFramework,
+    known: Framework | None,
 ) -> tuple[Subscription, Declarations]:
     info = call.framework_info
     if info.principal and not principal.may_touch(info.principal):
@@ -153,6 +169,9 @@ def _read(
     subscription = subscriptions.read_subscription(
         info, call.suppressed_roles, call.offer_constraints
     )
+    if principal.name != ADMIN.name:
+        more = len(subscription.roles) - len(known.roles if known else ())
+        state.subscription_parts.check(principal.name, more, limits.SUBSCRIBED_ROLES)
     for role in sorted(subscription.roles):
         principal.check_role(role)
         state.bookings.check_use(principal, role)
@@ -179,7 +198,7 @@ def _apply(
             "registered_at": framework.registered_at,
         }
         state.store("framework", framework.id, record)
-    framework.roles = subscription.roles
+    _set_roles(state, framework, subscription.roles)
     framework.capabilities = subscriptions.capabilities_of(info)
     framework.requested_roles &= framework.roles
     framework.constraints = OfferConstraints.FromString(call.offer_constraints.SerializeToString())
@@ -227,10 +246,13 @@ def _remove(state: State, framework: Framework, why: str) -> None:
     for operation in list(framework.operations.values()):
         operations.abandon(state, operation)
     del state.frameworks[framework.id]
-    state.completed_frameworks.append(replace(framework, removed_at=state.now, executors={}))
+    owner = framework.principal.name
+    state.completed_frameworks.put(replace(framework, removed_at=state.now, executors={}), 1, owner)
+    state.completed_frameworks.trim(limits.COMPLETED_FRAMEWORKS)
+    state.framework_parts.add(owner, -1)
+    _set_roles(state, framework, frozenset())
     state.store("framework", framework.id, None)
     state.log(f"framework {framework.id} removed: {why}")
-    owner = framework.principal.name
     state.publish("framework_removed", lambda: {"framework_info": framework.info}, owner)
 
 

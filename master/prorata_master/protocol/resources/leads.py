@@ -1,10 +1,12 @@
 """What a lead may set on roles: how its subtree divides what it has, and never how much that is."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Denied
+from prorata_core.parts import Parts
 from prorata_core.resources.messages import amounts_from_wire
 from prorata_core.roles import is_within, lineage, parent
 from prorata_core.units import format_amount
@@ -41,6 +43,14 @@ def check_guarantees(
                     f"{subtree} is guaranteed {format_amount(had[name])} {name}, and its lead "
                     "can only divide that; ask an operator for more"
                 )
+
+
+def check_room(lead: Principal, old: Collection[str], changed: Collection[str]) -> None:
+    """The roles that are set in a lead's subtrees count as its own, whoever set them."""
+    parts = Parts("roles with settings", "reset some")
+    for role in old:
+        parts.add(lead.name if lead.may_use(role) else "", 1)
+    parts.check(lead.name, sum(role not in old for role in changed), limits.ROLES)
 
 
 def _guarantee(subtree: str, configs: Mapping[str, RoleConfig]) -> Counter[str]:

@@ -137,6 +137,7 @@ def _patch(
         for role, config in configs.items():
             leads.check_change(caller, config_of(state, role), config)
         leads.check_guarantees(caller, state.roles, state.roles | configs)
+        leads.check_room(caller, state.roles, configs.keys() - set(reset))
     check_count(len(state.roles.keys() | named), limits.ROLES, "roles")
     changed = {config.role: config for config in _set(state, configs)}
     for role, config in configs.items():

@@ -69,6 +69,13 @@ class Framework:
         return capability in self.capabilities
 
 
+@dataclass(eq=False, slots=True)
+class EndedTask:
+    record: pb.Task
+    seen_by: str
+    """The principal of its framework."""
+
+
 class Provider(NamedTuple):
     """A provider as one agent reports it."""
 

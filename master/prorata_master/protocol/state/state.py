@@ -1,7 +1,7 @@
 """All that the master knows, and the ways in which its rules speak to the outside."""
 
 import hashlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from itertools import count
@@ -10,7 +10,9 @@ from typing import Any, Protocol
 from prorata_core import audit, limits
 from prorata_core.access import ADMIN, Keyring, Principal
 from prorata_core.errors import NotFound, ProrataError, StorageError, Unauthenticated, quoted
+from prorata_core.parts import Parts
 from prorata_core.records import Record
+from prorata_core.retention import Retention
 from prorata_core.settings import Settings
 from prorata_core.wire import agent_link_pb2, bookings_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
@@ -19,6 +21,7 @@ from prorata_master.allocator.model import Grant, Policy
 from prorata_master.protocol.state.entities import (
     Account,
     Agent,
+    EndedTask,
     Executor,
     Framework,
     Offer,
@@ -94,6 +97,8 @@ class State:
         self.quota_names: dict[str, set[str]] = {}
         """The resources that each role's guarantee or limit names, if there are any."""
         self.frameworks: dict[str, Framework] = {}
+        self.framework_parts = Parts("frameworks", "tear down some; see `prorata frameworks`")
+        self.subscription_parts = Parts("subscriptions to roles", "leave some roles")
         self.agents: dict[str, Agent] = {}
         self.recovering_agents: set[str] = set()
         """Agents in the store that have not come back since this master started."""
@@ -106,16 +111,18 @@ class State:
         self.offers: dict[Grant, Offer] = {}
         self.bundles: dict[int, dict[str, Offer]] = {}
         self.operations: dict[bytes, Operation] = {}
-        self.applied_requests: dict[str, None] = {}
+        self.applied_requests = Retention[str]()
+        """Each id begins with the name of its principal and a slash."""
+        self.audited = audit.DailyEntries()
 
         self.framework_links: dict[int, Framework] = {}
         self.agent_links: dict[int, Agent] = {}
         self.watchers: dict[int, Principal] = {}
+        self.watcher_parts = Parts("event streams", "close some")
         self.file_requests: dict[int, tuple[Agent, bool]] = {}
 
-        self.completed_tasks: deque[tuple[str, pb.Task]] = deque(maxlen=limits.COMPLETED_TASKS)
-        """The latest tasks to have ended, each with its owner."""
-        self.completed_frameworks: deque[Framework] = deque(maxlen=limits.COMPLETED_FRAMEWORKS)
+        self.completed_tasks = Retention[EndedTask]()
+        self.completed_frameworks = Retention[Framework]()
         self.counters: Counter[str] = Counter()
         self.write_count = 0
         self._serials = count(1)
@@ -212,6 +219,7 @@ class State:
         unique = f"{self.info.id}-{self.write_count:012}"
         key, record = audit.entry(self.now, unique, caller, action, detail)
         self.store(*key, record)
+        self.audited.count(caller, self.now)
 
     def end_task_token(self, owner: str, launch_id: str) -> None:
         if launch_id in self.task_tokens_in_use:
@@ -220,12 +228,13 @@ class State:
             self.effects.outputs.append(Revoke(error, owner, launch_id))
 
     def remember_request(self, request_id: str) -> None:
-        self.applied_requests[request_id] = None
+        self.restore_request(request_id, {})
         self.store("request", request_id, {})
-        if len(self.applied_requests) > limits.APPLIED_REQUESTS:
-            oldest = next(iter(self.applied_requests))
-            del self.applied_requests[oldest]
-            self.store("request", oldest, None)
+        for forgotten in self.applied_requests.trim(limits.APPLIED_REQUESTS):
+            self.store("request", forgotten, None)
+
+    def restore_request(self, request_id: str, _record: Record) -> None:
+        self.applied_requests.put(request_id, 1, request_id.partition("/")[0])
 
     def tell(self, framework: Framework | None, event: scheduler_pb2.Event) -> None:
         if framework and framework.link is not None:

@@ -91,7 +91,7 @@ def _find_agent_id(state: State, principal: Principal, sandbox: Call.Sandbox) ->
         return sandbox.agent_id.value
     if framework and task_id in framework.tasks:
         return framework.tasks[task_id].agent.id
-    for _, record in reversed(state.completed_tasks):
+    for record in (ended.record for ended in reversed(state.completed_tasks)):
         if (record.framework_id.value, record.task_id.value) == (framework_id, task_id):
             return record.agent_id.value
     raise NotFound(f"no task {quoted(task_id)} is remembered; name its agent too")

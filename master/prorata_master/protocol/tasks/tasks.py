@@ -1,5 +1,6 @@
 """A task after its launch: its states and its killing."""
 
+from prorata_core import limits
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import (
@@ -15,7 +16,14 @@ from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.checks import checked_seconds
-from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
+from prorata_master.protocol.state.entities import (
+    Agent,
+    Capability,
+    EndedTask,
+    Framework,
+    PendingUpdate,
+    Task,
+)
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import demotions, promotions, quarantine, reconciliation, updates
 from prorata_master.protocol.tasks.updates import Reason
@@ -161,7 +169,9 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
         allocations.release_task(state, task)
         state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1
-        state.completed_tasks.append((owner, pb.Task.FromString(record.SerializeToString())))
+        ended = EndedTask(pb.Task.FromString(record.SerializeToString()), owner)
+        state.completed_tasks.put(ended, 1, record.principal)
+        state.completed_tasks.trim(limits.COMPLETED_TASKS)
     quarantine.heard(state, task, status)
     update = {"framework_id": record.framework_id, "state": record.state}
     state.publish("task_updated", lambda: update | {"status": record.statuses[-1]}, owner)

@@ -148,7 +148,7 @@ def tasks(state: State, principal: Principal, call: Call.GetTasks) -> Response.G
     return Response.GetTasks(
         tasks=newest(r for r in records if r.state != pb.TASK_UNREACHABLE),
         unreachable_tasks=newest(r for r in records if r.state == pb.TASK_UNREACHABLE),
-        completed_tasks=newest(r for owner, r in completed if principal.may_touch(owner)),
+        completed_tasks=newest(t.record for t in completed if principal.may_touch(t.seen_by)),
     )
 
 

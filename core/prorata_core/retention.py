@@ -1,4 +1,7 @@
-"""What to let go when something that all teams share is full, so that a flood harms only itself."""
+"""What to let go when a history that all share is full, so that a flood harms only itself.
+
+An owner loses nothing while it has less than an even part of what is kept.
+"""
 
 from __future__ import annotations
 
@@ -36,16 +39,20 @@ class Retention(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self._paths)
 
+    def __reversed__(self) -> Iterator[T]:
+        return reversed(self._paths)
+
     @property
     def total(self) -> int:
         return self._root.total
 
-    def put(self, item: T, size: int, owner: str, role: str) -> None:
+    def put(self, item: T, size: int, owner: str, role: str = "") -> None:
         """An item that is there already keeps its place."""
         self._paths[item] = owner, role
         accounts = [self._root]
         for name in owner, role:
-            accounts.append(accounts[-1].below.setdefault(name, _Account()))
+            below = accounts[-1].below
+            accounts.append(below.get(name) or below.setdefault(name, _Account()))
         for account in accounts:
             account.total += size - account.sizes.get(item, 0)
             account.sizes[item] = size
@@ -61,14 +68,26 @@ class Retention(Generic[T]):
             if not account.sizes:
                 del above.below[name]
 
-    def pop_victim(self, is_in_use: Callable[[T], bool] = lambda _: False) -> T:
+    def victim(self, is_in_use: Callable[[T], bool] = lambda _: False) -> T:
         """The oldest item in the fullest role of the fullest owner. One in use goes last."""
-        account = self._root
-        while account.below:
-            fullest = max(account.below.values(), key=lambda each: each.dispensable)
-            if not fullest.dispensable:
-                break
-            account = fullest
-        victim = next(filterfalse(is_in_use, account.sizes), next(iter(account.sizes)))
-        self.discard(victim)
+        owners = self._root.below.values()
+        even_part = self.total // len(owners)
+        account = max((each for each in owners if each.total >= even_part), key=_fullness)
+        if (role := max(account.below.values(), key=_fullness)).dispensable:
+            account = role
+        return next(filterfalse(is_in_use, account.sizes), next(iter(account.sizes)))
+
+    def pop_victim(self, is_in_use: Callable[[T], bool] = lambda _: False) -> T:
+        self.discard(victim := self.victim(is_in_use))
         return victim
+
+    def trim(self, limit: int) -> list[T]:
+        """Let go until the rest is within the limit, and return what has gone."""
+        gone = []
+        while self.total > limit:
+            gone.append(self.pop_victim())
+        return gone
+
+
+def _fullness(account: _Account[T]) -> int:
+    return account.dispensable
