@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -31,8 +32,9 @@ Config = Annotated[
 
 
 def settings_file(config: Path | None) -> Path | None:
-    default = Path("prorata.yaml")
-    return config or (default if default.exists() else None)
+    """One that exists is made absolute, since agents hide it from tasks by this name."""
+    path = config or Path("prorata.yaml")
+    return path.absolute() if os.path.exists(path) else config
 
 
 def blocking(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
