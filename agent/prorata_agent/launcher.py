@@ -19,7 +19,7 @@ from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
-from prorata_agent.supervisor.link import SupervisorLink
+from prorata_agent.supervisor.group import Supervisors
 from prorata_core.disk import DiskSpace
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError
@@ -36,7 +36,7 @@ class Launcher:
     def __init__(
         self,
         sandboxes: Sandboxes,
-        supervisor: SupervisorLink,
+        supervisor: Supervisors,
         hub: ProviderHub,
         drivers: Drivers,
         execs: Execs,

@@ -30,12 +30,13 @@ from prorata_agent.sandboxes.disk_watch import DiskWatch
 from prorata_agent.sandboxes.layout import Sandboxes
 from prorata_agent.sandboxes.removal import Remover
 from prorata_agent.supervisor import messages
-from prorata_agent.supervisor.link import SupervisorLink
+from prorata_agent.supervisor.group import Supervisors
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core.endpoint import Endpoint
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.runtime import Clock
 from prorata_core.settings import Settings
+from prorata_core.stream_log import STREAMS, StreamLog
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
 
@@ -143,8 +144,13 @@ class AgentService:
             settings.logs.stream_bytes, self._disk.space.total // _STREAM_PART_OF_THE_DISK
         )
         configuration = messages.Configure(environment, settings.agent.cpu_cap, stream_bytes)
-        self._supervisor = SupervisorLink(
-            directory.path, identity.agent_id, settings.agent, configuration, self._on_supervisor
+        self._supervisor = Supervisors(
+            directory.path,
+            identity.agent_id,
+            settings.agent,
+            configuration,
+            self._on_supervisor,
+            self._measure_output,
         )
         self._hub = ProviderHub(
             settings,
@@ -250,6 +256,10 @@ class AgentService:
             self._start_errand(self._handle_once_measured(outcome))
         else:
             self._handle(outcome)
+
+    def _measure_output(self, launch_id: str) -> list[int]:
+        name = self._core.sandbox_of_launch(launch_id)
+        return [StreamLog(self._sandboxes[name].output, s).size for s in STREAMS] if name else []
 
     async def _handle_once_measured(self, ended: events.ProcessEnded) -> None:
         """It may have failed of a full disk, and the core is to know who filled it."""

@@ -15,6 +15,7 @@ import msgpack
 from prorata_agent import checkpoint
 from prorata_agent.node import Node
 from prorata_agent.sandboxes.layout import FILES
+from prorata_agent.supervisor.generations import lock_files
 from prorata_core.disk import is_locked, replacing
 from prorata_core.errors import Conflict, StorageError, storage_errors
 from prorata_core.ray_glue import NODE_LABEL
@@ -90,7 +91,7 @@ class WorkDirectory:
     @property
     def is_supervised(self) -> bool:
         """Whether a supervisor runs here. Without one, no task does."""
-        return is_locked(self.path / "supervisor.lock")
+        return any(map(is_locked, lock_files(self.path)))
 
     def release(self) -> None:
         if self._lock is not None:

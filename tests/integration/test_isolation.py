@@ -87,7 +87,7 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
         f"cat {work}/private/{sandbox.name}/ray/token",
         f"cat {ray_directory}/token",
         f"find {ray_directory} -type s | grep .",
-        f"test -S {work}/supervisor.sock",
+        f"test -S {work}/supervisor-*.sock",
         "grep -as 'KEY=hus[h]' /proc/[0-9]*/environ | grep -a .",
         "grep -las 'still her[e]' /proc/[0-9]*/cmdline | grep .",
         f"kill -0 {agent['pid']}",

@@ -239,10 +239,12 @@ def imposed_status(run: Task | Executor, ended: ProcessEnded) -> TerminalStatus 
         return TerminalStatus(pb.TASK_GONE, why, Status.REASON_LEASE_EXPIRED)
     if ended.fatal_peak_bytes:
         limit = format_size(size_in_bytes(held_by(run).scalars["mem"]))
+        # The supervisor of release 0.1.0 says only that it happened.
+        peak_is_known = ended.fatal_peak_bytes > 1
+        peak = f" at a peak of {format_size(ended.fatal_peak_bytes)}" if peak_is_known else ""
         return TerminalStatus(
             pb.TASK_FAILED,
-            f"the {run.KIND} ran out of memory at a peak of {format_size(ended.fatal_peak_bytes)}, "
-            f"with a limit of {limit}; ask for more mem",
+            f"the {run.KIND} ran out of memory{peak}, with a limit of {limit}; ask for more mem",
             Status.REASON_CONTAINER_LIMITATION_MEMORY,
         )
     if not run.pid:

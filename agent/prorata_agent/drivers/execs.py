@@ -6,12 +6,12 @@ import uuid
 from prorata_agent.drivers import process
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.confinement import Confinement
-from prorata_agent.supervisor.link import SupervisorLink
+from prorata_agent.supervisor.group import Supervisors
 from prorata_core.wire import common_pb2 as pb
 
 
 class Execs:
-    def __init__(self, supervisor: SupervisorLink) -> None:
+    def __init__(self, supervisor: Supervisors) -> None:
         self._supervisor = supervisor
         self._running: dict[str, asyncio.Future[messages.Ended]] = {}
 

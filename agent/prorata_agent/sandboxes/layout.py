@@ -49,14 +49,14 @@ class Sandboxes:
                 self._move_output_out()
 
     def _move_output_out(self) -> None:
-        """Version 0.1.0 kept it in each sandbox."""
+        """Version 0.1.0 kept it in each sandbox. A task that still runs writes on to the file."""
         moved = self.work_dir / f"{OUTPUT}.new"
         moved.mkdir(exist_ok=True)
         for sandbox in (self.work_dir / FILES).iterdir():
             for stream in STREAMS:
                 with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
                     found = (sandbox / stream).lstat()
-                    if stat.S_ISREG(found.st_mode) and found.st_size:
+                    if stat.S_ISREG(found.st_mode):
                         (moved / sandbox.name).mkdir(exist_ok=True)
                         (sandbox / stream).rename(moved / sandbox.name / f"{stream}.0")
         moved.rename(self.work_dir / OUTPUT)

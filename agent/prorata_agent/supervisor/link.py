@@ -1,4 +1,4 @@
-"""The agent's side of the supervisor: finding it or starting it, and speaking to it."""
+"""The agent's side of one supervisor: finding it or starting it, and speaking to it."""
 
 import asyncio
 import logging
@@ -8,21 +8,24 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from prorata_agent.supervisor import messages
+from prorata_agent.supervisor import messages, version_1
+from prorata_agent.supervisor.generations import Generation
 from prorata_core.disk import opened
 from prorata_core.errors import Conflict, ProrataError, Unavailable
 from prorata_core.linger import Linger
 from prorata_core.node_memory import monitor_variables
-from prorata_core.settings.agent import AgentSettings
 
 log = logging.getLogger("prorata.agent")
 
 _GREETING_SECONDS = 60.0
 _RESTART_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
+_SPOKEN = (messages.VERSION, version_1.VERSION)
 
 
 class SupervisorLink:
@@ -30,18 +33,23 @@ class SupervisorLink:
         self,
         work_dir: Path,
         agent_id: str,
-        settings: AgentSettings,
         configuration: messages.Configure,
+        generation: Generation,
         deliver: Callable[[list[messages.Message]], None],
     ) -> None:
         """`deliver` gets a `Greeting` in one list with the outcomes that it announces."""
         self._work_dir = work_dir
         self._agent_id = agent_id
-        self._settings = settings
+        self._generation = generation
         self._configuration = configuration
         self._deliver = deliver
         self._connection: _Connection | None = None
         self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def version(self) -> int:
+        """Of the messages that it speaks, once it has been met."""
+        return self._connection.version if self._connection else 0
 
     async def start(self) -> None:
         await self._connect()
@@ -90,7 +98,7 @@ class SupervisorLink:
         try:
             with opened(self._work_dir, os.O_PATH) as directory:
                 # A socket's path holds 107 bytes, which the work directory's own may pass.
-                path = f"/proc/self/fd/{directory}/supervisor.sock"
+                path = f"/proc/self/fd/{directory}/{self._generation.socket_name}"
                 try:
                     await loop.create_unix_connection(lambda: connection, path)
                 except (FileNotFoundError, ConnectionRefusedError):
@@ -104,7 +112,7 @@ class SupervisorLink:
         if not connection.greeted.done():
             connection.close()
             return False
-        if connection.greeted.result() != messages.VERSION:
+        if connection.version not in _SPOKEN:
             raise Conflict(
                 f"the tasks in {self._work_dir} were started by another version of prorata; "
                 "stop them with that version, or restart the node"
@@ -118,8 +126,7 @@ class SupervisorLink:
         with socket.socket(socket.AF_UNIX) as listener, output_file.open("a") as output:
             listener.bind(socket_path)
             listener.listen()
-            arguments = [self._agent_id, str(listener.fileno())]
-            arguments += [self._settings.isolation, self._settings.cgroup_parent or ""]
+            arguments = [self._agent_id, str(listener.fileno()), *astuple(self._generation)]
             own_variables = monitor_variables() | {"PYTHONPATH": os.pathsep.join(sys.path)}
             subprocess.run(
                 [sys.executable, "-P", "-m", "prorata_agent.supervisor", *arguments],
@@ -139,14 +146,16 @@ class _Connection(asyncio.Protocol):
         self, deliver: Callable[[list[messages.Message]], None], first: messages.Configure
     ) -> None:
         loop = asyncio.get_running_loop()
-        self.greeted: asyncio.Future[int] = loop.create_future()
-        """Gives the supervisor's version."""
+        self.version = 0
+        self.greeted: asyncio.Future[None] = loop.create_future()
         self.lost: asyncio.Future[None] = loop.create_future()
         self._deliver = deliver
         self._codec = messages.Codec()
         self._transport: asyncio.WriteTransport | None = None
         self._received: list[messages.Message] = []
-        self._unsent = [self._codec.encode(first)]
+        self._first = first
+        self._encode: Callable[[messages.Message], bytes] = self._codec.encode
+        self._unsent: list[bytes] = []
         self._urgent = True
         self._linger = Linger(self.write)
 
@@ -163,19 +172,24 @@ class _Connection(asyncio.Protocol):
             greeting = self._received[0] if self._received else None
             if not isinstance(greeting, messages.Greeting):
                 return
-            if greeting.version != messages.VERSION:
-                self.greeted.set_result(greeting.version)
+            self.version = greeting.version
+            if self.version not in _SPOKEN:
+                self.greeted.set_result(None)
                 self.close()
                 return
             if len(self._received) <= greeting.outcomes:
                 return
-            self.greeted.set_result(greeting.version)
+            if self.version == version_1.VERSION:
+                self._encode = partial(version_1.encode, self._codec, supervisor_pid=greeting.pid)
+            self.greeted.set_result(None)
+            self.send(self._first)
+            self.write()
         received, self._received = self._received, []
         self._deliver(received)
 
     def send(self, message: messages.Message) -> None:
         if self.greeted.done() and not self.lost.done():
-            self._unsent.append(self._codec.encode(message))
+            self._unsent.append(self._encode(message))
             self._urgent |= not isinstance(message, messages.Forget)
 
     def flush(self) -> None:

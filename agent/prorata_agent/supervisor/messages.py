@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 import msgpack
 
 VERSION = 5
-"""Raise it with any change here: an agent may meet the supervisor of an older one."""
+"""Raise it with any change here. An agent must go on speaking the last release's, as in
+`version_1.py`, since that supervisor stays until its tasks have ended."""
 
 _BUFFER_BYTES = 256 << 20
 
@@ -141,7 +142,10 @@ class Codec:
         )
 
     def encode(self, message: Message) -> bytes:
-        encoded: bytes = self._packer.pack((type(message).__name__, message))
+        return self.pack(type(message).__name__, message)
+
+    def pack(self, name: str, fields: Sequence[object]) -> bytes:
+        encoded: bytes = self._packer.pack((name, fields))
         return encoded
 
     def decode(self, data: bytes) -> Iterator[Message]:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from prorata_core import __version__
 from prorata_core.disk import is_locked
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home, write_private
@@ -62,6 +63,8 @@ class Nanny:
         self.directory = directory
         self.lock_file = directory / "lock"
         """The nanny holds this for as long as it runs."""
+        self.successor_file = directory / "successor"
+        """How to start a nanny of the version that last stored a command."""
 
     @staticmethod
     def of(home: Home, embedded_node: str = "") -> Nanny:
@@ -77,6 +80,7 @@ class Nanny:
         for directory in (self.directory.parent, self.directory):
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_private(self.directory / f"{name}.command", command.to_json())
+        write_private(self.successor_file, self._own_command().to_json())
 
     def release(self, name: str) -> None:
         """Forget a command, and wait until it has stopped. A nanny with none left exits."""
@@ -129,14 +133,22 @@ class Nanny:
     def ensure_running(self) -> None:
         if self.is_running:
             return
-        needed = {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ}
+        command = self._own_command()
         with self.log_file("nanny").open("a") as log:
             subprocess.run(
-                python_module("prorata_cluster.nanny", self.directory),
+                command.argv,
                 cwd=self.directory,
-                env=needed | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=command.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 check=False,
             )
+
+    def _own_command(self) -> Command:
+        needed = {name: os.environ[name] for name in _FOR_PYTHON if name in os.environ}
+        return Command(
+            python_module("prorata_cluster.nanny", self.directory),
+            needed | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            revision=__version__,
+        )

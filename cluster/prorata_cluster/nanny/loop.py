@@ -10,8 +10,12 @@ import subprocess
 import time
 
 from prorata_cluster.nanny.commands import STOP_SECONDS, Command, Nanny
+from prorata_core import __version__
 from prorata_core.disk import opened
 from prorata_core.ray_glue.processes import ProcessId
+
+IN_PLACE, AS_SERVICE = "--in-place", "--as-service"
+"""The options with which one nanny turns into the next."""
 
 _POLL_SECONDS = 0.25
 _FIRST_PAUSE_SECONDS = 0.25
@@ -29,9 +33,21 @@ def serve(nanny: Nanny, *, for_ever: bool = False) -> None:
             children = {name: _Child(nanny, name) for name in nanny.names(".process")}
             while _tend(nanny, children) or for_ever:
                 time.sleep(_POLL_SECONDS)
+                _give_way_to_successor(nanny, for_ever)
         # Whoever stored a command just now may have seen the lock still held.
         if not nanny.names():
             return
+
+
+def _give_way_to_successor(nanny: Nanny, for_ever: bool) -> None:
+    """Become the nanny of another version. The pid stays, so systemd sees no restart."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        successor = Command.from_json(nanny.successor_file.read_text())
+        if successor.revision != __version__:
+            nanny.successor_file.unlink()
+            _say(f"going on as version {successor.revision}")
+            argv = [*successor.argv, AS_SERVICE if for_ever else IN_PLACE]
+            os.execve(argv[0], argv, successor.environment)
 
 
 def _tend(nanny: Nanny, children: dict[str, "_Child"]) -> bool:
@@ -54,6 +70,8 @@ class _Child:
     def __init__(self, nanny: Nanny, name: str) -> None:
         self._nanny, self._name = nanny, name
         self._process, self._digest = nanny.last_started(name)
+        self._inherited = self._process.pid
+        """It is a child with no handle, if an earlier version of this process started it."""
         self._handle: subprocess.Popen[bytes] | None = None
         self._needless_at = time.monotonic()
         """The last time at which what the command stands by for was alive."""
@@ -73,6 +91,7 @@ class _Child:
             if command is None or _digest(command) != self._digest:
                 self._stop(now)
             return True
+        self._reap_inherited()
         if command is None:
             self._nanny.process_file(self._name).unlink(missing_ok=True)
             return self._handle is not None
@@ -84,6 +103,12 @@ class _Child:
         if text != self._complaint:
             self._complaint = text
             _say(text)
+
+    def _reap_inherited(self) -> None:
+        if self._inherited:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._inherited, os.WNOHANG)
+            self._inherited = 0
 
     def _start(self, command: Command, now: float) -> None:
         failing = now - self._started_at < _SETTLED_SECONDS and _digest(command) == self._digest

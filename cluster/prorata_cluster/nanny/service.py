@@ -40,6 +40,10 @@ def run(nanny: Nanny, node: RayNode) -> None:
     # Ray's workers are the master and the agents, which must not yield to tasks.
     environment = {"RAY_worker_niceness": "0", **os.environ}
     nanny.store(SERVICE, node.command(nanny, SERVICE, environment))
+    serve_in_foreground(nanny)
+
+
+def serve_in_foreground(nanny: Nanny) -> None:
     try:
         serve(nanny, for_ever=True)
     finally:

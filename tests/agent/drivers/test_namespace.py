@@ -116,7 +116,7 @@ async def test_a_task_has_no_way_to_anothers_files_or_processes_or_to_the_agent(
         f"cat {work}/output/{sandbox.name}/stdout.0",
         f"cat {(sandbox / 'data').readlink()}/f",
         f"cat {work}/checkpoint",
-        f"test -S {work}/supervisor.sock",
+        f"test -S {work}/supervisor-*.sock",
         f"cat /proc/{supervisor}/environ",
         "grep -as 'KEY=hus[h]' /proc/[0-9]*/environ | grep -a .",
         f"kill -0 {supervisor}",

@@ -1,12 +1,17 @@
 """A real nanny, with shell commands in its care."""
 
 import os
+import shutil
+import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import prorata_core
 from prorata_cluster.nanny import Command, Nanny
 from prorata_core.ray_glue.processes import ProcessId
 
@@ -85,3 +90,25 @@ def test_a_command_that_cannot_run_does_not_stop_the_others(nanny):
     log = nanny.log_file("nanny").read_text()
     assert "cannot run damaged" in log
     assert "cannot run missing" in log
+
+
+def test_a_nanny_turns_into_that_of_a_new_version_and_its_commands_run_on(nanny, tmp_path):
+    nanny.keep("sleeper", sleeper())
+    process = until(lambda: nanny.process("sleeper"))
+    own = psutil.Process(process.pid).parent()
+    newer = tmp_path / "newer" / "prorata_core"
+    shutil.copytree(Path(prorata_core.__file__).parent, newer)
+    (newer / "__init__.py").write_text('__version__ = "9.0.0"\n')
+    keep = (
+        "import sys, pathlib; from prorata_cluster.nanny import Nanny; "
+        "nanny = Nanny(pathlib.Path(sys.argv[1])); nanny.store('sleeper', nanny.command('sleeper'))"
+    )
+    variables = {"PYTHONPATH": str(newer.parent)}
+    subprocess.run([sys.executable, "-c", keep, nanny.directory], env=variables, check=True)
+
+    until(lambda: str(newer.parent) in own.environ().get("PYTHONPATH", ""))
+    until(lambda: nanny.is_running)
+    assert process.alive
+    process.send(signal.SIGKILL)
+    until(lambda: starts(nanny) == ["hello", "hello"])
+    assert not psutil.pid_exists(process.pid)
