@@ -194,16 +194,21 @@ def start_agent(
     return actor.remote(spec, work_root, guardian)
 
 
+def find_agent(node_id: str) -> Any:
+    """The node's actor, or None."""
+    with suppress(ValueError):
+        return ray.get_actor(_name(node_id), NAMESPACE)
+    return None
+
+
 def stop_agent(node_id: str, *, keep_tasks: bool = False) -> bool:
     """End the node's actor, and its tasks and reservation unless they are kept for the next.
 
     Returns whether the actor answered that no task is left.
     """
-    name = _name(node_id)
     is_alive = any(node["NodeID"] == node_id for node in driver.living_nodes())
     emptied = False
-    with suppress(ValueError):  # no such actor
-        actor = ray.get_actor(name, NAMESPACE)
+    if actor := find_agent(node_id):
         if is_alive:
             with suppress(RayError):
                 # Retried, so that an actor which is just restarting still ends its tasks.

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from prorata_agent.actor import stop_agent
+from prorata_agent.actor import find_agent, stop_agent
 from prorata_cluster.controller.actor import AgentPlan, ControllerActor
 from prorata_cluster.controller.core import CONNECTED_STATES
 from prorata_cluster.controller.loop import mark_gone
@@ -25,6 +25,7 @@ from prorata_core.home import Home
 from prorata_core.ray_glue import DOWN, NAMESPACE, NODE_LABEL, driver, private
 from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.ray_glue.record import ClusterRecord
+from prorata_core.releases import FIRST
 from prorata_jobs.service.actor import QueueActor
 from prorata_master.server.actor import MasterActor
 from prorata_sdk import Operator
@@ -67,7 +68,7 @@ class Actors:
             listing = await operator.agents()
             present = {a.agent_info.node_id for a in listing.agents if a.state in CONNECTED_STATES}
             excused = present | private.draining_nodes().keys()
-            absent = {n["NodeID"]: _name(n) for n in living_nodes() if n["NodeID"] not in excused}
+            absent = {n["NodeID"]: name_of(n) for n in living_nodes() if n["NodeID"] not in excused}
             for node_id in absent.keys() & failures.keys():
                 raise Unavailable(f"no agent on {absent[node_id]}: {failures[node_id]}")
             if not absent or time.monotonic() > deadline:
@@ -134,10 +135,25 @@ def place(
     return Actors(master, controller, queue, home, admin)
 
 
-def remove(*, keep_tasks: bool = False) -> set[str]:
+def kill_outdated(record: ClusterRecord, spare: Collection[str]) -> None:
+    """Kill the actors that may be of release 0.1.0, which cannot hand their tasks over."""
+    node_ids = set(record.behind)
+    names = [_CONTROLLER] if node_ids else []
+    if record.release == FIRST:
+        node_ids, names = (
+            {node["NodeID"] for node in living_nodes()},
+            [_CONTROLLER, _QUEUE, _MASTER],
+        )
+    for actor in (*map(_find, names), *map(find_agent, node_ids - {*spare})):
+        if actor:
+            ray.kill(actor)
+
+
+def remove(*, keep_tasks: bool = False, spare: Collection[str] = ()) -> set[str]:
     """End every actor of ours, and the agents' tasks unless the next actors are to adopt them.
 
-    Returns the ids of the nodes that are known to have no task left.
+    The agents of the nodes in `spare` stay. Returns the ids of the nodes that are known
+    to have no task left.
     """
     alive = are_placed()
     if not keep_tasks:
@@ -145,7 +161,7 @@ def remove(*, keep_tasks: bool = False) -> set[str]:
     _stop(_CONTROLLER, alive)
     # Before the agents, so that it does not take the end of its tasks for their own failure.
     _stop(_QUEUE, alive)
-    node_ids = [node["NodeID"] for node in driver.all_nodes()]
+    node_ids = [node["NodeID"] for node in driver.all_nodes() if node["NodeID"] not in spare]
     with ThreadPoolExecutor(max_workers=64) as threads:
         emptied = list(threads.map(partial(stop_agent, keep_tasks=keep_tasks), node_ids))
     _stop(_MASTER, alive)
@@ -185,5 +201,5 @@ def _stop(name: str, alive: bool) -> None:
         ray.kill(actor)
 
 
-def _name(node: dict[str, Any]) -> str:
+def name_of(node: dict[str, Any]) -> str:
     return str(node["Labels"].get(NODE_LABEL) or node["NodeManagerAddress"])

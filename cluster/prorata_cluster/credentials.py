@@ -8,7 +8,7 @@ from pathlib import Path
 
 from prorata_core import limits
 from prorata_core.access import ADMIN, AGENT, Keyring, Principal
-from prorata_core.endpoint import Endpoint, check_token
+from prorata_core.endpoint import Endpoint, check_token, join_address
 from prorata_core.errors import Invalid
 from prorata_core.home import Home, write_private
 from prorata_core.settings import Settings, TlsSettings
@@ -49,6 +49,14 @@ def local_endpoint(home: Home) -> Endpoint:
         read_token(home.token_file) if home.token_file.exists() else "",
         home.ca_file.read_bytes() if home.ca_file.exists() else None,
     )
+
+
+def admin_endpoint(settings: Settings, host: str, credentials: Credentials) -> Endpoint:
+    """The masters' addresses, once their certificate is known to be good."""
+    tls, hosts = settings.tls, settings.masters or [host]
+    ca, *_ = [checked_ca(tls, each) if tls else None for each in hosts]
+    address = ",".join(join_address(each, settings.grpc_port) for each in hosts)
+    return Endpoint(address, credentials.admin_token, ca)
 
 
 def read_token(path: Path) -> str:

@@ -2,30 +2,31 @@
 
 import asyncio
 import contextlib
-import hashlib
-import json
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel
-
 from prorata_cluster import network, reserve, stores, teardown
-from prorata_cluster.credentials import Credentials, checked_ca, local_endpoint, make_credentials
-from prorata_cluster.machine import Share, node_name, ray_parameters, with_hidden, with_resources
+from prorata_cluster.credentials import (
+    Credentials,
+    admin_endpoint,
+    local_endpoint,
+    make_credentials,
+)
+from prorata_cluster.machine import Share, node_names, ray_parameters, with_hidden, with_resources
 from prorata_cluster.masters import addresses
 from prorata_cluster.progress import progress
+from prorata_cluster.request import Request
 from prorata_cluster.role_file import apply_principals, apply_roles, check_roles
+from prorata_core import __version__
 from prorata_core.endpoint import Endpoint, is_loopback, join_address
 from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError, Unavailable
 from prorata_core.home import Home, write_private
 from prorata_core.ray_glue import embedded
 from prorata_core.ray_glue.record import ClusterRecord
-from prorata_core.resources import Resources, format_resources
+from prorata_core.releases import is_before
 from prorata_core.settings import Settings
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_core.wire.principals_pb2 import Applied
@@ -39,47 +40,6 @@ _EMBEDDED_PATIENCE_SECONDS = 120.0
 _SHARED_PATIENCE_SECONDS = 30.0
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    """What was asked for. None stands for what was not said."""
-
-    config: Path | None
-    settings: Settings
-    nodes: int | None = None
-    resources: str | None = None
-    ray_address: str | None = None
-    bind: str | None = None
-
-    def digests(self) -> dict[str, str]:
-        """A digest of each setting that takes a restart to change."""
-        values = {key: value for key, value in self.settings if key not in ("roles", "principals")}
-        for rights in self.settings.principals.values():
-            if rights.token_file:
-                values[f"hiding {rights.token_file} from tasks"] = True
-        values["--nodes"] = self.nodes or 1
-        values["--resources"] = self.resources
-        values["--ray-address"] = self.ray_address
-        return {key: _digest(value) for key, value in values.items()}
-
-    def states(self, key: str) -> bool:
-        flags = {
-            "--nodes": self.nodes,
-            "--resources": self.resources,
-            "--ray-address": self.ray_address,
-            "bind": self.bind or self.config,
-        }
-        return flags.get(key, self.config) is not None
-
-
-def _digest(setting: object) -> str:
-    def plain(value: object) -> object:
-        if isinstance(value, Resources):
-            return format_resources(value)
-        return dict(value) if isinstance(value, BaseModel) else str(value)
-
-    return hashlib.sha256(json.dumps(setting, default=plain, sort_keys=True).encode()).hexdigest()
-
-
 @dataclass(slots=True)
 class Outcome:
     record: ClusterRecord
@@ -88,29 +48,93 @@ class Outcome:
     """Whether this call started the cluster, which may have been up already."""
     roles: Response.UpdateRoles
     principals: Applied
-    needs_restart: list[str]
     absent: Sequence[str] = ()
     """The nodes of Ray's whose agents have not registered yet."""
+    changed: Sequence[str] = ()
+    """The settings and options in which a running cluster was changed."""
+    earlier_version: str | None = None
+    """Set if this call upgraded it."""
 
 
 def bring_up(home: Home, request: Request) -> Outcome:
     check_roles(request.settings, request.config)
-    request = replace(request, settings=addresses.with_bind(request.settings))
     with teardown.locked(home):
         record = ClusterRecord.load(home)
-        running = record and _is_running(home, record)
-        if record and running and not _moves_masters(home, record, request):
-            return _repeat(home, record, request)
+        if record and _is_running(home, record):
+            return _continue(home, record, request)
+        request = replace(request, settings=addresses.with_bind(request.settings))
         if record:
             _check_can_adopt(record, request)
             progress.info(
-                "Starting the masters; tasks run on"
-                if running
-                else "The last cluster here did not end with `prorata down`; adopting its tasks"
+                "The last cluster here did not end with `prorata down`; adopting its tasks"
             )
             teardown.make_way(home, record)
-        with reserve.drawn_on(home):
-            return _start(home, request, record)
+        return _start(home, request, record)
+
+
+def _continue(home: Home, record: ClusterRecord, request: Request) -> Outcome:
+    """Bring a running cluster in line with `request` and with this version."""
+    if is_before(__version__, record.release):
+        raise Conflict(
+            f"the cluster runs prorata {record.release}, and this is {__version__}; "
+            "use that version, since an earlier one may not read its stores"
+        )
+    _check_same_ray(record, request)
+    request = request.continuing(record)
+    request = replace(request, settings=addresses.with_bind(request.settings))
+    changed = request.changes(record)
+    if "masters" not in changed and _moves_masters(home, record, request):
+        changed.append("masters")
+    if changed or record.release != __version__ or _have_caught_up(home, record):
+        return _change(home, record, request, changed)
+    return _repeat(home, record, request)
+
+
+def _have_caught_up(home: Home, record: ClusterRecord) -> bool:
+    if not record.behind:
+        return False
+    from prorata_cluster.changes import preflight
+
+    return preflight.have_caught_up(home, record)
+
+
+def _change(home: Home, record: ClusterRecord, request: Request, changed: list[str]) -> Outcome:
+    """Replace the actors. If the new ones do not start, go back to the settings that worked."""
+    from prorata_cluster.changes import preflight
+
+    _check_can_adopt(record, request)
+    upgraded = record.release if record.release != __version__ else None
+    plan = preflight.plan(home, record, request, changed)
+    earlier, earlier_ports = Request.of(record), network.last_ports(home, record)
+    progress.info("Replacing the master, the job queue and the agents; tasks run on")
+    teardown.stand_down(home, record, plan.behind, end_ray=plan.restarts_ray)
+    try:
+        keep_ray = record.embedded and not plan.restarts_ray
+        outcome = _start(home, request, record, plan.ports, keep_ray=keep_ray)
+    except ProrataError as error:
+        if earlier is None or not changed:
+            raise
+        progress.warning(f"{error}; going back to the earlier settings")
+        _start(home, earlier, ClusterRecord.load(home), earlier_ports)
+        raise type(error)(f"{error}; the cluster runs on with its earlier settings") from None
+    return replace(outcome, started=False, changed=changed, earlier_version=upgraded)
+
+
+def _check_same_ray(record: ClusterRecord, request: Request) -> None:
+    asked = request.ray_address
+    if record.embedded:
+        is_same = asked is None
+    elif asked in (None, "auto", record.ray_address):
+        is_same = request.nodes is None
+    else:
+        host, _, port = str(asked).rpartition(":")
+        is_same = record.ray_address.endswith(f":{port}") and addresses.is_this_machine(host)
+    if not is_same:
+        where = "a Ray of its own" if record.embedded else f"the Ray at {record.ray_address}"
+        raise Conflict(
+            f"the cluster runs on {where}, and cannot move with its tasks; "
+            f"drop {'--ray-address' if asked else '--nodes'}, or run `prorata down` first"
+        )
 
 
 def _moves_masters(home: Home, record: ClusterRecord, request: Request) -> bool:
@@ -150,13 +174,11 @@ def _is_running(home: Home, record: ClusterRecord) -> bool:
 
 def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
     endpoint = local_endpoint(home)
-    digests = request.digests()
-    changed = [k for k in digests if request.states(k) and digests[k] != record.settings.get(k)]
 
     async def update() -> tuple[Response.UpdateRoles, Applied]:
         async with Operator(endpoint) as operator:
             await operator.execute(Call(type=Call.GET_HEALTH))
-            return await _apply_file(operator, home, request, only_roles="auth" in changed)
+            return await _apply_file(operator, home, request)
 
     try:
         roles, principals = asyncio.run(update())
@@ -165,27 +187,53 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
             f"the cluster is up, but its master does not answer; see {home.logs / 'master.log'}, "
             "or run `prorata down` and then `prorata up`"
         ) from None
-    return Outcome(record, endpoint, False, roles, principals, changed)
+    return Outcome(record, endpoint, False, roles, principals)
 
 
 async def _apply_file(
-    operator: Operator, home: Home, request: Request, *, only_roles: bool = False
+    operator: Operator, home: Home, request: Request
 ) -> tuple[Response.UpdateRoles, Applied]:
     """Principals come first, so that a fault in the roles does not keep a token working."""
     settings, principals = request.settings, Applied()
-    if request.config and settings.auth == "token" and not only_roles:
+    if request.config and settings.auth == "token":
         keyring = make_credentials(home, settings).keyring
         principals = await apply_principals(operator, home, settings, keyring)
     return await apply_roles(operator, settings, request.config), principals
 
 
-def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outcome:
+def _start(
+    home: Home,
+    request: Request,
+    earlier: ClusterRecord | None,
+    ports: Mapping[str, int] | None = None,
+    *,
+    keep_ray: bool = False,
+) -> Outcome:
+    """`ports` have been checked already. With `keep_ray`, the embedded Ray of `earlier` runs."""
     settings = with_resources(request.settings, request.resources or "")
-    settings = network.with_ports(settings, _last_ports(home, earlier))
+    if ports:
+        settings = settings.model_copy(update=ports)
+    else:
+        settings = network.with_ports(settings, network.last_ports(home, earlier))
+    record = ClusterRecord(request.ray_address or "", release=__version__)
+    if earlier and keep_ray:
+        record = replace(earlier, http_url="")
+    elif earlier:
+        record.adopted, record.behind = earlier.adopted, earlier.behind
+    with reserve.drawn_on(home):
+        return _start_on_record(home, request, settings, record, earlier)
+
+
+def _start_on_record(
+    home: Home,
+    request: Request,
+    settings: Settings,
+    record: ClusterRecord,
+    earlier: ClusterRecord | None,
+) -> Outcome:
     stores.prepare(home, settings.store)
     credentials = make_credentials(home, settings)
-    record = ClusterRecord(request.ray_address or "", settings=request.digests())
-    record.adopted = earlier.adopted if earlier else {}
+    request.write_to(record)
     home.logs.mkdir(exist_ok=True)
     start = _Start(home, request, settings, credentials, record)
     try:
@@ -200,13 +248,6 @@ def _start(home: Home, request: Request, earlier: ClusterRecord | None) -> Outco
         raise
 
 
-def _last_ports(home: Home, earlier: ClusterRecord | None) -> dict[str, int]:
-    if not (earlier and earlier.http_url and home.address_file.exists()):
-        return {}
-    last = {"http_port": earlier.http_url, "grpc_port": local_endpoint(home).address}
-    return {key: int(address.rpartition(":")[2]) for key, address in last.items()}
-
-
 @dataclass(slots=True)
 class _Start:
     home: Home
@@ -217,23 +258,11 @@ class _Start:
 
     def on_our_ray(self) -> Outcome:
         host = network.master_host(self.settings)
-        endpoint = self._endpoint(host)
-        names = [node_name(number + 1) for number in range(self.request.nodes or 1)]
-        # A node that has outlived the last Ray comes back too, for the sake of its tasks.
-        names += sorted(self.record.adopted.keys() - set(names))
-        embedded.create(self.home, self.record)
-        head, *others = nodes = [embedded.StartingNode(self.home, self.record, n) for n in names]
-        head.begin(ray_parameters(self.settings, names[0], len(names)))
-        # Here, so that Ray is imported while the head starts.
+        endpoint = admin_endpoint(self.settings, host, self.credentials)
+        others = [] if self.record.nodes else self._start_nodes()
         from prorata_cluster import actors
-        from prorata_core.ray_glue.private import machine_memory_bytes
 
-        share = Share.of(
-            len(names), machine_memory_bytes(), shutil.disk_usage(self.home.path).total
-        )
-        head.wait()
-        for name, node in zip(names[1:], nodes[1:], strict=True):
-            node.begin(ray_parameters(self.settings, name, len(names)))
+        share = Share.of_this_machine(self.request.nodes or 1, self.home)
         # Ray's daemons have a home of their own, and tasks get the user's back.
         environment = {"HOME": os.path.expanduser("~")}
         with actors.joined(self.home, self.record):
@@ -241,6 +270,25 @@ class _Start:
             for node in others:
                 node.wait()
             return asyncio.run(self._finish(placed, endpoint, host))
+
+    def _start_nodes(self) -> list[embedded.StartingNode]:
+        """Returns once the head runs, with the others, which are still starting."""
+        names = node_names(self.request.nodes or 1)
+        # A node that has outlived the last Ray comes back too, for the sake of its tasks.
+        if kept := sorted(self.record.adopted.keys() - set(names)):
+            progress.info(f"Keeping {', '.join(kept)}, where tasks may still run")
+            names += kept
+        self.request = replace(self.request, nodes=len(names))
+        self.request.write_to(self.record)
+        embedded.create(self.home, self.record)
+        head, *others = [embedded.StartingNode(self.home, self.record, name) for name in names]
+        head.begin(ray_parameters(self.settings, names[0], len(names)))
+        import prorata_cluster.actors  # noqa: F401  (Ray is imported while the head starts.)
+
+        head.wait()
+        for name, node in zip(names[1:], others, strict=True):
+            node.begin(ray_parameters(self.settings, name, len(names)))
+        return others
 
     def on_their_ray(self) -> Outcome:
         from prorata_cluster import actors, sharing
@@ -258,22 +306,15 @@ class _Start:
             network.check_on_head(head_ip)
             network.check_reachable(self.settings, head_ip, actors.node_ips())
             host = network.master_host(self.settings, head_ip)
-            endpoint = self._endpoint(host)
+            endpoint = admin_endpoint(self.settings, host, self.credentials)
             progress.warning(sharing.notice(living_nodes(), self.settings.agent))
             self.record.save(self.home)
             try:
                 placed = self._place(endpoint, host, None, {})
                 return asyncio.run(self._finish(placed, endpoint, host))
             except BaseException:
-                actors.remove(keep_tasks=True)
+                actors.remove(keep_tasks=True, spare=self.record.behind)
                 raise
-
-    def _endpoint(self, host: str) -> Endpoint:
-        """The masters' addresses, with the admin's token."""
-        tls, hosts = self.settings.tls, self.settings.masters or [host]
-        ca, *_ = [checked_ca(tls, each) if tls else None for each in hosts]
-        address = ",".join(join_address(each, self.settings.grpc_port) for each in hosts)
-        return Endpoint(address, self.credentials.admin_token, ca)
 
     def _place(
         self, admin: Endpoint, host: str, share: Share | None, task_environment: dict[str, str]
@@ -282,10 +323,9 @@ class _Start:
         from prorata_cluster.controller.actor import AgentPlan
 
         agent = Endpoint(admin.address, self.credentials.agent_token, admin.ca)
-        secrets = self.home.path, self.request.config, self.record.ray_directory
-        plan = AgentPlan(
-            with_hidden(self.settings, *secrets), agent, self.home, task_environment, share
-        )
+        secrets = self.home.path, self.request.source, self.record.ray_directory
+        settings, spared = with_hidden(self.settings, *secrets), frozenset(self.record.behind)
+        plan = AgentPlan(settings, agent, self.home, task_environment, share, spared)
         return actors.place(self.home, plan, self.credentials, admin, host)
 
     async def _finish(self, placed: "Actors", endpoint: Endpoint, host: str) -> Outcome:
@@ -309,7 +349,7 @@ class _Start:
                 await stop_awaiting_agents(operator)
             await placed.queue_ready()
         self._publish(endpoint, host)
-        return Outcome(self.record, endpoint, True, roles, principals, [], late)
+        return Outcome(self.record, endpoint, True, roles, principals, late)
 
     def _publish(self, endpoint: Endpoint, host: str) -> None:
         """Let other commands find the cluster."""

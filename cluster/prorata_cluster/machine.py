@@ -2,11 +2,13 @@
 
 import math
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prorata_core import accelerators
+from prorata_core.home import Home
 from prorata_core.resources import Kind, Ranges, Resources, parse_resources
 from prorata_core.settings import Settings
 from prorata_core.settings.fields import names_set_to_nothing
@@ -26,6 +28,10 @@ _OBJECT_STORE_BYTES = 80 * _MIB
 def node_name(number: int) -> str:
     """Nodes are counted from 1, which is the head."""
     return f"{_NAME_PREFIX}{number}"
+
+
+def node_names(count: int) -> list[str]:
+    return [node_name(number + 1) for number in range(count)]
 
 
 def with_resources(settings: Settings, typed: str) -> Settings:
@@ -72,6 +78,12 @@ class Share:
         """A quarter is left to the system, to Ray and to prorata itself."""
         sizes = {Kind("mem"): memory_bytes, Kind("disk"): disk_bytes}
         return Share(Resources({k: n * 3 // 4 // nodes // _MIB * MILLI for k, n in sizes.items()}))
+
+    @staticmethod
+    def of_this_machine(nodes: int, home: Home) -> "Share":
+        from prorata_core.ray_glue.private import machine_memory_bytes
+
+        return Share.of(nodes, machine_memory_bytes(), shutil.disk_usage(home.path).total)
 
     def agent_settings(self, settings: Settings, name: str) -> Settings:
         number = name.removeprefix(_NAME_PREFIX)

@@ -8,22 +8,31 @@ from collections.abc import Mapping, Sequence
 
 from prorata_core.endpoint import is_loopback, join_address
 from prorata_core.errors import Conflict, Invalid, quoted
+from prorata_core.home import Home
+from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.settings import Settings
 
 # Clear of Ray's ports, of those offered to tasks, and of those that the system hands out.
 _SPARE_PORTS = range(6_400, 8_000)
 
 
-def with_ports(settings: Settings, earlier: Mapping[str, int] | None = None) -> Settings:
+def with_ports(
+    settings: Settings, earlier: Mapping[str, int] | None = None, *, running: bool = False
+) -> Settings:
     """Check both ports. A 0 becomes a free port, so that a restarted master has the same one.
 
     The `earlier` one is tried first: a crashed cluster's agents and frameworks look there.
+    If that cluster is `running`, its own ports count as free.
     """
     ports = {"http_port": settings.http_port, "grpc_port": settings.grpc_port}
     for key, port in ports.items():
         # Masters outside Ray may be running already, and each checks its own machine's ports.
         if settings.masters and (known := port or (earlier or {}).get(key)):
             ports[key] = known
+            continue
+        if running and earlier and (own := port or earlier[key]) in earlier.values():
+            _is_free(settings.bind, 0)
+            ports[key] = own
             continue
         spares = [earlier[key]] if earlier and key in earlier else []
         spares += random.sample(_SPARE_PORTS, 100)
@@ -36,6 +45,13 @@ def with_ports(settings: Settings, earlier: Mapping[str, int] | None = None) -> 
             )
         ports[key] = free
     return settings.model_copy(update=ports)
+
+
+def last_ports(home: Home, record: ClusterRecord | None) -> dict[str, int]:
+    if not (record and record.http_url and home.address_file.exists()):
+        return {}
+    last = {"http_port": record.http_url, "grpc_port": home.address_file.read_text()}
+    return {key: int(address.rpartition(":")[2]) for key, address in last.items()}
 
 
 def master_host(settings: Settings, head_ip: str = "127.0.0.1") -> str:

@@ -23,6 +23,7 @@ from prorata_master.server.server import STORE_FILE as MASTER_FILE
 
 # More than a cluster keeps up, of jobs or of starts.
 _MOST_PER_SECOND = 1_000
+_RELEASE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,36 @@ def remember(home: Home, url: StoreUrl) -> None:
 
 def prepare(home: Home, url: StoreUrl | None = None) -> None:
     """Refuse the home before anything has touched it, or make the stores of a new one."""
+    _check_place(home, url)
+    if url:
+        _prepare_database(home, url)
+    else:
+        _prepare_files(home)
+
+
+def check_same(home: Home, url: StoreUrl | None) -> None:
+    """Refuse to give a running cluster other stores. Another URL of the same database will do."""
+    _check_place(home, url)
+    if url:
+        from prorata_cluster import database  # psycopg is an extra
+
+        database.prepare(url, _markers(home))
+
+
+def await_release(home: Home) -> None:
+    """Ray kills an actor some time after it is asked to. `prepare` names one that stays."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(Conflict), _writers_kept_out(home):
+            return
+        time.sleep(0.05)
+
+
+def _markers(home: Home) -> dict[str, StoreMarker | None]:
+    return {name: StoreMarker.of(store.path(home)) for name, store in STORES.items()}
+
+
+def _check_place(home: Home, url: StoreUrl | None) -> None:
     has_files = any(store.path(home).exists() for store in STORES.values())
     if has_files if url else remembered(home):
         old = home.state if url else remembered(home)
@@ -72,17 +103,13 @@ def prepare(home: Home, url: StoreUrl | None = None) -> None:
             f"the stores are in {old}, and the settings have {'a' if url else 'no'} `store`; check "
             "--config or, to move them, run `prorata backup FILE`, and then `prorata restore FILE`"
         )
-    if url:
-        _prepare_database(home, url)
-    else:
-        _prepare_files(home)
 
 
 def _prepare_database(home: Home, url: StoreUrl) -> None:
     from prorata_cluster import database  # psycopg is an extra
 
     home.state.mkdir(parents=True, exist_ok=True, mode=0o700)
-    known = {name: StoreMarker.of(store.path(home)) for name, store in STORES.items()}
+    known = _markers(home)
     for name, store_id in database.prepare(url, known).items():
         if known[name] is None:
             StoreMarker(store_id).create(STORES[name].path(home))

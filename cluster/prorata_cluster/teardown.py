@@ -6,16 +6,18 @@ import fcntl
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator, Mapping
 
-from prorata_cluster import reserve
+from prorata_agent.supervisor import version_1
+from prorata_cluster import reserve, stores
 from prorata_cluster.credentials import local_endpoint
 from prorata_cluster.nanny import Nanny
 from prorata_cluster.nanny.agents import living_actors
 from prorata_cluster.nanny.dismissal import dismiss
 from prorata_cluster.progress import progress
 from prorata_core.endpoint import is_loopback
-from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError
+from prorata_core.errors import Conflict, Invalid, NotFound, ProrataError, Unavailable
 from prorata_core.home import Home
 from prorata_core.ray_glue import embedded
 from prorata_core.ray_glue.record import ClusterRecord
@@ -23,6 +25,8 @@ from prorata_sdk import Operator
 
 _COURTESY_SECONDS = 30.0
 _ASK_SECONDS = 2.0
+_NANNY_SECONDS = 10.0
+_KEEP_TASKS = "--keep-tasks"
 
 
 @contextlib.contextmanager
@@ -50,19 +54,23 @@ def take_down(home: Home, record: ClusterRecord) -> None:
         _take_off_their_ray(home, record)
     else:
         if head_is_alive(record):
-            # In a process of its own, because a driver hangs or aborts if its Ray is unwell.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                subprocess.run(
-                    [sys.executable, "-P", "-m", __name__],
-                    env=os.environ | {"PRORATA_HOME": str(home.path)},
-                    capture_output=True,
-                    timeout=_COURTESY_SECONDS,
-                )
+            _remove_actors_aside(home)
         embedded.abandon(home, record)
         for name in record.adopted:
             with contextlib.suppress(ProrataError):  # What is left is killed next.
                 dismiss(Nanny.of(home, name))
     clear_away(home, record)
+
+
+def _remove_actors_aside(home: Home, *options: str) -> None:
+    """In a process of its own, because a driver hangs or aborts if its Ray is unwell."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        subprocess.run(
+            [sys.executable, "-P", "-m", __name__, *options],
+            env=os.environ | {"PRORATA_HOME": str(home.path)},
+            capture_output=True,
+            timeout=_COURTESY_SECONDS * (4 if options else 1),
+        )
 
 
 def leave_cluster(home: Home) -> bool:
@@ -77,6 +85,32 @@ def leave_cluster(home: Home) -> bool:
     return bool(dismiss(nanny)) or had_master
 
 
+def stand_down(
+    home: Home, record: ClusterRecord, behind: Mapping[str, str], *, end_ray: bool
+) -> None:
+    """End a running cluster's actors, but for the agents of the nodes `behind`, and no task."""
+    if not end_ray:
+        remove_actors(home, record, keep_tasks=True, spare=behind)
+        stores.await_release(home)
+        record.behind = dict(behind)
+        return
+    _remove_actors_aside(home, _KEEP_TASKS)
+    for work_dir in home.agents.glob("*/"):
+        try:
+            version_1.untie(work_dir)
+        except OSError as error:
+            raise Unavailable(
+                f"the tasks in {work_dir} would end with their Ray, as their supervisor does not "
+                f"answer ({error}); run `prorata up` again"
+            ) from None
+    # A node is kept for as long as anything runs on it, and an idle nanny takes a moment to go.
+    deadline = time.monotonic() + _NANNY_SECONDS
+    for nanny in (Nanny.of(home, name) for name in record.nodes):
+        while nanny.is_running and not nanny.names() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    make_way(home, record)
+
+
 def make_way(home: Home, record: ClusterRecord) -> None:
     """End what is left of a cluster's actors, and of an embedded Ray, and no task."""
     if record.embedded:
@@ -84,7 +118,7 @@ def make_way(home: Home, record: ClusterRecord) -> None:
         record.save(home)
     else:
         with contextlib.suppress(NotFound):
-            remove_actors(home, record, keep_tasks=True)
+            remove_actors(home, record, keep_tasks=True, spare=record.behind)
 
 
 def clear_away(home: Home, record: ClusterRecord) -> None:
@@ -141,13 +175,16 @@ def head_is_alive(record: ClusterRecord) -> bool:
     return head is not None and head.alive
 
 
-def remove_actors(home: Home, record: ClusterRecord, *, keep_tasks: bool = False) -> set[str]:
+def remove_actors(
+    home: Home, record: ClusterRecord, *, keep_tasks: bool = False, spare: Collection[str] = ()
+) -> set[str]:
     from prorata_cluster import actors
     from prorata_cluster.masters import placing
 
     with actors.joined(home, record):
         if keep_tasks:
-            return actors.remove(keep_tasks=True)
+            actors.kill_outdated(record, spare)
+            return actors.remove(keep_tasks=True, spare=spare)
         placing.stop_queues(home)
         emptied = actors.remove()
         placing.stop(home)
@@ -168,4 +205,4 @@ def _stop_masters(home: Home, record: ClusterRecord) -> None:
 
 if __name__ == "__main__":
     if recorded := ClusterRecord.load(Home.find()):
-        remove_actors(Home.find(), recorded)
+        remove_actors(Home.find(), recorded, keep_tasks=_KEEP_TASKS in sys.argv)

@@ -29,7 +29,7 @@ def test_up_adds_and_removes_principals_while_a_job_runs(new_cluster):
     assert "ann may not use the role b" in said
 
     changed = up_with({"bob": team["bob"], "cy": {"roles": ["c"]}})
-    assert (changed["started"], changed["needs_restart"]) == (False, [])
+    assert (changed["started"], changed["changed_settings"]) == (False, [])
     assert "revoked" in cluster.refused("jobs", **ann)
     assert json.loads(cluster.ok("whoami", "--json", **token_of("cy")))["roles"] == ["c"]
 

@@ -88,7 +88,7 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     changed["roles"]["eng"]["weight"] = 4
     cluster.config.write_text(json.dumps(changed))
     again = cluster.json("up")
-    assert (again["started"], again["needs_restart"]) == (False, ["offer_timeout"])
+    assert (again["started"], again["changed_settings"]) == (False, ["offer_timeout"])
     assert [role["role"] for role in again["changed_roles"]] == ["eng"]
 
     # A killed node's agent is gone if it was idle, and comes back with the node.

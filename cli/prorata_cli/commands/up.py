@@ -36,8 +36,9 @@ def up(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Start a cluster, or apply changed roles and principals to the running one."""
+    """Start a cluster, or apply changed settings and a new version to the running one."""
     from prorata_cluster import launch, machine
+    from prorata_cluster.request import Request
     from prorata_core.settings import load_settings, parse_settings
 
     if nodes is not None and ray_address:
@@ -49,7 +50,7 @@ def up(
     if bind is not None:
         settings = settings.bound_to(parse_settings({"bind": bind}).bind)
     options.clean_up_on_termination()
-    request = launch.Request(config, settings, nodes, resources, ray_address, bind)
+    request = Request(config, settings, nodes, resources, ray_address, bind)
     outcome = launch.bring_up(Home.find(), request)
     if config and not named:
         output.note(f"Settings are from {config.absolute()}")
@@ -70,16 +71,23 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
             "started": outcome.started,
             "changed_roles": [config_json(role) for role in outcome.roles.changed],
             "changed_principals": list(outcome.principals.changes),
-            "needs_restart": outcome.needs_restart,
+            "changed_settings": list(outcome.changed),
+            "upgraded_from": outcome.earlier_version,
         }
         output.print_json(status.to_json() | changes)
     else:
+        if outcome.earlier_version:
+            version = status.master.master_info.version
+            output.say(f"Upgraded from {outcome.earlier_version} to {version}")
+        if outcome.changed:
+            output.say("Changed ", ", ".join(outcome.changed))
         for role in outcome.roles.changed:
             output.say("Set ", roles.describe(role))
         for change in outcome.principals.changes:
             output.say("The ", change)
+        is_new = outcome.started or outcome.changed or outcome.earlier_version
         output.say(
-            output.Styled("prorata is up" if outcome.started else "prorata is already up", "green"),
+            output.Styled("prorata is up" if is_new else "prorata is already up", "green"),
             f" at {status.address}, with {_count_agents(status, outcome)}: ",
             output.amounts(status.total),
         )
@@ -88,11 +96,6 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
     roles.warn_of_problems(status.tree)
     if (saved := logins.load(Home.find())) and not saved[0].covers(outcome.endpoint.address):
         output.warn(f"commands go to {saved[0].address} until you run `prorata logout`")
-    if outcome.needs_restart:
-        output.warn(
-            f"not applied: {', '.join(outcome.needs_restart)}; "
-            "to change these, run `prorata down` and then `prorata up`"
-        )
 
 
 def _count_agents(status: "Status", outcome: "Outcome") -> str:

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from prorata_cli import output
 from prorata_cli.views import agents, roles
 from prorata_core.endpoint import join_address
-from prorata_core.presenters.cluster import Agent, agent_json, scalars
+from prorata_core.presenters.cluster import Agent, agent_json, agent_name, scalars
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
@@ -70,6 +70,7 @@ class Status:
         facts: dict[str, object] = {
             "Master": f"{self.address}, version {info.version}, pid {info.process_id}, up {uptime}",
             **({"Standbys": ", ".join(map(_describe, info.standbys))} if info.standbys else {}),
+            **({"Versions": versions} if (versions := self._other_versions()) else {}),
             "Health": "unhealthy" if self.master.problems else "ok",
             "Agents": ", ".join(f"{count} {state}" for state, count in states.most_common()),
             "Tasks": sum(agent.task_count for agent in self.agents),
@@ -85,6 +86,12 @@ class Status:
             output.warn("the master has restarted, and is waiting for its agents to come back")
         for problem in self.master.problems:
             output.warn(problem)
+        if versions:
+            output.warn(
+                "some parts are of another version than the master, and an older agent is not "
+                f"given work that it cannot do as asked; install {info.version} there, and run "
+                "`prorata up`"
+            )
         for standby in info.standbys:
             if not standby.ready:
                 output.warn(
@@ -94,6 +101,16 @@ class Status:
         agents.warn_of_unreachable(self.agents)
         agents.warn_of_quarantines(self.agents)
         roles.warn_of_problems(self.tree)
+
+    def _other_versions(self) -> str:
+        """Such as `0.1.0 on node-2, node-3`."""
+        info, places = self.master.master_info, defaultdict(list)
+        for agent in self.agents:
+            places[agent.version].append(agent_name(agent))
+        for standby in info.standbys:
+            places[standby.version].append(f"the standby {standby.hostname}")
+        others = sorted(places.keys() - {"", info.version})
+        return "; ".join(f"{version} on {', '.join(places[version])}" for version in others)
 
     def to_json(self) -> dict[str, object]:
         info, record = self.master.master_info, self.record

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prorata_agent.actor import start_agent, stop_agent
+from prorata_agent.actor import find_agent, start_agent, stop_agent
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
 from prorata_cluster.controller.ray_autoscaler import RealAutoscaler
@@ -33,6 +33,8 @@ class AgentPlan:
     task_environment: Mapping[str, str]
     share: Share | None
     """Each node's part of the machine, if all nodes are on one."""
+    spared: frozenset[str] = frozenset()
+    """The ids of the nodes that have another version installed, and keep the actor they have."""
 
     def start(self, node: dict[str, Any]) -> Any:
         settings, name = self.settings, ""
@@ -99,6 +101,8 @@ class _Ray(RealAutoscaler):
         return {node["NodeID"]: private.machine_was_ended(node) for node in dead}
 
     async def start_agent(self, node_id: str) -> int:
+        if node_id in self._plan.spared and await asyncio.to_thread(find_agent, node_id):
+            return 0
         agent = await asyncio.to_thread(self._plan.start, self._entries[node_id])
         await agent.ready.remote()
         return int(await agent.process_id.remote())

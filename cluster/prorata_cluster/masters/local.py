@@ -14,6 +14,7 @@ from typing import NamedTuple
 from prorata_cluster import stores
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.nanny.commands import STOP_SECONDS, Command, Nanny, python_module
+from prorata_cluster.request import tls_digest
 from prorata_core import __version__
 from prorata_core.disk import replacing
 from prorata_core.errors import Unavailable
@@ -45,7 +46,9 @@ def start(spec: MasterSpec, shared: Mapping[Path, bytes]) -> None:
     command = Command(
         python_module("prorata_cluster.masters.process", *_files(nanny, name)),
         environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        revision=hashlib.sha256(f"{__version__} {text}".encode()).hexdigest(),
+        revision=hashlib.sha256(
+            f"{__version__} {tls_digest(spec.settings.tls)} {text}".encode()
+        ).hexdigest(),
     )
     running = nanny.command(name)
     if (

@@ -30,6 +30,7 @@ def agent_json(agent: Agent) -> Json:
     return {
         "id": info.id.value,
         "pid": info.process_id,
+        "version": agent.version or None,
         "state": agent.state,
         "quarantines": [
             {

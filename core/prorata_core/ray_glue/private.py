@@ -1,5 +1,6 @@
 """Ray's private calls, but for those in `private_node`. Its version is bounded for their sake."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -34,6 +35,8 @@ def own_paths() -> list[str]:
 
 def mute_notices() -> None:
     """Keep Ray from printing news of dead nodes and workers, until this driver disconnects."""
+    # It would also log a traceback on finding an actor whose class another version has moved.
+    logging.getLogger("ray._private.function_manager").disabled = True
     driver = worker.global_worker
     driver.threads_stopped.set()
     driver.gcs_error_subscriber.close()  # type: ignore[attr-defined]

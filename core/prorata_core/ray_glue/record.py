@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from prorata_core.errors import StorageError
 from prorata_core.home import Home, write_private
 from prorata_core.ray_glue.processes import ProcessId
+from prorata_core.releases import FIRST
 
 _VERSION = 1
 
@@ -41,6 +43,12 @@ class ClusterRecord:
 
     adopted: dict[str, list[ProcessId]] = field(default_factory=dict)
     """By name, the roots of embedded nodes that Ray has left. Tasks may still run below them."""
+    release: str = FIRST
+    """The version of prorata that started it."""
+    request: dict[str, Any] = field(default_factory=dict)
+    """The settings and options themselves, for an `up` that does not give them again."""
+    behind: dict[str, str] = field(default_factory=dict)
+    """By node id, the other versions that were installed there. Those nodes kept their agents."""
 
     @property
     def embedded(self) -> bool:

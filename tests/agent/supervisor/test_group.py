@@ -80,7 +80,7 @@ async def test_a_change_of_isolation_holds_for_new_tasks(site):
     earlier = site.agent.supervisor_pid
     site.settings = parse_settings({"agent": {"isolation": "watch"}})
     registration = await site.restart_agent()
-    assert "cgroup" not in registration.agent_info.isolation
+    assert registration.agent_info.isolation == "memory watched, no cgroups"
     assert site.agent.supervisor_pid != earlier
     assert not is_dead(old)
 

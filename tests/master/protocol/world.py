@@ -197,11 +197,10 @@ class FakeAgent(Peer):
         self.report(
             register=link_pb.Report.Register(
                 agent_info=self.info,
-                version="test",
                 providers=self.providers,
                 tasks=self.tasks.values(),
                 executors=self.executors.values(),
-                **fields,
+                **{"version": "test"} | fields,
             )
         )
         return self

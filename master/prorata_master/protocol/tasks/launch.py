@@ -27,6 +27,7 @@ from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import (
     executors,
     leases,
+    older_agents,
     owners,
     quarantine,
     reconciliation,
@@ -84,6 +85,11 @@ def _launch(
 ) -> None:
     try:
         launch = _checked(state, accepted, infos, executor_info, in_group)
+    except older_agents.AgentTooOld as error:
+        for info in infos:
+            reason = _Status.REASON_CONTAINER_LAUNCH_FAILED
+            _refuse(state, accepted.framework, info, pb.TASK_FAILED, reason, str(error))
+        return
     except ProrataError as error:
         outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
         reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
@@ -157,6 +163,7 @@ def _checked(
     total = wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted)
     accepted.check_holds(total, "the task")
     _check_devices(state, launch.agent, total)
+    older_agents.check(state, accepted.framework, launch.agent, launch.owner, launch.tasks)
     return launch
 
 
@@ -308,6 +315,8 @@ def _refuse(
 ) -> None:
     task_id, name = info.task_id.value, pb.TaskState.Name(outcome)
     status = updates.master_status(state, task_id, info.agent_id.value, outcome, reason, why)
+    if outcome == pb.TASK_FAILED:  # A task that is itself at fault is in error.
+        status.node_fault = True
     updates.send(state, framework, status)
     state.counters[name.lower()] += 1
     state.log(f"task {quoted(task_id)} of {framework.id} is {name}: {why}")

@@ -11,10 +11,11 @@ reports it gone a margin later, counted from when the agent's link closed or thi
 import math
 from functools import partial
 
+from prorata_core.resources import Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_master.protocol.resources import allocations
-from prorata_master.protocol.state.entities import Agent, Capability, Task
+from prorata_master.protocol.state.entities import Agent, Capability, Framework, Task
 from prorata_master.protocol.state.state import State
 
 BORROWERS_LEASE_SECONDS = 600.0
@@ -30,16 +31,27 @@ _MARGIN_SECONDS = 5.0
 _MARGIN_PART = 0.01
 
 
-def grant(state: State, task: Task, info: pb.TaskInfo) -> None:
-    """Give a new command its lease. A plain Mesos framework's has one only if it asks."""
+def wanted(
+    state: State, framework: Framework | None, info: pb.TaskInfo, resources: Resources
+) -> tuple[float, bool]:
+    """A command's lease or 0, and whether it has that only as a borrower.
+
+    A plain Mesos framework's has one only if it asks.
+    """
     seconds, as_borrower = None, False
     if info.HasField("rerun_after_seconds"):
         seconds = info.rerun_after_seconds
-    elif task.framework and task.framework.can(Capability.EXACT_RECONCILIATION):
+    elif framework and framework.can(Capability.EXACT_RECONCILIATION):
         seconds = state.settings.rerun_after
-        if seconds is None and any(kind.revocable for kind in task.resources):
+        if seconds is None and any(kind.revocable for kind in resources):
             seconds, as_borrower = BORROWERS_LEASE_SECONDS, True
-    if seconds and seconds < math.inf and task.agent.clock_ahead is not None:
+    return (seconds, as_borrower) if seconds and seconds < math.inf else (0.0, False)
+
+
+def grant(state: State, task: Task, info: pb.TaskInfo) -> None:
+    """Give a new command its lease."""
+    seconds, as_borrower = wanted(state, task.framework, info, task.resources)
+    if seconds and task.agent.clock_ahead is not None:
         task.record.lease_seconds, task.record.leased_as_borrower = seconds, as_borrower
         _renew_within(state, task.agent, _FIRST_RENEWAL_SECONDS)
 
