@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The lower bound in pyproject.toml. Name another to try that.
 OLD_RAY ?= 2.55.0
 
-.PHONY: install demo test test-hosts test-interop test-oldest-ray lint protos check-protos constraints
+.PHONY: install demo test test-hosts test-interop test-oldest-ray test-upgrade lint protos check-protos constraints
 
 install: .venv/.installed
 
@@ -17,6 +17,10 @@ test: install
 # Needs root. Its tests mostly wait, so they run side by side.
 test-hosts: install
 	$(BIN)/pytest --numprocesses $(WORKERS) tests/hosts
+
+# Needs git's history, from which it builds the last release.
+test-upgrade: install
+	$(BIN)/pytest --numprocesses $(WORKERS) tests/upgrade
 
 test-interop: install
 	tests/interop/setup

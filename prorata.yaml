@@ -1,6 +1,6 @@
 # prorata's settings. `prorata up` reads the file of this name in the current directory.
 # Every key is optional, and docs/operations.md lists them all.
-# Run `prorata up` again to apply changed roles. Other changes need `prorata down` first.
+# Run `prorata up` again to apply any change. Tasks run on.
 
 fairness: hdrf       # what a role leaves unused goes to its siblings before its cousins
 reclaim_grace: 30s   # the notice that borrowed work gets before it is killed
