@@ -53,6 +53,7 @@ class Allocator:
         self._forecast_of = 0
         self._pools = self._state.pools
         self._clients = self._state.clients
+        self._principals = self._clients.principals
 
     # Roles
 
@@ -64,6 +65,7 @@ class Allocator:
         bursts = {name: self.role_policy(name).burst_revocable for name in policies}
         if self._state.tree.set_policies(policies):
             for name, policy in policies.items():
+                self._principals.name_roles(("policy", name), [name] * (policy != RolePolicy()))
                 if policy.burst_revocable != bursts[name]:
                     for client in self._clients.matching(None, name):
                         self._clients.wake(client)  # Its demands may now borrow, or be firm.
@@ -71,6 +73,15 @@ class Allocator:
             self._holds.reconsider()
             self._promoter.reconsider()
             self._reclaimer.reconsider()
+
+    def name_role(self, role: str, named: bool) -> None:
+        """A named role has a share of its own, even with the default policy."""
+        self._principals.name_roles(("role", role), [role] * named)
+
+    def set_principal(self, name: str, granted: Collection[str], operator: bool) -> None:
+        """One that is not an operator has one share in each named role. Grants name roles."""
+        self._principals.set_principal(name, operator)
+        self._principals.name_roles(("principal", name), granted)
 
     def role_policy(self, role: str) -> RolePolicy:
         """The role's policy as set, or the default."""
@@ -187,6 +198,13 @@ class Allocator:
             client = self._clients.ensure(framework_id, role)
             client.subscribe(subscription, self._state.policy.min_allocatable)
             self._clients.wake(client)
+
+    def set_principal_of(self, framework_id: str, principal: str | None) -> None:
+        """Say whose a framework is before it has any role or task, and `None` once it has gone."""
+        if principal is None:
+            del self._principals.of_framework[framework_id]
+        else:
+            self._principals.of_framework[framework_id] = principal
 
     def remove_framework(self, framework_id: str) -> None:
         """The framework is offered nothing more. Its grants count until they are released."""

@@ -3,11 +3,11 @@
 import pytest
 
 from prorata_core import limits
-from prorata_core.access import Principal
+from prorata_core.access import ADMIN, Keyring, Principal, token_digest
 from prorata_core.errors import Conflict, OverLimit
 from prorata_core.wire import master_pb2
 from tests.master.protocol.bookings.test_bookings import RIVAL, SALES, Cluster
-from tests.master.protocol.world import Watcher, World, task
+from tests.master.protocol.world import Watcher, World, demand, task
 
 ANN, BOB = Principal("ann", roles=("a",), lead=True), Principal("bob", roles=("b",), lead=True)
 
@@ -126,3 +126,27 @@ def test_each_has_a_part_of_a_days_audit_log(monkeypatch):
         world.set_roles({"c": {"weight": weight}})
     world.now += 86_400
     weigh(ANN, 4)
+
+
+@pytest.mark.parametrize("anns", [["eng/ads"] * 9, [f"eng/x{number}" for number in range(18)]])
+def test_made_up_frameworks_and_roles_gain_nothing_also_after_a_restart(anns):
+    ann, bob = Principal("ann", roles=("eng",)), Principal("bob", roles=("eng/ads",))
+    world = World(Keyring({"secret": ADMIN}))
+    for principal in ann, bob:
+        entry = {"principal": principal.to_wire(), "token_sha256": token_digest(principal.name)}
+        world.ask("add_principal", entry=entry)
+    frameworks = [
+        world.framework(role, principal=principal, demands=[demand("cpus:1", 60)])
+        for principal, role in [*((ann, role) for role in anns), (bob, "eng/ads")]
+    ]
+
+    def offered_to_bob():
+        return sum(o.resources[0].scalar.value for o in frameworks[-1].offers.values())
+
+    agent = world.agent("cpus:60")
+    assert offered_to_bob() == 30
+    world.restart()
+    for framework in frameworks:
+        framework.subscribe()
+    agent.register()
+    assert offered_to_bob() == 30

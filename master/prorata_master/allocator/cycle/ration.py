@@ -11,7 +11,8 @@ from prorata_master.allocator.cycle.patience import EXPECTED_RUNS, LEAST_WASTE_S
 from prorata_master.allocator.state.amounts import add, dominant_share, set_member
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import Client, Pool, Role
+from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.fair_order import Share
 from prorata_master.allocator.state.set_asides import Rank
 
 # Work that ends in time fills a reservation in, so even one this far off binds everybody.
@@ -37,7 +38,7 @@ class Ration:
         self._repaid_at = -math.inf
         self._lapsed_priority: tuple[Client, History] | None = None
         self._histories: WeakKeyDictionary[DemandGroup, History] = WeakKeyDictionary()
-        self._dues: dict[Role, float] = {}
+        self._dues: dict[Share[Client], float] = {}
 
     def forget_dues(self) -> None:
         """Call it when the roles that hold or want something may have changed."""
@@ -48,11 +49,11 @@ class Ration:
         return self.is_within_due(client, group) or self._state.usage.is_owed(client)
 
     def is_within_due(self, client: Client, group: DemandGroup, gangs: int = 1) -> bool:
-        role = client.role
-        if role not in self._dues:
-            self._dues[role] = self._state.order.due(role.own)
-        add(held := dict(role.own.allocated), group.shape, gangs * group.demand.gang)
-        return dominant_share(held, self._state.order.total) <= self._dues[role] + _ROUNDING
+        branch = client.branch
+        if branch not in self._dues:
+            self._dues[branch] = self._state.order.due(branch)
+        add(held := dict(branch.allocated), group.shape, gangs * group.demand.gang)
+        return dominant_share(held, self._state.order.total) <= self._dues[branch] + _ROUNDING
 
     def yields(self, hold: Hold) -> bool:
         """A role above its due binds those ahead of it only on its ration, or by a reservation."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from heapq import heappop, heappush
 
 from prorata_master.allocator.placement.placer import Placer
-from prorata_master.allocator.state.amounts import Amounts, dominant_share
+from prorata_master.allocator.state.amounts import NOTHING, Amounts, add, dominant_share
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import Client, Pool
 
@@ -54,8 +54,10 @@ class DemandTurns:
 
     def _rank(self, name: str) -> tuple[int, float, int, int]:
         first, owner = self.by_owner[name][0], self._client.owners.get(name)
-        share, served = (dominant_share(owner.held, self._total), owner.served) if owner else (0, 0)
-        return -first.demand.priority, share, served, first.place
+        held, served = (owner.held, owner.served) if owner else (NOTHING, 0)
+        if beside := self._client.owners_nodes.get(name):
+            add(held := dict(held), beside.allocated)
+        return -first.demand.priority, dominant_share(held, self._total), served, first.place
 
 
 class PoolTurns:

@@ -110,19 +110,19 @@ class ClaimSearch:
 
     def _add_gang(self, ground: Ground) -> list[Victim] | None:
         """Claim room for one more gang and return its victims, or change nothing."""
-        role, shape, gang = (self._view.client.role, self._group.shape, self._group.demand.gang)
+        client, shape, gang = (self._view.client, self._group.shape, self._group.demand.gang)
         amounts = (self._group.demand.shape * gang).milli
         before = dict(self.tasks)
         chosen: list[Victim] = []
 
         def allowed(victims: Sequence[Victim], short: Amounts) -> bool:
             last_resort = ground is Ground.LAST_RESORT
-            if not self._shares.spares_guarantees(role, victims, short, last_resort):
+            if not self._shares.spares_guarantees(client.role, victims, short, last_resort):
                 return False
             if ground is not Ground.FAIR_SHARE:
                 return True
             self._shares.lose(parts_of(chosen), -1)
-            fair = self._shares.may_take(role, amounts, parts_of([*chosen, *victims]))
+            fair = self._shares.may_take(client, amounts, parts_of([*chosen, *victims]))
             self._shares.lose(parts_of(chosen))
             return fair
 
@@ -134,7 +134,7 @@ class ClaimSearch:
                 return None
             self._choose(victims)
             chosen += victims
-        self._shares.gain(role, shape, gang)
+        self._shares.gain(client, shape, gang)
         return chosen
 
     def _add_task(self, allowed: Allowed) -> list[Victim] | None:
@@ -184,7 +184,7 @@ class ClaimSearch:
             self._line_up(agents)
             if (victims := self._add_gang(ground)) is not None:
                 costs[value] = cost_of(victims)
-                self._shares.gain(self._view.client.role, self._group.shape, -gang)
+                self._shares.gain(self._view.client, self._group.shape, -gang)
                 self._forgo(victims)
                 self.tasks = {}
         return values[min(costs, key=costs.__getitem__)] if costs else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 
 from prorata_core.resources import Quantities
 from prorata_master.allocator.placement.quota import open_guarantee
@@ -22,13 +23,13 @@ class ProjectedShares:
         self._lost: dict[Role, Tally] = {}
         self.lose(state.preempting)
 
-    def gain(self, role: Role, amounts: Amounts, times: int = 1) -> None:
-        for share in _branches(role):
+    def gain(self, client: Client, amounts: Amounts, times: int = 1) -> None:
+        for share in _branches(client):
             add(self._changes.setdefault(share, {}), amounts, times)
 
     def lose(self, allocs: Iterable[Allocation], times: int = 1) -> None:
         for alloc in allocs:
-            self.gain(alloc.client.role, alloc.charge.exclusive, -times)
+            self.gain(alloc.client, alloc.charge.exclusive, -times)
             for role in alloc.client.role.path:
                 add(self._lost.setdefault(role, {}), alloc.charge.exclusive, times)
 
@@ -58,40 +59,53 @@ class ProjectedShares:
                 return False
         return True
 
-    def has_richer_borrower(self, claimant: Role) -> bool:
+    def has_richer_borrower(self, claimant: Client) -> bool:
         """A quick test that fails if `may_take` would for every victim."""
-        for role, mine in zip(claimant.path, _branches(claimant), strict=False):
+        home, branches = claimant.counts_in, [*_branches(claimant)]
+        inner = branches.index(home.own)
+        # Roles that were made up below it have their clients among its own.
+        if home.borrowed and home.children and home in self._state.clients.principals.nodes:
+            for mine, parent in pairwise(branches[: inner + 1]):
+                lines = chain(parent.ready, parent.resting)
+                if self._any_richer(claimant, mine, (share for _, _, share in lines)):
+                    return True
+        for role, mine in zip(home.path, branches[inner:], strict=False):
             rivals = [child.share for child in role.children.values() if child.borrowed]
             if role.parent and role.borrowed:
                 rivals.append(role.own)
-            own = self._rank(mine, claimant)
-            if any(r is not mine and self._rank(r, None) > own + _ROUNDING for r in rivals):
+            if self._any_richer(claimant, mine, rivals):
                 return True
         return False
 
-    def may_take(self, claimant: Role, amounts: Amounts, victims: Sequence[Allocation]) -> bool:
+    def may_take(self, claimant: Client, amounts: Amounts, victims: Sequence[Allocation]) -> bool:
         """Whether the claimant, with `amounts` more, is still within its fair share.
 
         Where its branch parts from a victim's, it must start behind the victim and not end ahead,
         so nothing is ever taken back again. Nor may it pass an even split among those who wait.
         A role's share is no bar to its taking from itself.
         """
-        roles = {victim.client.role: None for victim in victims}
-        forks = {role: _fork(claimant, role) for role in roles if role is not claimant}
+        losers = {victim.client: None for victim in victims}
+        forks = {each: _fork(claimant, each) for each in losers if each.role is not claimant.role}
         if any(
-            self._rank(mine, claimant) + _ROUNDING >= self._rank(theirs, role)
-            for role, (mine, theirs) in forks.items()
+            self._rank(mine, claimant) + _ROUNDING >= self._rank(theirs, loser)
+            for loser, (mine, theirs) in forks.items()
         ):
             return False
         self.gain(claimant, amounts)
         self.lose(victims)
-        fair = all(self._is_fair(claimant, role, *fork) for role, fork in forks.items())
+        fair = all(self._is_fair(claimant, loser, *fork) for loser, fork in forks.items())
         self.gain(claimant, amounts, -1)
         self.lose(victims, -1)
         return fair
 
+    def _any_richer(
+        self, claimant: Client, mine: Share[Client], rivals: Iterable[Share[Client]]
+    ) -> bool:
+        own = self._rank(mine, claimant)
+        return any(r is not mine and self._rank(r, None) > own + _ROUNDING for r in rivals)
+
     def _is_fair(
-        self, claimant: Role, victim: Role, mine: Share[Client], theirs: Share[Client]
+        self, claimant: Client, victim: Client, mine: Share[Client], theirs: Share[Client]
     ) -> bool:
         assert mine.parent is not None
         ranks = {share: self._rank(share, None) for _, _, share in mine.parent.ready}
@@ -99,11 +113,11 @@ class ProjectedShares:
         even = sum(rank * s.weight for s, rank in ranks.items()) / sum(s.weight for s in ranks)
         return ranks[mine] <= min(ranks[theirs], even) + _ROUNDING
 
-    def _rank(self, share: Share[Client], role: Role | None) -> float:
-        """Under `hdrf`, only the resources that `role` itself uses count for its branch."""
+    def _rank(self, share: Share[Client], client: Client | None) -> float:
+        """Under `hdrf`, only the resources that the client's own branch uses count above it."""
         held = self._held(share)
-        if role is not None and share.rescales:
-            used = {**role.own.allocated, **self._held(role.own)}
+        if client is not None and share.rescales:
+            used = {**client.branch.allocated, **self._held(client.branch)}
             held = {name: amount for name, amount in held.items() if name in used}
         return dominant_share(held, self._state.order.total) / share.weight
 
@@ -141,15 +155,15 @@ def _contested(
     return [name for name in named if name in short] or [*named, *owed]
 
 
-def _branches(role: Role) -> Iterator[Share[Client]]:
-    """The nodes of the fair order, from the role's own frameworks up to its top-level role."""
-    yield role.own
-    yield from (node.share for node in role.path[:-1])
+def _branches(client: Client) -> Iterator[Share[Client]]:
+    """The nodes of the fair order, from the client up to its top-level role."""
+    node = client.share
+    while node.parent:
+        yield node
+        node = node.parent
 
 
-def _fork(one: Role, other: Role) -> tuple[Share[Client], Share[Client]]:
-    """The siblings that the two roles' frameworks lie under."""
-    for mine, theirs in zip([*_branches(one)][::-1], [*_branches(other)][::-1], strict=False):
-        if mine is not theirs:
-            return mine, theirs
-    return one.own, other.own
+def _fork(one: Client, other: Client) -> tuple[Share[Client], Share[Client]]:
+    """The siblings that two clients lie under."""
+    pairs = zip([*_branches(one)][::-1], [*_branches(other)][::-1], strict=False)
+    return next((mine, theirs) for mine, theirs in pairs if mine is not theirs)

@@ -134,14 +134,14 @@ class Reclaimer:
             (client for client in wanting if client.heads or not client.declares),
             key=lambda c: (
                 not is_under_guarantee(c.role),
-                [r.share.entry[0] for r in c.role.path[::-1]],
+                [r.share.entry[0] for r in c.counts_in.path[::-1]],
             ),
         )
 
     def _shares(self) -> ProjectedShares:
         shares = ProjectedShares(self._state)
         for claim in self._claims.by_claimant.values():
-            shares.gain(claim.client.role, claim.amounts.milli)
+            shares.gain(claim.client, claim.amounts.milli)
         return shares
 
     def _for_bookings(self, agent: Pool, loans: _Loans) -> Iterator[Reclaim]:
@@ -178,7 +178,7 @@ class Reclaimer:
         guaranteed = min(_guaranteed_tasks(view, group.shape), wanted) if False in possible else 0
         yielding = {b: self._yielding_to(client, pending, b, guaranteed > 0) for b in possible}
         displaces = any(yielding.values())
-        has_richer = shares.has_richer_borrower(client.role)
+        has_richer = shares.has_richer_borrower(client)
         if guaranteed <= sum(before.values()) and not (has_richer or displaces):
             return []
         placers = (Placer(view, group, borrowing) for borrowing in possible)
@@ -311,7 +311,7 @@ class Reclaimer:
         claim.victims = parts_of(victims.values())
         claim.pools = {pool: some.scalars for pool, some in freed_by(claim.victims).items()}
         self._claims.add(claim)
-        shares.gain(client.role, claim.amounts.milli)
+        shares.gain(client, claim.amounts.milli)
         return [*self._preempt(victims.values(), client.role.name, "guarantee", now)]
 
     def _lapse(self, now: float) -> float:

@@ -89,8 +89,8 @@ def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources])
     )
 
     if role.parent:
-        _audit_share(role.share, allocs)
-        _audit_share(role.own, below[role])
+        _audit_share(role.share, [each for each in allocs if role in each.client.counts_in.path])
+        _audit_share(role.own, [each for each in allocs if each.client.counts_in is role])
     for client in role.clients.values():
         _audit_client(client, [alloc for alloc in below[role] if alloc.client is client])
     return need
@@ -99,6 +99,7 @@ def _audit_role(role: Role, allocs: list[Allocation], reserved: list[Resources])
 def _audit_client(client: Client, allocs: list[Allocation]) -> None:
     assert set(client.allocs) == set(allocs)
     _audit_share(client.share, allocs)
+    assert client.counts_in.own in (client.branch, client.branch.parent)
     owned: dict[str, Tally] = {}
     placed: Counter[tuple[str, Pool]] = Counter()
     for alloc in allocs:

@@ -12,13 +12,16 @@ from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Role, 
 from prorata_master.allocator.state.fair_order import Share
 from prorata_master.allocator.state.set_asides import QuotaHold
 
+_MadeUp = dict[Role, tuple[Tally, float]]
+"""What each role holds and is due through clients that count in a role above it."""
+
 
 def tree_report(state: ClusterState) -> TreeReport:
     state.clients.settle_changed()
     state.order.refresh()
     tree = state.tree
     return TreeReport(
-        roles=tuple(_reports_below(state, tree.root, due=1.0)),
+        roles=tuple(_reports_below(state, tree.root, due=1.0, made_up={})),
         total=Quantities(state.order.total),
         required_headroom=Quantities(tree.root.need),
         available_headroom=Quantities(tree.capacity) - Quantities(tree.root.sum_consumed()),
@@ -75,22 +78,28 @@ def _from_agents(state: ClusterState, group: DemandGroup) -> Quantities:
     return Quantities({name: n for name, n in group.shape.items() if name not in external})
 
 
-def _reports_below(state: ClusterState, parent: Role, due: float) -> Iterator[RoleReport]:
+def _reports_below(
+    state: ClusterState, parent: Role, due: float, made_up: _MadeUp
+) -> Iterator[RoleReport]:
     rivals = [role.share for role in parent.children.values()]
     if parent.parent:
         rivals.append(parent.own)
     weights = sum(share.weight for share in rivals if _competes(share))
+    if parent in state.clients.principals.nodes and _competes(parent.own):
+        _note_made_up(parent.own, due / weights, made_up)
     for name, role in sorted(parent.children.items()):
         part = due * role.share.weight / weights if _competes(role.share) else 0.0
+        allocated, more_due = made_up.get(role, ({}, 0.0))
+        add(allocated, role.share.allocated)
         yield RoleReport(
             role=name,
             policy=role.policy,
             guarantee=Quantities(role.guarantee),
-            allocated=Quantities(role.share.allocated),
+            allocated=Quantities(allocated),
             consumed=Quantities(role.sum_consumed()),
             need=Quantities(role.need),
-            share=dominant_share(role.share.allocated, state.order.total),
-            due=part,
+            share=dominant_share(allocated, state.order.total),
+            due=part + more_due,
             framework_ids=tuple(
                 framework_id
                 for framework_id, client in sorted(role.clients.items())
@@ -98,8 +107,22 @@ def _reports_below(state: ClusterState, parent: Role, due: float) -> Iterator[Ro
             ),
             bursts=role.bursts,
         )
-        yield from _reports_below(state, role, part)
+        yield from _reports_below(state, role, part, made_up)
+
+
+def _note_made_up(node: Share[Client], due: float, made_up: _MadeUp) -> None:
+    if client := node.owner:
+        path = client.role.path
+        for role in path[: path.index(client.counts_in)]:
+            allocated, so_far = made_up.get(role, ({}, 0.0))
+            add(allocated, node.allocated)
+            made_up[role] = allocated, so_far + due
+        return
+    rivals = [child for _, _, child in (*node.ready, *node.resting) if _competes(child)]
+    weights = sum(child.weight for child in rivals)
+    for child in rivals:
+        _note_made_up(child, due * child.weight / weights, made_up)
 
 
 def _competes(share: Share[Client]) -> bool:
-    return bool(share.allocated or share.ready)
+    return bool(share.allocated or share.ready or share.next_task is not None)

@@ -10,6 +10,7 @@ from prorata_master.allocator.state.amounts import NOTHING, set_member
 from prorata_master.allocator.state.demand import Backlog, DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import UNSUBSCRIBED, Client, Need, Role, modes
 from prorata_master.allocator.state.fair_order import FairOrder
+from prorata_master.allocator.state.principals import Principals
 from prorata_master.allocator.state.role_tree import RoleTree
 from prorata_master.allocator.state.usage import Usage
 
@@ -26,6 +27,7 @@ class Clients:
         self._tree = tree
         self._order = order
         self._stamped = 0.0
+        self.principals = Principals(order, usage)
         self.by_framework: dict[str, dict[str, Client]] = {}
         self.changed: dict[Client, None] = {}
         self.settled: dict[Client, None] = {}  # Holds have not seen what these want now.
@@ -85,7 +87,7 @@ class Clients:
                 self.short_of_quota[role].pop(client, None)
                 if not self.short_of_quota[role]:
                     del self.short_of_quota[role]
-        self._order.remove(client.share)
+        self.principals.remove(client)
         roles = self.by_framework[client.framework_id]
         del roles[client.role.name], client.role.clients[client.framework_id]
         if not roles:
@@ -119,8 +121,16 @@ class Clients:
 
     def settle_changed(self) -> None:
         """Settle once a cycle, since an accept takes a client into the order and out again."""
+        principals = self.principals
+        if principals.is_outdated:
+            principals.is_outdated = False
+            self.changed |= dict.fromkeys(principals.place(self))
+        elif principals.names:
+            principals.place(self.changed)
         for client in self.changed:
             self.settle(client)
+        if principals.nodes:
+            principals.reweigh({client.counts_in: None for client in self.changed})
         self.changed.clear()
 
     def settle(self, client: Client) -> None:

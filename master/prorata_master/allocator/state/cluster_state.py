@@ -92,6 +92,8 @@ class ClusterState:
             self.timed_tasks += 1
         if alloc.terms.job and not alloc.is_offer and alloc.pool.is_agent:
             self.count_in_job(alloc, 1)
+        if not alloc.is_offer and self.clients.principals.names:
+            self.clients.changed[client] = None  # It may have a new owner.
         self._draw(alloc, alloc.drawn, alloc.charge)
 
     def enlarge(self, alloc: Allocation, more: Resources) -> None:

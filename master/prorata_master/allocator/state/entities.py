@@ -108,9 +108,9 @@ class Owner:
 
 class Client:
     __slots__ = (
-        "active", "allocs", "backlog", "constraints", "declares", "framework_id", "heads", "jobs",
-        "longest_run_seconds", "minimums", "needs", "owners", "parked", "reclaims", "role",
-        "searched", "share", "subscription", "suppressed",
+        "active", "allocs", "backlog", "constraints", "counts_in", "declares", "framework_id",
+        "heads", "jobs", "longest_run_seconds", "minimums", "needs", "owners", "owners_nodes",
+        "parked", "reclaims", "role", "searched", "share", "subscription", "suppressed",
     )  # fmt: skip
 
     def __init__(
@@ -119,6 +119,9 @@ class Client:
         self.framework_id = framework_id
         self.role = role
         self.share = order.add(role.own, self)
+        self.counts_in = role  # Its share lies under this role's `own`. See `principals.py`.
+        # If it works for several principals, these nodes have what each holds beside it.
+        self.owners_nodes: Mapping[str, Share[Client]] = {}
         self.subscription = UNSUBSCRIBED
         self.constraints: Constraints = ()
         self.minimums: tuple[Quantities, ...] = ()
@@ -135,6 +138,12 @@ class Client:
         self.parked = False  # A parked client is at a limit that rules out every offer.
         self.active = False  # An active client is in the fair order.
         self.reclaims = True  # It stops when the client declines what was reclaimed for it.
+
+    @property
+    def branch(self) -> Share[Client]:
+        """The node of its principal, or else that of its role's own frameworks."""
+        assert self.share.parent
+        return self.share.parent
 
     def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
         role = self.role.name

@@ -59,6 +59,7 @@ class Usage:
         self._closing: dict[_Account, float] = {}
         self._joined: dict[Share[Client], float] = {}  # By parent, what new accounts start with.
         self._ended: dict[Client, float] = {}  # The values are the earliest starts.
+        self._left: list[tuple[_Account, Client]] = []
         self.now = self._due = -math.inf
         self._may_narrow = False
 
@@ -97,6 +98,7 @@ class Usage:
         for client, started in self._ended.items():
             self._note_run(client, now - started)
         self._ended.clear()
+        self._note_departures()
         while self._closing and next(iter(self._closing.values())) <= now:
             self._close(next(iter(self._closing)))
         self.observe()
@@ -114,6 +116,7 @@ class Usage:
 
     def observe(self) -> None:
         """Note what is held and wanted from now on. Call it after a cycle."""
+        self._note_departures()
         for client in self.touched if self._remembers else ():
             waits, node = client.declares and client.active, client.share
             while (parent := node.parent) and (waits or self._siblings):
@@ -122,6 +125,19 @@ class Usage:
                     self._note(account or self._open(parent, node), client, waits)
                 node = parent
         self.touched.clear()
+
+    def leave(self, client: Client) -> None:
+        """The client is moving to another branch. Its old one is charged until the next cycle."""
+        node = client.share
+        while parent := node.parent:
+            if parent in self._siblings and (account := self._siblings[parent].get(node)):
+                self._left.append((account, client))
+            node = parent
+
+    def _note_departures(self) -> None:
+        for account, client in self._left:
+            self._note(account, client, waits=False)
+        self._left.clear()
 
     def _note_run(self, client: Client, seconds: float) -> None:
         self.longest_run_seconds = max(self.longest_run_seconds, seconds)

@@ -127,6 +127,7 @@ def restore(state: State, framework_id: str, record: Record) -> None:
 def _add(state: State, framework: Framework) -> None:
     state.frameworks[framework.id] = framework
     state.framework_parts.add(framework.principal.name, 1)
+    state.allocator.set_principal_of(framework.id, framework.principal.name)
 
 
 def _set_roles(state: State, framework: Framework, roles: frozenset[str]) -> None:
@@ -250,6 +251,7 @@ def _remove(state: State, framework: Framework, why: str) -> None:
     state.completed_frameworks.put(replace(framework, removed_at=state.now, executors={}), 1, owner)
     state.completed_frameworks.trim(limits.COMPLETED_FRAMEWORKS)
     state.framework_parts.add(owner, -1)
+    state.allocator.set_principal_of(framework.id, None)
     _set_roles(state, framework, frozenset())
     state.store("framework", framework.id, None)
     state.log(f"framework {framework.id} removed: {why}")

@@ -176,7 +176,10 @@ def _index(state: State, account: Account) -> None:
         # A file may have handed the token to another principal, who was put first.
         if state.accounts_by_digest.get(digest) is old:
             del state.accounts_by_digest[digest]
-    state.accounts[account.principal.name] = account
+    principal = account.principal
+    state.accounts[principal.name] = account
+    granted = principal.roles if account.active else ()
+    state.allocator.set_principal(principal.name, granted, principal.operator)
     state.accounts_by_digest |= dict.fromkeys(account.digests, account)
 
 

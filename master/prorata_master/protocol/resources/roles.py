@@ -81,6 +81,7 @@ def restore(state: State, records: Mapping[str, Record]) -> None:
     for role, record in records.items():
         if record["config"]:
             state.roles[role] = _read_stored(record["config"])
+            state.allocator.name_role(role, True)
             absence.follow_quota(state, role)
         if record["from_file"]:
             state.roles_from_file[role] = _read_stored(record["from_file"])
@@ -229,4 +230,5 @@ def _save(state: State, role: str) -> None:
         "from_file": from_file and from_file.SerializeToString(),
     }
     state.store("role", role, record if config or from_file else None)
+    state.allocator.name_role(role, config is not None)
     absence.follow_quota(state, role)
