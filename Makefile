@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The lower bound in pyproject.toml. Name another to try that.
 OLD_RAY ?= 2.55.0
 
-.PHONY: install demo test test-hosts test-interop test-oldest-ray test-upgrade lint protos check-protos constraints
+.PHONY: install demo test test-hosts test-images test-interop test-oldest-ray test-upgrade lint protos check-protos constraints
 
 install: .venv/.installed
 
@@ -21,6 +21,10 @@ test-hosts: install
 # Needs git's history, from which it builds the last release.
 test-upgrade: install
 	$(BIN)/pytest --numprocesses $(WORKERS) tests/upgrade
+
+# Needs podman, docker-registry and busybox-static.
+test-images: install
+	$(BIN)/pytest tests/images
 
 test-interop: install
 	tests/interop/setup

@@ -162,6 +162,7 @@ class AgentService:
         drivers = Drivers(settings, directory.path, self._node, environment)
         await drivers.fingerprint()
         self.info.confinement = drivers.isolation
+        self._label(drivers.labels)
         self._execs = Execs(self._supervisor)
         self._launcher = Launcher(
             self._sandboxes,
@@ -186,12 +187,15 @@ class AgentService:
         parts.push_async_callback(runner.cleanup)
         for stray in self._sandboxes.names() - self._core.sandboxes():
             self._remover.remove(stray)
+        for ended in self._core.ended_sandboxes():
+            self._remove_scratch(ended)
         self._start_errand(self._disk.run())
+        self._start_errand(drivers.collect_garbage())
         if reserve:
             self._describe(await reserve(in_use))
         self._master.start()
         parts.push_async_callback(self._master.stop)
-        mechanisms = f"{self.info.isolation}; {self.info.confinement}"
+        mechanisms = f"{self.info.isolation}; {self.info.confinement}; {drivers.images}"
         log.info("agent %s started in %s; %s", identity.agent_id, directory.path, mechanisms)
 
     def _config(self, agent_id: str, port: int) -> AgentConfig:
@@ -208,10 +212,13 @@ class AgentService:
         )
         self._describe(node)
         self.info.whole_units.extend(sorted({"gpus", *self._devices}))
-        for name, value in sorted(node.labels.items()):
-            self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
+        self._label(node.labels)
         user = psutil.Process().username()
         return AgentConfig(self.info, self._settings.agent, user, self._devices)
+
+    def _label(self, labels: Mapping[str, str]) -> None:
+        for name, value in sorted(labels.items()):
+            self.info.attributes.add(name=name, type=pb.Value.TEXT).text.value = value
 
     def _describe(self, node: Node) -> None:
         """The core shares `info` and the devices, and so sees the change."""
@@ -249,8 +256,7 @@ class AgentService:
         name = self._core.sandbox_of_launch(ended.id)
         if name is None:
             return
-        if os.path.exists(self._sandboxes[name].temporary):
-            self._remover.remove_scratch(name)
+        self._remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
         if ended.exit_code and not ended.signalled and self._disk.space.is_critical:
             self._start_errand(self._handle_once_measured(outcome))
@@ -260,6 +266,11 @@ class AgentService:
     def _measure_output(self, launch_id: str) -> list[int]:
         name = self._core.sandbox_of_launch(launch_id)
         return [StreamLog(self._sandboxes[name].output, s).size for s in STREAMS] if name else []
+
+    def _remove_scratch(self, name: str) -> None:
+        sandbox = self._sandboxes[name]
+        if os.path.exists(sandbox.temporary) or os.path.exists(sandbox.layer):
+            self._remover.remove_scratch(name)
 
     async def _handle_once_measured(self, ended: events.ProcessEnded) -> None:
         """It may have failed of a full disk, and the core is to know who filled it."""

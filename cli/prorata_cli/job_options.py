@@ -95,6 +95,7 @@ class JobFlags:
     env: Annotated[
         Texts, _option("NAME[=VALUE]", "With no value, this shell's. Repeatable.", "--env", "-e")
     ] = None
+    image: Annotated[Text, _option("REF", "Run in this container image.")] = None
     working_dir: Annotated[Path | None, _option("DIR", "Run in a copy of this directory.")] = None
     exclude: Annotated[Texts, _option("GLOB", "Leave it out of the copy. Repeatable.")] = None
 

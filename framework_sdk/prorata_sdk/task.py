@@ -7,6 +7,7 @@ from typing import TypeAlias
 from google.protobuf.message import EncodeError
 
 from prorata_core import limits
+from prorata_core.containers import container_to_wire
 from prorata_core.demands import check_lease
 from prorata_core.errors import Invalid, OverLimit
 from prorata_core.resources import Resources
@@ -28,6 +29,8 @@ class Task:
     """By default the task gets a new id, which `Offer.launch` returns."""
     name: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    """The container image to run in. Give the demand the constraint `prorata.io/images`."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Written into the sandbox, by path, before the command starts."""
     archive: bytes | None = None
@@ -55,6 +58,8 @@ def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
     """The task's message, without its resources, which the offer decides."""
     info = pb.TaskInfo(name=task.name or task_id, command=_command(task))
     info.task_id.value, info.agent_id.value = task_id, agent_id
+    if task.image is not None:
+        info.container.CopyFrom(container_to_wire(task.image))
     if task.labels:
         info.labels.CopyFrom(labels_to_wire(task.labels))
     if task.priority:

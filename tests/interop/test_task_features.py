@@ -91,7 +91,7 @@ async def test_a_health_check_passes_and_then_kills_a_task_that_fails_it(framewo
 
 
 async def test_a_task_that_asks_for_what_we_lack_never_runs(framework, tmp_path):
-    image = {"type": "DOCKER", "docker": {"name": "alpine"}}
+    image = {"type": "APPC", "appc": {"name": "alpine"}}
     mount = {"container_path": "/data", "host_path": "/srv", "mode": "RO"}
     secret = {"type": "VALUE", "value": {"data": "aGk="}}
     touch = {"value": f"touch {tmp_path}/ran"}
@@ -103,7 +103,7 @@ async def test_a_task_that_asks_for_what_we_lack_never_runs(framework, tmp_path)
         return {"command": touch | {"environment": {"variables": [{"name": "KEY", **fields}]}}}
 
     cases = [
-        ("image", {"container": {"type": "DOCKER", "docker": {"image": "alpine"}}}),
+        ("image", {"container": {"type": "DOCKER", "docker": {"image": "dir:/image"}}}),
         ("image", container(mesos={"image": image})),
         ("volumes", container(volumes=[mount])),
         ("networks", container(network_infos=[{"name": "overlay"}])),

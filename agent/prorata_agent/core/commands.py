@@ -7,6 +7,7 @@ from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status
 from prorata_agent.core.variables import task_variables
+from prorata_core.containers import container_of
 from prorata_core.errors import quoted
 from prorata_core.units import format_duration
 from prorata_core.wire import agent_link_pb2 as link
@@ -32,7 +33,17 @@ def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner, token:
     variables = task_variables(task, resources, state.config)
     units = task.message.units
     state.instruct(
-        Start(task.launch_id, task.sandbox, info.command, resources, units, variables, owner, token)
+        Start(
+            task.launch_id,
+            task.sandbox,
+            info.command,
+            resources,
+            units,
+            variables,
+            owner,
+            token,
+            container_of(info),
+        )
     )
 
 

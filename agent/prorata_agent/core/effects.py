@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from prorata_core.containers import Container
 from prorata_core.records import Record, RecordKey
 from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2 as link
@@ -33,6 +34,7 @@ class Start:
     variables: Mapping[str, str]
     owner: Owner
     token: str = field(default="", repr=False)
+    container: Container | None = None
 
 
 @dataclass(frozen=True, slots=True)

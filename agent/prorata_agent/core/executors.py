@@ -6,6 +6,7 @@ from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status, subject
 from prorata_agent.core.variables import executor_variables
 from prorata_core import limits
+from prorata_core.containers import container_of
 from prorata_core.errors import Denied, Invalid, OverLimit, Unavailable, quoted
 from prorata_core.states import Reporter, check_reported
 from prorata_core.units import format_duration
@@ -29,7 +30,15 @@ def start(state: AgentState, executor: Executor, owner: Owner, token: str) -> No
     units = [units for task in executor.tasks.values() for units in task.message.units]
     state.instruct(
         Start(
-            executor.launch_id, executor.sandbox, command, resources, units, variables, owner, token
+            executor.launch_id,
+            executor.sandbox,
+            command,
+            resources,
+            units,
+            variables,
+            owner,
+            token,
+            container_of(executor.message.info),
         )
     )
 

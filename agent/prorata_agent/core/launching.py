@@ -8,6 +8,7 @@ from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by
 from prorata_agent.core.uris import parse_uri
 from prorata_core import limits
+from prorata_core.containers import Container, container_of
 from prorata_core.errors import ProrataError, Unsupported, quoted
 from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2 as link
@@ -109,7 +110,12 @@ def _flaw(
     try:
         user = order.owner.user or state.config.user
         _check_command(order.executor.info.command, user)
+        ignored = state.config.settings.ignored_docker_options
+        _check_container(executors_container := container_of(order.executor.info), ignored)
+        if executors_container and not order.start_executor:
+            _check_no_volumes(tasks)
         for item in order.items:
+            _check_container(container_of(item.info), ignored)
             _check_command(item.info.command, user)
             _check_command(item.info.health_check.command, user)
         # A process's devices are fixed when it starts, so they cannot follow its tasks.
@@ -122,6 +128,22 @@ def _flaw(
         reason = Status.REASON_TASK_GROUP_INVALID if order.group else Status.REASON_TASK_INVALID
         return TerminalStatus(pb.TASK_ERROR, str(error), reason)
     return None
+
+
+def _check_container(container: Container | None, ignored: tuple[str, ...]) -> None:
+    for option in container.docker_options if container else ():
+        if option not in ignored:
+            raise Unsupported(
+                f"the Docker option {quoted(option)} is not supported; leave it out, "
+                "or have an operator add it to agent.ignored_docker_options"
+            )
+
+
+def _check_no_volumes(tasks: list[Task]) -> None:
+    if any(kind.sandbox_path for task in tasks for kind in held_by(task)):
+        raise Unsupported(
+            "a volume cannot be added to an executor that runs in an image; use a new executor"
+        )
 
 
 def _check_command(command: pb.CommandInfo, own: str) -> None:

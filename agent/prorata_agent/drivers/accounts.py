@@ -47,6 +47,12 @@ class Account(NamedTuple):
 NOBODY = Account("nobody", _NOBODY_ID, _NOBODY_ID)
 
 
+def own_account() -> Account:
+    with suppress(KeyError):
+        return Account(pwd.getpwuid(os.geteuid()).pw_name, os.geteuid(), os.getegid())
+    return Account("prorata", os.geteuid(), os.getegid())
+
+
 def find_account(name: str) -> Account:
     """With no name, `nobody`."""
     return _look_up(name, int(time.monotonic() // _REMEMBER_SECONDS)) if name else NOBODY

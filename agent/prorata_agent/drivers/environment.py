@@ -10,10 +10,13 @@ from collections.abc import Mapping
 
 from prorata_core.ray_glue import loopback
 
+_OF_THE_HOST = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TMPDIR|LD_LIBRARY_PATH"
+    r"|PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|CONDA_PREFIX|(JAVA|CUDA)_HOME"
+    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
+)
 _INHERITED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|LD_LIBRARY_PATH"
-    r"|PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|CONDA_PREFIX|(JAVA|CUDA)_HOME|CUDA_DEVICE_ORDER"
-    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|(?i:(http|https|no)_proxy)|OPENBLAS_CORETYPE"
+    _OF_THE_HOST.pattern + r"|TZ|CUDA_DEVICE_ORDER|(?i:(http|https|no)_proxy)|OPENBLAS_CORETYPE"
 )
 
 
@@ -29,3 +32,8 @@ def base_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[s
     if beside not in path.split(os.pathsep):
         inherited["PATH"] = f"{path}{os.pathsep}{beside}"
     return {**inherited, **added, "PRORATA_PYTHON": sys.executable}
+
+
+def without_host_paths(environment: Mapping[str, str]) -> dict[str, str]:
+    """For an image, which has programs, libraries and locales of its own."""
+    return {name: v for name, v in environment.items() if not _OF_THE_HOST.fullmatch(name)}

@@ -42,6 +42,7 @@ def secrets(settings: Settings, work_dir: Path, node: Node) -> list[str]:
         work_dir,
         *node.ray_paths,
         *settings.agent.hidden_paths,
+        *settings.agent.registry_auth.values(),
         *(each.path / each.name for each in settings.providers if each.path),
         *map(os.environ.get, ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")),
     ]

@@ -67,7 +67,7 @@ class NamespaceDriver:
     def may_read(self, owner: Owner, file: int) -> bool:
         if not self.isolates(owner):
             return True
-        path, account = os.readlink(f"/proc/self/fd/{file}"), self._account(owner)
+        path, account = os.readlink(f"/proc/self/fd/{file}"), self.account(owner)
         view = self._view(account, None)
         if not (os.path.isabs(path) and view.shows(path) and os.path.samefile(path, file)):
             return False
@@ -91,7 +91,7 @@ class NamespaceDriver:
             _show_mounts(view, task.mounts)
             trusted = Confinement(view.steps(), not self._is_root, trusted=True)
             return spawn._replace(confinement=trusted)
-        account, sandbox = self._account(task.owner), task.sandbox
+        account, sandbox = self.account(task.owner), task.sandbox
         _furnish(sandbox, account)
         _take_volumes(account, task.mounts)
         view = self._view(account, sandbox, task.mounts)
@@ -105,7 +105,7 @@ class NamespaceDriver:
         )
 
     def _mount(self, owner: Owner, mounts: Sequence[Mount]) -> Confinement:
-        _take_volumes(self._account(owner), mounts)
+        _take_volumes(self.account(owner), mounts)
         steps = [step for m in mounts for step in steps_to(m.path, writable=not m.read_only)]
         return Confinement(steps, self._user_namespace)
 
@@ -160,7 +160,7 @@ class NamespaceDriver:
             view.clear_the_way(lambda directory: _may_enter(account, directory))
         return view
 
-    def _account(self, owner: Owner) -> Account | None:
+    def account(self, owner: Owner) -> Account | None:
         """None if it stays the agent's user."""
         if not (self._is_root and self.isolates(owner)):
             return None

@@ -10,7 +10,8 @@ from prorata_core.errors import storage_errors
 from prorata_core.stream_log import STREAMS
 
 FILES, PRIVATE, OUTPUT = "sandboxes", "private", "output"
-TEMPORARY, HOME = "tmp", "home"
+TEMPORARY, HOME, LAYER = "tmp", "home", "layer"
+IMAGES = "images"
 
 
 class Sandbox(NamedTuple):
@@ -30,6 +31,11 @@ class Sandbox(NamedTuple):
     def home(self) -> str:
         """Of an isolated task whose user has none."""
         return f"{self.private}/{HOME}"
+
+    @property
+    def layer(self) -> str:
+        """What a task has changed of its image."""
+        return f"{self.private}/{LAYER}"
 
 
 class Sandboxes:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 
 from prorata_agent.providers import confined
-from prorata_agent.sandboxes.layout import FILES, HOME, OUTPUT, PRIVATE, TEMPORARY, Sandboxes
+from prorata_agent.sandboxes.layout import FILES, HOME, LAYER, OUTPUT, PRIVATE, TEMPORARY, Sandboxes
 from prorata_core.errors import Invalid, ProrataError
 
 log = logging.getLogger("prorata.agent")
@@ -31,8 +31,8 @@ class Remover:
         self._add(sandbox, [f"{part}/{sandbox}" for part in parts], at_once=keep_output)
 
     def remove_scratch(self, sandbox: str) -> None:
-        """An isolated task's /tmp and home, which end with it."""
-        self._add(sandbox, [f"{PRIVATE}/{sandbox}/{part}" for part in (TEMPORARY, HOME)])
+        """An isolated task's /tmp, home and changes to its image, which end with it."""
+        self._add(sandbox, [f"{PRIVATE}/{sandbox}/{part}" for part in (TEMPORARY, HOME, LAYER)])
 
     async def catch_up(self) -> None:
         """Return once all that has been asked for so far is gone."""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from prorata_agent.supervisor import linux, mounts
+from prorata_agent.supervisor import linux, mounts, rootfs
 from prorata_agent.supervisor.mounts import Step
 
 
@@ -27,6 +27,10 @@ class Confinement(NamedTuple):
     """Whether it keeps the agent's privileges."""
     init_pid: int = 0
     """Set if the namespaces are there already. `steps` then add to their mounts."""
+    layer: str = ""
+    """Set if its root is an image: the directory that leads to that, and takes the changes."""
+    image_steps: Sequence[Sequence[str]] = ()
+    """What the image is given of the view that `steps` arrange."""
 
     @property
     def namespaces(self) -> int:
@@ -54,15 +58,25 @@ def map_ids(confinement: Confinement, pid: int) -> None:
 def enter(confinement: Confinement, outputs: Sequence[int]) -> None:
     """What this process spawns from now on is confined."""
     steps = [Step._make(step) for step in confinement.steps]  # They travel as plain lists.
+    sys.meta_path.clear()  # From here on, a module's path could lead into an image.
     if confinement.init_pid:
         _join(confinement, steps)
     else:
         if confinement.user_namespace:
             # In a cgroup namespace a task could mount its own group, and lift its limits.
             _write("/proc/sys/user/max_cgroup_namespaces", "0")
-        mounts.arrange(steps)
+        _arrange(confinement, steps)
     if not confinement.trusted:
         _give_up_privileges(confinement, outputs)
+
+
+def _arrange(confinement: Confinement, steps: Sequence[Step]) -> None:
+    if confinement.layer:
+        rootfs.mount_overlay(confinement.layer)
+    mounts.arrange(steps)
+    if confinement.layer:
+        given = [Step._make(step) for step in confinement.image_steps]
+        rootfs.switch_root(confinement.layer, given, confinement.ids)
 
 
 def _join(confinement: Confinement, steps: Sequence[Step]) -> None:

@@ -17,6 +17,7 @@ MS_REC, MS_SLAVE = 1 << 14, 1 << 19
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _MOUNT_SETATTR = 428, 429, 435, 442
 _KEYCTL = {"x86_64": 250, "aarch64": 219}.get(os.uname().machine)
 
+_MNT_DETACH = 2
 _AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_EMPTY_PATHS = 0x44
@@ -45,6 +46,13 @@ def setns(namespace: int) -> None:
 def mount(filesystem: str, path: str, flags: int, options: str = "") -> None:
     name = filesystem.encode()
     _call(f"mount {path}", _libc.mount, name, os.fsencode(path), name, flags, options.encode())
+
+
+def pivot_root() -> None:
+    """The working directory becomes the root, and the old root is let go of."""
+    _call("pivot_root", _libc.pivot_root, b".", b".")
+    _call("umount", _libc.umount2, b".", _MNT_DETACH)
+    os.chdir("/")
 
 
 def copy_tree(place: int) -> int:

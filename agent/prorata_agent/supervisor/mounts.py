@@ -46,7 +46,7 @@ def copy_sources(steps: Sequence[Step], opened: ExitStack) -> dict[Step, int]:
     trees = {}
     for step in steps:
         if step.kind in ("read", "write") and step.path != "/":
-            with suppress(FileNotFoundError, PermissionError), _opened(step.source) as source:
+            with suppress(FileNotFoundError, PermissionError), opened_path(step.source) as source:
                 tree = trees[step] = linux.copy_tree(source)
                 opened.callback(os.close, tree)
             if step.kind == "read" and step in trees:
@@ -59,20 +59,20 @@ def place_all(steps: Sequence[Step], trees: dict[Step, int], opened: ExitStack) 
     covers = []
     for step in steps:
         if step.path == "/":
-            with _opened("/") as root:
+            with opened_path("/") as root:
                 linux.set_read_only(root, recursive=True)
         elif step.kind == "link":
             _link(step)
         elif step in trees:
             is_directory = stat.S_ISDIR(os.fstat(trees[step]).st_mode)
-            with _mount_point(step.path, is_directory) as place:
+            with mount_point(step.path, is_directory) as place:
                 linux.attach_tree(trees[step], place)
         elif step.kind in _FILESYSTEMS:
             filesystem, flags, options = _FILESYSTEMS[step.kind]
-            with _mount_point(step.path, is_directory=True):
+            with mount_point(step.path, is_directory=True):
                 linux.mount(filesystem, step.path, flags, options)
             if step.kind == "cover":
-                covers.append(opened.enter_context(_opened(step.path)))
+                covers.append(opened.enter_context(opened_path(step.path)))
     for cover in covers:
         linux.set_read_only(cover)
 
@@ -80,12 +80,12 @@ def place_all(steps: Sequence[Step], trees: dict[Step, int], opened: ExitStack) 
 def _link(step: Step) -> None:
     above, name = os.path.split(step.path)
     if not os.path.lexists(step.path):
-        with _mount_point(above, is_directory=True) as parent, _writable(parent) as writable:
+        with mount_point(above, is_directory=True) as parent, _writable(parent) as writable:
             os.symlink(step.source, name, dir_fd=writable)
 
 
 @contextmanager
-def _mount_point(path: str, is_directory: bool) -> Iterator[int]:
+def mount_point(path: str, is_directory: bool) -> Iterator[int]:
     """Makes what is missing. It follows no link, which a running task might have put there."""
     place = os.open("/", os.O_PATH)
     try:
@@ -126,7 +126,7 @@ def _writable(directory: int) -> Iterator[int]:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[int]:
+def opened_path(path: str) -> Iterator[int]:
     descriptor = os.open(path, os.O_PATH)
     try:
         yield descriptor

@@ -197,7 +197,9 @@ def _live_confined(
             except OSError as error:
                 _send(shepherd, _refusal(error))
             else:
-                _serve(shepherd, nullcontext(), command, outputs)
+                # An image may name a link in /proc, which would lead to what this process has open.
+                inside = command._replace(directory=os.path.realpath(command.directory))
+                _serve(shepherd, nullcontext(), inside, outputs)
     finally:
         os._exit(0)
 

@@ -184,8 +184,9 @@ class Trees:
         )
 
     def _start(self, spawn: Spawn) -> _Tree:
-        environment = self.environment | spawn.variables
         confinement = spawn.confinement and tuple(spawn.confinement)
+        in_image = confinement and Confinement(*confinement).layer
+        environment = spawn.variables if in_image else self.environment | spawn.variables
         command = Command(spawn.program, spawn.argv, environment, spawn.directory, confinement)
         shepherd, outputs = self._hire(), []
         try:

@@ -58,6 +58,7 @@ def print_details(job: Job) -> None:
         "remedy": job.remedy,
         "expected start": expected_start(job.expected_start) if job.expected_start else None,
         "command": shlex.join(spec.command),
+        "image": spec.image,
         "role": spec.role,
         "owner": job.owner,
         "replicas": f"{spec.replicas} of {output.amounts(quantities_from_wire(spec.resources))}",

@@ -19,6 +19,7 @@ def job_json(job: Job) -> Json:
         "owner": job.owner,
         "role": spec.role,
         "command": list(spec.command),
+        "image": spec.image or None,
         "resources": dict(sorted(spec.resources.amounts.items())),
         "replicas": spec.replicas,
         "priority": spec.priority,

@@ -38,6 +38,7 @@ class JobOptions(Dependencies, total=False):
     constraints: Sequence[str]
     same: str | None
     spread: str | None
+    image: str | None
     env: Mapping[str, str] | None
     volumes: Mapping[str, str] | None
     """Paths in the sandbox, by the ids of volumes."""

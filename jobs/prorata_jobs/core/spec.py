@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from prorata_core import accelerators, limits
+from prorata_core.containers import IMAGES_LABEL, parse_reference
 from prorata_core.demands import check_duration, check_gpus, check_lease, check_topology
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.patterns import checked_regex
@@ -53,7 +54,7 @@ class Requirements:
             shape,
             gang=1 if spare else gang_size(spec),
             revocable="only" if spare else _revocable(spec),
-            constraints=tuple(sorted(spec.constraints)),
+            constraints=tuple(sorted(_constraints(spec))),
             volumes=tuple(sorted(mount.volume_id for mount in spec.volumes)),
             # A spare has no limit of its own: it ends with its head.
             duration_seconds=None if spare else spec.time_limit_seconds or None,
@@ -78,6 +79,10 @@ class Requirements:
             spread=self.spread,
             job=self.job_id,
         )
+
+
+def _constraints(spec: jobs_pb2.Spec) -> list[str]:
+    return [*spec.constraints, IMAGES_LABEL] if spec.image else list(spec.constraints)
 
 
 def _revocable(spec: jobs_pb2.Spec) -> Literal[False, "by_role", "only"]:
@@ -143,6 +148,8 @@ def _check_process(spec: jobs_pb2.Spec) -> None:
             raise Invalid(f"{quoted(name)} cannot name an environment variable; write NAME=VALUE")
     if len(spec.name) > limits.NAME_LENGTH:
         raise OverLimit(f"the job's name is too long; use at most {limits.NAME_LENGTH} characters")
+    if spec.HasField("image"):
+        parse_reference(spec.image)
     if spec.HasField("time_limit_seconds"):
         check_duration(spec.time_limit_seconds, "the time limit")
     if spec.HasField("rerun_after_seconds"):
@@ -188,7 +195,7 @@ def _check_placement(spec: jobs_pb2.Spec) -> None:
         check_role(spec.role)
     if spec.booking and spec.preemptible:
         raise Invalid("booked capacity is not borrowed; drop --preemptible or --booking")
-    if max(len(spec.constraints), len(spec.volumes)) > limits.CONSTRAINTS:
+    if max(len(_constraints(spec)), len(spec.volumes)) > limits.CONSTRAINTS:
         raise OverLimit(f"too many constraints or volumes; give at most {limits.CONSTRAINTS}")
     check_topology(spec.same, spec.spread)
     for constraint in spec.constraints:

@@ -13,11 +13,10 @@ from prorata_sdk.task import Task
 
 # Only the agent knows its interpreter. The user's arguments pass through "$@" unread, and -P
 # keeps the user's modules in the sandbox from shadowing those that start Ray.
-_RAY_NODE = (
-    "/bin/sh",
-    "-c",
-    'exec "$PRORATA_PYTHON" -P -m prorata_jobs.ray_job.replica "$@"',
-    "ray",
+_RAY_NODE = 'exec "$PRORATA_PYTHON" -P -m prorata_jobs.ray_job.replica "$@"'
+_CHECK_IMAGE = (
+    '"$PRORATA_PYTHON" -Pc "import prorata_jobs" 2> /dev/null || '
+    "{ echo 'prorata: --ray needs prorata in the image; install it for python3' >&2; exit 127; }; "
 )
 _LOWEST_PRIORITY = -(2**31)
 
@@ -27,11 +26,12 @@ def task_for(
 ) -> Task:
     job, spec = group.job, group.job.spec
     return Task(
-        [*_RAY_NODE, _ray_grant(spec), *spec.command] if spec.ray else list(spec.command),
+        _ray_command(spec) if spec.ray else list(spec.command),
         resources,
         id=launch.task_id,
         name=f"job {job.id} {spec.name}".rstrip()[: limits.NAME_LENGTH],
         env=environment_for(group, launch),
+        image=spec.image or None,
         archive=archive,
         volumes={mount.volume_id: mount.path for mount in spec.volumes},
         # A job goes on without a spare worker, so those are reclaimed first.
@@ -45,6 +45,11 @@ def task_for(
 def _provenance(group: ReplicaGroup) -> pb.Provenance:
     work = f"{group.job.id}.{group.ranks.start}"
     return pb.Provenance(owner=group.job.owner, work=work, attempt=group.attempt_count)
+
+
+def _ray_command(spec: jobs_pb2.Spec) -> list[str]:
+    line = _CHECK_IMAGE + _RAY_NODE if spec.image else _RAY_NODE
+    return ["/bin/sh", "-c", line, "ray", _ray_grant(spec), *spec.command]
 
 
 def _ray_grant(spec: jobs_pb2.Spec) -> str:

@@ -5,9 +5,10 @@ import zipfile
 
 import pytest
 
+from prorata_core.containers import IMAGES_LABEL
 from prorata_core.errors import Invalid, OverLimit
 from prorata_core.wire.jobs_pb2 import Spec
-from prorata_jobs.core.spec import checked_spec
+from prorata_jobs.core.spec import Requirements, checked_spec
 from prorata_sdk.jobs import working_dir
 
 
@@ -17,9 +18,16 @@ def test_a_replica_has_a_default_size(ray, mem):
     assert dict(spec.resources.amounts) == {"cpus": 1, "mem": mem}
 
 
+def test_a_job_with_an_image_needs_an_agent_that_runs_images():
+    spec = checked_spec(Spec(command=["true"], image="python:3.12", constraints=["zone=a"]))
+    assert Requirements.of(spec).constraints == (IMAGES_LABEL, "zone=a")
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
+        ({"image": ""}, "does not name an image"),
+        ({"image": "oci:/srv/image"}, "push it to a registry"),
         ({"command": []}, "no command"),
         ({"command": ["a\0b"]}, "NUL"),
         ({"command": ["x" * 200_000]}, "128 KiB"),

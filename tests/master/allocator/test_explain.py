@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_core.containers import IMAGES_LABEL
 from prorata_master.allocator.model import Constraint
 from tests.master.allocator.cluster import Cluster, booking, quota
 
@@ -55,6 +56,20 @@ from tests.master.allocator.cluster import Cluster, booking, quota
             {},
             "cpus:1",
             {"constraints": ((Constraint("zone", "exists"),),)},
+            "constraints",
+            "no agent meets its constraints",
+        ),
+        (
+            {},
+            "cpus:1",
+            {"constraints": ((Constraint(IMAGES_LABEL, "exists"),),)},
+            "constraints",
+            "no agent that it may use can run container images",
+        ),
+        (
+            {},
+            "cpus:1",
+            {"constraints": ((Constraint(IMAGES_LABEL, "exists"), Constraint("zone", "exists")),)},
             "constraints",
             "no agent meets its constraints",
         ),

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prorata_core.containers import IMAGES_LABEL
 from prorata_core.ray_glue import NODE_LABEL
 from prorata_core.resources import Resources
 from prorata_core.roles import parent
 from prorata_core.units import MILLI, SIZED_RESOURCES, format_amount, format_duration
-from prorata_master.allocator.model import UNBOOKED, Explanation
+from prorata_master.allocator.model import UNBOOKED, Constraint, Demand, Explanation
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.avoidance import Aversion, reason_to_avoid
+from prorata_master.allocator.placement.constraints import satisfies
 from prorata_master.allocator.placement.placer import Obstacle, Placement, Placer
 from prorata_master.allocator.placement.quota import Ceiling
 from prorata_master.allocator.placement.search import place
@@ -215,6 +217,8 @@ class Explainer:
         label = ideal.group.demand.same or ideal.group.demand.spread
         if label and all(agent.label(label) is None for agent in self._agents()):
             return Why("constraints", f"no agent has the label {label}", "label the nodes with it")
+        if obstacle.code == "constraints" and (why := self._no_images(ideal.group.demand)):
+            return why
         if obstacle.code == "volume":
             return self._volume(obstacle.name, ideal.view.client)
         if obstacle.code != "no_room":
@@ -228,6 +232,15 @@ class Explainer:
             return Why("never_fits", f"no agent has any {name} that it may use", remedy)
         part = _part(obstacle.have, shape[name], name)
         return Why("never_fits", f"the largest {_sort_of(obstacle.pool)} has {part} needed", remedy)
+
+    def _no_images(self, demand: Demand) -> Why | None:
+        """Its constraints may be met, but for the one that comes with an image."""
+        needed = Constraint(IMAGES_LABEL, "exists")
+        others = tuple(tuple(c for c in group if c != needed) for group in demand.constraints)
+        if others == demand.constraints or not any(satisfies(a, others) for a in self._agents()):
+            return None
+        reason = "no agent that it may use can run container images"
+        return Why("constraints", reason, "install podman; each agent's log says what it lacks")
 
     def _no_room(self, placer: Placer) -> Why | None:
         gang, shape = placer.group.demand.gang, placer.group.shape

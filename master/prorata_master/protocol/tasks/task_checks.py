@@ -3,6 +3,7 @@
 import math
 
 from prorata_core import limits
+from prorata_core.containers import container_of
 from prorata_core.demands import check_lease
 from prorata_core.errors import Invalid, Unsupported, quoted
 from prorata_core.resources.identity import check_sandbox_path
@@ -28,10 +29,11 @@ def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
     discovery_bytes = task.discovery.ByteSize() if task.HasField("discovery") else 0
     metadata_bytes = len(task.name) + task.labels.ByteSize() + discovery_bytes
     check_count(metadata_bytes, limits.TASK_METADATA_BYTES, "bytes of name, labels and discovery")
-    if task.HasField("container"):
-        _check_container(task.container)
+    container = container_of(task)
+    if container and task.HasField("executor") and not in_group:
+        raise Unsupported("a custom executor's task cannot have an image; give it to the executor")
     if task.HasField("command"):
-        _check_command(task.command)
+        _check_command(task.command, in_image=bool(container))
     if task.HasField("health_check"):
         _check_health_check(task.health_check)
     checked_seconds(task.kill_policy.grace_period, "the grace period")
@@ -44,11 +46,12 @@ def check_executor(executor: pb.ExecutorInfo, framework_id: str, *, of_group: bo
     checked_id(executor.executor_id.value, "executor")
     if executor.framework_id.value not in ("", framework_id):
         raise Invalid("the executor names another framework")
-    if executor.HasField("container"):
-        _check_container(executor.container)
+    container = container_of(executor)
     checked_seconds(executor.shutdown_grace_period, "shutdown_grace_period")
     if executor.type != pb.ExecutorInfo.DEFAULT:
-        _check_command(executor.command)
+        _check_command(executor.command, in_image=bool(container))
+    elif container:
+        raise Unsupported("a DEFAULT executor cannot have an image; give one to each task")
     elif not of_group or executor.HasField("command"):
         raise Invalid("a DEFAULT executor is for LAUNCH_GROUP, and has no command")
 
@@ -78,38 +81,9 @@ def _compared_fields(executor: pb.ExecutorInfo) -> tuple[object, ...]:
     )
 
 
-def _check_container(container: pb.ContainerInfo) -> None:
-    """A part that is there but asks for nothing is valid: many clients always send it."""
-    is_asked_for = {
-        "container images (Docker)": container.type == container.DOCKER
-        or container.HasField("docker"),
-        "container images": container.mesos.HasField("image"),
-        "container volumes": container.volumes,
-        "container host names": container.hostname,
-        "container networks": any(map(_leaves_host_network, container.network_infos)),
-        "container capabilities and namespaces (linux_info)": _isolates(container.linux_info),
-        "container rlimits": container.rlimit_info.rlimits,
-        "container terminals": container.HasField("tty_info"),
-    }
-    for feature, asked in is_asked_for.items():
-        if asked:
-            raise Unsupported(f"{feature} are not supported; tasks run as plain processes")
-
-
-def _leaves_host_network(network: pb.NetworkInfo) -> bool:
-    addresses = [address for address in network.ip_addresses if address.ip_address]
-    return bool(network.name or network.groups or network.port_mappings or addresses)
-
-
-def _isolates(linux: pb.LinuxInfo) -> bool:
-    # An empty set of capabilities asks for all of them to be dropped.
-    sets = ("capability_info", "bounding_capabilities", "effective_capabilities")
-    others = (linux.share_pid_namespace, linux.seccomp.profile_name, linux.ipc_mode, linux.shm_size)
-    return any(field.name in sets for field, _ in linux.ListFields()) or any(others)
-
-
-def _check_command(command: pb.CommandInfo) -> None:
-    if not command.value:
+def _check_command(command: pb.CommandInfo, *, in_image: bool = False) -> None:
+    is_the_images_own = in_image and not command.shell
+    if not (command.value or is_the_images_own):
         raise Invalid("the command is empty; set its `value`")
     if "\0" in command.value or any("\0" in argument for argument in command.arguments):
         raise Invalid("the command holds a NUL character; remove it")
