@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from prorata_core import __version__
+from prorata_core.containers import container_of
 from prorata_core.errors import Unsupported
 from prorata_core.releases import is_before
 from prorata_core.resources import Resources
@@ -41,7 +42,7 @@ def _needs(
     for info, resources in tasks:
         if leases.wanted(state, framework, info, resources)[0]:
             yield "0.2.0", "hold a task to a lease"
-        if info.container.HasField("docker") or info.container.mesos.HasField("image"):
+        if container_of(info) or container_of(info.executor):
             yield "0.2.0", "run an image"
         if resources.scalars["gpus"] % MILLI:
             yield "0.2.0", "share a GPU"
