@@ -17,14 +17,14 @@ def python_layer(*packages):
     """`packages` are directories that go into its site-packages."""
     python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     linked = subprocess.run(
-        ["ldd", python, *library.glob("lib-dynload/*.so"), *_binaries(packages)],
+        ["ldd", python, "/bin/bash", *library.glob("lib-dynload/*.so"), *_binaries(packages)],
         capture_output=True,
         text=True,
     )
     shared = set(re.findall(r"(/\S+) \(0x", linked.stdout))
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
-        for path in python, *(each for each in shared if "site-packages" not in each):
+        for path in python, "/bin/bash", *(each for each in shared if "site-packages" not in each):
             archive.add(path)
         for entry in library.iterdir():
             if entry.name != "site-packages":

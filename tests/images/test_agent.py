@@ -3,13 +3,17 @@
 import asyncio
 import os
 import shutil
+import socket
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
-from prorata_agent.drivers import choice
+from prorata_agent.drivers import choice, podman
 from prorata_core.containers import IMAGES_LABEL, container_to_wire
+from prorata_core.disk import DiskSpace
+from prorata_core.runtime import Clock
 from prorata_core.settings import parse_settings
 from prorata_core.wire import common_pb2 as pb
 from tests.agent import orders
@@ -83,13 +87,13 @@ def test_all_of_this_holds_under_an_ordinary_users_agent():
 async def test_a_task_runs_in_its_image_and_leaves_nothing_behind(site, image, owner):
     assert IMAGES_LABEL in [each.name for each in site.agent.info.attributes]
     line = """cat /app/greeting; ls /usr/bin/env 2> /dev/null; whoami > name
-        echo $FLAVOUR $SIZE $PATH "[$CUDA_VISIBLE_DEVICES$VIRTUAL_ENV]"
+        echo $FLAVOUR $SIZE $PATH $HOME "[$CUDA_VISIBLE_DEVICES$VIRTUAL_ENV]"
         echo changed > /app/greeting && echo > /new && echo > /tmp/new && echo oops >&2; exit 3"""
     command = {"value": line, "environment": {"variables": [{"name": "SIZE", "value": "large"}]}}
     for name in "first", "second":
         status = await run(site, name, command, owner=owner, **inside(image))
         assert (status.state, status.exit_code) == (pb.TASK_FAILED, 3), status.message
-        assert await site.read(name) == "hello\nplain large /bin []\n"
+        assert await site.read(name) == "hello\nplain large /bin /tmp []\n"
         assert await site.read(name, "stderr") == "oops\n"
         assert await site.read(name, "name")
     await until(lambda: not list(site.work_dir.glob("private/*/layer")))
@@ -233,6 +237,31 @@ async def test_a_slow_pull_holds_up_nothing_and_ends_with_its_task(site, image):
         await until(lambda: waiting and all(map(is_dead, waiting)))
         for caller in callers:
             caller.close()
+
+
+@pytest.mark.parametrize("more_settings", [{"pull_timeout": "1s"}])
+async def test_a_pull_that_never_ends_is_given_up(site):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        status = await run(site, "t", "true", **inside(f"127.0.0.1:{silent.getsockname()[1]}/a"))
+    assert "longer than agent.pull_timeout" in status.message
+
+
+async def test_a_pull_stops_short_of_filling_the_disk(site, image, monkeypatch):
+    monkeypatch.setattr(podman, "_DISK_CHECK_SECONDS", 0)
+    monkeypatch.setattr(podman, "DiskSpace", Mock(of=lambda _: DiskSpace(1 << 40, 300 << 20)))
+    status = await run(site, "t", "true", **inside(image))
+    assert ("no room" in status.message, status.node_fault) == (True, False)
+    assert not os.listdir(site.work_dir / "images")
+
+
+async def test_a_lease_ends_it(site, image):
+    await output(site, "pulls", "true", **docker(image))
+    order = owned(orders.launch("t", "sleep 600", **docker(image)))
+    order.launch.items[0].task.lease_seconds, order.launch.leased_at = 5, Clock().since_boot()
+    site.send(order)
+    pid = await site.running("t")
+    assert (await site.ended("t")).reason == Status.REASON_LEASE_EXPIRED
+    assert is_dead(pid)
 
 
 async def test_a_moved_tag_is_followed_and_unused_versions_go(idle_site, registry, monkeypatch):

@@ -44,7 +44,7 @@ def test_what_is_wrong_with_an_image_is_told(cluster, registry, image):
     assert "cannot pull the image" in ran.stderr
     assert "quarantined" not in cluster.ok("agents")
     ran = run(cluster, image, "--ray", "--", "true")
-    assert (ran.returncode, "needs prorata in the image" in ran.stderr) == (127, True)
+    assert (ran.returncode, "with prorata, in the image" in ran.stderr) == (127, True)
 
 
 def test_a_ray_job_runs_wholly_in_its_image(cluster, registry):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from prorata_agent.core.effects import Owner
-from prorata_agent.drivers import nvidia, podman
+from prorata_agent.drivers import nvidia, podman, process
 from prorata_agent.drivers.accounts import Account, own_account
 from prorata_agent.drivers.environment import without_host_paths
 from prorata_agent.drivers.images import Image, Images
@@ -33,7 +33,11 @@ from prorata_core.wire import common_pb2 as pb
 _MESOS_SANDBOX = "/mnt/mesos/sandbox"
 _KERNELS = ("/proc", "/sys", "/dev")
 _NAME_RESOLUTION = ("/etc/resolv.conf", "/etc/hosts")
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEFAULTS = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/tmp",
+    "PRORATA_PYTHON": "python3",
+}
 
 
 class ImageDriver:
@@ -46,6 +50,7 @@ class ImageDriver:
     ) -> None:
         """`environment` is what every task starts from."""
         self.images = Images(settings, work_dir)
+        self._settings = settings
         self._work_dir = work_dir
         self._namespace = namespace
         self._shared = sorted(map(str, {*settings.readable_paths, *settings.writable_paths}))
@@ -68,8 +73,8 @@ class ImageDriver:
         async with self.images.use(container, task.owner.name, user) as image:
             command = _command(task.start.command, container, image.config)
             await asyncio.to_thread(_make_sandbox_volumes, sandbox, container)
-            start = replace(task.start, command=command)
-            spawn = await self._namespace.spawn(replace(task, start=start))
+            inside = replace(task, start=replace(task.start, command=command))
+            spawn = await self._namespace.spawn(inside)
             _make_layer(Path(sandbox.layer), image, user)
         confinement = Confinement(*spawn.confinement or ())._replace(
             layer=sandbox.layer, image_steps=[*steps, *driver_files]
@@ -79,13 +84,16 @@ class ImageDriver:
             directory=sandbox.files
             if brings_command or not image.config.directory
             else os.path.join("/", image.config.directory),
-            variables=self._variables(image.config, spawn, bool(driver_files)),
+            variables=self._variables(task, image.config, user, bool(driver_files)),
             confinement=confinement,
         )
 
-    def _variables(self, config: ImageConfig, spawn: Spawn, has_driver: bool) -> dict[str, str]:
-        defaults = {"PATH": _DEFAULT_PATH, "HOME": "/tmp", "PRORATA_PYTHON": "python3"}
-        variables = self._environment | defaults | config.environment | spawn.variables
+    def _variables(
+        self, task: TaskConfig, config: ImageConfig, user: Account, has_driver: bool
+    ) -> dict[str, str]:
+        """The namespace driver's own are left out, since they name places on the host."""
+        own = process.spawn_task(task, self._settings).variables
+        variables = self._environment | _DEFAULTS | {"USER": user.name} | config.environment | own
         if has_driver:
             for name, added in ("PATH", nvidia.PROGRAMS), ("LD_LIBRARY_PATH", nvidia.LIBRARIES):
                 variables[name] = os.pathsep.join(filter(None, (variables.get(name), added)))

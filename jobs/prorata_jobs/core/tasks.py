@@ -14,9 +14,10 @@ from prorata_sdk.task import Task
 # Only the agent knows its interpreter. The user's arguments pass through "$@" unread, and -P
 # keeps the user's modules in the sandbox from shadowing those that start Ray.
 _RAY_NODE = 'exec "$PRORATA_PYTHON" -P -m prorata_jobs.ray_job.replica "$@"'
+# Without bash, Ray would wait for ever for its workers to start.
 _CHECK_IMAGE = (
-    '"$PRORATA_PYTHON" -Pc "import prorata_jobs" 2> /dev/null || '
-    "{ echo 'prorata: --ray needs prorata in the image; install it for python3' >&2; exit 127; }; "
+    '{ command -v bash && "$PRORATA_PYTHON" -Pc "import prorata_jobs"; } > /dev/null 2>&1 || '
+    "{ echo 'prorata: --ray needs bash, and python3 with prorata, in the image' >&2; exit 127; }; "
 )
 _LOWEST_PRIORITY = -(2**31)
 
