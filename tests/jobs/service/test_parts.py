@@ -106,3 +106,21 @@ async def test_whoever_has_filled_its_part_of_the_audit_log_can_still_kill(ann, 
             await call
     await ann.kill(job.id)
     await bob.submit(["true"])
+
+
+async def test_made_up_sub_roles_take_no_cpus_from_another(cluster, ann, bob):
+    small, sleep = "cpus:0.5;mem:64", ["sleep", "600"]
+    await cluster.add_agents(2)
+    blocker = await cluster.jobs.submit(sleep, "cpus:2;mem:64", replicas=2)
+    await cluster.until(blocker.id, lambda job: job.running == 2)
+    anns = [await ann.submit(sleep, small, replicas=8, role=f"eng/x{n}") for n in range(18)]
+    bobs = await bob.submit(sleep, small, replicas=8)
+    await cluster.jobs.kill(blocker.id)
+    async with asyncio.timeout(60):
+        while True:
+            running = {job.id: job.running for job in (await cluster.jobs.list()).jobs}
+            held = sum(running[job.id] for job in anns), running[bobs.id]
+            if sum(held) == 8:
+                break
+            await asyncio.sleep(0.05)
+    assert held == (4, 4)

@@ -24,7 +24,7 @@ class Teams(Cluster):
             self.allocator.set_principal(name, [role], operator=False)
 
     def start(self, principal, role, count=500, **more):
-        name = f"{principal}:{len(self.frameworks)}"
+        name = f"{principal}:{len(self.shapes)}"
         self.allocator.set_principal_of(name, principal)
         self.join(role, name, takes_revocable=True)
         self.want(name, "cpus:1", count, **more)
@@ -35,6 +35,12 @@ class Teams(Cluster):
             self.allocator.set_principal_of(name, "admin")
             self.join(role, name, takes_revocable=True)
         self.want(name, "cpus:1", count, owner=owner, **more)
+
+    def leave(self, name):
+        self.allocator.remove_framework(name)
+        for task in [task for task in self.tasks if task.framework_id == name]:
+            self.finish(task)
+        del self.frameworks[name]
 
     def held(self):
         self.run()
@@ -171,12 +177,15 @@ def test_totals_hold_while_clients_move_and_nothing_is_left_behind(seed):
             teams.allocator.set_roles({role: policy})
         elif roll < 0.7:
             teams.allocator.set_principal(rng.choice(names), [role], rng.random() < 0.3)
+        elif roll < 0.85:
+            for name in rng.sample(list(teams.frameworks), len(teams.frameworks) * 3 // 4):
+                teams.leave(name)
         else:
             for task in rng.sample(list(teams.tasks), len(teams.tasks) // 2):
                 teams.finish(task)
         teams.now += rng.choice([0, 20, 100])
         teams.run()
-    for name in teams.frameworks:
-        teams.allocator.remove_framework(name)
+    for name in list(teams.frameworks):
+        teams.leave(name)
     assert not teams.churn()
     assert not teams.allocator._state.clients.principals.nodes

@@ -42,6 +42,7 @@ class RoleTree:
         while (parent := role.parent) and parent.children.get(role.name) is role:
             if role.clients or role.children or role.reserved or role.policy != DEFAULT_POLICY:
                 return
+            self._order.remove(role.own)
             self._order.remove(role.share)
             del self.by_name[role.name], parent.children[role.name]
             parent.share.rescales = self._rescales and bool(parent.children)
