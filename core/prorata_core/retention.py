@@ -5,6 +5,7 @@ An owner loses nothing while it has less than an even part of what is kept.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import filterfalse
@@ -15,8 +16,8 @@ T = TypeVar("T", bound=Hashable)
 
 @dataclass(slots=True)
 class _Account(Generic[T]):
-    sizes: dict[T, int] = field(default_factory=dict)
-    """The size of each item, oldest first."""
+    sizes: OrderedDict[T, int] = field(default_factory=OrderedDict)
+    """The size of each item, oldest first. A plain dict is slow to find its first after deletes."""
     total: int = 0
     below: dict[str, _Account[T]] = field(default_factory=dict)
 
@@ -31,7 +32,7 @@ class Retention(Generic[T]):
 
     def __init__(self) -> None:
         self._root = _Account[T]()
-        self._paths: dict[T, tuple[str, str]] = {}
+        self._paths = OrderedDict[T, tuple[str, str]]()
 
     def __contains__(self, item: T) -> bool:
         return item in self._paths

@@ -10,6 +10,7 @@ from prorata_agent.core.effects import Effects, RemoveSandbox
 from prorata_agent.core.events import Remains
 from prorata_core.disk import DiskSpace
 from prorata_core.records import Record
+from prorata_core.retention import Retention
 
 KIND = "past"
 
@@ -39,6 +40,7 @@ class EndedLaunch(NamedTuple):
     ended_at: float
     wrote_output: bool = False
     overran_disk: bool = False
+    owner: str = ""
 
     @property
     def owns_sandbox(self) -> bool:
@@ -64,7 +66,7 @@ class History:
         self._keep_seconds = keep_seconds
         self._ended: set[str] = set()
         # Both are oldest first, and a launch passes from the one to the other.
-        self._kept: deque[EndedLaunch] = deque()
+        self._kept = Retention[EndedLaunch]()
         self._collected: deque[str] = deque()
         self._latest: dict[Subject, tuple[str, str]] = {}
 
@@ -76,10 +78,10 @@ class History:
 
     def end(self, past: EndedLaunch, effects: Effects) -> None:
         self._ended.add(past.launch_id)
-        self._kept.append(past)
+        self._kept.put(past, 1, past.owner)
         at = past.ended_at + self.wall_clock_ahead
         record = {"subject": list(past.subject), "sandbox": past.sandbox, "at": at}
-        effects.writes[KIND, past.launch_id] = record
+        effects.writes[KIND, past.launch_id] = record | {"owner": past.owner}
 
     def restore(self, launch_id: str, record: Record) -> None:
         """Records must come in the order in which they were written."""
@@ -87,7 +89,9 @@ class History:
         self.begin(launch_id, subject, record["sandbox"])
         self._ended.add(launch_id)
         ended_at = record["at"] - self.wall_clock_ahead
-        self._kept.append(EndedLaunch(launch_id, subject, record["sandbox"], ended_at))
+        owner = record.get("owner", "")  # Release 0.1.0 stored none.
+        past = EndedLaunch(launch_id, subject, record["sandbox"], ended_at, owner=owner)
+        self._kept.put(past, 1, owner)
 
     def sandbox_of(self, subject: Subject) -> str | None:
         latest = self._latest.get(subject)
@@ -100,10 +104,7 @@ class History:
         return {past.sandbox for past in self._kept}
 
     def next_collection(self) -> float | None:
-        if not self._kept:
-            return None
-        oldest, too_many = self._kept[0], len(self._kept) > self._keep_count
-        return max(oldest.kept_until, oldest.ended_at + (0 if too_many else self._keep_seconds))
+        return self._next_to_go()[0] if self._kept.total else None
 
     def free(
         self, space: DiskSpace, remains: Mapping[str, Remains], now: float, effects: Effects
@@ -121,26 +122,35 @@ class History:
             if freed_bytes < wanted_bytes and remains[past.sandbox].files_bytes > _TRIFLING_BYTES:
                 freed_bytes += remains[past.sandbox].files_bytes
                 effects.instructions.append(RemoveSandbox(past.sandbox, keep_output=True))
-        removed = set()
         for past in reversed(owners):
             output_bytes = remains[past.sandbox].output_bytes
             fetched = now >= past.ended_at + grace_seconds
             if freed_bytes < wanted_bytes and output_bytes > _TRIFLING_BYTES and fetched:
                 freed_bytes += output_bytes
-                removed.add(past)
                 self._remove(past, effects)
-        self._kept = deque(past for past in self._kept if past not in removed)
         return freed_bytes
 
     def collect(self, now: float, effects: Effects) -> None:
-        while (due_at := self.next_collection()) is not None and due_at <= now:
-            self._remove(self._kept.popleft(), effects)
+        while self._kept.total:
+            due_at, past = self._next_to_go()
+            if due_at > now:
+                break
+            self._remove(past, effects)
         while self._collected and len(self._ended) > _REMEMBERED_LAUNCHES:
             launch_id = self._collected.popleft()
             self._ended.remove(launch_id)
             effects.writes[KIND, launch_id] = None
 
+    def _next_to_go(self) -> tuple[float, EndedLaunch]:
+        """While there are too many, it is one of the owner who has the most."""
+        if self._kept.total > self._keep_count:
+            past = self._kept.victim()
+            return past.kept_until, past
+        past = next(iter(self._kept))
+        return max(past.kept_until, past.ended_at + self._keep_seconds), past
+
     def _remove(self, past: EndedLaunch, effects: Effects) -> None:
+        self._kept.discard(past)
         self._collected.append(past.launch_id)
         if self._latest.get(past.subject) == (past.launch_id, past.sandbox):
             del self._latest[past.subject]

@@ -152,8 +152,9 @@ class AgentState:
     def remember(self, run: Task | Executor) -> None:
         """Once it has ended."""
         wrote = isinstance(run, Task) and any(run.output_sizes)
+        owner = run.message.principal
         past = EndedLaunch(
-            run.launch_id, subject(run), run.sandbox, self.now, wrote, run.overran_disk
+            run.launch_id, subject(run), run.sandbox, self.now, wrote, run.overran_disk, owner
         )
         self.history.end(past, self.effects)
 

@@ -241,6 +241,18 @@ def test_what_is_remembered_does_not_grow_with_the_number_of_tasks(monkeypatch):
     assert (len(bench.records), len(bench.agent.sandboxes())) == (1 + 20, 5)
 
 
+def test_a_flood_of_tasks_leaves_another_principals_sandbox():
+    bench = Bench(keep_sandboxes=5)
+    for name in map(str, range(20)):
+        order = orders.launch(name, "run")
+        order.launch.items[0].task.principal = "bob" if name == "0" else "ann"
+        bench.order(order)
+        bench.end(name)
+        bench.order(orders.acknowledge(name, 2))
+    kept = ["0", "16", "17", "18", "19"]
+    assert bench.agent.sandboxes() == {history.sandbox_name(name, name) for name in kept}
+
+
 def test_an_executor_may_report_live_states_in_any_order_and_nothing_follows_the_end():
     bench = Bench()
     bench.order(LAUNCHES[2])
