@@ -85,10 +85,12 @@ class Executor(google.protobuf.message.Message):
     LAUNCH_ID_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     PRINCIPAL_FIELD_NUMBER: builtins.int
+    LAUNCHED_AT_FIELD_NUMBER: builtins.int
     launch_id: builtins.str
     role: builtins.str
     principal: builtins.str
     """Whom it acts as, and so do all its tasks."""
+    launched_at: builtins.float
     @property
     def info(self) -> prorata_core.wire.common_pb2.ExecutorInfo:
         """Has `framework_id`."""
@@ -100,9 +102,10 @@ class Executor(google.protobuf.message.Message):
         launch_id: builtins.str | None = ...,
         role: builtins.str | None = ...,
         principal: builtins.str | None = ...,
+        launched_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "principal", b"principal", "role", b"role"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "principal", b"principal", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "launched_at", b"launched_at", "principal", b"principal", "role", b"role"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "launch_id", b"launch_id", "launched_at", b"launched_at", "principal", b"principal", "role", b"role"]) -> None: ...
 
 global___Executor = Executor
 

@@ -2918,20 +2918,27 @@ class Provenance(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    QUEUED_AT_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """A principal. Only an operator's framework may name one other than its own."""
     work: builtins.str
     """The same for every attempt at one piece of work, and for all tasks of a gang."""
     attempt: builtins.int
+    job: builtins.str
+    """The job, and when it was submitted. These count only from an operator's framework."""
+    queued_at: builtins.float
     def __init__(
         self,
         *,
         owner: builtins.str | None = ...,
         work: builtins.str | None = ...,
         attempt: builtins.int | None = ...,
+        job: builtins.str | None = ...,
+        queued_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "owner", b"owner", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "owner", b"owner", "work", b"work"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "job", b"job", "owner", b"owner", "queued_at", b"queued_at", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "job", b"job", "owner", b"owner", "queued_at", b"queued_at", "work", b"work"]) -> None: ...
 
 global___Provenance = Provenance
 
@@ -3094,6 +3101,32 @@ class TaskStatus(google.protobuf.message.Message):
     REASON_AGENT_DRAINING: TaskStatus.Reason.ValueType  # 34
     REASON_LEASE_EXPIRED: TaskStatus.Reason.ValueType  # 1040
 
+    @typing.final
+    class Used(google.protobuf.message.Message):
+        """What the agent measured. A task under a framework's own executor has only `ended_at`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENDED_AT_FIELD_NUMBER: builtins.int
+        RUN_SECONDS_FIELD_NUMBER: builtins.int
+        CPU_SECONDS_FIELD_NUMBER: builtins.int
+        PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+        ended_at: builtins.float
+        """On the agent's clock. It is earlier than `timestamp` if the agent was down at the time."""
+        run_seconds: builtins.float
+        cpu_seconds: builtins.float
+        peak_memory_bytes: builtins.int
+        def __init__(
+            self,
+            *,
+            ended_at: builtins.float | None = ...,
+            run_seconds: builtins.float | None = ...,
+            cpu_seconds: builtins.float | None = ...,
+            peak_memory_bytes: builtins.int | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> None: ...
+
     TASK_ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
@@ -3113,6 +3146,7 @@ class TaskStatus(google.protobuf.message.Message):
     NODE_FAULT_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     GONE_AT_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
     state: global___TaskState.ValueType
     data: builtins.bytes
     message: builtins.str
@@ -3146,6 +3180,10 @@ class TaskStatus(google.protobuf.message.Message):
     def output(self) -> global___OutputSizes:
         """Of a command that has ended. It is not set if the count was lost with the command's supervisor."""
 
+    @property
+    def used(self) -> global___TaskStatus.Used:
+        """With a terminal state that comes from an agent."""
+
     def __init__(
         self,
         *,
@@ -3168,9 +3206,10 @@ class TaskStatus(google.protobuf.message.Message):
         node_fault: builtins.bool | None = ...,
         output: global___OutputSizes | None = ...,
         gone_at: builtins.float | None = ...,
+        used: global___TaskStatus.Used | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "used", b"used", "uuid", b"uuid"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "exit_code", b"exit_code", "gone_at", b"gone_at", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "node_fault", b"node_fault", "output", b"output", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "used", b"used", "uuid", b"uuid"]) -> None: ...
 
 global___TaskStatus = TaskStatus
 
@@ -3230,6 +3269,8 @@ class Task(google.protobuf.message.Message):
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
     LEASED_AS_BORROWER_FIELD_NUMBER: builtins.int
     PRINCIPAL_FIELD_NUMBER: builtins.int
+    CHARGED_TO_FIELD_NUMBER: builtins.int
+    QUEUED_AT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
     launch_id: builtins.str
@@ -3255,6 +3296,9 @@ class Task(google.protobuf.message.Message):
     leased_as_borrower: builtins.bool
     principal: builtins.str
     """Whom it acts as."""
+    charged_to: builtins.str
+    """For the ledger: the job that it is charged to, and since when that has waited for it."""
+    queued_at: builtins.float
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -3303,9 +3347,11 @@ class Task(google.protobuf.message.Message):
         lease_seconds: builtins.float | None = ...,
         leased_as_borrower: builtins.bool | None = ...,
         principal: builtins.str | None = ...,
+        charged_to: builtins.str | None = ...,
+        queued_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

@@ -553,6 +553,8 @@ class Job(google.protobuf.message.Message):
         MESSAGE_FIELD_NUMBER: builtins.int
         STARTED_AT_FIELD_NUMBER: builtins.int
         ENDED_AT_FIELD_NUMBER: builtins.int
+        CPU_SECONDS_FIELD_NUMBER: builtins.int
+        PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
         ADDRESS_FIELD_NUMBER: builtins.int
         HEALTHY_FIELD_NUMBER: builtins.int
         rank: builtins.int
@@ -567,6 +569,9 @@ class Job(google.protobuf.message.Message):
         message: builtins.str
         started_at: builtins.float
         ended_at: builtins.float
+        cpu_seconds: builtins.float
+        """What it used, once it has ended."""
+        peak_memory_bytes: builtins.int
         address: builtins.str
         """Of a service's replica, as `host:port`."""
         healthy: builtins.bool
@@ -584,11 +589,13 @@ class Job(google.protobuf.message.Message):
             message: builtins.str | None = ...,
             started_at: builtins.float | None = ...,
             ended_at: builtins.float | None = ...,
+            cpu_seconds: builtins.float | None = ...,
+            peak_memory_bytes: builtins.int | None = ...,
             address: builtins.str | None = ...,
             healthy: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
 
     @typing.final
     class Kept(google.protobuf.message.Message):

@@ -10,6 +10,7 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import prorata_core.wire.accounting_pb2
 import prorata_core.wire.bookings_pb2
 import prorata_core.wire.common_pb2
 import prorata_core.wire.principals_pb2
@@ -95,6 +96,7 @@ class RoleConfig(google.protobuf.message.Message):
     MIN_RUN_SECONDS_FIELD_NUMBER: builtins.int
     DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    USAGE_HALF_LIFE_SECONDS_FIELD_NUMBER: builtins.int
     role: builtins.str
     weight: builtins.float
     burst_revocable: builtins.bool
@@ -112,6 +114,8 @@ class RoleConfig(google.protobuf.message.Message):
     """For jobs that give no time limit. The nearest role's holds."""
     max_time_limit_seconds: builtins.float
     """The longest time limit that a job may have. The least on its path holds."""
+    usage_half_life_seconds: builtins.float
+    """If it is not 0, past use lowers the role's weight, and counts half as much after this long."""
     @property
     def guarantee(self) -> prorata_core.wire.common_pb2.Quantities: ...
     @property
@@ -132,9 +136,10 @@ class RoleConfig(google.protobuf.message.Message):
         min_run_seconds: builtins.float | None = ...,
         default_time_limit_seconds: builtins.float | None = ...,
         max_time_limit_seconds: builtins.float | None = ...,
+        usage_half_life_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> None: ...
 
 global___RoleConfig = RoleConfig
 
@@ -207,6 +212,7 @@ class Call(google.protobuf.message.Message):
         REMOVE_PRINCIPAL: Call._Type.ValueType  # 1044
         APPLY_PRINCIPALS: Call._Type.ValueType  # 1045
         GET_AUDIT: Call._Type.ValueType  # 1046
+        GET_USAGE: Call._Type.ValueType  # 1080
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Call.Type.ValueType  # 0
@@ -268,6 +274,7 @@ class Call(google.protobuf.message.Message):
     REMOVE_PRINCIPAL: Call.Type.ValueType  # 1044
     APPLY_PRINCIPALS: Call.Type.ValueType  # 1045
     GET_AUDIT: Call.Type.ValueType  # 1046
+    GET_USAGE: Call.Type.ValueType  # 1080
 
     @typing.final
     class Sandbox(google.protobuf.message.Message):
@@ -869,6 +876,7 @@ class Call(google.protobuf.message.Message):
     REMOVE_PRINCIPAL_FIELD_NUMBER: builtins.int
     APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
     GET_AUDIT_FIELD_NUMBER: builtins.int
+    GET_USAGE_FIELD_NUMBER: builtins.int
     type: global___Call.Type.ValueType
     request_id: builtins.str
     """Any text that is unique to this call. With it, a retry of a call on reservations or volumes,
@@ -936,6 +944,8 @@ class Call(google.protobuf.message.Message):
     def apply_principals(self) -> prorata_core.wire.principals_pb2.Apply: ...
     @property
     def get_audit(self) -> prorata_core.wire.principals_pb2.AuditQuery: ...
+    @property
+    def get_usage(self) -> prorata_core.wire.accounting_pb2.Query: ...
     def __init__(
         self,
         *,
@@ -972,9 +982,10 @@ class Call(google.protobuf.message.Message):
         remove_principal: prorata_core.wire.principals_pb2.Remove | None = ...,
         apply_principals: prorata_core.wire.principals_pb2.Apply | None = ...,
         get_audit: prorata_core.wire.principals_pb2.AuditQuery | None = ...,
+        get_usage: prorata_core.wire.accounting_pb2.Query | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 
@@ -1019,6 +1030,7 @@ class Response(google.protobuf.message.Message):
         GET_PRINCIPALS: Response._Type.ValueType  # 1040
         APPLY_PRINCIPALS: Response._Type.ValueType  # 1045
         GET_AUDIT: Response._Type.ValueType  # 1046
+        GET_USAGE: Response._Type.ValueType  # 1080
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Response.Type.ValueType  # 0
@@ -1048,6 +1060,7 @@ class Response(google.protobuf.message.Message):
     GET_PRINCIPALS: Response.Type.ValueType  # 1040
     APPLY_PRINCIPALS: Response.Type.ValueType  # 1045
     GET_AUDIT: Response.Type.ValueType  # 1046
+    GET_USAGE: Response.Type.ValueType  # 1080
 
     @typing.final
     class GetHealth(google.protobuf.message.Message):
@@ -1878,6 +1891,7 @@ class Response(google.protobuf.message.Message):
     GET_PRINCIPALS_FIELD_NUMBER: builtins.int
     APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
     GET_AUDIT_FIELD_NUMBER: builtins.int
+    GET_USAGE_FIELD_NUMBER: builtins.int
     type: global___Response.Type.ValueType
     @property
     def get_health(self) -> global___Response.GetHealth: ...
@@ -1935,6 +1949,8 @@ class Response(google.protobuf.message.Message):
     def get_audit(self) -> prorata_core.wire.principals_pb2.AuditLog:
         """The master's own changes. The job queue's are in `Jobs.Audit`."""
 
+    @property
+    def get_usage(self) -> prorata_core.wire.accounting_pb2.Page: ...
     def __init__(
         self,
         *,
@@ -1965,9 +1981,10 @@ class Response(google.protobuf.message.Message):
         get_principals: prorata_core.wire.principals_pb2.Listing | None = ...,
         apply_principals: prorata_core.wire.principals_pb2.Applied | None = ...,
         get_audit: prorata_core.wire.principals_pb2.AuditLog | None = ...,
+        get_usage: prorata_core.wire.accounting_pb2.Page | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
 
 global___Response = Response
 
