@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 import trustme
@@ -12,6 +14,23 @@ from tests.upgrade.witness import Witness, rewrite
 
 SEATS = {"name": "seats", "type": "pool", "scope": "external", "resources": {"seats": 2}}
 TLS = {"cert": "master.pem", "key": "master.pem", "ca": "ca.pem"}
+FRAMEWORK = """
+from prorata_sdk import Demand, Framework, Task
+
+class Waiter(Framework):
+    async def on_start(self):
+        self.driver.declare(Demand("cpus:1;mem:64", count=1))
+
+    async def on_offers(self, offers):
+        offers[0].launch(Task("echo >>{0}/starts; until [ -e {0}/go ]; do sleep 0.1; done"))
+
+    async def on_update(self, update):
+        if update.ended:
+            self.driver.teardown()
+            print(update.succeeded)
+
+Waiter().run()
+"""
 
 
 @pytest.fixture
@@ -92,6 +111,23 @@ def test_on_the_embedded_ray(new_cluster, taken_port, tmp_path):
     assert f"the cluster runs prorata {NEXT_VERSION}" in refusal(cluster)
     job.finish()
     cluster.until(lambda: not job.parent.alive)
+
+
+def test_a_frameworks_task_runs_through_a_change_or_prevents_it(new_cluster):
+    cluster = new_cluster()
+    program = [sys.executable, "-c", FRAMEWORK.format(cluster.directory)]
+    starts = cluster.directory / "starts"
+    framework = subprocess.Popen(program, env=cluster.environment, stdout=subprocess.PIPE)
+    try:
+        cluster.until(starts.exists)
+        assert "could lose its tasks" in refusal(cluster, grpc_port=free_port())
+        assert "could lose its tasks" in refusal(cluster, "--nodes", "2")
+        assert change(cluster, fairness="mesos") == ["fairness"]
+        (cluster.directory / "go").touch()
+        assert framework.communicate(timeout=120)[0] == b"True\n"
+    finally:
+        framework.kill()
+    assert starts.read_text() == "\n"
 
 
 def test_with_standby_masters(new_cluster, store_url, tmp_path):

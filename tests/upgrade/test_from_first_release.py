@@ -8,7 +8,7 @@ from prorata_core.home import Home
 from prorata_core.ray_glue import embedded, loopback
 from prorata_core.ray_glue.record import ClusterRecord
 from tests.integration.their_ray import OBJECT_STORE
-from tests.upgrade.witness import Witness
+from tests.upgrade.witness import Witness, rewrite
 
 RESOURCES = "--resources", "cpus:2;mem:1GiB;disk:2GiB"
 
@@ -79,6 +79,10 @@ def upgrade_node_by_node(cluster, sites, address):
     assert versions(cluster) == {"head": __version__, "worker": "0.1.0"}
     assert "0.1.0 on worker" in cluster.ok("status")
     assert "already up" in cluster.ok("up")
+
+    rewrite(cluster, auth="none")
+    assert f"first install {__version__} on worker" in cluster.refused("up")
+    rewrite(cluster, auth=None)
 
     # The old agent works on, but is not given what it would ignore.
     Witness(cluster, *on["worker"]).finish()

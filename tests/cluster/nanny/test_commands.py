@@ -13,6 +13,8 @@ import pytest
 
 import prorata_core
 from prorata_cluster.nanny import Command, Nanny
+from prorata_cluster.nanny.commands import python_module
+from prorata_cluster.nanny.loop import AS_SERVICE
 from prorata_core.ray_glue.processes import ProcessId
 
 
@@ -92,7 +94,25 @@ def test_a_command_that_cannot_run_does_not_stop_the_others(nanny):
     assert "cannot run missing" in log
 
 
-def test_a_nanny_turns_into_that_of_a_new_version_and_its_commands_run_on(nanny, tmp_path):
+@pytest.fixture(params=["detached", "in the foreground"])
+def any_nanny(request, nanny):
+    if request.param == "detached":
+        yield nanny
+        return
+    nanny.directory.mkdir()
+    service = subprocess.Popen(python_module("prorata_cluster.nanny", nanny.directory, AS_SERVICE))
+    try:
+        until(lambda: nanny.is_running)
+        yield nanny
+        nanny.release("sleeper")
+        assert service.poll() is None
+    finally:
+        service.kill()
+        service.wait()
+
+
+def test_a_nanny_turns_into_that_of_a_new_version_and_its_commands_run_on(any_nanny, tmp_path):
+    nanny = any_nanny
     nanny.keep("sleeper", sleeper())
     process = until(lambda: nanny.process("sleeper"))
     own = psutil.Process(process.pid).parent()
