@@ -13,6 +13,7 @@ from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.drivers.process import ProcessDriver
+from prorata_agent.keeping import Keeper, provide_checkpoint_directory
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
@@ -40,6 +41,7 @@ class Launcher:
         hub: ProviderHub,
         drivers: Drivers,
         execs: Execs,
+        keeper: Keeper,
         master: Endpoint,
         handle: Callable[[events.Event], None],
     ) -> None:
@@ -48,6 +50,7 @@ class Launcher:
         self._hub = hub
         self._drivers = drivers
         self._execs = execs
+        self._keeper = keeper
         self._master = master
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
@@ -56,9 +59,7 @@ class Launcher:
     def start(self, start: effects.Start) -> None:
         sandbox, command = self._sandboxes[start.sandbox], start.command
         try:
-            start = replace(
-                start, variables={**start.variables, **self._make(sandbox, start.token)}
-            )
+            start = replace(start, variables={**start.variables, **self._make(sandbox, start)})
         except StorageError as obstacle:
             self._fail(start.launch_id, str(obstacle), node_fault=True)
             return
@@ -68,7 +69,7 @@ class Launcher:
             self._fail(start.launch_id, str(refusal), node_fault=False)
             return
         needs_files = command.files or command.uris or self._hub.needs_publishing(start.resources)
-        if isinstance(driver, ProcessDriver) and not needs_files:
+        if isinstance(driver, ProcessDriver) and not (needs_files or command.keeping.restore):
             self._send(start, driver.spawn_at_once(TaskConfig(start, sandbox)))
         else:
             preparation = asyncio.create_task(self._prepare(driver, start, sandbox))
@@ -112,13 +113,16 @@ class Launcher:
         preparation = self._preparing.pop(launch_id, None)
         return preparation is not None and preparation.cancel()
 
-    def _make(self, sandbox: Sandbox, token: str) -> dict[str, str]:
-        """Returns the variables by which the task finds the master."""
+    def _make(self, sandbox: Sandbox, start: effects.Start) -> dict[str, str]:
+        """Returns the variables by which the task finds the master and its checkpoint."""
         try:
             if DiskSpace.of(self._sandboxes.work_dir).is_full:
                 raise StorageError("the node's disk is full")
             os.makedirs(sandbox.files)
-            return provide_credentials(sandbox, self._master, token)
+            variables = provide_credentials(sandbox, self._master, start.token)
+            if start.command.HasField("keeping"):
+                variables |= provide_checkpoint_directory(sandbox)
+            return variables
         except OSError as error:
             raise StorageError(f"cannot make the sandbox: {error.strerror}") from None
 
@@ -131,6 +135,8 @@ class Launcher:
                 await fetch(directory, uri, partial(driver.may_read, start.owner))
             if start.command.files:
                 await asyncio.to_thread(write_files, directory, start.command.files)
+            if start.command.keeping.restore:
+                await self._keeper.restore(start.variables["PRORATA_TASK_ID"], sandbox)
             # Last, so that no archive is unpacked through a volume's link.
             published = await self._hub.publish(start.resources, start.units, directory)
             spawn = await driver.spawn(TaskConfig(start, sandbox, published))

@@ -12,12 +12,14 @@ import psutil
 from prorata_agent.checkpoint import Checkpoint
 from prorata_agent.core import AgentConfig, effects, events
 from prorata_agent.core.devices import devices_in_use
+from prorata_agent.core.runs import Task
 from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.environment import base_environment
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.http import server
 from prorata_agent.http.executor_api import ExecutorApi
 from prorata_agent.http.operator_api import OperatorApi
+from prorata_agent.keeping import Keeper
 from prorata_agent.launcher import Launcher
 from prorata_agent.master_link import MasterLink
 from prorata_agent.node import Node, boot_id, machine_id
@@ -31,7 +33,9 @@ from prorata_agent.sandboxes.layout import Sandboxes
 from prorata_agent.sandboxes.removal import Remover
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.group import Supervisors
+from prorata_agent.tunnels.hub import TunnelHub
 from prorata_agent.work_directory import Identity, WorkDirectory
+from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.runtime import Clock
@@ -136,7 +140,7 @@ class AgentService:
             config, self._checkpoint, records, Clock(), self._carry_out, self._send
         )
         self._core, self._handle = self._runner.core, self._runner.handle
-        self._master = MasterLink(self._endpoint, self._handle)
+        self._master = MasterLink(self._endpoint, self._on_link)
         self._disk = DiskWatch(self._sandboxes, self._core, self._remover, self._handle)
 
         environment = base_environment(os.environ, self._added_environment)
@@ -163,13 +167,18 @@ class AgentService:
         await drivers.fingerprint()
         self.info.confinement = drivers.isolation
         self._label(drivers.labels)
-        self._execs = Execs(self._supervisor)
+        self._execs = Execs(self._supervisor, directory.path)
+        # Copies and terminals have a connection of their own, so the link never waits for them.
+        bulk = await parts.enter_async_context(rpc.open_channel(self._endpoint))
+        self._keeper = Keeper(bulk, self._endpoint, self._sandboxes)
+        self._tunnels = TunnelHub(bulk, self._endpoint, self._sandboxes, self._execs, self._core)
         self._launcher = Launcher(
             self._sandboxes,
             self._supervisor,
             self._hub,
             drivers,
             self._execs,
+            self._keeper,
             self._endpoint,
             self._handle,
         )
@@ -190,6 +199,10 @@ class AgentService:
         for ended in self._core.ended_sandboxes():
             self._remove_scratch(ended)
         self._start_errand(self._disk.run())
+        interval_seconds = settings.logs.checkpoint_interval
+        self._start_errand(
+            self._keeper.copy_checkpoints(self._core.running_tasks, interval_seconds)
+        )
         self._start_errand(drivers.collect_garbage())
         if reserve:
             self._describe(await reserve(in_use))
@@ -232,15 +245,26 @@ class AgentService:
         self._runner.halt()
         self._running = False
         self._launcher.stop()
+        self._tunnels.hang_up()
         self._remover.stop()
         for errand in self._errands:
             errand.cancel()
 
     # In
 
+    def _on_link(self, event: events.Event) -> None:
+        """A tunnel changes nothing that the core knows of."""
+        if isinstance(event, events.OrderReceived) and event.order.HasField("open_tunnel"):
+            self._tunnels.obey(event.order.open_tunnel)
+            return
+        if isinstance(event, events.Disconnected):
+            self._tunnels.hang_up()
+        self._handle(event)
+
     def _on_supervisor(self, received: list[messages.Message]) -> None:
         for message in received:
             if isinstance(message, messages.Started):
+                self._execs.note_start(message)
                 self._handle(events.ProcessStarted(message.id, message.pid))
             elif isinstance(message, messages.Ended) and not self._execs.claim(message):
                 self._on_ended(message)
@@ -258,7 +282,10 @@ class AgentService:
             return
         self._remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
-        if ended.exit_code and not ended.signalled and self._disk.space.is_critical:
+        task = self._core.task_of_launch(ended.id)
+        if task and self._keeper.has_files(task):
+            self._start_errand(self._handle_once_kept(task, outcome))
+        elif ended.exit_code and not ended.signalled and self._disk.space.is_critical:
             self._start_errand(self._handle_once_measured(outcome))
         else:
             self._handle(outcome)
@@ -271,6 +298,13 @@ class AgentService:
         sandbox = self._sandboxes[name]
         if os.path.exists(sandbox.temporary) or os.path.exists(sandbox.layer):
             self._remover.remove_scratch(name)
+
+    async def _handle_once_kept(self, task: Task, ended: events.ProcessEnded) -> None:
+        """Whoever hears of a job's end, or starts its next attempt, thus finds its files."""
+        if ended.exit_code and not ended.signalled and self._disk.space.is_critical:
+            await self._disk.measure()
+        if outcome := await self._keeper.keep(task, ended):
+            self._handle(outcome)
 
     async def _handle_once_measured(self, ended: events.ProcessEnded) -> None:
         """It may have failed of a full disk, and the core is to know who filled it."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable
 from typing import BinaryIO
 
 from prorata_cli import output
+from prorata_cli.views.jobs import warn_of_unkept_files
 from prorata_sdk.jobs import Job, JobClient, LogChunk, State
 
 # A job that starts sooner than this is not said to have waited.
@@ -124,6 +125,8 @@ async def _follow(client: JobClient, submitted: Awaitable[Job]) -> int:
     finally:
         watching.cancel()
     printer.conclude(job)
+    if job.restarts or job.exit_code:
+        warn_of_unkept_files(await client.get(job.id))
     # A script that goes on after `prorata run ... > data` must not take a part for the whole.
     cut = any(gap.stream == LogChunk.STDOUT and gap.data for gap in gaps)
     return job.exit_code or int(cut and not sys.stdout.isatty())

@@ -98,6 +98,23 @@ class JobFlags:
     image: Annotated[Text, _option("REF", "Run in this container image.")] = None
     working_dir: Annotated[Path | None, _option("DIR", "Run in a copy of this directory.")] = None
     exclude: Annotated[Texts, _option("GLOB", "Leave it out of the copy. Repeatable.")] = None
+    output: Annotated[
+        Texts, _option("PATH", "Keep it off the node, for `cp`. Repeatable.", "--output")
+    ] = None
+    dashboard: Annotated[
+        bool | None, typer.Option("--dashboard", help="With --ray: its dashboard, and ray://.")
+    ] = None
+    service: Annotated[
+        bool | None, typer.Option("--service", help="Grant a $PORT, which is found by --name.")
+    ] = None
+    restart: Annotated[
+        Text, _option("POLICY", "With `always`, a service that runs until it is killed.")
+    ] = None
+    health_check: Annotated[Text, _option("CHECK", "tcp, http:/PATH or cmd:LINE.")] = None
+    health_interval: Annotated[Text, _option("DURATION", "Between checks. Default: 10s.")] = None
+    health_grace: Annotated[
+        Text, _option("DURATION", "The time that it has to pass its first check. Default: 10m.")
+    ] = None
 
     def request(self, command: Sequence[str]) -> JobRequest:
         if self.exclude and self.working_dir is None:
@@ -176,6 +193,9 @@ _PARSED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "time_limit": ("time_limit_seconds", parse_duration),
     "rerun_after": ("rerun_after_seconds", parse_lease),
     "constraint": ("constraints", list),
+    "output": ("outputs", list),
+    "health_interval": ("health_interval_seconds", parse_duration),
+    "health_grace": ("health_grace_seconds", parse_duration),
     "env": ("env", lambda texts: dict(map(_variable, texts))),
     "volume": ("volumes", _volumes),
     "after": ("after", job_ids),

@@ -23,6 +23,7 @@ _ORDER = (
     "status",
     "run",
     "submit",
+    "shell",
     "jobs",
     "why",
     "control",

@@ -152,6 +152,17 @@ class Agent:
         task = self._state.tasks.get(launch_id)
         return task.result_file if task else ""
 
+    def running_task(self, framework_id: str, task_id: str) -> Task | None:
+        """Only one whose command the agent runs itself."""
+        wanted = Subject(framework_id, task_id)
+        return next((task for task in self.running_tasks() if subject(task) == wanted), None)
+
+    def running_tasks(self) -> list[Task]:
+        return [task for task in self._state.tasks.values() if task.pid and not task.ended]
+
+    def task_of_launch(self, launch_id: str) -> Task | None:
+        return self._state.tasks.get(launch_id)
+
     def executor_launch(self, framework_id: str, executor_id: str) -> str:
         for executor in self._state.executors.values():
             if executor.custom and subject(executor) == (framework_id, executor_id, True):

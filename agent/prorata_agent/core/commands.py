@@ -23,6 +23,8 @@ _COLLATERAL_SECONDS = 2.0
 
 def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner, token: str) -> None:
     task.result_file = info.command.result_file
+    if info.command.HasField("keeping"):
+        task.kept_outputs = list(info.command.keeping.outputs)
     if info.HasField("max_completion_time"):
         task.max_seconds = info.max_completion_time.nanoseconds / 1e9
     if info.HasField("health_check"):

@@ -77,6 +77,8 @@ class Task(Run):
     started_at: float = 0.0
     max_seconds: float | None = None
     result_file: str = ""
+    kept_outputs: Sequence[str] | None = None
+    """Unless this is None, these and its checkpoint go to the job queue."""
     health_check: pb.HealthCheck | None = None
     healthy: bool | None = None
     failed_probes: int = 0
@@ -116,6 +118,7 @@ class Task(Run):
             "started_at": self.started_at,
             "max_seconds": self.max_seconds,
             "result_file": self.result_file,
+            "kept_outputs": self.kept_outputs,
             "health_check": None if check is None else check.SerializePartialToString(),
             "healthy": self.healthy,
             "undelivered": None if info is None else info.SerializePartialToString(),

@@ -83,14 +83,14 @@ def list_directory(sandbox: Sandbox, path: str) -> list[pb.FileInfo]:
 
 
 def _open(sandbox: str, path: str) -> BinaryIO:
-    with _confined(sandbox, path) as handle:
+    with confined(sandbox, path) as handle:
         if not stat.S_ISREG(os.stat(handle).st_mode):  # A pipe would block for ever.
             raise Invalid(f"{quoted(path)} is not a regular file")
         return open(handle, "rb")
 
 
 def _list(sandbox: str, path: str) -> list[pb.FileInfo]:
-    with _confined(sandbox, path) as handle:
+    with confined(sandbox, path) as handle:
         if not os.path.isdir(handle):
             return [_describe(path, os.stat(handle))]
         with os.scandir(handle) as scan:
@@ -106,7 +106,7 @@ def _list(sandbox: str, path: str) -> list[pb.FileInfo]:
 
 
 @contextmanager
-def _confined(sandbox: str, path: str) -> Iterator[str]:
+def confined(sandbox: str, path: str) -> Iterator[str]:
     """A path to the very file that was checked, so that swapping a link in gains nothing."""
     outside = Denied(f"{quoted(path)} leads outside the sandbox")
     if ".." in path.split("/") or "\0" in path:

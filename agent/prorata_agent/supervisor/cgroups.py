@@ -143,8 +143,8 @@ class Cgroups:
             self.close()
             raise
 
-    def open_cell(self) -> Cell:
-        slot = _Slot(self, self._root.child(f"{os.getpid()}-{next(self._numbers)}"))
+    def open_cell(self, within: Group | None = None) -> Cell:
+        slot = _Slot(self, (within or self._root).child(f"{os.getpid()}-{next(self._numbers)}"))
         self._slots.add(slot)
         return slot
 
@@ -233,6 +233,9 @@ class _Slot:
 
     def enclose(self, init_pid: int) -> None:
         pass
+
+    def nested(self) -> Cell:
+        return self._owner.open_cell(self.group)
 
     def members(self) -> list[int]:
         return _members(self.group.memory)

@@ -23,6 +23,9 @@ class Cell(Protocol):
     def enclose(self, init_pid: int) -> None:
         """Its tree has namespaces, with this init and a /dev/shm of its own."""
 
+    def nested(self) -> "Cell":
+        """A new cell, whose use counts against this one's limits."""
+
     def members(self) -> list[int]: ...
 
     def fatal_peak_bytes(self) -> int:

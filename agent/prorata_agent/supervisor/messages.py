@@ -74,6 +74,10 @@ class Spawn(NamedTuple):
     confinement: Sequence[Any] | None = None
     """The fields of a `Confinement`. With none it runs on the host as it is."""
     max_processes: int = 0
+    attach: str = ""
+    """A socket of the agent's, which is sent its streams. It then shares the limits of `beside`."""
+    window: Sequence[int] = ()
+    """With `attach`: the rows and columns of its terminal, if it is to have one."""
 
 
 class Lease(NamedTuple):

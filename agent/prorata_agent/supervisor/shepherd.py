@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from prorata_agent.supervisor import confinement
+from prorata_agent.supervisor import attaching, confinement
 from prorata_agent.supervisor.isolation import Cell
 from prorata_core import oom
 
@@ -40,6 +40,8 @@ class Command(NamedTuple):
     directory: str
     confinement: Sequence[Any] | None = None
     """The fields of a `Confinement`."""
+    window: Sequence[int] | None = None
+    """Unless this is None, its one output is a connection to the agent; see `attaching`."""
 
 
 def adopt_orphans() -> None:
@@ -220,6 +222,8 @@ def _spawn(cell: AbstractContextManager[None], command: Command, outputs: list[i
     os.putenv("PATH", command.environment.get("PATH", os.defpath))
     for output in outputs:
         os.set_inheritable(output, False)
+    if command.window is not None:
+        return attaching.spawn(cell, command.argv, command.environment, command.window, *outputs)
     redirections = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(outputs, start=1)]
     with cell:
         return os.posix_spawnp(

@@ -7,8 +7,9 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from prorata_agent.supervisor import attaching
 from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
@@ -44,6 +45,8 @@ class _Tree:
     evicted: Usage | None = None
     draining_since: float = math.inf
     empty_since: float = math.inf
+    attached: set[str] = field(default_factory=set)
+    """The commands whose cells are nested in its own. They end with it."""
 
     @property
     def is_draining(self) -> bool:
@@ -177,9 +180,9 @@ class Trees:
         return spawn._replace(
             directory=main.directory,
             variables=main.variables | spawn.variables,
-            millicpus=main.millicpus,
-            memory_bytes=main.memory_bytes,
-            max_processes=main.max_processes,
+            millicpus=0 if spawn.attach else main.millicpus,
+            memory_bytes=0 if spawn.attach else main.memory_bytes,
+            max_processes=0 if spawn.attach else main.max_processes,
             confinement=_joining(main, pid, spawn),
         )
 
@@ -188,38 +191,46 @@ class Trees:
         in_image = confinement and Confinement(*confinement).layer
         environment = spawn.variables if in_image else self.environment | spawn.variables
         command = Command(spawn.program, spawn.argv, environment, spawn.directory, confinement)
-        shepherd, outputs = self._hire(), []
+        shepherd, outputs = self._hire(spawn), []
         try:
             _limit(shepherd.cell, spawn.millicpus, spawn.memory_bytes)
             shepherd.cell.limit_processes(spawn.max_processes)
             outputs = self._captures.open(spawn) if spawn.output else []
+            if spawn.attach:
+                outputs = [attaching.call_agent(spawn.attach)]
+                command = command._replace(window=tuple(spawn.window))
             pid = shepherd.start(command, outputs)
             if confinement and not spawn.beside:
                 shepherd.cell.enclose(pid)
             return _Tree(spawn, shepherd, pid)
         except BaseException:
-            self._release(shepherd)
+            self._release(shepherd, reusable=not spawn.attach)
             raise
         finally:
             for output in outputs:
                 os.close(output)
 
-    def _hire(self) -> Shepherd:
-        while self._spare:
+    def _hire(self, spawn: Spawn) -> Shepherd:
+        while self._spare and not spawn.attach:
             shepherd = self._spare.pop()
             shepherd.listen()
             if not shepherd.dead:
                 return shepherd
             shepherd.dismiss()
-        cell = self._isolation.open_cell()
+        if spawn.attach:
+            self._live[spawn.beside].attached.add(spawn.id)
+            cell = self._live[spawn.beside].shepherd.cell.nested()
+        else:
+            cell = self._isolation.open_cell()
         try:
             return Shepherd(cell)
         except OSError:
             cell.close()
             raise
 
-    def _release(self, shepherd: Shepherd) -> None:
-        if shepherd.idle and len(self._spare) < _SPARE_SHEPHERDS and shepherd.cell.reset():
+    def _release(self, shepherd: Shepherd, *, reusable: bool) -> None:
+        is_wanted = reusable and shepherd.idle and len(self._spare) < _SPARE_SHEPHERDS
+        if is_wanted and shepherd.cell.reset():
             self._spare.append(shepherd)
         else:
             shepherd.dismiss()
@@ -251,8 +262,13 @@ class Trees:
             ended = _as_evicted(ended, tree.evicted)
         ended = ended._replace(output_sizes=self._captures.close(name))
         self._poller.unwatch(shepherd.socket.fileno())
-        self._release(shepherd)
         del self._live[name], self._draining[name]
+        if main := self._live.get(tree.spawn.beside):
+            main.attached.discard(name)
+        for other in filter(None, map(self._live.get, tree.attached)):
+            other.killed = True
+            send_signal(other.members(), signal.SIGKILL)
+        self._release(shepherd, reusable=not (tree.spawn.attach or tree.attached))
         if not tree.forgotten:
             self._record(tree.pid, ended)
 

@@ -18,6 +18,9 @@ def encode(codec: messages.Codec, message: messages.Message, supervisor_pid: int
         case messages.Configure(environment, cpu_cap):
             # It ends, with all its tasks, when the process that is named here does.
             return codec.pack("Configure", (supervisor_pid, environment, cpu_cap))
+        case messages.Spawn() if message.attach:
+            # It cannot hand over a command's streams, so the command must not run.
+            return encode(codec, message._replace(program="false", argv=["false"], attach=""))
         case messages.Spawn(name, program, argv, directory, variables, millicpus, memory_bytes):
             fields = name, program, argv, directory, variables, millicpus, memory_bytes
             return codec.pack("Spawn", (*fields, message.beside))

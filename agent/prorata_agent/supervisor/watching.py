@@ -35,9 +35,9 @@ class Watching:
         self._serials = count(1)
         self._measure_at = self._rest_until = 0.0
 
-    def open_cell(self) -> Cell:
+    def open_cell(self, within: int = 0) -> Cell:
         mark = self._family << _SERIAL_BITS | next(self._serials) % (1 << _SERIAL_BITS)
-        cell = self.cells[mark] = _MarkedCell(self, mark)
+        cell = self.cells[mark] = _MarkedCell(self, mark, within)
         return cell
 
     def patrol(self) -> None:
@@ -51,8 +51,8 @@ class Watching:
     def measure(self) -> None:
         trees: dict[int, list[int]] = {}
         for pid, mark in self.marks().items():
-            if mark in self.cells:
-                trees.setdefault(mark, []).append(pid)
+            if (cell := self.cells.get(mark)) and (charged := cell.within or mark) in self.cells:
+                trees.setdefault(charged, []).append(pid)
         if self.shared_memory.has_moved:
             self.shared_memory.update({self.cells[m].account: pids for m, pids in trees.items()})
         for mark, pids in trees.items():
@@ -75,7 +75,9 @@ class Watching:
 
 
 class _MarkedCell:
-    def __init__(self, owner: Watching, mark: int) -> None:
+    def __init__(self, owner: Watching, mark: int, within: int) -> None:
+        self.within = within
+        """The mark of the cell whose limit it shares, if any."""
         self.memory_bytes = self.init_pid = 0
         self.account = Account()
         self._fatal_peak_bytes = 0
@@ -103,6 +105,9 @@ class _MarkedCell:
 
     def enclose(self, init_pid: int) -> None:
         self.init_pid = init_pid
+
+    def nested(self) -> Cell:
+        return self._owner.open_cell(self._mark)
 
     def check(self, pids: list[int]) -> None:
         file_bytes = self.account.charges.total()

@@ -10,7 +10,7 @@ from prorata_cli import output
 from prorata_cli.output import Styled
 from prorata_core.presenters.jobs import exit_code_of, state_of
 from prorata_core.resources.messages import quantities_from_wire
-from prorata_core.units import format_duration, format_moment
+from prorata_core.units import format_duration, format_moment, format_size
 from prorata_sdk.jobs import Job
 
 _STYLES = {
@@ -76,6 +76,11 @@ def print_details(job: Job) -> None:
         "spread": spec.spread,
         "time limit": format_duration(spec.time_limit_seconds) if spec.time_limit_seconds else None,
         "rerun after": _lease(spec.rerun_after_seconds),
+        "restart": spec.restart,
+        "health check": spec.health_check,
+        "address": _listed(_address(x) for x in job.launches if x.address and not x.ended_at),
+        "outputs": _listed(spec.outputs),
+        "kept": _listed(_kept(each) for each in job.kept if each.size),
         "priority": spec.priority or None,
         "restarts": f"{job.restarts}; the last time, {job.restart_reason}"
         if job.restarts
@@ -99,6 +104,22 @@ def print_details(job: Job) -> None:
     if rows:
         output.say()
         output.table(("replica", "attempt", "state", "exit", "ran", "agent", "task", "note"), rows)
+    warn_of_unkept_files(job)
+
+
+def warn_of_unkept_files(job: Job) -> None:
+    for kind, what in (Job.Kept.OUTPUTS, "outputs"), (Job.Kept.CHECKPOINT, "latest checkpoint"):
+        if lost := next((each for each in job.kept if each.kind == kind and each.problem), None):
+            output.warn(f"job {job.id} lacks the {what} of replica {lost.rank}: {lost.problem}")
+
+
+def _address(launch: Job.Launch) -> str:
+    return launch.address + " (unhealthy)" * (launch.HasField("healthy") and not launch.healthy)
+
+
+def _kept(kept: Job.Kept) -> str:
+    what = Job.Kept.Kind.Name(kept.kind).lower()
+    return f"{what} of replica {kept.rank}, attempt {kept.attempt} ({format_size(kept.size)})"
 
 
 def expected_start(moment: float) -> str:

@@ -33,6 +33,9 @@ def job_json(job: Job) -> Json:
         "after": list(spec.after),
         "after_any": list(spec.after_any),
         "after_failed": list(spec.after_failed),
+        "outputs": list(spec.outputs),
+        "restart": spec.restart or None,
+        "health_check": spec.health_check or None,
         "waits_for": list(job.waits_for),
         "held_by": job.held_by or None,
         "rerun_of": job.rerun_of or None,
@@ -77,6 +80,8 @@ def launch_json(launch: Job.Launch) -> Json:
         "message": launch.message or None,
         "started_at": launch.started_at,
         "ended_at": launch.ended_at or None,
+        "address": launch.address or None,
+        "healthy": launch.healthy if launch.HasField("healthy") else None,
     }
 
 

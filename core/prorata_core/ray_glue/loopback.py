@@ -11,9 +11,10 @@ from pathlib import Path
 
 from prorata_core.home import write_private
 
+LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 VARIABLES = {
     # Despite its name, this is what makes a node's address 127.0.0.1. Ray reads it on import.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    LOOPBACK_ONLY: "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_OVERRIDE_RESOURCES": '{"TPU":0}',

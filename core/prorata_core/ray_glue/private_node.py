@@ -37,7 +37,7 @@ class StartedNode(NamedTuple):
 
 
 class _Node(Node):
-    """It has no dashboard, and its raylet's helpers may take as long as they need."""
+    """It has no dashboard unless it is given a port for one, and its helpers may be slow."""
 
     def __init__(self, parameters: RayParams, *, head: bool, state_api: bool) -> None:
         self._state_api = state_api
@@ -50,6 +50,9 @@ class _Node(Node):
         """Ray's own would start ten processes for a dashboard, or else one for the usage report."""
         if not self._state_api:
             return
+        whole = self._ray_params.dashboard_port
+        if whole and get_dashboard_dependency_error():
+            raise RuntimeError("--dashboard needs `pip install 'ray[default]'` in the job's Python")
         if get_dashboard_dependency_error():
             # With no address, callers wait for 40 s. Refused, they are told what to install.
             address = build_address(self.node_ip_address, self._hold_port(for_helper=False))
@@ -58,15 +61,16 @@ class _Node(Node):
             return
         options = {
             "host": self.node_ip_address,
-            "port": 0,
+            "port": whole or 0,
             "node-ip-address": self.node_ip_address,
             "gcs-address": self.gcs_address,
             "cluster-id-hex": self.cluster_id.hex(),
             "temp-dir": self.temp_dir,
             "session-dir": self.get_session_dir_path(),
             "log-dir": self.get_logs_dir_path(),
-            "modules-to-load": "StateHead,JobHead",
         }
+        if not whole:
+            options["modules-to-load"] = "StateHead,JobHead"
         program = [sys.executable, f"{services.RAY_PATH}/dashboard/dashboard.py"]
         flags = [f"--{name}={value}" for name, value in options.items()]
         kind, any_port = ray_constants.PROCESS_TYPE_DASHBOARD, {"DASHBOARD_METRIC_PORT": "0"}
@@ -126,6 +130,7 @@ def start_node(
         "min_worker_port": 0,
         "max_worker_port": 0,
         "dashboard_agent_listen_port": 0,
+        "dashboard_port": 0,
     }
     # Ray would ask a cloud's metadata address what the node's TPUs are called.
     tpu._get_tpu_metadata = lambda key: None

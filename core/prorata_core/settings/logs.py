@@ -1,4 +1,4 @@
-"""The `logs` section: how much of tasks' output is kept, and for how long."""
+"""The `logs` section: how much of tasks' output and files is kept, and for how long."""
 
 from typing import Annotated
 
@@ -13,6 +13,12 @@ class LogSettings(Section):
     """The most that is kept of one task's stdout, and again of its stderr."""
     total_size: Annotated[Size, Field(gt=0)] = 10 * 1024 * MILLI
     """The most that is kept of all jobs' output, on the master's machine."""
+    files_size: Annotated[Size, Field(gt=0)] = 2 * 1024 * MILLI
+    """The most that is kept of one replica's outputs, and again of its checkpoint."""
+    files_total_size: Annotated[Size, Field(gt=0)] = 20 * 1024 * MILLI
+    """The most that is kept of these for unfinished jobs, and again for finished ones."""
+    checkpoint_interval: Annotated[Duration, Field(gt=0)] = 300.0
+    """How often a running replica's checkpoint is copied off its node, if it has changed."""
     keep_for: Duration = 30 * 86_400.0
 
     @property
@@ -22,3 +28,11 @@ class LogSettings(Section):
     @property
     def total_bytes(self) -> int:
         return size_in_bytes(self.total_size)
+
+    @property
+    def files_bytes(self) -> int:
+        return size_in_bytes(self.files_size)
+
+    @property
+    def files_total_bytes(self) -> int:
+        return size_in_bytes(self.files_total_size)

@@ -1,30 +1,39 @@
 """Submitting and following jobs from Python."""
 
 import asyncio
+import contextlib
+import copy
 import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
 from prorata_core import limits, rpc
-from prorata_core.errors import Invalid, OverLimit, quoted
+from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError, quoted
+from prorata_core.tunnel import running
 from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Change, Changed, Job, JobID, LogChunk, Page
+from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
 from prorata_sdk.demand import Shape, several
+from prorata_sdk.jobs import shell
 from prorata_sdk.jobs.options import Dependencies, Filters, JobOptions, JobRequest, check_ranges
+from prorata_sdk.jobs.process import Process
+from prorata_sdk.jobs.replicas import ReplicaClient
 from prorata_sdk.jobs.working_dir import pack
-from prorata_sdk.transport import Client
+from prorata_sdk.transport import RETRY_SECONDS
 
 _QUIET_OUTAGE_SECONDS = 5.0
+_WAITING_POLL_SECONDS = 0.5
+_PARTING_SECONDS = 20.0
 # The answer repeats the jobs, with more said of each.
 _PIPELINE_BYTES = limits.MESSAGE_BYTES * 7 // 8
 
 
-class JobClient(Client):
+class JobClient(ReplicaClient):
     """A client of the job queue, for use in `async with`. A refusal is a `ProrataError`.
 
     Once `watch`, `wait` or a following `logs` has been answered, it reconnects for ever.
@@ -226,6 +235,71 @@ class JobClient(Client):
                 return
             except grpc.aio.AioRpcError as failure:
                 await self._wait_or_raise(failure, give_up_at)
+            finally:
+                call.cancel()
+
+    async def wait_until_running(self, job_id: str, rank: int = 0) -> None:
+        """Wait until that replica can be reached. If the job ends first, that is a `Conflict`."""
+        while not (job := await self.get(job_id)).HasField("ended_at"):
+            if any(x.rank == rank and x.state == "running" for x in job.launches):
+                return
+            await asyncio.sleep(RETRY_SECONDS if job.running else _WAITING_POLL_SECONDS)
+        raise Conflict(f"job {job.id} has ended: {job.reason or f'exit code {job.exit_code}'}")
+
+    @contextlib.asynccontextmanager
+    async def interactive(self, request: JobRequest) -> AsyncIterator[Job]:
+        """Submit a job for `shell_in`, whatever the request's command.
+
+        It ends when the block is left, or soon after this program has vanished.
+        """
+        request = copy.deepcopy(request)
+        request.spec.command[:], request.spec.interactive = shell.HOLDER, True
+        request.spec.name = request.spec.name or "shell"
+        # Shielded, so that a job which Ctrl-C catches on its way is known, and killed too.
+        submitting = asyncio.ensure_future(self.submit_request(request))
+        try:
+            job = await asyncio.shield(submitting)
+            async with running(self._attend(job.id)):
+                yield job
+        finally:
+            with contextlib.suppress(ProrataError, TimeoutError):
+                async with asyncio.timeout(_PARTING_SECONDS):
+                    await self.kill((await submitting).id)
+
+    @contextlib.asynccontextmanager
+    async def shell_in(
+        self,
+        job: Job,
+        command: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        terminal: tuple[int, int] | None = None,
+    ) -> AsyncIterator[Process]:
+        """Run a shell, or `command`, in an `interactive` job. Its exit code becomes the job's."""
+        await self.wait_until_running(job.id)
+        line = shell.once_ready(command)
+        async with self.exec(job.id, line, env=env, terminal=terminal) as process:
+            yield process
+        if process.exit_code is None:
+            return
+        for rank in reversed(range(1 if job.spec.ray else job.spec.replicas)):
+            with contextlib.suppress(ProrataError):  # It may end before it can answer.
+                ending = shell.once_ready(shell.ending_with(0 if rank else process.exit_code))
+                async with self.exec(job.id, ending, rank=rank) as last:
+                    await last.communicate()
+        if not (await self.get(job.id)).waiting:
+            with contextlib.suppress(TimeoutError):  # Its outputs are kept even if it is killed.
+                await asyncio.wait_for(self.wait(job.id), _PARTING_SECONDS)
+
+    async def _attend(self, job_id: str) -> None:
+        stub: Any = ReplicasStub(self._channel)
+        while True:
+            call = stub.Attend(_id(job_id), metadata=self.endpoint.metadata)
+            try:
+                async for _ in call:
+                    pass
+            except grpc.aio.AioRpcError as failure:
+                await self._wait_or_raise(failure, math.inf)
             finally:
                 call.cancel()
 

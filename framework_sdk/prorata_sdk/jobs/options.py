@@ -46,6 +46,14 @@ class JobOptions(Dependencies, total=False):
     exclude: Sequence[str]
     ray: bool
     min_replicas: int | None
+    dashboard: bool
+    outputs: Sequence[str]
+    """Paths in the sandbox that are kept off the node."""
+    service: bool
+    restart: str | None
+    health_check: str | None
+    health_interval_seconds: float | None
+    health_grace_seconds: float | None
 
 
 class Filters(TypedDict, total=False):
@@ -84,7 +92,7 @@ class JobRequest:
         self.exclude = tuple(several(fields.pop("exclude", ())))
         fields["environment"] = fields.pop("env", None)
         volumes = fields.pop("volumes", None) or {}
-        for name in ("constraints", *Dependencies.__optional_keys__):
+        for name in ("constraints", "outputs", *Dependencies.__optional_keys__):
             fields[name] = several(fields.get(name, ()))
         try:
             mounts = [Spec.Mount(volume_id=id, path=path) for id, path in volumes.items()]

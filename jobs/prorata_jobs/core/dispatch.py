@@ -1,7 +1,7 @@
 """Between the queue and its driver: orders become calls, and offers become launches."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from prorata_core import limits
@@ -11,6 +11,7 @@ from prorata_core.resources import Ranges, Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_jobs.core.model import Launch, Placement, ReplicaGroup
 from prorata_jobs.core.queue import JobQueue
+from prorata_jobs.core.services import port_names
 from prorata_jobs.core.tasks import task_for
 from prorata_sdk.demand import Demand
 from prorata_sdk.offer import Offer
@@ -88,6 +89,9 @@ class Dispatcher:
         parts = [offer.take() for offer in places]
         launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
+            # The lowest port is the one in its address.
+            names = () if group.spare else port_names(job.spec)
+            launch.ports = dict(zip(names, _highest_ports(part), strict=False))
             launch.began_firm = not any(kind.revocable for kind in part)
             try:
                 offer.launch(task_for(group, launch, part, archive))
@@ -99,8 +103,17 @@ class Dispatcher:
         return launches
 
 
-def _placement(offer: Offer, part: Resources) -> Placement:
+def _port_spans(part: Resources) -> list[tuple[int, int]]:
     ranges = [r for kind, r in part.items() if kind.name == "ports" and isinstance(r, Ranges)]
-    port = min((r.spans[0][0] for r in ranges), default=0)
+    return sorted(span for each in ranges for span in each.spans)
+
+
+def _highest_ports(part: Resources) -> Iterator[int]:
+    for first, last in reversed(_port_spans(part)):
+        yield from range(last, first - 1, -1)
+
+
+def _placement(offer: Offer, part: Resources) -> Placement:
+    port = min((first for first, _ in _port_spans(part)), default=0)
     address = join_address(offer.ip or offer.hostname, port) if port else ""
     return Placement(offer.agent_id, offer.hostname, address)

@@ -7,6 +7,7 @@ from itertools import dropwhile, takewhile
 from prorata_core import accelerators
 from prorata_core.wire import jobs_pb2
 from prorata_jobs.core.model import Launch, ReplicaGroup
+from prorata_jobs.core.services import PORT_VARIABLES
 
 # A list of all for each would cost the square of a gang's size, and pass the kernel's limit.
 LISTED_PEERS = 1_024
@@ -33,12 +34,15 @@ def environment_for(group: ReplicaGroup, launch: Launch) -> dict[str, str]:
     job, spec = group.job, group.job.spec
     # Into a pipe, Python would hold back its output until it exits.
     defaults = {"PYTHONUNBUFFERED": "1"}
+    # Two teams' Ray Serve would otherwise share port 8000, and take turns at its requests.
+    defaults["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
     facts = {
         "PRORATA_JOB_ID": job.id,
         "PRORATA_RANK": str(launch.rank),
         "PRORATA_REPLICAS": str(spec.replicas),
         "PRORATA_ATTEMPT": str(group.attempt_count),
     }
+    facts |= {PORT_VARIABLES[name]: str(port) for name, port in launch.ports.items()}
     if spec.gang:
         peers = job.groups[0].attempts[-1].launches
         facts["PRORATA_LEADER"] = peers[0].address

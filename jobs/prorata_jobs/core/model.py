@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from prorata_core.wire import jobs_pb2
+from prorata_jobs.core.services import SERVICE
 from prorata_jobs.core.spec import Requirements, dependencies_of, gang_size
 
 EXIT_TIMED_OUT = 124
@@ -56,6 +57,10 @@ class Launch:
     ended_at: float | None = None
     over_limit: bool = False
     """A launch that passed its own limit of memory, disk or time would on any node."""
+    ports: dict[str, int] = field(default_factory=dict)
+    """Those that `services.port_names` names."""
+    healthy: bool | None = None
+    """What its latest health check found. It is not stored."""
     gone_at: float | None = None
     """While it is unreachable: when its lease has surely run out. It is not stored."""
     began_firm: bool = False
@@ -64,6 +69,11 @@ class Launch:
     @property
     def live(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def service_address(self) -> str:
+        port = self.ports.get(SERVICE)
+        return f"{self.address.rpartition(':')[0]}:{port}" if port else ""
 
 
 @dataclass(slots=True)

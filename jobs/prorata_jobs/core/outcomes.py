@@ -31,7 +31,9 @@ def end_launch(group: ReplicaGroup, launch: Launch, update: Update, now: float) 
     status = update.status
     launch.ended_at, launch.exit_code, launch.message = now, update.exit_code, update.message
     launch.over_limit = status.reason in OVER_LIMIT_REASONS
-    if update.succeeded:
+    if update.succeeded and group.job.spec.restart:
+        launch.state, launch.exit_code, launch.message = "failed", 0, "it exited with code 0"
+    elif update.succeeded:
         launch.state, launch.exit_code, launch.message = "succeeded", 0, ""
     elif status.reason == _Status.REASON_MAX_COMPLETION_TIME_REACHED:
         limit = format_duration(group.job.spec.time_limit_seconds)
@@ -47,6 +49,8 @@ def end_launch(group: ReplicaGroup, launch: Launch, update: Update, now: float) 
         launch.state, launch.exit_code = "failed", launch.exit_code or EXIT_NOT_RUN
     elif status.state == pb.TASK_KILLED and group.attempts[-1].stopping:
         launch.state, launch.message = "stopped", ""
+    elif status.state == pb.TASK_KILLED and status.HasField("healthy") and not status.healthy:
+        launch.state, launch.exit_code = "failed", launch.exit_code or EXIT_KILLED
     else:
         launch.state = "lost"
 
@@ -67,7 +71,7 @@ def judge_attempt(group: ReplicaGroup) -> None:
     if culprit is None or (culprit.state == "node_failed" and has_free_attempts(group)):
         return
     group.failures += 1
-    if group.failures <= (_SPARE_RETRIES if group.spare else spec.retries):
+    if spec.restart or group.failures <= (_SPARE_RETRIES if group.spare else spec.retries):
         return
     if culprit.state == "node_failed":
         problem = f"no node could start it in {group.attempt_count} attempts"

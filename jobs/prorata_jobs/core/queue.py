@@ -198,6 +198,8 @@ class JobQueue:
             launch.gone_at = update.status.gone_at or None
         elif update.state in (TaskState.RUNNING, TaskState.KILLING):
             launch.state = "running"  # Not worth a write: reconciliation would tell it again.
+            if update.status.HasField("healthy"):
+                launch.healthy = update.status.healthy
 
     def awaited_bookings(self) -> dict[str, str]:
         """By role, the name of the booking that jobs are waiting for there."""

@@ -17,6 +17,8 @@ Writes = dict[RecordKey, Record | None]
 COUNTER_KEY = ("counter", "jobs")
 GROUP_KIND = "crew"
 """As version 0.1.0 named it."""
+KEPT_KIND = "kept"
+"""The archives of replicas' files, which the service keeps track of."""
 
 _JOB_FIELDS = (
     "number",
@@ -70,7 +72,8 @@ def end_key(job: Job, launch: Launch) -> RecordKey:
 
 
 def launch_record(launch: Launch) -> Record:
-    return {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+    record = {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+    return record | {"ports": dict(launch.ports)} if launch.ports else record
 
 
 def job_record(job: Job) -> Record:

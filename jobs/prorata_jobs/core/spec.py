@@ -21,6 +21,7 @@ from prorata_core.resources.messages import (
 from prorata_core.roles import check_role
 from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import jobs_pb2
+from prorata_jobs.core import services
 from prorata_sdk.demand import Demand, constraints_to_wire, demand_to_wire
 
 DEFAULT_CPUS = 1 * MILLI
@@ -50,6 +51,8 @@ class Requirements:
         shape = quantities_from_wire(spec.resources)
         if spec.gang and not spare:
             shape |= Quantities({"ports": MILLI})  # for its peers to reach it on
+        if not spare and (names := services.port_names(spec)):
+            shape += Quantities({"ports": len(names) * MILLI})
         return Requirements(
             shape,
             gang=1 if spare else gang_size(spec),
@@ -121,6 +124,8 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
     spec.gang |= spec.ray
     _check_process(spec)
     _check_counts(spec)
+    _check_outputs(spec)
+    services.check(spec)
     _check_sweep(spec)
     _check_dependencies(spec)
     _check_placement(spec)
@@ -135,6 +140,7 @@ def checked_spec(given: jobs_pb2.Spec) -> jobs_pb2.Spec:
 
 def _check_process(spec: jobs_pb2.Spec) -> None:
     texts = [spec.name, spec.role, spec.booking, spec.same, spec.spread]
+    texts += [*spec.outputs, spec.restart, spec.health_check]
     texts += [*spec.command, *spec.constraints, *dependencies_of(spec)]
     texts += [text for pair in spec.environment.items() for text in pair]
     texts += [text for mount in spec.volumes for text in (mount.volume_id, mount.path)]
@@ -169,6 +175,19 @@ def _check_counts(spec: jobs_pb2.Spec) -> None:
                 f"--min-replicas is {spec.min_replicas}; use 1 to {spec.replicas}, "
                 "or raise --replicas"
             )
+
+
+def _check_outputs(spec: jobs_pb2.Spec) -> None:
+    """A path that lies within another is left out."""
+    if len(spec.outputs) > limits.JOB_OUTPUTS:
+        raise OverLimit(f"too many outputs; name at most {limits.JOB_OUTPUTS}, such as a directory")
+    paths = {
+        PurePosixPath(text if text == "." else check_sandbox_path(text)) for text in spec.outputs
+    }
+    mounts = [mount.path or mount.volume_id for mount in spec.volumes]
+    if on_volume := [path for path in paths if any(map(path.is_relative_to, mounts))]:
+        raise Invalid(f"{quoted(str(min(on_volume)))} is on a volume, which stays; drop --output")
+    spec.outputs[:] = sorted(str(path) for path in paths if paths.isdisjoint(path.parents))
 
 
 def _check_sweep(spec: jobs_pb2.Spec) -> None:

@@ -6,6 +6,7 @@ from prorata_core import limits
 from prorata_core.resources import Resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import jobs_pb2
+from prorata_jobs.core import services
 from prorata_jobs.core.environment import environment_for, thread_counts
 from prorata_jobs.core.model import Launch, ReplicaGroup
 from prorata_jobs.core.spec import gang_size
@@ -26,6 +27,14 @@ def task_for(
     group: ReplicaGroup, launch: Launch, resources: Resources, archive: bytes | None
 ) -> Task:
     job, spec = group.job, group.job.spec
+    extra = pb.TaskInfo()
+    extra.command.keeping.restore = group.attempt_count > 1
+    # A Ray job's command runs only on its first replica.
+    if not (spec.ray and launch.rank):
+        extra.command.keeping.outputs.extend(spec.outputs)
+        if spec.health_check:
+            extra.health_check.CopyFrom(services.health_check(spec, launch.ports[services.SERVICE]))
+    extra.provenance.CopyFrom(_provenance(group))
     return Task(
         _ray_command(spec) if spec.ray else list(spec.command),
         resources,
@@ -39,7 +48,7 @@ def task_for(
         priority=max(spec.priority - group.spare, _LOWEST_PRIORITY),
         time_limit_seconds=group.needs.duration_seconds,
         rerun_after_seconds=spec.rerun_after_seconds or None,
-        extra=pb.TaskInfo(provenance=_provenance(group)),
+        extra=extra,
     )
 
 
@@ -56,4 +65,4 @@ def _ray_command(spec: jobs_pb2.Spec) -> list[str]:
 def _ray_grant(spec: jobs_pb2.Spec) -> str:
     grant = {"resources": dict(spec.resources.amounts), "nodes": gang_size(spec)}
     # Ray counts each worker's threads itself, unless it finds them counted.
-    return json.dumps(grant | {"driver_defaults": thread_counts(spec)})
+    return json.dumps(grant | {"driver_defaults": thread_counts(spec), "service": spec.service})

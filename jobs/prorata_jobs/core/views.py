@@ -142,22 +142,28 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
 
 def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
     return [
-        jobs_pb2.Job.Launch(
-            rank=launch.rank,
-            attempt=attempt.number,
-            task_id=launch.task_id,
-            agent_id=launch.agent_id,
-            hostname=launch.hostname,
-            state=launch.state,
-            exit_code=launch.exit_code,
-            message=launch.message or None,
-            started_at=launch.started_at,
-            ended_at=launch.ended_at,
-        )
+        launch_message(launch, attempt.number)
         for group in job.groups
         for attempt in group.attempts
         for launch in attempt.launches
     ]
+
+
+def launch_message(launch: Launch, attempt: int) -> jobs_pb2.Job.Launch:
+    return jobs_pb2.Job.Launch(
+        rank=launch.rank,
+        attempt=attempt,
+        task_id=launch.task_id,
+        agent_id=launch.agent_id,
+        hostname=launch.hostname,
+        state=launch.state,
+        exit_code=launch.exit_code,
+        message=launch.message or None,
+        started_at=launch.started_at,
+        ended_at=launch.ended_at,
+        address=launch.service_address or None,
+        healthy=launch.healthy if launch.live else None,
+    )
 
 
 def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]) -> Reason:

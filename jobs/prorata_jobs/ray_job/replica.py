@@ -26,12 +26,12 @@ from prorata_core.home import write_private
 from prorata_core.ray_glue import loopback
 from prorata_core.ray_glue.processes import ProcessId, descendants, kill_trees
 from prorata_jobs.core.model import EXIT_NOT_RUN
+from prorata_jobs.core.services import DASHBOARD, PORT_VARIABLES, RAY_CLIENT, SERVICE
 from prorata_jobs.ray_job.daemons import POLL_SECONDS, Daemons, NodeFault, Stopped
 from prorata_jobs.ray_job.python import driver_python
 
 _RANK_LABEL = "prorata.io/rank"
 _SPARE_LABEL = "prorata.io/spare"
-_LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _OBJECT_STORE_PART = 0.25
 _GATHER_SECONDS = 600.0
 _NOT_RAYS_TO_COUNT = ("cpus", "gpus", "mem", "disk", "ports")
@@ -55,6 +55,7 @@ class _Replica:
         self._gang_size: int = grant["nodes"]
         self._driver_defaults: dict[str, str] = grant["driver_defaults"]
         self._command = command
+        self._is_service: bool = grant["service"]
         self._rank = int(os.environ["PRORATA_RANK"])
         self._head = os.environ["PRORATA_LEADER"]
         self._real_directory = directory
@@ -107,12 +108,17 @@ class _Replica:
         environment = self._driver_defaults | dict(os.environ) | _for_workers(self._command)
         if wrapped:
             environment["PRORATA_RAY_PREFIX"] = sys.prefix
+        if self._is_service:
+            environment["PRORATA_SERVE_PORT"] = os.environ[PORT_VARIABLES[SERVICE]]
+            if not is_loopback(os.environ["PRORATA_HOST_IP"]):
+                environment.setdefault("RAY_SERVE_DEFAULT_HTTP_HOST", "0.0.0.0")
+        if wrapped or self._is_service:
             environment["PYTHONPATH"] = _before_pythonpath(Path(__file__).with_name("site"))
         return self._in_this_cluster(environment | loopback.driver_environment(self._directory))
 
     def _in_this_cluster(self, environment: dict[str, str]) -> dict[str, str]:
         if not is_loopback(os.environ["PRORATA_HOST_IP"]):
-            del environment[_LOOPBACK_ONLY]
+            del environment[loopback.LOOPBACK_ONLY]
         # Without an address, Ray's state API looks among the machine's processes for a cluster.
         return environment | {"RAY_ADDRESS": self._head}
 
@@ -140,6 +146,9 @@ class _Replica:
         order = {"directory": str(self._directory), "head": self._head, "ray": parameters}
         if self._rank:
             return order
+        if dashboard_port := os.environ.get(PORT_VARIABLES[DASHBOARD]):
+            parameters["dashboard_port"] = int(dashboard_port)
+            parameters["ray_client_server_port"] = int(os.environ[PORT_VARIABLES[RAY_CLIENT]])
         awaited = {"labels": {_SPARE_LABEL: "false"}, "count": self._gang_size}
         return order | {"head": None, "state_api": True, "awaited": awaited}
 

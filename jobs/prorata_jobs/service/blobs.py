@@ -1,4 +1,4 @@
-"""Where working directories are kept, each under its digest. By default, in files."""
+"""Working directories and pieces of kept files, each under its digest. By default, in files."""
 
 import asyncio
 from pathlib import Path

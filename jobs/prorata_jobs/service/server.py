@@ -17,12 +17,14 @@ from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings.logs import LogSettings
 from prorata_core.store import Superseded
 from prorata_core.store_url import StoreUrl
-from prorata_core.wire import jobs_pb2_grpc
+from prorata_core.wire import jobs_pb2_grpc, replicas_pb2_grpc
 from prorata_jobs.service import keeping, leavers
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.grpc_service import JobsService
+from prorata_jobs.service.kept_files import KeptFiles
 from prorata_jobs.service.logs.archive import LogArchive
 from prorata_jobs.service.logs.collector import LogCollector
+from prorata_jobs.service.replicas_service import ReplicasService
 from prorata_jobs.service.scheduler import JobScheduler
 from prorata_jobs.service.storage import Storage
 from prorata_sdk import Driver, Operator
@@ -34,6 +36,7 @@ _RESUBSCRIBE_SECONDS = 1.0
 _BOOKING_POLL_SECONDS = 2.0
 _TEND_SECONDS = 0.5
 _EXPIRY_SECONDS = 60.0
+_SWEEP_SECONDS = 2.0
 
 
 class QueueServer:
@@ -92,9 +95,12 @@ class QueueServer:
         self._scheduler: JobScheduler = JobScheduler(self._storage, logs, address)
         scheduler = self._scheduler
         self._facts = ClusterFacts(operator, lambda: scheduler.driver.id)
-        service = JobsService(
-            self._storage, scheduler, logs, self._facts, relay_key(self._endpoint.token)
-        )
+        files = KeptFiles(self._storage, kept.files, self._settings)
+        await files.load()
+        key = relay_key(self._endpoint.token)
+        service = JobsService(self._storage, scheduler, logs, self._facts, files, key)
+        replicas = ReplicasService(self._storage, scheduler, files, key)
+        replicas_pb2_grpc.add_ReplicasServicer_to_server(replicas, server)
         jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
         driving = self._spawn(self._drive())
         await server.start()
@@ -105,7 +111,8 @@ class QueueServer:
             driving.result()
         self._spawn(self._follow_bookings())
         self._spawn(leavers.hold_their_jobs(operator, self._storage, scheduler.pass_on_orders))
-        self._spawn(self._tend_store())
+        self._spawn(self._tend_store(files))
+        self._spawn(_tend_replicas(files, replicas))
         self._spawn(self._expire_audit_log())
         self._spawn(_expire_logs(archive))
 
@@ -126,9 +133,10 @@ class QueueServer:
                 _log.error("the subscription has ended, and will be made again: %s", error)
             await asyncio.sleep(_RESUBSCRIBE_SECONDS)
 
-    async def _tend_store(self) -> None:
+    async def _tend_store(self, files: KeptFiles) -> None:
         while True:
-            self._scheduler.report_problem(await self._storage.tend())
+            files.store_problem = await self._storage.tend()
+            self._scheduler.report_problem(files.store_problem)
             await asyncio.sleep(_TEND_SECONDS)
 
     async def _expire_audit_log(self) -> None:
@@ -160,6 +168,14 @@ class QueueServer:
             queue.booking_seen(waiting, booking, self._storage.now())
             self._scheduler.pass_on_orders()
             await self._storage.save()
+
+
+async def _tend_replicas(files: KeptFiles, replicas: ReplicasService) -> None:
+    while True:
+        for chore in files.tend, replicas.kill_abandoned:
+            with contextlib.suppress(Unavailable, StorageError):
+                await chore()
+        await asyncio.sleep(_SWEEP_SECONDS)
 
 
 async def _expire_logs(archive: LogArchive) -> None:

@@ -51,8 +51,14 @@ class Storage(Runner[_Step]):
         task_suffix: str = "",
     ) -> None:
         super().__init__(store, clock or Clock(), _log)
+        stored = self._load()
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
-        self.queue = JobQueue(task_suffix or secrets.token_hex(2), self._load(), self.clock.now())
+        self.queue = JobQueue(task_suffix or secrets.token_hex(2), stored, self.clock.now())
+        self.kept_records = {
+            key: each for key, each in stored.items() if key[0] == records.KEPT_KIND
+        }
+        """As they were at the start."""
+        self._other_writes: Writes = {}
         self._archive_users = ArchiveUsers(working_dirs, self.queue.jobs.values())
         self.archives = self._archive_users.archives
         self.on_timer: Callable[[], None] = lambda: None
@@ -109,6 +115,10 @@ class Storage(Runner[_Step]):
         self.audited.count(caller, self.clock.now())
         return key
 
+    def write(self, key: RecordKey, record: Record | None) -> None:
+        """For a record that is not the core's. It goes with the next `save`."""
+        self._other_writes[key] = record
+
     async def audit_log(self, query: AuditQuery) -> AuditLog:
         return await read_audit_log(self._store, query)
 
@@ -161,7 +171,7 @@ class Storage(Runner[_Step]):
             self._archive_users.add(job)
         ended = [job for job in changes.jobs if job.result]
         step = _Step(
-            changes.writes | new | self._audit_entries,
+            changes.writes | new | self._other_writes | self._audit_entries,
             changes.jobs,
             ended,
             changes.dropped,
@@ -169,6 +179,7 @@ class Storage(Runner[_Step]):
             self._answers,
         )
         self._arriving, self._answers, self._audit_entries = [], [], {}
+        self._other_writes = {}
         longest = _LONGEST_SLEEP_SECONDS if self.queue.schedules else math.inf
         return step, min(max(self._wake_at() - now, 0), longest)
 

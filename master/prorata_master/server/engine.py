@@ -21,8 +21,8 @@ from prorata_core.runtime.audit_log import expire_audit_log, read_audit_log
 from prorata_core.settings import Settings
 from prorata_core.store import FencedStore, Superseded
 from prorata_core.store.term import Term
+from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, master_id
 from prorata_master.protocol.state.events import (
     AgentReported,
@@ -136,6 +136,14 @@ class Engine(Runner[Effects]):
 
     def authenticate(self, token: str) -> Principal:
         return self.core.authenticate(token)
+
+    def order(self, agent_id: str, order: agent_link_pb2.Order) -> bool:
+        """For an order that changes no state. Returns whether the agent is there to be sent it."""
+        agent = self.core.state.agents.get(agent_id)
+        if agent is None or agent.link is None:
+            return False
+        self._output(Send(agent.link, order, False))
+        return True
 
     def submit(self, event: Event) -> None:
         if self.stopped:

@@ -16,7 +16,7 @@ from prorata_core.units import format_size
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import Context, authenticated
 
-JOBS_SERVICE = "prorata.v1.jobs.Jobs"
+QUEUE_SERVICES = ("prorata.v1.jobs.Jobs", "prorata.v1.replicas.Replicas")
 
 
 class JobsRelay(grpc.GenericRpcHandler):
@@ -30,7 +30,7 @@ class JobsRelay(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         method = details.method
-        if not method.startswith(f"/{JOBS_SERVICE}/"):
+        if method.rpartition("/")[0].removeprefix("/") not in QUEUE_SERVICES:
             return None
 
         # On the wire a unary answer is a stream of one, so this serves both.

@@ -19,12 +19,14 @@ from prorata_core.settings import Settings, TlsSettings
 from prorata_core.store import open_store
 from prorata_core.store.term import Term
 from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.tunnels_pb2_grpc import add_TunnelsServicer_to_server
 from prorata_master.protocol import STORE_VERSION
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import SERVICE_NAMES, add_services
 from prorata_master.server.http.app import application, bind, serving
 from prorata_master.server.http.site import Site
-from prorata_master.server.jobs_relay import JOBS_SERVICE, JobsRelay
+from prorata_master.server.jobs_relay import QUEUE_SERVICES, JobsRelay
+from prorata_master.server.tunnels import TUNNELS_SERVICE, Tunnels
 
 log = logging.getLogger("prorata.master")
 
@@ -81,7 +83,9 @@ class MasterServer:
             stack.push_async_callback(relay.close)
             server.add_generic_rpc_handlers([relay])
             add_services(server, self.engine)
-            await rpc.add_health_and_reflection(server, [*SERVICE_NAMES, JOBS_SERVICE])
+            add_TunnelsServicer_to_server(Tunnels(self.engine, relay), server)
+            services = [*SERVICE_NAMES, *QUEUE_SERVICES, TUNNELS_SERVICE]
+            await rpc.add_health_and_reflection(server, services)
             port = rpc.listen(server, settings.bind, settings.grpc_port, _credentials(settings.tls))
             self.address = join_address(self._host, port)
             await server.start()

@@ -6,6 +6,7 @@ import pytest
 
 from prorata_jobs.service.postgres.blobs import PostgresBlobs
 from tests.agent.scripted import until
+from tests.jobs.service.test_kept_files import check_outputs_and_checkpoints_outlive_their_node
 from tests.postgres import sql, with_stores
 
 
@@ -26,6 +27,11 @@ async def test_a_working_directory_needs_no_file_of_the_queues(cluster, project)
     await cluster.restart_queue()
     await cluster.add_agents()
     assert await cluster.output(job_id) == b"shipped"
+    assert not cluster.state_dir.exists()
+
+
+async def test_outputs_and_checkpoints_need_no_file_of_the_queues(cluster):
+    await check_outputs_and_checkpoints_outlive_their_node(cluster)
     assert not cluster.state_dir.exists()
 
 

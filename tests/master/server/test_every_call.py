@@ -63,7 +63,22 @@ QUEUE = {
     "Logs": ({"job_id": "$job"}, NotFound),
     "Audit": ({}, Denied),
 }
-METHODS = {f"prorata.v1.jobs.Jobs/{name}": rule for name, rule in QUEUE.items()} | {
+REPLICAS = {
+    "Locate": ({"job": "$job"}, NotFound),
+    "FindService": ({"job": "$job"}, NotFound),
+    "Attend": (JOB, NotFound),
+    "Keep": ({"task_id": "t", "last": True}, Denied),
+    "ReadKept": ({"job_id": "$job"}, NotFound),
+}
+RELAYED = {f"prorata.v1.jobs.Jobs/{name}": rule for name, rule in QUEUE.items()} | {
+    f"prorata.v1.replicas.Replicas/{name}": rule for name, rule in REPLICAS.items()
+}
+METHODS = RELAYED | {
+    "prorata.v1.tunnels.Tunnels/Open": (
+        {"target": {"job": "$job"}, "request": {"path": "."}},
+        NotFound,
+    ),
+    "prorata.v1.tunnels.Tunnels/Answer": ({"ticket": "t"}, Denied),
     "prorata.v1.master.Operator/Execute": ({"type": "GET_STATE"}, ANSWERED),
     "prorata.v1.master.Operator/Subscribe": ({"type": "SUBSCRIBE"}, ANSWERED),
     "prorata.v1.scheduler.Scheduler/Connect": (
@@ -291,8 +306,7 @@ async def test_every_grpc_method(scene):
         scene.cluster.master.engine.core.jobs_address(),
         scene.cluster.master.token("admin"),
     )
-    for name, (body, _) in QUEUE.items():
-        method = f"prorata.v1.jobs.Jobs/{name}"
+    for method, (body, _) in RELAYED.items():
         assert await scene.call(method, body, admin, queue) is Unauthenticated
         assert await scene.call(method, body, "", queue, vouch_for(ADMIN, "")) is Unauthenticated
 

@@ -25,6 +25,7 @@ CREATE TABLE prorata_rows (
     store text REFERENCES prorata_stores ON DELETE CASCADE, kind bytea, id bytea,
     body bytea NOT NULL, PRIMARY KEY (store, kind, id));
 CREATE TABLE prorata_working_dirs (digest text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE prorata_kept_files (digest text PRIMARY KEY, data bytea NOT NULL);
 CREATE TABLE prorata_log_streams (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, job text, launch text, stream text,
     size bigint NOT NULL DEFAULT 0, kept bigint NOT NULL DEFAULT 0,

@@ -1,6 +1,7 @@
 """Run by each Python that a Ray job's wrapper starts, since only it knows that it is the driver.
 
-It tells `ray.init` to start workers with this same Python. It may import only the standard library.
+It tells `ray.init` to start workers with this same Python, and in a service it tells Ray Serve its
+port. It may import only the standard library.
 """
 
 import contextlib
@@ -22,6 +23,11 @@ def _name_this_python_for_workers() -> None:
     os.environ[_CONFIG] = json.dumps(config)
 
 
+def _give_serve_its_port() -> None:
+    if port := os.environ.get("PRORATA_SERVE_PORT"):
+        sys.meta_path.insert(0, importlib.import_module("prorata_serve_port").Finder(int(port)))
+
+
 def _run_the_one_that_this_hides() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     this = sys.modules.pop(__name__)
@@ -31,4 +37,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 _name_this_python_for_workers()
+_give_serve_its_port()
 _run_the_one_that_this_hides()

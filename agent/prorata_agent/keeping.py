@@ -1,0 +1,226 @@
+"""Handing a job's outputs and checkpoint to the queue, and fetching the checkpoint back."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import grpc
+
+from prorata_agent.core.events import ProcessEnded
+from prorata_agent.core.runs import Task
+from prorata_agent.sandboxes import packing
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
+from prorata_core import rpc, tar_files
+from prorata_core.endpoint import Endpoint
+from prorata_core.errors import (
+    Conflict,
+    Denied,
+    Invalid,
+    NotFound,
+    OverLimit,
+    ProrataError,
+    StorageError,
+    Unavailable,
+    about,
+    quoted,
+)
+from prorata_core.tar_files import CHECKPOINT
+from prorata_core.wire.jobs_pb2 import Job
+from prorata_core.wire.replicas_pb2 import KeptQuery, Piece
+from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
+
+log = logging.getLogger("prorata.agent")
+
+QUIET_SECONDS = 10.0
+"""A running task's checkpoint is copied only if it has been left alone for this long."""
+
+_PIECE_BYTES = 2 << 20
+_PIECE_SECONDS = 300.0
+_RETRY_SECONDS = 0.5
+_IN_QUEUE = "checkpoint-kept"
+
+
+def provide_checkpoint_directory(sandbox: Sandbox) -> dict[str, str]:
+    os.makedirs(directory := f"{sandbox.private}/{CHECKPOINT}")
+    return {"PRORATA_CHECKPOINT_DIR": directory}
+
+
+class Keeper:
+    def __init__(self, channel: grpc.aio.Channel, endpoint: Endpoint, sandboxes: Sandboxes) -> None:
+        """`channel` is not the agent's link, which thus never waits behind a copy."""
+        self._stub: Any = ReplicasStub(channel)
+        self._metadata = endpoint.metadata
+        self._sandboxes = sandboxes
+        self._ending: set[str] = set()
+        self._copying: dict[str, asyncio.Task[None]] = {}
+
+    async def restore(self, task_id: str, sandbox: Sandbox) -> None:
+        """The task must not start with less than was kept, so a failure here fails it."""
+        with about("cannot restore its checkpoint"), suppress(NotFound):
+            await _insist(partial(self._download, task_id, sandbox))
+
+    def has_files(self, task: Task) -> bool:
+        """For a task that has ended. Most have none, and their ends are reported at once."""
+        if task.kept_outputs is None:
+            return False
+        return bool(task.kept_outputs) or self._has_checkpoint(task)
+
+    async def keep(self, task: Task, ended: ProcessEnded) -> ProcessEnded | None:
+        """Returns the task's end, as a failure if it has succeeded and its outputs are not kept.
+
+        The supervisor may repeat an end while this is under way, and that returns None.
+        """
+        if task.launch_id in self._ending:
+            return None
+        self._ending.add(task.launch_id)
+        try:
+            if copying := self._copying.get(task.launch_id):
+                copying.cancel()
+                await asyncio.wait([copying])
+            succeeded = ended.exit_code == 0 and not (ended.signalled or ended.error)
+            problem = await self._keep(task, succeeded)
+        finally:
+            self._ending.discard(task.launch_id)
+        if problem and succeeded:
+            return replace(ended, error=f"its outputs were not kept: {problem}")
+        return ended
+
+    async def copy_checkpoints(self, running: Callable[[], list[Task]], seconds: float) -> None:
+        """Now and then, so that a node which dies takes only the latest progress with it."""
+        stamps: dict[str, int] = {}
+        while True:
+            await asyncio.sleep(seconds)
+            tasks = [task for task in running() if task.kept_outputs is not None]
+            stamps = {task.launch_id: stamps.get(task.launch_id, 0) for task in tasks}
+            for task in tasks:
+                if task.ended or task.launch_id in self._ending:
+                    continue
+                self._copying[task.launch_id] = asyncio.create_task(self._copy(task, stamps))
+                try:
+                    await asyncio.wait([self._copying[task.launch_id]])
+                finally:
+                    self._copying.pop(task.launch_id).cancel()
+
+    def _has_checkpoint(self, task: Task) -> bool:
+        """One that the task has emptied counts, if the queue has an earlier one to forget."""
+        private = self._sandboxes[task.sandbox].private
+        try:
+            os.rmdir(f"{private}/{CHECKPOINT}")
+        except FileNotFoundError:
+            pass
+        except OSError:
+            return True
+        return os.path.lexists(f"{private}/{_IN_QUEUE}")
+
+    async def _keep(self, task: Task, succeeded: bool) -> str:
+        """Returns what is wrong with its outputs."""
+        sandbox, outputs = self._sandboxes[task.sandbox], task.kept_outputs or ()
+        about_it = partial(Piece, task_id=task.message.task_id.value, succeeded=succeeded)
+        if self._has_checkpoint(task):
+            paths = [CHECKPOINT] * os.path.lexists(f"{sandbox.private}/{CHECKPOINT}")
+            await self._send(about_it(kind=Job.Kept.CHECKPOINT), sandbox.private, paths)
+        if not outputs:
+            return ""
+        found = await asyncio.to_thread(
+            lambda: [path for path in outputs if os.path.lexists(f"{sandbox.files}/{path}")]
+        )
+        problem = await self._send(about_it(kind=Job.Kept.OUTPUTS), sandbox.files, found)
+        missing = (f"there is no {quoted(p)} in the sandbox" for p in outputs if p not in found)
+        return problem or next(missing, "")
+
+    async def _copy(self, task: Task, stamps: dict[str, int]) -> None:
+        """`stamps` tell of what was last sent for each task."""
+        root = self._sandboxes[task.sandbox].private
+        about_it = Piece(task_id=task.message.task_id.value, kind=Job.Kept.CHECKPOINT)
+        # What has changed meanwhile is tried again later, and at the task's end.
+        with suppress(Conflict, Unavailable, NotFound, OSError):
+            if not await asyncio.to_thread(os.listdir, f"{root}/{CHECKPOINT}"):
+                return
+            try:
+                found = await asyncio.to_thread(packing.survey, root, [CHECKPOINT])
+                is_quiet = abs(time.time() - found.changed_at) >= QUIET_SECONDS
+                if is_quiet and found.stamp != stamps[task.launch_id]:
+                    _mark_as_in_queue(root)
+                    await self._upload(about_it, root, [CHECKPOINT])
+                    stamps[task.launch_id] = found.stamp
+            except (Denied, Invalid, OverLimit, StorageError) as error:
+                await self._tell_problem(about_it, error)
+
+    async def _tell_problem(self, about_it: Piece, error: Exception) -> None:
+        log.warning("files of task %s are not kept: %s", about_it.task_id, error)
+        with suppress(ProrataError):
+            await _insist(partial(self._put, about_it, problem=str(error)))
+
+    async def _send(self, about_it: Piece, root: str, paths: Sequence[str]) -> str:
+        """Returns why they were not kept, which the queue is told too."""
+        try:
+            await _insist(partial(self._upload, about_it, root, paths))
+        except (ProrataError, OSError) as error:
+            await self._tell_problem(about_it, error)
+            return str(error)
+        return ""
+
+    async def _upload(self, about_it: Piece, root: str, paths: Sequence[str]) -> None:
+        before, offset = await asyncio.to_thread(packing.survey, root, paths), 0
+        if not await self._put(about_it, expected_bytes=before.size_bytes):
+            return
+        if paths:
+            async with aclosing(packing.pieces(root, paths, _PIECE_BYTES)) as pieces:
+                async for data in pieces:
+                    if not await self._put(about_it, offset=offset, data=data):
+                        return
+                    offset += len(data)
+        if await asyncio.to_thread(packing.survey, root, paths) != before:
+            raise Conflict("the files changed while they were copied")
+        await self._put(about_it, offset=offset, last=True)
+
+    async def _put(self, about_it: Piece, **fields: Any) -> bool:
+        """Returns whether the queue wants more."""
+        piece = Piece(**fields)
+        piece.MergeFrom(about_it)
+        try:
+            answer = await self._stub.Keep(piece, metadata=self._metadata, timeout=_PIECE_SECONDS)
+        except grpc.aio.AioRpcError as failure:
+            raise rpc.error_from(failure) from None
+        return not answer.last
+
+    async def _download(self, task_id: str, sandbox: Sandbox) -> None:
+        query = KeptQuery(kind=Job.Kept.CHECKPOINT, task_id=task_id)
+        call = self._stub.ReadKept(query, metadata=self._metadata)
+        directory = Path(sandbox.private, CHECKPOINT)
+        try:
+            with tempfile.TemporaryFile(dir=sandbox.private) as file:
+                async for piece in call:
+                    await asyncio.to_thread(file.write, piece.data)
+                directory.rmdir()
+                await asyncio.to_thread(
+                    tar_files.unpack, file, PurePosixPath(CHECKPOINT), directory
+                )
+        except grpc.aio.AioRpcError as failure:
+            raise rpc.error_from(failure) from None
+        finally:
+            call.cancel()
+        _mark_as_in_queue(sandbox.private)
+
+
+def _mark_as_in_queue(private: str) -> None:
+    """The task may have put a link there, which making a directory does not follow."""
+    with suppress(FileExistsError):
+        os.mkdir(f"{private}/{_IN_QUEUE}")
+
+
+async def _insist(work: Callable[[], Awaitable[object]]) -> None:
+    """While the master or the queue is away, nothing else of the job could go on either."""
+    while True:
+        with suppress(Unavailable):
+            await work()
+            return
+        await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,1 @@
+"""The agent's end of `prorata exec`, `forward` and `cp`. It listens on no port for them."""
