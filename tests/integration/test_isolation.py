@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+import trustme
 
 from tests.integration.conftest import Cluster
 from tests.ordinary_user import run_again_as_ordinary_user
@@ -12,6 +13,7 @@ SETTINGS = {
     "principals": {"ann": {"roles": ["a"]}, "bob": {"roles": ["b"], "user": "daemon"}},
     # The home, the settings and Ray's files all lie there, so only being hidden hides them.
     "agent": {"readable_paths": ["."], "writable_paths": ["results"]},
+    "tls": {"cert": "master.pem", "key": "master.key", "ca": "ca.pem"},
 }
 BOBS_SCRIPT = """
 import os, pathlib, sys, time, ray
@@ -32,6 +34,36 @@ else:
         time.sleep(0.1)
     link.send(b"gpu " + os.environ["CUDA_VISIBLE_DEVICES"].encode())
 """
+TRAINING = """
+import multiprocessing, os, subprocess, sys, zipfile
+from multiprocessing.shared_memory import SharedMemory
+
+def load(name):
+    SharedMemory(name).buf[:5] = b"batch"
+
+if __name__ == "__main__":
+    with zipfile.ZipFile("net-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("net.py", "print('installed')")
+        wheel.writestr("net-1.dist-info/METADATA", "Name: net\\nVersion: 1\\n")
+        wheel.writestr("net-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
+        wheel.writestr("net-1.dist-info/RECORD", "")
+    subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", "env"])
+    pip = sys.executable, "-m", "pip", "--python", "env/bin/python"
+    subprocess.check_call([*pip, "install", "-q", "--no-index", wheel.filename])
+    subprocess.check_call(["env/bin/python", "-c", "import net"])
+    shared = SharedMemory(create=True, size=100 << 20)
+    with multiprocessing.get_context("spawn").Pool(1) as loaders:
+        loaders.map(load, [shared.name])
+    for path in "data/model", sys.argv[1]:
+        with open(path, "wb") as file:
+            file.write(shared.buf[:5])
+    shared.unlink()
+"""
+FROM_A_WORKER = """
+import subprocess, ray
+submit = ["prorata", "run", "--cpus", "0.1", "--", "cat", "%s"]
+print(ray.get(ray.remote(lambda: subprocess.check_output(submit, text=True)).remote()))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +72,11 @@ def teams():
     made.directory.chmod(0o755)
     (made.directory / "results").mkdir()
     (made.directory / "results").chmod(0o777)
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(made.directory / "ca.pem")
+    certificate.cert_chain_pems[0].write_to_path(made.directory / "master.pem")
+    certificate.private_key_pem.write_to_path(made.directory / "master.key")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", str(made.directory))
         with made:
@@ -83,6 +120,7 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
         f"find {home}/state -type f -readable | grep .",
         f"grep -r output {work}/output",
         f"grep principals {teams.config}",
+        f"grep KEY {teams.directory}/master.key",
         f"cat {sandbox}/notes",
         f"cat {work}/private/{sandbox.name}/ray/token",
         f"cat {ray_directory}/token",
@@ -119,3 +157,19 @@ def test_an_isolated_gang_meets_and_has_its_gpus_and_status_names_the_mechanism(
     mechanism = "namespaces" if os.geteuid() else "Unix users and namespaces"
     [line] = [line for line in teams.ok("status").splitlines() if line.startswith("Isolation")]
     assert line.split(maxsplit=1)[1].strip() == mechanism
+
+
+@pytest.mark.timeout(600)
+def test_a_job_trains_as_ever_and_a_ray_worker_submits_the_next_as_its_owner(teams):
+    model = teams.directory / "results/model"
+    (teams.directory / "project").mkdir()
+    (teams.directory / "project/train.py").write_text(TRAINING)
+    as_principal(teams, "ann", "volumes", "create", "data", "--size", "10MiB")
+    run = "run", "--volume", "data", "--working-dir", "project", "--", "python", "train.py", model
+    assert as_principal(teams, "ann", *run) == "installed\n"
+    assert as_principal(teams, "ann", *run[:3], "--", "cat", "data/model") == "batch"
+
+    script = FROM_A_WORKER % model
+    assert as_principal(teams, "ann", "run", "--ray", "--", "python", "-c", script) == "batch\n"
+    [submitted] = [job for job in teams.json("jobs") if job["command"] == ["cat", str(model)]]
+    assert (submitted["owner"], submitted["role"]) == ("ann", "a")
