@@ -12,6 +12,9 @@ from prorata_core.errors import Denied, Invalid
 from prorata_core.roles import DEFAULT_ROLE, is_within
 from prorata_core.wire.principals_pb2 import PrincipalInfo
 
+OPERATORS_ONLY_LABEL = "prorata.io/operators-only"
+"""An agent has this if it cannot isolate tasks, and so refuses those of other principals."""
+
 
 @dataclass(frozen=True, slots=True)
 class Principal:

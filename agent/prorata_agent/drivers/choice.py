@@ -14,6 +14,7 @@ from prorata_agent.drivers.process import ProcessDriver
 from prorata_agent.node import Node
 from prorata_agent.providers import Publication
 from prorata_agent.supervisor.confinement import Confinement
+from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.containers import IMAGES_LABEL
 from prorata_core.errors import ProrataError, Unsupported
 from prorata_core.resources import Resources
@@ -56,7 +57,10 @@ class Drivers:
     @property
     def labels(self) -> dict[str, str]:
         """By these, tasks find the agents that can run them."""
-        return {} if self._images.obstacle else {IMAGES_LABEL: self._images.mechanism}
+        labels = {} if self._images.obstacle else {IMAGES_LABEL: self._images.mechanism}
+        if self._obstacle and not self._allow_unisolated:
+            labels[OPERATORS_ONLY_LABEL] = "true"
+        return labels
 
     @property
     def images(self) -> str:

@@ -7,10 +7,12 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.errors import NotFound, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
+from prorata_core.wire.common_pb2 import AgentInfo
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_jobs.core.model import Job
 from prorata_jobs.core.views import Explanations, MasterView, may_change_terms
@@ -32,6 +34,8 @@ class NodeTypes(NamedTuple):
     """An autoscaler may bring these back."""
     usages: set[tuple[Resources, Resources]]
     """Each is the total of an active agent, and what is allocated of it."""
+    lack_of_isolation: str
+    """If no agent, past or present, runs other than operators' tasks, this says why."""
 
 
 class _Shared(Generic[T]):
@@ -111,8 +115,14 @@ class ClusterFacts:
                 usages.add((total, resources_from_wire(agent.allocated_resources)))
         seconds = _NODES_SECONDS + _NODES_SECONDS_PER_AGENT * len(said.agents)
         self._node_types_seconds = seconds if present else 0.0
-        return NodeTypes(present, past, usages)
+        infos = [*said.recovered_agents, *(a.agent_info for a in (*said.agents, *said.lost_agents))]
+        lack = infos[0].confinement if infos and all(map(_is_for_operators, infos)) else ""
+        return NodeTypes(present, past, usages, lack)
 
     async def _explain(self) -> Explanations:
         said = await self._operator.explain(framework_id=self._framework_id())
         return {(each.role, each.demand_id): each for each in said}
+
+
+def _is_for_operators(agent: AgentInfo) -> bool:
+    return any(attribute.name == OPERATORS_ONLY_LABEL for attribute in agent.attributes)

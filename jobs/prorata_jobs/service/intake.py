@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from prorata_core import limits
 from prorata_core.access import Principal
-from prorata_core.errors import Invalid, NotFound, about, quoted
+from prorata_core.errors import Invalid, NotFound, Unsupported, about, quoted
 from prorata_core.roles import is_within
 from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
@@ -162,6 +162,11 @@ class Intake:
         """Each comes after those that it depends on."""
         if not 1 <= len(given) <= limits.PIPELINE_JOBS:
             raise Invalid(f"there are {len(given):,} jobs; submit 1 to {limits.PIPELINE_JOBS:,}")
+        if not caller.operator and (lack := (await self._facts.node_types()).lack_of_isolation):
+            raise Unsupported(
+                f"no node can run {caller.name}'s jobs, since {lack}; "
+                "an operator must change that, or set agent.allow_unisolated"
+            )
         admitted = []
         for index, original in enumerate(given):
             with about(f"job {quoted(str(original.name))}" if len(given) > 1 else ""):
@@ -195,7 +200,7 @@ class Intake:
 
     async def _choose_memory(self, spec: jobs_pb2.Spec, booking: Booking | None) -> None:
         tree = await self._facts.role_tree.get(_JUST_ASKED_SECONDS)
-        present, past, usages = await self._facts.node_types()
+        present, past, usages, _ = await self._facts.node_types()
         nodes = memory.nodes_for(spec, present) or memory.nodes_for(spec, past)
         ceilings = memory.ceilings_of(spec, tree, booking)
         # What is free now says nothing of what a booking will have.

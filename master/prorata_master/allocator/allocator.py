@@ -80,6 +80,9 @@ class Allocator:
 
     def set_principal(self, name: str, granted: Collection[str], operator: bool) -> None:
         """One that is not an operator has one share in each named role. Grants name roles."""
+        if operator == (name in self._principals.names):
+            for agent in self._pools.operators_only:
+                self._restrictions_changed(agent)
         self._principals.set_principal(name, operator)
         self._principals.name_roles(("principal", name), granted)
 
@@ -109,6 +112,7 @@ class Allocator:
     ) -> None:
         """Add an agent. `total` includes its local providers' and extra revocable resources."""
         agent = self._pools.by_id[agent_id] = Pool(agent_id, hostname, attributes)
+        set_member(self._pools.operators_only, agent, agent.operators_only)
         self._state.set_total(agent, total, agents=1)
 
     def add_external(self, pool_id: str, total: Resources) -> None:
@@ -156,11 +160,14 @@ class Allocator:
         if quarantine != agent.quarantine:
             agent.quarantine = quarantine
             set_member(self._pools.quarantined, agent, quarantine is not None)
-            self._state.revision += 1
-            self._pools.rearranged(agent)
-            self._holds.forget(agent)
-            self._claims.forget(agent)
-            self._reclaimer.reconsider()
+            self._restrictions_changed(agent)
+
+    def _restrictions_changed(self, agent: Pool) -> None:
+        self._state.revision += 1
+        self._pools.rearranged(agent)
+        self._holds.forget(agent)
+        self._claims.forget(agent)
+        self._reclaimer.reconsider()
 
     def remove_pool(self, pool_id: str) -> None:
         """The caller has released its grants. Its filters and bookings go with it."""
@@ -172,6 +179,7 @@ class Allocator:
         self._state.filters.clear_pool(pool)
         self._state.set_total(pool, Resources(), agents=-pool.is_agent)
         self._pools.externals.pop(pool, None)
+        self._pools.operators_only.pop(pool, None)
         del self._pools.by_id[pool_id]
 
     def total(self, pool_id: str) -> Resources:

@@ -1,13 +1,15 @@
 """People come and go, and share roles, on a real master, agent and queue."""
 
 import asyncio
+import contextlib
 import json
 import sys
 
 import pytest
 
+from prorata_agent.drivers import namespace
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Denied, Unauthenticated
+from prorata_core.errors import Denied, Unauthenticated, Unsupported
 from prorata_sdk import Driver, Operator
 from prorata_sdk.jobs import JobClient, State
 from prorata_sdk.testing import Service
@@ -149,3 +151,23 @@ async def test_a_tasks_token_outlasts_the_master_and_its_streams_end_with_the_ta
         await ann.kill(job.id)
         with pytest.raises(Unauthenticated, match="has ended"):
             await asyncio.wait_for(drain(watching), 60)
+
+
+async def test_a_members_jobs_go_only_to_nodes_that_isolate_and_are_refused_if_none_does(
+    cluster, monkeypatch
+):
+    ann = await cluster.client_of("ann")
+    with monkeypatch.context() as forbidding:
+        forbidding.setattr(namespace, "_obstacle", lambda _: "clone3: Operation not permitted")
+        await cluster.add_agents()
+    await cluster.until(await cluster.sh("true"), lambda job: job.state == State.SUCCEEDED)
+    with pytest.raises(Unsupported, match=r"no node can run ann's jobs.*clone3.*allow_unisolated"):
+        await ann.submit(["true"])
+
+    await cluster._add_agent(1)
+    job = None
+    while job is None:  # The queue remembers the agents for a second.
+        with contextlib.suppress(Unsupported):
+            job = await ann.submit(["true"], "cpus:2;mem:256", replicas=4)
+    await cluster.until(job.id, lambda job: job.state in (State.SUCCEEDED, State.FAILED))
+    assert (await ann.get(job.id)).state == State.SUCCEEDED

@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.containers import IMAGES_LABEL
 from prorata_master.allocator.model import Constraint
 from tests.master.allocator.cluster import Cluster, booking, quota
@@ -165,3 +166,27 @@ def test_a_role_is_explained_by_its_subtree():
     for role in ("eng", "eng/ads", "engine"):
         cluster.want(role, "cpus:1")
     assert [e.role for e in cluster.allocator.explain(0, role="eng")] == ["eng", "eng/ads"]
+
+
+@pytest.mark.parametrize("kind", ["its own framework", "whole agents", "the job queue"])
+def test_an_agent_that_cannot_isolate_is_offered_only_for_operators(kind):
+    cluster = Cluster("cpus:1")
+    cluster.add_agent("cpus:1", **{OPERATORS_ONLY_LABEL: "true"})
+    cluster.allocator.set_principal("ann", ["eng"], operator=False)
+    cluster.allocator.set_principal_of("eng", "admin" if kind == "the job queue" else "ann")
+    if kind == "whole agents":
+        cluster.join("eng")
+    else:
+        cluster.want("eng", "cpus:1", 2, owner="ann" * (kind == "the job queue"))
+    assert [offer.pool_id for offer in cluster.allocate()] == ["a0"]
+    assert cluster.allocate() == []
+    cluster.allocator.set_principal("ann", ["eng"], operator=True)
+    assert [offer.pool_id for offer in cluster.allocate()] == ["a1"]
+
+
+def test_a_demand_that_only_such_an_agent_could_run_is_told_so():
+    cluster = Cluster()
+    cluster.add_agent("cpus:1", **{OPERATORS_ONLY_LABEL: "true"})
+    cluster.allocator.set_principal("ann", ["eng"], operator=False)
+    cluster.want("eng", "cpus:1", owner="ann")
+    assert (cluster.allocate(), cluster.why("eng")[0]) == ([], "no_isolation")

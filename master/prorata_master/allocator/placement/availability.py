@@ -17,7 +17,9 @@ from prorata_master.allocator.state.entities import Client, Pool, modes
 from prorata_master.allocator.state.gpu_slots import GPUS, Slots, is_fraction, usable_gpus
 from prorata_master.allocator.state.set_asides import Rank, SetAside
 
-Exclusion = Literal["inactive", "needs_gpu_capability", "constraints", "quarantined"]
+Exclusion = Literal[
+    "inactive", "needs_gpu_capability", "constraints", "no_isolation", "quarantined"
+]
 
 
 class Availability:
@@ -118,13 +120,22 @@ class Availability:
         return self.state.policy.hold_seconds if aside.is_open_ended else 0.0
 
 
-def exclusion(client: Client, agent: Pool) -> Exclusion | None:
+def exclusion(
+    state: ClusterState, client: Client, agent: Pool, owner: str = ""
+) -> Exclusion | None:
+    """`owner` is the principal for whom the client launches, if not its own."""
     if not agent.active:
         return "inactive"
     if agent.has_gpus and not client.subscription.takes_gpus:
         return "needs_gpu_capability"
     if client.constraints and not satisfies(agent, client.constraints):
         return "constraints"
+    if agent.operators_only:
+        principals = state.clients.principals
+        if not principals.names.isdisjoint(
+            (owner, principals.of_framework.get(client.framework_id))
+        ):
+            return "no_isolation"
     launches = agent.quarantine and agent.quarantine.launches
     if launches and (not launches.on_trial or is_on_offer(agent)):
         return "quarantined"

@@ -201,7 +201,7 @@ class Placer:
             value = agent.label(label)
             if value is None or self._value not in (None, value):
                 return "constraints"
-        excluded = exclusion(self.view.client, agent)
+        excluded = exclusion(self.view.state, self.view.client, agent, demand.owner)
         if excluded == "quarantined" and self._tolerance is Aversion.LAUNCHES_FAIL:
             return None
         if excluded or not (agent.quarantine or demand.avoid) or not self._avoids(agent):

@@ -26,7 +26,7 @@ def whole_offer(
 ) -> Resources | Refusal:
     """`spent` are shared volumes that have been offered already in this cycle."""
     state, client = view.state, view.client
-    if excluded := exclusion(client, pool) if pool.is_agent else _out_of_reach(view, pool):
+    if excluded := exclusion(state, client, pool) if pool.is_agent else _out_of_reach(view, pool):
         return excluded
     free = pool.free.where(lambda kind: kind not in spent) if spent else pool.free
     if pool.gpu_slots:
@@ -53,7 +53,7 @@ def is_offered_as_it_is(state: ClusterState, client: Client, pool: Pool) -> bool
         not (client.role.quota_ancestors or state.tree.root.need or state.booked_by_role)
         and pool.is_agent
         and pool.free.is_plain
-        and not (pool.gpu_slots or pool in state.set_asides.on or exclusion(client, pool))
+        and not (pool.gpu_slots or pool in state.set_asides.on or exclusion(state, client, pool))
         and is_large_enough(pool.free, client.minimums)
     )
 
@@ -62,7 +62,7 @@ def _out_of_reach(view: Availability, external: Pool) -> Refusal | None:
     if not view.client.subscription.takes_external:
         return "needs_external_capability"
     agents = view.state.pools.reaching(external)
-    if not external.active or all(exclusion(view.client, agent) for agent in agents):
+    if not external.active or all(exclusion(view.state, view.client, agent) for agent in agents):
         return "inactive"
     return None
 

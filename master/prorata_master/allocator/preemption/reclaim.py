@@ -273,7 +273,7 @@ class Reclaimer:
         freed = freed_by(state.preempting)
 
         def available(pool: Pool) -> Quantities:
-            if exclusion(client, pool) or (
+            if exclusion(state, client, pool) or (
                 not pool.is_agent and not client.subscription.takes_external
             ):
                 return Quantities()

@@ -39,6 +39,10 @@ class Why(NamedTuple):
     remedy: str
 
 
+# An agent whose obstacle comes later is nearer to running the demand.
+_STAGES = (
+    "constraints", "needs_gpu_capability", "no_isolation", "inactive", "volume", "no_room", "quota",
+)  # fmt: skip
 _FIXED = {
     why.code: why
     for why in (
@@ -56,6 +60,11 @@ _FIXED = {
             "too_small",
             "what is free is below the smallest offer that it takes",
             "lower min_allocatable_resources, or wait for running tasks to end",
+        ),
+        Why(
+            "no_isolation",
+            "the agents that could run it cannot isolate tasks, so they run only operators'",
+            "`prorata status` tells an operator what they lack",
         ),
         Why(
             "needs_gpu_capability",
@@ -278,7 +287,6 @@ class Explainer:
     def _survey(self, placer: Placer) -> tuple[int, Obstacle | None, set[str]]:
         """How many tasks of one gang fit, the nearest agent's obstacle, and what any lacks."""
         shape, gang = placer.group.shape, placer.group.demand.gang
-        stages = ["constraints", "needs_gpu_capability", "inactive", "volume", "no_room", "quota"]
         ideal = Placer(placer.view, placer.group, placer.borrowing, empty=True)
         fitting, obstacles = 0, []
         for agent in self._state.pools.agents():
@@ -291,7 +299,7 @@ class Explainer:
                 obstacles.append(result)
 
         def nearness(obstacle: Obstacle) -> tuple[int, float]:
-            stage = stages.index(obstacle.code) if obstacle.code in stages else len(stages)
+            stage = _STAGES.index(obstacle.code) if obstacle.code in _STAGES else len(_STAGES)
             return stage, obstacle.have / shape.get(obstacle.name, 1)
 
         lacking = {obstacle.name for obstacle in obstacles if obstacle.code == "no_room"}

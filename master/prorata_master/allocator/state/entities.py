@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.resources import Amount, Kind, Quantities, Resources
 from prorata_master.allocator.model import (
     BookedCapacity,
@@ -156,7 +157,8 @@ class Client:
 class Pool:
     __slots__ = (
         "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "gpu_slots",
-        "has_gpus", "hostname", "id", "is_agent", "overdrawn", "quarantine", "reach", "total",
+        "has_gpus", "hostname", "id", "is_agent", "operators_only", "overdrawn", "quarantine",
+        "reach", "total",
     )  # fmt: skip
 
     def __init__(
@@ -166,6 +168,7 @@ class Pool:
         self.hostname = hostname
         self.attributes = attributes
         self.is_agent = not external
+        self.operators_only = OPERATORS_ONLY_LABEL in attributes
         self.reach: dict[str, None] = {}  # These agents, by id, reach an external provider.
         self.active = True
         self.quarantine: Quarantine | None = None

@@ -28,6 +28,7 @@ class Pools:
         self.with_volume: dict[str, dict[Pool, None]] = {}
         self.dirty: dict[Pool, None] = {}  # The next cycle must visit these.
         self.quarantined: dict[Pool, None] = {}
+        self.operators_only: dict[Pool, None] = {}
         self.avoided: dict[Pool, None] = {}  # These were passed over in the present layout.
         self.layout = 0  # This counts changes in what could ever fit where.
         self.index = FreeIndex()
