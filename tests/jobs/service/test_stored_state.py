@@ -4,7 +4,9 @@ import asyncio
 import shutil
 
 import aiohttp
+import pytest
 
+from prorata_core.errors import StorageError
 from tests.jobs.service.test_unwritable_store import failing_writes
 
 
@@ -22,7 +24,8 @@ async def test_health_follows_the_queue_and_its_store(cluster):
     job = await cluster.sh("true")
     assert await until_problems(cluster, lambda said: not said) == 200
     with failing_writes():
-        await cluster.jobs.kill(job)
+        with pytest.raises(StorageError, match="the kill is under way"):
+            await cluster.jobs.kill(job)
         assert await until_problems(cluster, lambda said: "queue: the disk is full" in said) == 503
     assert await until_problems(cluster, lambda said: not said) == 200
     await cluster.queue.stop()

@@ -7,12 +7,14 @@ from prorata_core.errors import Unauthenticated, Unavailable
 from prorata_master.protocol.state.entities import Executor, Presence, Task
 from prorata_master.protocol.state.state import State
 
+_REMEDY = "get one from the operator, and give it to `prorata login` or set PRORATA_TOKEN"
+
 
 def authenticate(state: State, token: str) -> Principal:
     if state.keyring.open:
         return ANYONE
     if not token:
-        raise Unauthenticated("no token was given; get one from the operator, for `prorata login`")
+        raise Unauthenticated(f"no token was given; {_REMEDY}")
     if claim := state.keyring.read_task_token(token):
         return _of_task(state, claim)
     digest = token_digest(token)
@@ -20,10 +22,7 @@ def authenticate(state: State, token: str) -> Principal:
         return principal
     if account := state.accounts_by_digest.get(digest):
         return account.principal
-    raise Unauthenticated(
-        "the token is not this cluster's, or has been revoked; "
-        "get one from the operator, for `prorata login`"
-    )
+    raise Unauthenticated(f"the token is not this cluster's, or has been revoked; {_REMEDY}")
 
 
 def _of_task(state: State, claim: TaskClaim) -> Principal:
