@@ -1,10 +1,14 @@
 """Checks of what work may ask for, which the SDK, the job queue and the master all make."""
 
 import math
+from collections.abc import Mapping
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
 from prorata_core.units import MILLI, format_amount, format_duration, parse_duration
+from prorata_core.wire.jobs_pb2 import Spec
+
+DEFAULT_REPLICAS_KEY = "replicas"
 
 # A shorter lease would not outlast a restart of the master.
 _SHORTEST_LEASE_SECONDS = 10.0
@@ -52,3 +56,16 @@ def check_time_limits(default_seconds: float, max_seconds: float) -> None:
             f"the default time limit, {format_duration(default_seconds)}, is above the maximum, "
             f"{format_duration(max_seconds)}; lower it, or raise the maximum"
         )
+
+
+def check_job_defaults(amounts: Mapping[str, int]) -> None:
+    """Any name is a resource, so a job's other options would become ones that no node has."""
+    for name in sorted(amounts.keys() & Spec.DESCRIPTOR.fields_by_name.keys()):
+        if name != DEFAULT_REPLICAS_KEY:
+            raise Invalid(f"job_defaults holds resources and replicas, and not {name}; drop it")
+    replicas, fraction = divmod(amounts.get(DEFAULT_REPLICAS_KEY, MILLI), MILLI)
+    if fraction or not 1 <= replicas <= limits.JOB_REPLICAS:
+        raise Invalid(
+            f"job_defaults needs a whole number of replicas, 1 to {limits.JOB_REPLICAS:,}"
+        )
+    check_gpus(amounts.get("gpus", 0))

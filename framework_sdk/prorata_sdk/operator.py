@@ -145,6 +145,7 @@ class Operator(PrincipalCalls):
         min_run_seconds: float | None = None,
         default_time_limit_seconds: float | None = None,
         max_time_limit_seconds: float | None = None,
+        job_defaults: _Amounts = None,
     ) -> Response.UpdateRoles:
         """What is left out stays as it is. An empty quota, or a time of 0, is removed."""
         config = RoleConfig(
@@ -157,6 +158,7 @@ class Operator(PrincipalCalls):
             min_run_seconds=min_run_seconds,
             default_time_limit_seconds=default_time_limit_seconds,
             max_time_limit_seconds=max_time_limit_seconds,
+            job_defaults=amounts_to_wire(job_defaults),
         )
         return await self.update_roles(config)
 

@@ -56,6 +56,10 @@ async def set_role(
         str | None,
         typer.Option(metavar="DURATION", help="The most that a job may state, or none."),
     ] = None,
+    job_defaults: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AMOUNTS", help="For jobs that state no size, or none."),
+    ] = None,
     bookable: Annotated[
         bool | None, typer.Option("--bookable/--no-bookable", help="Let its guarantee be booked.")
     ] = None,
@@ -81,6 +85,7 @@ async def set_role(
         min_run_seconds=_seconds(min_run_time),
         default_time_limit_seconds=_seconds(default_time_limit),
         max_time_limit_seconds=_seconds(max_time_limit),
+        job_defaults=_amounts(job_defaults),
         bookable=bookable,
         on_expiry=RoleConfig.OnExpiry.Value(on_expiry.upper()) if on_expiry else None,
     )

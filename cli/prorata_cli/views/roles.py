@@ -70,6 +70,8 @@ def _flags(config: RoleConfig, bursts: bool) -> Iterator[str]:
     ):
         if seconds:
             yield f"{name} {format_duration(seconds)}"
+    if config.job_defaults.amounts:
+        yield f"job defaults {_text(config.job_defaults)}"
     if config.bookable:
         yield "bookable"
     if config.on_expiry == RoleConfig.KILL:

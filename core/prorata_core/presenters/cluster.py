@@ -90,6 +90,7 @@ def config_json(config: RoleConfig) -> Json:
         "min_run_seconds": config.min_run_seconds or None,
         "default_time_limit_seconds": config.default_time_limit_seconds or None,
         "max_time_limit_seconds": config.max_time_limit_seconds or None,
+        "job_defaults": _amounts(config.job_defaults),
         "bookable": config.bookable,
         "on_expiry": RoleConfig.OnExpiry.Name(config.on_expiry).lower(),
         "booking_caps": {

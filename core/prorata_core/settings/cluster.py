@@ -68,6 +68,7 @@ class RoleSettings(Section):
     min_run_time: Duration = 0.0
     default_time_limit: PositiveDuration | None = None
     max_time_limit: PositiveDuration | None = None
+    job_defaults: Amounts = Field(default_factory=dict)
     bookable: bool = False
     on_expiry: Literal["revocable", "kill"] = "revocable"
     booking_caps: BookingCaps = BookingCaps()
@@ -88,6 +89,7 @@ class RoleSettings(Section):
             min_run_seconds=self.min_run_time,
             default_time_limit_seconds=self.default_time_limit,
             max_time_limit_seconds=self.max_time_limit,
+            job_defaults=quantities_to_wire(self.job_defaults),
             bookable=self.bookable,
             on_expiry=config.KILL if self.on_expiry == "kill" else config.REVOCABLE,
             booking_caps=config.BookingCaps(

@@ -97,6 +97,7 @@ class RoleConfig(google.protobuf.message.Message):
     DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     USAGE_HALF_LIFE_SECONDS_FIELD_NUMBER: builtins.int
+    JOB_DEFAULTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     weight: builtins.float
     burst_revocable: builtins.bool
@@ -122,6 +123,12 @@ class RoleConfig(google.protobuf.message.Message):
     def limit(self) -> prorata_core.wire.common_pb2.Quantities: ...
     @property
     def booking_caps(self) -> global___RoleConfig.BookingCaps: ...
+    @property
+    def job_defaults(self) -> prorata_core.wire.common_pb2.Quantities:
+        """For each replica of a job that names no amount of its own, and as `replicas`, how many a Ray
+        job has. For each name, the nearest role's holds.
+        """
+
     def __init__(
         self,
         *,
@@ -137,9 +144,10 @@ class RoleConfig(google.protobuf.message.Message):
         default_time_limit_seconds: builtins.float | None = ...,
         max_time_limit_seconds: builtins.float | None = ...,
         usage_half_life_seconds: builtins.float | None = ...,
+        job_defaults: prorata_core.wire.common_pb2.Quantities | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "job_defaults", b"job_defaults", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bookable", b"bookable", "booking_caps", b"booking_caps", "burst_revocable", b"burst_revocable", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "job_defaults", b"job_defaults", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "min_run_seconds", b"min_run_seconds", "on_expiry", b"on_expiry", "role", b"role", "usage_half_life_seconds", b"usage_half_life_seconds", "weight", b"weight"]) -> None: ...
 
 global___RoleConfig = RoleConfig
 

@@ -11,15 +11,17 @@ from typing import NamedTuple
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid, NotFound, Unsupported, about, quoted
-from prorata_core.roles import is_within
+from prorata_core.roles import check_role, is_within
 from prorata_core.units import MILLI
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_core.wire.jobs_pb2 import Pipeline, Spec
+from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core import admission, memory, pipelines, views
 from prorata_jobs.core.dry_run import DryRun, delay_of
 from prorata_jobs.core.model import Job, Schedule, Step
 from prorata_jobs.core.rights import Right
+from prorata_jobs.core.role_defaults import with_defaults
 from prorata_jobs.core.schedules import checked_schedule
 from prorata_jobs.core.spec import checked_spec, dependencies_of
 from prorata_jobs.service.cluster_facts import ClusterFacts
@@ -69,6 +71,11 @@ class Intake:
         forecast = DryRun(steps, caller.name, self._named_jobs(steps, caller), delays)
         return forecast.answers(await self._facts.what_if(forecast.questions()), now)
 
+    def knows(self, caller: Principal, key: str) -> bool:
+        """Whether a submission with that key would be taken for one that was made before."""
+        which = caller.name, key
+        return which in self._under_way or bool(self._storage.queue.catalog.submitted(*which))
+
     async def _once(self, caller: Principal, key: str, work: _Work) -> list[Job]:
         """It runs to its end even if the caller goes, who may then ask again with the same key."""
         key = key or secrets.token_hex(16)
@@ -104,7 +111,8 @@ class Intake:
         self, repetition: jobs_pb2.Repetition, caller: Principal, key: str
     ) -> list[Job]:
         earlier = views.find(self._storage.queue, repetition.job_id, caller, Right.OWN)
-        admitted = await self._admit_all([pipelines.spec_to_repeat(earlier, repetition)], caller)
+        spec = pipelines.spec_to_repeat(earlier, repetition)
+        admitted = await self._admit_all([spec], caller, sized=True)
         if earlier.working_dir and not self._storage.archives.size(earlier.working_dir):
             raise NotFound(
                 f"the working directory of job {earlier.id} is no longer kept; submit it afresh"
@@ -158,8 +166,10 @@ class Intake:
         ids = sorted(filter(pipelines.is_job_id, references))
         return {id: views.find_dependency(self._storage.queue, id, caller) for id in ids}
 
-    async def _admit_all(self, given: Sequence[Spec], caller: Principal) -> list[_Admitted]:
-        """Each comes after those that it depends on."""
+    async def _admit_all(
+        self, given: Sequence[Spec], caller: Principal, *, sized: bool = False
+    ) -> list[_Admitted]:
+        """Each comes after those that it depends on. What is `sized` takes no role's defaults."""
         if not 1 <= len(given) <= limits.PIPELINE_JOBS:
             raise Invalid(f"there are {len(given):,} jobs; submit 1 to {limits.PIPELINE_JOBS:,}")
         if not caller.operator and (lack := (await self._facts.node_types()).lack_of_isolation):
@@ -168,11 +178,14 @@ class Intake:
                 "an operator must change that, or set agent.allow_unisolated"
             )
         admitted = []
+        tree = await self._facts.role_tree.get()
+        configs = admission.configs_in(tree)
         for index, original in enumerate(given):
             with about(f"job {quoted(str(original.name))}" if len(given) > 1 else ""):
-                spec = checked_spec(original)
-                booking = await self._admit(spec, caller, _JUST_ASKED_SECONDS if index else 0)
-                if "mem" not in original.resources.amounts:
+                asked = original if sized else await self._sized(original, caller, configs)
+                spec = checked_spec(asked)
+                booking = await self._admit(spec, caller, tree, _JUST_ASKED_SECONDS if index else 0)
+                if "mem" not in asked.resources.amounts:
                     await self._choose_memory(spec, booking)
             step = Step(spec, booked_by=booking.owner if booking else "")
             admitted.append(_Admitted(index, step, booking))
@@ -182,9 +195,17 @@ class Intake:
         self._named_jobs([each.step for each in admitted], caller)
         return [admitted[index] for index in order]
 
-    async def _admit(self, spec: Spec, caller: Principal, age_seconds: float) -> Booking | None:
+    async def _sized(self, spec: Spec, caller: Principal, configs: admission.RoleConfigs) -> Spec:
+        if not isinstance(spec.role, str) or not isinstance(spec.booking, str):
+            return spec  # It is not UTF-8, for which it is about to be refused.
+        booking = await self._facts.booking(spec.booking) if spec.booking else None
+        role = booking.task_role if booking else check_role(spec.role or caller.default_role)
+        return with_defaults(spec, role, configs)
+
+    async def _admit(
+        self, spec: Spec, caller: Principal, tree: Response.GetRoleTree, age_seconds: float
+    ) -> Booking | None:
         """Settle the job's role, and return its booking if it has one."""
-        tree = await self._facts.role_tree.get(age_seconds)
         configs = admission.configs_in(tree)
         booking = await self._booking_of(spec, configs)
         if booking:

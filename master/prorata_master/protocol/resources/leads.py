@@ -19,6 +19,7 @@ _LEADS_SETTINGS = {
     "limit",
     "default_time_limit_seconds",
     "max_time_limit_seconds",
+    "job_defaults",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from prorata_core import limits
 from prorata_core.access import Principal
-from prorata_core.demands import check_duration, check_time_limits
+from prorata_core.demands import check_duration, check_job_defaults, check_time_limits
 from prorata_core.errors import Invalid
 from prorata_core.records import Record
 from prorata_core.resources import Quantities
@@ -129,7 +129,7 @@ def _patch(
         merged = RoleConfig()
         if role not in reset:
             merged.CopyFrom(config_of(state, role))
-        for field in ("guarantee", "limit"):  # merging would add to them
+        for field in ("guarantee", "limit", "job_defaults"):  # merging would add to them
             if patch.HasField(field):
                 merged.ClearField(field)
         merged.MergeFrom(patch)
@@ -188,6 +188,7 @@ def _complete(config: RoleConfig) -> RoleConfig:
         if seconds:
             check_duration(seconds, f"the {what} of {role}")
     check_time_limits(config.default_time_limit_seconds, config.max_time_limit_seconds)
+    check_job_defaults(job_defaults := amounts_from_wire(config.job_defaults.amounts))
     return RoleConfig(
         role=role,
         weight=config.weight,
@@ -197,6 +198,7 @@ def _complete(config: RoleConfig) -> RoleConfig:
         min_run_seconds=config.min_run_seconds,
         default_time_limit_seconds=config.default_time_limit_seconds,
         max_time_limit_seconds=config.max_time_limit_seconds,
+        job_defaults=quantities_to_wire(job_defaults),
         bookable=config.bookable,
         on_expiry=config.on_expiry,
         booking_caps=RoleConfig.BookingCaps(
