@@ -14,6 +14,8 @@ from prorata_core.wire.principals_pb2 import PrincipalInfo
 
 OPERATORS_ONLY_LABEL = "prorata.io/operators-only"
 """An agent has this if it cannot isolate tasks, and so refuses those of other principals."""
+ONE_USER_ISOLATION = "namespaces"
+"""The mechanism of an agent that is not root, and so cannot run a task as `Principal.user`."""
 
 
 @dataclass(frozen=True, slots=True)

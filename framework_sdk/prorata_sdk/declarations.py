@@ -153,6 +153,13 @@ class Declarations:
             self._earlier.append((self.identity, self._demands, set(self._suppressed)))
             self._set_identity(identity)
 
+    def move_to(self, role: str) -> None:
+        """Take another role in the place of its only one, with all that was declared there."""
+        [demands], suppressed = self._demands.values(), bool(self._suppressed)
+        self._demands = {role: demands}
+        self._set_identity(replace(self.identity, roles=(role,)))
+        self._suppressed = {role} if suppressed else set()
+
     def undo_update(self) -> bool:
         """Step back after a refusal. If it was an earlier update's, another refusal follows."""
         if not self._earlier:

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import (
     Conflict,
+    Denied,
     Invalid,
     ProrataError,
     StorageError,
@@ -18,6 +19,7 @@ from prorata_core.errors import (
 )
 from prorata_core.queue_link import Unsaved
 from prorata_core.refusals import refusal_from_wire
+from prorata_core.roles import DEFAULT_ROLE
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_sdk.connection import Connection
@@ -321,8 +323,16 @@ class Driver:
             self._stopping = True  # the teardown got through, and its answer did not
         elif self._declarations.undo_update():
             await self._guarded(self._framework.on_refused(error))
-        else:
+        elif not (isinstance(error, Denied) and await self._take_principals_role()):
             raise error
+
+    async def _take_principals_role(self) -> bool:
+        """A principal with one role need not name it."""
+        if self.roles != (DEFAULT_ROLE,) or not isinstance(self._transport, GrpcTransport):
+            return False
+        if (role := await self._transport.default_role()) != DEFAULT_ROLE:
+            self._declarations.move_to(role)
+        return role != DEFAULT_ROLE
 
     async def _refused(self, refused: Event.Refused) -> None:
         if refused.call == Call.UPDATE_FRAMEWORK:

@@ -9,9 +9,10 @@ from typing import Protocol, TypeVar, cast
 import grpc
 
 from prorata_core import rpc, tls
+from prorata_core.access import Principal
 from prorata_core.endpoint import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, Endpoint
 from prorata_core.errors import Unavailable
-from prorata_core.wire import scheduler_pb2, scheduler_pb2_grpc
+from prorata_core.wire import master_pb2, master_pb2_grpc, scheduler_pb2, scheduler_pb2_grpc
 from prorata_core.wire.scheduler_pb2 import Call, Event
 
 T = TypeVar("T")
@@ -47,6 +48,19 @@ class GrpcTransport:
                 yield stream
             finally:
                 stream.finish()
+
+    async def default_role(self) -> str:
+        """That of the endpoint's principal."""
+        async with rpc.open_channel(self._endpoint) as channel:
+            stub = cast("master_pb2_grpc.OperatorAsyncStub", master_pb2_grpc.OperatorStub(channel))
+            call = master_pb2.Call(type=master_pb2.Call.GET_PRINCIPAL)
+            try:
+                said = await stub.Execute(
+                    call, metadata=self._endpoint.metadata, timeout=_CALL_SECONDS
+                )
+            except grpc.aio.AioRpcError as failure:
+                raise rpc.error_from(failure) from None
+        return Principal.from_wire(said.get_principal).default_role
 
 
 class _GrpcStream:

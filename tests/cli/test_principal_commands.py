@@ -1,6 +1,9 @@
 """`principal`, `login`, `logout`, `whoami` and `audit`, against a real master."""
 
+import asyncio
 import io
+import os
+import subprocess
 import sys
 
 import pytest
@@ -71,6 +74,26 @@ async def test_a_person_joins_logs_in_from_a_laptop_and_leaves(
     ]
     assert len(await prorata.json("audit --no-jobs --principal ann")) == 1
     assert not await prorata.json("audit --no-jobs --until 2020-01-01")
+
+
+async def test_on_a_terminal_the_token_is_asked_for_and_not_shown(master, prorata, tmp_path):
+    token = (await prorata("principal add ann --role a")).strip()
+
+    def log_in():
+        ours, theirs = os.openpty()
+        command = [sys.executable, "-m", "prorata_cli", "login", master.address]
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        with (
+            subprocess.Popen(command, **streams, start_new_session=True),
+            open(ours, "r+b", 0) as tty,
+        ):
+            os.close(theirs)
+            assert tty.read(100) == b"Token: "
+            tty.write(token.encode() + b"\n")
+            return tty.readline() + tty.readline()
+
+    shown = await asyncio.to_thread(log_in)
+    assert shown.decode().strip() == f"Logged in to {master.address} as ann"
 
 
 async def test_a_login_comes_before_the_admins_token_until_logout(prorata, log_in):

@@ -1,6 +1,7 @@
 """`up`'s check of the stores, `backup`, `restore` and `reset-store`, with no Ray."""
 
 import asyncio
+import json
 import os
 import shutil
 import threading
@@ -171,6 +172,29 @@ def test_a_backup_is_not_written_just_anywhere(home, refused, target):
     before = files(home)
     assert target.partition("/")[0] in refused("backup", target)
     assert files(home) == before
+
+
+@pytest.mark.parametrize("named_in", ["the file", "the store"])
+def test_a_backup_is_not_left_where_the_tasks_of_an_ordinary_agent_could_read_it(
+    home, refused, monkeypatch, tmp_path, named_in
+):
+    def settings(**agent):
+        principals = {"ann": {"roles": ["a"]}} if named_in == "the file" else {}
+        agent |= {"readable_paths": ["."]}
+        Path("prorata.yaml").write_text(json.dumps({"principals": principals, "agent": agent}))
+
+    if named_in == "the store":
+        with opened(home, "master") as store:
+            store.load()
+            store.commit({("principal", "ann"): {}})
+    Path("backups").mkdir()
+    monkeypatch.setattr(os, "geteuid", lambda: 4242)
+    settings()
+    assert f"add {tmp_path}/backups to agent.hidden_paths" in refused("backup", "backups/copy")
+    assert not os.listdir("backups")
+    assert run(["backup", "home/copy"]) == 0
+    settings(hidden_paths=["backups"])
+    assert run(["backup", "backups/copy"]) == 0
 
 
 def test_a_backup_replaces_only_an_earlier_backup(home, refused):

@@ -39,7 +39,8 @@ import multiprocessing, os, subprocess, sys, zipfile
 from multiprocessing.shared_memory import SharedMemory
 
 def load(name):
-    SharedMemory(name).buf[:5] = b"batch"
+    batch = SharedMemory(name)
+    batch.buf[:5] = b"batch"
 
 if __name__ == "__main__":
     with zipfile.ZipFile("net-1-py3-none-any.whl", "w") as wheel:

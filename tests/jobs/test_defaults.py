@@ -2,10 +2,12 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 
 from prorata_agent.drivers.environment import base_environment
+from prorata_cluster.nanny.agents import stand_by
 from prorata_core.resources import Resources
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core.model import Attempt, Job, Launch
@@ -112,3 +114,12 @@ async def test_default_memory_keeps_no_job_waiting_beside_a_reservation_or_a_nei
     await anext(cluster.jobs.logs(neighbour, follow=True))
     job = await cluster.jobs.wait(await cluster.sh("true", "cpus:1"))
     assert (job.exit_code, job.spec.resources.amounts["mem"]) == (0, 256)
+
+
+@pytest.mark.parametrize("own", [{}, {"PYTHONPATH": "/opt/site"}])
+def test_an_agent_that_the_nanny_runs_gives_tasks_the_same_environment(own, tmp_path):
+    nanny = mock.Mock()
+    with mock.patch.dict(os.environ, own, clear=True):
+        stand_by(nanny, tmp_path)
+    _, command = nanny.keep.call_args.args
+    assert base_environment(command.environment, {}) == base_environment(own, {})

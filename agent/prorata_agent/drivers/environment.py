@@ -10,6 +10,9 @@ from collections.abc import Mapping
 
 from prorata_core.ray_glue import loopback
 
+TASKS_PYTHONPATH = "PRORATA_TASKS_PYTHONPATH"
+"""Set where PYTHONPATH is the agent's alone: its packages would shadow those of a user's Python."""
+
 _OF_THE_HOST = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TMPDIR|LD_LIBRARY_PATH"
     r"|PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|CONDA_PREFIX|(JAVA|CUDA)_HOME"
@@ -27,6 +30,9 @@ def base_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[s
         for name, value in own.items()
         if _INHERITED.fullmatch(name) or loopback.VARIABLES.get(name) == value
     }
+    inherited["PYTHONPATH"] = own.get(TASKS_PYTHONPATH, own.get("PYTHONPATH", ""))
+    if not inherited["PYTHONPATH"]:
+        del inherited["PYTHONPATH"]
     # What is installed beside prorata, such as torchrun, is found even if nobody activated it.
     path, beside = inherited.get("PATH", os.defpath), os.path.dirname(sys.executable)
     if beside not in path.split(os.pathsep):

@@ -14,6 +14,11 @@ _PATH_VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "CUDA_HOME"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
 )
+# A worker's nanny may have a home other than the head's, and keeps Ray's environment there.
+_SECRET_VARIABLES = (
+    *("PRORATA_HOME", "RAY_TLS_SERVER_KEY", "PGPASSFILE", "PGSSLKEY"),
+    *("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK"),
+)
 # The rest of /run is hidden: its sockets take orders from whoever has the agent's user id.
 _NEEDED_FROM_RUN = (
     *("/etc/resolv.conf", "/run/systemd/resolve", "/run/systemd/userdb", "/run/nscd"),
@@ -44,7 +49,7 @@ def secrets(settings: Settings, work_dir: Path, node: Node) -> list[str]:
         *settings.agent.hidden_paths,
         *settings.agent.registry_auth.values(),
         *(each.path / each.name for each in settings.providers if each.path),
-        *map(os.environ.get, ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")),
+        *map(os.environ.get, _SECRET_VARIABLES),
     ]
     return [os.path.abspath(path) for path in paths if path]
 

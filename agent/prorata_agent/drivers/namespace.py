@@ -25,6 +25,7 @@ from prorata_agent.supervisor import confinement
 from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.messages import Spawn
 from prorata_agent.supervisor.mounts import Kind
+from prorata_core.access import ONE_USER_ISOLATION
 from prorata_core.settings.agent import AgentSettings
 
 _THREADS = 4
@@ -57,7 +58,7 @@ class NamespaceDriver:
         )
         if obstacle:
             return Fingerprint(obstacle=f"the host does not allow namespaces ({obstacle})")
-        return Fingerprint("Unix users and namespaces" if self._is_root else "namespaces")
+        return Fingerprint("Unix users and namespaces" if self._is_root else ONE_USER_ISOLATION)
 
     def isolates(self, owner: Owner) -> bool:
         """Otherwise it uses namespaces only to make volumes read-only."""
@@ -75,6 +76,11 @@ class NamespaceDriver:
         return not account or (
             account.may(path, os.R_OK) and all(account.may(each, os.X_OK) for each in above)
         )
+
+    def would_show(self, path: str) -> bool:
+        """Whether a task that has the agent's user id would see this file. It starts a Python."""
+        self._survey()
+        return self._view(None, None).shows(os.path.realpath(path))
 
     async def spawn(self, task: TaskConfig) -> Spawn:
         return await self._threads.run(lambda: self._spawn(task))
@@ -170,7 +176,8 @@ class NamespaceDriver:
         variables = {"TMPDIR": "/tmp", "HOME": (account and account.home) or sandbox.home}
         if account:
             variables |= {"USER": account.name, "LOGNAME": account.name}
-        if site.ENABLE_USER_SITE:  # prorata itself may be installed there.
+        # If the agent's Python has no packages there, the task keeps its own, for `pip install`.
+        if site.getusersitepackages() in sys.path:
             variables["PYTHONUSERBASE"] = site.getuserbase()
         return variables
 

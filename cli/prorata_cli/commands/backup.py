@@ -19,12 +19,17 @@ app = typer.Typer()
 @app.command()
 def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")],
+    config: options.Config = None,
 ) -> None:
     """Copy the stores, working directories and credentials into one file."""
     from prorata_cluster.backups import taking
+    from prorata_core.settings import load_settings, parse_settings
 
     options.clean_up_on_termination()
-    taking.back_up(home := Home.find(), file)
+    home = Home.find()
+    # A fault in the file must not stop the backups of a running cluster, which has its settings.
+    config = None if home.cluster_file.exists() else options.settings_file(config)
+    taking.back_up(home, file, load_settings(config) if config else parse_settings({}))
     output.say(f"Backed up {home.path} to {file}, which holds its tokens")
 
 

@@ -56,7 +56,9 @@ async def add(
         token = await operator.add_principal(
             name, *roles or (), operator=bool(is_operator), lead=bool(lead), user=user, reuse=reuse
         )
-    output.say(token)
+        output.say(token)
+        if user:
+            view.warn_of_ignored_users([name], (await operator.agents()).agents)
     if not (roles or is_operator):
         output.warn(f"{name} has no role to run in; see `prorata principal set --help`")
 
@@ -76,7 +78,9 @@ async def set_principal(
         raise Invalid(f"nothing to set on {name}; give --role, --lead, --operator or --user")
     async with Operator(Endpoint.find(master)) as operator:
         await operator.set_principal(name, roles=roles, operator=is_operator, lead=lead, user=user)
-    output.say(f"Set {name}")
+        output.say(f"Set {name}")
+        if user:
+            view.warn_of_ignored_users([name], (await operator.agents()).agents)
 
 
 @group.command("list")
@@ -118,7 +122,10 @@ async def rotate(name: Name, master: options.Master = None) -> None:
 @group.command()
 @options.blocking
 async def remove(name: Name, master: options.Master = None) -> None:
-    """Remove a principal. Its tokens stop working at once. What runs goes on; no more starts."""
+    """Remove a principal. Its tokens stop working at once. No more of its jobs start.
+
+    Those that run go on, until `prorata kill --owner NAME`.
+    """
     endpoint = Endpoint.find(master)
     async with Operator(endpoint) as operator:
         await operator.remove_principal(name)
@@ -127,9 +134,11 @@ async def remove(name: Name, master: options.Master = None) -> None:
     with contextlib.suppress(ProrataError):
         async with JobClient(endpoint, patience_seconds=0) as client:
             counts = (await client.list(owner=name, limit=1)).counts
-        if left := sum(counts[state] for state in ("WAITING", "RUNNING", "SCHEDULED")):
-            output.note(
-                f"It leaves {output.count(left, 'job')}, now held; see `prorata kill --owner`"
+        running, held = counts["RUNNING"], counts["WAITING"] + counts["SCHEDULED"]
+        if running or held:
+            output.warn(
+                f"{name} leaves {output.count(running, 'job')} running, and {held} held; "
+                f"end them with `prorata kill --owner {name}`"
             )
 
 

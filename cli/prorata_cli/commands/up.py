@@ -59,7 +59,7 @@ def up(
 
 @options.blocking
 async def _report(outcome: "Outcome", as_json: bool) -> None:
-    from prorata_cli.views import roles
+    from prorata_cli.views import principals, roles
     from prorata_cli.views.status import Status
     from prorata_core.presenters.cluster import config_json
     from prorata_sdk import Operator
@@ -94,6 +94,7 @@ async def _report(outcome: "Outcome", as_json: bool) -> None:
     for problem in (*outcome.principals.warnings, *status.master.problems):
         output.warn(problem)
     roles.warn_of_problems(status.tree)
+    principals.warn_of_ignored_users(status.with_unix_user, status.agents)
     if (saved := logins.load(Home.find())) and not saved[0].covers(outcome.endpoint.address):
         output.warn(f"commands go to {saved[0].address} until you run `prorata logout`")
 

@@ -4,9 +4,21 @@ from collections.abc import Sequence
 
 from prorata_cli import output
 from prorata_cli.times import show_time
+from prorata_core.access import ONE_USER_ISOLATION
 from prorata_core.endpoint import Endpoint
 from prorata_core.presenters import Json
+from prorata_core.wire.master_pb2 import Response
 from prorata_core.wire.principals_pb2 import AuditLog, Listing, PrincipalInfo
+
+
+def warn_of_ignored_users(names: Sequence[str], agents: Sequence[Response.GetAgents.Agent]) -> None:
+    """`names` are those of principals that have a Unix user."""
+    ignoring = sum(agent.agent_info.confinement == ONE_USER_ISOLATION for agent in agents)
+    if names and ignoring:
+        output.warn(
+            f"the Unix user of {', '.join(names)} is ignored by {output.count(ignoring, 'agent')}; "
+            "only an agent that runs as root can change user"
+        )
 
 
 def principal_json(info: PrincipalInfo) -> Json:

@@ -1,13 +1,15 @@
 """The cluster at a glance."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from prorata_cli import output
-from prorata_cli.views import agents, roles
+from prorata_cli.views import agents, principals, roles
 from prorata_core.endpoint import join_address
+from prorata_core.errors import ProrataError
 from prorata_core.presenters.cluster import Agent, agent_json, agent_name, scalars
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.resources import Quantities
@@ -26,6 +28,8 @@ class Status:
     providers: list[Response.GetProviders.Provider]
     record: ClusterRecord | None
     """If the cluster is this home's."""
+    with_unix_user: list[str]
+    """The principals that have one, if the caller is an operator."""
 
     @staticmethod
     async def read(operator: Operator, record: ClusterRecord | None) -> "Status":
@@ -34,7 +38,11 @@ class Status:
             operator.agents(), operator.roles(), operator.providers()
         )
         address = operator.endpoint.address_of(master.master_info.hostname)
-        return Status(address, master, agents.every(listing), tree, providers, record)
+        mapped = []
+        with contextlib.suppress(ProrataError):
+            accounts = await operator.principals()
+            mapped = [a.principal.name for a in accounts if a.principal.user and not a.removed_at]
+        return Status(address, master, agents.every(listing), tree, providers, record, mapped)
 
     @property
     def url(self) -> str | None:
@@ -101,6 +109,7 @@ class Status:
         agents.warn_of_unreachable(self.agents)
         agents.warn_of_quarantines(self.agents)
         roles.warn_of_problems(self.tree)
+        principals.warn_of_ignored_users(self.with_unix_user, self.agents)
 
     def _other_versions(self) -> str:
         """Such as `0.1.0 on node-2, node-3`."""

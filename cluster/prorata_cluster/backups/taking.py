@@ -11,20 +11,29 @@ from typing import IO
 
 from prorata_cluster import stores, teardown
 from prorata_cluster.backups import format
+from prorata_cluster.backups.exposure import check_hidden
 from prorata_cluster.backups.format import Item, RowsCopy, StoreCopy
+from prorata_cluster.request import Request
 from prorata_core.errors import Conflict, Invalid, NotFound, StorageError
 from prorata_core.home import Home
+from prorata_core.ray_glue.record import ClusterRecord
+from prorata_core.settings import Settings
 from prorata_core.store import faults, file
 from prorata_core.store.marker import StoreMarker
 
 
-def back_up(home: Home, target: Path) -> None:
+def back_up(home: Home, target: Path, settings: Settings) -> None:
+    """`settings` count only if the cluster is down."""
     if not home.state.exists():
         raise NotFound(f"{home.path} holds no cluster to back up; check PRORATA_HOME")
     _check_target(home, target)
     with teardown.locked(home), _copying(home) as items:
+        running = (record := ClusterRecord.load(home)) and Request.of(record)
+        master = next(items)
+        assert isinstance(master, StoreCopy)
         try:
-            format.write(target, format.credentials(home), items)
+            check_hidden(home, target, running.settings if running else settings, master)
+            format.write(target, format.credentials(home), [master], items)
         except OSError as error:
             raise StorageError(f"cannot back up to {target}: {error}") from None
 

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from prorata_agent.drivers.environment import TASKS_PYTHONPATH
 from prorata_cluster.nanny.commands import Command, Nanny, python_module
 from prorata_core.ray_glue.processes import ProcessId
 
@@ -18,7 +19,10 @@ def name_for(work_dir: Path) -> str:
 
 def stand_by(nanny: Nanny, work_dir: Path) -> None:
     """Have the agent run there once this process has ended. If it runs now, it makes way."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        TASKS_PYTHONPATH: os.environ.get("PYTHONPATH", ""),
+    }
     command = Command(
         python_module("prorata_agent.standalone", work_dir),
         environment,

@@ -197,6 +197,27 @@ async def test_a_secret_file_stays_hidden_when_it_is_saved_anew(idle_site, tmp_p
     assert await idle_site.read("reader") == "ready\n"
 
 
+@pytest.mark.parametrize("variable", ["PRORATA_HOME", "RAY_TLS_SERVER_KEY"])
+async def test_secrets_that_only_this_nodes_environment_names_are_hidden(
+    idle_site, tmp_path, monkeypatch, variable
+):
+    (secret := tmp_path / "node/secret").parent.mkdir()
+    secret.write_text("password")
+    monkeypatch.setenv(variable, str(secret.parent if "HOME" in variable else secret))
+    await idle_site.start_agent()
+    assert await possible(idle_site, "ann", [f"grep password {secret}"]) == []
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+async def test_a_task_has_its_own_user_site_unless_the_agent_has_packages_in_one(
+    site, monkeypatch, in_use
+):
+    monkeypatch.setattr(namespace.site, "ENABLE_USER_SITE", True)
+    monkeypatch.setattr(sys, "path", sys.path + [namespace.site.getusersitepackages()] * in_use)
+    own = 'mkdir -p "$("$PRORATA_PYTHON" -c "import site; print(site.getuserbase())")/own"'
+    assert await possible(site, "ann", [own]) == [own] * (not in_use)
+
+
 async def test_the_agent_fetches_for_a_task_only_what_the_task_could_read(site, tmp_path):
     (tmp_path / "dataset").write_text("shared")
     (tmp_path / "results/link").symlink_to(site.work_dir / "identity")

@@ -8,9 +8,12 @@ import sys
 import pytest
 
 from prorata_agent.drivers import namespace
+from prorata_agent.drivers.interface import Fingerprint
+from prorata_cli.main import run
+from prorata_core.access import ONE_USER_ISOLATION
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Denied, Unauthenticated, Unsupported
-from prorata_sdk import Driver, Operator
+from prorata_sdk import Demand, Driver, Framework, Operator
 from prorata_sdk.jobs import JobClient, State
 from prorata_sdk.testing import Service
 from tests.mesos_client import Client
@@ -171,3 +174,55 @@ async def test_a_members_jobs_go_only_to_nodes_that_isolate_and_are_refused_if_n
             job = await ann.submit(["true"], "cpus:2;mem:256", replicas=4)
     await cluster.until(job.id, lambda job: job.state in (State.SUCCEEDED, State.FAILED))
     assert (await ann.get(job.id)).state == State.SUCCEEDED
+
+
+async def test_a_framework_that_names_no_role_runs_in_its_principals_only_one(cluster):
+    class Once(Framework):
+        async def on_start(self):
+            self.driver.declare(Demand(SMALL, 1))
+
+        async def on_offers(self, offers):
+            self.offered_in = offers[0].role
+            self.driver.teardown()
+
+    await cluster.add_agents()
+    async with asyncio.timeout(60):
+        await Driver(once := Once(), cluster.master.endpoint_of("ann")).run()
+    assert (once.offered_in, once.driver.roles) == ("eng/ads", ("eng/ads",))
+    await cluster.operator.set_principal("ann", roles=["eng/ads", "ml"])
+    with pytest.raises(Denied, match="its roles are eng/ads, ml"):
+        await Driver(Once(), cluster.master.endpoint_of("ann")).run()
+
+
+async def test_a_framework_with_a_wrong_token_is_always_told_so(cluster):
+    for _ in range(100):
+        with pytest.raises(Unauthenticated):
+            await Driver(Framework(), Endpoint(cluster.master.address, "wrong")).run()
+
+
+async def test_the_commands_say_what_a_removal_leaves_and_where_a_unix_user_is_ignored(
+    cluster, monkeypatch, capsys
+):
+    async def prorata(line):
+        assert await asyncio.to_thread(run, line.split()) == 0
+        return capsys.readouterr().err
+
+    monkeypatch.setenv("PRORATA_MASTER", cluster.master.address)
+    monkeypatch.setenv("PRORATA_TOKEN", cluster.master.token("admin"))
+    await cluster.add_agents()
+    ann = await cluster.client_of("ann")
+    job = await running(cluster, ann)
+    await ann.submit(["true"], "cpus:2;mem:64")
+    told = await prorata("principal remove ann")
+    assert "1 job running, and 1 held; end them with `prorata kill --owner ann`" in told
+    await prorata("kill --owner ann")
+    await cluster.until(job.id, lambda job: job.state == State.KILLED)
+
+    monkeypatch.setattr(namespace.NamespaceDriver, "fingerprint", as_an_ordinary_users)
+    await cluster._add_agent(1)
+    for line in "principal add cy --user daemon", "principal set cy --user bin", "status":
+        assert "the Unix user of cy is ignored" in await prorata(line)
+
+
+async def as_an_ordinary_users(_):
+    return Fingerprint(ONE_USER_ISOLATION)
