@@ -2,12 +2,12 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from prorata_core.errors import Conflict
 from prorata_core.store import faults
 from prorata_core.store.marker import StoreMarker
-from prorata_core.store.postgres import records, tables
+from prorata_core.store.postgres import records, roster, tables
 from prorata_core.store.postgres.session import Connection, Session
 from prorata_core.store_url import StoreUrl
 
@@ -54,6 +54,18 @@ def prepare(url: StoreUrl, known: dict[str, StoreMarker | None]) -> dict[str, st
                 )
             ids[name] = counts.store_id
         return ids
+
+
+def admit_master(url: StoreUrl, host: str, revision: str) -> bool:
+    """Let only this revision lead from that host. Returns whether it could not before."""
+    with transaction(url) as db:
+        return roster.admit(db, host, revision)
+
+
+def keep_only_masters(url: StoreUrl, hosts: Sequence[str]) -> list[str]:
+    """Let no other host lead. Returns those that could."""
+    with transaction(url) as db:
+        return roster.keep_only(db, hosts)
 
 
 def counted(db: Connection, name: str) -> StoreMarker | None:

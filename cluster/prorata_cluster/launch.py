@@ -236,11 +236,13 @@ def _start_on_record(
     request.write_to(record)
     home.logs.mkdir(exist_ok=True)
     start = _Start(home, request, settings, credentials, record)
+    # On a standby's machine, the home knows of masters that another machine's `up` has started.
+    found_masters = bool(addresses.started(home))
     try:
         return start.on_their_ray() if request.ray_address else start.on_our_ray()
     except BaseException:
         if not earlier:
-            teardown.clear_away(home, record)
+            teardown.clear_away(home, record, keep_masters=found_masters)
         elif record.embedded:
             teardown.make_way(home, record)
         else:

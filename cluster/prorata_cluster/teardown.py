@@ -121,16 +121,17 @@ def make_way(home: Home, record: ClusterRecord) -> None:
             remove_actors(home, record, keep_tasks=True, spare=record.behind)
 
 
-def clear_away(home: Home, record: ClusterRecord) -> None:
+def clear_away(home: Home, record: ClusterRecord, *, keep_masters: bool = False) -> None:
     """Kill what is left of an embedded Ray, and forget the cluster."""
-    if home.masters_file.exists():
+    if home.masters_file.exists() and not keep_masters:
         _stop_masters(home, record)
     nannies = [Nanny.of(home, name) for name in (*record.nodes, *record.adopted)]
     embedded.destroy(home, record)
     for nanny in nannies:
         for name in nanny.names():
             nanny.forget(name)
-    home.address_file.unlink(missing_ok=True)
+    if not keep_masters:
+        home.address_file.unlink(missing_ok=True)
     home.cluster_file.unlink(missing_ok=True)
     reserve.replenish(home)
 

@@ -1,7 +1,6 @@
 """Starting and stopping the master of this machine, through its nanny."""
 
 import contextlib
-import hashlib
 import json
 import os
 import signal
@@ -14,8 +13,6 @@ from typing import NamedTuple
 from prorata_cluster import stores
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.nanny.commands import STOP_SECONDS, Command, Nanny, python_module
-from prorata_cluster.request import tls_digest
-from prorata_core import __version__
 from prorata_core.disk import replacing
 from prorata_core.errors import Unavailable
 from prorata_core.home import Home, write_private
@@ -36,19 +33,22 @@ class _Report(NamedTuple):
     queue_has_stopped: bool = False
 
 
-def start(spec: MasterSpec, shared: Mapping[Path, bytes]) -> None:
-    """Return once it leads or stands by. One that runs with the same spec is left as it is."""
-    import prorata_core.store.postgres  # noqa: F401  (It says so if psycopg is missing here.)
+def start(spec: MasterSpec, revision: str, shared: Mapping[Path, bytes]) -> None:
+    """Return once it leads or stands by. One that runs with the same spec is left as it is.
 
-    nanny, name, text = Nanny.of(spec.home), _name(spec.host), spec.to_json()
+    `revision` is the spec's on the machine where `up` runs.
+    """
+    from prorata_cluster import database  # It says so if psycopg is missing here.
+
+    assert spec.settings.store
+    nanny, name = Nanny.of(spec.home), _name(spec.host)
+    database.admit_master(spec.settings.store, spec.host, revision)
     _share(spec.home, shared)
     environment = {key: os.environ[key] for key in _INHERITED if key in os.environ}
     command = Command(
-        python_module("prorata_cluster.masters.process", *_files(nanny, name)),
+        python_module("prorata_cluster.masters.process", *_files(nanny, name), revision),
         environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        revision=hashlib.sha256(
-            f"{__version__} {tls_digest(spec.settings.tls)} {text}".encode()
-        ).hexdigest(),
+        revision=f"{revision} {spec.revision()}",
     )
     running = nanny.command(name)
     if (
@@ -58,7 +58,7 @@ def start(spec: MasterSpec, shared: Mapping[Path, bytes]) -> None:
     ):
         nanny.release(name)
         nanny.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_private(_files(nanny, name)[0], text)
+        write_private(_files(nanny, name)[0], spec.to_json())
         nanny.store(name, command)
     nanny.ensure_running()
     _await_ready(nanny, name, spec)

@@ -15,11 +15,12 @@ from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.progress import progress
 from prorata_core.access import Principal
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import NotFound, ProrataError, Unavailable
+from prorata_core.errors import NotFound, ProrataError, StorageError, Unavailable
 from prorata_core.home import Home, write_private
 from prorata_core.ray_glue.driver import living_nodes
 from prorata_core.settings import Settings
 from prorata_core.store.marker import StoreMarker
+from prorata_core.store_url import StoreUrl
 from prorata_sdk.jobs import JobClient
 
 _CALL_SECONDS = 200.0
@@ -37,16 +38,17 @@ def start(
 
     They start one at a time, so the first leads a new cluster, and a running one keeps a leader.
     """
-    hosts, absent = settings.masters, []
+    hosts = settings.masters
+    absent: dict[str, str] = {}
     before = addresses.started(home)
     former = [host for host in before if host not in hosts]
     _list(home, [*hosts, *former])
     for host in hosts:
         spec = MasterSpec(host, home, addresses.settings_of(host, settings), tokens, admin.ca)
         try:
-            _on(host, local.start, spec, _shared_files(home, admin))
+            _on(host, local.start, spec, spec.revision(), _shared_files(home, admin))
         except _OutOfReach:
-            absent.append(host)
+            absent[host] = spec.revision()
     if absent:
         problem = (
             f"Ray has no living node on {', '.join(absent)}, so no master was started there; "
@@ -55,8 +57,18 @@ def start(
         if len(absent) == len(hosts):
             raise Unavailable(problem)
         progress.warning(problem)
-    _stop(home, former)
-    _list(home, [host for host in hosts if host in before or host not in absent])
+    outdated = _shut_out(settings.store, absent) if settings.store else []
+    _dismiss(home, former, keep=hosts)
+    # A host that is not listed gets its master at the next `up`.
+    missing = {*outdated, *(absent.keys() - before)}
+    _list(home, [host for host in hosts if host not in missing])
+
+
+def _shut_out(url: StoreUrl, absent: Mapping[str, str]) -> list[str]:
+    """Returns the hosts whose masters differ from what they should be, and now cannot lead."""
+    from prorata_cluster import database  # psycopg is an extra
+
+    return [host for host, revision in absent.items() if database.admit_master(url, host, revision)]
 
 
 async def queue_ready(home: Home, admin: Endpoint) -> None:
@@ -74,11 +86,17 @@ def stop_queues(home: Home) -> None:
 
 def stop(home: Home) -> None:
     """Without Ray, it reaches only this machine's."""
-    _stop(home, addresses.started(home))
+    _dismiss(home, addresses.started(home), keep=())
     _list(home, [])
 
 
-def _stop(home: Home, hosts: Sequence[str]) -> None:
+def _dismiss(home: Home, hosts: Sequence[str], *, keep: Sequence[str]) -> None:
+    """Stop the masters on `hosts`, and let none but `keep` lead, should any come back."""
+    if (hosts or keep) and (url := stores.remembered(home)):
+        from prorata_cluster import database  # psycopg is an extra
+
+        with contextlib.suppress(StorageError):  # `down` must work without the database.
+            hosts = sorted({*hosts, *database.keep_only_masters(url, keep)})
     if missed := _on_each(hosts, local.stop, home):
         progress.warning(
             f"could not reach {', '.join(missed)}, where a master may still run; "

@@ -72,9 +72,10 @@ async def _end(process: asyncio.subprocess.Process) -> None:
         process.kill()
 
 
-async def serve(spec: MasterSpec, report_file: Path) -> None:
+async def serve(spec: MasterSpec, report_file: Path, revision: str) -> None:
     queues = Queues(spec)
-    candidate = Candidate(spec.settings, Keyring(spec.tokens), spec.host, queues.set_term)
+    keyring = Keyring(spec.tokens)
+    candidate = Candidate(spec.settings, keyring, spec.host, queues.set_term, revision)
     loop, leave, reported = asyncio.get_running_loop(), asyncio.Event(), None
     async with asyncio.TaskGroup() as tasks:
         queuing, standing = tasks.create_task(queues.run()), tasks.create_task(candidate.run())
@@ -92,12 +93,12 @@ async def serve(spec: MasterSpec, report_file: Path) -> None:
         standing.cancel()
 
 
-def main(spec_file: Path, report_file: Path) -> None:
+def main(spec_file: Path, report_file: Path, revision: str) -> None:
     spec = MasterSpec.from_json(spec_file.read_text())
     log_to(spec.home.logs / "master.log")
     collect_seldom()
-    asyncio.run(serve(spec, report_file))
+    asyncio.run(serve(spec, report_file, revision))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

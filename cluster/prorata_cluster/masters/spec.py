@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from prorata_cluster.request import tls_digest
+from prorata_core import __version__
 from prorata_core.access import ADMIN, Principal
 from prorata_core.endpoint import Endpoint, join_address
 from prorata_core.home import Home
@@ -26,6 +29,11 @@ class MasterSpec:
         """The admin's, of this master alone."""
         token = next((t for t, whose in (self.tokens or {}).items() if whose == ADMIN), "")
         return Endpoint(join_address(self.host, self.settings.grpc_port), token, self.ca)
+
+    def revision(self) -> str:
+        """It also stands for the version and the certificate that this machine has."""
+        whole = f"{__version__} {tls_digest(self.settings.tls)} {self.to_json()}"
+        return hashlib.sha256(whole.encode()).hexdigest()
 
     def to_json(self) -> str:
         """The settings are written as in prorata.yaml, so that any later release reads them."""

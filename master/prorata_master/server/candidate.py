@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from prorata_core.access import Keyring
-from prorata_core.errors import ProrataError, StorageError
+from prorata_core.errors import ProrataError, StorageError, Unavailable
 from prorata_core.settings import Settings
 from prorata_core.store import Superseded
 from prorata_core.store.postgres.election import Election
 from prorata_core.store.term import Term, steady
 from prorata_core.wire import common_pb2 as pb
+from prorata_master.server.engine import Engine
 from prorata_master.server.http import standby
 from prorata_master.server.http.app import bind, serving
+from prorata_master.server.partition import PartitionWatch
 from prorata_master.server.server import MasterServer
 
 log = logging.getLogger("prorata.master")
@@ -25,6 +28,7 @@ _LONGEST_TURN_SECONDS = 0.5
 _RETRY_SECONDS = 2.0
 # Renewals have a thread of their own, so that a busy master keeps the lead. A hung one must not.
 _LONGEST_HANG_SECONDS = 60.0
+_OUTDATED = "it has missed a `prorata up` or `down`, and may not lead; run that command again"
 
 
 class Candidate:
@@ -34,6 +38,7 @@ class Candidate:
         keyring: Keyring,
         host: str,
         on_term: Callable[[int | None], None] = lambda _: None,
+        revision: str = "",
     ) -> None:
         """`on_term` is told a term's number once this master serves, and None once it does not."""
         assert settings.store
@@ -43,7 +48,11 @@ class Candidate:
         self._keyring = keyring
         self._host = host
         self._on_term = on_term
-        self._election = Election(settings.store, host, settings.leader_lease)
+        self._election = Election(settings.store, host, settings.leader_lease, revision)
+        machine = socket.gethostname()
+        self._partition = PartitionWatch(
+            settings.agent_timeout, lambda agent: agent.info.hostname == machine
+        )
         self._turn_seconds = min(settings.leader_lease / _TURNS_PER_LEASE, _LONGEST_TURN_SECONDS)
         self._turn_taken = asyncio.Event()
         self._stopping = threading.Event()
@@ -103,8 +112,10 @@ class Candidate:
             self.server, self._failure = server, None
             log.info("leading, in term %d", term.number)
             self._on_term(term.number)
+            self._partition.begin_term()
             while term.holds() and not isinstance(server.engine.failure, Superseded):
                 self._describe_standbys(server.engine.info)
+                self._give_way_if_cut_off(server.engine)
                 await self._next_turn()
             server.engine.halt("this master no longer leads")
             log.warning("no longer leading: %s", server.engine.failure or "the lease has run out")
@@ -113,6 +124,13 @@ class Candidate:
             self._on_term(None)
             await server.stop()
             self._election.resign()
+
+    def _give_way_if_cut_off(self, engine: Engine) -> None:
+        has_standby = any(each.ready for each in engine.info.standbys)
+        if self._partition.should_give_way(engine.core.state, has_standby, steady()):
+            self._is_fit = False
+            engine.halt("this master no longer leads")
+            raise Unavailable("no agent on another machine reaches this master")
 
     def _leader(self) -> str | None:
         leader = self._election.masters.leader
@@ -149,6 +167,7 @@ class Candidate:
         problem = None
         try:
             self._election.take_turn(standing=standing)
+            problem = _OUTDATED if self._election.is_outdated else None
         except StorageError as error:
             problem = str(error)
         if problem != self._store_problem:

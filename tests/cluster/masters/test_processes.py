@@ -10,13 +10,14 @@ import pytest
 
 from prorata_agent.node import Node
 from prorata_agent.service import AgentService
-from prorata_cluster import network, stores
+from prorata_cluster import launch, network, stores
 from prorata_cluster.credentials import make_credentials
-from prorata_cluster.masters import addresses, placing
+from prorata_cluster.masters import addresses, local, placing
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.nanny import Nanny
+from prorata_cluster.request import Request
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, Unavailable
+from prorata_core.errors import Conflict, Invalid, Unavailable
 from prorata_core.home import Home
 from prorata_core.settings import load_settings, parse_settings
 from prorata_sdk import Operator
@@ -104,6 +105,71 @@ async def test_jobs_outlast_a_frozen_leader_a_killed_one_and_a_killed_queue(mast
             assert len(masters.processes(third)) == 1
     finally:
         await agent.stop()
+
+
+def switch_off(masters, host, monkeypatch):
+    """`up` and `down` cannot reach it, so its master keeps the settings that it has."""
+    monkeypatch.setattr(addresses, "is_this_machine", lambda name: name != host)
+
+
+async def await_outdated(masters, host):
+    report = Nanny.of(masters.home).directory / f"master-{host}.report"
+    await until(lambda: "has missed" in report.read_text())
+
+
+@pytest.mark.parametrize("change", [{"offer_timeout": 7.0}, {"masters": (B,)}])
+async def test_a_master_that_missed_a_change_does_not_lead_until_the_next_up(
+    masters, monkeypatch, change
+):
+    await masters.start()
+    masters.settings = masters.settings.model_copy(update=change)
+    with monkeypatch.context() as patch:
+        switch_off(masters, A, patch)
+        await masters.start()
+    await await_outdated(masters, A)
+    async with Operator(masters.admin, patience_seconds=120) as operator:
+        assert (await operator.master()).master_info.hostname == B
+        assert addresses.started(masters.home) == [B]
+        masters.settings = masters.settings.model_copy(update={"masters": HOSTS})
+        await masters.start()
+        local.stop(masters.home, B)
+        assert (await operator.master()).master_info.hostname == A
+    masters.home.masters_file.write_text(A)
+
+
+async def test_a_master_that_missed_nothing_leads_on_and_one_that_missed_down_does_not(
+    masters, monkeypatch
+):
+    await masters.start()
+    switch_off(masters, A, monkeypatch)
+    try:
+        await masters.start()
+        assert addresses.started(masters.home) == [A, B]
+        async with Operator(masters.admin, patience_seconds=120) as operator:
+            await operator.master()
+        await asyncio.to_thread(placing.stop, masters.home)
+        await await_outdated(masters, A)
+        async with Operator(masters.admin, patience_seconds=1) as operator:
+            with pytest.raises(Unavailable):
+                await operator.master()
+    finally:
+        local.stop(masters.home, A)
+
+
+async def test_an_up_that_fails_on_a_standbys_machine_leaves_the_masters_alone(
+    masters, monkeypatch
+):
+    await masters.start()
+    before = [masters.processes(host)[0] for host in HOSTS]
+
+    def refuse(_):
+        raise Conflict("that Ray runs prorata already")
+
+    monkeypatch.setattr(launch._Start, "on_our_ray", refuse)
+    with pytest.raises(Conflict, match="already"):
+        launch.bring_up(masters.home, Request(None, masters.settings))
+    assert all(process.is_running() for process in before)
+    assert masters.home.address_file.exists()
 
 
 async def test_a_master_that_cannot_start_says_why(masters):

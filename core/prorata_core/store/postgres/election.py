@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 
 from prorata_core import __version__
-from prorata_core.store.postgres import tables
+from prorata_core.store.postgres import roster, tables
 from prorata_core.store.postgres.session import Connection, Session
 from prorata_core.store.term import Term, steady
 from prorata_core.store_url import StoreUrl
@@ -29,11 +29,14 @@ class Masters:
 class Election:
     """One master's part in it. One thread calls `take_turn` several times in each lease."""
 
-    def __init__(self, url: StoreUrl, host: str, lease_seconds: float) -> None:
+    def __init__(self, url: StoreUrl, host: str, lease_seconds: float, revision: str = "") -> None:
+        """With a `revision`, it takes part only while the roster has that for its host."""
         self.term: Term | None = None
         """This master's own, from its election until it resigns."""
         self.masters = Masters()
+        self.is_outdated = False
         self._host = host
+        self._revision = revision
         self._lease_seconds = lease_seconds
         self._has_lock = False
         self._seen: tuple[int, int] | None = None
@@ -75,6 +78,11 @@ class Election:
             "UPDATE prorata_leader SET host = NULL WHERE term = %s AND host IS NOT NULL",
             (self._last_term,),
         )
+        self.is_outdated = bool(self._revision) and not roster.has(db, self._host, self._revision)
+        if self.is_outdated:
+            standing = False
+            if term:
+                term.ended = True
         if standing or term:
             self._has_lock = self._has_lock or tables.try_lock(db, _LOCK)
         elif self._has_lock:

@@ -40,6 +40,7 @@ CREATE TABLE prorata_leader AS
     SELECT 0::bigint AS term, NULL::text AS host, 0::bigint AS renewals, 0::float8 AS lease_seconds;
 CREATE TABLE prorata_masters (
     host text PRIMARY KEY, version text NOT NULL, seen_at timestamptz NOT NULL);
+CREATE TABLE prorata_roster (host text PRIMARY KEY, revision text NOT NULL);
 """
 
 # Two clusters may share a database, each with a schema. So a lock's first key is a table's number.
