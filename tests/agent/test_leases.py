@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from prorata_core.runtime import Clock
@@ -11,7 +12,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from tests.agent import orders
 from tests.agent.scripted import is_dead, until
-from tests.agent.test_recovery import AGENT_PROCESS
+from tests.agent.test_recovery import AGENT_PROCESS, ESCAPE
 
 now = Clock().since_boot
 EXPIRED = (pb.TASK_GONE, pb.TaskStatus.REASON_LEASE_EXPIRED)
@@ -43,6 +44,28 @@ async def test_a_lease_runs_out_though_the_agent_is_dead_or_frozen(idle_site, fa
     status = await site.ended("leased")
     assert (status.state, status.reason) == EXPIRED
     assert not is_dead(plain_pid)
+
+
+async def test_a_task_does_not_outlive_a_supervisor_that_dies_with_its_agent(idle_site):
+    site = idle_site
+    command = [sys.executable, "-c", AGENT_PROCESS, site.endpoint.address, site.work_dir]
+    with subprocess.Popen(command) as agent:
+        try:
+            await until(lambda: site.heard("register"))
+            site.send(leased("leased", f"trap '' TERM; {ESCAPE}; sleep 600", 600, now()))
+            task = psutil.Process(await site.running("leased"))
+            await site.line("leased", "escaped")
+            supervisor = next(each for each in task.parents() if each.name() != "shepherd")
+            assert "prorata_agent.supervisor" in supervisor.cmdline()
+            descendants = supervisor.children(recursive=True)
+        finally:
+            agent.kill()
+    supervisor.kill()
+    try:
+        await until(lambda: all(is_dead(each.pid) for each in descendants))
+    finally:
+        await site.start_agent()
+    assert (await site.ended("leased")).state == pb.TASK_GONE
 
 
 async def test_a_lease_that_is_renewed_or_released_outlasts_one_that_is_not(site):

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from prorata_cluster.chaos import checker
+from prorata_cluster.chaos.campaign import under_load
 from prorata_cluster.chaos.event_log import Entry
-from prorata_cluster.chaos.injector import under_load
 
 SEED = int(os.environ.get("PRORATA_CHAOS_SEED", 1))
 
@@ -43,6 +43,21 @@ async def test_every_promise_holds_through_every_fault(capsys):
         outcomes = checker.outcomes(running.event_log.entries())
     assert outcomes.keys() >= {"FINISHED", "FAILED", "GONE"}
     assert "raylet" not in capsys.readouterr().out  # where `prorata chaos --json` prints
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(900)
+async def test_every_promise_holds_through_the_faults_of_the_leader_and_its_database():
+    async with under_load(SEED, standby=True) as running:
+        for fault in "leader frozen", "leader's host lost", "PostgreSQL crashed":
+            await running.faults[fault]("node-2")
+            await running.await_steady_state()
+        assert await running.finish() == []
+        assert checker.outcomes(running.event_log.entries()).keys() <= {
+            "FINISHED",
+            "FAILED",
+            "DROPPED",
+        }
 
 
 GOOD = "0 launched t a r | 1 started t a 0 | 3 exited t 0 | 4 told-end t FINISHED 0"

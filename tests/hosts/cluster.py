@@ -7,6 +7,7 @@ from tests.hosts.network import Host, Network, until
 from tests.hosts.witness import Witness
 
 UP = ("up", "--ray-address", "auto", "--bind", "0.0.0.0")
+MASTER_PORT = 5052
 RAYLET = "raylet/raylet --"
 PLAIN_AGENT = "-m prorata_agent.standalone"
 NANNY = "-m prorata_cluster.nanny /"

@@ -6,8 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import postgres
+from prorata_cluster.chaos import postgres
 from tests.hosts.network import Host, Network, until
+from tests.postgres import PASSWORD
 
 MASTER = "-m prorata_cluster.masters.process"
 QUEUE = "-m prorata_cluster.masters.queue"
@@ -26,10 +27,10 @@ class Standbys:
         """h1 leads at first. Every host is a node of the Ray whose head is `head`."""
         self.network, self.head, self.database = network, head, network[3]
         with tempfile.TemporaryDirectory() as made:
-            postgres.make_data_directory(Path(made))
+            postgres.make_data_directory(Path(made), PASSWORD)
             subprocess.run(["cp", "-a", made, f"{self.database.disk}{_DATA}"], check=True)
         self.start_postgres()
-        store = f"postgresql://prorata:{postgres.PASSWORD}@h3/prorata"
+        store = f"postgresql://prorata:{PASSWORD}@h3/prorata"
         settings |= {"store": store, "masters": ["h1", "h2"]}
         (head.home / "prorata.yaml").write_text(json.dumps(settings))
         head.start_ray()

@@ -2,10 +2,9 @@
 
 import time
 
-from tests.hosts.cluster import RAYLET, Cluster
+from tests.hosts.cluster import MASTER_PORT, RAYLET, Cluster
 from tests.hosts.network import RAY_PORT
 
-MASTER_PORT = 5052
 BOTH_WAYS = {}
 CANNOT_SEND = {"receiving": False}
 CANNOT_RECEIVE = {"sending": False}

@@ -1,11 +1,12 @@
 """The leading master fails, and so does PostgreSQL. Tasks give the evidence, in files on /mnt."""
 
 import itertools
+import json
 import signal
 import threading
 from contextlib import contextmanager
 
-from tests.hosts.cluster import PLAIN_AGENT, Cluster
+from tests.hosts.cluster import MASTER_PORT, PLAIN_AGENT, RAYLET, Cluster
 from tests.hosts.network import HOME, until
 from tests.hosts.standbys import MASTER, QUEUE, UP, Standbys
 from tests.hosts.witness import Witness
@@ -55,10 +56,13 @@ def submitting(network, client, label):
 def test_the_leaders_host_loses_power_freezes_and_loses_its_database(hosts):
     network = hosts(3)
     h1, h2, h3 = network.hosts
-    cluster = Standbys(network, head=h3)
+    cluster = Standbys(network, head=h3, agent_timeout="15s")
     assert cluster.await_masters(h3) == (h1, h2)
     only_h3_runs_jobs(h3)
-    running = Witness(network, "running").submit(h3, *SMALL)
+    # Each leader in turn must renew this lease, and accept the token that the first one gave.
+    running = Witness(network, "running").submit(h3, *SMALL, "--rerun-after", "60s")
+    script = "until [ -e /mnt/ask ]; do sleep 0.5; done; prorata jobs"
+    asking = h3.prorata("run", "-d", *SMALL, "--", "sh", "-c", script).stdout.strip()
     running.await_start()
 
     # The next leader has the output of a job that has ended, and the files of one that waits.
@@ -108,6 +112,18 @@ def test_the_leaders_host_loses_power_freezes_and_loses_its_database(hosts):
         running.assert_first_attempt_lives()
         cluster.start_postgres()
     assert h3.prorata("wait", ending.job_id, check=False).returncode == 7
+
+    # The leader still reaches the database, but no agent or client reaches the leader.
+    leader, standby = cluster.await_masters(h3)
+    leader.cut(peer=h3, port=MASTER_PORT)
+    standby.cut(peer=leader, port=MASTER_PORT)
+    assert cluster.await_masters(h3) == (standby, leader)
+    leader.heal()
+    standby.heal()
+
+    (network.shared / "ask").touch()
+    h3.prorata("wait", asking)
+    until(lambda: (beats := running.attempts()[0].beats)[-1] > beats[0] + 70)
     running.finish(3)
     assert h3.prorata("wait", running.job_id, check=False).returncode == 3
     assert [len(job.attempts()) for job in (running, ending)] == [1, 1]
@@ -132,6 +148,13 @@ def test_the_leaders_host_is_also_rays_head(hosts):
     running = Witness(network, "running").submit(h2, *SMALL)
     running.await_start()
 
+    # An `up` on the wrong machine is refused, and harms nothing.
+    masters = [*h1.processes(MASTER), *h2.processes(MASTER)]
+    settings = json.loads((h1.home / "prorata.yaml").read_text())
+    (h2.home / "prorata.yaml").write_text(json.dumps(settings))
+    assert "runs prorata already" in h2.prorata(*UP, check=False).stderr
+    assert all(process.is_running() for process in masters)
+
     with submitting(network, h2, "headless"):
         h1.crash()
         until(lambda: h3.processes(PLAIN_AGENT), 400, "Ray has left the worker")
@@ -144,5 +167,21 @@ def test_the_leaders_host_is_also_rays_head(hosts):
     Cluster(network).await_return(h3)
     assert cluster.await_masters(h1) == (h2, h1)
     assert h1.json("status")["master"]["epoch"] == epoch
+
+    # The head is lost for good. The other master's machine takes its place, and gets a standby.
+    h1.crash()
+    for host in (h2, h3):
+        host.processes(RAYLET)[0].kill()
+        until(lambda host=host: host.processes(PLAIN_AGENT))
+    h2.start_ray()
+    h3.start_ray(head=h2)
+    (h2.home / "prorata.yaml").write_text(json.dumps(settings | {"masters": ["h2", "h3"]}))
+    h2.prorata(*UP)
+    assert set(cluster.await_masters(h2)) == {h2, h3}
+
+    # Nobody looks for a master on h1 any more, so the one that boots there must not lead.
+    cluster.boot(h1)
+    until(lambda: "has missed" in (h1.home / ".prorata/logs/master.log").read_text())
     running.finish(3)
-    Cluster(network).assert_ran_once(running, 3)
+    assert h2.prorata("wait", running.job_id, check=False).returncode == 3
+    assert len(running.attempts()) == 1

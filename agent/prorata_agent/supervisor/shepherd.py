@@ -2,6 +2,7 @@
 
 A shepherd is a fork of the supervisor. It starts a command in its cell, adopts the orphans, and
 says when they have ended. Forking costs more than spawning does, so it serves task after task.
+If the supervisor dies, it kills its task, whose lease nobody would keep any more.
 """
 
 import ctypes
@@ -17,13 +18,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from prorata_agent.supervisor import attaching, confinement
-from prorata_agent.supervisor.isolation import Cell
+from prorata_agent.supervisor import attaching, confinement, procfs
+from prorata_agent.supervisor.isolation import Cell, send_signal
 from prorata_core import oom
 
 NAME = "shepherd"
 """As `ps` shows it. Its command line is the supervisor's."""
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -31,6 +33,7 @@ _LENGTH = struct.Struct("I")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
 _STOPPED_MILLISECONDS = 50
+_ORPHANED = signal.SIGRTMAX - 1
 
 
 class Command(NamedTuple):
@@ -60,9 +63,9 @@ class Shepherd:
         self.dead = False
         self.socket, theirs = socket.socketpair()
         with theirs:
-            self.pid = os.fork()
+            supervisor_pid, self.pid = os.getpid(), os.fork()
             if not self.pid:
-                _live(theirs, cell)
+                _live(theirs, supervisor_pid, cell)
         self._input = select.poll()
         self._input.register(self.socket, select.POLLIN)
 
@@ -100,7 +103,7 @@ class Shepherd:
         return message
 
 
-def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
+def _live(supervisor: socket.socket, supervisor_pid: int, cell: Cell) -> NoReturn:
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         gc.disable()  # Collecting would copy every page that it shares with the supervisor.
@@ -109,6 +112,7 @@ def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
         _prctl(_PR_SET_NAME, NAME.encode(), 0, 0, 0)
         os.setsid()  # conda-forge's Python cannot spawn a process into a session of its own.
         adopt_orphans()
+        _end_with(supervisor_pid)
         oom.expose()
         while (order := _receive(supervisor))[0]:
             command, outputs = Command(*order[0]), order[1]
@@ -117,11 +121,34 @@ def _live(supervisor: socket.socket, cell: Cell) -> NoReturn:
             else:
                 _serve(supervisor, cell.entered(), command, outputs)
     except ConnectionError:
-        pass
+        _kill_descendants()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _end_with(supervisor_pid: int) -> None:
+    own_pid = os.getpid()
+
+    def check(*_: object) -> None:
+        # A task can send this signal too, and a fork inherits this handler.
+        if os.getpid() == own_pid and os.getppid() != supervisor_pid:
+            _kill_descendants()
+            os._exit(0)
+
+    signal.set_wakeup_fd(-1)
+    signal.signal(_ORPHANED, check)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_ORPHANED])
+    _prctl(_PR_SET_PDEATHSIG, _ORPHANED, 0, 0, 0)
+    check()
+
+
+def _kill_descendants() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            send_signal(procfs.descendants(os.getpid())[1:], signal.SIGKILL)
+            os.wait()
 
 
 def _serve(

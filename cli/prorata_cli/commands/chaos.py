@@ -21,26 +21,35 @@ def chaos(
     seed: Annotated[
         int | None, typer.Option(metavar="S", help="Picks the faults. Default: a new one.")
     ] = None,
+    standby: Annotated[
+        bool,
+        typer.Option(
+            "--standby",
+            help="Add a standby master, and strike the leader's host and PostgreSQL too. "
+            "It needs PostgreSQL's programs, and starts a server of its own.",
+        ),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Kill parts of a scratch cluster under load, and check that nothing is lost or run twice.
 
     It has its own home and ports, and touches no other cluster.
     """
-    from prorata_cluster.chaos.injector import run
+    from prorata_cluster.chaos.campaign import run
 
     if not 0 < minutes <= _LONGEST_MINUTES:
         raise Invalid(f"--minutes is {minutes:g}; use more than 0, up to {_LONGEST_MINUTES}")
     seed = secrets.randbelow(1_000_000) if seed is None else seed
     options.clean_up_on_termination()
     output.note(f"Seed {seed}. Starting three Ray nodes, two frameworks and a provider.")
-    report = asyncio.run(run(minutes, seed))
+    report = asyncio.run(run(minutes, seed, standby=standby))
     if as_json:
         output.print_json(report)
     else:
         _show(report)
     if broken := len(report["violations"]):
-        raise ProrataError(f"{output.count(broken, 'promise')} broken with --seed {seed}")
+        how = f"--seed {seed}" + " --standby" * standby
+        raise ProrataError(f"{output.count(broken, 'promise')} broken with {how}")
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A scratch cluster under load, and the faults that can be injected into it."""
+"""The faults that can be injected into a scratch cluster under load."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,9 @@ import inspect
 import os
 import random
 import signal
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import psutil
@@ -19,7 +17,6 @@ from prorata_agent.supervisor import shepherd
 from prorata_cluster.chaos import checker, load
 from prorata_cluster.chaos.event_log import EventLog
 from prorata_cluster.chaos.frameworks import Frameworks
-from prorata_cluster.progress import progress
 from prorata_cluster.scratch import ScratchCluster
 from prorata_core.errors import Unavailable
 from prorata_core.ray_glue import NODE_LABEL
@@ -30,8 +27,8 @@ CPUS_PER_NODE = 3
 HEAD_NODE = "node-1"
 WORKER_NODES = ("node-2", "node-3")
 
-_ROLES = {"eng": {"weight": 2, "limit": {"cpus": 8}}, "sales": {"guarantee": {"cpus": 2}}}
-_PATIENCE_SECONDS = 90.0
+ROLES = {"eng": {"weight": 2, "limit": {"cpus": 8}}, "sales": {"guarantee": {"cpus": 2}}}
+PATIENCE_SECONDS = 90.0
 _POLL_SECONDS = 0.05
 
 Agent = Response.GetAgents.Agent
@@ -43,66 +40,6 @@ class Recovery:
     recovered_seconds: float
 
 
-async def run(minutes: float, seed: int) -> dict[str, Any]:
-    """Inject faults for a time, and report how long recovery took and what was broken."""
-    recoveries: dict[str, list[Recovery]] = {}
-    stuck = []
-    async with under_load(seed) as running:
-        end = time.monotonic() + 60 * minutes
-        for fault, node in running.schedule():
-            await asyncio.sleep(running.rng.uniform(0, 2))
-            try:
-                recovery = await running.faults[fault](node)
-                await running.await_steady_state()
-            except Unavailable as error:
-                stuck.append(f"no recovery from {fault}: {error}")
-                break
-            recoveries.setdefault(fault, []).append(recovery)
-            progress.info(f"{fault}: recovered in {recovery.recovered_seconds:.1f} s")
-            if time.monotonic() > end:
-                break
-        violations = stuck + await running.finish()
-        outcomes = checker.outcomes(running.event_log.entries())
-    faults = {
-        fault: {
-            "count": len(all_of_them),
-            "noticed_seconds": _spread([each.noticed_seconds for each in all_of_them]),
-            "recovered_seconds": _spread([each.recovered_seconds for each in all_of_them]),
-        }
-        for fault, all_of_them in sorted(recoveries.items())
-    }
-    return {
-        "seed": seed,
-        "faults": faults,
-        "tasks": dict(outcomes.most_common()),
-        "violations": violations,
-    }
-
-
-def _spread(seconds: list[float]) -> dict[str, float]:
-    return {"median": round(median(seconds), 2), "longest": round(max(seconds), 2)}
-
-
-@contextlib.asynccontextmanager
-async def under_load(seed: int) -> AsyncIterator["FaultInjector"]:
-    provider = {
-        "name": "seats",
-        "type": "command",
-        "command": [sys.executable, "-m", load.__name__],
-    }
-    settings = {"roles": _ROLES, "providers": [provider], "agent_timeout": "10s"}
-    resources = f"cpus:{CPUS_PER_NODE};mem:1GiB;disk:1GiB"
-    with ScratchCluster(settings, 1 + len(WORKER_NODES), resources) as cluster:
-        async with Operator(cluster.endpoint(), patience_seconds=_PATIENCE_SECONDS) as operator:
-            running = FaultInjector(cluster, operator, seed)
-            try:
-                running.frameworks.join()
-                await running.await_steady_state()
-                yield running
-            finally:
-                running.frameworks.leave()
-
-
 class FaultInjector:
     """Each fault returns once the cluster has recovered, or raises `Unavailable`."""
 
@@ -110,7 +47,7 @@ class FaultInjector:
         self.rng = random.Random(seed)
         self.event_log = EventLog(cluster.directory / "evidence")
         self._cluster, self._operator = cluster, operator
-        self.frameworks = Frameworks(cluster, _ROLES, self.event_log.path, seed)
+        self.frameworks = Frameworks(cluster, ROLES, self.event_log.path, seed)
         self.faults: dict[str, Callable[[str], Awaitable[Recovery]]] = {
             "master killed": self.kill_master,
             "agent killed": self.kill_agent,
@@ -150,7 +87,7 @@ class FaultInjector:
         agent_id = (await self._agent(node)).agent_info.id.value
         supervisor = await self._process(node, "prorata_agent.supervisor")
         injected_at = _kill(supervisor)
-        noticed = await _until(
+        noticed = await until(
             lambda: self._find(node, "prorata_agent.supervisor") not in (None, supervisor),
             "a new supervisor",
         )
@@ -190,7 +127,7 @@ class FaultInjector:
             await asyncio.to_thread(self._cluster.freeze_node, node)
             try:
                 noticed = await self._agent_is(node, lambda agent: not agent.active)
-                await _until(lambda: info.node_id not in _living_node_ids(), "Ray's verdict")
+                await until(lambda: info.node_id not in _living_node_ids(), "Ray's verdict")
             finally:
                 thawed = time.time()
                 self._cluster.thaw_node(node)
@@ -216,7 +153,7 @@ class FaultInjector:
             self.frameworks.leave()
             injected_at = time.time()
             self._cluster.kill_ray(HEAD_NODE)
-            await _until(lambda: not self._cluster.record.nodes[HEAD_NODE].alive, "the head's end")
+            await until(lambda: not self._cluster.record.nodes[HEAD_NODE].alive, "the head's end")
             await asyncio.to_thread(self._cluster.up)
             restarted = time.time()
             self.frameworks.join()
@@ -236,7 +173,7 @@ class FaultInjector:
 
         before = await subscription()
         injected_at = _kill(await asyncio.to_thread(self.frameworks[role].call, "pid"))
-        noticed = await _until(changed, "the framework's disconnection")
+        noticed = await until(changed, "the framework's disconnection")
         back = await self._seen(injected_at, "connected", role)
         return Recovery(
             noticed - injected_at, await self._seen(back, "offered", role) - injected_at
@@ -249,10 +186,10 @@ class FaultInjector:
             (seats,) = await self._operator.providers()
             return (agent_id in seats.agent_ids) == wanted
 
-        await _until(lambda: is_reported(True), "the provider")
+        await until(lambda: is_reported(True), "the provider")
         injected_at = _kill(await self._process(node, load.__name__))
-        noticed = await _until(lambda: is_reported(False), "the provider's absence")
-        back = await _until(lambda: is_reported(True), "the provider's return")
+        noticed = await until(lambda: is_reported(False), "the provider's absence")
+        back = await until(lambda: is_reported(True), "the provider's return")
         return Recovery(noticed - injected_at, back - injected_at)
 
     async def await_steady_state(self) -> None:
@@ -282,7 +219,7 @@ class FaultInjector:
             (lambda: not self._task_processes(), "the end of every task's processes"),
         ]:
             try:
-                await _until(condition, what)
+                await until(condition, what)
             except Unavailable as error:
                 broken.append(str(error))
         return broken + checker.violations(self.event_log.entries(), CPUS_PER_NODE)
@@ -320,7 +257,7 @@ class FaultInjector:
         return None
 
     async def _process(self, node: str, module: str) -> int:
-        await _until(lambda: self._find(node, module), f"{module} on {node}")
+        await until(lambda: self._find(node, module), f"{module} on {node}")
         return self._find(node, module) or await self._process(node, module)
 
     async def _agent(self, node: str) -> Agent:
@@ -334,16 +271,14 @@ class FaultInjector:
         async def holds() -> bool:
             return wanted(await self._agent(node))
 
-        return await _until(holds, f"a change in the agent of {node}")
+        return await until(holds, f"a change in the agent of {node}")
 
     async def _offered_again(self, agent_id: str, since: float) -> float:
         """The offer may come just before `since`, which is only when a poll saw the agent back."""
         return await self._seen(since - 2 * _POLL_SECONDS, "offered", agent_id)
 
     async def _seen(self, since: float, what: str, *details: str) -> float:
-        await _until(
-            lambda: self.event_log.first(since, what, *details), " ".join([*details, what])
-        )
+        await until(lambda: self.event_log.first(since, what, *details), " ".join([*details, what]))
         return self.event_log.first(since, what, *details) or since
 
 
@@ -367,12 +302,12 @@ def _kill(pid: int, number: signal.Signals = signal.SIGKILL) -> float:
     return injected_at
 
 
-async def _until(condition: Callable[[], Any], what: str) -> float:
+async def until(condition: Callable[[], Any], what: str) -> float:
     """Returns the time at which it was first seen to hold."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         outcome = condition()
         if await outcome if inspect.isawaitable(outcome) else outcome:
             return time.time()
         await asyncio.sleep(_POLL_SECONDS)
-    raise Unavailable(f"waited {_PATIENCE_SECONDS:g} s in vain for: {what}")
+    raise Unavailable(f"waited {PATIENCE_SECONDS:g} s in vain for: {what}")
