@@ -60,7 +60,14 @@ class Keeper:
         self._metadata = endpoint.metadata
         self._sandboxes = sandboxes
         self._ending: set[str] = set()
+        """The launches that have ended, and whose files are being sent."""
+        self._is_queue_away = False
         self._copying: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def held_up(self) -> set[str]:
+        """The launches that have ended, and only wait for the queue to be back."""
+        return set(self._ending) if self._is_queue_away else set()
 
     async def restore(self, task_id: str, sandbox: Sandbox) -> None:
         """The task must not start with less than was kept, so a failure here fails it."""
@@ -189,7 +196,9 @@ class Keeper:
         try:
             answer = await self._stub.Keep(piece, metadata=self._metadata, timeout=_PIECE_SECONDS)
         except grpc.aio.AioRpcError as failure:
-            raise rpc.error_from(failure) from None
+            self._is_queue_away = isinstance(error := rpc.error_from(failure), Unavailable)
+            raise error from None
+        self._is_queue_away = False
         return not answer.last
 
     async def _download(self, task_id: str, sandbox: Sandbox) -> None:

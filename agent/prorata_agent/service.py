@@ -104,7 +104,11 @@ class AgentService:
         if self._running and not keep_tasks:
             self._handle(events.StopRequested())
             patience_seconds = self._settings.agent.kill_grace + _SIGKILL_SECONDS
-            await _until(lambda: not self._core.has_processes, patience_seconds)
+            # Files that the queue is not there to take are handed over by the next agent.
+            await _until(
+                lambda: self._core.launches_with_processes() <= self._keeper.held_up,
+                patience_seconds,
+            )
             await _until(
                 lambda: not (self._master.connected and self._core.has_unacknowledged),
                 _LAST_UPDATES_SECONDS,
@@ -272,9 +276,26 @@ class AgentService:
                 self._handle(events.ProcessWrote(*message))
             elif isinstance(message, messages.Greeting):
                 self.supervisor_pid, self.info.isolation = message.pid, message.isolation
-                self._handle(
-                    events.SupervisorMet(message.supervisor_id, message.pids, message.kept)
-                )
+                self._on_greeting(message)
+
+    def _on_greeting(self, greeting: messages.Greeting) -> None:
+        """After `prorata down`, what its tasks saved as they were stopped is still to be kept.
+
+        What any other lost task has left may have been cut short by a crash of the machine.
+        """
+        stopped = [
+            task
+            for task in self._core.running_tasks()
+            if task.ending and task.launch_id not in greeting.pids and self._keeper.has_files(task)
+        ]
+        pids = greeting.pids | {task.launch_id: 0 for task in stopped}
+        self._handle(events.SupervisorMet(greeting.supervisor_id, pids, greeting.kept))
+        for task in stopped:
+            self._start_errand(self._lose_once_kept(task))
+
+    async def _lose_once_kept(self, task: Task) -> None:
+        if await self._keeper.keep(task, events.ProcessEnded(task.launch_id, None)):
+            self._handle(events.ProcessLost(task.launch_id))
 
     def _on_ended(self, ended: messages.Ended) -> None:
         name = self._core.sandbox_of_launch(ended.id)

@@ -78,7 +78,12 @@ class Agent:
         match event:
             case events.OrderReceived():
                 self._on_order(event.order)
-            case events.ProcessStarted() | events.ProcessWrote() | events.ProcessEnded():
+            case (
+                events.ProcessStarted()
+                | events.ProcessWrote()
+                | events.ProcessEnded()
+                | events.ProcessLost()
+            ):
                 self._on_process(event)
             case events.DiskMeasured():
                 self._on_disk(event)
@@ -141,7 +146,7 @@ class Agent:
 
     @property
     def has_processes(self) -> bool:
-        return any(run.supervisor is not None for run in self._state.runs())
+        return bool(self.launches_with_processes())
 
     @property
     def has_unacknowledged(self) -> bool:
@@ -151,6 +156,9 @@ class Agent:
         """The path in its sandbox whose content `ProcessEnded` is to carry, if there is one."""
         task = self._state.tasks.get(launch_id)
         return task.result_file if task else ""
+
+    def launches_with_processes(self) -> set[str]:
+        return {run.launch_id for run in self._state.runs() if run.supervisor is not None}
 
     def running_task(self, framework_id: str, task_id: str) -> Task | None:
         """Only one whose command the agent runs itself."""
@@ -337,12 +345,19 @@ class Agent:
             executors.withdraw(state, run, task, _NEVER_STARTED)
 
     def _on_process(
-        self, event: events.ProcessStarted | events.ProcessWrote | events.ProcessEnded
+        self,
+        event: events.ProcessStarted
+        | events.ProcessWrote
+        | events.ProcessEnded
+        | events.ProcessLost,
     ) -> None:
         if isinstance(event, events.ProcessStarted):
             self._on_started(event.launch_id, event.pid)
         elif isinstance(event, events.ProcessEnded):
             self._on_ended(event)
+        elif isinstance(event, events.ProcessLost):
+            if (task := self._state.tasks.get(event.launch_id)) and task.supervisor is not None:
+                commands.finish(self._state, task, _UNSUPERVISED)
         elif task := self._state.tasks.get(event.launch_id):
             task.output_sizes = event.output_sizes
             commands.report_output(self._state, task)

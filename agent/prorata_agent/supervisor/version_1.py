@@ -20,7 +20,8 @@ def encode(codec: messages.Codec, message: messages.Message, supervisor_pid: int
             return codec.pack("Configure", (supervisor_pid, environment, cpu_cap))
         case messages.Spawn() if message.attach:
             # It cannot hand over a command's streams, so the command must not run.
-            return encode(codec, message._replace(program="false", argv=["false"], attach=""))
+            failing = message._replace(program="false", argv=["false"], attach="")
+            return encode(codec, failing, supervisor_pid)
         case messages.Spawn(name, program, argv, directory, variables, millicpus, memory_bytes):
             fields = name, program, argv, directory, variables, millicpus, memory_bytes
             return codec.pack("Spawn", (*fields, message.beside))

@@ -7,10 +7,11 @@ from typing import Any
 
 import grpc
 
-from prorata_core import limits, rpc
+from prorata_core import __version__, limits, rpc
 from prorata_core.access import Principal
-from prorata_core.errors import Denied, Invalid, NotFound, ProrataError, Unavailable
+from prorata_core.errors import Denied, Invalid, NotFound, Unavailable, Unsupported
 from prorata_core.parts import Parts
+from prorata_core.releases import is_before
 from prorata_core.tunnel import first_of, refusing, running
 from prorata_core.wire import replicas_pb2_grpc, tunnels_pb2_grpc
 from prorata_core.wire.agent_link_pb2 import Order
@@ -63,6 +64,9 @@ class Tunnels(tunnels_pb2_grpc.TunnelsServicer):
     async def _serve(self, first: Frame, caller: Principal, client: Context) -> None:
         location = await self._locate(first, caller)
         name, launch = secrets.token_hex(16), location.launch
+        agent = self._engine.core.state.agents.get(launch.agent_id)
+        if agent and agent.version != __version__ and is_before(agent.version, "0.2.0"):
+            raise Unsupported(f"the agent on {launch.hostname} is too old for this; upgrade it")
         order = Order.OpenTunnel(
             ticket=name,
             framework_id=location.framework_id,
@@ -135,7 +139,7 @@ async def _join(client: Context, agent: Context) -> None:
 
 
 async def _to_client(agent: Context, client: Context) -> None:
-    error: ProrataError = Unavailable("the connection to the job's node was lost")
+    error = Unavailable("the connection to the job's node was lost")
     while True:
         try:
             frame = await agent.read()

@@ -78,6 +78,20 @@ async def test_a_running_replicas_checkpoint_is_copied_once_it_is_quiet(cluster,
         os.kill(agent.supervisor_pid, 15)
 
 
+async def test_what_is_saved_as_the_cluster_goes_down_is_found_when_it_is_up(cluster):
+    await cluster.add_agents()
+    script = """cd "$PRORATA_CHECKPOINT_DIR"; cat saved 2>/dev/null && exit
+        trap 'echo saved >saved; exit' TERM; touch $T/up; sleep 600 & wait"""
+    job = await cluster.sh(script, SMALL)
+    await cluster.until(job, lambda _: (cluster.directory / "up").exists())
+    await cluster.queue.stop()
+    await cluster.agents[0].stop()
+    await cluster.master.restart()
+    await cluster.restart_queue()
+    await cluster.add_agents()
+    assert await cluster.output(job) == b"saved\n"
+
+
 async def test_an_emptied_checkpoint_does_not_come_back(cluster):
     await cluster.add_agents()
     script = f"{COUNT}; [ $PRORATA_ATTEMPT != 2 ] || rm seen; false"

@@ -44,6 +44,8 @@ def _needs(
             yield "0.2.0", "hold a task to a lease"
         if container_of(info) or container_of(info.executor):
             yield "0.2.0", "run an image"
+        if info.command.keeping.outputs:
+            yield "0.2.0", "keep a job's outputs"
         if resources.scalars["gpus"] % MILLI:
             yield "0.2.0", "share a GPU"
         if any(kind.volume and kind.volume.read_only for kind in resources):
