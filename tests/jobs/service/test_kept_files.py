@@ -16,7 +16,7 @@ COUNT = 'cd "$PRORATA_CHECKPOINT_DIR"; echo $PRORATA_ATTEMPT >>seen; echo $(cat 
 @pytest.fixture
 def master_settings(master_settings):
     limits = {"files_size": "6MiB", "files_total_size": "12MiB", "checkpoint_interval": 0.2}
-    return master_settings | {"logs": limits}
+    return master_settings | {"logs": limits, "agent": {"kill_grace": 5}}
 
 
 def pieces_of(cluster):
@@ -52,7 +52,7 @@ async def test_what_is_saved_on_sigterm_is_found_again_by_each_replica(cluster):
     await cluster.add_agents()
     script = """cd "$PRORATA_CHECKPOINT_DIR"; cat saved 2>/dev/null && exit
         trap 'echo saved $PRORATA_RANK >saved; exit' TERM; touch $T/up$PRORATA_RANK
-        sleep 600 & wait"""
+        while :; do sleep 0.1; done 2>/dev/null"""
     job = await cluster.sh(script, SMALL, replicas=2, gang=True)
     await cluster.until(job, lambda _: len(list(cluster.directory.glob("up?"))) == 2)
     await cluster.jobs.requeue(job)
@@ -81,7 +81,8 @@ async def test_a_running_replicas_checkpoint_is_copied_once_it_is_quiet(cluster,
 async def test_what_is_saved_as_the_cluster_goes_down_is_found_when_it_is_up(cluster):
     await cluster.add_agents()
     script = """cd "$PRORATA_CHECKPOINT_DIR"; cat saved 2>/dev/null && exit
-        trap 'echo saved >saved; exit' TERM; touch $T/up; sleep 600 & wait"""
+        trap 'echo saved >saved; exit' TERM; touch $T/up
+        while :; do sleep 0.1; done 2>/dev/null"""
     job = await cluster.sh(script, SMALL)
     await cluster.until(job, lambda _: (cluster.directory / "up").exists())
     await cluster.queue.stop()
