@@ -15,6 +15,21 @@ LAUNCHER_FILE = YAML(typ="safe").load(ROOT / "cluster.yaml")
 LEAN = " ".join(LEAN_RAY)
 
 
+def test_installing_a_unit_exempts_it_from_restarts_after_system_updates(hosts):
+    host = hosts(1)[1]
+    host.shell("mkdir -p /run/systemd/system bin; ln -s /bin/echo bin/systemctl")
+    started = host.shell(f"PATH=~/bin:$PATH {ROOT}/systemd/start worker RAY_HEAD=h1:6379")
+    assert "enable --now prorata-worker.service" in started.stdout
+    # needrestart evaluates its settings as Perl, and matches each unit against the patterns.
+    verdicts = """
+    do "/etc/needrestart/conf.d/prorata.conf";
+    while (($pattern, $restart) = each %{$nrconf{override_rc}}) {
+        print "$_ $restart\\n" for grep /$pattern/, @ARGV;
+    }"""
+    units = "prorata-worker.service", "cron.service"
+    assert host.run("perl", "-e", verdicts, *units).stdout == "prorata-worker.service 0\n"
+
+
 def test_the_machines_come_back_from_any_fault_with_no_operator(hosts):
     cluster = Cluster(hosts(2))
     head, (worker,) = cluster.head, cluster.workers
