@@ -3,8 +3,8 @@ from dataclasses import fields
 import pytest
 
 from prorata_cli.job_file import read_job_file
-from prorata_cli.job_options import JobFlags
 from prorata_core.errors import Invalid
+from prorata_jobs.options.flags import JobFlags
 from prorata_sdk.jobs import JobRequest
 
 
@@ -39,7 +39,7 @@ def test_a_job_has_the_files_options_and_its_own(read, tmp_path):
     prep, train = read("\N{BYTE ORDER MARK}" + text.replace("\n", "\r\n")).jobs
     shared = {"time_limit_seconds": 5400, "preemptible": False, "priority": 0, "retries": 0}
     shared |= {"gang": False, "ray": False}
-    own = {"name": "prep", "role": "eng", "replicas": 1, "env": {"A": "1.10", "B": "no"}}
+    own = {"name": "prep", "role": "eng", "env": {"A": "1.10", "B": "no"}}
     assert (
         prep.spec == JobRequest(["sh", "-c", "python prep.py | tee log"], {}, **shared, **own).spec
     )

@@ -7,10 +7,11 @@ import typer
 
 from prorata_cli import job_options, options, output
 from prorata_cli.following import run_attached
-from prorata_cli.job_options import JobFlags, takes_fields
+from prorata_cli.job_options import takes_fields
 from prorata_cli.views.pipelines import print_new_schedule
 from prorata_core.endpoint import Endpoint
 from prorata_core.roles import is_within
+from prorata_jobs.options.flags import JobFlags
 from prorata_sdk import Operator
 from prorata_sdk.jobs import JobClient
 

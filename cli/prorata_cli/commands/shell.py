@@ -9,10 +9,11 @@ import typer
 
 from prorata_cli import options, output, terminal
 from prorata_cli.following import StatusPrinter
-from prorata_cli.job_options import JobFlags, takes_fields
+from prorata_cli.job_options import takes_fields
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Invalid, Unavailable, quoted
 from prorata_core.tunnel import running
+from prorata_jobs.options.flags import JobFlags
 from prorata_sdk.jobs import JobClient
 
 app = typer.Typer()

@@ -11,6 +11,7 @@ from prorata_cli.following import run_attached
 from prorata_cli.views import pipelines as pipelines_view
 from prorata_core.endpoint import Endpoint
 from prorata_core.presenters.jobs import job_json
+from prorata_jobs.options.flags import After, AfterAny, AfterFailed, job_ids
 from prorata_sdk.jobs import JobClient
 
 app = typer.Typer()
@@ -62,9 +63,9 @@ async def rerun(
     failed: Annotated[
         bool, typer.Option("--failed", help="Only the replicas that did not succeed.")
     ] = False,
-    after: job_options.After = None,
-    after_any: job_options.AfterAny = None,
-    after_failed: job_options.AfterFailed = None,
+    after: After = None,
+    after_any: AfterAny = None,
+    after_failed: AfterFailed = None,
     detach: job_options.Detach = False,
     master: options.Master = None,
 ) -> None:
@@ -73,9 +74,9 @@ async def rerun(
         submitting = client.rerun(
             job_id,
             failed=failed,
-            after=job_options.job_ids(after),
-            after_any=job_options.job_ids(after_any),
-            after_failed=job_options.job_ids(after_failed),
+            after=job_ids(after),
+            after_any=job_ids(after_any),
+            after_failed=job_ids(after_failed),
         )
         if detach:
             output.say((await submitting).id)

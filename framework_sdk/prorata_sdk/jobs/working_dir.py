@@ -11,8 +11,7 @@ from pathlib import Path
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit
 
-# The rest of what a task may carry is for its command and environment.
-MOST_BYTES = limits.SANDBOX_FILES_BYTES - (2 << 20)
+MOST_BYTES = limits.WORKING_DIR_BYTES
 
 _MOST_UNPACKED_BYTES = 8 * MOST_BYTES
 _MOST_FILES = 20_000

@@ -37,6 +37,10 @@ class Catalog:
         """The jobs of one submission that are still known."""
         return list(self._by_key.get((owner, key), ()))
 
+    def release_key(self, job: Job) -> None:
+        self._by_key.remove((job.owner, job.key), job)
+        job.key = ""
+
     def of_owner(self, owner: str) -> Collection[Job]:
         return self._by_owner.get(owner, ())
 

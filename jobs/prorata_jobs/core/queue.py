@@ -123,6 +123,11 @@ class JobQueue:
                 self._stop(group)
             self._touch(job, now)
 
+    def release_key(self, job: Job) -> None:
+        """Let another submission have the key of a job that has ended."""
+        self.catalog.release_key(job)
+        self._changes.writes[records.job_key(job)] = records.job_record(job)
+
     def hold(self, job: Job, by: str, now: float) -> None:
         """Start no more of an unfinished job. A hold by nobody releases it."""
         self._backlog.dequeue_all(job)

@@ -19,6 +19,8 @@ GROUP_KIND = "crew"
 """As version 0.1.0 named it."""
 KEPT_KIND = "kept"
 """The archives of replicas' files, which the service keeps track of."""
+PACKAGE_KIND = "package"
+"""What Ray's client has uploaded, which the service keeps track of too."""
 
 _JOB_FIELDS = (
     "number",

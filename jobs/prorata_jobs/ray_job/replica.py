@@ -21,7 +21,7 @@ from typing import Any
 
 from prorata_core import accelerators
 from prorata_core.endpoint import is_loopback, split_address
-from prorata_core.errors import ProrataError, Unavailable
+from prorata_core.errors import Invalid, ProrataError, Unavailable
 from prorata_core.home import write_private
 from prorata_core.ray_glue import loopback
 from prorata_core.ray_glue.processes import ProcessId, descendants, kill_trees
@@ -29,9 +29,11 @@ from prorata_jobs.core.model import EXIT_NOT_RUN
 from prorata_jobs.core.services import DASHBOARD, PORT_VARIABLES, RAY_CLIENT, SERVICE
 from prorata_jobs.ray_job.daemons import POLL_SECONDS, Daemons, NodeFault, Stopped
 from prorata_jobs.ray_job.python import driver_python
+from prorata_jobs.ray_job.runtime_env import RuntimeEnv
 
 _RANK_LABEL = "prorata.io/rank"
 _SPARE_LABEL = "prorata.io/spare"
+_SITE = Path(__file__).with_name("site")
 _OBJECT_STORE_PART = 0.25
 _GATHER_SECONDS = 600.0
 _NOT_RAYS_TO_COUNT = ("cpus", "gpus", "mem", "disk", "ports")
@@ -59,6 +61,7 @@ class _Replica:
         self._rank = int(os.environ["PRORATA_RANK"])
         self._head = os.environ["PRORATA_LEADER"]
         self._real_directory = directory
+        self._runtime_env = RuntimeEnv.of_this_job(directory / "runtime-env")
         self._told_to_stop = threading.Event()
 
     def run(self) -> int:
@@ -66,16 +69,29 @@ class _Replica:
         signal.signal(signal.SIGTERM, lambda *_: self._told_to_stop.set())
         _put_first_on_path(sys.executable)
         python = driver_python(self._command, os.environ["PATH"])
-        _put_first_on_path(python or sys.executable)
         self._make_directory()
-        daemons = Daemons(python or sys.executable, self._daemon_environment(), self._told_to_stop)
+        if not self._runtime_env:
+            return self._run_in(python or sys.executable, wrapped=not python)
+        try:
+            self._runtime_env.set_up()
+            return self._run_in(self._runtime_env.python, wrapped=True)
+        except Invalid:
+            if self._told_to_stop.is_set():
+                raise Stopped from None
+            raise
+        finally:
+            self._runtime_env.remove()
+
+    def _run_in(self, python: str, *, wrapped: bool) -> int:
+        _put_first_on_path(python)
+        daemons = Daemons(python, self._daemon_environment(), self._told_to_stop)
         try:
             if self._rank:
                 return self._work(daemons)
             daemons.start(self._order())
             # So that the script's first look at `ray.cluster_resources()` shows the whole grant.
             daemons.await_gang(_GATHER_SECONDS)
-            code = subprocess.call(self._command, env=self._driver_environment(wrapped=not python))
+            code = subprocess.call(self._command, env=self._driver_environment(wrapped=wrapped))
             return code if code >= 0 else 128 - code
         finally:
             daemons.kill()
@@ -105,15 +121,18 @@ class _Replica:
         return self._in_this_cluster(environment)
 
     def _driver_environment(self, *, wrapped: bool) -> dict[str, str]:
-        environment = self._driver_defaults | dict(os.environ) | _for_workers(self._command)
+        runtime_env = self._runtime_env
+        environment = self._driver_defaults | dict(os.environ)
+        environment |= runtime_env.for_driver() if runtime_env else {}
+        environment |= _for_workers(self._command, runtime_env)
         if wrapped:
-            environment["PRORATA_RAY_PREFIX"] = sys.prefix
+            environment["PRORATA_RAY_PREFIX"] = runtime_env.prefix if runtime_env else sys.prefix
         if self._is_service:
             environment["PRORATA_SERVE_PORT"] = os.environ[PORT_VARIABLES[SERVICE]]
             if not is_loopback(os.environ["PRORATA_HOST_IP"]):
                 environment.setdefault("RAY_SERVE_DEFAULT_HTTP_HOST", "0.0.0.0")
         if wrapped or self._is_service:
-            environment["PYTHONPATH"] = _before_pythonpath(Path(__file__).with_name("site"))
+            environment["PYTHONPATH"] = _before_pythonpath(_SITE, environment)
         return self._in_this_cluster(environment | loopback.driver_environment(self._directory))
 
     def _in_this_cluster(self, environment: dict[str, str]) -> dict[str, str]:
@@ -185,18 +204,23 @@ def _put_first_on_path(python: str) -> None:
     os.environ["PATH"] = os.pathsep.join([directory, *others])
 
 
-def _before_pythonpath(directory: Path) -> str:
-    return os.pathsep.join(filter(None, [str(directory), os.environ.get("PYTHONPATH")]))
+def _before_pythonpath(directory: Path, environment: Mapping[str, str]) -> str:
+    return os.pathsep.join(filter(None, [str(directory), environment.get("PYTHONPATH")]))
 
 
-def _for_workers(command: list[str]) -> dict[str, str]:
+def _for_workers(command: list[str], runtime_env: RuntimeEnv | None) -> dict[str, str]:
     """Give workers the user's home back, and the modules beside the script on their own node."""
     scripts = [Path(word) for word in command if word.endswith(".py") and os.path.isfile(word)]
     beside = Path("${PRORATA_SANDBOX}", *(script.parent for script in scripts[:1]))
-    variables = {"HOME": "${PRORATA_USER_HOME}", "PYTHONPATH": _before_pythonpath(beside)}
+    variables = {
+        "HOME": "${PRORATA_USER_HOME}",
+        "PYTHONPATH": _before_pythonpath(beside, os.environ),
+    }
+    plain = {"runtime_env": {"env_vars": variables}}
+    config = runtime_env.job_config(variables) if runtime_env else plain
     # As Ray's own job server does it. The script's runtime environment is laid over this one.
     return {
-        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": variables}}),
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config),
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
     }
 

@@ -10,9 +10,10 @@ from prorata_jobs.service.blobs import Blobs
 
 
 class ArchiveUsers:
-    def __init__(self, blobs: Blobs, jobs: Collection[Job]) -> None:
+    def __init__(self, blobs: Blobs, jobs: Collection[Job], packages: Collection[str] = ()) -> None:
+        """`packages` are the digests of uploads, which are kept although no job needs them."""
         in_use = [(digest, job.owner) for job in jobs for digest in job.working_dirs]
-        self.archives = Archives(blobs, in_use)
+        self.archives = Archives(blobs, [*in_use, *((digest, None) for digest in packages)])
         self._users = {job for job in jobs if job.working_dirs}
         self._finished: dict[str, set[Job]] = {}
         """By digest. Together they count as one user of the archive."""

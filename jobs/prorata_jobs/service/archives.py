@@ -15,7 +15,7 @@ from prorata_sdk.jobs.working_dir import MOST_BYTES, too_large
 
 
 class Archives:
-    def __init__(self, blobs: Blobs, in_use: Collection[tuple[str, str]]) -> None:
+    def __init__(self, blobs: Blobs, in_use: Collection[tuple[str, str | None]]) -> None:
         """`in_use` has a digest and an owner for each job that has one. All else is deleted."""
         self._blobs = blobs
         self._users = Counter[str]()

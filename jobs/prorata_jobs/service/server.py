@@ -17,13 +17,14 @@ from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings.logs import LogSettings
 from prorata_core.store import Superseded
 from prorata_core.store_url import StoreUrl
-from prorata_core.wire import jobs_pb2_grpc, replicas_pb2_grpc
+from prorata_core.wire import jobs_pb2_grpc, ray_jobs_pb2_grpc, replicas_pb2_grpc
 from prorata_jobs.service import keeping, leavers
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.grpc_service import JobsService
 from prorata_jobs.service.kept_files import KeptFiles
 from prorata_jobs.service.logs.archive import LogArchive
 from prorata_jobs.service.logs.collector import LogCollector
+from prorata_jobs.service.ray_jobs_service import RayJobsService
 from prorata_jobs.service.replicas_service import ReplicasService
 from prorata_jobs.service.scheduler import JobScheduler
 from prorata_jobs.service.storage import Storage
@@ -100,6 +101,8 @@ class QueueServer:
         key = relay_key(self._endpoint.token)
         service = JobsService(self._storage, scheduler, logs, self._facts, files, key)
         replicas = ReplicasService(self._storage, scheduler, files, key)
+        ray_jobs = RayJobsService(self._storage, scheduler, logs, self._facts, key)
+        ray_jobs_pb2_grpc.add_RayJobsServicer_to_server(ray_jobs, server)
         replicas_pb2_grpc.add_ReplicasServicer_to_server(replicas, server)
         jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
         driving = self._spawn(self._drive())

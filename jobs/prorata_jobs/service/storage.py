@@ -54,12 +54,12 @@ class Storage(Runner[_Step]):
         stored = self._load()
         # Tasks' ids differ with each start, since a restored store would make earlier ones again.
         self.queue = JobQueue(task_suffix or secrets.token_hex(2), stored, self.clock.now())
-        self.kept_records = {
-            key: each for key, each in stored.items() if key[0] == records.KEPT_KIND
-        }
-        """As they were at the start."""
+        self.kept_records = _of_kind(records.KEPT_KIND, stored)
+        self.package_records = _of_kind(records.PACKAGE_KIND, stored)
+        """Both are as they were at the start."""
         self._other_writes: Writes = {}
-        self._archive_users = ArchiveUsers(working_dirs, self.queue.jobs.values())
+        packages = [record["digest"] for record in self.package_records.values()]
+        self._archive_users = ArchiveUsers(working_dirs, self.queue.jobs.values(), packages)
         self.archives = self._archive_users.archives
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
@@ -233,6 +233,10 @@ class Storage(Runner[_Step]):
         _answer(self._answers, error)
         for step in (*self._committing, *self._waiting):
             _answer(step.answers, error)
+
+
+def _of_kind(kind: str, stored: dict[RecordKey, Record]) -> dict[RecordKey, Record]:
+    return {key: record for key, record in stored.items() if key[0] == kind}
 
 
 def _answer(answers: list[asyncio.Future[None]], error: Exception | None) -> None:

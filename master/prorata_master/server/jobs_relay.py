@@ -1,7 +1,8 @@
 """Passing the job queue's service through the master's port, so that users need one address."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractContextManager, aclosing
 from typing import Any
 
 import grpc
@@ -35,26 +36,37 @@ class JobsRelay(grpc.GenericRpcHandler):
 
         # On the wire a unary answer is a stream of one, so this serves both.
         async def relay(request: bytes, context: Context) -> AsyncIterator[bytes]:
-            async with authenticated(self._engine, context) as caller:
-                with (
-                    self._uploads.holding(caller.name, len(request), limits.RELAYED_BYTES),
-                    self._engine.link(caller) as link,
-                ):
-                    stub: Any = (await self.channel()).unary_stream(method)
-                    call = stub(request, metadata=self.metadata(caller))
-                    cut_off = asyncio.ensure_future(link.ended.wait())
-                    cut_off.add_done_callback(lambda _: call.cancel())
-                    try:
-                        async for answer in call:
-                            yield answer
-                    except grpc.aio.AioRpcError as failure:
-                        raise rpc.error_from(failure) from None
-                    except asyncio.CancelledError as cancellation:
-                        raise link.error or cancellation from None
-                    finally:
-                        cut_off.cancel()
+            async with (
+                authenticated(self._engine, context) as caller,
+                aclosing(self.call(method, request, caller)) as answers,
+            ):
+                async for answer in answers:
+                    yield answer
 
         return grpc.unary_stream_rpc_method_handler(relay)
+
+    async def call(
+        self, method: str, request: bytes, caller: Principal
+    ) -> AsyncGenerator[bytes, None]:
+        """The queue's answers, until they end or the caller's token is revoked."""
+        with self.uploading(caller, len(request)), self._engine.link(caller) as link:
+            stub: Any = (await self.channel()).unary_stream(method)
+            call = stub(request, metadata=self.metadata(caller))
+            cut_off = asyncio.ensure_future(link.ended.wait())
+            cut_off.add_done_callback(lambda _: call.cancel())
+            try:
+                async for answer in call:
+                    yield answer
+            except grpc.aio.AioRpcError as failure:
+                raise rpc.error_from(failure) from None
+            except asyncio.CancelledError as cancellation:
+                raise link.error or cancellation from None
+            finally:
+                cut_off.cancel()
+
+    def uploading(self, caller: Principal, size: int) -> AbstractContextManager[None]:
+        """Count the bytes against the caller's part of what the master holds for the queue."""
+        return self._uploads.holding(caller.name, size, limits.RELAYED_BYTES)
 
     def metadata(self, caller: Principal) -> tuple[tuple[str, bytes], ...]:
         return vouch_for(caller, self._engine.keyring.relay_key)

@@ -31,6 +31,7 @@ from prorata_sdk.bookings import Bookings, define, stage
 from prorata_sdk.jobs import State
 from tests import mesos_client
 from tests.jobs.conftest import Cluster
+from tests.ray_jobs_client import RayJobs
 
 SECRET = "ann-s-secret"
 """It is in all that Ann has made, and must be in no answer to anybody else."""
@@ -150,7 +151,13 @@ ROUTES = {
     "/api/v1": 403,
     "/api/v1/scheduler": 403,
     "/dashboard/api/job": 404,
+    "/api/version": 200,
+    "/api/jobs/": {"GET": 200, "HEAD": 200, "POST": 400},
+    "/api/packages/gcs/{name}": {"GET": 404, "HEAD": 404, "PUT": 400},
+    **{f"/api/jobs/{{name}}{rest}": 404 for rest in ("", "/stop", "/logs", "/logs/tail")},
 }
+ANNS_UPLOAD = "ann.zip"
+"""It is also the id of her submission to Ray's Jobs API."""
 AGENT_ROUTES = {
     **dict.fromkeys(["/health", "/version"], PUBLIC),
     **dict.fromkeys(["/api/v1", "/files/read", "/files/browse", "/files/download"], 403),
@@ -239,6 +246,9 @@ async def furnish(cluster, http):
         half = stage("cpus:0.5", timedelta(hours=1))
         await Bookings(operator).create(define("night", half, role="a"))
     await cluster.until(job.id, lambda job: job.state == State.RUNNING)
+    rays = RayJobs(cluster.master, "ann")
+    await rays.upload(ANNS_UPLOAD, {"notes": SECRET})
+    await rays.submit(f"echo {SECRET}", ANNS_UPLOAD, entrypoint_label_selector={"zone": "none"})
     framework = await http.subscribe("ann", name=SECRET, role="a")
     offer = await framework.offer()
     task = mesos_client.task(offer, "t", f"echo {SECRET}; exec sleep 600", resources=SMALL)
@@ -346,9 +356,11 @@ async def test_every_http_route(scene):
         name = name if name in ROUTES else name.removeprefix("/master")
         walked.add(name)
         assert name in ROUTES, f"state who may call {path}"
-        url = scene.http.url + path.format(below="x", name="main.js")
+        given = ANNS_UPLOAD if path.startswith("/api/") else "main.js"
+        url = scene.http.url + path.format(below="x", name=given)
         options = {"json": teardown} if method == "POST" else {"params": {"id": scene.ids["$job"]}}
-        await scene.check_route(method.replace("*", "GET"), url, ROUTES[name], **options)
+        expected = ROUTES[name][method] if isinstance(ROUTES[name], dict) else ROUTES[name]
+        await scene.check_route(method.replace("*", "GET"), url, expected, **options)
     assert walked == ROUTES.keys()
 
     assert {route.path for route in ExecutorApi(None, None, None).routes()} == EXECUTOR_ROUTES

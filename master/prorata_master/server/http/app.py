@@ -12,7 +12,7 @@ from prorata_core.endpoint import join_address
 from prorata_core.errors import Conflict, Invalid
 from prorata_core.mesos_http import browser_guard, refusals
 from prorata_core.settings import TlsSettings
-from prorata_master.server.http import dashboard, mesos, monitoring
+from prorata_master.server.http import dashboard, mesos, monitoring, ray_jobs
 from prorata_master.server.http.auth import credential_check
 from prorata_master.server.http.site import Site
 
@@ -55,7 +55,8 @@ def application(site: Site) -> web.Application:
         client_max_size=limits.MESSAGE_BYTES,
         middlewares=[refusals, browser_guard(names), credential_check(site.engine)],
     )
-    app.add_routes([*mesos.routes(site), *dashboard.routes(site), *monitoring.routes(site)])
+    for part in mesos, dashboard, monitoring, ray_jobs:
+        app.add_routes(part.routes(site))
     return app
 
 
