@@ -187,6 +187,12 @@ def _repeat(home: Home, record: ClusterRecord, request: Request) -> Outcome:
             f"the cluster is up, but its master does not answer; see {home.logs / 'master.log'}, "
             "or run `prorata down` and then `prorata up`"
         ) from None
+    if principals.changes and addresses.started(home):
+        from prorata_cluster import actors
+        from prorata_cluster.masters import placing
+
+        with actors.joined(home, record):
+            placing.share_tokens(home, endpoint)
     return Outcome(record, endpoint, False, roles, principals)
 
 

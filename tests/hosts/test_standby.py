@@ -169,6 +169,10 @@ def test_the_leaders_host_is_also_rays_head(hosts):
     assert h1.json("status")["master"]["epoch"] == epoch
 
     # The head is lost for good. The other master's machine takes its place, and gets a standby.
+    settings["principals"] = {"ads": {"roles": ["ads"]}}
+    (h1.home / "prorata.yaml").write_text(json.dumps(settings))
+    h1.prorata(*UP)
+    token = (h1.home / ".prorata/tokens/ads").read_text().strip()
     h1.crash()
     for host in (h2, h3):
         host.processes(RAYLET)[0].kill()
@@ -178,6 +182,7 @@ def test_the_leaders_host_is_also_rays_head(hosts):
     (h2.home / "prorata.yaml").write_text(json.dumps(settings | {"masters": ["h2", "h3"]}))
     h2.prorata(*UP)
     assert set(cluster.await_masters(h2)) == {h2, h3}
+    h2.prorata("jobs", PRORATA_TOKEN=token)
 
     # Nobody looks for a master on h1 any more, so the one that boots there must not lead.
     cluster.boot(h1)

@@ -43,7 +43,7 @@ def start(spec: MasterSpec, revision: str, shared: Mapping[Path, bytes]) -> None
     assert spec.settings.store
     nanny, name = Nanny.of(spec.home), _name(spec.host)
     database.admit_master(spec.settings.store, spec.host, revision)
-    _share(spec.home, shared)
+    share(spec.home, shared)
     environment = {key: os.environ[key] for key in _INHERITED if key in os.environ}
     command = Command(
         python_module("prorata_cluster.masters.process", *_files(nanny, name), revision),
@@ -85,11 +85,13 @@ def stop(home: Home, host: str) -> None:
         home.masters_file.unlink(missing_ok=True)
 
 
-def _share(home: Home, files: Mapping[Path, bytes]) -> None:
+def share(home: Home, files: Mapping[Path, bytes]) -> None:
     """Let commands work here without Ray's head, unless this home has a cluster of its own."""
     if home.cluster_file.exists() or any(s.path(home).exists() for s in stores.STORES.values()):
         return
     home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for revoked in set(home.tokens.glob("[!.]*")) - files.keys():
+        revoked.unlink()
     for path, content in files.items():
         path.parent.mkdir(mode=0o700, exist_ok=True)
         with replacing(path) as file:

@@ -71,6 +71,16 @@ def _shut_out(url: StoreUrl, absent: Mapping[str, str]) -> list[str]:
     return [host for host, revision in absent.items() if database.admit_master(url, host, revision)]
 
 
+def share_tokens(home: Home, admin: Endpoint) -> None:
+    """An `up` on a master's machine would replace any principal's token that it lacks."""
+    files = _shared_files(home, admin)
+    if missed := _on_each(addresses.started(home), lambda home, _: local.share(home, files), home):
+        progress.warning(
+            f"could not copy {home.tokens} to {', '.join(missed)}; do that before you make "
+            "one of them Ray's head"
+        )
+
+
 async def queue_ready(home: Home, admin: Endpoint) -> None:
     try:
         async with JobClient(admin, patience_seconds=_QUEUE_SECONDS) as jobs:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prorata_cluster.request import tls_digest
 from prorata_core import __version__
-from prorata_core.access import ADMIN, Principal
+from prorata_core.access import ADMIN, AGENT, Principal
 from prorata_core.endpoint import Endpoint, join_address
 from prorata_core.home import Home
 from prorata_core.settings import Settings, parse_settings
@@ -31,9 +31,22 @@ class MasterSpec:
         return Endpoint(join_address(self.host, self.settings.grpc_port), token, self.ca)
 
     def revision(self) -> str:
-        """It also stands for the version and the certificate that this machine has."""
-        whole = f"{__version__} {tls_digest(self.settings.tls)} {self.to_json()}"
-        return hashlib.sha256(whole.encode()).hexdigest()
+        """Stands for the settings, and for the version and certificate that this machine has.
+
+        Roles and principals are left out, since a master takes those from the store.
+        """
+        settings = self.settings
+        assert settings.store
+        parts = [
+            __version__,
+            tls_digest(settings.tls),
+            settings.store.secret,
+            settings.model_dump(mode="json", exclude={"roles", "principals"}),
+            sorted(
+                token for token, whose in (self.tokens or {}).items() if whose in (ADMIN, AGENT)
+            ),
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> str:
         """The settings are written as in prorata.yaml, so that any later release reads them."""

@@ -142,6 +142,12 @@ async def test_a_master_that_missed_nothing_leads_on_and_one_that_missed_down_do
 ):
     await masters.start()
     switch_off(masters, A, monkeypatch)
+    # It has had this principal from the store, and the default from its own settings.
+    more = parse_settings({"principals": {"ads": {"roles": ["ads"]}}, "fairness": "hdrf"})
+    masters.settings = masters.settings.model_copy(
+        update={"principals": more.principals, "fairness": more.fairness}
+    )
+    masters.credentials = make_credentials(masters.home, masters.settings)
     try:
         await masters.start()
         assert addresses.started(masters.home) == [A, B]
