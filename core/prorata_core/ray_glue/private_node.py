@@ -41,15 +41,24 @@ class _Node(Node):
 
     def __init__(self, parameters: RayParams, *, head: bool, state_api: bool) -> None:
         self._state_api = state_api
+        client_port, parameters.ray_client_server_port = parameters.ray_client_server_port, None
         super().__init__(parameters, head=head, shutdown_at_exit=False, spawn_reaper=False)
         self._await(self._helpers_listen)
+        # These come last, or on few CPUs they would hold up the helpers that the raylet waits for.
+        if client_port:
+            parameters.ray_client_server_port = client_port
+            self.start_ray_client_server()
+        if parameters.dashboard_port:
+            self._start_dashboard()
         if state_api:
             self._await(lambda: self.get_gcs_client().internal_kv_get(*_STATE_API_KEY))
 
     def start_api_server(self, **_: Any) -> None:
         """Ray's own would start ten processes for a dashboard, or else one for the usage report."""
-        if not self._state_api:
-            return
+        if self._state_api and not self._ray_params.dashboard_port:
+            self._start_dashboard()
+
+    def _start_dashboard(self) -> None:
         whole = self._ray_params.dashboard_port
         if whole and get_dashboard_dependency_error():
             raise RuntimeError("--dashboard needs `pip install 'ray[default]'` in the job's Python")
