@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import tempfile
 import time
@@ -45,6 +46,7 @@ QUIET_SECONDS = 10.0
 _PIECE_BYTES = 2 << 20
 _PIECE_SECONDS = 300.0
 _RETRY_SECONDS = 0.5
+_STORE_OUTAGE_SECONDS = 300.0
 _IN_QUEUE = "checkpoint-kept"
 
 
@@ -196,7 +198,9 @@ class Keeper:
         try:
             answer = await self._stub.Keep(piece, metadata=self._metadata, timeout=_PIECE_SECONDS)
         except grpc.aio.AioRpcError as failure:
-            self._is_queue_away = isinstance(error := rpc.error_from(failure), Unavailable)
+            self._is_queue_away = isinstance(
+                error := rpc.error_from(failure), Unavailable | StorageError
+            )
             raise error from None
         self._is_queue_away = False
         return not answer.last
@@ -227,9 +231,19 @@ def _mark_as_in_queue(private: str) -> None:
 
 
 async def _insist(work: Callable[[], Awaitable[object]]) -> None:
-    """While the master or the queue is away, nothing else of the job could go on either."""
+    """While the master or the queue is away, nothing else of the job could go on either.
+
+    A store that cannot be written may be full for good, and is waited for only a while.
+    """
+    failing_since = math.inf
     while True:
-        with suppress(Unavailable):
+        try:
             await work()
             return
+        except Unavailable:
+            pass
+        except StorageError:
+            failing_since = min(failing_since, time.monotonic())
+            if time.monotonic() > failing_since + _STORE_OUTAGE_SECONDS:
+                raise
         await asyncio.sleep(_RETRY_SECONDS)

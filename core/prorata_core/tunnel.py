@@ -20,7 +20,7 @@ class Tunnel:
     """`send` waits while the other end does not read."""
 
     def __init__(self, method: Callable[..., Any], first: Frame, endpoint: Endpoint) -> None:
-        self._outgoing = asyncio.Queue[Frame](1)
+        self._outgoing = asyncio.Queue[Frame | None](1)
         self._outgoing.put_nowait(first)
         self._reading: asyncio.Task[Frame] | None = None
         self._call = method(self._frames(), metadata=endpoint.metadata)
@@ -40,6 +40,8 @@ class Tunnel:
 
     def close(self) -> None:
         self._call.cancel()
+        if self._outgoing.empty():  # Once a call has ended, gRPC would wait for a frame for ever.
+            self._outgoing.put_nowait(None)
 
     async def _read(self) -> Frame:
         error: ProrataError = Unavailable("the connection to the master was lost")
@@ -52,8 +54,8 @@ class Tunnel:
         return refusing(error)
 
     async def _frames(self) -> AsyncIterator[Frame]:
-        while True:
-            yield await self._outgoing.get()
+        while (frame := await self._outgoing.get()) is not None:
+            yield frame
 
 
 def refusing(error: ProrataError) -> Frame:

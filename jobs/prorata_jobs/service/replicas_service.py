@@ -40,6 +40,8 @@ class ReplicasService(replicas_pb2_grpc.ReplicasServicer):
         async with relayed(context, self._relay_key) as caller:
             await self._scheduler.subscribed.wait()
             job, launch, attempt = locating.locate(self._queue, request, caller)
+            if request.port:
+                _check_unfinished(job)
             return Location(
                 job_id=job.id,
                 framework_id=self._scheduler.driver.id,
@@ -55,6 +57,7 @@ class ReplicasService(replicas_pb2_grpc.ReplicasServicer):
             jobs = locating.jobs_called(self._queue, request.job, caller, Right.SEE)
             if not any(job.spec.service for job in jobs):
                 raise Invalid(f"job {jobs[0].id} is not a service; submit it with --service")
+            _check_unfinished(jobs[0])
             ready = [x for job in jobs for x in locating.ready_launches(job)]
             return Addresses(addresses=[x.service_address for x in ready if x.service_address])
 
@@ -112,6 +115,11 @@ class ReplicasService(replicas_pb2_grpc.ReplicasServicer):
                 self._queue.kill(job, "the queue, since its terminal had gone", self._storage.now())
                 self._scheduler.pass_on_orders()
                 await self._storage.save()
+
+
+def _check_unfinished(job: Job) -> None:
+    if job.result:
+        raise Conflict(f"job {job.id} has ended; see `prorata jobs {job.id}`")
 
 
 def _check_agent(caller: Principal) -> None:

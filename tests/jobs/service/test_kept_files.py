@@ -7,6 +7,7 @@ import pytest
 
 from prorata_agent import keeping
 from prorata_core.errors import StorageError, Unavailable
+from prorata_jobs.service.blobs import FileBlobs
 from prorata_sdk.jobs import Job, State
 
 SMALL = "cpus:0.2;mem:128"
@@ -124,6 +125,18 @@ async def test_a_job_whose_outputs_are_not_kept_has_failed(cluster, script, why)
     assert job.state == State.FAILED
     assert job.reason.startswith(f"its outputs were not kept: {why}")
     assert not pieces_of(cluster)
+
+
+async def test_outputs_wait_for_a_store_that_fails_for_a_moment(cluster, monkeypatch):
+    async def fail_once(*_):
+        monkeypatch.undo()
+        raise StorageError("the database is restarting")
+
+    await cluster.add_agents()
+    monkeypatch.setattr(FileBlobs, "write", fail_once)
+    job = await cluster.sh("echo hi >out", SMALL, outputs=["out"])
+    assert (await cluster.jobs.wait(job)).state == State.SUCCEEDED
+    assert (FileBlobs.write is not fail_once, len(pieces_of(cluster))) == (True, 1)
 
 
 async def test_a_damaged_piece_gives_nothing(cluster):

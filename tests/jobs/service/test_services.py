@@ -54,6 +54,8 @@ async def test_each_owner_finds_its_own_and_a_sick_replica_is_replaced(cluster):
 
     await ann.kill(job)
     assert (await ann.wait(job)).state == State.KILLED
+    with pytest.raises(Conflict, match="has ended"):
+        await ann.find_service(job)
     with pytest.raises(NotFound):
         await ann.find_service("other")
 
