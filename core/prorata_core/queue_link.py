@@ -12,6 +12,8 @@ ADDRESS_LABEL = "prorata.io/jobs-address"
 """Where the master relays users' calls."""
 PROBLEM_LABEL = "prorata.io/jobs-problem"
 """What is wrong with the queue's store, while something is."""
+RAY_CONFIG_VARIABLE = "PRORATA_RAY_JOB_CONFIG"
+"""A Ray submission's `runtime_env` and `metadata`, as JSON. Teammates see no job's variables."""
 
 _KEY, _CALLER = "prorata-relay-key-bin", "prorata-caller-bin"
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from prorata_core.presenters import Json
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.ray_config import CONFIG_VARIABLE
 
 _API_VERSION = "4"
 _STATUSES = {
@@ -31,7 +31,7 @@ def versions() -> Json:
 
 def details(job: jobs_pb2.Job, submission_id: str) -> Json:
     """Ray's `JobDetails`. Its `job_id` is the id that `prorata jobs` shows."""
-    config = json.loads(job.spec.environment[CONFIG_VARIABLE])
+    config = json.loads(job.spec.environment[RAY_CONFIG_VARIABLE])
     exited = job.state in (jobs_pb2.SUCCEEDED, jobs_pb2.FAILED) and job.HasField("started_at")
     return {
         "type": "SUBMISSION",

@@ -6,9 +6,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
-from prorata_jobs.core.ray_config import package_name
+from prorata_jobs.core.ray_packages import package_name
 
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_VariableName = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 
 _INSTEAD = {
     "uv": "list the packages under pip",
@@ -25,8 +27,8 @@ class _Model(BaseModel):
 class Pip(_Model):
     packages: list[str]
     pip_check: bool = False
-    pip_version: str | None = None
-    pip_install_options: list[str] | None = None
+    pip_version: _Text | None = None
+    pip_install_options: list[_Text] | None = None
 
 
 def _as_pip(given: object) -> object:
@@ -42,7 +44,7 @@ class Config(_Model):
 class RuntimeEnv(_Model):
     working_dir: str | None = None
     py_modules: list[str] | None = None
-    env_vars: dict[str, str] | None = None
+    env_vars: dict[_VariableName, _Text] | None = None
     pip: Annotated[Pip | None, BeforeValidator(_as_pip)] = None
     worker_process_setup_hook: str | None = None
     config: Config | None = None

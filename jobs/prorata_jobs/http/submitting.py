@@ -11,9 +11,10 @@ from dataclasses import fields, replace
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, about, quoted
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
 from prorata_core.units import MILLI
 from prorata_core.wire.jobs_pb2 import Spec
-from prorata_jobs.core.ray_config import CONFIG_VARIABLE, MODULES_DIRECTORY
+from prorata_jobs.core.ray_packages import MODULES_DIRECTORY
 from prorata_jobs.core.role_defaults import fit_for_ray
 from prorata_jobs.core.spec import CONDITIONS
 from prorata_jobs.http.models import Submission
@@ -59,7 +60,7 @@ def spec_for(submission: Submission, name: str, job_id_of: Callable[[str], str])
     for condition in CONDITIONS:
         getattr(spec, condition)[:] = map(job_id_of, list(getattr(spec, condition)))
     config = submission.model_dump_json(include={"runtime_env", "metadata"}, exclude_none=True)
-    spec.environment[CONFIG_VARIABLE] = config
+    spec.environment[RAY_CONFIG_VARIABLE] = config
     return spec
 
 

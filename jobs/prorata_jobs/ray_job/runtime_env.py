@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from prorata_core.errors import Invalid
-from prorata_jobs.core.ray_config import CONFIG_VARIABLE, MODULES_DIRECTORY, package_name
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
+from prorata_jobs.core.ray_packages import MODULES_DIRECTORY, package_name
 
 # Each node has its own directories, so workers are told of them through this variable.
 _MODULE_PATH = "PRORATA_MODULE_PATH"
@@ -41,7 +42,7 @@ class RuntimeEnv:
 
     @staticmethod
     def of_this_job(directory: Path) -> "RuntimeEnv | None":
-        config = os.environ.pop(CONFIG_VARIABLE, None)
+        config = os.environ.pop(RAY_CONFIG_VARIABLE, None)
         return RuntimeEnv(json.loads(config), directory) if config else None
 
     def set_up(self) -> None:
@@ -52,7 +53,8 @@ class RuntimeEnv:
         installed = [self._install(self._fields["pip"])] if "pip" in self._fields else []
         names = dict.fromkeys(map(package_name, self._fields.get("py_modules", ())))
         paths = [*map(self._unpack, names), os.getcwd(), *installed]
-        shutil.rmtree(MODULES_DIRECTORY, ignore_errors=True)
+        if names:
+            shutil.rmtree(MODULES_DIRECTORY)
         os.environ[_MODULE_PATH] = os.pathsep.join(paths)
 
     def remove(self) -> None:

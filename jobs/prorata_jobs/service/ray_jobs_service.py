@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from prorata_core.access import Principal
 from prorata_core.errors import Conflict, Invalid, NotFound, quoted
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
 from prorata_core.wire import jobs_pb2, ray_jobs_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Change, LogQuery, Selector
 from prorata_core.wire.ray_jobs_pb2 import Piece, Request
 from prorata_jobs.core import views
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.ray_config import CONFIG_VARIABLE
 from prorata_jobs.http import answers, submitting
 from prorata_jobs.http.models import RuntimeEnv, parse_submission
 from prorata_jobs.service import controls
@@ -206,4 +206,4 @@ class RayJobsService(ray_jobs_pb2_grpc.RayJobsServicer):
 
 def _is_submission_of(caller: Principal, job: Job) -> bool:
     is_ours = job.owner == caller.name and job.key.startswith(_KEY_PREFIX)
-    return is_ours and CONFIG_VARIABLE in job.spec.environment
+    return is_ours and RAY_CONFIG_VARIABLE in job.spec.environment

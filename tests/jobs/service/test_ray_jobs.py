@@ -121,6 +121,7 @@ async def test_bad_input_gets_one_line_and_changes_nothing(cluster, ann):
         "is not fetched": {"runtime_env": {"working_dir": "s3://bucket/code.zip"}},
         "no package 'gone.zip'": {"runtime_env": {"py_modules": ["gcs://gone.zip"]}},
         "env_vars.A' is wrong": {"runtime_env": {"env_vars": {"A": 1}}},
+        "env_vars.A=B": {"runtime_env": {"env_vars": {"A=B": ""}}},
         "entrypoint_num_cpus' is wrong": {"entrypoint_num_cpus": -1},
         "too much": {"entrypoint_memory": 1e300},
         "cannot be a submission id": {"submission_id": "a/b"},

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from prorata_core import __version__
 from prorata_core.containers import container_of
 from prorata_core.errors import Unsupported
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
 from prorata_core.releases import is_before
 from prorata_core.resources import Resources
 from prorata_core.units import MILLI
@@ -46,6 +47,8 @@ def _needs(
             yield "0.2.0", "run an image"
         if info.command.keeping.outputs:
             yield "0.2.0", "keep a job's outputs"
+        if any(each.name == RAY_CONFIG_VARIABLE for each in info.command.environment.variables):
+            yield "0.2.0", "set up a runtime_env"
         if resources.scalars["gpus"] % MILLI:
             yield "0.2.0", "share a GPU"
         if any(kind.volume and kind.volume.read_only for kind in resources):

@@ -109,7 +109,9 @@ async def _pass_on(
         async for text in texts:
             if text:
                 await send(text)
-    except (ProrataError, ConnectionError):
+    except BaseException as error:
         # Ray's client takes any orderly close for the job's end, and would exit with 0.
         if request.transport:
             request.transport.abort()
+        if not isinstance(error, ProrataError | ConnectionError):
+            raise

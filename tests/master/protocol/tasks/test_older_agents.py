@@ -2,10 +2,12 @@ import pytest
 
 from prorata_core import __version__
 from prorata_core.access import ADMIN, Principal
+from prorata_core.queue_link import RAY_CONFIG_VARIABLE
 from prorata_core.wire import common_pb2 as pb
 from tests.master.protocol.world import FakeAgent, World, task
 
 TEAM = Principal("team", ("*",))
+RAY_CONFIG = pb.Environment(variables=[{"name": RAY_CONFIG_VARIABLE, "value": "{}"}])
 
 
 def launch(version, principal=ADMIN, settings=None, **fields):
@@ -20,6 +22,7 @@ NEW_WORK = [
     ("isolate the tasks of team", {"principal": TEAM}),
     ("isolate the tasks of", {"settings": {"agent": {"isolate_operators": True}}}),
     ("hold a task to a lease", {"rerun_after_seconds": 60}),
+    ("set up a runtime_env", {"command": pb.CommandInfo(value="true", environment=RAY_CONFIG)}),
     ("share a GPU", {"resources": "gpus:0.5"}),
 ]
 
