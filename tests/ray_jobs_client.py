@@ -19,6 +19,20 @@ def zipped(files):
     return buffer.getvalue()
 
 
+def wheel_name(name, version):
+    return f"{name}-{version}-py3-none-any.whl"
+
+
+def wheel_files(name, version):
+    info = f"{name}-{version}.dist-info"
+    return {
+        f"{name}.py": f"VERSION = {version!r}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+
+
 class RayJobs:
     def __init__(self, master, principal):
         self._url = f"http://127.0.0.1:{master.http_port}/api"

@@ -13,7 +13,7 @@ from aiohttp.test_utils import unused_port
 from prorata_core.ray_glue import loopback
 from tests.interop.clients import PROGRAMS
 from tests.interop.test_ml import Cluster, python_of
-from tests.ray_jobs_client import zipped
+from tests.ray_jobs_client import wheel_files, wheel_name, zipped
 
 SETTINGS = {
     "agent": {"kill_grace": "2s"},
@@ -67,14 +67,7 @@ def ray_job(cluster, principal, *arguments, code=0, cwd=None):
 
 
 def build_wheel(directory, name, version):
-    info = f"{name}-{version}.dist-info"
-    files = {
-        f"{name}.py": f"VERSION = {version!r}",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/RECORD": "",
-    }
-    (path := directory / f"{name}-{version}-py3-none-any.whl").write_bytes(zipped(files))
+    (path := directory / wheel_name(name, version)).write_bytes(zipped(wheel_files(name, version)))
     return str(path)
 
 
