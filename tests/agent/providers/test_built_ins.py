@@ -32,7 +32,7 @@ SCRATCH = LOCAL | {"scope": "external"}
 async def hold(rig, hub, **numbers):
     resources = parse_resources(";".join(f"solver-seats@{name}:1" for name in numbers))
     units = [pb.Units(provider=p, resource="solver-seats", numbers=n) for p, n in numbers.items()]
-    return await hub.publish(resources, units, rig.sandbox())
+    return (await hub.publish(resources, units, rig.sandbox())).environment
 
 
 async def test_both_have_reported_when_the_hub_has_started(rig):
@@ -101,7 +101,8 @@ async def test_the_life_of_a_disk_with_each_operation_sent_through_two_agents(ri
     assert [path.name for path in disks.iterdir()] == [source.id]
 
     sandbox = rig.sandbox()
-    assert await one.publish(disk, [], sandbox) == {"PRORATA_DISKS": source.id}
+    published = await one.publish(disk, [], sandbox)
+    assert published.environment == {"PRORATA_DISKS": source.id}
     (sandbox / source.id / "file").write_text("on the disk")
     assert (await rig.publish(other, disk) / source.id / "file").read_text() == "on the disk"
     on_it = await rig.publish(other, volume(provider="scratch", source=source))

@@ -42,8 +42,8 @@ async def test_the_example_is_started_follows_its_file_and_is_restarted(rig):
     assert hub.providers[0].info.external
 
     units = [pb.Units(provider="mine", resource="api_keys", numbers=[1])]
-    environment = await hub.publish(parse_resources("api_keys@mine:1"), units, rig.sandbox())
-    assert environment == {"API_KEYS": "k-two"}
+    published = await hub.publish(parse_resources("api_keys@mine:1"), units, rig.sandbox())
+    assert published.environment == {"API_KEYS": "k-two"}
 
     (process,) = await processes_in(rig.root / "pids")
     process.kill()
@@ -63,8 +63,8 @@ async def test_the_provider_of_the_manual_runs_as_written(rig):
     hub = await rig.hub(provider(["python", "-c", source]))
     await until(lambda: capacities(hub) == ["test_dbs@mine:8"])
     units = [pb.Units(provider="mine", resource="test_dbs", numbers=[5])]
-    environment = await hub.publish(parse_resources("test_dbs@mine:1"), units, rig.sandbox())
-    assert environment == {"DATABASE": "test_5"}
+    published = await hub.publish(parse_resources("test_dbs@mine:1"), units, rig.sandbox())
+    assert published.environment == {"DATABASE": "test_5"}
 
 
 async def test_one_that_keeps_failing_is_restarted_ever_more_slowly(rig, monkeypatch, caplog):
