@@ -12,6 +12,8 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.allocator.model import Reclaim
 from prorata_master.protocol import audit, calls
+from prorata_master.protocol.accounting import ledger, past_use, reading
+from prorata_core.wire.accounting_pb2 import Query
 from prorata_master.protocol.agents import agents
 from prorata_master.protocol.bookings.bookings import Bookings
 from prorata_master.protocol.frameworks import frameworks
@@ -45,6 +47,9 @@ _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
     "quarantine": quarantine.restore,
     "pool": pools.restore,
     promotions.KIND: promotions.restore,
+    ledger.KIND: ledger.restore,
+    ledger.CONTACT_KIND: ledger.restore_contact,
+    past_use.KIND: past_use.restore,
     "task": tasks.restore,
     "operation": operations.restore,
     "request": State.restore_request,
@@ -139,10 +144,12 @@ class Master:
         state = self.state
         state.advance(now)
         state.timers.run_due(state.steady)
+        past_use.follow(state)
         self._bookings.step()
         if not state.offers_paused:
             self._allocate()
         absence.raise_marks(state)
+        ledger.write(state)
         effects, state.effects = state.effects, Effects()
         return effects
 
@@ -158,6 +165,11 @@ class Master:
     def jobs_address(self) -> str | None:
         """Where the job queue listens."""
         return health.jobs_address(self.state)
+
+    def usage_reader(self, caller: Principal, query: Query) -> reading.Reader:
+        """It is to read the store once the steps so far are committed. Raises the refusal."""
+        until = reading.begin(query, self.state.now).until
+        return reading.Reader(caller, query, until, *ledger.snapshot(self.state))
 
     def validate(self) -> None:
         """Assert that every index and total agrees with the facts that it is derived from."""

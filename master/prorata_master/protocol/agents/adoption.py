@@ -9,6 +9,7 @@ from prorata_core.states import TERMINAL_TASK_STATES, Reporter, check_reported
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Framework, Task
 from prorata_master.protocol.state.state import State
@@ -50,8 +51,12 @@ def adopt(state: State, agent: Agent, reported: Reported) -> None:
     for task in list(agent.tasks.values()):
         if task.record.launch_id not in reported.tasks:
             _mark_missing(state, task)
+    ledger.end_missing(state, agent, reported.tasks.keys() | reported.executors.keys())
     for launch_id, (known, resources) in reported.tasks.items():
-        if launch_id in agent.completed_launches and known.task.state in TERMINAL_TASK_STATES:
+        settled = launch_id in agent.completed_launches or launch_id in state.ledger.held
+        if settled and launch_id not in agent.tasks and known.task.state in TERMINAL_TASK_STATES:
+            for update in known.unacknowledged[-1:]:  # The master may only have estimated its end.
+                ledger.end_task(state, agent, known.task, resources, update.status)
             updates.acknowledge_to_agent(state, agent, launch_id, known.sequence)
             continue
         task = agent.tasks.get(launch_id) or _add_task(state, agent, known, resources)
@@ -111,6 +116,7 @@ def _catch_up(state: State, task: Task, known: KnownTask) -> None:
         # It was declared gone, but it is here and has to be counted until it has been killed.
         task = _revive_as_orphan(state, task, known)
     if alive:
+        ledger.open_task(state, task)
         allocations.record_task(state, task)
         if task.record.duration_seconds != known.task.duration_seconds:
             time_limits.tell_agent(state, task)

@@ -21,6 +21,7 @@ from prorata_core.states import EXTERNAL_POOL_PREFIX
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Event
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.agents import adoption
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import absence, allocations, offers, pools
@@ -77,6 +78,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     _join_allocator(state, agent)
     pools.set_providers(state, agent, providers)
     adoption.adopt(state, agent, reported)
+    ledger.regain_contact(state, agent)
     leases.read_clock(state, agent, report.clock)
     leases.resume(state, agent)
     state.usage_changed[agent.id] = None
@@ -110,6 +112,7 @@ def disconnect(state: State, agent: Agent) -> None:
     assert agent.link is not None
     del state.agent_links[agent.link]
     agent.link, agent.presence = None, Presence.DISCONNECTED
+    ledger.lose_contact(state, agent)
     update_activity(state, agent)
     files.fail_all(state, agent)
     operations.dispatch_pending(state)
@@ -170,6 +173,7 @@ def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
                 "an operator declared its agent gone",
             )
             tasks.set_state(state, task, pb.TASK_GONE_BY_OPERATOR, reason, why)
+    ledger.end_missing(state, agent)
     operations.agent_gone(state, agent)
     absence.forget(state, agent)
     demotions.forget(state, agent, agent.demoted)
@@ -332,4 +336,5 @@ def _forget_long_gone(state: State) -> None:
     for agent in forgettable[: -limits.GONE_AGENTS]:
         if not any(operation.pool is agent.pool for operation in state.operations.values()):
             del state.agents[agent.id], state.pools[agent.id]
+            state.ledger.last_heard.pop(agent.id, None)
             state.store("agent", agent.id, None)

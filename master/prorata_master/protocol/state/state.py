@@ -30,6 +30,7 @@ from prorata_master.protocol.state.entities import (
     Task,
 )
 from prorata_master.protocol.state.events import Close, Effects, Reply, Revoke, Send
+from prorata_master.protocol.state.ledger import Ledger, PastUse
 from prorata_master.protocol.state.suspicion import Suspicions
 from prorata_master.protocol.state.timers import Timers
 
@@ -121,6 +122,9 @@ class State:
         self.watcher_parts = Parts("event streams", "close some")
         self.file_requests: dict[int, tuple[Agent, bool]] = {}
 
+        self.ledger = Ledger()
+        self.past_use: dict[str, PastUse] = {}
+        self.half_lives_changed = True
         self.completed_tasks = Retention[EndedTask]()
         self.completed_frameworks = Retention[Framework]()
         self.counters: Counter[str] = Counter()

@@ -12,6 +12,7 @@ from prorata_core.resources.messages import resources_from_wire, resources_to_wi
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.allocator.model import as_revocable
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Executor, Task
 from prorata_master.protocol.state.state import State
@@ -26,10 +27,12 @@ def demote(state: State, holder: Task | Executor, role: str) -> None:
     if isinstance(holder, Executor):
         state.allocator.make_revocable(holder.grant, role)
         apply_to_executor(agent, holder.record)
+        ledger.change_terms(state, holder, borrowed=True)
         return
     for grant in holder.grants.values():
         state.allocator.make_revocable(grant, role)
     apply_to_task(holder)
+    ledger.change_terms(state, holder, borrowed=True)
     if holder.stored:
         allocations.store(state, holder)
 

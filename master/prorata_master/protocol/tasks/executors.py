@@ -4,6 +4,7 @@ from prorata_core.resources import Resources
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Executor, Framework
 from prorata_master.protocol.state.state import State
@@ -26,6 +27,7 @@ def add(
     agent.executors[record.launch_id] = agent.pool.holders[grant] = executor
     if framework:
         framework.executors[agent.id, executor.id] = executor
+    ledger.open_executor(state, executor, resources)
     return executor
 
 
@@ -40,6 +42,7 @@ def remove(state: State, executor: Executor) -> None:
 def ended(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:
     if executor := agent.executors.get(report.launch_id):
         remove(state, executor)
+        ledger.end_executor(state, agent, report.launch_id, report.exit_code)
         demotions.forget(state, agent, [report.launch_id])
         failure = Event.Failure(
             agent_id=agent.info.id, executor_id=executor.record.info.executor_id

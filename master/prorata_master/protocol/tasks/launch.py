@@ -13,6 +13,7 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations, offers, pools
 from prorata_master.protocol.resources.accepted_offers import AcceptedOffers
 from prorata_master.protocol.state.entities import (
@@ -239,6 +240,7 @@ def _executor_for(state: State, accepted: AcceptedOffers, launch: _Launch) -> Ex
         launch_id=state.new_id("E"),
         role=accepted.role,
         principal=launch.owner.name,
+        launched_at=state.now,
     )
     return executors.add(state, launch.agent, accepted.framework, record, launch.executor_resources)
 
@@ -262,9 +264,12 @@ def _start(
         principal=launch.owner.name,
         priority=info.priority,
         launched_at=state.now,
+        charged_to=ledger.job_of(framework),
         units=allocations.choose_units(state, agent, resources),
         sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
     )
+    if framework.principal.operator and info.provenance.job:
+        record.charged_to, record.queued_at = info.provenance.job, info.provenance.queued_at
     if _runs_commands(launch):
         durations = (info.max_completion_time.nanoseconds / 1e9, accepted.duration)
         if duration := min(filter(None, durations), default=None):
@@ -276,6 +281,7 @@ def _start(
     if _runs_commands(launch):
         leases.grant(state, launched, info)
     tasks.add(state, launched)
+    ledger.open_task(state, launched)
     allocations.record_task(state, launched, offer.grant.demand_id if offer else None)
     quarantine.launched(state, launched, framework, launch.owner, info.provenance)
     state.counters["tasks_launched"] += 1

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_to_wire
 from prorata_master.allocator.model import Grant
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.state.entities import Agent, Task
 from prorata_master.protocol.state.state import State
 
@@ -22,6 +23,7 @@ def record(state: State, promoted: Iterable[Grant]) -> None:
         task.agent.promoted.add(task.record.launch_id)
         state.store(KIND, task.record.launch_id, {"agent": task.agent.id})
         apply_to_task(task)
+        ledger.change_terms(state, task, borrowed=False)
         state.log(f"task {task.id} of {task.record.framework_id.value} is no longer borrowed")
 
 

@@ -4,6 +4,7 @@ from prorata_core import limits
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.states import (
+    TERMINAL_TASK_STATES,
     Reporter,
     TaskState,
     check_reported,
@@ -14,6 +15,7 @@ from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.checks import checked_seconds
 from prorata_master.protocol.state.entities import (
@@ -65,6 +67,8 @@ def apply_update(state: State, agent: Agent, update: agent_link_pb2.Update) -> N
     task.sequence = max(task.sequence, update.sequence)
     if is_news:
         _record(state, task, update.status, Reporter.EXECUTOR)
+    elif update.status.state in TERMINAL_TASK_STATES:
+        ledger.end_task(state, agent, task.record, task.resources, update.status)
     hidden = update.status.state == pb.TASK_KILLING and not (
         task.framework and task.framework.can(Capability.TASK_KILLING_STATE)
     )
@@ -166,6 +170,7 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
     state.log(f"task {task.id} of {record.framework_id.value} is {name}{detail}")
     owner = _owner(state, task)
     if task.ended:
+        ledger.end_task(state, task.agent, record, task.resources, status)
         allocations.release_task(state, task)
         state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1

@@ -9,6 +9,7 @@ from prorata_core.states import PARTITION_AWARE_STATES, TaskState
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Agent, Capability, Framework, PendingUpdate, Task
 from prorata_master.protocol.state.state import State
@@ -133,7 +134,7 @@ def _settle(state: State, task: Task, sequence: int) -> None:
 def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: int) -> None:
     if launch_id in state.unerased:
         state.unerased[launch_id] = agent, max(sequence, state.unerased[launch_id][1])
-    elif sequence:
+    elif sequence and not ledger.holds_back(state, agent, launch_id, sequence):
         acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
         state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)
 

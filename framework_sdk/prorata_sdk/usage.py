@@ -1,0 +1,77 @@
+"""The calls that read the ledger, which `Operator` and `JobClient` share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from prorata_core.errors import Invalid, quoted
+from prorata_core.wire.accounting_pb2 import Attempt, Page, Query, Total
+from prorata_core.wire.master_pb2 import Call, Response
+
+By = Literal["role", "owner", "job"]
+_BY = {"role": Query.ROLE, "owner": Query.OWNER, "job": Query.JOB}
+
+
+class UsageCalls(ABC):
+    """A principal sees its own attempts, a lead those of its roles too, and an operator all."""
+
+    @abstractmethod
+    async def _ask_master(self, call: Call) -> Response: ...
+
+    async def usage(
+        self,
+        by: By = "role",
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        role: str | None = None,
+        owner: str | None = None,
+        job: str | None = None,
+        step_seconds: float | None = None,
+    ) -> list[Total]:
+        """What was held between two times, by name. `role` takes in the roles below it.
+
+        With `step_seconds`, each name has a total for every such period in which it held something.
+        """
+        if by not in _BY:
+            raise Invalid(f"usage is not kept by {quoted(by)}; use role, owner or job")
+        query = Query(by=_BY[by], since=since, until=until, step_seconds=step_seconds)
+        totals: dict[tuple[str, float], Total] = {}
+        async for page in self._usage_pages(query, Query(role=role, owner=owner, job=job)):
+            for part in page.totals:
+                _add(totals.setdefault((part.name, part.start), Total()), part)
+        return [totals[key] for key in sorted(totals)]
+
+    async def attempts(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        role: str | None = None,
+        owner: str | None = None,
+        job: str | None = None,
+    ) -> AsyncIterator[Attempt]:
+        """Each attempt that ran between two times, in the order of their launches."""
+        query = Query(by=Query.ATTEMPT, since=since, until=until)
+        async for page in self._usage_pages(query, Query(role=role, owner=owner, job=job)):
+            for attempt in page.attempts:
+                yield attempt
+
+    async def _usage_pages(self, query: Query, only: Query) -> AsyncIterator[Page]:
+        query.MergeFrom(only)
+        while True:
+            page = (await self._ask_master(Call(type=Call.GET_USAGE, get_usage=query))).get_usage
+            yield page
+            if not page.HasField("cursor"):
+                return
+            query.cursor, query.until = page.cursor, page.until
+
+
+def _add(total: Total, part: Total) -> None:
+    total.name, total.start = part.name, part.start
+    for ours, theirs in (total.hours, part.hours), (total.borrowed_hours, part.borrowed_hours):
+        for name, hours in theirs.items():
+            ours[name] += hours
+    total.cpu_hours_used += part.cpu_hours_used
+    total.peak_memory_bytes = max(total.peak_memory_bytes, part.peak_memory_bytes)
+    total.attempts += part.attempts
