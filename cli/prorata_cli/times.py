@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfoNotFoundError
 import tzlocal
 
 from prorata_core.errors import Invalid, quoted
-from prorata_core.units import parse_duration_beside_times
+from prorata_core.units import parse_duration, parse_duration_beside_times
 
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
@@ -41,6 +41,19 @@ def parse_time(
         f"{quoted(text)} is not a time; write +10m, 09:00, 2030-01-31T09:00 "
         "or 2030-01-31T09:00+01:00"
     )
+
+
+def parse_past(typed: str | None) -> float | None:
+    """A date and time, or how long ago, as seconds since 1970."""
+    if typed is None:
+        return None
+    now = datetime.now(UTC)
+    try:
+        if typed.strip().lower() == "now" or (typed.strip()[:4].isdigit() and "-" in typed):
+            return parse_time(typed, now, None).timestamp()
+        return max(now.timestamp() - parse_duration(typed), 0)
+    except Invalid:
+        raise Invalid(f"{quoted(typed)} is not a time; write 2h or 2030-01-31T09:00") from None
 
 
 def _in_zone(naive: datetime, zone: tzinfo | None) -> datetime:

@@ -24,11 +24,12 @@ from prorata_sdk.offer import reserved_to
 from prorata_sdk.principals import PrincipalCalls
 from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
 from prorata_sdk.transport import RETRY_SECONDS
+from prorata_sdk.usage import UsageCalls
 
 _Amounts: TypeAlias = Shape | None
 
 
-class Operator(PrincipalCalls):
+class Operator(PrincipalCalls, UsageCalls):
     """A client of the master, to be used in `async with`. A refusal is a `ProrataError`."""
 
     _open: "master_pb2_grpc.OperatorAsyncStub | None" = None
@@ -60,6 +61,9 @@ class Operator(PrincipalCalls):
         identified = Call(request_id=secrets.token_hex(16))
         identified.MergeFrom(call)
         return await self._unary(self._stub.Execute, identified, caller)
+
+    async def _ask_master(self, call: Call) -> Response:
+        return await self.execute(call)
 
     async def events(self) -> AsyncIterator[Event]:
         """SUBSCRIBED with the whole state, then its changes. A reconnection starts over."""
@@ -145,6 +149,7 @@ class Operator(PrincipalCalls):
         min_run_seconds: float | None = None,
         default_time_limit_seconds: float | None = None,
         max_time_limit_seconds: float | None = None,
+        usage_half_life_seconds: float | None = None,
         job_defaults: _Amounts = None,
     ) -> Response.UpdateRoles:
         """What is left out stays as it is. An empty quota, or a time of 0, is removed."""
@@ -158,6 +163,7 @@ class Operator(PrincipalCalls):
             min_run_seconds=min_run_seconds,
             default_time_limit_seconds=default_time_limit_seconds,
             max_time_limit_seconds=max_time_limit_seconds,
+            usage_half_life_seconds=usage_half_life_seconds,
             job_defaults=amounts_to_wire(job_defaults),
         )
         return await self.update_roles(config)

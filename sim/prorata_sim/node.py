@@ -241,11 +241,14 @@ class Node:
             self._soon(self._ended(process))
 
     def _ended(self, process: Process) -> events.ProcessEnded:
+        ended_at = process.ended_at or self._loop.now
+        seconds = ended_at - process.started_at
         return events.ProcessEnded(
             process.launch_id,
             process.exit_code,
             process.signalled,
             result=process.result,
+            used=(self._loop.time() - (self._loop.now - ended_at), seconds, 0.0, 0),
             lease_expired=process.signalled and self._leases.has_expired(process.launch_id),
         )
 

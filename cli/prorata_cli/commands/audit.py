@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from prorata_cli import options, output
-from prorata_cli.times import parse_time
+from prorata_cli.times import parse_past
 from prorata_cli.views import principals as view
 from prorata_core import limits
 from prorata_core.endpoint import Endpoint
@@ -35,7 +35,7 @@ async def audit(
     as_json: options.Json = False,
 ) -> None:
     """Show who changed what, oldest first."""
-    start, end = _past(since), _past(until)
+    start, end = parse_past(since), parse_past(until)
     async with Operator(Endpoint.find(master)) as operator:
         changes = await operator.audit(
             principal=principal, since=start, until=end, limit=limit, jobs=jobs
@@ -47,15 +47,3 @@ async def audit(
     view.show_changes(changes)
     if len(changes) == limit:
         output.note(f"These are the latest {limit}; --limit and --until show earlier ones")
-
-
-def _past(typed: str | None) -> float | None:
-    if typed is None:
-        return None
-    now = datetime.now(UTC)
-    try:
-        if typed.strip()[:4].isdigit() and "-" in typed:
-            return parse_time(typed, now, None).timestamp()
-        return now.timestamp() - parse_duration(typed)
-    except Invalid:
-        raise Invalid(f"{quoted(typed)} is not a time; write 2h or 2030-01-31T09:00") from None

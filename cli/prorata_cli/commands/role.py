@@ -60,6 +60,10 @@ async def set_role(
         list[str] | None,
         typer.Option(metavar="AMOUNTS", help="For jobs that state no size, or none."),
     ] = None,
+    usage_half_life: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Past use lowers its weight and fades, or none."),
+    ] = None,
     bookable: Annotated[
         bool | None, typer.Option("--bookable/--no-bookable", help="Let its guarantee be booked.")
     ] = None,
@@ -86,6 +90,7 @@ async def set_role(
         default_time_limit_seconds=_seconds(default_time_limit),
         max_time_limit_seconds=_seconds(max_time_limit),
         job_defaults=_amounts(job_defaults),
+        usage_half_life_seconds=_seconds(usage_half_life),
         bookable=bookable,
         on_expiry=RoleConfig.OnExpiry.Value(on_expiry.upper()) if on_expiry else None,
     )

@@ -1,5 +1,6 @@
 """`prorata sim trace`."""
 
+import asyncio
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from prorata_cli import options, output
+from prorata_cli.times import parse_past
 from prorata_core.errors import Invalid
 from prorata_core.garbage import collect_seldom
 from prorata_core.resources import Quantities
@@ -25,8 +27,15 @@ _PROGRESS_STEPS = 5
 
 def trace(
     file: Annotated[
-        Path, typer.Argument(help="SWF, CSV or the output of sacct -P, gzipped or not.")
-    ],
+        Path | None,
+        typer.Argument(
+            help="SWF, CSV or the output of sacct -P, gzipped or not. Default: the cluster's ledger."
+        ),
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Of the ledger: a date, or 30d for ago.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="As --since.")] = None,
     config: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="A prorata.yaml whose roles to try. Repeat to compare."),
@@ -69,6 +78,7 @@ def trace(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")
     ] = None,
+    master: options.Master = None,
     as_json: options.Json = False,
 ) -> None:
     """Replay a workload through the master, to try weights and quota before applying them."""
@@ -81,14 +91,24 @@ def trace(
     draw = _drawer(plot)
     policies = _policies(config or [], fairness or [])
     limit_rules = _chosen("--time-limits", time_limits or [], TIME_LIMITS)
-    workload = _read(file, file_format, column or [], encoding)
+    own_nodes: list[Quantities] = []
+    if file is None:
+        if file_format or column:
+            raise Invalid("--format and --column describe a file; name one")
+        workload, own_nodes = asyncio.run(_read_ledger(master, parse_past(since), parse_past(until)))
+    elif since or until:
+        raise Invalid("--since and --until choose a part of the ledger; leave out the file")
+    else:
+        workload = _read(file, file_format, column or [], encoding)
     workload.jobs = compressed(workload.jobs, compress)
     if "given" in limit_rules and not any(job.time_limit_seconds for job in workload.jobs):
-        output.warn(f"{file} gives no time limits; try --time-limits none,exact")
+        output.warn(f"{file or 'the ledger'} gives no time limits; try --time-limits none,exact")
     if node_list:
         cluster = read_nodes(
             node_list, encoding, sorted({n for job in workload.jobs for n in job.shape})
         )
+    elif own_nodes and not (nodes or resources):
+        cluster = own_nodes
     else:
         cluster = nodes_for(workload, nodes, Quantities.parse(resources) if resources else None)
     workload = fitted(workload, cluster)
@@ -163,6 +183,23 @@ def _read(path: Path, file_format: Format | None, columns: list[str], encoding: 
     if not workload.jobs:
         raise Invalid(f"{path} has no jobs that can be replayed; check that it is the right file")
     return workload
+
+
+async def _read_ledger(
+    master: str | None, since: float | None, until: float | None
+) -> tuple["Workload", list[Quantities]]:
+    """The attempts that the caller may see, and the cluster's nodes as they are now."""
+    from prorata_core.endpoint import Endpoint
+    from prorata_core.resources.messages import resources_from_wire
+    from prorata_sdk import Operator
+    from prorata_sim.trace.ledger import read_ledger
+
+    async with Operator(Endpoint.find(master)) as operator:
+        workload = read_ledger([each async for each in operator.attempts(since=since, until=until)])
+        agents = (await operator.agents()).agents
+    if not workload.jobs:
+        raise Invalid("the ledger has no attempts of that time; widen it, or name a file")
+    return workload, [resources_from_wire(agent.total_resources).scalars for agent in agents]
 
 
 @contextmanager

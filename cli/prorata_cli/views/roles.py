@@ -65,6 +65,7 @@ def _flags(config: RoleConfig, bursts: bool) -> Iterator[str]:
         yield "burst revocable" if bursts else "burst firm"
     for name, seconds in (
         ("min run time", config.min_run_seconds),
+        ("usage half-life", config.usage_half_life_seconds),
         ("default time limit", config.default_time_limit_seconds),
         ("max time limit", config.max_time_limit_seconds),
     ):

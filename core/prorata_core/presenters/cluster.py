@@ -87,6 +87,7 @@ def config_json(config: RoleConfig) -> Json:
         "guarantee": _amounts(config.guarantee),
         "limit": _amounts(config.limit),
         "burst": "revocable" if config.burst_revocable else "firm",
+        "usage_half_life_seconds": config.usage_half_life_seconds or None,
         "min_run_seconds": config.min_run_seconds or None,
         "default_time_limit_seconds": config.default_time_limit_seconds or None,
         "max_time_limit_seconds": config.max_time_limit_seconds or None,

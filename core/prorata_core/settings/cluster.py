@@ -66,6 +66,7 @@ class RoleSettings(Section):
     limit: Amounts = Field(default_factory=dict)
     burst: Literal["firm", "revocable"] | None = None
     min_run_time: Duration = 0.0
+    usage_half_life: Duration = 0.0
     default_time_limit: PositiveDuration | None = None
     max_time_limit: PositiveDuration | None = None
     job_defaults: Amounts = Field(default_factory=dict)
@@ -87,6 +88,7 @@ class RoleSettings(Section):
             limit=quantities_to_wire(self.limit),
             burst_revocable=None if self.burst is None else self.burst == "revocable",
             min_run_seconds=self.min_run_time,
+            usage_half_life_seconds=self.usage_half_life or None,
             default_time_limit_seconds=self.default_time_limit,
             max_time_limit_seconds=self.max_time_limit,
             job_defaults=quantities_to_wire(self.job_defaults),

@@ -85,16 +85,25 @@ def restore(state: State, records: Mapping[str, Record]) -> None:
             absence.follow_quota(state, role)
         if record["from_file"]:
             state.roles_from_file[role] = _read_stored(record["from_file"])
-    state.allocator.set_roles({role: policy_of(config) for role, config in state.roles.items()})
+    apply_policies(state, state.roles)
 
 
 def config_of(state: State, role: str) -> RoleConfig:
     return state.roles.get(role) or _complete(RoleConfig(role=role))
 
 
-def policy_of(config: RoleConfig) -> RolePolicy:
+def apply_policies(state: State, configs: Mapping[str, RoleConfig]) -> None:
+    """Tell the allocator of these settings, with the weights that past use has left."""
+    policies = {role: policy_of(config) for role, config in configs.items()}
+    for role, config in configs.items():
+        if config.usage_half_life_seconds and (past := state.past_use.get(role)):
+            policies[role] = policy_of(config, past.factor)
+    state.allocator.set_roles(policies)
+
+
+def policy_of(config: RoleConfig, weight_factor: float = 1.0) -> RolePolicy:
     return RolePolicy(
-        weight=config.weight,
+        weight=max(config.weight * weight_factor, _WEIGHTS[0]),
         guarantee=quantities_from_wire(config.guarantee),
         limit=amounts_from_wire(config.limit.amounts),
         burst_revocable=_stated_burst(config),
@@ -183,6 +192,7 @@ def _complete(config: RoleConfig) -> RoleConfig:
     for what, seconds in (
         ("minimum run time", config.min_run_seconds),
         ("default time limit", config.default_time_limit_seconds),
+        ("usage half-life", config.usage_half_life_seconds),
         ("maximum time limit", config.max_time_limit_seconds),
     ):
         if seconds:
@@ -199,6 +209,7 @@ def _complete(config: RoleConfig) -> RoleConfig:
         default_time_limit_seconds=config.default_time_limit_seconds,
         max_time_limit_seconds=config.max_time_limit_seconds,
         job_defaults=quantities_to_wire(job_defaults),
+        usage_half_life_seconds=config.usage_half_life_seconds or None,
         bookable=config.bookable,
         on_expiry=config.on_expiry,
         booking_caps=RoleConfig.BookingCaps(
@@ -213,7 +224,7 @@ def _set(state: State, configs: Mapping[str, RoleConfig]) -> list[RoleConfig]:
         return []
     check_count(len(state.roles.keys() | changed.keys()), limits.ROLES, "roles")
     with state.bookings.changing_roles(changed):
-        state.allocator.set_roles({role: policy_of(config) for role, config in changed.items()})
+        apply_policies(state, changed)
         for role, config in changed.items():
             state.roles.pop(role, None)
             if config != config_of(state, role):
@@ -233,4 +244,6 @@ def _save(state: State, role: str) -> None:
     }
     state.store("role", role, record if config or from_file else None)
     state.allocator.name_role(role, config is not None)
+    if role in state.past_use or (config and config.usage_half_life_seconds):
+        state.half_lives_changed = True
     absence.follow_quota(state, role)
