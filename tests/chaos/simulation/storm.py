@@ -15,6 +15,7 @@ from prorata_sdk import Demand, Framework, Offer, Update, WholeAgents
 from prorata_sim import Cluster
 from tests.chaos.simulation.checker import SEATS, Checker, require
 from tests.chaos.simulation.faults import FULL_DISK_SECONDS, SeededFaults
+from tests.chaos.simulation.ledger_checker import check_ledger
 from tests.chaos.simulation.workers import Keeper, Team, Worker
 
 STORM_SECONDS = 25
@@ -255,6 +256,7 @@ class Storm(SeededFaults):
         pool = Kind("disk", provider="scratch", source=STORAGE_POOL)
         expected["provider:scratch"] = Resources({pool: SCRATCH_MIB * 1000})
         self.checker.check_all_free(cluster.start(Surveyor()).offers, expected)
+        self.seen += check_ledger(cluster, self.checker)
 
 
 class Surveyor(Framework):

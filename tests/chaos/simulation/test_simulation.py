@@ -10,6 +10,7 @@ import pytest
 
 from prorata_agent.core.state import AgentState
 from prorata_core.wire.agent_link_pb2 import Order
+from prorata_master.protocol.accounting import ledger, rows
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.tasks import tasks, updates
@@ -28,6 +29,7 @@ def test_every_promise_holds_on_every_seed(batch):
     faults |= {"slow disk", "full disk"}
     work = {"preemption", "reserve", "create", "shrink", "destroy", "disk", "destroy disk"}
     ends = {"FINISHED", "FAILED", "KILLED", "DROPPED", "GONE", "UNKNOWN"}
+    ends |= {"measured end", "estimated end"}
     assert {name for name in faults | work | ends if seen[name] < 2} == set()
 
 
@@ -91,6 +93,14 @@ def master_keeps_what_an_operation_held(patch):
     patch(operations, "_release", lambda state, operation: None)
 
 
+def master_lets_the_agent_forget_an_end_before_it_is_stored(patch):
+    patch(ledger, "holds_back", lambda *arguments: False)
+
+
+def ledger_believes_the_latest_of_two_reports(patch):
+    patch(rows, "_rank", lambda report: report.ended_at if report.estimated else 0)
+
+
 def driver_does_not_reconcile(patch):
     patch(Tracker, "reconcile_all", lambda self: None)
 
@@ -104,6 +114,8 @@ def driver_does_not_reconcile(patch):
         (master_lets_the_agent_forget_an_update_before_the_framework_has_it, "is told is true"),
         (master_leaves_the_tasks_of_a_removed_framework_running, "no process is orphaned"),
         (master_keeps_what_an_operation_held, "all resources are free"),
+        (master_lets_the_agent_forget_an_end_before_it_is_stored, "the ledger has every"),
+        (ledger_believes_the_latest_of_two_reports, "the ledger"),
         (driver_does_not_reconcile, "every task reaches a terminal state"),
     ],
 )
