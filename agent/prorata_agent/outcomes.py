@@ -33,6 +33,7 @@ def read_outcome(ended: Ended, sandbox: Sandbox, result_file: str) -> ProcessEnd
         node_fault,
         ended.output_sizes,
         ended.lease_expired,
+        ended.used,
     )
 
 

@@ -86,6 +86,10 @@ def on_ended(state: AgentState, task: Task, ended: ProcessEnded) -> None:
         status.source = Status.SOURCE_AGENT
         if ending.state == pb.TASK_KILLED and ending.reason is None:
             ending = ending._replace(reason=Status.REASON_TASK_KILLED_DURING_LAUNCH)
+    if ended.used:
+        ended_at, status.used.run_seconds, status.used.cpu_seconds, peak_bytes = ended.used
+        status.used.ended_at = ended_at + state.history.wall_clock_ahead
+        status.used.peak_memory_bytes = int(peak_bytes)
     task.output_sizes = ended.output_sizes or (0, 0)
     status.output.stdout, status.output.stderr = task.output_sizes
     if ending.reason is None and ended.exit_code and not ended.signalled and _disk_was_taken(state):

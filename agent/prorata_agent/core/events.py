@@ -66,6 +66,8 @@ class ProcessEnded:
     output_sizes: Sequence[int] = ()
     lease_expired: bool = False
     """Whether the supervisor killed it for that."""
+    used: Sequence[float] = ()
+    """When it ended, on the steady clock, its seconds of running and of CPU, and its peak bytes."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -120,6 +120,10 @@ class AgentState:
         if task.message.HasField("executor_id"):
             status.executor_id.value = task.message.executor_id.value
         status.timestamp = status.timestamp or self.now + self.history.wall_clock_ahead
+        if by is Reporter.EXECUTOR:  # An executor has no say in what its task is charged.
+            status.ClearField("used")
+        if task.ended and not status.used.ended_at:
+            status.used.ended_at = self.now + self.history.wall_clock_ahead
         status.uuid = status.uuid or _uuid(task)
         if status.state in (pb.TASK_STARTING, pb.TASK_RUNNING):
             self._locate(task, status.container_status)

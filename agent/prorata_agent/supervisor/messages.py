@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 5
+VERSION = 6
 """Raise it with any change here. An agent must go on speaking the last release's, as in
 `version_1.py`, since that supervisor stays until its tasks have ended."""
 
@@ -47,6 +47,8 @@ class Ended(NamedTuple):
     node_fault: bool = False
     output_sizes: Sequence[int] = ()
     lease_expired: bool = False
+    used: Sequence[float] = ()
+    """The fields of a `meter.Reading`, if it started."""
 
 
 class Configure(NamedTuple):

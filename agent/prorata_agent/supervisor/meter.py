@@ -47,7 +47,9 @@ class Meter:
             used_bytes = sum(sum(procfs.proportional_bytes(pid)) for pid in pids)
             self._peak_bytes = max(self._peak_bytes, used_bytes)
         now = time.monotonic()
-        self.due_at = now + min(max((now - self._started_at) / 4, _SOONEST_SECONDS), _LATEST_SECONDS)
+        self.due_at = now + min(
+            max((now - self._started_at) / 4, _SOONEST_SECONDS), _LATEST_SECONDS
+        )
 
     def read(self, least_peak_bytes: int) -> Reading:
         """Call it once the tree has ended."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 _PAGE_BYTES = resource.getpagesize()
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 def all_pids() -> list[int]:
@@ -47,6 +48,13 @@ def unshared_bytes(pid: int) -> int:
     """Resident, less files and shared memory."""
     fields = _read(f"/proc/{pid}/statm").split()
     return (int(fields[1]) - int(fields[2])) * _PAGE_BYTES if fields else 0
+
+
+def cpu_seconds(pid: int) -> tuple[float, float]:
+    """Its own, and that of the children that it has waited for."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    user, system, childrens_user, childrens_system = map(int, fields[11:15] or (0, 0, 0, 0))
+    return (user + system) / _TICKS, (childrens_user + childrens_system) / _TICKS
 
 
 def title(pid: int) -> bytes:

@@ -15,6 +15,7 @@ from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
 from prorata_agent.supervisor.messages import Ended, Message, Resize, Spawn, Started
+from prorata_agent.supervisor.meter import Meter, Sampler
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.shepherd import Command, Shepherd
 from prorata_core.errors import quoted
@@ -38,6 +39,7 @@ class _Tree:
     spawn: Spawn
     shepherd: Shepherd
     pid: int
+    meter: Meter
     signalled: bool = False
     in_grace: bool = False
     forgotten: bool = False
@@ -73,6 +75,7 @@ class Trees:
         self._live: dict[str, _Tree] = {}
         self._draining: dict[str, _Tree] = {}
         self.eviction = Eviction()
+        self._sampler = Sampler()
         self._spare: list[Shepherd] = []
         self._outcomes: dict[str, tuple[int, Ended]] = {}
 
@@ -143,6 +146,7 @@ class Trees:
     def patrol(self) -> None:
         """The kernel kills one process of a group that is out of memory. This ends the rest."""
         self._isolation.patrol()
+        self._sampler.sample(tree.meter for tree in self._live.values())
         for tree in self._live.values():
             if tree.shepherd.cell.fatal_peak_bytes():
                 tree.in_grace, tree.killed = False, True
@@ -199,10 +203,11 @@ class Trees:
             if spawn.attach:
                 outputs = [attaching.call_agent(spawn.attach)]
                 command = command._replace(window=tuple(spawn.window))
+            meter = Meter(shepherd.pid)
             pid = shepherd.start(command, outputs)
             if confinement and not spawn.beside:
                 shepherd.cell.enclose(pid)
-            return _Tree(spawn, shepherd, pid)
+            return _Tree(spawn, shepherd, pid, meter)
         except BaseException:
             self._release(shepherd, reusable=not spawn.attach)
             raise
@@ -260,7 +265,9 @@ class Trees:
             ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
         if tree.evicted and ended.exit_code:
             ended = _as_evicted(ended, tree.evicted)
-        ended = ended._replace(output_sizes=self._captures.close(name))
+        ended = ended._replace(
+            output_sizes=self._captures.close(name), used=tree.meter.read(peak_bytes)
+        )
         self._poller.unwatch(shepherd.socket.fileno())
         del self._live[name], self._draining[name]
         if main := self._live.get(tree.spawn.beside):

@@ -1,6 +1,5 @@
 """`prorata audit`."""
 
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
@@ -10,8 +9,6 @@ from prorata_cli.times import parse_past
 from prorata_cli.views import principals as view
 from prorata_core import limits
 from prorata_core.endpoint import Endpoint
-from prorata_core.errors import Invalid, quoted
-from prorata_core.units import parse_duration
 from prorata_sdk import Operator
 
 app = typer.Typer()

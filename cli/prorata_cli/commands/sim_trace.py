@@ -95,7 +95,9 @@ def trace(
     if file is None:
         if file_format or column:
             raise Invalid("--format and --column describe a file; name one")
-        workload, own_nodes = asyncio.run(_read_ledger(master, parse_past(since), parse_past(until)))
+        workload, own_nodes = asyncio.run(
+            _read_ledger(master, parse_past(since), parse_past(until))
+        )
     elif since or until:
         raise Invalid("--since and --until choose a part of the ledger; leave out the file")
     else:

@@ -62,6 +62,7 @@ def print_details(job: Job) -> None:
         "role": spec.role,
         "owner": job.owner,
         "replicas": f"{spec.replicas} of {output.amounts(quantities_from_wire(spec.resources))}",
+        "used": _used(job),
         "ranks": _listed(map(str, spec.ranks)),
         "max parallel": spec.max_parallel or None,
         "after": _listed(spec.after),
@@ -124,6 +125,20 @@ def _kept(kept: Job.Kept) -> str:
 
 def expected_start(moment: float) -> str:
     return f"{output.time_to(moment)}, at {format_moment(moment)}"
+
+
+def _used(job: Job) -> str | None:
+    """The most that any attempt has used, against what each replica asks for."""
+    ended = [e for e in job.launches if e.HasField("cpu_seconds") and e.ended_at > e.started_at]
+    if not ended:
+        return None
+    asked = quantities_from_wire(job.spec.resources)
+    cpus = max(each.cpu_seconds / (each.ended_at - each.started_at) for each in ended)
+    said = f"{cpus:.2f} of {output.amount('cpus', asked['cpus'])} cpus on average"
+    if peak_bytes := max(each.peak_memory_bytes for each in ended):
+        limit = f" of {output.size(asked['mem'])}" if asked["mem"] else ""
+        said += f", {format_size(peak_bytes)}{limit} mem at the peak"
+    return said
 
 
 def _lease(seconds: float) -> str | None:

@@ -80,6 +80,8 @@ def launch_json(launch: Job.Launch) -> Json:
         "message": launch.message or None,
         "started_at": launch.started_at,
         "ended_at": launch.ended_at or None,
+        "cpu_seconds": launch.cpu_seconds if launch.HasField("cpu_seconds") else None,
+        "peak_memory_bytes": launch.peak_memory_bytes or None,
         "address": launch.address or None,
         "healthy": launch.healthy if launch.HasField("healthy") else None,
     }

@@ -33,7 +33,7 @@ _PARTING_SECONDS = 20.0
 _PIPELINE_BYTES = limits.MESSAGE_BYTES * 7 // 8
 
 
-class JobClient(ReplicaClient):
+class JobClient(UsageCalls, ReplicaClient):
     """A client of the job queue, for use in `async with`. A refusal is a `ProrataError`.
 
     Once `watch`, `wait` or a following `logs` has been answered, it reconnects for ever.
@@ -46,6 +46,12 @@ class JobClient(ReplicaClient):
 
     async def __aexit__(self, *exception: object) -> None:
         await self._channel.close()
+
+    async def _ask_master(self, call: master_pb2.Call) -> master_pb2.Response:
+        stub = cast(
+            "master_pb2_grpc.OperatorAsyncStub", master_pb2_grpc.OperatorStub(self._channel)
+        )
+        return await self._unary(stub.Execute, call)
 
     async def submit(
         self,

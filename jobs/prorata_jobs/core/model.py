@@ -55,6 +55,8 @@ class Launch:
     exit_code: int | None = None
     message: str = ""
     ended_at: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
     over_limit: bool = False
     """A launch that passed its own limit of memory, disk or time would on any node."""
     ports: dict[str, int] = field(default_factory=dict)

@@ -30,6 +30,9 @@ _SPARE_RETRIES = 2
 def end_launch(group: ReplicaGroup, launch: Launch, update: Update, now: float) -> None:
     status = update.status
     launch.ended_at, launch.exit_code, launch.message = now, update.exit_code, update.message
+    if status.used.run_seconds:
+        launch.cpu_seconds = status.used.cpu_seconds
+        launch.peak_memory_bytes = status.used.peak_memory_bytes or None
     launch.over_limit = status.reason in OVER_LIMIT_REASONS
     if update.succeeded and group.job.spec.restart:
         launch.state, launch.exit_code, launch.message = "failed", 0, "it exited with code 0"

@@ -54,7 +54,14 @@ def task_for(
 
 def _provenance(group: ReplicaGroup) -> pb.Provenance:
     work = f"{group.job.id}.{group.ranks.start}"
-    return pb.Provenance(owner=group.job.owner, work=work, attempt=group.attempt_count)
+    job = group.job
+    return pb.Provenance(
+        owner=job.owner,
+        work=work,
+        attempt=group.attempt_count,
+        job=job.id,
+        queued_at=job.submitted_at,
+    )
 
 
 def _ray_command(spec: jobs_pb2.Spec) -> list[str]:

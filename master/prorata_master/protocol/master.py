@@ -10,10 +10,10 @@ from prorata_core.refusals import refusal_to_wire
 from prorata_core.settings import Settings
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
+from prorata_core.wire.accounting_pb2 import Query
 from prorata_master.allocator.model import Reclaim
 from prorata_master.protocol import audit, calls
 from prorata_master.protocol.accounting import ledger, past_use, reading
-from prorata_core.wire.accounting_pb2 import Query
 from prorata_master.protocol.agents import agents
 from prorata_master.protocol.bookings.bookings import Bookings
 from prorata_master.protocol.frameworks import frameworks

@@ -23,6 +23,7 @@ from prorata_core.store import FencedStore, Superseded
 from prorata_core.store.term import Term
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.accounting_pb2 import Page, Query
 from prorata_master.protocol import Master, master_id
 from prorata_master.protocol.state.events import (
     AgentReported,
@@ -103,6 +104,7 @@ class Engine(Runner[Effects]):
         self._requests: dict[int, asyncio.Future[master_pb2.Response]] = {}
         self._store_warning: str | None = None
         self._chores: list[asyncio.Task[None]] = []
+        self._usage_turn = asyncio.Lock()
         self._backoff = CrashBackoff()
         self._wary_until = -math.inf
         self._step_has_failed = False
@@ -165,6 +167,8 @@ class Engine(Runner[Effects]):
             response = await answer
         if call.type == master_pb2.Call.GET_AUDIT:
             response.get_audit.CopyFrom(await read_audit_log(self._store, call.get_audit))
+        elif call.type == master_pb2.Call.GET_USAGE:
+            response.get_usage.CopyFrom(await self._read_usage(principal, call.get_usage))
         return response
 
     async def call(self, link: Link, principal: Principal, call: scheduler_pb2.Call) -> None:
@@ -219,6 +223,13 @@ class Engine(Runner[Effects]):
             yield request, self._requests[request]
         finally:
             del self._requests[request]
+
+    async def _read_usage(self, principal: Principal, query: Query) -> Page:
+        """One page is read at a time, since commits need threads of the same pool."""
+        async with self._usage_turn:
+            reader = self.core.usage_reader(principal, query)
+            await self.settled()
+            return await asyncio.to_thread(reader.page, self._store.rows)
 
     def _load(self, now: float) -> None:
         self.info.epoch = self._store.epoch

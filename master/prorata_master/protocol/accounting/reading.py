@@ -101,7 +101,11 @@ class Reader:
         by, counted = self.query.by, set()
         for phase, start, end in self._parts(attempt):
             name = (
-                phase.role if by == Query.ROLE else attempt.job if by == Query.JOB else attempt.owner
+                phase.role
+                if by == Query.ROLE
+                else attempt.job
+                if by == Query.JOB
+                else attempt.owner
             )
             for period, seconds in self._periods(start, end):
                 if (key := (name, period)) not in totals:
