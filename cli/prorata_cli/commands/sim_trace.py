@@ -29,7 +29,7 @@ def trace(
     file: Annotated[
         Path | None,
         typer.Argument(
-            help="SWF, CSV or the output of sacct -P, gzipped or not. Default: the cluster's ledger."
+            help="SWF, CSV or the output of sacct -P, gzipped or not. Default: the ledger."
         ),
     ] = None,
     since: Annotated[

@@ -15,7 +15,7 @@ import grpc
 from prorata_core import limits, rpc
 from prorata_core.errors import Conflict, Invalid, OverLimit, ProrataError, quoted
 from prorata_core.tunnel import running
-from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_core.wire import jobs_pb2, jobs_pb2_grpc, master_pb2, master_pb2_grpc
 from prorata_core.wire.jobs_pb2 import Change, Changed, Job, JobID, LogChunk, Page
 from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
 from prorata_sdk.demand import Shape, several
@@ -25,6 +25,7 @@ from prorata_sdk.jobs.process import Process
 from prorata_sdk.jobs.replicas import ReplicaClient
 from prorata_sdk.jobs.working_dir import pack
 from prorata_sdk.transport import RETRY_SECONDS
+from prorata_sdk.usage import UsageCalls
 
 _QUIET_OUTAGE_SECONDS = 5.0
 _WAITING_POLL_SECONDS = 0.5

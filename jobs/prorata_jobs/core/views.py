@@ -158,6 +158,8 @@ def launch_message(launch: Launch, attempt: int) -> jobs_pb2.Job.Launch:
         hostname=launch.hostname,
         state=launch.state,
         exit_code=launch.exit_code,
+        cpu_seconds=launch.cpu_seconds,
+        peak_memory_bytes=launch.peak_memory_bytes,
         message=launch.message or None,
         started_at=launch.started_at,
         ended_at=launch.ended_at,
