@@ -58,6 +58,8 @@ _LAUNCH_FIELDS = (
     "message",
     "ended_at",
     "over_limit",
+    "cpu_seconds",
+    "peak_memory_bytes",
 )
 
 
