@@ -1,6 +1,7 @@
 import pytest
 
 from prorata_core.errors import Conflict, NotFound, StorageError, Unavailable
+from prorata_master.protocol.accounting.ledger import BATCH_SECONDS
 from prorata_master.protocol.state.events import StoreChanged
 from tests.master.protocol.world import (
     STORE_ID,
@@ -217,6 +218,7 @@ def test_a_task_that_was_gone_never_ends_a_second_time(world, acknowledged, rest
     agent.update("t", "KILLED")
     framework.acknowledge()
     assert framework.states == ["RUNNING", "GONE"]
+    world.advance(BATCH_SECONDS)
     assert (world.free(), agent.tasks) == ("cpus:4", {})
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol.accounting.ledger import BATCH_SECONDS
 from prorata_master.protocol.state.events import StoreChanged
 from tests.master.protocol.world import FakeAgent, World, demand, provider, task
 
@@ -155,4 +156,5 @@ def test_an_agent_keeps_an_end_until_the_store_no_longer_has_the_task_as_running
     framework.acknowledge()
     assert agent.tasks
     world.handle(StoreChanged(None))
+    world.advance(BATCH_SECONDS)
     assert not agent.tasks

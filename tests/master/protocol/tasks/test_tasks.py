@@ -2,6 +2,7 @@ import pytest
 
 from prorata_core import limits
 from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol.accounting.ledger import BATCH_SECONDS
 from tests.master.protocol.world import Watcher, World, demand, operation, running, task, wire
 
 
@@ -19,6 +20,7 @@ def test_updates_come_one_at_a_time_and_in_order(world):
     assert framework.reconcile("t") == ["RUNNING"]
     framework.acknowledge()
     assert framework.states[-1] == "FINISHED"
+    world.advance(BATCH_SECONDS)
     assert not agent.tasks
     assert framework.reconcile("t") == ["UNKNOWN"]
 
@@ -158,6 +160,7 @@ def test_a_kill_reaches_the_agent_and_killing_is_told_only_to_those_who_know_it(
     agent.update("t", "KILLING", "KILLED")
     framework.acknowledge()
     assert framework.states == ["RUNNING", "KILLED"]
+    world.advance(BATCH_SECONDS)
     assert not agent.tasks
 
 
@@ -168,6 +171,7 @@ def test_teardown_kills_the_tasks_which_count_until_they_have_ended(world):
     assert len(agent.ordered("kill")) == 1
     assert world.free() == "cpus:3"
     agent.update("t", "KILLED")
+    world.advance(BATCH_SECONDS)
     assert (world.free(), agent.tasks) == ("cpus:4", {})
 
 
