@@ -46,7 +46,7 @@ async def test_a_job_is_measured_billed_to_those_who_may_see_it_and_replayed(
     await cluster.add_agents(1)
     command = shlex.join([sys.executable, "-c", WORK])
     job = await cluster.jobs.wait(await cluster.sh(command, "cpus:2", role="lab/x"))
-    [launch] = job.launches
+    [launch] = (await cluster.jobs.get(job.id)).launches
     assert 0.4 < launch.cpu_seconds < 2
     assert 100 << 20 < launch.peak_memory_bytes < 150 << 20
     assert "of 2 cpus on average" in await prorata(f"jobs {job.id}")
