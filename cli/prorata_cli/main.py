@@ -27,6 +27,7 @@ _ORDER = (
     "jobs",
     "why",
     "control",
+    "usage",
     "roles",
     "role",
     "book",
