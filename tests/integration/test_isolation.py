@@ -1,5 +1,6 @@
 """Two principals on a real cluster: what A's jobs try fails, and B's job runs on."""
 
+import json
 import os
 import sys
 
@@ -19,6 +20,7 @@ BOBS_SCRIPT = """
 import os, pathlib, sys, time, ray
 ray.init()
 pathlib.Path("notes").write_text("private")
+pathlib.Path(sys.argv[1]).with_name("head").write_text(os.environ["PRORATA_LEADER"])
 print("bob's output", flush=True)
 while not os.path.exists(sys.argv[1]):
     time.sleep(0.1)
@@ -143,6 +145,21 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
     assert set(possible(teams, "admin", harmless)) == set(harmless)
     own = "prorata run --role a -- true"
     assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL $PPID; false"]) == [own]
+
+    head = release.with_name("head").read_text()
+    join = "run", "--", "python", "-c", f"import ray; ray.init({head!r})"
+    refused = teams.prorata(*join, PRORATA_TOKEN=teams.endpoint("ann").token)
+    assert (refused.returncode, "AuthenticationError" in refused.stderr) == (1, True), (
+        refused.stderr
+    )
+
+    # A token file that is added now is hidden too, and bob's job does not notice.
+    (token_file := teams.directory / "cy.token").write_text("the-token-of-cy-itself")
+    settings = json.loads(teams.config.read_text())
+    settings["principals"]["cy"] = {"roles": ["a"], "token_file": str(token_file)}
+    teams.config.write_text(json.dumps(settings))
+    teams.up()
+    assert possible(teams, "ann", [f"grep token {token_file}"]) == []
 
     release.touch()
     assert teams.prorata("wait", bobs).returncode == 0

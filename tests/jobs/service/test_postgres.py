@@ -61,3 +61,11 @@ async def test_a_submission_during_an_outage_is_queued_once_after_it(cluster, po
     job_id = await submitting
     stored = sql(cluster.store, "SELECT id FROM prorata_records WHERE kind = 'job'")
     assert stored == [(job_id.encode(),)]
+
+
+async def test_the_audit_log_is_kept_there_too(cluster):
+    job_id = await cluster.sh("true")
+    await cluster.jobs.kill(job_id)
+    await cluster.restart_queue()
+    changes = await cluster.operator.audit(limit=2)
+    assert [change.action for change in changes] == ["kill job", "submit job"]
