@@ -67,9 +67,11 @@ class Cycle:
     def run(self) -> list[Grant]:
         # A hold or a claim that moves or ends during one round frees room for another.
         state, idle_rounds = self.state, 0
+        state.arrange_guaranteed_room()
         while state.is_dirty and idle_rounds < _IDLE_ROUNDS:
             revision = state.revision
             self._round()
+            state.arrange_guaranteed_room()
             idle_rounds += state.revision == revision
         state.unsettled_cycles += state.is_dirty
         return self.offers.grants()

@@ -289,7 +289,8 @@ class Holds:
         hold.openings = {agent: hold.openings[agent] for agent in hold.tasks}
         hold.is_open_ended = bool(chosen) and chosen[-1].at == math.inf
         roles = role.quota_ancestors
-        ceilings = () if chosen else placer.view.quota().ceilings(amounts, hold.borrowing)
+        needs_quota = not chosen or (hold.start is not None and state.tree.root.need)
+        ceilings = placer.view.quota().ceilings(amounts, hold.borrowing) if needs_quota else ()
         if any(
             each.role is state.tree.root and each.amount < amounts[each.name] for each in ceilings
         ):

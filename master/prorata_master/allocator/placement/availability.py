@@ -13,7 +13,7 @@ from prorata_master.allocator.placement.quota import Quota
 from prorata_master.allocator.state import booked
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import Client, Pool, modes
+from prorata_master.allocator.state.entities import Client, Pool, Role, modes
 from prorata_master.allocator.state.gpu_slots import GPUS, Slots, is_fraction, usable_gpus
 from prorata_master.allocator.state.set_asides import Rank, SetAside
 
@@ -26,7 +26,8 @@ class Availability:
     """The cluster as one demand sees it: with some room and quota set aside for others."""
 
     __slots__ = (
-        "client", "duration", "group", "heeds_bookings", "priority", "rank", "state", "turned_away",
+        "client", "duration", "group", "heeds_bookings", "kept_for", "priority", "rank", "state",
+        "turned_away",
     )  # fmt: skip
 
     def __init__(
@@ -46,6 +47,7 @@ class Availability:
         self.duration = duration
         self.heeds_bookings = True
         self.turned_away: dict[SetAside, None] = {}  # These have kept something from the demand.
+        self.kept_for: tuple[Role, ...] = ()  # So have the guarantees of these.
 
     def is_bound_by(self, aside: SetAside) -> bool:
         if aside.rank < self.rank or (aside.client is self.client and aside.group is self.group):
@@ -92,6 +94,23 @@ class Availability:
         if not free.is_plain:
             free = free.where(lambda kind: _can_take(client, kind, borrowing))
         return Resources.of(_as_loan(free)) if borrowing else free
+
+    def heeds_guaranteed_room(self) -> bool:
+        """It binds no task that a guarantee covers, and none that would leave a GPU idle."""
+        group = self.group
+        if group is None or self.rank > Rank.GUARANTEE or group.accelerator or group.demand.same:
+            return False
+        owed = Quota(self.state.tree, self.client.role).unmet_guarantee("cpus")
+        return not 0 < group.shape.get("cpus", 0) * group.demand.gang <= owed
+
+    def without_guaranteed_room(self, agent: Pool, free: Resources, empty: bool) -> Resources:
+        """What is lent on the agent counts toward the room, since a guarantee takes it back."""
+        pieces = self.state.guaranteed_room.kept_from(self.client.role, agent)
+        self.kept_for += tuple(role for role in pieces if role not in self.kept_for)
+        loans = (a.charge.revocable for a in agent.allocs if a.charge.revocable and not empty)
+        kept = Quantities.sum(pieces.values()) - Quantities.sum(map(Quantities, loans))
+        unreserved = free if free.is_plain else free.where(lambda kind: not kind.reservations)
+        return free - unreserved.take_up_to(kept)
 
     def _without_set_asides(self, pool: Pool, free: Resources) -> Resources:
         own_rank = 0

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from prorata_master.allocator.placement.placer import Placement, Placer
-from prorata_master.allocator.state.entities import Allocation, Pool
+from prorata_master.allocator.placement.quota import Ceiling
+from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Allocation, Pool, Role
 from prorata_master.allocator.state.pools import cuttable
+
+# Among more tasks than this, some end often enough for a hold to gather headroom without a start.
+_MOST_TASKS_FORESEEN = 512
 
 
 class Opening(NamedTuple):
@@ -61,25 +66,48 @@ def openings_on(placer: Placer, agent: Pool, grows: bool = False) -> list[Openin
 
 
 def quota_free_at(placer: Placer) -> float:
-    """When time limits leave room for one gang under its roles' limits. Infinity is unknown."""
+    """When time limits leave quota for one gang. Infinity is unknown."""
     state, shape, gang = placer.view.state, placer.group.shape, placer.group.demand.gang
     ends = []
     for ceiling in placer.view.quota().ceilings(shape, placer.borrowing):
         short = shape[ceiling.name] * gang - ceiling.amount
         if short <= 0:
             continue
-        if not state.timed_tasks or ceiling.role is state.tree.root or ceiling.rule == "burst":
+        is_busy = ceiling.role is state.tree.root and len(state.allocs) > _MOST_TASKS_FORESEEN
+        if not state.timed_tasks or is_busy or ceiling.rule == "burst":
             return math.inf
-        clients = (client for role in ceiling.role.subtree() for client in role.clients.values())
-        for alloc in sorted((a for client in clients for a in client.allocs), key=state.end_of):
-            short -= alloc.charge.firm.get(ceiling.name, 0)
-            short -= alloc.charge.revocable.get(ceiling.name, 0)
-            if short <= 0:
+        for alloc, amount in _given_back(state, ceiling, placer.view.client.role):
+            if (short := short - amount) <= 0:
                 ends.append(state.end_of(alloc))
                 break
         else:
             return math.inf
     return max(ends, default=math.inf)
+
+
+def _given_back(
+    state: ClusterState, ceiling: Ceiling, role: Role
+) -> Iterator[tuple[Allocation, int]]:
+    """How far each task's end raises the ceiling for `role`, soonest first.
+
+    What another role frees within its guarantee is kept for that role.
+    """
+    name = ceiling.name
+    clients = (client for node in ceiling.role.subtree() for client in node.clients.values())
+    excess: dict[Role, int] = {}
+    for alloc in sorted((a for client in clients for a in client.allocs), key=state.end_of):
+        amount = alloc.charge.firm.get(name, 0)
+        if ceiling.role is not state.tree.root:
+            yield alloc, amount + alloc.charge.revocable.get(name, 0)
+            continue
+        for node in alloc.client.role.quota_ancestors:
+            if node not in role.path:
+                if node not in excess:
+                    covered = node.consumed.get(name, 0) + node.need.get(name, 0)
+                    excess[node] = covered - node.guarantee.get(name, 0)
+                amount = min(amount, excess[node])
+                excess[node] -= amount
+        yield alloc, amount
 
 
 def _by_pool(allocs: Iterable[Allocation]) -> dict[Pool, list[Allocation]]:

@@ -45,8 +45,8 @@ class Placer:
     """One attempt to place a group's tasks. It changes nothing but itself."""
 
     __slots__ = (
-        "_taken", "_tolerance", "_value", "agents_tried", "allowance", "borrowing", "companions",
-        "empty", "group", "leaving", "short_of_quota", "view",
+        "_leaves_room", "_taken", "_tolerance", "_value", "agents_tried", "allowance", "borrowing",
+        "companions", "empty", "group", "leaving", "short_of_quota", "view",
     )  # fmt: skip
 
     def __init__(
@@ -78,6 +78,7 @@ class Placer:
             self.companions = (
                 Companions(view.state, view.client.role, group, name) if name else None
             )
+        self._leaves_room = False if empty or borrowing else None  # None is not known yet.
         self.agents_tried = 0
         self.short_of_quota = False
         self._value: str | None = None  # The job's tasks share this value of the label `same`.
@@ -176,6 +177,8 @@ class Placer:
         if leaving:
             free += Resources.sum(alloc.drawn for alloc in leaving)
         available = self.view.available(pool, free, self.borrowing, self.empty)
+        if pool in self.view.state.guaranteed_room.on and self._leaves_guaranteed_room():
+            available = self.view.without_guaranteed_room(pool, available, self.empty)
         if pool.has_gpus and GPUS in self.group.shape:
             slots = {} if self.empty else pool.slots_without(leaving)
             available = on_devices(available, slots, self.group.shape[GPUS])
@@ -266,11 +269,25 @@ class Placer:
         return averse > known[self.borrowing][1]
 
     def _could_ever_fit(self, tolerance: Aversion) -> bool:
-        view, gang = (Availability(self.view.state, self.view.client), self.group.demand.gang)
+        view = Availability(self.view.state, self.view.client)
         ideal = Placer(view, self.group, self.borrowing, empty=True, tolerance=tolerance)
-        return (
-            sum(placement.tasks for placement in ideal.fill(ideal.candidates(gang), gang)) == gang
-        )
+        return ideal._fills_a_gang()
+
+    def _fills_a_gang(self) -> bool:
+        gang = self.group.demand.gang
+        return sum(placement.tasks for placement in self.fill(self.candidates(gang), gang)) == gang
+
+    def _leaves_guaranteed_room(self) -> bool:
+        """Work that could never run beside that room may use it, and leave only the sum."""
+        if self._leaves_room is None:
+            known = self.view.state.guaranteed_room.fits_beside
+            is_bound = self.view.heeds_guaranteed_room()
+            if is_bound and self.group not in known:
+                ideal = self.on_empty_cluster()
+                ideal._leaves_room = True
+                known[self.group] = ideal._fills_a_gang()
+            self._leaves_room = is_bound and known[self.group]
+        return self._leaves_room
 
     def _plain_fit(self, agent: Pool, most: int) -> Placement | None:
         """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""
@@ -279,6 +296,8 @@ class Placer:
         if supposing or self.borrowing or group.demand.volumes or state.booked_by_role:
             return None
         if not free.is_plain or agent in state.filters.on or agent in state.set_asides.on:
+            return None
+        if agent in state.guaranteed_room.on:
             return None
         have, allowance = free.scalars.milli, self.allowance
         if group.accelerator and (gpus := group.shape.get(GPUS)):

@@ -328,6 +328,10 @@ class Explainer:
             placer = Placer(view, group, borrowing)
             place(placer, placer.candidates(group.demand.gang))
         holders = view.turned_away
+        if not holders and view.kept_for:
+            whose = _listed([role.name for role in view.kept_for])
+            reason = f"the room that it needs is kept in one piece for {whose}'s guarantee"
+            return Why("guarantees", reason, "let the task be preempted, so that it can borrow")
         if not holders:
             return NOTHING_IN_THE_WAY
         if all(aside.client is client for aside in holders):

@@ -12,6 +12,7 @@ from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Owner, Pool
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.filters import Filters
+from prorata_master.allocator.state.guaranteed_room import GuaranteedRoom
 from prorata_master.allocator.state.pools import Pools
 from prorata_master.allocator.state.role_tree import RoleTree
 from prorata_master.allocator.state.set_asides import SetAsides
@@ -31,6 +32,8 @@ class ClusterState:
         self.usage = Usage(self.order, remembers=policy.fairness == "hdrf")
         self.clients = Clients(self.tree, self.order, self.usage)
         self.set_asides = SetAsides(self.pools, self.clients)
+        self.guaranteed_room = GuaranteedRoom(self.pools, self.set_asides)
+        self._room_arranged = 0, 0  # It was for this revision and layout.
         self.filters = Filters(self.pools, policy.interval_seconds)
         self.allocs: dict[Grant, Allocation] = {}
         self.revocable: dict[Allocation, None] = {}
@@ -60,6 +63,15 @@ class ClusterState:
         """When a task's time limit ends it. One that has overrun is taken to have no limit."""
         end = alloc.started + (alloc.terms.duration or math.inf)
         return end if self.now < end + self.policy.hold_seconds else math.inf
+
+    def arrange_guaranteed_room(self) -> None:
+        """Call it before a round, and after it. On one agent a sum is all there is to keep."""
+        room, version = self.guaranteed_room, (self.revision, self.pools.layout)
+        if (room.on or "cpus" in self.tree.root.need) and version != self._room_arranged:
+            self._room_arranged = version
+            roles = self.tree.under_guarantee if len(self.pools.by_id) > 1 else ()
+            unbooked = (role for role in roles if role.name not in self.booked_by_role)
+            room.arrange(unbooked, (alloc.pool for alloc in self.revocable))
 
     def learn_mix(self, group: DemandGroup, tasks: int) -> None:
         mix = self.accelerator_mix.setdefault(group.accelerator, {})
