@@ -93,7 +93,14 @@ class _Node(Node):
         parameters.runtime_env_agent_port = self._hold_port()
         for name in "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port":
             setattr(parameters, name, _UNUSED_PORT if minimal else self._hold_port())
-        super().start_raylet(*arguments, **keywords)
+        # Ray tells the raylet every port but this one, whose helper is slow with `ray[default]`.
+        port_flag = f"--dashboard_agent_listen_port={parameters.dashboard_agent_listen_port}"
+        start, added = services.start_ray_process, [] if minimal else [port_flag]
+        services.start_ray_process = lambda command, *a, **k: start([*command, *added], *a, **k)
+        try:
+            super().start_raylet(*arguments, **keywords)
+        finally:
+            services.start_ray_process = start
 
     def _hold_port(self, *, for_helper: bool = True) -> int:
         """While this process lives, the kernel hands the port to nobody who has not named it."""
