@@ -16,7 +16,7 @@ test: install
 
 # Needs root. Its tests mostly wait, so they run side by side.
 test-hosts: install
-	$(BIN)/pytest --numprocesses $(WORKERS) tests/hosts
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup tests/hosts
 
 # Needs git's history, from which it builds the last release.
 test-upgrade: install

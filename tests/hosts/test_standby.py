@@ -132,7 +132,8 @@ def test_the_leaders_host_loses_power_freezes_and_loses_its_database(hosts):
     for host in network.hosts:
         assert not host.processes(PASSWORD)
         holders = host.shell(f"grep -rlI {PASSWORD} .prorata /tmp/ray", check=False).stdout.split()
-        assert all(name.endswith((".spec", "postgresql.url")) for name in holders)
+        assert all(name.endswith((".spec", "postgresql.url", "cluster.json")) for name in holders)
+        assert all((host.home / name).stat().st_mode & 0o777 == 0o600 for name in holders)
 
     until(lambda: h1.processes("prorata_agent.supervisor") and not h1.processes(PLAIN_AGENT), 400)
     h3.prorata("down")
