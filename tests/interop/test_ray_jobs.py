@@ -102,7 +102,7 @@ def test_each_team_has_its_own_runtime_env(cluster, tmp_path, principal, version
 def test_a_waiting_job_says_why_and_is_stopped_and_deleted(cluster):
     size = ["--metadata-json", '{"prorata.gpus": "64"}']
     ray_job(cluster, "bob", "submit", "--submission-id", "big", "--no-wait", *size, "--", "true")
-    assert re.search("PENDING\nStatus message: .*gpus", ray_job(cluster, "bob", "status", "big"))
+    assert re.search("PENDING\n.*message: .*gpus", ray_job(cluster, "bob", "status", "big"))
     assert "'big'" in ray_job(cluster, "bob", "list")
     assert "ann has no submission 'big'" in ray_job(cluster, "ann", "stop", "big", code=1)
     assert "Job 'big' was stopped" in ray_job(cluster, "bob", "stop", "big")
