@@ -14,6 +14,7 @@ from prorata_sim.network import FaultyStore
 from tests.chaos.simulation.checker import require
 from tests.chaos.simulation.faults import SeededFaults
 from tests.chaos.simulation.job_checker import JobChecker
+from tests.chaos.simulation.ledger_checker import check_ledger
 from tests.chaos.simulation.mortal_queue import MortalQueue
 from tests.chaos.simulation.pipeline_users import PipelineUsers
 from tests.chaos.simulation.ray_cluster import HEAD, LEASE_SECONDS, WORKERS, RayCluster, until
@@ -75,6 +76,7 @@ class JobStorm(SeededFaults):
             users = cluster.wait(self.rage())
             cluster.wait(self.check_jobs(users), 3 * RECOVERY_SECONDS)
             cluster.wait(self.check_nodes())
+            self.seen += check_ledger(cluster, self.checker.node_deaths)
         return self.seen
 
     # Users and their jobs

@@ -1,12 +1,13 @@
 """Holds the ledger against what the simulated processes really did."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import pytest
 
 from prorata_master.protocol.accounting.ledger import BATCH_SECONDS, CONTACT_SECONDS
 from prorata_sim import Cluster, Process
-from tests.chaos.simulation.checker import Checker, require
+from tests.chaos.simulation.checker import require
 
 # A launch is charged from when the master grants it, and the network may delay it.
 _TRANSIT_SECONDS = 6.0
@@ -16,7 +17,7 @@ _NOTICE_SECONDS = 6.0
 _UNSTORED_SECONDS = BATCH_SECONDS + 6.0
 
 
-def check_ledger(cluster: Cluster, checker: Checker) -> Counter[str]:
+def check_ledger(cluster: Cluster, node_deaths: Mapping[str, Sequence[float]]) -> Counter[str]:
     """Call it once every process has ended. Returns the kinds of end that it has seen."""
 
     async def read():
@@ -26,8 +27,8 @@ def check_ledger(cluster: Cluster, checker: Checker) -> Counter[str]:
     by_launch = {attempt.launch_id: attempt for attempt in attempts}
     require(len(by_launch) == len(attempts), "no attempt is counted twice", attempts)
     seen = Counter[str]()
-    for process in checker.processes.values():
-        deaths = checker.node_deaths[process.agent_id]
+    for process in cluster.processes:
+        deaths = node_deaths.get(process.agent_id, ())
         attempt = by_launch.pop(process.launch_id, None)
         if attempt is None or attempt.outcome == "dropped":
             died_at_once = any(0 <= t - process.started_at <= _UNSTORED_SECONDS for t in deaths)
@@ -50,6 +51,8 @@ def _check_attempt(process: Process, attempt, node_died_since: bool) -> None:
     same = dict(attempt.resources) == process.resources.scalars.to_floats()
     began = -1e-3 <= process.started_at - attempt.launched_at <= _TRANSIT_SECONDS
     require(same and began and attempt.agent_id == process.agent_id, "the ledger is true", detail)
+    job = process.env.get("PRORATA_JOB_ID")
+    require(job in (None, attempt.job), "the ledger is true", detail)
     require(attempt.outcome != "running", "the ledger has every end", detail)
     if not attempt.estimated:
         exact = attempt.ended_at == pytest.approx(process.ended_at, abs=1e-3, rel=0)

@@ -256,7 +256,7 @@ class Storm(SeededFaults):
         pool = Kind("disk", provider="scratch", source=STORAGE_POOL)
         expected["provider:scratch"] = Resources({pool: SCRATCH_MIB * 1000})
         self.checker.check_all_free(cluster.start(Surveyor()).offers, expected)
-        self.seen += check_ledger(cluster, self.checker)
+        self.seen += check_ledger(cluster, self.checker.node_deaths)
 
 
 class Surveyor(Framework):

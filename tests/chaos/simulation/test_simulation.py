@@ -10,7 +10,7 @@ import pytest
 
 from prorata_agent.core.state import AgentState
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol.accounting import ledger, rows
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.operations import operations
 from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.tasks import tasks, updates
@@ -97,8 +97,9 @@ def master_lets_the_agent_forget_an_end_before_it_is_stored(patch):
     patch(ledger, "holds_back", lambda *arguments: False)
 
 
-def ledger_believes_the_latest_of_two_reports(patch):
-    patch(rows, "_rank", lambda report: report.ended_at if report.estimated else 0)
+def ledger_charges_until_it_hears_of_the_end(patch):
+    close = ledger._close
+    patch(ledger, "_close", lambda state, attempt, at: close(state, attempt, state.now))
 
 
 def driver_does_not_reconcile(patch):
@@ -115,7 +116,7 @@ def driver_does_not_reconcile(patch):
         (master_leaves_the_tasks_of_a_removed_framework_running, "no process is orphaned"),
         (master_keeps_what_an_operation_held, "all resources are free"),
         (master_lets_the_agent_forget_an_end_before_it_is_stored, "the ledger has every"),
-        (ledger_believes_the_latest_of_two_reports, "the ledger"),
+        (ledger_charges_until_it_hears_of_the_end, "the ledger is true"),
         (driver_does_not_reconcile, "every task reaches a terminal state"),
     ],
 )
