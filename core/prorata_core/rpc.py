@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import grpc
@@ -77,8 +78,39 @@ def open_channel(endpoint: Endpoint) -> grpc.aio.Channel:
 
 def _channel(address: str, ca: bytes | None, options: list[tuple[str, int]]) -> grpc.aio.Channel:
     if ca is None:
-        return grpc.aio.insecure_channel(address, options)
-    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
+        channel = grpc.aio.insecure_channel(address, options)
+    else:
+        channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
+    channel.stream_stream = partial(_stream_stream, channel.stream_stream)  # type: ignore[method-assign, assignment]
+    return channel
+
+
+def _stream_stream(plain: Callable[..., Any], *method: Any, **codecs: Any) -> Callable[..., Any]:
+    start = plain(*method, **codecs)
+
+    def call(*requests: Any, **options: Any) -> Any:
+        started = start(*requests, **options)
+        started._cython_call = _KeepingStatus(started._cython_call)
+        return started
+
+    return call
+
+
+class _KeepingStatus:
+    """gRPC's private half of a call, changed so that the server's refusal is never lost.
+
+    A write fails once the server has ended the call, and grpc.aio then puts "Internal error from
+    Core" in the place of the server's status. It has no public way to read the one it replaced.
+    """
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._call, name)
+
+    def set_internal_error(self, _: str) -> None:
+        """The failed write goes on to wait for the real status."""
 
 
 def new_server() -> grpc.aio.Server:
