@@ -147,7 +147,7 @@ def test_one_principals_jobs_cannot_reach_anothers_or_the_cluster_itself(teams):
     assert possible(teams, "ann", [*harmless, *harmful, own, "kill -KILL $PPID; false"]) == [own]
 
     head = release.with_name("head").read_text()
-    join = "run", "--", "python", "-c", f"import ray; ray.init({head!r})"
+    join = "run", "--", sys.executable, "-c", f"import ray; ray.init({head!r})"
     refused = teams.prorata(*join, PRORATA_TOKEN=teams.endpoint("ann").token)
     assert (refused.returncode, "AuthenticationError" in refused.stderr) == (1, True), (
         refused.stderr
