@@ -291,11 +291,9 @@ class AgentService:
         pids = greeting.pids | {task.launch_id: 0 for task in stopped}
         self._handle(events.SupervisorMet(greeting.supervisor_id, pids, greeting.kept))
         for task in stopped:
-            self._start_errand(self._lose_once_kept(task))
-
-    async def _lose_once_kept(self, task: Task) -> None:
-        if await self._keeper.keep(task, events.ProcessEnded(task.launch_id, None)):
-            self._handle(events.ProcessLost(task.launch_id))
+            sizes = self._measure_output(task.launch_id)
+            ended = events.ProcessEnded(task.launch_id, None, signalled=True, output_sizes=sizes)
+            self._start_errand(self._handle_once_kept(task, ended))
 
     def _on_ended(self, ended: messages.Ended) -> None:
         name = self._core.sandbox_of_launch(ended.id)

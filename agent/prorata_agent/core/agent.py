@@ -78,12 +78,7 @@ class Agent:
         match event:
             case events.OrderReceived():
                 self._on_order(event.order)
-            case (
-                events.ProcessStarted()
-                | events.ProcessWrote()
-                | events.ProcessEnded()
-                | events.ProcessLost()
-            ):
+            case events.ProcessStarted() | events.ProcessWrote() | events.ProcessEnded():
                 self._on_process(event)
             case events.DiskMeasured():
                 self._on_disk(event)
@@ -345,19 +340,12 @@ class Agent:
             executors.withdraw(state, run, task, _NEVER_STARTED)
 
     def _on_process(
-        self,
-        event: events.ProcessStarted
-        | events.ProcessWrote
-        | events.ProcessEnded
-        | events.ProcessLost,
+        self, event: events.ProcessStarted | events.ProcessWrote | events.ProcessEnded
     ) -> None:
         if isinstance(event, events.ProcessStarted):
             self._on_started(event.launch_id, event.pid)
         elif isinstance(event, events.ProcessEnded):
             self._on_ended(event)
-        elif isinstance(event, events.ProcessLost):
-            if (task := self._state.tasks.get(event.launch_id)) and task.supervisor is not None:
-                commands.finish(self._state, task, _UNSUPERVISED)
         elif task := self._state.tasks.get(event.launch_id):
             task.output_sizes = event.output_sizes
             commands.report_output(self._state, task)

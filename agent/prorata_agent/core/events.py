@@ -41,13 +41,6 @@ class ProcessStarted:
 
 
 @dataclass(frozen=True, slots=True)
-class ProcessLost:
-    """A task that `SupervisorMet` was made to list, while its files were kept, has no process."""
-
-    launch_id: str
-
-
-@dataclass(frozen=True, slots=True)
 class ProcessEnded:
     """It and all that it started are gone."""
 
@@ -156,7 +149,6 @@ Event: TypeAlias = (
     | StopRequested
     | ProcessStarted
     | ProcessEnded
-    | ProcessLost
     | ProcessWrote
     | DiskMeasured
     | WallClockSet

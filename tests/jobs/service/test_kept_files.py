@@ -92,6 +92,7 @@ async def test_what_is_saved_as_the_cluster_goes_down_is_found_when_it_is_up(clu
     await cluster.restart_queue()
     await cluster.add_agents()
     assert await cluster.output(job) == b"saved\n"
+    assert not [chunk async for chunk in cluster.jobs.logs(job) if chunk.problem]
 
 
 async def test_an_emptied_checkpoint_does_not_come_back(cluster):
