@@ -201,7 +201,7 @@ async def test_a_secret_file_stays_hidden_when_it_is_saved_anew(idle_site, tmp_p
 async def test_secrets_that_only_this_nodes_environment_names_are_hidden(
     idle_site, tmp_path, monkeypatch, variable
 ):
-    (secret := tmp_path / "node/secret").parent.mkdir()
+    (secret := tmp_path / "own/secret").parent.mkdir()
     secret.write_text("password")
     monkeypatch.setenv(variable, str(secret.parent if "HOME" in variable else secret))
     await idle_site.start_agent()
