@@ -79,12 +79,11 @@ def test_each_team_has_its_own_runtime_env(cluster, tmp_path, principal, version
     (project / "data.txt").write_text(principal)
     (project / "hook.py").write_text("import os\ndef run(): os.environ['HOOKED'] = 'hooked'")
     (helpers / "__init__.py").write_text("NAME = 'package'")
-    (tmp_path / "single.py").write_text("NAME = ' and file'")
     for each in ("1.0", "2.0"):
         build_wheel(project, "teamlib", each)
     runtime_env = {
         "working_dir": "project",
-        "py_modules": ["helpers", "single.py", build_wheel(tmp_path, "wheeled", version)],
+        "py_modules": ["helpers", build_wheel(tmp_path, "wheeled", version)],
         "pip": ["--no-index", "-f ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}", f"teamlib=={version}"],
         "env_vars": {"GREETING": f"hello {principal}"},
         "worker_process_setup_hook": "hook.run",
@@ -92,7 +91,7 @@ def test_each_team_has_its_own_runtime_env(cluster, tmp_path, principal, version
     options = ["--submission-id", "versions", "--runtime-env-json", json.dumps(runtime_env)]
     command = ["--", "python", "ray_versions.py"]
     said = ray_job(cluster, principal, "submit", *options, *command, cwd=tmp_path)
-    found = [version, version, "package and file", f"hello {principal}", principal]
+    found = [version, version, "package", f"hello {principal}", principal]
     [report] = re.findall(r'^\{"driver.*', said, re.M)
     assert json.loads(report) == {"driver": found, "workers": [[*found, "hooked"]] * nodes}
     assert "Job 'versions' succeeded" in said

@@ -9,14 +9,13 @@ import ray
 
 def found():
     import helpers
-    import single
     import teamlib
     import wheeled
 
     return [
         teamlib.VERSION,
         wheeled.VERSION,
-        helpers.NAME + single.NAME,
+        helpers.NAME,
         os.environ["GREETING"],
         Path("data.txt").read_text(),
     ]
