@@ -16,6 +16,10 @@ from prorata_sdk.demand import Demand
 
 # A role that has more kinds of job than it may declare shows others this often.
 _ROTATION_SECONDS = 2.0
+# A declaration repeats every kind of job in its role. Above this many, new jobs that follow one
+# another closely are declared together.
+_MANY_KINDS = 1000
+_BATCH_SECONDS = 0.5
 
 
 class Backlog:
@@ -29,6 +33,8 @@ class Backlog:
         self._changed_roles: set[str] = set()
         self._budget = DemandBudget()
         self._rotate_at = 0.0
+        self._batched_roles: set[str] = set()
+        self._batch_at = 0.0
 
     # Jobs
 
@@ -37,7 +43,7 @@ class Backlog:
         if role not in self.role_queues:
             self.role_queues[role] = RoleQueue(role)
         self._unfinished[role] += 1
-        self._changed_roles.add(role)
+        self._grew(role, now)
         self.enqueue_all(job, now)
 
     def leave(self, job: Job) -> None:
@@ -76,7 +82,7 @@ class Backlog:
             self._remind(group, retry.due)
         else:
             role_queue.add(group)
-            self._changed_roles.add(job.spec.role)
+            self._grew(job.spec.role, now)
 
     def dequeue(self, group: ReplicaGroup) -> None:
         group.job.withheld.pop(group, None)
@@ -89,10 +95,14 @@ class Backlog:
 
     def next_wake(self) -> float | None:
         times = [at for at, *_ in self._reminders[:1]]
+        times += [self._batch_at] if self._batched_roles else []
         return min([*times, self._rotate_at] if self._budget.short_roles else times, default=None)
 
     def advance(self, now: float) -> None:
         self._release_retries(now)
+        if self._batched_roles and self._batch_at <= now:
+            self._changed_roles |= self._batched_roles
+            self._batch_at = now + _BATCH_SECONDS
         if self._rotate_at <= now:
             self._rotate_at = now + _ROTATION_SECONDS
             for role in self._budget.short_roles & self.role_queues.keys():
@@ -103,6 +113,7 @@ class Backlog:
         """The wall clock was set, which makes no back-off longer or shorter."""
         self._reminders = sorted((at + seconds, job, i, n) for at, job, i, n in self._reminders)
         self._rotate_at += seconds
+        self._batch_at += seconds
         for role_queue in self.role_queues.values():
             for group in role_queue:
                 group.retry_at += seconds
@@ -119,6 +130,7 @@ class Backlog:
         if changed:
             kinds = {role: queues[role].kind_count if role in queues else 0 for role in changed}
             changed |= budget.update(kinds)
+            self._batched_roles -= changed
         return {
             role: queues[role].demands(budget.kinds, budget.extra) if role in queues else []
             for role in sorted(changed)
@@ -137,6 +149,15 @@ class Backlog:
         roles = Counter(job.spec.role for job in self._jobs.values() if job.result is None)
         assert roles == self._unfinished
         assert roles.keys() == self.role_queues.keys()
+
+    def _grew(self, role: str, now: float) -> None:
+        if self.role_queues[role].kind_count <= _MANY_KINDS:
+            self._changed_roles.add(role)
+        elif now < self._batch_at:
+            self._batched_roles.add(role)
+        else:
+            self._changed_roles.add(role)
+            self._batch_at = now + _BATCH_SECONDS
 
     def _remind(self, group: ReplicaGroup, at: float) -> None:
         index = group.ranks.stop - group.job.groups[0].ranks.stop

@@ -209,8 +209,9 @@ class Storage(Runner[_Step]):
                 del self._unsaved[records.job_key(job)]
                 self._archive_users.remove(job)
             else:
+                wake_at = self._wake_at()
                 self.queue.add(job, self.clock.now())
-                if job.schedule or dependencies_of(job.spec):
+                if job.schedule or dependencies_of(job.spec) or self._wake_at() < wake_at:
                     self.step_soon()  # It may be due before the next step, or have ended at once.
         for job in step.changed:
             for event in self._watchers.get(job, ()):

@@ -9,6 +9,7 @@ from prorata_core import limits
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core import views
 from prorata_jobs.core.spec import checked_spec
+from prorata_master.allocator.allocator import Allocator
 from prorata_sim import Cluster
 from tests.simulated_queue import SimulatedQueue
 
@@ -87,6 +88,31 @@ def test_a_job_starts_at_once_behind_many_kinds_that_cannot_run(site_with):
     site = site_with("cpus:8")
     site.submit_all(unrunnable(300))
     assert site.submit().running
+
+
+def test_behind_very_many_kinds_a_stream_of_jobs_is_declared_in_batches(site_with, monkeypatch):
+    site = site_with("cpus:8")
+    site.submit_all(unrunnable(1001))
+    site.cluster.advance(1)
+    declare, sizes = Allocator.declare, []
+
+    def counted(allocator, framework_id, role, demands):
+        sizes.append(len(demands))
+        declare(allocator, framework_id, role, demands)
+
+    async def one_by_one(too_large):
+        for cpus in too_large:
+            await site.service.submit(spec(1, "eng", cpus), "admin")
+        return await site.service.submit(spec(HOUR, "eng", cpus=1), "admin")
+
+    monkeypatch.setattr(Allocator, "declare", counted)
+    job = site.cluster.wait(one_by_one(range(9, 19)))
+    site.cluster.advance(1)
+    assert job.running
+    assert sizes[:2] == [1002, 1012]
+    alone_in_its_batch = site.cluster.wait(one_by_one([19]))
+    site.cluster.advance(1)
+    assert alone_in_its_batch.running
 
 
 def test_another_teams_many_roles_hide_no_job(site_with):

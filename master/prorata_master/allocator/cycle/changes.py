@@ -17,6 +17,7 @@ from prorata_master.allocator.state.entities import Client, Pool
 
 _FEW_POOLS = 16
 """With more dirty pools than this, the free index finds room faster than a look at each."""
+_FEW_GROUPS = 64
 
 
 class Changes:
@@ -61,9 +62,15 @@ class Changes:
         return any(self._is_wanted(pool, done, heeds_holds) for pool in self.dirty)
 
     def dismiss_hopeless(self) -> None:
-        """Forget woken clients for whose new demands no agent has room, as is usual in a queue."""
-        pools = self._state.pools
-        for client in [client for client in self.woken if client.declares]:
+        """Forget woken clients for whose new demands no agent has room, as is usual in a queue.
+
+        It pays if it spares a walk over many other clients, or over many groups of their own.
+        """
+        pools, clients = self._state.pools, self._state.clients
+        are_few = len(self.woken) * 2 < len(clients.active)
+        if not are_few and len(clients.needs) <= _FEW_GROUPS:
+            return
+        for client in [c for c in self.woken if c.declares and (are_few or _has_many_groups(c))]:
             for group in (pending.group for pending in client.heads):
                 if group not in client.searched:
                     if any(True for _ in pools.with_room(group.shape, group.demand.gang)):
@@ -108,3 +115,7 @@ class Changes:
             return True
         state.clients.short_of_headroom = True
         return tree.has_waiting_guarantee()
+
+
+def _has_many_groups(client: Client) -> bool:
+    return len(client.heads) > _FEW_GROUPS

@@ -81,8 +81,7 @@ class Cycle:
         if self.holds.by_group:
             self.holds.update([*state.pools.dirty])
         changes = Changes(state)
-        if len(changes.woken) * 2 < len(state.clients.active):
-            changes.dismiss_hopeless()
+        changes.dismiss_hopeless()
         overtaken = Overtaken(state, self.holds)
         if any(group for _, group in self.claims.by_claimant):
             Pass(self, changes, Overtaken(state, self.holds), Rank.CLAIM).run()

@@ -151,21 +151,21 @@ class Clients:
         return self._stamped
 
     def _set_heads(self, client: Client, heads: Sequence[PendingDemand]) -> None:
-        needs = [_need_of(client, pending.group) for pending in heads]
+        needs = {pending.group: _need_of(client, pending.group) for pending in heads}
         if needs != client.needs:
-            for some, sign in ((needs, 1), (client.needs, -1)):
-                for need in some:
-                    self.needs[need] = self.needs.get(need, 0) + sign
-                    if not self.needs[need]:
-                        del self.needs[need]
-            client.needs = needs
+            for some, others, sign in ((needs, client.needs, 1), (client.needs, needs, -1)):
+                for group, need in some.items():
+                    if others.get(group) is not need:
+                        self.needs[need] = self.needs.get(need, 0) + sign
+                        if not self.needs[need]:
+                            del self.needs[need]
+        before, client.needs = client.needs, needs
         if heads == client.heads:
             return
-        before = {pending.group for pending in client.heads}
-        after = {pending.group for pending in heads}
         client.heads = heads
-        client.searched &= before & after
-        if not after <= before:
+        if client.searched:
+            client.searched &= before.keys() & needs.keys()
+        if not needs.keys() <= before.keys():
             client.parked = False
             self.woken[client] = None
         if len(client.owners) > 2 * len(heads) + _IDLE_OWNERS:
@@ -174,4 +174,9 @@ class Clients:
 
 
 def _need_of(client: Client, group: DemandGroup) -> Need:
-    return Need(group.demand.shape, True in modes(client, group), group.shortest < math.inf)
+    """One that has not changed stays the same object, which is quick to compare."""
+    borrows, timed = True in modes(client, group), group.shortest < math.inf
+    known = client.needs.get(group)
+    if known and known.borrows == borrows and known.timed == timed:
+        return known
+    return Need(group.demand.shape, borrows, timed)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
 
 from prorata_core.resources import Kind, Quantities, Resources
 from prorata_master.allocator.model import Demand, TaskTerms
@@ -186,7 +187,7 @@ class Backlog:
             group.place = head.place if head else NOT_WAITING
             if head:
                 heads.append(head)
-        return sorted(heads) if len(heads) > 1 else heads
+        return sorted(heads, key=attrgetter("place")) if len(heads) > 1 else heads
 
     def offered(self, demand_id: str, tasks: int) -> None:
         if offered := self._offered.pop(demand_id, 0) + tasks:

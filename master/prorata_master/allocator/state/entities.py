@@ -132,7 +132,7 @@ class Client:
         self.heads: Sequence[PendingDemand] = []
         self.searched: set[DemandGroup] = set()  # These groups fit nothing that is free.
         self.allocs: dict[Allocation, None] = {}
-        self.needs: list[Need] = []
+        self.needs: dict[DemandGroup, Need] = {}
         self.owners: dict[str, Owner] = {}
         self.jobs: dict[str, dict[Pool, int]] = {}  # Each job has this many tasks on each agent.
         self.longest_run_seconds = 0.0
