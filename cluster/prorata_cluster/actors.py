@@ -65,9 +65,11 @@ class Actors:
         deadline = time.monotonic() + patience_seconds
         while True:
             failures = await self._answer("node controller", self.controller.failures.remote())
+            # Until a node's actor is ready, its nanny may run an agent with the earlier settings.
+            ready = await self._answer("node controller", self.controller.ready_nodes.remote())
             listing = await operator.agents()
             present = {a.agent_info.node_id for a in listing.agents if a.state in CONNECTED_STATES}
-            excused = present | private.draining_nodes().keys()
+            excused = (present & ready) | private.draining_nodes().keys()
             absent = {n["NodeID"]: name_of(n) for n in living_nodes() if n["NodeID"] not in excused}
             for node_id in absent.keys() & failures.keys():
                 raise Unavailable(f"no agent on {absent[node_id]}: {failures[node_id]}")

@@ -59,6 +59,9 @@ class ControllerActor:
         """Why agents have not started, by node id."""
         return self._controller.failures
 
+    async def ready_nodes(self) -> set[str]:
+        return self._controller.ready
+
     async def stop(self) -> None:
         self._running.cancel()
         self._controller.lift_floor()

@@ -46,6 +46,8 @@ class Controller:
     ) -> None:
         self.failures: dict[str, str] = {}
         """Why agents have not started, by node id."""
+        self.ready: set[str] = set()
+        """The nodes on which an agent's actor has started."""
         self._ray = ray
         self._operator = operator
         self._settings = settings
@@ -139,6 +141,7 @@ class Controller:
                 _log.info("node %s still has the agent that is gone; replacing it", node_id)
                 self._stop(node_id)
             self.failures.pop(node_id, None)
+            self.ready.add(node_id)
         except Exception as error:
             _log.exception("the agent of node %s did not start", node_id)
             if isinstance(cause := getattr(error, "cause", error), ProrataError):
@@ -172,6 +175,7 @@ class Controller:
 
     def _forget_all_but(self, living: set[str]) -> None:
         history = self._history
+        self.ready &= living
         for node_id in sorted((history.started.keys() | history.retired.keys()) - living):
             for by_node in (history.started, history.retired, history.spared_until, self.failures):
                 by_node.pop(node_id, None)
