@@ -53,6 +53,7 @@ def routes(site: Site) -> list[web.RouteDef]:
         web.get("/dashboard/static/{name}", static),
         web.post("/dashboard/api/codes", _as_json(new_code)),
         web.post("/dashboard/api/sign-in", public(_as_json(redeem))),
+        web.get("/dashboard/api/status", _as_json(cluster.status)),
         web.get("/dashboard/api/overview", _as_json(cluster.overview)),
         web.get("/dashboard/api/agents", _as_json(cluster.agents)),
         web.get("/dashboard/api/tasks", _as_json(cluster.tasks)),

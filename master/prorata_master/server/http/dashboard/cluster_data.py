@@ -8,6 +8,7 @@ from aiohttp import web
 
 from prorata_core.access import ADMIN
 from prorata_core.errors import Invalid
+from prorata_core.listing import Listing
 from prorata_core.presenters import Json, select
 from prorata_core.presenters.cluster import (
     Agent,
@@ -25,6 +26,7 @@ from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.wire import bookings_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
+from prorata_master.server.http.dashboard.lists import page_of
 from prorata_master.server.http.dashboard.usage import SAMPLE_SECONDS, UsageHistory
 from prorata_master.server.http.site import Site
 
@@ -36,12 +38,31 @@ _SYSTEM_LABELS = ("ray.io/", "prorata.io/")
 
 T = TypeVar("T")
 
+_TASKS = Listing[pb.Task](
+    text=lambda task: f"{task.task_id.value} {task.name} {task.role} {task.agent_id.value}",
+    sorts={"launched": lambda task: task.launched_at},
+    default_sort="-launched",
+)
+
 
 class ClusterData:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._usage = UsageHistory()
         site.engine.every(SAMPLE_SECONDS, self._sample)
+
+    async def status(self, request: web.Request) -> Json:
+        """Every page asks this first."""
+        master = (await self._ask(request, Call.GET_MASTER)).get_master
+        principal = self._site.principal(request)
+        return {
+            "now": time.time(),
+            "principal": principal.name,
+            "operator": principal.operator,
+            "problems": list(master.problems),
+            "recovering": master.recovering,
+            "awaited_agents": len(self._site.engine.core.state.recovering_agents),
+        }
 
     async def overview(self, request: web.Request) -> Json:
         now = time.time()
@@ -95,16 +116,11 @@ class ClusterData:
         frameworks = (await self._ask(request, Call.GET_FRAMEWORKS)).get_frameworks.frameworks
         view = (await self._ask(request, Call.GET_TASKS)).get_tasks
         names = {each.framework_info.id.value: each.framework_info.name for each in frameworks}
-        newest_first = reversed([*view.completed_tasks, *view.unreachable_tasks, *view.tasks])
-        chosen = [
-            task
-            for task in newest_first
-            if _matches(request, task.task_id.value, task.name, task.role, task.agent_id.value)
-        ]
+        tasks = [*view.completed_tasks, *view.unreachable_tasks, *view.tasks]
         return {
             "now": time.time(),
             "frameworks": _page(frameworks, _framework),
-            "tasks": _page(chosen, lambda task: _task(task, names)),
+            "tasks": await page_of(request, _TASKS, tasks, lambda task: _task(task, names)),
         }
 
     async def _ask(self, request: web.Request, kind: "Call.Type.ValueType") -> Response:

@@ -1,16 +1,22 @@
 // Building pages. Text only ever becomes a text node, so nothing that users type can be markup.
 
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+/** The names of each element's `on...` properties, so that a patch can bring them up to date. */
+const handlers = new WeakMap();
+
 function fill(element, properties, children) {
   for (const [name, value] of Object.entries(properties)) {
     if (name === "style") {
       for (const [key, setting] of Object.entries(value)) element.style.setProperty(key, setting);
     } else if (name.startsWith("on")) {
-      element.addEventListener(name.slice(2), value);
-    } else if (value !== undefined && value !== false) {
+      element[name] = value;
+      handlers.set(element, [...(handlers.get(element) ?? []), name]);
+    } else if (value !== undefined && value !== null && value !== false) {
       element.setAttribute(name, value);
     }
   }
-  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  for (const child of present(children)) element.append(child);
   return element;
 }
 
@@ -26,15 +32,62 @@ export function svg(tag, properties, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), properties, children);
 }
 
-/** Make `parent` hold `fresh`, touching only what differs, so that focus, selection and scroll stay. */
-export function patch(parent, fresh) {
-  fresh.forEach((node, index) => {
-    const old = parent.childNodes[index];
-    if (!old) parent.append(node);
-    else if (old.isEqualNode(node)) return;
-    else if (old.nodeType === Node.ELEMENT_NODE && old.cloneNode().isEqualNode(node.cloneNode())) {
-      patch(old, [...node.childNodes]);
-    } else old.replaceWith(node);
+/**
+ * Make `parent` hold `children`, touching only what differs, so that focus, selection and scroll stay.
+ *
+ * A node is the same as before if it has the same `data-key`, or else the same place among those
+ * of its tag and first class. A handler may end up on the earlier node, so it must find its
+ * element through its event. A custom element looks after its own children.
+ */
+export function patch(parent, children) {
+  const old = new Map(identified([...parent.childNodes]));
+  const fresh = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const wanted = identified(fresh).map(([identity, node]) => (old.has(identity) ? update(old.get(identity), node) : node));
+  const kept = new Set(wanted);
+  for (const node of old.values()) if (!kept.has(node)) node.remove();
+  arrange(parent, wanted);
+}
+
+function identified(nodes) {
+  const seen = new Map();
+  return nodes.map((node) => {
+    const kind = `${node.nodeName} ${node.dataset?.key ?? node.classList?.[0] ?? ""}`;
+    seen.set(kind, (seen.get(kind) ?? 0) + 1);
+    return [`${seen.get(kind)} ${kind}`, node];
   });
-  while (parent.childNodes.length > fresh.length) parent.lastChild.remove();
+}
+
+function update(old, fresh) {
+  if (old instanceof Text) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  const chosen = fresh.value;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (value === old.getAttribute(name) || (name === "open" && old.matches("details"))) continue;
+    // The page's security policy forbids setting a style as an attribute.
+    if (name === "style") old.style.cssText = fresh.style.cssText;
+    else if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  for (const name of [...(handlers.get(old) ?? []), ...(handlers.get(fresh) ?? [])]) old[name] = fresh[name];
+  if (handlers.has(fresh)) handlers.set(old, handlers.get(fresh));
+  if (!old.localName.includes("-")) patch(old, [...fresh.childNodes]);
+  if (old.matches("select, input[value]:not(:focus)") && old.value !== chosen) old.value = chosen;
+  return old;
+}
+
+/** A node that is moved loses its focus and selection, so the others are moved round that one. */
+function arrange(parent, wanted) {
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    if (node === next || (node.parentNode === parent && inUse(node))) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function inUse(node) {
+  const selection = getSelection();
+  return node.contains(document.activeElement) || (!selection.isCollapsed && node.contains(selection.anchorNode));
 }

@@ -49,3 +49,6 @@ export const moment = (time) =>
   new Date(time * 1000).toLocaleString("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
 
 export const zone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
+
+/** The master's messages are clauses, as the command line prints them. Some begin with a name. */
+export const sentence = (clause) => clause.replace(/^(the|this|it|there|cannot|only|no) /, (word) => word[0].toUpperCase() + word.slice(1)).replace(/[^.]$/, "$&.");

@@ -1,8 +1,9 @@
 // The list of jobs, and one job with its output.
 
+import { here } from "./address.js";
 import { h } from "./dom.js";
 import { amounts, count, duration, moment } from "./format.js";
-import { badge, card, choice, empty, here, table, tags } from "./parts.js";
+import { badge, card, choice, empty, table, tags } from "./parts.js";
 
 const GROUPS = {
   "": ["All", ["waiting", "running", "stopping", "scheduled", "succeeded", "failed", "killed"]],
@@ -37,13 +38,13 @@ export async function jobs(get, { state = "", after = "" }) {
   ]);
   const rows = table(
     [
-      ["Job", "", jobLink],
-      ["State", "", status],
-      ["Role", "", (job) => job.role],
-      ["Owner", "", (job) => job.owner],
-      ["Size", "", size],
-      ["Time", "number", (job) => elapsed(job, page.now)],
-      ["Command", "wide", (job) => [h("code.clip", job.command), job.reason && h("div", why(job))]],
+      { title: "Job", cell: jobLink },
+      { title: "State", cell: status },
+      { title: "Role", cell: (job) => job.role },
+      { title: "Owner", cell: (job) => job.owner },
+      { title: "Size", cell: size },
+      { title: "Time", kind: "number", cell: (job) => elapsed(job, page.now) },
+      { title: "Command", kind: "wide", cell: (job) => [h("code.clip", job.command), job.reason && h("div", why(job))] },
     ],
     page.jobs,
   );
@@ -70,12 +71,12 @@ export async function job(get, { id = "", rank = "0", stream = "stdout" }) {
   ].filter(Boolean);
   const launches = table(
     [
-      ["Replica", "", (launch) => h("a", { href: here({ rank: launch.replica }) }, `replica ${launch.replica}`)],
-      ["Attempt", "number", (launch) => launch.attempt],
-      ["State", "", (launch) => badge(launch.state)],
-      ["Agent", "", (launch) => launch.agent_id],
-      ["Time", "number", (launch) => launch.started_at > 0 && elapsed(launch, data.now)],
-      ["", "wide", (launch) => launch.message],
+      { title: "Replica", cell: (launch) => h("a", { href: here({ rank: launch.replica }) }, `replica ${launch.replica}`) },
+      { title: "Attempt", kind: "number", cell: (launch) => launch.attempt },
+      { title: "State", cell: (launch) => badge(launch.state) },
+      { title: "Agent", cell: (launch) => launch.agent_id },
+      { title: "Time", kind: "number", cell: (launch) => launch.started_at > 0 && elapsed(launch, data.now) },
+      { title: "", kind: "wide", cell: (launch) => launch.message },
     ],
     data.launches,
   );

@@ -1,122 +1,95 @@
-// Signing in, choosing the page from the address, and keeping it fresh.
+// Choosing the page from the address, and drawing it.
+//
+// A page is `async (get, parameters, status) => nodes`. It is run for each refresh, and the
+// document is patched to match.
 
+import { route } from "./address.js";
+import { get, SignInNeeded, Unavailable } from "./api.js";
 import { h, patch } from "./dom.js";
+import { sentence } from "./format.js";
 import { agents, tasks } from "./inventory.js";
 import { job, jobs } from "./jobs.js";
 import { overview } from "./overview.js";
-import { card, here } from "./parts.js";
+import { card, empty } from "./parts.js";
+import * as pulse from "./pulse.js";
+import { keepFresh, refresh } from "./refresh.js";
+import { account, redeemLink, signInPage } from "./sign_in.js";
 
-const PAGES = new Map(Object.entries({ overview, jobs, job, agents, tasks }));
-const FILTERS = { overview: "Filter roles", agents: "Filter agents", tasks: "Filter tasks" };
-const REFRESH_MS = 2000;
+/** One that is `under` another has no tab of its own. */
+const PAGES = new Map([
+  ["", { title: "Overview", draw: overview }],
+  ["jobs", { title: "Jobs", draw: jobs }],
+  ["job", { title: "Job", draw: job, under: "jobs" }],
+  ["agents", { title: "Agents", draw: agents }],
+  ["tasks", { title: "Tasks", draw: tasks }],
+]);
+const NO_PAGE = { title: "Not found", draw: () => [empty("There is no such page.")] };
 
-const [main, problem, pulse, filter] = ["main", "#problem", "#pulse", "#filter"].map((selector) =>
-  document.querySelector(selector),
-);
-let timer;
-let latestRefresh = 0;
+const [main, nav, viewer] = ["main", "nav", "#account"].map((selector) => document.querySelector(selector));
 
-class SignInNeeded extends Error {}
-
-async function call(path, options) {
-  // Without credentials, a 401 is ours to handle and the browser shows no dialog of its own.
-  const response = await fetch(`/dashboard/api/${path}`, { credentials: "omit", ...options }).catch(() => {
-    throw new Error("The master is not answering. Trying again.");
-  });
-  if (response.ok) return response.json();
-  const message = (await response.text()).trim();
-  throw response.status === 401 ? new SignInNeeded(message) : new Error(message);
-}
-
-function get(name, parameters) {
-  const token = sessionStorage.getItem("token");
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
-  return call(`${name}?${new URLSearchParams(parameters)}`, { headers });
-}
-
-function route() {
-  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
-  return [PAGES.has(path) ? path : "overview", Object.fromEntries(new URLSearchParams(query))];
-}
-
-function report(message) {
-  problem.hidden = !message;
-  problem.textContent = message ?? "";
-  pulse.textContent = message ? "Not live" : "Live";
-  pulse.className = message ? "bad" : "good";
-}
-
-function signInForm() {
-  const field = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "Token", placeholder: "Token" });
-  const submit = (event) => {
-    event.preventDefault();
-    sessionStorage.setItem("token", field.value.trim());
-    refresh();
-  };
-  return h(
-    "div.sign-in",
-    card(
-      "Sign in",
-      null,
-      h("p", "Run ", h("code", "prorata dashboard"), " and open the link that it prints, or paste your token."),
-      h("form", { onsubmit: submit }, field, h("button", "Sign in")),
-    ),
-  );
-}
-
-async function refresh(notice) {
-  clearTimeout(timer);
-  const [name, parameters] = route();
-  const mine = ++latestRefresh;
-  const started = performance.now();
+async function draw(isLatest) {
+  const { page, parameters } = route();
+  pulse.asking();
   try {
-    const page = await PAGES.get(name)(get, parameters);
-    if (mine !== latestRefresh) return;
-    patch(main, page.filter(Boolean));
-    report(null);
+    const status = await get("status");
+    const nodes = await drawPage(PAGES.get(page) ?? NO_PAGE, parameters, status);
+    if (!isLatest()) return;
+    patch(main, nodes);
+    patch(viewer, account(status));
+    pulse.answered(status);
   } catch (error) {
-    if (mine !== latestRefresh) return;
+    if (!isLatest()) return;
     if (error instanceof SignInNeeded) {
-      report(notice ?? (sessionStorage.getItem("token") && error.message));
-      pulse.textContent = pulse.className = "";
-      main.replaceChildren(signInForm());
-      return;
+      patch(main, [signInPage(error)]);
+      patch(viewer, account(null));
+      pulse.signedOut();
+      return "stop";
     }
-    report(error.message);
+    pulse.lost(error.message);
+    return "failed";
   }
-  // A large cluster is asked less often, so that watching it never becomes its main load.
-  const pause = Math.max(REFRESH_MS, 10 * (performance.now() - started));
-  if (!document.hidden) timer = setTimeout(refresh, Math.min(pause, 15 * REFRESH_MS));
 }
 
-async function redeem(code) {
-  history.replaceState(null, "", "#/");
-  const { token } = await call("sign-in", { method: "POST", headers: { "X-Sign-In-Code": code } });
-  sessionStorage.setItem("token", token);
+/** A refusal, as of a job that does not exist, is an answer: it takes the page's place. */
+async function drawPage(page, parameters, status) {
+  try {
+    return await page.draw(get, parameters, status);
+  } catch (error) {
+    if (error instanceof SignInNeeded || error instanceof Unavailable) throw error;
+    if (error.constructor !== Error) reportError(error);
+    const back = h("a", { href: `#/${page.under ?? route().page}` }, "Start again");
+    return [card(page.title, null, empty(sentence(error.message), " ", back))];
+  }
 }
 
 let shown;
 
 async function navigate() {
-  const code = location.hash.match(/^#code=([\w-]+)$/)?.[1];
-  const notice = code && (await redeem(code).catch((error) => error.message));
-  const [name, parameters] = route();
-  for (const link of document.querySelectorAll("nav a")) {
-    link.toggleAttribute("aria-current", link.dataset.page.split(" ").includes(name));
+  await redeemLink();
+  const { page, parameters } = route();
+  const { title, under = page } = PAGES.get(page) ?? NO_PAGE;
+  const tabs = [...PAGES].filter(([, each]) => each.under === undefined);
+  patch(nav, tabs.map(([name, each]) => h("a", { href: `#/${name}`, "aria-current": name === under && "page" }, each.title)));
+  const subject = [title, parameters.id].filter(Boolean).join(" ");
+  document.title = `${subject} · prorata`;
+  if (subject !== shown) {
+    // The link that was followed is about to go, and the focus must not fall back to the top.
+    if (main.contains(document.activeElement)) main.focus({ preventScroll: true });
+    main.replaceChildren();
   }
-  filter.hidden = !FILTERS[name];
-  filter.placeholder = filter.ariaLabel = FILTERS[name] ?? "";
-  filter.value = parameters.filter ?? "";
-  if (name !== shown) main.replaceChildren();
-  shown = name;
-  refresh(notice);
+  shown = subject;
+  await refresh();
 }
 
-filter.addEventListener("input", () => {
-  history.replaceState(null, "", here({ filter: filter.value }));
-  clearTimeout(timer);
-  timer = setTimeout(refresh, 200);
+document.querySelector("#skip").addEventListener("click", () => main.focus());
+document.addEventListener("keydown", (event) => {
+  const search = main.querySelector("input[type=search]");
+  const typing = event.target.closest("input, select, textarea, dialog");
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || typing || !search) return;
+  event.preventDefault();
+  search.focus();
+  search.select();
 });
-document.addEventListener("visibilitychange", () => document.hidden || main.querySelector("form") || refresh());
 window.addEventListener("hashchange", navigate);
+keepFresh(draw);
 navigate();

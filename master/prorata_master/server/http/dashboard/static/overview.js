@@ -1,31 +1,29 @@
 // The first page: the cluster, the role tree, usage over time, bookings, and who is waiting.
 
-import { colourOf, timeline, usageChart } from "./charts.js";
+import { here } from "./address.js";
+import { bookingsCard } from "./bookings.js";
 import { h } from "./dom.js";
-import { amount, amounts, count, duration, inOrder, percent, plural, zone } from "./format.js";
+import { amount, amounts, count, duration, inOrder, percent, plural } from "./format.js";
 import { jobLink, why } from "./jobs.js";
-import { along, bar, card, choice, empty, here, table, tags } from "./parts.js";
+import { along, bar, card, empty, table, tags } from "./parts.js";
+import { useCard } from "./use.js";
 
-const WINDOWS = [["900", "15 min"], ["3600", "1 hour"], ["86400", "1 day"]];
 const TILES = 6;
 const WAITING_ROWS = 5;
 
-export async function overview(get, { resource = "cpus", seconds = "900", filter = "" }) {
-  const [data, waiting] = await Promise.all([
-    get("overview", { resource, seconds, filter }),
+export async function overview(get, parameters, status) {
+  const { resource = "cpus" } = parameters;
+  const [data, waiting, use, bookings] = await Promise.all([
+    get("overview"),
     whoWaits(get).catch((error) => ({ error })),
+    useCard(get, parameters, status),
+    bookingsCard(get, parameters, status),
   ]);
-  const charted = [...new Set(data.usage.flatMap((sample) => Object.keys(sample.roles)))].sort();
-  const colours = (role) => (role && charted.includes(role) ? colourOf(charted.indexOf(role)) : "var(--faint)");
   return [
     ...warnings(data).map((words) => h("p.banner", words)),
     h("div.tiles", inOrder(data.total).slice(0, TILES).map((name) => tile(data, name, resource)), census(data)),
-    card(`Roles, by ${resource}`, key(), roleTree(data, resource, colours)),
-    h(
-      "div.pair",
-      card(`Use of ${resource}`, choice("seconds", WINDOWS, seconds), usageChart(data.usage, resource, colours)),
-      card("Bookings", h("span.aside", zone()), bookings(data)),
-    ),
+    card(`Roles, by ${resource}`, key(), roleTree(data, resource)),
+    h("div.pair", use, bookings),
     card("Waiting jobs", waitingCount(waiting), waitingJobs(waiting)),
   ];
 }
@@ -39,8 +37,6 @@ async function whoWaits(get) {
 
 function warnings(data) {
   return [
-    ...data.problems.map((problem) => `Unhealthy: ${problem}.`),
-    data.recovering && "The master has restarted, and is waiting for its agents.",
     Object.keys(data.shortfall).length && `Guarantees exceed the cluster by ${amounts(data.shortfall)}.`,
   ].filter(Boolean);
 }
@@ -68,7 +64,7 @@ const census = (data) =>
 const key = () =>
   h("div.legend", ["guarantee", "due", "limit"].map((name) => h("span", h(`i.mark.${name}`), name === "due" ? "fair share" : name)));
 
-function roleTree(data, resource, colours) {
+function roleTree(data, resource) {
   const total = data.total[resource] ?? 0;
   const stated = (value) => (value === undefined ? h("span.faint", "–") : amount(resource, value));
   const mark = (name, value) =>
@@ -76,7 +72,6 @@ function roleTree(data, resource, colours) {
   const usage = (row) =>
     h(
       "div",
-      { style: colours(row.role) === colours("") ? { "--fill": "var(--muted)" } : { "--fill": colours(row.role) } },
       bar(
         row.allocated[resource] ?? 0,
         total,
@@ -88,17 +83,17 @@ function roleTree(data, resource, colours) {
   if (!data.roles.count) return empty("No role has settings or work yet.");
   return table(
     [
-      ["Role", "role", roleName],
-      ["Weight", "number", (row) => count(row.weight)],
-      ["", "wide", usage],
-      ["Holds", "number", (row) => amount(resource, row.allocated[resource])],
-      ["Guarantee", "number", (row) => stated(row.guarantee[resource])],
-      ["Limit", "number", (row) => stated(row.limit[resource])],
-      ["Dominant share", "number", (row) => percent(row.share)],
-      ["Fair share", "number", (row) => (row.due ? percent(row.due) : stated(undefined))],
+      { title: "Role", kind: "role", cell: roleName },
+      { title: "Weight", kind: "number", cell: (row) => count(row.weight) },
+      { title: "", kind: "wide", cell: usage },
+      { title: "Holds", kind: "number", cell: (row) => amount(resource, row.allocated[resource]) },
+      { title: "Guarantee", kind: "number", cell: (row) => stated(row.guarantee[resource]) },
+      { title: "Limit", kind: "number", cell: (row) => stated(row.limit[resource]) },
+      { title: "Dominant share", kind: "number", cell: (row) => percent(row.share) },
+      { title: "Fair share", kind: "number", cell: (row) => (row.due ? percent(row.due) : stated(undefined)) },
     ],
     data.roles.rows,
-    data.roles.count,
+    (row) => row.role,
   );
 }
 
@@ -113,16 +108,6 @@ function roleName(row) {
   );
 }
 
-function bookings(data) {
-  if (!data.plans.length) return empty("No role is bookable. Give one a guarantee, and ", h("code", "bookable: true"), ".");
-  const capacities = data.plans.map((plan) => `${plan.role} can book ${amounts(plan.capacity) || "nothing yet"}`);
-  const later = data.more_bookings ? `; ${plural(data.more_bookings, "later booking")} not drawn` : "";
-  return [
-    data.bookings.length ? timeline(data.bookings, data.now) : empty("Nothing is booked."),
-    h("p.more", capacities.join("; ") + later),
-  ];
-}
-
 const waitingCount = ({ counts }) =>
   counts?.waiting > 0 && h("a.aside", { href: "#/jobs?state=waiting" }, `${plural(counts.waiting, "job")} yet to start`);
 
@@ -131,12 +116,12 @@ function waitingJobs({ error, jobs, now }) {
   if (!jobs.length) return empty("Nobody is waiting.");
   return table(
     [
-      ["Job", "", jobLink],
-      ["Role", "", (job) => job.role],
-      ["Replicas", "number", (job) => (job.running ? `${count(job.waiting)} of ${count(job.replicas)}` : count(job.waiting))],
-      ["Each needs", "", (job) => amounts(job.resources)],
-      ["For", "number", (job) => duration(now - job.submitted_at)],
-      ["Why", "wide", why],
+      { title: "Job", cell: jobLink },
+      { title: "Role", cell: (job) => job.role },
+      { title: "Replicas", kind: "number", cell: (job) => (job.running ? `${count(job.waiting)} of ${count(job.replicas)}` : count(job.waiting)) },
+      { title: "Each needs", cell: (job) => amounts(job.resources) },
+      { title: "For", kind: "number", cell: (job) => duration(now - job.submitted_at) },
+      { title: "Why", kind: "wide", cell: why },
     ],
     jobs.slice(0, WAITING_ROWS),
   );

@@ -1,7 +1,8 @@
 // What the pages are made of.
 
+import { here } from "./address.js";
 import { h } from "./dom.js";
-import { amount, count } from "./format.js";
+import { amount } from "./format.js";
 
 const TONES = {
   good: "active succeeded finished connected",
@@ -10,19 +11,8 @@ const TONES = {
   bad: "failed node_failed quarantined error lost gone gone_by_operator dropped unavailable",
 };
 
-/** A link to this page with some of its parameters changed. */
-export function here(changes) {
-  const [path, query] = location.hash.split("?");
-  const parameters = new URLSearchParams(query);
-  for (const [name, value] of Object.entries(changes)) {
-    if (value === "") parameters.delete(name);
-    else parameters.set(name, value);
-  }
-  return `${path || "#/"}?${parameters}`;
-}
-
 export const card = (title, aside, ...body) =>
-  h("section.card", h("div.heading", h("h2", title), aside), body);
+  h("section.card", { "data-key": typeof title === "string" && title }, h("div.heading", h("h2", title), aside), body);
 
 export const empty = (...words) => h("p.empty", words);
 
@@ -42,14 +32,15 @@ export const choice = (parameter, choices, chosen, resets = {}) =>
     ),
   );
 
-/** `columns` are triples of a heading, the class of its cells, and what a row puts there. */
-export function table(columns, rows, total = rows.length) {
-  const head = columns.map(([title, kind]) => h(`th.${kind}`, { scope: "col" }, title));
-  const body = rows.map((row) => h("tr", columns.map(([, kind, cell]) => h(`td.${kind}`, [cell(row)]))));
-  return [
-    h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body))),
-    total > rows.length && h("p.more", `The first ${count(rows.length)} of ${count(total)}. Filter to find the rest.`),
-  ];
+/**
+ * A column is `{title, cell, kind}`: its heading, what a row puts there, and the class of its cells.
+ * `key(row)` names a row, so that it keeps its focus and selection as others come and go.
+ */
+export function table(columns, rows, key) {
+  const head = ({ title, heading = title, kind = "", sorted }) => h(`th.${kind}`, { scope: "col", "aria-sort": sorted }, heading);
+  const line = (row) =>
+    h("tr", { "data-key": key?.(row) }, columns.map(({ title, kind = "", cell }) => h(`td.${kind}`, { "data-title": title }, [cell(row)])));
+  return h("div.scroll", h("table", h("thead", h("tr", columns.map(head))), h("tbody", rows.map(line))));
 }
 
 export const along = (part, whole) => `${(100 * Math.min(1, whole ? part / whole : 0)).toFixed(2)}%`;

@@ -15,13 +15,9 @@ from prorata_master.protocol.state.events import AgentReported
 from prorata_master.server.http import dashboard
 from prorata_master.server.http.dashboard import cluster_data, sign_in
 from prorata_master.server.http.dashboard.usage import UsageHistory
-from tests.browser import chromium
-from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 from tests.master.protocol.world import wire
 
 HOSTILE = "<img/src=x/onerror=document.title='owned'>"
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -29,20 +25,6 @@ def quick_samples():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cluster_data, "SAMPLE_SECONDS", 0.2)
         yield
-
-
-@pytest.fixture
-async def page(master):
-    """It fails the test on any script error, and on any request to another site."""
-    site, complaints = f"http://127.0.0.1:{master.http_port}/", []
-    async with chromium() as browser:
-        page = await browser.new_page(base_url=site)
-        page.on("pageerror", complaints.append)
-        page.on(
-            "request", lambda request: request.url.startswith(site) or complaints.append(request)
-        )
-        yield page
-    assert not complaints
 
 
 async def link_for(master, principal):
@@ -56,7 +38,7 @@ async def link_for(master, principal):
     return (await process.communicate())[0].decode().strip()
 
 
-async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluster, page):  # noqa: F811
+async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluster, page):
     await cluster.add_agents()
     await cluster.operator.set_role("eng", limit="cpus:1")
     plan = {"role": "sales", "bookable": True, "guarantee": {"amounts": {"cpus": 1}}}
@@ -91,7 +73,7 @@ async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluste
     await page.get_by_role("link", name="Agents").click()
     await expect(page.get_by_role("row").filter(has_text="zone=a")).to_contain_text("1 / 2")
     await expect(page.get_by_role("row").filter(has_text="solver")).to_contain_text("external")
-    assert await page.title() == "prorata"
+    assert await page.title() == "Agents · prorata"
 
     await master.stop()
     await expect(page.get_by_role("alert")).to_contain_text("not answering")
@@ -99,7 +81,7 @@ async def test_the_link_signs_in_and_the_pages_follow_the_cluster(master, cluste
     await expect(page.get_by_role("status")).to_have_text("Live")
 
 
-async def test_a_quarantined_agent_is_shown_with_the_reason(master, cluster, page):  # noqa: F811
+async def test_a_quarantined_agent_is_shown_with_the_reason(master, cluster, page):
     await cluster.add_agents()
     sandboxes = cluster.directory / "agent-0/sandboxes"
     sandboxes.rmdir()
@@ -111,7 +93,7 @@ async def test_a_quarantined_agent_is_shown_with_the_reason(master, cluster, pag
     await expect(row).to_contain_text("every launch fails")
 
 
-async def test_a_stranger_sees_nothing_and_a_user_only_their_own_jobs(master, cluster, page):  # noqa: F811
+async def test_a_stranger_sees_nothing_and_a_user_only_their_own_jobs(master, cluster, page):
     await cluster.sh("true", name="the admin's")
     await (await cluster.client_of("ads-team")).submit(["true"], role="eng", name="ours")
     await page.goto("/#code=guessed")
@@ -142,8 +124,8 @@ async def test_ten_thousand_tasks_are_a_page_that_can_be_filtered(master, page):
         await page.goto(await link_for(master, ADMIN.name))
         await expect(page.get_by_text("10,000 on 1 agent")).to_be_visible()
         await page.get_by_role("link", name="Tasks").click()
-        await expect(page.get_by_text("The first 200 of 10,000")).to_be_visible()
-        await page.get_by_placeholder("Filter tasks").fill("TASK-0004")
+        await expect(page.get_by_text("50 of 10,000 tasks")).to_be_visible()
+        await page.get_by_label("Search tasks").fill("TASK-0004")
         await expect(page.locator("td code")).to_have_count(10)
 
 

@@ -1,0 +1,50 @@
+// Whether what the page shows is the present, and if not, why.
+
+import { h, patch } from "./dom.js";
+import { clock, plural, sentence } from "./format.js";
+
+const SLOW_MS = 4000;
+
+const [main, notices, pulse] = ["main", "#notices", "#pulse"].map((selector) => document.querySelector(selector));
+let answeredAt;
+let watchdog;
+
+function show(tone, word, lines = [], stale = false) {
+  pulse.className = tone;
+  patch(pulse, [word]);
+  patch(notices, lines.map((line) => h(`p.banner.${tone}`, { role: "alert" }, line)));
+  main.classList.toggle("stale", stale);
+}
+
+function settle() {
+  clearTimeout(watchdog);
+  watchdog = undefined;
+}
+
+/** A master that is frozen refuses nothing, so its silence is timed. */
+export function asking() {
+  watchdog ??= setTimeout(() => lost("The master is not answering."), SLOW_MS);
+}
+
+export function lost(why) {
+  settle();
+  const age = answeredAt && main.hasChildNodes() ? ` This page is as it was at ${clock(answeredAt, 1)}.` : "";
+  show("bad", "Not live", [`${sentence(why)}${age} Trying again.`], true);
+}
+
+export function answered(status) {
+  settle();
+  answeredAt = Date.now() / 1000;
+  const problems = status.problems.map((problem) => `Unhealthy: ${problem}.`);
+  const awaited = [status.awaited_agents > 0 && plural(status.awaited_agents, "agent"), status.awaits_queue && "the job queue"].filter(Boolean);
+  if (awaited.length) {
+    const notice = `The master has restarted, and is waiting for ${awaited.join(" and ")}. Tasks go on running; what is shown is incomplete.`;
+    show("warn", "Recovering", [notice, ...problems]);
+  } else if (problems.length) show("bad", "Unhealthy", problems);
+  else show("good", "Live");
+}
+
+export function signedOut() {
+  settle();
+  show("", "");
+}
