@@ -1,5 +1,6 @@
 """The `prorata` program: finds the command, runs it, and turns each way it can end into a code."""
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -11,9 +12,11 @@ from typing import Annotated
 import typer
 
 from prorata_cli import commands, output
+from prorata_cli.conversion import convert_only_as_needed
 from prorata_cluster.progress import progress
 from prorata_core import __version__
 from prorata_core.errors import ProrataError
+from prorata_core.garbage import collect_seldom
 
 # The order of `--help`. A module that is not named here comes last.
 _ORDER = (
@@ -33,12 +36,18 @@ _ORDER = (
     "book",
     "agents",
 )
+# These everyday commands share a module, and should not wait while the others are searched.
+_MODULES = {"logs": "jobs", "wait": "jobs"}
+_MODULES |= dict.fromkeys(("kill", "hold", "release", "requeue", "update"), "control")
 
 
 def main() -> None:
     # gRPC's core writes to stderr about things that a command then reports in its own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    sys.exit(run(sys.argv[1:]))
+    collect_seldom()
+    code = run(sys.argv[1:])
+    gc.freeze()  # Or Python would walk all that was imported, several times, as it exits.
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -69,6 +78,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _invoke(arguments: list[str]) -> int:
     program = typer.main.get_command(_program_with(arguments[0]))
+    convert_only_as_needed(program)
     try:
         with program.make_context("prorata", arguments) as context:
             program.invoke(context)
@@ -89,7 +99,7 @@ def _program_with(command: str) -> typer.Typer:
 
 
 def _apps(first: str) -> Iterator[typer.Typer]:
-    order = (first, *_ORDER)
+    order = (_MODULES.get(first, first), *_ORDER)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in sorted(names, key=lambda name: order.index(name) if name in order else len(order)):
         if app := getattr(importlib.import_module(f"{commands.__name__}.{name}"), "app", None):

@@ -9,8 +9,8 @@ from prorata_core.errors import Invalid
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import master_pb2
 from prorata_core.wire.bookings_pb2 import Booking, Definition
-from prorata_sdk.demand import Shape
-from prorata_sdk.operator import Operator, amounts_to_wire
+from prorata_sdk.demand import Shape, amounts_to_wire
+from prorata_sdk.operator import Operator
 
 __all__ = ["Booking", "Bookings", "Definition", "define", "stage"]
 

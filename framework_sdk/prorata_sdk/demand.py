@@ -13,6 +13,8 @@ from prorata_core.patterns import checked_regex
 from prorata_core.resources import Quantities
 from prorata_core.resources.identity import check_volume_id
 from prorata_core.resources.messages import quantities_to_wire
+from prorata_core.resources.quantities import parse_amounts
+from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import scheduler_pb2
 
 Shape: TypeAlias = str | Mapping[str, str | float] | Quantities
@@ -87,6 +89,15 @@ def to_quantities(shape: Shape) -> Quantities:
 
 
 _parse_shape = lru_cache(maxsize=1024)(Quantities.parse)
+
+
+def amounts_to_wire(amounts: Shape | None) -> pb.Quantities | None:
+    """Keeps zeros: a limit of 0 is not the same as none."""
+    if amounts is None:
+        return None
+    return quantities_to_wire(
+        amounts if isinstance(amounts, Quantities) else parse_amounts(amounts)
+    )
 
 
 def several(texts: Sequence[str]) -> tuple[str, ...]:

@@ -11,15 +11,14 @@ import grpc
 
 from prorata_core import rpc
 from prorata_core.endpoint import check_token
-from prorata_core.resources import Kind, Quantities, Resources, parse_resources
-from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
-from prorata_core.resources.quantities import parse_amounts
+from prorata_core.resources import Kind, Resources, parse_resources
+from prorata_core.resources.messages import resources_to_wire
 from prorata_core.units import MILLI, parse_amount
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2_grpc
 from prorata_core.wire.master_pb2 import Call, Event, Response, RoleConfig
 from prorata_core.wire.principals_pb2 import PrincipalInfo
-from prorata_sdk.demand import Shape, to_quantities
+from prorata_sdk.demand import Shape, amounts_to_wire, to_quantities
 from prorata_sdk.offer import reserved_to
 from prorata_sdk.principals import PrincipalCalls
 from prorata_sdk.task import agent_id_to_wire, to_nanoseconds
@@ -277,15 +276,6 @@ class Operator(PrincipalCalls, UsageCalls):
         which = Call.ReadFile(path=path, offset=offset, length=length, sandbox=sandbox)
         which.as_written = as_written
         return (await self.execute(Call(type=Call.READ_FILE, read_file=which))).read_file
-
-
-def amounts_to_wire(amounts: _Amounts) -> pb.Quantities | None:
-    """Keeps zeros: a limit of 0 is not the same as none."""
-    if amounts is None:
-        return None
-    return quantities_to_wire(
-        amounts if isinstance(amounts, Quantities) else parse_amounts(amounts)
-    )
 
 
 def _reserved(resources: Shape | Resources, role: str) -> list[pb.Resource]:

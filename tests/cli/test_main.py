@@ -84,6 +84,24 @@ def test_no_command_imports_ray_before_it_runs():
     assert "ray" not in modules.split()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        ("run --role a --gpus 1 -e A=1 --preemptible -- true", {"prorata_sdk.operator"}),
+        ("jobs --state waiting", {"prorata_sdk.operator"}),
+        ("logs 1", {"prorata_sdk.operator"}),
+        ("kill 1", set()),
+        ("status", set()),
+    ],
+)
+def test_everyday_commands_import_only_what_they_use(arguments, unwanted):
+    code = "import sys; from prorata_cli.main import run; run(sys.argv[1:]); print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code, *arguments.split()], capture_output=True)
+    assert b"no cluster is up" in result.stderr
+    slow = {"pydantic", "yaml", "aiohttp", "rich.console", "prorata_sdk.driver", "prorata_master"}
+    assert not (slow | unwanted) & set(result.stdout.decode().split())
+
+
 def test_a_closed_pipe_is_no_error_to_report():
     reading, writing = os.pipe()
     os.close(reading)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import prorata_sdk
 from prorata_cli import job_options, options, output
 from prorata_cli.following import run_attached
 from prorata_cli.job_options import takes_fields
@@ -12,7 +13,6 @@ from prorata_cli.views.pipelines import print_new_schedule
 from prorata_core.endpoint import Endpoint
 from prorata_core.roles import is_within
 from prorata_jobs.options.flags import JobFlags
-from prorata_sdk import Operator
 from prorata_sdk.jobs import JobClient
 
 app = typer.Typer()
@@ -55,7 +55,7 @@ async def run(
 
 async def _warn_if_misspelt(endpoint: Endpoint, role: str) -> None:
     """The queue refuses an unknown top-level role. Below one, any name is a role."""
-    async with Operator(endpoint) as operator:
+    async with prorata_sdk.Operator(endpoint) as operator:
         roles = (await operator.roles()).roles
     top = role.partition("/")[0]
     known = [each.config.role for each in roles if each.is_set and is_within(each.config.role, top)]

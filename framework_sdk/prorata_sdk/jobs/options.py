@@ -7,8 +7,7 @@ from typing import Any, TypedDict, Unpack
 from prorata_core import limits
 from prorata_core.errors import Invalid
 from prorata_core.wire.jobs_pb2 import Spec, State
-from prorata_sdk.demand import Shape, several
-from prorata_sdk.operator import amounts_to_wire
+from prorata_sdk.demand import Shape, amounts_to_wire, several
 
 
 class Dependencies(TypedDict, total=False):
