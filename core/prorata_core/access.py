@@ -72,6 +72,14 @@ class Principal:
     def may_touch(self, owner: str) -> bool:
         return self.operator or owner == self.name
 
+    def may_manage(self, owner: str, role: str) -> bool:
+        """Whether it may stop what `owner` runs in `role`, and see what that has used."""
+        return self.may_touch(owner) or (self.lead and self.may_use(role))
+
+    def may_lift_hold(self, held_by: str) -> bool:
+        """As in Slurm, an owner cannot lift a hold that somebody above them has placed."""
+        return self.operator or self.lead or held_by in ("", self.name)
+
     def check_role(self, role: str) -> None:
         if not self.may_use(role):
             allowed = ", ".join(self.roles) or "none"

@@ -6,7 +6,7 @@ import typer
 
 from prorata_cli import options, output
 from prorata_core.endpoint import Endpoint, split_address
-from prorata_core.errors import Unavailable
+from prorata_core.errors import ProrataError, Unavailable
 from prorata_sdk import Operator
 
 app = typer.Typer()
@@ -15,7 +15,7 @@ app = typer.Typer()
 @app.command()
 @options.blocking
 async def dashboard(master: options.Master = None, as_json: options.Json = False) -> None:
-    """Print a link to the dashboard that signs you in. It works for ten minutes."""
+    """Print a link to the dashboard that signs you in. It works once, within ten minutes."""
     endpoint = Endpoint.find(master)
     async with Operator(endpoint) as operator:
         info = (await operator.master()).master_info
@@ -34,11 +34,11 @@ async def _sign_in_code(site: str, endpoint: Endpoint) -> str:
     trust = ssl.create_default_context(cadata=endpoint.ca.decode()) if endpoint.ca else True
     try:
         async with (
-            aiohttp.ClientSession(
-                headers=dict(endpoint.metadata), raise_for_status=True
-            ) as session,
+            aiohttp.ClientSession(headers=dict(endpoint.metadata)) as session,
             session.post(f"{site}/dashboard/api/codes", ssl=trust) as response,
         ):
+            if not response.ok:
+                raise ProrataError((await response.text()).strip())
             return str((await response.json())["code"])
     except aiohttp.ClientError as error:
         raise Unavailable(f"cannot reach {site} ({error}); is the HTTP port open?") from None

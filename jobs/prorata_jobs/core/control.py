@@ -87,10 +87,7 @@ def _check_change(change: Change) -> None:
 
 
 def _check_release(jobs: Iterable[Job], caller: Principal) -> None:
-    """As in Slurm, an owner cannot lift a hold that somebody above them has placed."""
-    if caller.operator or caller.lead:
-        return
-    if job := next((job for job in jobs if job.held_by not in ("", caller.name)), None):
+    if job := next((job for job in jobs if not caller.may_lift_hold(job.held_by)), None):
         raise Denied(f"job {job.id} is held by {job.held_by}; ask them, a lead or an operator")
 
 

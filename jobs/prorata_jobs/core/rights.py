@@ -23,9 +23,9 @@ class Right(IntEnum):
 def right_of(caller: Principal, job: Job) -> Right:
     if caller.may_touch(job.owner):
         return Right.OWN
-    if not caller.may_use(job.spec.role):
-        return Right.NONE
-    return Right.MANAGE if caller.lead else Right.SEE
+    if caller.may_manage(job.owner, job.spec.role):
+        return Right.MANAGE
+    return Right.SEE if caller.may_use(job.spec.role) else Right.NONE
 
 
 def allows(caller: Principal, job: Job, right: Right) -> bool:

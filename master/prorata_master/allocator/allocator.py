@@ -22,6 +22,7 @@ from prorata_master.allocator.model import (
     WhatIf,
     as_revocable,
 )
+from prorata_master.allocator.placement.scoring import stranded
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.preemption.promotion import Promoter
 from prorata_master.allocator.preemption.reclaim import Reclaimer
@@ -188,6 +189,10 @@ class Allocator:
     def free(self, pool_id: str) -> Resources:
         """What no offer or task holds. A shared volume is always free."""
         return self._pools.by_id[pool_id].free
+
+    def stranded_gpus(self, agent_id: str, free: Quantities) -> int:
+        """The thousandths of GPUs in `free` that have too little CPU or memory beside them."""
+        return stranded(self._state, "gpus", free.milli, self.total(agent_id).quantities.milli)
 
     def gpus_fit(self, agent_id: str, gpus: int) -> bool:
         """Whether one task's thousandths of GPUs are free as whole devices, or on one device."""

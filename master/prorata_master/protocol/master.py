@@ -16,11 +16,12 @@ from prorata_master.protocol import audit, calls
 from prorata_master.protocol.accounting import ledger, past_use, reading
 from prorata_master.protocol.agents import agents
 from prorata_master.protocol.bookings.bookings import Bookings
+from prorata_master.protocol.bookings.listing import Diary
 from prorata_master.protocol.frameworks import frameworks
 from prorata_master.protocol.operations import operations
-from prorata_master.protocol.principals import accounts, settings_file, tokens
+from prorata_master.protocol.principals import accounts, settings_file, sign_ins, tokens
 from prorata_master.protocol.resources import absence, offers, pools, roles
-from prorata_master.protocol.state.entities import Executor, Offer, Task
+from prorata_master.protocol.state.entities import Executor, Offer, SignIn, Task
 from prorata_master.protocol.state.events import (
     AgentReported,
     ClockStepped,
@@ -29,6 +30,8 @@ from prorata_master.protocol.state.events import (
     FrameworkCalled,
     LinkClosed,
     OperatorCalled,
+    SignInAsked,
+    SignInGivenUp,
     StoreChanged,
 )
 from prorata_master.protocol.state.state import State
@@ -81,6 +84,7 @@ class Master:
                 if kind == wanted:
                     restore(state, name, record)
         self._bookings.restore(records)
+        sign_ins.restore(state, records)
         for agent in state.agents.values():
             agents.await_leases(state, agent)
         if state.recovering:
@@ -91,6 +95,10 @@ class Master:
     def authenticate(self, token: str) -> Principal:
         """Raises the refusal."""
         return tokens.authenticate(self.state, token)
+
+    def signed_in(self, digest: str) -> tuple[Principal, SignIn]:
+        """Raises the refusal."""
+        return sign_ins.find(self.state, digest)
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, ClockStepped):
@@ -107,6 +115,12 @@ class Master:
                         self.state.reply(event.request, master_pb2.Response())
                 case OperatorCalled():
                     calls.from_operator(self.state, event)
+                case SignInAsked():
+                    sign_ins.begin(self.state, event)
+                    self.state.reply(event.request, master_pb2.Response())
+                case SignInGivenUp():
+                    sign_ins.give_up(self.state, event)
+                    self.state.reply(event.request, master_pb2.Response())
                 case LinkClosed():
                     self._forget_link(event.link)
                 case StoreChanged():
@@ -136,6 +150,8 @@ class Master:
                 state.reply(event.request, error)
             case OperatorCalled():
                 state.close(event.request, error)
+            case SignInAsked() | SignInGivenUp():
+                state.reply(event.request, error)
             case AgentReported():
                 self._forget_link(event.link)
                 state.close(event.link, error)
@@ -170,6 +186,9 @@ class Master:
         """It is to read the store once the steps so far are committed. Raises the refusal."""
         until = reading.begin(query, self.state.now).until
         return reading.Reader(caller, query, until, *ledger.snapshot(self.state))
+
+    def diary(self, caller: Principal) -> Diary:
+        return self._bookings.diary(caller)
 
     def validate(self) -> None:
         """Assert that every index and total agrees with the facts that it is derived from."""

@@ -173,8 +173,12 @@ class Engine(Runner[Effects]):
 
     async def call(self, link: Link, principal: Principal, call: scheduler_pb2.Call) -> None:
         """A framework's call, for a transport that answers each one. Raises the refusal."""
+        await self.request(lambda request: FrameworkCalled(link.id, principal, call, request))
+
+    async def request(self, event_for: Callable[[int], Event]) -> None:
+        """Submit the event that is made of a request's number. Raises the refusal."""
         with self._request() as (request, answer):
-            self.submit(FrameworkCalled(link.id, principal, call, request))
+            self.submit(event_for(request))
             await answer
 
     async def settled(self) -> None:

@@ -48,6 +48,13 @@ def strands(state: ClusterState, vacancy: Vacancy, shape: Amounts, tasks: int = 
     return max(after - before, 0)
 
 
+def stranded(state: ClusterState, name: str, free: Amounts, total: Amounts) -> int:
+    """The thousandths of an accelerator that are stranded already, by the measure of `strands`."""
+    mix, spare = state.accelerator_mix.get(name, total), free.get(name, 0)
+    usable = (free.get(other, 0) * mix[name] // mix[other] for other in BESIDE if other in mix)
+    return max(spare - min(usable, default=spare), 0) if spare else 0
+
+
 def best_first(state: ClusterState, shape: Quantities) -> Iterator[Pool]:
     """Every agent that has `shape` free. Nothing may be granted while this is iterated."""
     known = state.pools.index.best_for

@@ -79,22 +79,17 @@ class Reader:
 
     def _parts(self, attempt: Attempt) -> Iterator[tuple[Attempt.Phase, float, float]]:
         """The phases that were asked for and may be seen, with their times inside the window."""
-        query, phases = self.query, attempt.phases
+        query = self.query
         if query.owner not in ("", attempt.owner) or query.job not in ("", attempt.job):
             return
-        for index, phase in enumerate(phases, start=1):
-            next_at = phases[index].since if index < len(phases) else math.inf
-            start, end = max(phase.since, query.since), min(next_at, attempt.ended_at, self.until)
-            is_instant = query.since <= attempt.launched_at == attempt.ended_at and index == 1
+        for index, (phase, start, end) in enumerate(phases_in(attempt, query.since, self.until)):
+            is_instant = query.since <= attempt.launched_at == attempt.ended_at and not index
             if (
                 (start < end or is_instant)
                 and (not query.role or is_within(phase.role, query.role))
-                and self._may_see(attempt.owner, phase.role)
+                and self.caller.may_manage(attempt.owner, phase.role)
             ):
                 yield phase, start, end
-
-    def _may_see(self, owner: str, role: str) -> bool:
-        return self.caller.may_touch(owner) or (self.caller.lead and self.caller.may_use(role))
 
     def _add(self, attempt: Attempt, totals: dict[tuple[str, float], Total]) -> int:
         """Returns the number of totals that the attempt counts in."""
@@ -125,6 +120,16 @@ class Reader:
         for index in range(int((start - since) // step), math.ceil((end - since) / step)):
             opens = since + index * step
             yield opens, min(end, opens + step) - max(start, opens)
+
+
+def phases_in(
+    attempt: Attempt, since: float, until: float
+) -> Iterator[tuple[Attempt.Phase, float, float]]:
+    """Each phase, with its times cut to a window. One that lies outside ends before it starts."""
+    phases = attempt.phases
+    for index, phase in enumerate(phases, start=1):
+        next_at = phases[index].since if index < len(phases) else math.inf
+        yield phase, max(phase.since, since), min(next_at, attempt.ended_at, until)
 
 
 def _order(attempt: Attempt) -> tuple[float, str]:

@@ -17,7 +17,7 @@ from prorata_master.plan.follower import MARGIN_SECONDS, CapacityByAgent, Change
 from prorata_master.plan.model import Booking
 from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings import expiry, records, roles
-from prorata_master.protocol.bookings.listing import listing
+from prorata_master.protocol.bookings.listing import Diary, diary, listing
 from prorata_master.protocol.bookings.wire import booking_to_wire, definition_from_wire
 from prorata_master.protocol.resources import offers
 from prorata_master.protocol.state.entities import Agent, GoneReason, Presence
@@ -74,6 +74,9 @@ class Bookings:
         response.booking.warnings.extend(self._short_notice(booking))
         self.step()
         return response
+
+    def diary(self, principal: Principal) -> Diary:
+        return diary(self._registry, principal, self._follower.now)
 
     def _change(self, principal: Principal, call: pb.Call, now: int) -> Booking:
         if call.type == pb.Call.CREATE:

@@ -1,12 +1,32 @@
 """The answer to LIST: the plans that a principal may use, and their bookings."""
 
+from typing import NamedTuple
+
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid
+from prorata_core.resources import Quantities
 from prorata_core.roles import ROOT, check_role, is_within
 from prorata_core.wire import bookings_pb2 as pb
 from prorata_master.plan.model import FOREVER, Booking, Slot
 from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings.wire import LISTED_INTERVALS, booking_to_wire, plan_to_wire
+
+
+class Diary(NamedTuple):
+    """The plans as one principal may see them. Nothing in it changes, so any thread may read it."""
+
+    now: int
+    capacities: dict[str, Quantities]
+    """Of the bookable roles that the principal may use."""
+    other_roles: list[str]
+    bookings: list[Booking]
+
+
+def diary(registry: BookingRegistry, principal: Principal, now: int) -> Diary:
+    own = {role: plan.capacity for role, plan in registry.plans.items() if principal.may_use(role)}
+    everything = (*registry.live.values(), *registry.finished.values())
+    bookings = [booking for booking in everything if booking.definition.role in own]
+    return Diary(now, own, sorted(registry.plans.keys() - own.keys()), bookings)
 
 
 def listing(

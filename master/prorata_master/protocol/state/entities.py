@@ -42,6 +42,18 @@ class Account:
         return self.removed_at is None
 
 
+@dataclass(frozen=True, slots=True)
+class SignIn:
+    """A sign-in to the dashboard, or a link that can be traded for one."""
+
+    name: str
+    seal: str
+    """It ties the sign-in to the token that the principal had then."""
+    expires_at: float
+    is_link: bool
+    stored: bool = True
+
+
 @dataclass(eq=False, slots=True)
 class Framework:
     id: str

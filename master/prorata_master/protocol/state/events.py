@@ -37,6 +37,24 @@ class OperatorCalled:
 
 
 @dataclass(frozen=True, slots=True)
+class SignInAsked:
+    """The holder of a token wants a sign-in to the dashboard, or a link that leads to one."""
+
+    request: int
+    principal: Principal
+    digest: str
+    is_link: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SignInGivenUp:
+    request: int
+    digest: str
+    successor: str = ""
+    """The digest of the sign-in that it is traded for, unless its holder signs out."""
+
+
+@dataclass(frozen=True, slots=True)
 class LinkClosed:
     link: int
 
@@ -56,7 +74,16 @@ class ClockStepped:
     seconds: float
 
 
-Event = FrameworkCalled | AgentReported | OperatorCalled | LinkClosed | StoreChanged | ClockStepped
+Event = (
+    FrameworkCalled
+    | AgentReported
+    | OperatorCalled
+    | SignInAsked
+    | SignInGivenUp
+    | LinkClosed
+    | StoreChanged
+    | ClockStepped
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ from prorata_master.protocol.state.entities import (
     Offer,
     Operation,
     Pool,
+    SignIn,
     Task,
 )
 from prorata_master.protocol.state.events import Close, Effects, Reply, Revoke, Send
@@ -91,6 +92,9 @@ class State:
         )
         self.accounts: dict[str, Account] = {}
         self.accounts_by_digest: dict[str, Account] = {}
+        self.sign_ins: dict[str, SignIn] = {}
+        """By the digests of their secrets."""
+        self.sign_in_history = Retention[str]()
         self.task_tokens_in_use: set[str] = set()
         """The launches that have called, and so may have streams to be ended with them."""
         self.roles: dict[str, master_pb2.RoleConfig] = {}
