@@ -55,6 +55,14 @@ def wait_until(condition: Callable[[], object], timeout_seconds: float = 60):
 class Cluster(ScratchCluster):
     until = staticmethod(wait_until)
 
+    def __init__(self, settings=None, nodes=1, resources="cpus:2;mem:2GiB;disk:4GiB"):
+        if nodes == 1:
+            # The usual ports are left to the shared cluster, whose jobs run at the same time.
+            worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+            first = 21_000 + 200 * worker
+            resources += f";ports:[{first}-{first + 199}]"
+        super().__init__(settings, nodes, resources)
+
     def ok(self, *arguments: str, **variables: str) -> str:
         """The output of a command that must succeed."""
         result = self.prorata(*arguments, **variables)

@@ -98,7 +98,8 @@ def test_a_python_with_another_ray_is_refused(cluster, other, ray, words):
 def start_with(sabotage, directory, amounts=None, **variables):
     """Runs what a replica runs, with no cluster round it."""
     (directory / "sitecustomize.py").write_text(SABOTAGE.format(sabotage))
-    grant = {"resources": {"mem": 1536, **(amounts or {})}, "nodes": 1, "driver_defaults": {}}
+    resources = {"mem": 1536, **(amounts or {})}
+    grant = {"resources": resources, "nodes": 1, "driver_defaults": {}, "service": False}
     variables |= {
         "PYTHONPATH": str(directory),
         "PRORATA_PRIVATE_DIR": str(directory / ("private" * 20)),
