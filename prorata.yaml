@@ -1,5 +1,5 @@
 # prorata's settings. `prorata up` reads the file of this name in the current directory.
-# Every key is optional, and docs/operations.md lists them all.
+# Every key is optional, and docs/settings.md lists them all.
 # Run `prorata up` again to apply any change. Tasks run on.
 
 fairness: hdrf       # what a role leaves unused goes to its siblings before its cousins

@@ -1,4 +1,4 @@
-"""The scenario files that `prorata sim replay` reads. docs/allocation.md describes them."""
+"""The scenario files that `prorata sim replay` reads. docs/simulation.md describes them."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -176,7 +176,7 @@ def test_the_example_keeps_nothing_from_a_small_machine():
 
 
 def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/settings.md").read_text()
     sections = [Settings, RoleSettings, PrincipalSettings, TlsSettings, AutoscalerSettings]
     keys = [key for section in (*sections, BookingCaps) for key in section.model_fields]
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)] == []
