@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The lower bound in pyproject.toml. Name another to try that.
 OLD_RAY ?= 2.55.0
 
-.PHONY: install demo test test-hosts test-images test-interop test-oldest-ray test-upgrade lint protos check-protos constraints
+.PHONY: install demo test test-hosts test-images test-interop test-manual test-oldest-ray test-upgrade lint protos check-protos constraints
 
 install: .venv/.installed
 
@@ -30,6 +30,11 @@ test-interop: install
 	tests/interop/setup
 	tests/interop/setup-ml
 	$(BIN)/pytest tests/interop
+
+# The shell examples of the manual. Needs what the hosts and the images need.
+test-manual: install
+	tests/interop/setup-ml
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup tests/manual
 
 # The tests that face Ray most directly.
 test-oldest-ray: .venv-ray-$(OLD_RAY)/.installed

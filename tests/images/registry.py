@@ -50,7 +50,7 @@ class Registry:
         self._process.kill()
         self._process.wait()
 
-    def push(self, name, *layers, **config):
+    def push(self, name, *layers, tag="latest", **config):
         """Each layer is a tar archive. Returns the image's reference."""
         digests = {"type": "layers", "diff_ids": [_digest(each) for each in layers]}
         described = {"architecture": _ARCHITECTURE, "os": "linux", "config": config}
@@ -65,7 +65,7 @@ class Registry:
             ],
         }
         body, kind = json.dumps(manifest).encode(), f"{_TYPE}.manifest.v1+json"
-        self._request("PUT", f"/v2/{name}/manifests/latest", body, kind).close()
+        self._request("PUT", f"/v2/{name}/manifests/{tag}", body, kind).close()
         return f"{self.address}/{name}"
 
     def _blob(self, name, kind, data):
