@@ -139,7 +139,7 @@ BOOKINGS_CALLS = {
 
 REFUSED_ROUTES = """/state-summary /weights /quota /teardown /reserve /unreserve /create-volumes
     /destroy-volumes /maintenance/schedule /maintenance/status /machine/down /machine/up /flags"""
-VIEWS = """/state /slaves /frameworks /tasks /roles /metrics /metrics/snapshot /dashboard/api/codes
+VIEWS = """/state /slaves /frameworks /tasks /roles /metrics /metrics/snapshot /dashboard/api/status
     /dashboard/api/overview /dashboard/api/agents /dashboard/api/tasks /dashboard/api/jobs"""
 OPEN_ROUTES = """/ /health /master/health /version /redirect /dashboard/static/{name}
     /dashboard/api/sign-in"""
@@ -148,6 +148,13 @@ ROUTES = {
     **dict.fromkeys(OPEN_ROUTES.split(), PUBLIC),
     **dict.fromkeys(REFUSED_ROUTES.split(), 501),
     **dict.fromkeys(VIEWS.split(), 200),
+    "/dashboard/api/sign-out": 200,
+    "/dashboard/api/control": 404,
+    "/dashboard/api/rerun": 404,
+    "/dashboard/api/operate": 403,
+    # A person may sign in, and a task may not.
+    "/dashboard/api/codes": (200, 403),
+    "/dashboard/api/sign-in-with-token": (200, 403),
     "/api/v1": 403,
     "/api/v1/scheduler": 403,
     "/dashboard/api/job": 404,
@@ -220,8 +227,11 @@ class Scene(NamedTuple):
             return response.status
 
     async def check_route(self, method, url, expected, **options):
-        for token in () if expected is PUBLIC else self.outsiders:
-            assert await self.fetch(method, url, token, **options) == expected, (url, options)
+        statuses = expected if isinstance(expected, tuple) else [expected] * len(self.outsiders)
+        for token, status in (
+            () if expected is PUBLIC else zip(self.outsiders, statuses, strict=True)
+        ):
+            assert await self.fetch(method, url, token, **options) == status, (url, options)
         for token in self.strangers:
             status = await self.fetch(method, url, token, **options)
             assert (status == 401) == (expected is not PUBLIC), (url, status)
@@ -350,6 +360,15 @@ async def test_every_http_route(scene):
     routes = application(Site(master.engine, None, "127.0.0.1")).router.routes()
     served = {(route.method, route.resource.canonical) for route in routes}
     teardown = scene.fill({"type": "TEARDOWN", "teardown": FRAMEWORK} | FRAMEWORK)
+    job = scene.ids["$job"]
+    bodies = {
+        "/dashboard/api/control": {"action": "KILL", "selector": {"job_ids": [job]}},
+        "/dashboard/api/rerun": {"job_id": job},
+        "/dashboard/api/operate": {
+            "type": "BOOKINGS",
+            "bookings": {"type": "CANCEL", "name": "night"},
+        },
+    }
     walked = set()
     for method, path in sorted(served):
         name = path.removesuffix("/{below}")
@@ -358,7 +377,8 @@ async def test_every_http_route(scene):
         assert name in ROUTES, f"state who may call {path}"
         given = ANNS_UPLOAD if path.startswith("/api/") else "main.js"
         url = scene.http.url + path.format(below="x", name=given)
-        options = {"json": teardown} if method == "POST" else {"params": {"id": scene.ids["$job"]}}
+        body = bodies.get(path, teardown)
+        options = {"json": body} if method == "POST" else {"params": {"id": job}}
         expected = ROUTES[name][method] if isinstance(ROUTES[name], dict) else ROUTES[name]
         await scene.check_route(method.replace("*", "GET"), url, expected, **options)
     assert walked == ROUTES.keys()

@@ -1,4 +1,4 @@
-"""The dashboard: static pages, and the JSON that they poll. It can look, and not touch."""
+"""The dashboard: static pages, the JSON that they poll, and the changes that they ask for."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -6,11 +6,11 @@ from importlib.resources import files
 from aiohttp import web
 
 from prorata_core.errors import NotFound
-from prorata_core.mesos_http import credentials
 from prorata_master.server.http.auth import public
+from prorata_master.server.http.dashboard.actions import Actions
 from prorata_master.server.http.dashboard.cluster_data import ClusterData
 from prorata_master.server.http.dashboard.job_data import JobData
-from prorata_master.server.http.dashboard.sign_in import SignInCodes
+from prorata_master.server.http.dashboard.sign_in import SignIns
 from prorata_master.server.http.site import Site
 
 _CONTENT_TYPES = {
@@ -31,7 +31,8 @@ _Reader = Callable[[web.Request], Awaitable[object]]
 
 def routes(site: Site) -> list[web.RouteDef]:
     assets = {asset.name: asset for asset in (files(__name__) / "static").iterdir()}
-    cluster, jobs, codes = ClusterData(site), JobData(site), SignInCodes()
+    cluster, jobs = ClusterData(site), JobData(site)
+    sign_ins, actions = SignIns(site), Actions(site)
 
     @public
     async def static(request: web.Request) -> web.Response:
@@ -42,18 +43,20 @@ def routes(site: Site) -> list[web.RouteDef]:
         body = assets[name].read_bytes()
         return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
 
-    async def new_code(request: web.Request) -> object:
-        return {"code": codes.issue(site.principal(request).name, credentials(request)[1])}
-
-    async def redeem(request: web.Request) -> object:
-        return {"token": codes.redeem(request.headers.get("X-Sign-In-Code", ""))}
+    async def status(request: web.Request) -> object:
+        return await cluster.status(request) | {"viewer": sign_ins.viewer(request)}
 
     return [
         web.get("/", static),
         web.get("/dashboard/static/{name}", static),
-        web.post("/dashboard/api/codes", _as_json(new_code)),
-        web.post("/dashboard/api/sign-in", public(_as_json(redeem))),
-        web.get("/dashboard/api/status", _as_json(cluster.status)),
+        web.post("/dashboard/api/codes", _as_json(sign_ins.new_link)),
+        web.post("/dashboard/api/sign-in", public(_as_json(sign_ins.with_code))),
+        web.post("/dashboard/api/sign-in-with-token", _as_json(sign_ins.with_token)),
+        web.post("/dashboard/api/sign-out", _as_json(sign_ins.sign_out)),
+        web.post("/dashboard/api/control", _as_json(actions.control)),
+        web.post("/dashboard/api/rerun", _as_json(actions.rerun)),
+        web.post("/dashboard/api/operate", _as_json(actions.operate)),
+        web.get("/dashboard/api/status", _as_json(status)),
         web.get("/dashboard/api/overview", _as_json(cluster.overview)),
         web.get("/dashboard/api/agents", _as_json(cluster.agents)),
         web.get("/dashboard/api/tasks", _as_json(cluster.tasks)),

@@ -1,46 +1,82 @@
-// Signing in, by a link or with a token.
+// Signing in, by a link or with a token, and signing out.
 
-import { send } from "./api.js";
+import { post, secret, SignInNeeded } from "./api.js";
 import { h } from "./dom.js";
+import { moment, sentence } from "./format.js";
 import { card } from "./parts.js";
 import { refresh } from "./refresh.js";
+import { toast } from "./toast.js";
 
 let refusal;
 
-/** If the address holds a code, sign in with it. */
-export async function redeemLink() {
-  const code = location.hash.match(/^#code=([\w-]+)$/)?.[1];
-  if (!code) return;
-  history.replaceState(null, "", "#/");
+// Another tab has signed in or out.
+window.addEventListener("storage", () => refresh());
+
+async function signIn(path, headers) {
   try {
-    const response = await send("sign-in", { method: "POST", headers: { "X-Sign-In-Code": code } });
-    sessionStorage.setItem("token", (await response.json()).token);
+    secret.set((await post(path, {}, headers)).secret);
+    refusal = undefined;
   } catch (error) {
     refusal = error.message;
   }
 }
 
+/** If the address holds a code, sign in with it, and go to the page that it names. */
+export async function redeemLink() {
+  if (!location.hash.startsWith("#code=")) return;
+  const given = new URLSearchParams(location.hash.slice(1));
+  history.replaceState(null, "", given.get("to")?.startsWith("#/") ? given.get("to") : "#/");
+  await signIn("sign-in", { "X-Sign-In-Code": encodeURI(given.get("code")) });
+}
+
+async function signOut() {
+  try {
+    await post("sign-out");
+  } catch (error) {
+    if (!(error instanceof SignInNeeded)) refusal = `This browser is signed out, but the master could not record it. ${sentence(error.message)}`;
+  }
+  secret.forget();
+  document.querySelector("main").replaceChildren();
+  await refresh();
+  document.querySelector("[name=token]")?.focus();
+}
+
 /** What stands in for any page while the master answers with `error`. */
 export function signInPage(error) {
-  const submit = (event) => {
+  const submit = async (event) => {
     event.preventDefault();
-    refusal = undefined;
-    sessionStorage.setItem("token", event.target.elements.token.value.trim());
+    await signIn("sign-in-with-token", { Authorization: `Bearer ${event.target.elements.token.value.trim()}` });
     refresh();
   };
-  const notice = refusal ?? (sessionStorage.getItem("token") && error.message);
+  const notice = refusal ?? (secret.get() && error.message);
   const field = h("input", { name: "token", type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "Token", placeholder: "Token" });
   return h(
     "div.sign-in",
     card(
       "Sign in",
       null,
-      notice && h("p.banner", { role: "alert" }, notice),
-      h("p", "Run ", h("code", "prorata dashboard"), " and open the link that it prints, or paste your token."),
+      notice && h("p.banner", { role: "alert" }, sentence(notice).replace(/^you/, "You")),
+      h("p", { "data-key": "how" }, "Run ", h("code", "prorata dashboard"), " and open the link that it prints, or paste your token. The browser does not keep it."),
       h("form", { onsubmit: submit }, field, h("button.primary", "Sign in")),
     ),
   );
 }
 
 /** What the header says of the viewer. `status` is null while nobody is signed in. */
-export const account = (status) => [status && h("span.muted", status.principal)];
+export function account(status) {
+  if (!status) return [];
+  const { name, roles, operator, lead, expires_at } = status.viewer;
+  if (!expires_at) return [h("span.muted", "No sign-in is needed")];
+  // A link has failed, and an earlier sign-in holds. It may be somebody else's.
+  if (refusal) toast(`${sentence(refusal)} You are still signed in as ${name}.`, { bad: true });
+  refusal = undefined;
+  const rights = operator ? "An operator" : `${lead ? "Lead of" : "May use"} ${roles.join(", ") || "no role"}`;
+  return [
+    h(
+      "details.viewer",
+      h("summary", h("span.unseen", "Signed in as "), h("strong", name)),
+      h("div.card", h("span", `${rights}.`), h("span.muted", `The sign-in ends ${moment(expires_at)}.`)),
+    ),
+    h("button", { onclick: signOut }, "Sign out"),
+  ];
+}
