@@ -77,7 +77,8 @@ SCHEDULE_BYTES = 1 << 20
 SCHEDULES_PER_OWNER = 1_000
 # The queue is one framework, and principals' least parts can take it to twice this.
 ROLES_WITH_JOBS = ROLES_PER_FRAMEWORK // 2
-UNFINISHED_REPLICAS = 200_000
+UNFINISHED_JOBS = 200_000
+UNFINISHED_REPLICAS = 4_000_000
 FINISHED_REPLICAS = 20_000
 # The rest of what a task may carry is for its command and environment.
 WORKING_DIR_BYTES = SANDBOX_FILES_BYTES - (2 << 20)

@@ -22,10 +22,10 @@ def test_a_flood_takes_neither_anothers_room_nor_history_nor_share(new_cluster):
     cluster.until(lambda: cluster.json("jobs", earlier)["state"] == "succeeded")
 
     unrunnable = {"command": "true", "replicas": 10_000, "cpus": 99, "mem": 64}
-    flood = write_jobs("flood.yaml", {f"j{number}": unrunnable for number in range(10)})
+    flood = write_jobs("flood.yaml", {f"j{number}": unrunnable for number in range(200)})
     cluster.ok("submit", flood, **ann)
     said = cluster.refused("run", "--detach", "--", "true", **ann)
-    assert "ann would have 100,001, and its part of the 200,000 that all share is 100,000" in said
+    assert "would have 2,000,001, and its part of the 4,000,000 that all share is 2,000,000" in said
     cluster.ok("run", "--", "true", **bob)
     cluster.ok("kill", "--owner", "ann", **ann)
     assert cluster.json("jobs", earlier)["state"] == "succeeded"

@@ -28,7 +28,7 @@ class Backlog:
         """A queue for each role that has unfinished jobs."""
         self._jobs = jobs
         self._unfinished: Counter[str] = Counter()
-        # A heap of when to look at a retry again, with its job's id, group's index and attempt.
+        # A heap of when to look at a retry again, with its job's id, group's rank and attempt.
         self._reminders: list[tuple[float, str, int, int]] = []
         self._changed_roles: set[str] = set()
         self._budget = DemandBudget()
@@ -54,18 +54,22 @@ class Backlog:
             self._changed_roles.add(role)
 
     def enqueue_all(self, job: Job, now: float) -> None:
-        for group in job.groups:
+        for group in [*job.groups]:
             self.enqueue(group, now)
 
     def dequeue_all(self, job: Job) -> None:
-        # The last goes first, so that those before it in the role's queue need not move up.
-        for group in reversed(job.groups):
+        for group in job.groups:
             self.dequeue(group)
 
     def admit(self, job: Job, now: float) -> None:
         """Queue as many of its withheld groups as it may now run."""
-        while job.withheld and job.may_queue_more:
-            self.enqueue(job.withheld.popitem(last=False)[0], now)
+        while job.withheld and (room := job.room):
+            group = next(iter(job.withheld))
+            if group.count > room:
+                group = group.split(room)
+            else:
+                del job.withheld[group]
+            self.enqueue(group, now)
 
     # Groups
 
@@ -74,8 +78,9 @@ class Backlog:
         role_queue = self.role_queues[job.spec.role]
         if not group.wants_to_run or group in role_queue or group in job.withheld:
             return
-        if not job.may_queue_more:
+        if group.count > job.room:
             job.withheld[group] = None
+            self.admit(job, now)
         elif retry := retry_of(group, now):
             role_queue.add_backing_off(group)
             group.retry_at = retry.due
@@ -143,7 +148,7 @@ class Backlog:
                 assert (group in role_queue) + (group in job.withheld) == group.wants_to_run, job
             queued = (group for group in job.groups if group in role_queue)
             assert job.waiting == sum(len(group.ranks) for group in queued), job
-            assert not (job.withheld and job.may_queue_more), job
+            assert not (job.withheld and job.room), job
             assert not (job.waiting and job.is_blocked), job
             assert job.waiting + job.running <= (job.spec.max_parallel or job.spec.replicas), job
         roles = Counter(job.spec.role for job in self._jobs.values() if job.result is None)
@@ -160,17 +165,16 @@ class Backlog:
             self._batch_at = now + _BATCH_SECONDS
 
     def _remind(self, group: ReplicaGroup, at: float) -> None:
-        index = group.ranks.stop - group.job.groups[0].ranks.stop
-        heapq.heappush(self._reminders, (at, group.job.id, index, group.attempt_count))
+        heapq.heappush(self._reminders, (at, group.job.id, group.ranks.start, group.attempt_count))
 
     def _release_retries(self, now: float) -> None:
         """Let the retries that are due ask for other nodes, and after a while for any."""
         while self._reminders and self._reminders[0][0] <= now:
-            _, job_id, index, attempt_count = heapq.heappop(self._reminders)
+            _, job_id, rank, attempt_count = heapq.heappop(self._reminders)
             job = self._jobs.get(job_id)
             if job is None or job.result:
                 continue
-            group, role_queue = job.groups[index], self.role_queues[job.spec.role]
+            group, role_queue = job.group_of(rank), self.role_queues[job.spec.role]
             if (
                 group in role_queue
                 and group.attempt_count == attempt_count

@@ -40,7 +40,7 @@ def locate(queue: JobQueue, target: Target, caller: Principal) -> tuple[Job, Lau
         job, rank = next(((j, x.rank) for j in jobs for x in ready_launches(j)), (job, rank))
     if rank >= job.spec.replicas:
         raise Invalid(f"job {job.id} has no replica {rank}; use 0 to {job.spec.replicas - 1}")
-    group = job.groups[max(0, rank - len(job.groups[0].ranks) + 1)]
+    group = job.group_of(rank)
     if not group.attempts:
         raise Conflict(
             f"replica {rank} of job {job.id} has not started; see `prorata why {job.id}`"

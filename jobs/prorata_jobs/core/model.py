@@ -2,17 +2,22 @@
 
 A group is the replicas that start, stop and are retried together: a whole gang, or one replica.
 An elastic Ray job is one gang, and a spare group for each worker that it can do without.
+
+Replicas that have never started are alike, so one group stands for a whole run of them, and each is
+split off when its turn comes. A waiting job costs the same however many replicas it has.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from prorata_core.wire import jobs_pb2
 from prorata_jobs.core.services import SERVICE
-from prorata_jobs.core.spec import Requirements, dependencies_of, gang_size
+from prorata_jobs.core.spec import Requirements, dependencies_of
 
 EXIT_TIMED_OUT = 124
 EXIT_NOT_RUN = 125
@@ -104,6 +109,20 @@ class ReplicaGroup:
     """When its latest back-off ends. It moves with each step of the clock, and is not stored."""
 
     @property
+    def count(self) -> int:
+        """How many groups it stands for. This is 1 unless it is a run of unstarted replicas."""
+        return len(self.ranks) // self.needs.gang
+
+    def split(self, count: int) -> ReplicaGroup:
+        """Make a group of the first `count` of a run. This one keeps the rest."""
+        assert 0 < count < self.count
+        first = ReplicaGroup(self.job, self.ranks[:count], self.needs, self.spare)
+        groups = self.job.groups
+        groups.insert(bisect_right(groups, self.ranks.start, key=_first_rank) - 1, first)
+        self.ranks = self.ranks[count:]
+        return first
+
+    @property
     def live_launches(self) -> list[Launch]:
         return [x for attempt in self.attempts[-1:] for x in attempt.launches if x.live]
 
@@ -117,6 +136,10 @@ class ReplicaGroup:
         if self.result or job.result or job.killed_by or job.unmet_dependency or self.running:
             return False
         return not self.spare or job.head_is_up
+
+
+def _first_rank(group: ReplicaGroup) -> int:
+    return group.ranks.start
 
 
 @dataclass(slots=True)
@@ -173,6 +196,7 @@ class Job:
 
     # What follows is derived, and kept for speed.
     groups: list[ReplicaGroup] = field(init=False)
+    """These are in the order of their ranks."""
     waiting: int = field(init=False, default=0)
     """How many replicas are queued."""
     withheld: OrderedDict[ReplicaGroup, None] = field(init=False, default_factory=OrderedDict)
@@ -181,16 +205,23 @@ class Job:
     """How many launches have not ended."""
 
     def __post_init__(self) -> None:
-        size, needs = gang_size(self.spec), Requirements.of(self.spec, self.id)
+        spec, needs = self.spec, Requirements.of(self.spec, self.id)
+        size = needs.gang if spec.gang else spec.replicas
         self.groups = [ReplicaGroup(self, range(size), needs)]
-        spare = self.spec.ray
-        needs = Requirements.of(self.spec, self.id, spare=True) if spare else needs
-        for rank in range(size, self.spec.replicas):
-            self.groups.append(ReplicaGroup(self, range(rank, rank + 1), needs, spare))
-        if chosen := set(self.spec.ranks):
-            for group in self.groups:
-                group.result = None if group.ranks.start in chosen else Result(0)
+        if size < spec.replicas:
+            needs = Requirements.of(spec, self.id, spare=True)
+            self.groups.append(ReplicaGroup(self, range(size, spec.replicas), needs, spare=True))
+        if chosen := set(spec.ranks):
+            self.groups = []
+            for is_chosen, run in groupby(range(size), chosen.__contains__):
+                ranks, result = list(run), None if is_chosen else Result(0)
+                self.groups.append(
+                    ReplicaGroup(self, range(ranks[0], ranks[-1] + 1), needs, result=result)
+                )
         self.awaited = dependencies_of(self.spec)
+
+    def group_of(self, rank: int) -> ReplicaGroup:
+        return self.groups[bisect_right(self.groups, rank, key=_first_rank) - 1]
 
     @property
     def id(self) -> str:
@@ -213,9 +244,12 @@ class Job:
         return bool(self.held_by or self.awaited or self.schedule)
 
     @property
-    def may_queue_more(self) -> bool:
+    def room(self) -> int:
+        """How many more of its replicas may be queued."""
+        if self.is_blocked:
+            return 0
         most = self.spec.max_parallel
-        return not (self.is_blocked or (most and self.waiting + self.running >= most))
+        return max(0, most - self.waiting - self.running) if most else self.spec.replicas
 
     @property
     def specs(self) -> list[jobs_pb2.Spec]:

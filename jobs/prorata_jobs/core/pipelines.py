@@ -83,7 +83,8 @@ def spec_to_repeat(job: Job, repetition: jobs_pb2.Repetition) -> jobs_pb2.Spec:
     for condition in CONDITIONS:
         getattr(spec, condition)[:] = getattr(repetition, condition)
     if repetition.failed and not spec.gang:
-        ranks = [g.ranks.start for g in job.groups if g.result is None or g.result.exit_code]
+        failed = (group for group in job.groups if group.result is None or group.result.exit_code)
+        ranks = [rank for group in failed for rank in group.ranks]
         spec.ranks[:] = ranks if len(ranks) < spec.replicas else []
     return spec
 

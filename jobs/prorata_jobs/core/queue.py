@@ -111,6 +111,7 @@ class JobQueue:
             self._timetable.add(job, job.schedule)
         for group in job.groups:
             self._track(group)
+        self.catalog.changed(job)
         self._backlog.enter(job, now)
         if job.unmet_dependency or len(job.awaited) < awaited:
             self._touch(job, now)
@@ -361,6 +362,7 @@ class JobQueue:
             if job.unmet_dependency:
                 self._backlog.dequeue_all(job)
             self._backlog.admit(job, now)
+            self.catalog.changed(job)
             if not (job.waiting or job.withheld or job.running):
                 job.result, job.ended_at = outcomes.job_result(job), now
                 touched += self._dependencies.ended(job)

@@ -100,16 +100,21 @@ def group_record(group: ReplicaGroup) -> Record:
         }
         for attempt in group.attempts
     ]
-    return {"attempts": attempts, "failures": group.failures, "result": group.result}
+    record: Record = {"attempts": attempts, "failures": group.failures, "result": group.result}
+    return record | {"count": group.count} if group.count > 1 else record
 
 
 def read_jobs(records: Mapping[RecordKey, Record]) -> list[Job]:
     """The stored jobs, oldest first."""
     jobs = [_read_job(record) for (kind, _), record in records.items() if kind == "job"]
+    groups: dict[str, dict[int, Record]] = {}
+    for (kind, name), record in records.items():
+        if kind == GROUP_KIND:
+            job_id, _, rank = name.partition("/")
+            groups.setdefault(job_id, {})[int(rank)] = record
     for job in jobs:
-        for group in job.groups:
-            if record := records.get(group_key(group)):
-                _fill_group(group, record)
+        for first, record in sorted(groups.get(job.id, {}).items()):
+            _fill_group(_split_off(job, first, record.get("count", 1)), record)
         for attempt in job.groups[0].attempts[-1:]:
             ends = (records.get(end_key(job, launch)) for launch in attempt.launches)
             attempt.launches = [
@@ -139,6 +144,13 @@ def _schedule_record(schedule: Schedule) -> Record:
 def _read_schedule(record: Record) -> Schedule:
     steps = [Step(jobs_pb2.Spec.FromString(spec), *rest) for spec, *rest in record["steps"]]
     return Schedule(steps=steps, **{name: record[name] for name in _SCHEDULE_FIELDS})
+
+
+def _split_off(job: Job, first: int, count: int) -> ReplicaGroup:
+    group = job.group_of(first)
+    if before := first - group.ranks.start:
+        group.split(before)
+    return group.split(count) if group.count > count else group
 
 
 def _fill_group(group: ReplicaGroup, record: Record) -> None:

@@ -16,6 +16,7 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from prorata_core import limits
+from prorata_jobs.core.counted_keys import CountedKeys
 from prorata_jobs.core.model import ReplicaGroup
 from prorata_jobs.core.rotation import Rotation
 from prorata_jobs.core.spec import Requirements
@@ -27,11 +28,11 @@ _EXACT_TURNS = 16
 _QUEUES_PER_KIND = 4
 
 QueueKey = tuple[int, int, int]
-"""Minus the priority, the job's number and the first rank. The lowest goes first."""
+"""Minus the priority, the job's number and the end of the ranks. The lowest goes first."""
 
 
 def _key(group: ReplicaGroup) -> QueueKey:
-    return -group.job.spec.priority, group.job.number, group.ranks.start
+    return -group.job.spec.priority, group.job.number, group.ranks.stop
 
 
 class Kind(NamedTuple):
@@ -53,7 +54,7 @@ class DemandClass(NamedTuple):
 class ShapeQueue:
     id: str
     demand_class: DemandClass
-    keys: list[QueueKey] = field(default_factory=list)
+    keys: CountedKeys = field(default_factory=CountedKeys)
 
     def demand_id(self, turn: int = 0) -> str:
         return f"{self.id}.{turn}"
@@ -84,7 +85,7 @@ class KindQueues:
 
     def remove(self, queue: ShapeQueue) -> None:
         if queue.demand_class.retry:
-            del self.retries[bisect_left(self.retries, queue.keys[0], key=_first_key)]
+            del self.retries[bisect_left(self.retries, queue.keys.first, key=_first_key)]
         else:
             self.first_attempts = None
 
@@ -134,7 +135,7 @@ class RoleQueue:
             queue = ShapeQueue(_queue_id(demand_class), demand_class)
             self._queues[demand_class] = self._queues_by_id[queue.id] = queue
         self._queue_of[key] = queue
-        insort(queue.keys, key)
+        queue.keys.put(key, group.count)
         kind.add(queue)
 
     def remove(self, group: ReplicaGroup) -> None:
@@ -144,8 +145,8 @@ class RoleQueue:
         if queue := self._queue_of.pop(key, None):
             kind = self._kinds[queue.demand_class.kind]
             kind.remove(queue)
-            del queue.keys[bisect_left(queue.keys, key)]
-            if queue.keys:
+            queue.keys.put(key, 0)
+            if queue.keys.total:
                 kind.add(queue)
                 return
             del self._queues[queue.demand_class], self._queues_by_id[queue.id]
@@ -158,12 +159,22 @@ class RoleQueue:
     def next_for(self, demand_id: str, trial: bool) -> ReplicaGroup | None:
         """The last in line tries a doubtful node: the first may be as broken as its neighbours."""
         queue = self._queues_by_id.get(demand_id.partition(".")[0])
-        return self._groups[queue.keys[-1 if trial else 0]] if queue else None
+        if queue is None:
+            return None
+        group = self._groups[queue.keys.last if trial else queue.keys.first]
+        if group.count == 1:
+            return group
+        first = group.split(group.count - 1 if trial else 1)
+        for each in first, group:
+            key = _key(each)
+            self._groups[key], self._queue_of[key] = each, queue
+            queue.keys.put(key, each.count)
+        return group if trial else first
 
     def place_of(self, group: ReplicaGroup) -> tuple[str, int]:
         """The first demand of its shape queue, and how many replicas are ahead of it there."""
         queue = self._queue_of[key := _key(group)]
-        return queue.demand_id(), bisect_left(queue.keys, key) * group.needs.gang
+        return queue.demand_id(), queue.keys.before(key) * group.needs.gang
 
     def turns_of(self, group: ReplicaGroup) -> Iterator[str]:
         """The ids that the demands of its shape queue can have, in order."""
@@ -203,24 +214,24 @@ class RoleQueue:
         self, queues: list[ShapeQueue], exact_turns: int
     ) -> Iterator[tuple[QueueKey, Demand]]:
         """One owner's demands. The first few stop where the shape or the priority changes."""
-        # Of each shape queue: its first key not yet declared, that key's index, its turns so far.
-        heads = [(queue.keys[0], 0, 0, queue) for queue in queues]
+        # Of each shape queue: its first key not yet declared, the groups before that, its turns.
+        heads = [(queue.keys.first, 0, 0, queue) for queue in queues]
         heapq.heapify(heads)
         while heads:
             key, start, turn, queue = heapq.heappop(heads)
-            end = len(queue.keys)
+            end = queue.keys.total
             if exact_turns:
                 exact_turns -= 1
                 lower_priority = (key[0] + 1, 0, 0)
                 stop = min(lower_priority, heads[0][0]) if heads else lower_priority
-                end = bisect_left(queue.keys, stop, start)
+                end = queue.keys.before(stop)
             yield key, _demand(queue, self._role, turn, end - start, priority=-key[0])
-            if end < len(queue.keys):
-                heapq.heappush(heads, (queue.keys[end], end, turn + 1, queue))
+            if end < queue.keys.total:
+                heapq.heappush(heads, (queue.keys.first_from(stop), end, turn + 1, queue))
 
 
 def _first_key(queue: ShapeQueue) -> QueueKey:
-    return queue.keys[0]
+    return queue.keys.first
 
 
 def _queue_id(demand_class: DemandClass) -> str:

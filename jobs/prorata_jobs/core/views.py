@@ -1,9 +1,12 @@
 """Jobs as their owners see them, with the reason for each."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from prorata_core.access import Principal
@@ -78,24 +81,35 @@ def select(queue: JobQueue, query: jobs_pb2.Query, caller: Principal) -> Selecti
     if query.after and not (query.after.isascii() and query.after[:20].isdigit()):
         raise Invalid("`after` must be the `next` of an earlier page")
     before = int(query.after[:20]) if query.after else float("inf")
-    role, owner = check_role(query.role) if query.role else ROOT, query.owner
-    states, name = set(query.states), query.name
-    counts: Counter[jobs_pb2.State.ValueType] = Counter()
-    jobs: list[Job] = []
-    room_bytes, more = _PAGE_BYTES, False
-    only_schedules = states == {jobs_pb2.SCHEDULED}
-    for job in reversed([*queue.schedules] if only_schedules else queue.jobs.values()):
-        if not rights.allows(caller, job, Right.SEE) or owner not in ("", job.owner):
+    counts: dict[str, int] = Counter()
+    wanted = []
+    for state, jobs in _matching(queue, query, caller):
+        counts[jobs_pb2.State.Name(state)] += len(jobs)
+        if not query.states or state in query.states:
+            wanted.append(jobs)
+    # A category is mostly in the order of numbers, and the heap has least to do with the highest.
+    older = (job for job in chain.from_iterable(map(reversed, wanted)) if job.number < before)
+    newest = heapq.nlargest(query.limit + 1, older, key=attrgetter("number"))
+    page, room_bytes = [], _PAGE_BYTES
+    for job in islice(newest, query.limit):
+        page.append(job)
+        if (room_bytes := room_bytes - job.spec.ByteSize()) < 0:
+            break
+    return Selection(page, len(page) < len(newest), dict(counts))
+
+
+def _matching(
+    queue: JobQueue, query: jobs_pb2.Query, caller: Principal
+) -> Iterable[tuple[jobs_pb2.State.ValueType, dict[Job, None]]]:
+    """The jobs that meet all of a query but its states, in parts that each have one state."""
+    subtree, name = check_role(query.role) if query.role else ROOT, query.name
+    for (owner, role, state), jobs in queue.catalog.by_category.items():
+        if query.owner not in ("", owner) or not is_within(role, subtree):
             continue
-        if (role and not is_within(job.spec.role, role)) or name not in ("", job.spec.name):
+        if not rights.allows(caller, next(iter(jobs)), Right.SEE):
             continue
-        counts[state := job.state] += 1
-        if not more and job.number < before and (not states or state in states):
-            more = len(jobs) == query.limit or room_bytes < 0
-            if not more:
-                jobs.append(job)
-                room_bytes -= job.spec.ByteSize()
-    return Selection(jobs, more, {jobs_pb2.State.Name(state): n for state, n in counts.items()})
+        if named := {job: None for job in jobs if job.spec.name == name} if name else jobs:
+            yield state, named
 
 
 def may_change_terms(job: Job) -> bool:
@@ -104,7 +118,7 @@ def may_change_terms(job: Job) -> bool:
         return False
     if job.spec.booking:
         return True
-    ordinary = (group for group in job.groups if group.needs.revocable == "by_role")
+    ordinary = (g for g in job.groups if g.running and g.needs.revocable == "by_role")
     return not all(launch.began_firm for group in ordinary for launch in group.live_launches)
 
 
@@ -174,7 +188,7 @@ def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]
         return Reason("dependency_failed", job.unmet_dependency, remedy)
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
-    live = [launch for group in job.groups for launch in group.live_launches] if job.running else []
+    live = [launch for group in job.groups if group.running for launch in group.live_launches]
     if silent := [launch for launch in live if launch.state == "unreachable"]:
         return _why_unreachable(job, silent, master_view.now)
     if job.killed_by:
@@ -220,11 +234,7 @@ def _awaited(queue: JobQueue, job: Job) -> str:
 
 
 def _withheld(job: Job) -> int:
-    """Only the first group can have several replicas."""
-    if job.schedule:
-        return 0
-    first = job.groups[0]
-    return len(job.withheld) + (len(first.ranks) - 1) * (first in job.withheld)
+    return 0 if job.schedule else sum(len(group.ranks) for group in job.withheld)
 
 
 def _schedule(job: Job) -> jobs_pb2.Job.Schedule | None:
@@ -264,7 +274,7 @@ def _borrowing(job: Job, master_view: MasterView) -> list[str]:
     """The present role of each of its tasks that borrows, and could have been firm."""
     if not (job.running and master_view.borrowers):
         return []
-    groups = (group for group in job.groups if group.needs.revocable != "only")
+    groups = (group for group in job.groups if group.running and group.needs.revocable != "only")
     task_ids = (launch.task_id for group in groups for launch in group.live_launches)
     return [
         master_view.borrowers[task_id] for task_id in task_ids if task_id in master_view.borrowers
@@ -290,7 +300,7 @@ def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     role, role_queue = job.spec.role, queue.role_queues[job.spec.role]
     if reason := wait_for_booking(master_view.bookings.get(role), master_view.now):
         return reason
-    group = next(group for group in job.groups if group in role_queue)
+    group = next(group for group in job.groups if not group.result and group in role_queue)
     if role_queue.is_backing_off(group):
         wait = format_duration(max(1, round(group.retry_at - master_view.now)))
         return Reason("backoff", f"it is tried again within {wait}")

@@ -117,7 +117,7 @@ class Replay:
         if self._history.next_sample < time:
             tree = (await self._ask(Call(type=Call.GET_ROLE_TREE))).get_role_tree
             queues = self._scheduler.queue.role_queues
-            waiting = {role: sum(1 for _ in queue) for role, queue in queues.items()}
+            waiting = {role: sum(group.count for group in queue) for role, queue in queues.items()}
             self._history.sample(time, tree, waiting)
 
     async def _count_never_started(self) -> None:

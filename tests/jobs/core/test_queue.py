@@ -56,11 +56,11 @@ class World:
         self.settle()
         return job.id
 
-    def launch(self, index=0, role="eng", agent=None):
+    def launch(self, index=0, role="eng", agent=None, trial=False):
         """Serve the first replica group of a demand, once there is one. Returns its task ids."""
         while role not in self.demands:
             self.wake()
-        group = self.queue.next_for(role, self.demands[role][index].id)
+        group = self.queue.next_for(role, self.demands[role][index].id, trial=trial)
         placements = [
             Placement(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}") for r in group.ranks
         ]
@@ -375,12 +375,14 @@ def test_a_task_that_no_job_knows_is_killed(world):
     ],
 )
 def test_a_job_fails_if_its_booking_will_not_come(world, changes, reason):
-    job = world.submit(role="eng/demo", booking="demo")
+    job = world.submit(role="eng/demo", booking="demo", replicas=3)
     assert world.queue.awaited_bookings() == {"eng/demo": "demo"}
     fields = {"definition": Definition(name="demo"), "task_role": "eng/demo", "owner": "ads-team"}
     waiting = list(world.queue.role_queues["eng/demo"])
     world.queue.booking_seen(waiting, Booking(**fields | changes), world.now - 3600)
     world.settle()
+    world.restart()
+    assert [bool(group.result) for group in world.queue.jobs[job].groups] == [bool(reason)]
     assert (world.job(job).reason if world.job(job).ended_at else "") == reason
 
 
@@ -417,11 +419,24 @@ def test_a_listing_is_paged_and_has_only_what_the_caller_may_see(world):
         views.find(world.queue, "4", ads)
 
 
+def test_a_million_replicas_wait_without_an_object_each_and_keep_their_places(world):
+    ids = [world.submit(replicas=10_000) for _ in range(100)]
+    tasks = [world.launch(trial=trial)[0] for trial in (False, True, False)]
+    assert [task.rpartition(".")[0] for task in tasks] == ["job-1.0", "job-100.9999", "job-1.1"]
+    world.restart()
+    assert sum(len(job.groups) for job in world.queue.jobs.values()) == 103
+    assert [demand.count for demand in world.demands["eng"]] == [999_997]
+    assert "989,998 replicas like it are ahead" in world.job(ids[-1]).reason
+    assert world.launch()[0].startswith("job-1.2.")
+
+
 KINDS = [
     {},
     {"replicas": 2, "retries": 1, "cpus": 2},
     {"replicas": 2, "gang": True, "retries": 1},
-    {"replicas": 3, "ray": True, "min_replicas": 2},
+    {"replicas": 4, "ray": True, "min_replicas": 2},
+    {"replicas": 6, "max_parallel": 3, "retries": 1},
+    {"replicas": 7, "ranks": [1, 2, 3, 6]},
 ]
 ACTIONS = st.sampled_from(["submit", "launch", "launch", "launch", "kill", "restart", *ENDS])
 
@@ -435,7 +450,7 @@ def test_through_any_history_no_replica_runs_twice_at_once_and_every_job_ends(st
         if action == "submit":
             world.submit(priority=pick % 2, **KINDS[pick % len(KINDS)])
         elif action == "launch" and world.demands:
-            live += world.launch(pick % len(world.demands["eng"]))
+            live += world.launch(pick % len(world.demands["eng"]), trial=pick > 8)
         elif action == "kill":
             world.kill(str(pick % len(world.queue.jobs) + 1))
         elif action == "restart":
