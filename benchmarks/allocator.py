@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from benchmarks.report import Target, show_against
 from prorata_core.resources import Quantities, parse_resources
-from prorata_master.allocator.allocator import Allocator
+from prorata_master.allocator.allocator import OFFERS_PER_STEP, Allocator
 from prorata_master.allocator.model import Demand, Grant, Policy, RolePolicy, Subscription
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ class Workload(NamedTuple):
     role: Callable[[int], str] = "role{}".format
     quota: RolePolicy | None = None
     cycles: int = 1
-    """Every offer of each cycle but the last is declined for an hour."""
+    """Every offer of each cycle but the last is declined for an hour, and that is timed too."""
     declared_tasks: int = 0
     """How many each framework declares, each of an agent's size. With none it gets whole agents."""
 
@@ -93,19 +93,26 @@ def build(workload: Workload) -> Allocator:
     return allocator
 
 
+def whole_cycle(allocator: Allocator) -> list[Grant]:
+    """It is cut into steps as the master's is."""
+    offers = allocator.allocate(0, everything=True, most=OFFERS_PER_STEP)
+    while allocator.next_wake(offers_only=True) == 0:
+        offers += allocator.allocate(0, most=OFFERS_PER_STEP)
+    return offers
+
+
 def run_cycles(name: str) -> dict[str, float]:
     workload = WORKLOADS[name]
     allocator = build(workload)
     calibration = calibrate()
     offers: list[Grant] = []
-    seconds = 0.0
+    started = time.process_time()
     for _ in range(workload.cycles):
         for offer in offers:
             allocator.release(offer)
             allocator.refuse(offer, offer.resources, 3600, now=0)
-        started = time.process_time()
-        offers = allocator.allocate(0, everything=True)
-        seconds += time.process_time() - started
+        offers = whole_cycle(allocator)
+    seconds = time.process_time() - started
     return {
         "cpu_seconds": seconds,
         "calibration_seconds": (calibration + calibrate()) / 2,

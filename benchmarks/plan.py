@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from prorata_core.errors import Conflict
+from prorata_core.pieces import finish
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import Policy, RolePolicy
@@ -59,7 +60,7 @@ class Cluster:
         )
 
     def book(self, definition: Definition) -> None:
-        self.registry.create(definition, f"team-{self.random.randrange(OWNERS)}", 0)
+        finish(self.registry.create(definition, f"team-{self.random.randrange(OWNERS)}", 0))
 
     def accept_and_follow(self, definition: Definition) -> None:
         self.book(definition)
@@ -86,7 +87,7 @@ def time_admission(cluster: Cluster) -> float:
         with suppress(Conflict):
             request = cluster.request("probe")
             samples.append(cpu_microseconds(partial(cluster.accept_and_follow, request)))
-            cluster.registry.forget(cluster.registry.cancel("probe", 0))
+            cluster.registry.forget(finish(cluster.registry.cancel("probe", 0)))
             cluster.follower.step(0)
     return statistics.median(samples)
 
@@ -100,7 +101,7 @@ def time_refusal(cluster: Cluster) -> float:
         began = time.process_time()
         try:
             cluster.book(Definition("probe", "eng", stages, start, start + 2 * HOUR))
-            cluster.registry.forget(cluster.registry.cancel("probe", 0))
+            cluster.registry.forget(finish(cluster.registry.cancel("probe", 0)))
         except Conflict:
             samples.append((time.process_time() - began) * 1e6)
     cluster.follower.step(0)

@@ -3,12 +3,14 @@
 import asyncio
 import math
 import selectors
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from prorata_core.runtime import Clock
 
 T = TypeVar("T")
+
+_PIECES_PER_TURN = 32
 
 START = 1_800_000_000.0
 """When every simulation begins, in seconds since the epoch."""
@@ -87,3 +89,7 @@ class VirtualClock(Clock):
 
     def since_boot(self) -> float:
         return self._loop.time()
+
+    def turn(self) -> Iterator[object]:
+        """Work takes no virtual time, so a turn is a number of pieces."""
+        return iter(range(_PIECES_PER_TURN))

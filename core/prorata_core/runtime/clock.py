@@ -3,12 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _LONGEST_READING_SECONDS = 0.01
 _LEAST_SLEEP_SECONDS = 0.001
 # More than the rounding error of a time since the epoch, so that no alarm rings early.
 _TICK_SECONDS = 1e-6
+_TURN_SECONDS = 0.005
 
 
 class Clock:
@@ -32,6 +33,13 @@ class Clock:
     def since_boot(self) -> float:
         """Like the steady clock, but it also counts the time for which the machine is suspended."""
         return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def turn(self) -> Iterator[object]:
+        """The pace of long work. A turn has time for one piece at least."""
+        end = self.steady() + _TURN_SECONDS
+        yield None
+        while self.steady() < end:
+            yield None
 
     def wall_clock_ahead(self) -> float:
         """Of the steady one, in seconds."""

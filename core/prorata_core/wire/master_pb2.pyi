@@ -851,6 +851,23 @@ class Call(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["completed", b"completed", "framework_id", b"framework_id", "limit", b"limit"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["completed", b"completed", "framework_id", b"framework_id", "limit", b"limit"]) -> None: ...
 
+    @typing.final
+    class GetRoleTree(google.protobuf.message.Message):
+        """Narrows GET_ROLE_TREE, for a caller that needs the roles' settings and not what they hold."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KNOWN_SETTINGS_VERSION_FIELD_NUMBER: builtins.int
+        known_settings_version: builtins.str
+        """If this is still the `settings_version`, the answer has only that and `total`."""
+        def __init__(
+            self,
+            *,
+            known_settings_version: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["known_settings_version", b"known_settings_version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["known_settings_version", b"known_settings_version"]) -> None: ...
+
     TYPE_FIELD_NUMBER: builtins.int
     LIST_FILES_FIELD_NUMBER: builtins.int
     READ_FILE_FIELD_NUMBER: builtins.int
@@ -877,6 +894,7 @@ class Call(google.protobuf.message.Message):
     BOOKINGS_FIELD_NUMBER: builtins.int
     GET_TASKS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    GET_ROLE_TREE_FIELD_NUMBER: builtins.int
     GET_PRINCIPALS_FIELD_NUMBER: builtins.int
     ADD_PRINCIPAL_FIELD_NUMBER: builtins.int
     UPDATE_PRINCIPAL_FIELD_NUMBER: builtins.int
@@ -939,6 +957,8 @@ class Call(google.protobuf.message.Message):
     @property
     def get_tasks(self) -> global___Call.GetTasks: ...
     @property
+    def get_role_tree(self) -> global___Call.GetRoleTree: ...
+    @property
     def get_principals(self) -> prorata_core.wire.principals_pb2.ListQuery: ...
     @property
     def add_principal(self) -> prorata_core.wire.principals_pb2.Add: ...
@@ -983,6 +1003,7 @@ class Call(google.protobuf.message.Message):
         bookings: prorata_core.wire.bookings_pb2.Call | None = ...,
         get_tasks: global___Call.GetTasks | None = ...,
         request_id: builtins.str | None = ...,
+        get_role_tree: global___Call.GetRoleTree | None = ...,
         get_principals: prorata_core.wire.principals_pb2.ListQuery | None = ...,
         add_principal: prorata_core.wire.principals_pb2.Add | None = ...,
         update_principal: prorata_core.wire.principals_pb2.Update | None = ...,
@@ -992,8 +1013,8 @@ class Call(google.protobuf.message.Message):
         get_audit: prorata_core.wire.principals_pb2.AuditQuery | None = ...,
         get_usage: prorata_core.wire.accounting_pb2.Query | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 
@@ -1608,6 +1629,9 @@ class Response(google.protobuf.message.Message):
         AVAILABLE_HEADROOM_FIELD_NUMBER: builtins.int
         SHORTFALL_FIELD_NUMBER: builtins.int
         GRANTED_FIELD_NUMBER: builtins.int
+        SETTINGS_VERSION_FIELD_NUMBER: builtins.int
+        settings_version: builtins.str
+        """It changes with any role's settings or guarantee, and with what is granted."""
         @property
         def roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.GetRoleTree.Role]:
             """Parents before their children."""
@@ -1635,9 +1659,10 @@ class Response(google.protobuf.message.Message):
             available_headroom: prorata_core.wire.common_pb2.Quantities | None = ...,
             shortfall: prorata_core.wire.common_pb2.Quantities | None = ...,
             granted: collections.abc.Iterable[builtins.str] | None = ...,
+            settings_version: builtins.str | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "required_headroom", b"required_headroom", "shortfall", b"shortfall", "total", b"total"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "granted", b"granted", "required_headroom", b"required_headroom", "roles", b"roles", "shortfall", b"shortfall", "total", b"total"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "required_headroom", b"required_headroom", "settings_version", b"settings_version", "shortfall", b"shortfall", "total", b"total"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["available_headroom", b"available_headroom", "granted", b"granted", "required_headroom", b"required_headroom", "roles", b"roles", "settings_version", b"settings_version", "shortfall", b"shortfall", "total", b"total"]) -> None: ...
 
     @typing.final
     class UpdateRoles(google.protobuf.message.Message):

@@ -60,7 +60,9 @@ class ClusterFacts:
         self.awaited_bookings: dict[str, Booking] = {}
         """The bookings that jobs wait for, as last seen, by the role in which the jobs run."""
         self.volumes = _Shared(operator.volumes)
-        self.role_tree = _Shared(operator.roles)
+        self.role_tree = _Shared(self._read_role_tree)
+        """Its settings and its total are current. What the roles hold may be long out of date."""
+        self._role_tree = Response.GetRoleTree()
         self._operator = operator
         self._framework_id = framework_id
         self._explanations = _Shared(self._explain)
@@ -93,6 +95,15 @@ class ClusterFacts:
             if any(map(may_change_terms, jobs)):
                 borrowers = await self._borrowers.get(age_seconds)
         return MasterView(time.time(), explanations, self.awaited_bookings, borrowers)
+
+    async def _read_role_tree(self) -> Response.GetRoleTree:
+        known = Call.GetRoleTree(known_settings_version=self._role_tree.settings_version)
+        said = await self._operator.execute(Call(type=Call.GET_ROLE_TREE, get_role_tree=known))
+        if said.get_role_tree.settings_version == known.known_settings_version:
+            self._role_tree.total.CopyFrom(said.get_role_tree.total)
+        else:
+            self._role_tree = said.get_role_tree
+        return self._role_tree
 
     async def _list_borrowers(self) -> Mapping[str, str]:
         said = await self._operator.tasks(self._framework_id(), completed=False)

@@ -1,9 +1,12 @@
 """The allocator's one way in."""
 
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from prorata_core.pieces import Pieces, finish
 from prorata_core.resources import Quantities, Resources
+from prorata_core.roles import lineage
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.pacing import Cycles
 from prorata_master.allocator.model import (
@@ -33,11 +36,15 @@ from prorata_master.allocator.reports.forecast import Forecast
 from prorata_master.allocator.reports.lending import with_advice
 from prorata_master.allocator.reports.report import tree_report, unmet_demand
 from prorata_master.allocator.reports.what_if import what_if
+from prorata_master.allocator.reports.witnesses import Witnesses
 from prorata_master.allocator.state.amounts import add, charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import NO_TERMS, UNSUBSCRIBED, Allocation, Pool
 from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction, usable_gpus
+
+OFFERS_PER_STEP = 512
+"""The master cuts a cycle short after this many, and goes on with it in its next step."""
 
 
 class Allocator:
@@ -52,6 +59,10 @@ class Allocator:
         self._promoter = Promoter(self._state, self._claims)
         self._forecast: Forecast | None = None  # It is kept until a grant or a demand changes.
         self._forecast_of = 0
+        self._witnesses = Witnesses(self._state)
+        self._bookable: dict[Pool, tuple[int, Quantities]] = {}  # Each is of a revision.
+        self.settings_revision = 0
+        """It grows with each change of a role's policy or name, or of a principal's grants."""
         self._pools = self._state.pools
         self._clients = self._state.clients
         self._principals = self._clients.principals
@@ -65,6 +76,7 @@ class Allocator:
         """
         bursts = {name: self.role_policy(name).burst_revocable for name in policies}
         if self._state.tree.set_policies(policies):
+            self.settings_revision += 1
             for name, policy in policies.items():
                 self._principals.name_roles(("policy", name), [name] * (policy != RolePolicy()))
                 if policy.burst_revocable != bursts[name]:
@@ -77,6 +89,7 @@ class Allocator:
 
     def name_role(self, role: str, named: bool) -> None:
         """A named role has a share of its own, even with the default policy."""
+        self.settings_revision += 1
         self._principals.name_roles(("role", role), [role] * named)
 
     def set_principal(self, name: str, granted: Collection[str], operator: bool) -> None:
@@ -84,6 +97,7 @@ class Allocator:
         if operator == (name in self._principals.names):
             for agent in self._pools.operators_only:
                 self._restrictions_changed(agent)
+        self.settings_revision += 1
         self._principals.set_principal(name, operator)
         self._principals.name_roles(("principal", name), granted)
 
@@ -181,10 +195,18 @@ class Allocator:
         self._state.set_total(pool, Resources(), agents=-pool.is_agent)
         self._pools.externals.pop(pool, None)
         self._pools.operators_only.pop(pool, None)
+        self._bookable.pop(pool, None)
         del self._pools.by_id[pool_id]
 
     def total(self, pool_id: str) -> Resources:
         return self._pools.by_id[pool_id].total
+
+    def cluster_total(self) -> Quantities:
+        return Quantities(self._state.order.total)
+
+    def revision_of(self, pool_id: str) -> int:
+        """It grows whenever the pool's total, grants or bookings change."""
+        return self._pools.by_id[pool_id].revision
 
     def free(self, pool_id: str) -> Resources:
         """What no offer or task holds. A shared volume is always free."""
@@ -209,8 +231,8 @@ class Allocator:
             self._clients.unsubscribe(client)
         for role in sorted(subscription.roles):
             client = self._clients.ensure(framework_id, role)
-            client.subscribe(subscription, self._state.policy.min_allocatable)
-            self._clients.wake(client)
+            if client.subscribe(subscription, self._state.policy.min_allocatable):
+                self._clients.wake(client)
 
     def set_principal_of(self, framework_id: str, principal: str | None) -> None:
         """Say whose a framework is before it has any role or task, and `None` once it has gone."""
@@ -266,18 +288,21 @@ class Allocator:
 
     # Grants
 
-    def allocate(self, now: float, *, everything: bool = False) -> list[Grant]:
+    def allocate(
+        self, now: float, *, everything: bool = False, most: int = sys.maxsize
+    ) -> list[Grant]:
         """Run one cycle. It costs next to nothing if nothing has changed since the last.
 
         Only with `everything` does it make offers of nothing but shared volumes, which never run
-        out: pass it at most once per interval.
+        out: pass it at most once per interval. After about `most` offers it leaves the rest to the
+        next cycle, which is then due at once.
         """
         self._reclaimer.consider(self._clients.woken)
-        return self._cycles.run(now, everything)
+        return self._cycles.run(now, everything, most)
 
     def reclaim(self, now: float) -> list[Reclaim]:
         """What must be taken back, beyond what already has notice. Call it after `allocate`."""
-        return self._reclaimer.run(now)
+        return self._reclaimer.run(now, only_for_bookings=self._cycles.is_catching_up(now))
 
     def promote(self, now: float) -> list[Grant]:
         """Make borrowed tasks firm where quota now has room, and return their changed grants.
@@ -395,7 +420,11 @@ class Allocator:
 
     def bookable(self, agent_id: str) -> Quantities:
         """The agent's own unreserved scalars, less firm tasks that run outside its bookings."""
-        return bookable(self._pools.by_id[agent_id])
+        agent = self._pools.by_id[agent_id]
+        known = self._bookable.get(agent)
+        if known is None or known[0] != agent.revision:
+            known = self._bookable[agent] = agent.revision, bookable(agent)
+        return known[1]
 
     # Questions
 
@@ -406,22 +435,31 @@ class Allocator:
         allocs = (alloc for client in clients for alloc in client.allocs)
         return [alloc.grant for alloc in sorted(allocs, key=lambda alloc: alloc.started)]
 
-    def report(self) -> TreeReport:
+    def report(self) -> Pieces[TreeReport]:
         return tree_report(self._state)
+
+    def report_on(self, roles: Iterable[str]) -> TreeReport:
+        """It has only these roles and their ancestors."""
+        return finish(tree_report(self._state, {each for role in roles for each in lineage(role)}))
 
     def explain(
         self, now: float, *, framework_id: str | None = None, role: str | None = None
-    ) -> list[Explanation]:
+    ) -> Pieces[list[Explanation]]:
         """Why a framework's demands, or those in a role's subtree, are waiting."""
         self._clients.settle_changed()
         self._state.order.refresh()
         if self._forecast is None or self._forecast_of != self._state.revision:
             self._forecast = Forecast(self._state, self._holds, now)
             self._forecast_of = self._state.revision
-        explainer = Explainer(self._state, self._claims, self._forecast, now)
+        explainer = Explainer(self._state, self._claims, self._witnesses, self._forecast, now)
         explanations = []
         for client in self._clients.matching(framework_id, role):
-            whys = [*explainer.explain(client)]
+            whys = []
+            for why in explainer.explain(client) if client.subscription is not UNSUBSCRIBED else ():
+                whys.append(why)
+                yield
+                self._clients.settle_changed()
+                self._state.order.refresh()
             explanations += with_advice(whys, client.role, self._reclaimer.protected(client, now))
         return explanations
 
@@ -429,9 +467,9 @@ class Allocator:
         """Why and until when work would wait, behind all that is declared. It leaves no trace."""
         self._clients.settle_changed()
         self._state.order.refresh()
-        return what_if(self._state, self._holds, self._claims, work, now)
+        return what_if(self._state, self._holds, self._claims, self._witnesses, work, now)
 
-    def unmet_demand(self) -> list[UnmetDemand]:
+    def unmet_demand(self) -> Pieces[list[UnmetDemand]]:
         """What is waiting and limits would allow, for the autoscaler."""
         return unmet_demand(self._state)
 

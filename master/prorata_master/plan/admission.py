@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from prorata_core.pieces import Pieces
 from prorata_master.plan.caps import CapViolation
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import Booking, Definition, Slot, shortest_window
@@ -26,7 +27,7 @@ class Rejection(NamedTuple):
     """Whether part of it is running, and so cannot move."""
 
 
-def admit(draft: Draft, old: Booking | None = None) -> Rejection | None:
+def admit(draft: Draft, old: Booking | None = None) -> Pieces[Rejection | None]:
     """Draft every occurrence that is not yet past.
 
     An update leaves alone the occurrences of `old` that it does not change. In the others,
@@ -36,66 +37,73 @@ def admit(draft: Draft, old: Booking | None = None) -> Rejection | None:
     unchanged = _unchanged(old, draft.definition) if old else {}
     for window in windows:
         kept = unchanged.get((window.start, window.end), [])
-        draft.add(slot._replace(occurrence=window.occurrence) for slot in kept)
+        yield from draft.add(slot._replace(occurrence=window.occurrence) for slot in kept)
     for window in windows:
+        yield
         if window.start == window.end:
             continue
         draft.select_occurrence(window.occurrence)
         span = window.start, window.end
         if span not in unchanged:
-            if rejection := _redo(draft, window, old.slots if old else ()):
+            if rejection := (yield from _redo(draft, window, old.slots if old else ())):
                 return rejection
         elif not unchanged[span]:
-            _begin(draft, window)  # it was dropped, and is no reason to refuse the update
+            # It was dropped, and is no reason to refuse the update.
+            yield from _begin(draft, window)
     return None
 
 
-def fit(draft: Draft, window: Window) -> Rejection | None:
+def fit(draft: Draft, window: Window) -> Pieces[Rejection | None]:
     """Draft one occurrence afresh, no earlier than its window opens."""
     definition = draft.definition
     counts = {index: stage.count for index, stage in enumerate(definition.stages)}
     mark, start, placement, violation = len(draft.slots), window.start, definition.placement, None
     for _ in range(_TRIES_AGAINST_AVERAGE_CAP):
-        if not place(draft, counts, start, window.end, placement):
+        if not (yield from place(draft, counts, start, window.end, placement)):
             break
         slots = draft.slots[mark:]
         worst = draft.violation(slots)
         if not worst:
             return None
         violation = violation or worst
-        draft.undo_to(mark)
+        yield from draft.undo_to(mark)
         if placement == "earliest":
             start = min(slot.start for slot in slots) + worst.delay_seconds
         placement = "earliest"
     return Rejection(window, violation)
 
 
-def _redo(draft: Draft, window: Window, old: Sequence[Slot]) -> Rejection | None:
+def _redo(draft: Draft, window: Window, old: Sequence[Slot]) -> Pieces[Rejection | None]:
     begun = [s for s in old if window.start <= s.start < window.end and s.start <= draft.now]
     if not begun:
-        return _begin(draft, window)
+        return (yield from _begin(draft, window))
     over = all(s.end <= draft.now for s in old if s.occurrence == begun[-1].occurrence)
-    return None if over and draft.definition.recurrence else _continue_begun(draft, window, begun)
+    if over and draft.definition.recurrence:
+        return None
+    return (yield from _continue_begun(draft, window, begun))
 
 
-def _begin(draft: Draft, window: Window) -> Rejection | None:
+def _begin(draft: Draft, window: Window) -> Pieces[Rejection | None]:
     stages = draft.definition.stages
     last_start = window.end - shortest_window(stages, draft.definition.combination)
     tolerance = min(_LATENESS_SECONDS, *(stage.duration_seconds - 1 for stage in stages))
     if draft.now - last_start > tolerance:
         return None
-    return fit(draft, window._replace(start=max(window.start, min(draft.now, last_start))))
+    start = max(window.start, min(draft.now, last_start))
+    return (yield from fit(draft, window._replace(start=start)))
 
 
-def _continue_begun(draft: Draft, window: Window, begun: Sequence[Slot]) -> Rejection | None:
+def _continue_begun(
+    draft: Draft, window: Window, begun: Sequence[Slot]
+) -> Pieces[Rejection | None]:
     """Added tasks get their whole duration if they can, and otherwise join those that run."""
     mark, violation = len(draft.slots), None
     for join in (False, True):
-        if resume(draft, window, begun, pinned=True, join=join):
+        if (yield from resume(draft, window, begun, pinned=True, join=join)):
             violation = draft.violation(draft.slots[mark:])
             if not violation:
                 return None
-            draft.undo_to(mark)
+            yield from draft.undo_to(mark)
     return Rejection(window._replace(start=draft.now), violation, begun=True)
 
 

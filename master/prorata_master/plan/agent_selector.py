@@ -42,7 +42,7 @@ class AgentSelector:
         return self._due
 
     def run(self, now: int) -> list[Plan]:
-        """Returns the plans whose agents changed. Their bookings have been made to fit."""
+        """Returns the plans whose agents changed. Their bookings have yet to be made to fit."""
         if now < self._due:
             return []
         plans = self._registry.plans.values()
@@ -79,7 +79,7 @@ class AgentSelector:
             return False
         before, gone = plan.capacity, sorted(plan.shares.keys() - sizes.keys())
         plan.set_agents(shares, capacity)
-        self._registry.refit(plan, now, _cause(plan, before, gone))
+        plan.refit_cause = plan.refit_cause or _cause(plan, before, gone)
         return True
 
 

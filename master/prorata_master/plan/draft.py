@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
+from prorata_core.pieces import Pieces
 from prorata_master.plan.caps import CapViolation, OwnerUsage
 from prorata_master.plan.model import Definition, Slot
 from prorata_master.plan.timetable import Timetable
@@ -15,7 +17,7 @@ from prorata_master.plan.windows import stages_of
 
 
 class Draft:
-    """A context in which one booking takes room. On leaving it, the plan is as it was."""
+    """One booking takes room in a table that nobody else reads. `undo_to(0)` gives it back."""
 
     def __init__(
         self, table: Timetable, definition: Definition, now: int, usage: OwnerUsage | None = None
@@ -29,18 +31,14 @@ class Draft:
         self.occurrence = 0
         self.slots: list[Slot] = []
 
-    def __enter__(self) -> Draft:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo_to(0)
-
     def select_occurrence(self, occurrence: int) -> None:
         self.occurrence = occurrence
         if self._series.recurrence:
             self.definition = replace(self._series, stages=stages_of(self._series, occurrence))
 
-    def take(self, stage: int, start: int, most: int, agents: Mapping[str, int] = {}) -> int:
+    def take(
+        self, stage: int, start: int, most: int, agents: Mapping[str, int] = {}
+    ) -> Pieces[int]:
         """Take room at `start` for as many whole gangs as fit, up to `most` tasks.
 
         The counts in `agents` are served first. After them the fullest agents are, which keeps
@@ -49,21 +47,25 @@ class Draft:
         spec = self.definition.stages[stage]
         end = start + spec.duration_seconds
         fits = self._fits(stage, max(start, self.now), end)
+        yield
         taken = min(most, self._allowed(stage, start, end), sum(fits.values()))
         taken = left = taken - taken % spec.gang
         counts: Counter[str] = Counter()
-        for agent_id, wanted in [*agents.items(), *sorted(fits.items(), key=lambda f: f[::-1])]:
+        fullest_first = sorted(fits.items(), key=itemgetter(1, 0)) if taken else ()
+        for agent_id, wanted in (*agents.items(), *fullest_first):
+            if not left:
+                break
             count = min(left, wanted, fits.get(agent_id, 0) - counts[agent_id])
             counts[agent_id] += count
             left -= count
         name = self.definition.name
-        self.add(
+        yield from self.add(
             Slot(start, end, name, self.occurrence, stage, agent_id, count, spec.shape)
             for agent_id, count in (+counts).items()
         )
         return taken
 
-    def add(self, slots: Iterable[Slot]) -> None:
+    def add(self, slots: Iterable[Slot]) -> Pieces[None]:
         """Take these very slots, whether or not there is room."""
         for slot in slots:
             if len(self.slots) >= limits.SLOTS_PER_BOOKING:
@@ -72,15 +74,15 @@ class Draft:
                     "book fewer and longer tasks, or fewer occurrences"
                 )
             self.slots.append(slot)
-            self.table.add([slot])
+            yield from self.table.add([slot])
             if self.usage:
                 self.usage.held.add(slot.start, slot.end, slot.amount)
 
-    def undo_to(self, mark: int) -> None:
+    def undo_to(self, mark: int) -> Pieces[None]:
         """Give back all but the first `mark` slots."""
         while len(self.slots) > mark:
             slot = self.slots.pop()
-            self.table.remove([slot])
+            yield from self.table.remove([slot])
             if self.usage:
                 self.usage.held.subtract(slot.start, slot.end, slot.amount)
 
@@ -88,11 +90,12 @@ class Draft:
         """How these of its slots pass the owner's average cap, if they do."""
         return self.usage.violation(slots, self._series.recurrence) if self.usage else None
 
-    def result(self) -> tuple[Slot, ...]:
+    def result(self) -> Pieces[tuple[Slot, ...]]:
         """Its slots in order, with those that differ only in their number of tasks merged."""
         tasks: Counter[Slot] = Counter()
         for slot in self.slots:
             tasks[slot._replace(tasks=0)] += slot.tasks
+            yield
         return tuple(sorted(slot._replace(tasks=count) for slot, count in tasks.items()))
 
     def earliest_start(self, stage: int, start: int, end: int) -> int:
@@ -121,5 +124,4 @@ class Draft:
         spec, table = self.definition.stages[stage], self.table
         if (table.total_capacity - table.total.peak(start, end)) // spec.shape < spec.gang:
             return {}
-        fits = ((agent, table.free(agent, start, end) // spec.shape) for agent in table.capacity)
-        return {agent_id: count for agent_id, count in fits if count}
+        return table.room_for(spec.shape, start, end)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from prorata_core.pieces import Pace, unhurried
 from prorata_core.resources import Quantities
 from prorata_core.roles import parent
 from prorata_master.allocator.allocator import Allocator
@@ -98,18 +99,20 @@ class PlanFollower:
         if now < self.now - _SETBACK_SECONDS:
             self.now = now
             self._selector.invalidate()
-            self.refit_all()
+            self.refit_all("the master's clock was set back")
         self.now = max(self.now, now)
         return self.now
 
-    def refit_all(self) -> None:
+    def refit_all(self, cause: str) -> None:
         """Plans are kept sound only from the present on, so a time that comes again may not be."""
         self._stale.update(self._registry.plans)
         for plan in self._registry.plans.values():
-            self._registry.refit(plan, self.now, "the master's clock was set back")
+            plan.refit_cause = plan.refit_cause or cause
 
     def next_wake(self) -> int | None:
         """When time alone next gives `step` something to do."""
+        if self._registry.has_work(self.now):
+            return self.now
         wakes = [snapshot.valid_until for snapshot in self._snapshots.values()]
         wake = min([*wakes, self._selector.next_wake()])
         return max(wake, self.now) if wake < FOREVER // 2 else None
@@ -124,14 +127,14 @@ class PlanFollower:
 
     # The step
 
-    def step(self, clock: float) -> Changes:
+    def step(self, clock: float, pace: Pace = unhurried) -> Changes:
         """It costs next to nothing unless a slot is due, or the cluster or a booking changed."""
         now = self.read_clock(clock)
         changes = self._changes
         self._receive_arrivals()
-        # 1. Take the real capacity. Shrinking comes first, since it can end more bookings.
+        # 1. Take the real capacity, and go on with the change of bookings that is under way.
         self._take_capacity()
-        self._registry.end_due(now)
+        self._registry.work(now, pace)
         changes.saved, changes.forgotten = self._registry.take_changes()
         self.make_burst_revocable(changes.saved)
         self._stale.update(booking.definition.role for booking in changes.saved)
@@ -180,16 +183,21 @@ class PlanFollower:
             state_changed = map(
                 self._registry.of_task_role, sorted(old.rooms.keys() ^ new.rooms.keys())
             )
-            self._changes.state_changed += [b for b in state_changed if b and not b.outcome]
+            self._changes.state_changed += [
+                b for b in state_changed if b and b.state(self.now) in ("pending", "active")
+            ]
         # 4. Lend the rest, and take back what the next slots need.
         for agent_id in sorted(agent_ids):
             self._set_booked_capacity(agent_id)
 
     def _set_guarantees(self, role: str, snapshot: Snapshot, target: Quantities) -> None:
         """Shrink first, then grow from the smallest up, so the sum never passes the plan."""
-        new = {r: Quantities.sum(rooms.values()) for r, rooms in snapshot.rooms.items()}
-        unbooked = f"{role}/{UNBOOKED}"
-        new[unbooked] = target - Quantities.sum(new.values())
+        new, left, unbooked = {}, target, f"{role}/{UNBOOKED}"
+        for task_role, rooms in snapshot.rooms.items():
+            # A plan that has shrunk is overbooked until it has been refitted.
+            new[task_role] = Quantities.sum(rooms.values()) & left
+            left -= new[task_role]
+        new[unbooked] = left
         old = self._guarantees.get(role, {})
         kept = {r: amount & new.get(r, Quantities()) for r, amount in old.items()}
         if releases := {r: self._policy(r, kept[r]) for r in old if kept[r] != old[r]}:
@@ -216,12 +224,10 @@ class PlanFollower:
     def _reset_roles(self, forgotten: Iterable[Booking]) -> None:
         """Reset forgotten bookings' roles, unless a newer booking or an operator has them."""
         of_a_booking = RolePolicy(burst_revocable=True)
-        for role in (booking.definition.task_role for booking in forgotten):
-            if (
-                not self._registry.of_task_role(role)
-                and self._allocator.role_policy(role) == of_a_booking
-            ):
-                self._allocator.set_roles({role: RolePolicy()})
+        roles = (booking.definition.task_role for booking in forgotten)
+        unowned = (role for role in roles if not self._registry.of_task_role(role))
+        if reset := [r for r in unowned if self._allocator.role_policy(r) == of_a_booking]:
+            self._allocator.set_roles(dict.fromkeys(reset, RolePolicy()))
 
 
 def _covers(new: CapacityByAgent, old: CapacityByAgent) -> bool:

@@ -125,7 +125,10 @@ class Booking:
     def state(self, now: int) -> State:
         if self.outcome:
             return self.outcome
-        return "active" if any(s.start <= now < s.end for s in self.slots) else "pending"
+        first = next((slot for slot in self.slots if slot.end > now), None)
+        if first is None:  # The outcome is recorded once the plan is free for it.
+            return "ended"
+        return "active" if first.start <= now else "pending"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from prorata_core.pieces import Pieces
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import FOREVER, Placement
 
@@ -14,7 +15,7 @@ Counts = Mapping[int, int]
 """Tasks to place, by the index of their stage, in the stages' order."""
 
 
-def place(draft: Draft, counts: Counts, start: int, end: int, placement: Placement) -> bool:
+def place(draft: Draft, counts: Counts, start: int, end: int, placement: Placement) -> Pieces[bool]:
     """Add all of `counts` to the draft within the interval, or nothing."""
     mark = len(draft.slots)
     if draft.definition.combination == "any":
@@ -27,9 +28,9 @@ def place(draft: Draft, counts: Counts, start: int, end: int, placement: Placeme
     fallbacks: list[Placement] = [placement, "earliest", "latest"]
     for attempt in attempts:
         for choice in dict.fromkeys(fallbacks):
-            if _place_as(choice, draft, attempt, start, end):
+            if (yield from _place_as(choice, draft, attempt, start, end)):
                 return True
-            draft.undo_to(mark)
+            yield from draft.undo_to(mark)
     return not counts
 
 
@@ -39,19 +40,23 @@ def _orders_to_try(counts: Counts) -> list[dict[int, int]]:
     return [dict(items[i:] + items[:i]) for i in range(min(len(items), 4))]
 
 
-def _place_as(placement: Placement, draft: Draft, counts: Counts, start: int, end: int) -> bool:
+def _place_as(
+    placement: Placement, draft: Draft, counts: Counts, start: int, end: int
+) -> Pieces[bool]:
     combination = draft.definition.combination
     if placement == "spread":
-        return combination != "order_no_gap" and _spread_stages(draft, counts, start, end)
+        return combination != "order_no_gap" and (
+            yield from _spread_stages(draft, counts, start, end)
+        )
     sweep = _Sweep(draft, backwards=placement == "latest")
     stages = list(counts.items())
     if sweep.backwards:
         start, end = -end, -start
         stages.reverse()
     if combination == "order_no_gap":
-        return sweep.without_gaps(stages, start, end)
+        return (yield from sweep.without_gaps(stages, start, end))
     for stage, count in stages:
-        waves = sweep.waves(stage, count, start, end)
+        waves = yield from sweep.waves(stage, count, start, end)
         if not waves:
             return False
         if combination == "order":
@@ -66,13 +71,14 @@ class _Sweep:
     draft: Draft
     backwards: bool
 
-    def waves(self, stage: int, count: int, start: int, end: int) -> list[tuple[int, int]]:
+    def waves(self, stage: int, count: int, start: int, end: int) -> Pieces[list[tuple[int, int]]]:
         """The intervals in which it placed all `count` tasks; none if it could not."""
         draft = self.draft
         duration = draft.definition.stages[stage].duration_seconds
         waves = []
         while start + duration <= end:
-            if taken := draft.take(stage, -start - duration if self.backwards else start, count):
+            begins = -start - duration if self.backwards else start
+            if taken := (yield from draft.take(stage, begins, count)):
                 waves.append((start, start + duration))
                 count -= taken
                 if not count:
@@ -84,17 +90,17 @@ class _Sweep:
                 start = draft.earliest_start(stage, max(draft.now, draft.change_after(start)), end)
         return []
 
-    def without_gaps(self, stages: list[tuple[int, int]], start: int, end: int) -> bool:
+    def without_gaps(self, stages: list[tuple[int, int]], start: int, end: int) -> Pieces[bool]:
         """Whenever a wave has to wait, begin again later by that wait."""
         mark = len(self.draft.slots)
-        while (wait := self._first_wait(stages, start, end)) not in (0, FOREVER):
-            self.draft.undo_to(mark)
+        while (wait := (yield from self._first_wait(stages, start, end))) not in (0, FOREVER):
+            yield from self.draft.undo_to(mark)
             start += wait
         return wait == 0
 
-    def _first_wait(self, stages: list[tuple[int, int]], start: int, end: int) -> int:
+    def _first_wait(self, stages: list[tuple[int, int]], start: int, end: int) -> Pieces[int]:
         for stage, count in stages:
-            waves = self.waves(stage, count, start, end)
+            waves = yield from self.waves(stage, count, start, end)
             if not waves:
                 return FOREVER
             for begins, ends in waves:
@@ -104,21 +110,24 @@ class _Sweep:
         return 0
 
 
-def _spread_stages(draft: Draft, counts: Counts, start: int, end: int) -> bool:
+def _spread_stages(draft: Draft, counts: Counts, start: int, end: int) -> Pieces[bool]:
     """Stages in order each get a part of the window, in proportion to their duration."""
     if not draft.definition.is_ordered:
-        return all(_spread(draft, stage, count, start, end) for stage, count in counts.items())
+        for stage, count in counts.items():
+            if not (yield from _spread(draft, stage, count, start, end)):
+                return False
+        return True
     durations = {stage: draft.definition.stages[stage].duration_seconds for stage in counts}
     for stage, count in counts.items():
         part_end = start + (end - start) * durations[stage] // sum(durations.values())
-        if not _spread(draft, stage, count, start, part_end):
+        if not (yield from _spread(draft, stage, count, start, part_end)):
             return False
         start = part_end
         del durations[stage]
     return True
 
 
-def _spread(draft: Draft, stage: int, count: int, start: int, end: int) -> bool:
+def _spread(draft: Draft, stage: int, count: int, start: int, end: int) -> Pieces[bool]:
     """Hand out gangs, a few at a time, to whichever start is then least loaded."""
     spec, table = draft.definition.stages[stage], draft.table
 
@@ -126,13 +135,17 @@ def _spread(draft: Draft, stage: int, count: int, start: int, end: int) -> bool:
         peak = table.total.peak(time, time + spec.duration_seconds)
         return max(peak[name] / max(1, table.total_capacity[name]) for name in spec.shape)
 
-    starts = _spread_starts(draft, spec.duration_seconds, start, end)
+    starts = yield from _spread_starts(draft, spec.duration_seconds, start, end)
     portion = spec.gang * max(1, count // spec.gang // (4 * _SPREAD_STARTS))
-    heap = sorted((load_at(time), rank, time) for rank, time in enumerate(starts))
+    heap: list[tuple[float, int, int]] = []
+    for rank, time in enumerate(starts):
+        heapq.heappush(heap, (load_at(time), rank, time))
+        yield
     while count and heap:
+        yield
         known, rank, time = heapq.heappop(heap)
         if known == load_at(time):
-            taken = draft.take(stage, time, min(count, portion))
+            taken = yield from draft.take(stage, time, min(count, portion))
             if not taken:
                 continue
             count -= taken
@@ -140,7 +153,7 @@ def _spread(draft: Draft, stage: int, count: int, start: int, end: int) -> bool:
     return not count
 
 
-def _spread_starts(draft: Draft, duration: int, start: int, end: int) -> list[int]:
+def _spread_starts(draft: Draft, duration: int, start: int, end: int) -> Pieces[list[int]]:
     """Starts that tile the window, and after them those at which the load changes."""
     last = end - duration
     starts = list(range(start, last + 1, max(duration, (last - start) // _SPREAD_STARTS)))
@@ -149,4 +162,5 @@ def _spread_starts(draft: Draft, duration: int, start: int, end: int) -> list[in
         if start > last:
             break
         starts.append(start)
+        yield
     return list(dict.fromkeys(starts))

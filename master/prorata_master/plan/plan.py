@@ -1,10 +1,13 @@
 """One bookable role's plan: its agents, its load, and what each owner holds of it."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from prorata_core.errors import Conflict, Invalid
+from prorata_core.pieces import Pieces
 from prorata_core.resources import Quantities
 from prorata_core.units import format_duration
 from prorata_master.plan.admission import Rejection, admit
@@ -18,6 +21,8 @@ from prorata_master.plan.windows import stages_of, window_of, windows_of
 
 
 class Plan:
+    """Its bookings are changed in a fork, which may take many turns, and which it then adopts."""
+
     def __init__(self, role: str, terms: PlanTerms) -> None:
         self.role = role
         self.terms = terms
@@ -25,6 +30,10 @@ class Plan:
         """What is set aside on each agent."""
         self.table = Timetable()
         self._held: defaultdict[str, ResourceProfile] = defaultdict(ResourceProfile)
+        self.refit_cause = ""
+        """If its bookings may no longer fit, this says why."""
+        self.forgotten: list[Booking] = []
+        """These have left the history, and still count towards their owners' caps."""
 
     @property
     def capacity(self) -> Quantities:
@@ -37,44 +46,59 @@ class Plan:
         self.shares = dict(shares)
         self.table.set_capacity(capacity)
 
-    def add(self, booking: Booking) -> None:
+    def fork(self) -> Plan:
+        fork = Plan(self.role, self.terms)
+        fork.shares, fork.table = self.shares, self.table.fork()
+        fork._held.update((owner, held.fork()) for owner, held in self._held.items())
+        return fork
+
+    def adopt(self, fork: Plan) -> None:
+        """Take over its bookings. The agents and the terms stay, since they may be newer."""
+        if fork.table.capacity is not self.table.capacity:
+            fork.table.set_capacity(self.table.capacity)
+        self.table, self._held = fork.table, fork._held
+
+    def add(self, booking: Booking) -> Pieces[None]:
         """A finished booking takes no room, but what it held counts towards its owner's caps."""
-        self.table.add(() if booking.outcome else booking.slots)
+        yield from self.table.add(() if booking.outcome else booking.slots)
         for slot in booking.slots + booking.spent:
             self._held[booking.owner].add(slot.start, slot.end, slot.amount)
+            yield
 
-    def remove(self, booking: Booking) -> None:
-        self.table.remove(() if booking.outcome else booking.slots)
+    def remove(self, booking: Booking) -> Pieces[None]:
+        yield from self.table.remove(() if booking.outcome else booking.slots)
         for slot in booking.slots + booking.spent:
             self._held[booking.owner].subtract(slot.start, slot.end, slot.amount)
+            yield
         if not self._held[booking.owner]:
             del self._held[booking.owner]
 
-    def try_place(self, booking: Booking, definition: Definition, now: int) -> Booking:
-        """`booking` as it would be with this definition. Changes nothing; raises if refused.
+    def place(self, booking: Booking, definition: Definition, now: int) -> Pieces[Booking]:
+        """Give `booking` this definition, in a fork that is to be thrown away if it is refused.
 
         A booking that has slots is in the plan, and they are not counted against it.
         """
         self._check_promised(definition)
-        self.remove(replace(booking, spent=()))
-        try:
-            usage = OwnerUsage(self.terms, self._held[booking.owner])
-            with Draft(self.table, definition, now, usage) as draft:
-                rejection = admit(draft, booking if booking.slots else None)
-                slots = draft.result()
-                rejection = rejection or _violation_with_spent(draft, usage, booking.slots)
-            if rejection:
-                why = explain(self.table, usage, definition, rejection, now)
-                raise Conflict(f"{definition.name} does not fit the plan of {self.role}: {why}")
-        finally:
-            self.add(replace(booking, spent=()))
+        yield from self.remove(replace(booking, spent=()))
+        usage = OwnerUsage(self.terms, self._held[booking.owner])
+        draft = Draft(self.table, definition, now, usage)
+        rejection = yield from admit(draft, booking if booking.slots else None)
+        slots = yield from draft.result()
+        rejection = rejection or _violation_with_spent(draft, usage, booking.slots)
+        yield from draft.undo_to(0)
+        if rejection:
+            why = yield from explain(self.table, usage, definition, rejection, now)
+            raise Conflict(f"{definition.name} does not fit the plan of {self.role}: {why}")
         if not slots:
             raise Invalid(
                 f"the window of {definition.name} has passed, or too much of it: it is "
                 f"{format_time(now)} now; give a later start or deadline"
             )
         placed = self.with_slots(booking, slots, now)
-        return replace(placed, definition=definition, warnings=self._warnings(definition))
+        yield from self.remove(replace(booking, slots=()))
+        yield from self.add(placed)
+        warnings = self._warnings(definition)
+        return replace(placed, definition=definition, warnings=warnings, notice=None)
 
     def with_slots(self, booking: Booking, slots: tuple[Slot, ...], now: int) -> Booking:
         """`booking` with other slots, remembering what it has already held for its owner's caps."""
@@ -85,7 +109,7 @@ class Plan:
     def validate(self, bookings: Sequence[Booking]) -> None:
         self.table.validate(slot for b in bookings if not b.outcome for slot in b.slots)
         held: defaultdict[str, list[Slot]] = defaultdict(list)
-        for booking in bookings:
+        for booking in (*bookings, *self.forgotten):
             held[booking.owner] += booking.slots + booking.spent
         expected = {owner: ResourceProfile(slots) for owner, slots in held.items() if slots}
         assert {owner: profile for owner, profile in self._held.items() if profile} == expected

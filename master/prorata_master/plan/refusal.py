@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from prorata_core.errors import OverLimit
+from prorata_core.pieces import Pieces
 from prorata_core.resources import Quantities
 from prorata_core.units import format_amount, format_duration
 from prorata_master.plan.admission import Rejection, admit, fit
@@ -19,13 +20,15 @@ _SEARCH_WINDOWS = 400
 
 def explain(
     table: Timetable, usage: OwnerUsage, definition: Definition, rejection: Rejection, now: int
-) -> str:
-    """One line: what is short and when, then what to do about it."""
+) -> Pieces[str]:
+    """One line: what is short and when, then what to do about it. It spoils `table`."""
     refusal = _Refusal(table, usage, definition, now)
-    cause, window = refusal.cause(rejection), window_of(definition, rejection.window.occurrence)
+    cause = yield from refusal.cause(rejection)
+    window = window_of(definition, rejection.window.occurrence)
     if (length := window.end - window.start) != definition.window_seconds:
         cause += f" (the clocks change then, so that window lasts {format_duration(length)})"
-    return f"{cause}; {refusal.remedy(rejection)}"
+    remedy = yield from refusal.remedy(rejection)
+    return f"{cause}; {remedy}"
 
 
 class _Refusal:
@@ -35,34 +38,33 @@ class _Refusal:
         self._definition = definition
         self._now = now
 
-    def cause(self, rejection: Rejection) -> str:
+    def cause(self, rejection: Rejection) -> Pieces[str]:
         if rejection.violation:
             return self._average_cap(rejection.violation)
         if problem := self._too_large():
             return problem
-        with Draft(self._table, self._definition, self._now) as uncapped:
-            uncapped.select_occurrence(rejection.window.occurrence)
-            if not rejection.begun and not fit(uncapped, rejection.window):
-                return self._cap_at_once(rejection.window)
+        uncapped = Draft(self._table.fork(), self._definition, self._now)
+        uncapped.select_occurrence(rejection.window.occurrence)
+        if not rejection.begun and not (yield from fit(uncapped, rejection.window)):
+            return self._cap_at_once(rejection.window)
         if shortage := self._shortage(rejection.window):
             return shortage
         if rejection.begun:
             return "it has begun, and the agents that it runs on have no room for the change"
         return self._crowding(rejection.window)
 
-    def remedy(self, rejection: Rejection) -> str:
+    def remedy(self, rejection: Rejection) -> Pieces[str]:
         if rejection.begun:
             return "ask for less, or cancel it and book again"
         alone = self._definition
         unbooked = OwnerUsage(self._usage.terms, ResourceProfile())
-        with Draft(Timetable(self._table.capacity), alone, alone.start, unbooked) as draft:
-            if admit(draft):
-                sizes = self._table.capacity.values()
-                if not all(any(s.shape <= size for size in sizes) for s in alone.stages):
-                    return "no start would fit, so ask for a smaller shape"
-                return "no start would fit, so ask for less or allow a longer window"
+        if (yield from admit(Draft(Timetable(self._table.capacity), alone, alone.start, unbooked))):
+            sizes = self._table.capacity.values()
+            if not all(any(s.shape <= size for size in sizes) for s in alone.stages):
+                return "no start would fit, so ask for a smaller shape"
+            return "no start would fit, so ask for less or allow a longer window"
         try:
-            start, fits = self._earliest_start(rejection)
+            start, fits = yield from self._earliest_start(rejection)
         except OverLimit:
             return "try a later start"
         if fits:
@@ -131,21 +133,21 @@ class _Refusal:
 
     # The earliest start
 
-    def _earliest_start(self, rejection: Rejection) -> tuple[int, bool]:
+    def _earliest_start(self, rejection: Rejection) -> Pieces[tuple[int, bool]]:
         """Slide the windows later until they fit. Each step skips what certainly would not."""
         definition = self._definition
         times = definition.recurrence.times if definition.recurrence else 1
         for _ in range(max(4, _SEARCH_WINDOWS // times)):
-            definition = definition.starting_at(
-                definition.start + self._delay_for(rejection.window)
-            )
-            with Draft(self._table, definition, self._now, self._usage) as draft:
-                if not (again := admit(draft)):
-                    return definition.start, True
+            delay = yield from self._delay_for(rejection.window)
+            definition = definition.starting_at(definition.start + delay)
+            draft = Draft(self._table, definition, self._now, self._usage)
+            if not (again := (yield from admit(draft))):
+                return definition.start, True
+            yield from draft.undo_to(0)
             rejection = again
         return definition.start, False
 
-    def _delay_for(self, window: Window) -> int:
+    def _delay_for(self, window: Window) -> Pieces[int]:
         """How much later the window must close, judging by where it ends if given all time."""
         stages = tuple(
             replace(stage, gang=stage.count) if self._is_tight(stage) else stage
@@ -157,10 +159,11 @@ class _Refusal:
         for choice in choices:
             unhurried = replace(self._definition, stages=choice, placement="earliest")
             if shortest_window(choice, unhurried.combination) <= length:
-                with Draft(self._table, unhurried, self._now, self._usage) as draft:
-                    draft.select_occurrence(window.occurrence)
-                    if not fit(draft, window._replace(end=FOREVER // 2)):
-                        ends.append(max(slot.end for slot in draft.slots))
+                draft = Draft(self._table, unhurried, self._now, self._usage)
+                draft.select_occurrence(window.occurrence)
+                if not (yield from fit(draft, window._replace(end=FOREVER // 2))):
+                    ends.append(max(slot.end for slot in draft.slots))
+                yield from draft.undo_to(0)
         delay = min(ends, default=0) - window.end
         if delay > 0:
             return delay

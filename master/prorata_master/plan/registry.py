@@ -1,13 +1,14 @@
 """Every booking, live or recently finished, and the plans that hold them."""
 
 from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from prorata_core import limits
 from prorata_core.errors import Conflict, NotFound, quoted
 from prorata_core.parts import Parts
+from prorata_core.pieces import Pace, Pieces, finish, take_turn
 from prorata_core.retention import Retention
 from prorata_master.plan.model import (
     Booking,
@@ -23,9 +24,19 @@ from prorata_master.plan.plan import Plan
 from prorata_master.plan.replan import replan
 from prorata_master.plan.windows import window_of
 
+Confirm = Callable[[], None]
+
+
+def _no_objection() -> None:
+    pass
+
 
 class BookingRegistry:
-    """Bookings are values: each change replaces one, through `_put`."""
+    """Bookings are values: each change replaces one, through `_put`.
+
+    A change is worked out in pieces, in a fork of its plan, and takes effect in its last piece.
+    So only one may be under way: `work` runs them one after another.
+    """
 
     def __init__(self) -> None:
         self.plans: dict[str, Plan] = {}
@@ -39,10 +50,48 @@ class BookingRegistry:
         self._last_sequence = 0
         self._changed: dict[int, Booking] = {}
         self._forgotten: list[Booking] = []
+        self._requests: deque[Pieces[None]] = deque()
+        self._under_way: Pieces[None] | None = None
 
-    # What owners do
+    # One change at a time
 
-    def create(self, definition: Definition, owner: str, now: int) -> Booking:
+    def enqueue(self, request: Pieces[None]) -> None:
+        """`request` may create, update or cancel when its turn comes."""
+        self._requests.append(request)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._under_way is not None
+
+    def has_work(self, now: int) -> bool:
+        if self._under_way or self._requests or self._has_ended(now):
+            return True
+        return any(plan.refit_cause or plan.forgotten for plan in self.plans.values())
+
+    def work(self, now: int, pace: Pace) -> None:
+        """Take a turn, which ends with a request, so that the next finds the plans followed."""
+        if self.has_work(now):
+            self._under_way = self._under_way or self._next_change(now)
+            if take_turn(self._under_way, pace):
+                self._under_way = None
+
+    def _next_change(self, now: int) -> Pieces[None]:
+        for plan in [plan for plan in self.plans.values() if plan.forgotten]:
+            yield from _release_forgotten(plan)
+        unfit = [plan for plan in self.plans.values() if plan.refit_cause]
+        if self._requests and not (unfit or self._has_ended(now)):
+            yield from self._requests.popleft()
+            return
+        for plan in unfit:  # Shrinking comes first, since it can end more bookings.
+            yield from self._refit(plan, now)
+        while self._has_ended(now):
+            yield from self._finish(self.live[self._ends[0][1]], "ended", now)
+
+    # What owners do. Whatever `confirm` raises, just before the change, refuses it.
+
+    def create(
+        self, definition: Definition, owner: str, now: int, confirm: Confirm = _no_objection
+    ) -> Pieces[Booking]:
         """Repeating the call returns the booking that the first call made."""
         if existing := self.live.get(definition.name):
             if (existing.definition, existing.owner) == (definition, owner):
@@ -53,9 +102,11 @@ class BookingRegistry:
             )
         self._parts.check(owner, 1, limits.BOOKINGS)
         blank = Booking(definition, owner, self._last_sequence + 1, now)
-        return self._put(self._plan_for(definition).try_place(blank, definition, now))
+        return self._put((yield from self._place(blank, definition, now, confirm)))
 
-    def update(self, definition: Definition, now: int) -> Booking:
+    def update(
+        self, definition: Definition, now: int, confirm: Confirm = _no_objection
+    ) -> Pieces[Booking]:
         """Replace a booking's definition, or raise and leave it as it was."""
         booking = self.get(definition.name)
         if booking.outcome:
@@ -67,13 +118,15 @@ class BookingRegistry:
             )
         if definition == booking.definition:
             return booking
-        placed = self._plan_for(definition).try_place(booking, definition, now)
-        return self._put(replace(placed, notice=None), instead_of=booking)
+        placed = yield from self._place(booking, definition, now, confirm)
+        return self._put(placed, instead_of=booking)
 
-    def cancel(self, name: str, now: int) -> Booking:
+    def cancel(self, name: str, now: int, confirm: Confirm = _no_objection) -> Pieces[Booking]:
         """A booking that has already finished stays as it is."""
         booking = self.get(name)
-        return booking if booking.outcome else self._finish(booking, "cancelled", now)
+        if booking.outcome:
+            return booking
+        return (yield from self._finish(booking, "cancelled", now, confirm))
 
     # Questions
 
@@ -102,29 +155,14 @@ class BookingRegistry:
     def restore(self, bookings: Iterable[Booking]) -> None:
         """Load what was stored, as it is."""
         for booking in sorted(bookings, key=lambda booking: booking.sequence):
+            finish(self.plans[booking.definition.role].add(booking))
             self._put(booking)
         self._changed.clear()
-
-    def end_due(self, now: int) -> None:
-        while self._ends and self._ends[0][0] <= now:
-            self._finish(self.live[self._ends[0][1]], "ended", now)
-
-    def refit(self, plan: Plan, now: int, cause: str) -> None:
-        """Move or drop bookings until the plan holds them all. `cause` begins their notices."""
-        for name, changes in replan(plan.table, self.live, now).items():
-            booking = self.live[name]
-            others = (slot for slot in booking.slots if slot.occurrence not in changes)
-            slots = tuple(sorted([*others, *(s for new in changes.values() for s in new)]))
-            notice = _notice(booking, changes, cause, now)
-            if any(slot.end > now for slot in slots):
-                self._put(replace(plan.with_slots(booking, slots, now), notice=notice), booking)
-            else:
-                self._finish(booking, "dropped", now, notice)
 
     def forget(self, booking: Booking) -> None:
         """Drop a finished booking from the history."""
         self._take_out(booking)
-        self._changed.pop(booking.sequence, None)
+        self.plans[booking.definition.role].forgotten.append(booking)
         self._forgotten.append(booking)
         if self.of_task_role(booking.definition.task_role) is booking:
             del self._by_task_role[booking.definition.task_role]
@@ -153,19 +191,60 @@ class BookingRegistry:
             "guarantee and `bookable: true`"
         )
 
+    def _has_ended(self, now: int) -> bool:
+        return bool(self._ends) and self._ends[0][0] <= now
+
+    def _place(
+        self, booking: Booking, definition: Definition, now: int, confirm: Confirm
+    ) -> Pieces[Booking]:
+        """It starts again if an operator has changed the plan's terms meanwhile."""
+        while True:
+            plan = self._plan_for(definition)
+            fork = plan.fork()
+            placed = yield from fork.place(booking, definition, now)
+            if self.plans.get(plan.role) is plan and plan.terms == fork.terms:
+                confirm()
+                plan.adopt(fork)
+                return placed
+
     def _finish(
-        self, booking: Booking, outcome: Outcome, now: int, notice: Notice | None = None
-    ) -> Booking:
-        slots, notice = until(booking.slots, now), notice or booking.notice
-        done = self._put(replace(booking, slots=slots, outcome=outcome, notice=notice), booking)
+        self, booking: Booking, outcome: Outcome, now: int, confirm: Confirm = _no_objection
+    ) -> Pieces[Booking]:
+        plan, done = self.plans[booking.definition.role], _finished(booking, outcome, now)
+        fork = plan.fork()
+        yield from fork.remove(booking)
+        yield from fork.add(done)
+        confirm()
+        plan.adopt(fork)
+        self._put(done, instead_of=booking)
+        self._trim_history()
+        return done
+
+    def _refit(self, plan: Plan, now: int) -> Pieces[None]:
+        """Move or drop bookings until the plan holds them all."""
+        cause, plan.refit_cause = plan.refit_cause, ""
+        fork, changed = plan.fork(), []
+        for name, changes in (yield from replan(fork.table, self.live, now)).items():
+            old = self.live[name]
+            others = (slot for slot in old.slots if slot.occurrence not in changes)
+            slots = tuple(sorted([*others, *(s for some in changes.values() for s in some)]))
+            has_future = any(slot.end > now for slot in slots)
+            new = fork.with_slots(old, slots, now) if has_future else _finished(old, "dropped", now)
+            changed.append(replace(new, notice=_notice(old, changes, cause, now)))
+            yield from fork.remove(old)
+            yield from fork.add(new)
+        plan.adopt(fork)
+        for booking in changed:
+            self._put(booking, instead_of=self.live[booking.name])
+        self._trim_history()
+
+    def _trim_history(self) -> None:
         for sequence in self._history.trim(limits.FINISHED_BOOKINGS):
             self.forget(self.finished[sequence])
-        return done
 
     def _put(self, booking: Booking, instead_of: Booking | None = None) -> Booking:
         if instead_of:
             self._take_out(instead_of)
-        self.plans[booking.definition.role].add(booking)
         if booking.outcome:
             self.finished[booking.sequence] = booking
             self._history.put(booking.sequence, 1, booking.owner)
@@ -179,7 +258,6 @@ class BookingRegistry:
         return booking
 
     def _take_out(self, booking: Booking) -> None:
-        self.plans[booking.definition.role].remove(booking)
         if booking.outcome:
             del self.finished[booking.sequence]
             self._history.discard(booking.sequence)
@@ -187,6 +265,18 @@ class BookingRegistry:
             self._parts.add(booking.owner, -1)
             del self.live[booking.name]
             del self._ends[bisect_left(self._ends, (booking.end, booking.name))]
+
+
+def _finished(booking: Booking, outcome: Outcome, now: int) -> Booking:
+    return replace(booking, slots=until(booking.slots, now), outcome=outcome)
+
+
+def _release_forgotten(plan: Plan) -> Pieces[None]:
+    fork, released = plan.fork(), [*plan.forgotten]
+    for booking in released:
+        yield from fork.remove(booking)
+    plan.adopt(fork)
+    del plan.forgotten[: len(released)]
 
 
 def _notice(

@@ -6,9 +6,11 @@ Each occurrence is moved or dropped on its own, so that one bad day does not end
 import heapq
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from prorata_core.errors import OverLimit
+from prorata_core.pieces import Pieces
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import Booking, Slot
 from prorata_master.plan.resume import resume, retake
@@ -32,14 +34,11 @@ class _Occurrence(NamedTuple):
 
 def replan(
     table: Timetable, bookings: Mapping[str, Booking], now: int
-) -> dict[str, dict[int, Slots]]:
-    """New slots by booking and occurrence, for those that change. A dropped one has none.
-
-    The table is left as it was.
-    """
-    replanner = _Replanner(table, bookings, now)
-    replanner.run()
-    return replanner.roll_back()
+) -> Pieces[dict[str, dict[int, Slots]]]:
+    """New slots by booking and occurrence, for those that change. A dropped one has none."""
+    replanner = _Replanner(table.fork(), bookings, now)
+    yield from replanner.run()
+    return (yield from replanner.changes())
 
 
 class _Replanner:
@@ -49,77 +48,92 @@ class _Replanner:
         self._now = now
         # For every occurrence that has been lifted: what the table has for it now.
         self._assigned: dict[_Occurrence, Slots] = {}
+        self._originals: dict[str, dict[int, list[Slot]]] = {}
 
-    def run(self) -> None:
+    def run(self) -> Pieces[None]:
         """Keep in place what still fits; move the rest; make room at the cost of the lowest."""
-        affected = self._owners_of(self._table.overbooked(self._now))
+        affected = self._owners_of((yield from self._table.overbooked(self._now)))
         for occurrence in affected:
-            self._assign(occurrence, ())
-        waiting = [occurrence for occurrence in affected if not self._restore(occurrence)]
+            yield from self._assign(occurrence, ())
+        waiting = []
+        for occurrence in affected:
+            if not (yield from self._restore(occurrence)):
+                waiting.append(occurrence)
         while waiting:
             occurrence = heapq.heappop(waiting)
-            if not self._find_room(occurrence) and not self._move_neighbours(occurrence):
-                for evicted in self._evict_for(occurrence):
+            if (yield from self._find_room(occurrence)):
+                continue
+            if not (yield from self._move_neighbours(occurrence)):
+                for evicted in (yield from self._evict_for(occurrence)):
                     heapq.heappush(waiting, evicted)
 
-    def roll_back(self) -> dict[str, dict[int, Slots]]:
+    def changes(self) -> Pieces[dict[str, dict[int, Slots]]]:
         changes: dict[str, dict[int, Slots]] = {}
-        for occurrence, slots in sorted(self._assigned.items()):
-            if slots != self._original(occurrence):
+        for occurrence in sorted(self._assigned):
+            if (slots := self._assigned[occurrence]) != self._original(occurrence):
                 changes.setdefault(occurrence.name, {})[occurrence.number] = slots
-                self._assign(occurrence, self._original(occurrence))
+            yield
         return changes
 
-    def _restore(self, occurrence: _Occurrence) -> bool:
+    def _restore(self, occurrence: _Occurrence) -> Pieces[bool]:
         """Put it back exactly where it was, if it fits there."""
         table, slots = self._table, self._original(occurrence)
-        self._assign(occurrence, slots)
+        if any(slot.end > self._now and slot.agent_id not in table.capacity for slot in slots):
+            return False
+        yield from self._assign(occurrence, slots)
         fits = all(
-            slot.agent_id in table.capacity
-            and table.load(slot.agent_id).peak(max(slot.start, self._now), slot.end)
+            table.load(slot.agent_id).peak(max(slot.start, self._now), slot.end)
             <= table.capacity[slot.agent_id]
             for slot in slots
             if slot.end > self._now
         )
         if not fits:
-            self._assign(occurrence, ())
+            yield from self._assign(occurrence, ())
         return fits
 
-    def _find_room(self, occurrence: _Occurrence) -> bool:
+    def _find_room(self, occurrence: _Occurrence) -> Pieces[bool]:
         """Place it where it was, or at its times on other agents, or anywhere in its window."""
-        if self._restore(occurrence):
+        if (yield from self._restore(occurrence)):
             return True
         slots, window = self._original(occurrence), self._window(occurrence)
         begun = [slot for slot in slots if slot.start <= self._now]
-        definition, found = self._bookings[occurrence.name].definition, Slots()
-        with suppress(OverLimit), Draft(self._table, definition, self._now) as draft:
-            draft.select_occurrence(occurrence.number)
-            if retake(draft, slots) or resume(draft, window, begun, pinned=False):
-                found = draft.result()
-        self._assign(occurrence, found)
+        draft = Draft(self._table, self._bookings[occurrence.name].definition, self._now)
+        draft.select_occurrence(occurrence.number)
+        found = Slots()
+        with suppress(OverLimit):
+            keeps_times = yield from retake(draft, slots)
+            if keeps_times or (yield from resume(draft, window, begun, pinned=False)):
+                found = yield from draft.result()
+        yield from draft.undo_to(0)
+        yield from self._assign(occurrence, found)
         return bool(found)
 
-    def _move_neighbours(self, occurrence: _Occurrence) -> bool:
+    def _move_neighbours(self, occurrence: _Occurrence) -> Pieces[bool]:
         """Move others that have not begun, whatever their rank, if then all of them fit."""
-        movable = [rival for rival in self._rivals(occurrence) if self._can_wait(rival)]
-        before = {rival: self._slots(rival) for rival in movable[-_NEIGHBOURS:]}
+        movable = filter(self._can_wait, reversed(self._rivals(occurrence)))
+        before = {rival: self._slots(rival) for rival in sorted(islice(movable, _NEIGHBOURS))}
+        if not before:
+            return False
         for rival in before:
-            self._assign(rival, ())
-        if before and all(map(self._find_room, [occurrence, *before])):
+            yield from self._assign(rival, ())
+        for each in (occurrence, *before):
+            if not (yield from self._find_room(each)):
+                break
+        else:
             return True
         for other, slots in [(occurrence, ()), *before.items()]:
-            self._assign(other, slots)
+            yield from self._assign(other, slots)
         return False
 
-    def _evict_for(self, occurrence: _Occurrence) -> list[_Occurrence]:
+    def _evict_for(self, occurrence: _Occurrence) -> Pieces[list[_Occurrence]]:
         """Lift those that rank lower, the lowest first, until it fits. They get their own turn."""
         lower = [rival for rival in self._rivals(occurrence) if rival > occurrence]
         evicted: list[_Occurrence] = []
         while lower:
             for _ in range(min(len(lower), max(1, len(evicted)))):
                 evicted.append(lower.pop())
-                self._assign(evicted[-1], ())
-            if self._find_room(occurrence):
+                yield from self._assign(evicted[-1], ())
+            if (yield from self._find_room(occurrence)):
                 break
         return evicted
 
@@ -144,8 +158,11 @@ class _Replanner:
         return window_of(self._bookings[occurrence.name].definition, occurrence.number)
 
     def _original(self, occurrence: _Occurrence) -> Slots:
-        slots = self._bookings[occurrence.name].slots
-        return tuple(slot for slot in slots if slot.occurrence == occurrence.number)
+        if occurrence.name not in self._originals:
+            by_number = self._originals[occurrence.name] = {}
+            for slot in self._bookings[occurrence.name].slots:
+                by_number.setdefault(slot.occurrence, []).append(slot)
+        return tuple(self._originals[occurrence.name][occurrence.number])
 
     def _slots(self, occurrence: _Occurrence) -> Slots:
         return (
@@ -154,7 +171,7 @@ class _Replanner:
             else self._original(occurrence)
         )
 
-    def _assign(self, occurrence: _Occurrence, slots: Slots) -> None:
-        self._table.remove(self._slots(occurrence))
-        self._table.add(slots)
+    def _assign(self, occurrence: _Occurrence, slots: Slots) -> Pieces[None]:
+        yield from self._table.remove(self._slots(occurrence))
+        yield from self._table.add(slots)
         self._assigned[occurrence] = slots

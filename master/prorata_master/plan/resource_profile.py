@@ -1,5 +1,7 @@
 """Amounts over time, stored as segments, so that a year costs no more than a second."""
 
+from __future__ import annotations
+
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -17,14 +19,22 @@ class Segment(NamedTuple):
 class ResourceProfile:
     """A step function for each resource. Neighbouring segments always differ."""
 
-    __slots__ = ("_levels", "_times")
+    __slots__ = ("_is_shared", "_levels", "_times")
 
     def __init__(self, slots: Iterable[Slot] = ()) -> None:
         # `_levels[i]` holds from `_times[i]` until the next time.
         self._times = [-FOREVER]
         self._levels = [Quantities()]
+        self._is_shared = False
         for slot in slots:
             self.add(slot.start, slot.end, slot.amount)
+
+    def fork(self) -> ResourceProfile:
+        """A copy. The two share their segments until one of them is changed."""
+        fork = ResourceProfile.__new__(ResourceProfile)
+        fork._times, fork._levels = self._times, self._levels
+        fork._is_shared = self._is_shared = True
+        return fork
 
     def add(self, start: int, end: int, amount: Quantities) -> None:
         self._change(start, end, lambda level: level + amount)
@@ -83,6 +93,8 @@ class ResourceProfile:
         )
 
     def _change(self, start: int, end: int, change: Callable[[Quantities], Quantities]) -> None:
+        if self._is_shared:
+            self._times, self._levels, self._is_shared = [*self._times], [*self._levels], False
         first, last = self._split_at(start), self._split_at(end)
         self._levels[first:last] = map(change, self._levels[first:last])
         for i in (last, first):

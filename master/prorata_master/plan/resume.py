@@ -3,26 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from prorata_core.pieces import Pieces
 from prorata_master.plan.draft import Draft
 from prorata_master.plan.model import Slot
 from prorata_master.plan.placement import place
 from prorata_master.plan.windows import Window
 
 
-def retake(draft: Draft, slots: Sequence[Slot]) -> bool:
+def retake(draft: Draft, slots: Sequence[Slot]) -> Pieces[bool]:
     """Draft the same tasks at the same times, on other agents where need be, or nothing."""
     mark = len(draft.slots)
-    draft.add(slot for slot in slots if slot.end <= draft.now)
+    yield from draft.add(slot for slot in slots if slot.end <= draft.now)
     for (start, stage), agents in _waves(s for s in slots if s.end > draft.now).items():
-        if draft.take(stage, start, agents.total(), agents) < agents.total():
-            draft.undo_to(mark)
+        if (yield from draft.take(stage, start, agents.total(), agents)) < agents.total():
+            yield from draft.undo_to(mark)
             return False
     return True
 
 
 def resume(
     draft: Draft, window: Window, begun: Sequence[Slot], *, pinned: bool, join: bool = False
-) -> bool:
+) -> Pieces[bool]:
     """Draft the slots that have begun, then the rest of the work from now on; or nothing.
 
     If `pinned`, running tasks must keep their agents. With `join`, as many more as fit end with
@@ -37,19 +38,20 @@ def resume(
         end = start + spec.duration_seconds
         own = [slot for slot in begun if (slot.start, slot.stage) == (start, stage)]
         if min(end, own[0].end) <= draft.now:
-            draft.add(_as_finished(slot, draft) for slot in own)
+            yield from draft.add(_as_finished(slot, draft) for slot in own)
             counts[stage] -= min(counts[stage], agents.total() - agents.total() % spec.gang)
             continue
         before, running = len(draft.slots), min(counts[stage], agents.total())
         if end <= window.end:
-            counts[stage] -= draft.take(stage, start, counts[stage] if join else running, agents)
+            most = counts[stage] if join else running
+            counts[stage] -= yield from draft.take(stage, start, most, agents)
         stayed = agents & Counter({slot.agent_id: slot.tasks for slot in draft.slots[before:]})
         if pinned and stayed.total() < running - running % spec.gang:
             break
     else:
-        if _place_rest(draft, window, +counts, draft.slots[mark:]):
+        if (yield from _place_rest(draft, window, +counts, draft.slots[mark:])):
             return True
-    draft.undo_to(mark)
+    yield from draft.undo_to(mark)
     return False
 
 
@@ -67,17 +69,19 @@ def _counts_still_open(draft: Draft, begun: Sequence[Slot]) -> Counter[int]:
     return counts
 
 
-def _place_rest(draft: Draft, window: Window, counts: Counter[int], kept: Sequence[Slot]) -> bool:
+def _place_rest(
+    draft: Draft, window: Window, counts: Counter[int], kept: Sequence[Slot]
+) -> Pieces[bool]:
     definition, start = draft.definition, max(window.start, draft.now)
     if not counts or not kept or not definition.is_ordered:
-        return place(draft, counts, start, window.end, definition.placement)
+        return (yield from place(draft, counts, start, window.end, definition.placement))
     busy_until = max(start, *(slot.end for slot in kept))
     if min(counts) > max(slot.stage for slot in kept):
         start = busy_until
     if definition.combination == "order":
-        return place(draft, counts, start, window.end, definition.placement)
+        return (yield from place(draft, counts, start, window.end, definition.placement))
     mark = len(draft.slots)
-    placed = place(draft, counts, start, window.end, "earliest")
+    placed = yield from place(draft, counts, start, window.end, "earliest")
     return placed and min(slot.start for slot in draft.slots[mark:]) <= busy_until
 
 

@@ -1,13 +1,14 @@
 """Which rule answers which call. Each raises a `ProrataError`, having changed nothing, or works."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from google.protobuf.message import Message
 
 from prorata_core import __version__, audit, limits
 from prorata_core.access import Principal
-from prorata_core.errors import Denied, Invalid, Unsupported, quoted
+from prorata_core.errors import Denied, Invalid, ProrataError, Unsupported, quoted
+from prorata_core.pieces import Pieces
 from prorata_core.wire import bookings_pb2, master_pb2, scheduler_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Report
@@ -23,10 +24,12 @@ from prorata_master.protocol.state.checks import check_count, check_present, che
 from prorata_master.protocol.state.entities import Agent, Framework
 from prorata_master.protocol.state.events import (
     AgentReported,
+    Event,
     FrameworkCalled,
     OperatorCalled,
     Send,
 )
+from prorata_master.protocol.state.long_calls import CallFailed
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import (
     executors,
@@ -53,7 +56,6 @@ _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
     _Scheduler.UPDATE_FRAMEWORK: frameworks.update,
     _Scheduler.KILL: tasks.kill_on_request,
     _Scheduler.UPDATE_TASK: time_limits.update_on_request,
-    _Scheduler.RECONCILE: reconciliation.reconcile,
     _Scheduler.MESSAGE: executors.pass_to_executor,
     _Scheduler.SHUTDOWN: executors.shut_down_on_request,
     _Scheduler.ACKNOWLEDGE_OPERATION_STATUS: operations.acknowledge,
@@ -72,27 +74,32 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_AUDIT: lambda s, p, c: _allow_audit(p, c.get_audit),
     _Operator.GET_USAGE: lambda s, p, c: reading.begin(c.get_usage, s.now),
     _Operator.GET_MASTER: lambda s, p, c: views.master(s),
-    _Operator.GET_METRICS: lambda s, p, c: metrics.metrics(s),
-    _Operator.GET_STATE: lambda s, p, c: views.whole_state(s, p),
-    _Operator.GET_AGENTS: lambda s, p, c: views.agents(s),
-    _Operator.GET_FRAMEWORKS: lambda s, p, c: views.frameworks(s, p),
-    _Operator.GET_EXECUTORS: lambda s, p, c: views.executors(s, p),
-    _Operator.GET_OPERATIONS: lambda s, p, c: views.operations(s, p),
-    _Operator.GET_TASKS: lambda s, p, c: views.tasks(s, p, c.get_tasks),
-    _Operator.GET_PROVIDERS: lambda s, p, c: views.providers(s),
-    _Operator.GET_VOLUMES: lambda s, p, c: views.volumes(s, p),
-    _Operator.GET_DEMAND: lambda s, p, c: views.demand(s),
-    _Operator.GET_ROLE_TREE: lambda s, p, c: role_views.tree(s, p),
-    _Operator.GET_ROLES: lambda s, p, c: role_views.mesos_roles(s),
-    _Operator.GET_WEIGHTS: lambda s, p, c: role_views.weights(s),
-    _Operator.GET_QUOTA: lambda s, p, c: role_views.quota(s),
-    _Operator.EXPLAIN: lambda s, p, c: (
-        what_if.explain(s, p, c.explain.what_if)
-        if c.explain.what_if
-        else role_views.explain(s, p, c.explain)
-    ),
-    _Operator.BOOKINGS: lambda s, p, c: _call_bookings(s, p, c.bookings),
 }
+
+# These grow with the cluster, so they fill that field in piece by piece.
+_LONG_QUERIES: dict[int, Callable[[State, Principal, _Operator, Any], Pieces[None]]] = {
+    _Operator.GET_METRICS: lambda s, p, c, view: metrics.metrics(s, view),
+    _Operator.GET_STATE: lambda s, p, c, view: views.whole_state(s, p, view),
+    _Operator.GET_AGENTS: lambda s, p, c, view: views.agents(s, view),
+    _Operator.GET_FRAMEWORKS: lambda s, p, c, view: views.frameworks(s, p, view),
+    _Operator.GET_EXECUTORS: lambda s, p, c, view: views.executors(s, p, view),
+    _Operator.GET_OPERATIONS: lambda s, p, c, view: views.operations(s, p, view),
+    _Operator.GET_TASKS: lambda s, p, c, view: views.tasks(s, p, c.get_tasks, view),
+    _Operator.GET_PROVIDERS: lambda s, p, c, view: views.providers(s, view),
+    _Operator.GET_VOLUMES: lambda s, p, c, view: views.volumes(s, p, view),
+    _Operator.GET_DEMAND: lambda s, p, c, view: views.demand(s, view),
+    _Operator.GET_ROLE_TREE: lambda s, p, c, view: role_views.tree(s, p, c.get_role_tree, view),
+    _Operator.GET_ROLES: lambda s, p, c, view: role_views.mesos_roles(s, view),
+    _Operator.GET_WEIGHTS: lambda s, p, c, view: role_views.weights(s, view),
+    _Operator.GET_QUOTA: lambda s, p, c, view: role_views.quota(s, view),
+    _Operator.EXPLAIN: lambda s, p, c, view: (
+        what_if.explain(s, p, c.explain.what_if, view)
+        if c.explain.what_if
+        else role_views.explain(s, p, c.explain, view)
+    ),
+    _Operator.BOOKINGS: lambda s, p, c, view: _call_bookings(s, p, c.bookings, view),
+}
+_BOOKING_QUERIES = bookings_pb2.Call.GET, bookings_pb2.Call.LIST
 
 # These decide for themselves whom they serve.
 _OWNERS_CHANGES: dict[int, Callable[[State, Principal, Any], None]] = {
@@ -147,6 +154,10 @@ def from_framework(state: State, event: FrameworkCalled) -> None:
         if call.type not in _BODY_OPTIONAL:
             check_present(call, name.lower())
         _SCHEDULER_CALLS[call.type](state, framework, getattr(call, name.lower()))
+    elif call.type == _Scheduler.RECONCILE:
+        check_present(call, "reconcile")
+        work = reconciliation.reconcile(state, event.link, call.reconcile)
+        state.long_calls.begin(event.link, event.link, _traced(event, work))
     elif call.type == _Scheduler.TEARDOWN:
         frameworks.tear_down(state, framework)
     elif call.type == _Scheduler.SUBSCRIBE:
@@ -161,12 +172,16 @@ def from_operator(state: State, event: OperatorCalled) -> None:
     name = _Operator.Type.Name(call.type)
     if call.type in _QUERIES:
         state.reply(event.request, _response(name, _QUERIES[call.type](state, principal, call)))
+    elif call.type == _Operator.BOOKINGS and call.bookings.type not in _BOOKING_QUERIES:
+        state.bookings.enqueue(_traced(event, _answer(state, event)))
+    elif call.type in _LONG_QUERIES:
+        state.long_calls.begin(_lane(event), event.request, _traced(event, _answer(state, event)))
     elif call.type in _CHANGES:
         state.reply(event.request, _response(name, _change(state, principal, call)))
     elif call.type in (_Operator.READ_FILE, _Operator.LIST_FILES):
         files.ask(state, event.request, principal, call)
     elif call.type == _Operator.SUBSCRIBE:
-        _watch(state, event.request, principal)
+        _watch(state, event)
     else:
         raise _not_supported(name)
 
@@ -242,17 +257,47 @@ def _apply(state: State, principal: Principal, call: _Operator, body: Message) -
     return None
 
 
-def _call_bookings(state: State, principal: Principal, call: bookings_pb2.Call) -> Message:
-    is_change = call.type not in (call.GET, call.LIST)
+def _lane(event: OperatorCalled) -> Hashable:
+    """A caller's like calls wait for one another, and a narrowed one for none that is whole."""
+    call = event.call
+    fields = tuple(field.number for field, _ in call.ListFields())
+    return event.principal.name, call.type, call.bookings.type, fields
+
+
+def _traced(event: Event, work: Pieces[None]) -> Pieces[None]:
+    """A bug in it is laid to its call, whichever step it comes out in."""
+    try:
+        yield from work
+    except Exception as error:
+        raise CallFailed(event) from error
+
+
+def _answer(state: State, event: OperatorCalled) -> Pieces[None]:
+    call, name = event.call, _Operator.Type.Name(event.call.type)
+    response = Response(type=Response.Type.Value(name))
+    view = getattr(response, name.lower())
+    view.SetInParent()
+    try:
+        yield from _LONG_QUERIES[call.type](state, event.principal, call, view)
+    except ProrataError as error:
+        state.counters["calls_refused"] += 1
+        state.reply(event.request, error)
+    else:
+        state.reply(event.request, response)
+
+
+def _call_bookings(
+    state: State, principal: Principal, call: bookings_pb2.Call, view: bookings_pb2.Response
+) -> Pieces[None]:
+    is_change = call.type not in _BOOKING_QUERIES
     if is_change:
         state.audited.check(principal, state.now)
-    response = state.bookings.execute(principal, call)
+    view.CopyFrom((yield from state.bookings.execute(principal, call)))
     if is_change:
         detail = (
             f"name={call.name}" if call.type == call.CANCEL else audit.describe(call.definition)
         )
         state.audit(principal, f"{call.Type.Name(call.type).lower()} booking", detail)
-    return response
 
 
 def _allow_audit(principal: Principal, query: AuditQuery) -> AuditLog:
@@ -269,16 +314,21 @@ def _response(name: str, body: Message | None) -> Response:
     return response
 
 
-def _watch(state: State, link: int, principal: Principal) -> None:
+def _watch(state: State, event: OperatorCalled) -> None:
+    link, principal = event.request, event.principal
     state.watcher_parts.check(principal.name, 1, limits.WATCHERS)
     state.watcher_parts.add(principal.name, 1)
-    state.watchers[link] = principal
-    subscribed = master_pb2.Event.Subscribed(
-        get_state=views.whole_state(state, principal),
-        heartbeat_interval_seconds=state.settings.heartbeat_interval,
-    )
-    event = master_pb2.Event(type=master_pb2.Event.SUBSCRIBED, subscribed=subscribed)
-    state.effects.outputs.append(Send(link, event))
+    state.watchers[link], state.events_held[link] = principal, []
+    state.long_calls.begin(_lane(event), link, _traced(event, _greet(state, link, principal)))
+
+
+def _greet(state: State, link: int, principal: Principal) -> Pieces[None]:
+    """Send a watcher what existed when this began, and then all that has happened since."""
+    state.events_held[link].clear()
+    event = master_pb2.Event(type=master_pb2.Event.SUBSCRIBED)
+    event.subscribed.heartbeat_interval_seconds = state.settings.heartbeat_interval
+    yield from views.whole_state(state, principal, event.subscribed.get_state)
+    state.effects.outputs += Send(link, event), *state.events_held.pop(link)
 
 
 def _not_supported(name: str) -> Exception:

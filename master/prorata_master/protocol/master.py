@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 
 from prorata_core.access import OPEN, Keyring, Principal
 from prorata_core.errors import ProrataError
+from prorata_core.pieces import Pace, unhurried
 from prorata_core.records import Record, RecordKey
 from prorata_core.refusals import refusal_to_wire
 from prorata_core.settings import Settings
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_core.wire.accounting_pb2 import Query
+from prorata_master.allocator.allocator import OFFERS_PER_STEP
 from prorata_master.allocator.model import Reclaim
 from prorata_master.protocol import audit, calls
 from prorata_master.protocol.accounting import ledger, past_use, reading
@@ -36,7 +38,7 @@ from prorata_master.protocol.state.events import (
 )
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import executors, promotions, quarantine, tasks, updates
-from prorata_master.protocol.views import health
+from prorata_master.protocol.views import health, views
 
 STORE_VERSION = 1
 """The version of the records written here. When one changes shape, raise it and add a migration."""
@@ -62,7 +64,8 @@ _RESTORERS: dict[str, Callable[[State, str, Record], None]] = {
 class Master:
     """Give it events with `handle`, then call `step` and carry out the effects.
 
-    Call `step` again by `next_wake`, even if nothing has happened.
+    Call `step` again by `next_wake`, even if nothing has happened. Long work goes on from step
+    to step, at the pace that the caller sets.
     """
 
     def __init__(
@@ -156,12 +159,13 @@ class Master:
                 self._forget_link(event.link)
                 state.close(event.link, error)
 
-    def step(self, now: float) -> Effects:
+    def step(self, now: float, pace: Pace = unhurried) -> Effects:
         state = self.state
         state.advance(now)
-        state.timers.run_due(state.steady)
+        state.timers.run_due(state.steady, pace)
         past_use.follow(state)
-        self._bookings.step()
+        self._bookings.step(pace)
+        state.long_calls.work(pace)
         if not state.offers_paused:
             self._allocate()
         absence.raise_marks(state)
@@ -172,6 +176,8 @@ class Master:
     def next_wake(self) -> float | None:
         """When `step` is next due, on the wall clock."""
         state = self.state
+        if state.long_calls:
+            return state.now
         steady = [state.timers.next_deadline()]
         if not state.offers_paused:
             steady.append(state.allocator.next_wake(offers_only=state.usage_unknown))
@@ -193,6 +199,7 @@ class Master:
     def validate(self) -> None:
         """Assert that every index and total agrees with the facts that it is derived from."""
         audit.audit(self.state)
+        views.validate(self.state)
 
     def _allocate(self) -> None:
         state = self.state
@@ -200,13 +207,13 @@ class Master:
         if everything:
             self._last_full_cycle = state.steady
         if state.usage_unknown:  # Nothing is preempted or made firm on a guess.
-            offers.make(state, state.allocator.allocate(state.steady, everything=everything))
+            self._make_offers(everything)
             return
         # Offers that are reclaimed are free at once, so the claimant is served in the same step.
         for _ in range(2):
             # Room in a guarantee goes to a running borrower before it goes to a new task.
             promotions.record(state, state.allocator.promote(state.steady))
-            offers.make(state, state.allocator.allocate(state.steady, everything=everything))
+            self._make_offers(everything)
             reclaims = state.allocator.reclaim(state.steady)
             for reclaim in reclaims:
                 self._reclaim(reclaim)
@@ -215,6 +222,11 @@ class Master:
                 return
             everything = False
         state.after(0, "allocate", lambda: None)
+
+    def _make_offers(self, everything: bool) -> None:
+        state = self.state
+        grants = state.allocator.allocate(state.steady, everything=everything, most=OFFERS_PER_STEP)
+        offers.make(state, grants)
 
     def _reclaim(self, reclaim: Reclaim) -> None:
         state = self.state
@@ -235,7 +247,9 @@ class Master:
 
     def _forget_link(self, link: int) -> None:
         state = self.state
+        state.long_calls.cancel(link)
         if watcher := state.watchers.pop(link, None):
+            state.events_held.pop(link, None)
             state.watcher_parts.add(watcher.name, -1)
         if framework := state.framework_links.get(link):
             frameworks.disconnect(state, framework)

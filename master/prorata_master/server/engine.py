@@ -7,13 +7,14 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from prorata_core import limits
 from prorata_core.access import ADMIN, OPEN, Keyring, Principal
 from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
 from prorata_core.parts import Parts
+from prorata_core.pieces import Pieces, take_turn
 from prorata_core.records import RecordKey
 from prorata_core.rpc import Outbox
 from prorata_core.runtime import Alarm, Clock, Runner, Writes
@@ -40,12 +41,17 @@ from prorata_master.protocol.state.events import (
     Send,
     StoreChanged,
 )
+from prorata_master.protocol.state.long_calls import CallFailed
 from prorata_master.server.backoff import CrashBackoff, source_of
 
 log = logging.getLogger("prorata.master")
 
+T = TypeVar("T")
+
 _RESTART_PAUSE_SECONDS = 1.0
 _WARY_SECONDS = 3600.0
+# It is a real sleep, since gRPC's own thread needs the interpreter to serve the others.
+_BETWEEN_TURNS_SECONDS = 0.001
 _DEPOSED = "this master no longer leads"
 _PROBE: RecordKey = ("probe", "")
 
@@ -185,6 +191,18 @@ class Engine(Runner[Effects]):
         """Return when the effects of every event so far have been carried out."""
         await self.execute(ADMIN, master_pb2.Call(type=master_pb2.Call.GET_HEALTH))
 
+    async def in_turns(self, work: Pieces[T]) -> T:
+        """Do long work that only reads, and let the master answer others between its turns."""
+        results: list[T] = []
+
+        def whole() -> Pieces[None]:
+            results.append((yield from work))
+
+        pieces = whole()
+        while not take_turn(pieces, self.clock.turn):
+            await asyncio.sleep(_BETWEEN_TURNS_SECONDS)
+        return results[0]
+
     def every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         """Do something now and then, until the engine stops."""
 
@@ -226,7 +244,8 @@ class Engine(Runner[Effects]):
         try:
             yield request, self._requests[request]
         finally:
-            del self._requests[request]
+            if self._requests.pop(request).cancelled():
+                self.submit(LinkClosed(request))
 
     async def _read_usage(self, principal: Principal, query: Query) -> Page:
         """One page is read at a time, since commits need threads of the same pool."""
@@ -255,7 +274,7 @@ class Engine(Runner[Effects]):
         return StoreChanged(str(self.failure) if self.failure else None, self._store_warning)
 
     def _step_core(self, now: float, steady: float) -> tuple[Effects, float]:
-        effects, wake = self.core.step(now), self.core.next_wake() or math.inf
+        effects, wake = self.core.step(now, self.clock.turn), self.core.next_wake() or math.inf
         return effects, min(wake - now, self.clock.poll_seconds)
 
     def _commit(self, writes: Writes) -> None:
@@ -311,6 +330,8 @@ class Engine(Runner[Effects]):
             self.submit(self._store_news())
 
     def _on_bug(self, error: Exception, event: Event | None = None) -> None:
+        if isinstance(error, CallFailed):
+            event = error.event
         log.error("failed on a %s", type(event).__name__ if event else "step", exc_info=error)
         steady = self.clock.steady()
         self._wary_until = steady + _WARY_SECONDS

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from prorata_core.pieces import finish
 from prorata_core.resources import Quantities, Resources, format_resources, parse_resources
 from prorata_core.resources.quantities import parse_amounts
 from prorata_master.allocator.allocator import Allocator
@@ -188,9 +189,9 @@ class Cluster:
         return [is_borrowed(*self.tasks[task]) for task in self.of(name)]
 
     def role(self, name):
-        return next(role for role in self.allocator.report().roles if role.role == name)
+        return next(role for role in finish(self.allocator.report()).roles if role.role == name)
 
     def why(self, name):
-        explanation = self.allocator.explain(self.now, framework_id=name)[-1]
+        explanation = finish(self.allocator.explain(self.now, framework_id=name))[-1]
         assert explanation.remedy
         return explanation.code, explanation.reason

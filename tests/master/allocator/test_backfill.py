@@ -4,12 +4,13 @@ import math
 
 import pytest
 
+from prorata_core.pieces import finish
 from tests.master.allocator.cluster import quota
 from tests.master.allocator.timeline import HOUR, MINUTE, Timeline
 
 
 def starts(cluster, role):
-    return [why.expected_start for why in cluster.allocator.explain(cluster.now, role=role)]
+    return [why.expected_start for why in finish(cluster.allocator.explain(cluster.now, role=role))]
 
 
 def test_a_long_job_may_use_what_a_reservation_does_not_need():
@@ -121,7 +122,7 @@ def test_a_hold_goes_with_its_demand_whatever_is_asked_before_the_next_cycle(how
         cluster.allocator.remove_framework("b")
     else:
         cluster.allocator.declare("b", "b", [])
-    cluster.allocator.report()
+    finish(cluster.allocator.report())
     cluster.allocator.set_roles({"c": quota(weight=2)})
     cluster.advance(1)
     assert long.wait <= 1

@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_core.pieces import finish
 from tests.master.allocator.cluster import Cluster, booking, quota
 
 GRACE = 30
@@ -60,7 +61,7 @@ def test_without_the_setting_nothing_dies_and_why_names_it():
     cluster = Cluster("gpus:4")
     submit(cluster, "a", "gpus:1", 5)
     submit(cluster, "b", "gpus:1")
-    of_a, of_b = cluster.allocator.explain(cluster.now)
+    of_a, of_b = finish(cluster.allocator.explain(cluster.now))
     assert cluster.reclaims == []
     assert "burst" not in of_a.remedy
     assert of_b.remedy.endswith(
@@ -71,7 +72,7 @@ def test_without_the_setting_nothing_dies_and_why_names_it():
 def test_a_waiting_job_borrows_as_soon_as_its_role_bursts():
     cluster = Cluster("cpus:1", roles={"b": quota("cpus:1")})
     submit(cluster, "a", "cpus:1")
-    assert "`burst: revocable`" in cluster.allocator.explain(cluster.now)[0].remedy
+    assert "`burst: revocable`" in finish(cluster.allocator.explain(cluster.now))[0].remedy
     cluster.allocator.set_roles({"a": bursting()})
     cluster.run()
     assert cluster.borrows("a") == [BORROWED]
@@ -81,7 +82,7 @@ def test_a_job_that_declines_to_borrow_waits_and_why_names_the_setting():
     cluster = Cluster("cpus:1", burst_revocable=True)
     cluster.want("a", "cpus:1", revocable="never")
     cluster.run()
-    (why,) = cluster.allocator.explain(cluster.now)
+    (why,) = finish(cluster.allocator.explain(cluster.now))
     assert (cluster.tasks, why.code) == ({}, "burst")
     assert "`burst: firm`" in why.remedy
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_core.pieces import finish
 from prorata_master.allocator.cycle.cycle import Pass
 from tests.master.allocator.cluster import Cluster, q, quota, shown
 
@@ -249,7 +250,10 @@ def test_unmet_demand_leaves_out_what_is_offered_and_what_no_new_agent_could_mee
     cluster.allocate()
     cluster.want("a", "cpus:2", agent_id="a0")
     cluster.want("a", "cpus:3;seats:1", 9)
-    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 3, (), 1), (q("cpus:3"), 2, (), 1)]
+    assert finish(cluster.allocator.unmet_demand()) == [
+        (q("cpus:1"), 3, (), 1),
+        (q("cpus:3"), 2, (), 1),
+    ]
 
 
 def test_new_work_does_not_wait_behind_a_decline():

@@ -4,6 +4,7 @@ import pytest
 
 from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.containers import IMAGES_LABEL
+from prorata_core.pieces import finish
 from prorata_master.allocator.model import Constraint
 from tests.master.allocator.cluster import Cluster, booking, quota
 
@@ -165,7 +166,7 @@ def test_a_role_is_explained_by_its_subtree():
     cluster = Cluster()
     for role in ("eng", "eng/ads", "engine"):
         cluster.want(role, "cpus:1")
-    assert [e.role for e in cluster.allocator.explain(0, role="eng")] == ["eng", "eng/ads"]
+    assert [e.role for e in finish(cluster.allocator.explain(0, role="eng"))] == ["eng", "eng/ads"]
 
 
 @pytest.mark.parametrize("kind", ["its own framework", "whole agents", "the job queue"])

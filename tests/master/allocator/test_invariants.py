@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from prorata_core.errors import Conflict, Invalid
+from prorata_core.pieces import finish
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within, lineage, parent
 from prorata_master.allocator.model import (
@@ -135,14 +136,14 @@ class Operations(RuleBasedStateMachine):
         min_run=st.sampled_from([None, None, 2]),
     )
     def set_role(self, role, guarantee, limit, weight, burst, min_run):
-        before = self.allocator.report()
+        before = finish(self.allocator.report())
         try:
             policy = quota(
                 guarantee, limit, weight=weight, burst_revocable=burst, min_run_seconds=min_run
             )
             self.allocator.set_roles({role: policy})
         except (Invalid, Conflict):
-            assert self.allocator.report() == before
+            assert finish(self.allocator.report()) == before
         else:
             self.rescind(self.allocator.excess_offers())
 
@@ -202,8 +203,8 @@ class Operations(RuleBasedStateMachine):
             else:
                 self.rescind([reclaim.grant])
         self.promote()
-        assert all(why.reason and why.remedy for why in self.allocator.explain(cluster.now))
-        assert all(unmet.tasks > 0 for unmet in self.allocator.unmet_demand())
+        assert all(why.reason and why.remedy for why in finish(self.allocator.explain(cluster.now)))
+        assert all(unmet.tasks > 0 for unmet in finish(self.allocator.unmet_demand()))
 
     def promote(self):
         cluster, before = self.cluster, self.margins()
@@ -302,7 +303,7 @@ class Operations(RuleBasedStateMachine):
     @invariant()
     def the_report_matches_a_naive_recomputation(self):
         self.allocator.validate()
-        report = self.allocator.report()
+        report = finish(self.allocator.report())
         assert report.required_headroom == self.need("")
         assert report.available_headroom == self.total(is_firm) - self.held("", is_firm)
         for role in report.roles:
@@ -314,7 +315,7 @@ class Operations(RuleBasedStateMachine):
             for grant in self.grants():
                 self.allocator.release(grant)
             self.allocator.validate()
-            assert not any(role.allocated for role in self.allocator.report().roles)
+            assert not any(role.allocated for role in finish(self.allocator.report()).roles)
 
 
 TestOperations = Operations.TestCase

@@ -3,6 +3,7 @@
 import pytest
 
 from prorata_core import limits
+from prorata_core.pieces import finish
 from prorata_master.allocator.model import Constraint, Subscription
 from tests.master.allocator.cluster import Cluster, q, r, shown
 
@@ -68,7 +69,7 @@ def test_one_update_can_change_both_roles_and_suppression():
         assert cluster.allocate() == []
     cluster.allocator.revive("f", ["b"])
     assert [offer.role for offer in cluster.allocate()] == ["b"]
-    assert [role.role for role in cluster.allocator.report().roles] == ["b"]
+    assert [role.role for role in finish(cluster.allocator.report()).roles] == ["b"]
 
 
 def test_filters_and_their_timers_do_not_pile_up():
@@ -142,7 +143,7 @@ def test_an_inactive_agent_counts_and_is_not_offered():
     cluster = Cluster("cpus:4")
     cluster.allocator.set_active("a0", False)
     cluster.join("a")
-    assert (cluster.allocate(), cluster.allocator.report().total) == ([], q("cpus:4"))
+    assert (cluster.allocate(), finish(cluster.allocator.report()).total) == ([], q("cpus:4"))
     cluster.allocator.set_active("a0", True)
     assert len(cluster.allocate()) == 1
 
@@ -166,7 +167,7 @@ def test_tasks_count_before_their_framework_is_back_and_after_it_has_gone():
     cluster.allocator.remove_framework("f")
     assert (cluster.allocate(), cluster.role("eng").share) == ([], 0.75)
     cluster.allocator.release(task)
-    assert cluster.allocator.report().roles == ()
+    assert finish(cluster.allocator.report()).roles == ()
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])

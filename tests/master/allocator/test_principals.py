@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from prorata_core.pieces import finish
 from prorata_master.allocator.model import RolePolicy
 from tests.master.allocator.cluster import GRACE, Cluster, quota
 
@@ -121,7 +122,10 @@ def test_the_role_tree_shows_what_made_up_roles_hold_and_are_due():
     for principal, role in [("ann", "eng/x/1"), ("ann", "eng/x/2"), ("bob", "eng/ads")]:
         teams.start(principal, role)
     teams.run()
-    said = {r.role: (r.allocated["cpus"], r.share, r.due) for r in teams.allocator.report().roles}
+    said = {
+        r.role: (r.allocated["cpus"], r.share, r.due)
+        for r in finish(teams.allocator.report()).roles
+    }
     half, quarter = (30_000, 0.5, 0.5), (15_000, 0.25, 0.25)
     assert said == {
         "eng": (60_000, 1, 1),

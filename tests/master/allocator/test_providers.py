@@ -1,5 +1,6 @@
 """Local and external providers."""
 
+from prorata_core.pieces import finish
 from tests.master.allocator.cluster import Cluster, q, quota, r, shown
 
 
@@ -13,7 +14,7 @@ def test_an_external_provider_is_counted_once_in_share_and_quota():
     cluster = with_seats(roles={"a": quota(limit="seats:1")})
     cluster.want("a", "cpus:1;seats:1", 6)
     cluster.run()
-    assert cluster.allocator.report().total == q("cpus:6;seats:2")
+    assert finish(cluster.allocator.report()).total == q("cpus:6;seats:2")
     assert (cluster.holds("a", "seats"), cluster.role("a").share) == (1, 0.5)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from prorata_core import limits
 from prorata_core.errors import Conflict, Invalid, OverLimit
+from prorata_core.pieces import finish
 from tests.master.allocator.cluster import Cluster, q, quota, r, shown
 
 
@@ -13,17 +14,20 @@ def test_nested_guarantees_are_counted_once():
     cluster = Cluster("cpus:10", roles={"eng": quota("cpus:6"), "eng/ml": quota("cpus:2")})
     cluster.want("ops", "cpus:1", 10)
     cluster.run()
-    assert (cluster.allocator.report().required_headroom, cluster.holds("ops")) == (q("cpus:6"), 4)
+    assert (finish(cluster.allocator.report()).required_headroom, cluster.holds("ops")) == (
+        q("cpus:6"),
+        4,
+    )
 
 
 def test_the_worked_example_of_the_docs():
     stated = {"eng": 90, "sales": 10, "eng/ads": 50, "eng/build": 10}
     cluster = Cluster("cpus:120", roles={role: quota(f"cpus:{n}") for role, n in stated.items()})
-    assert cluster.allocator.report().required_headroom == q("cpus:100")
+    assert finish(cluster.allocator.report()).required_headroom == q("cpus:100")
     cluster.want("eng/build", "cpus:1", 100)
     cluster.run()
     assert cluster.holds("eng/build") == 60
-    report = cluster.allocator.report()
+    report = finish(cluster.allocator.report())
     assert report.required_headroom == report.available_headroom == q("cpus:60")
 
 
@@ -87,10 +91,10 @@ def test_room_under_a_limit_is_used_on_any_agent():
 def test_a_refused_change_changes_nothing(change, error, message, monkeypatch):
     monkeypatch.setattr(limits, "ROLES", 8)
     cluster = Cluster("cpus:8", roles={"eng": quota("cpus:4", "gpus:1")})
-    before = cluster.allocator.report()
+    before = finish(cluster.allocator.report())
     with pytest.raises(error, match=message):
         cluster.allocator.set_roles({"fine": quota("cpus:1")} | change)
-    assert cluster.allocator.report() == before
+    assert finish(cluster.allocator.report()) == before
     cluster.allocator.validate()
 
 
@@ -107,7 +111,7 @@ def test_guarantees_above_the_cluster_are_shared_and_reported():
         cluster.want(role, "cpus:1", 4)
     cluster.run()
     assert (cluster.holds("eng"), cluster.holds("ops")) == (2, 2)
-    assert cluster.allocator.report().shortfall == q("cpus:4")
+    assert finish(cluster.allocator.report()).shortfall == q("cpus:4")
 
 
 def test_a_limit_set_before_any_agent_holds():
@@ -163,5 +167,5 @@ def test_due_is_by_weight_among_roles_that_hold_or_want_something():
     )
     for role in ("eng/ads", "eng/build", "sales"):
         cluster.want(role, "cpus:1")
-    dues = {role.role: role.due for role in cluster.allocator.report().roles}
+    dues = {role.role: role.due for role in finish(cluster.allocator.report()).roles}
     assert dues == {"eng": 0.75, "eng/ads": 0.5, "eng/build": 0.25, "idle": 0, "sales": 0.25}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from prorata_core.pieces import finish
 from prorata_core.resources import format_resources
 from tests.master.allocator.cluster import GRACE, Cluster, q, quota, r, shown
 
@@ -10,7 +11,7 @@ def test_idle_headroom_is_lent_and_stays_headroom():
     cluster = Cluster("cpus:10;ports:[1-2]", roles={"b": quota("cpus:4")})
     cluster.join("a", takes_revocable=True)
     assert shown(cluster.allocate()) == [("a", "a0", "cpus:6;cpus{REV}:4;ports:[1-2]")]
-    report = cluster.allocator.report()
+    report = finish(cluster.allocator.report())
     assert report.required_headroom == report.available_headroom == q("cpus:4")
     assert cluster.role("a").share == 1
 
@@ -23,7 +24,7 @@ def test_allowed_is_firm_if_possible_and_else_borrowed():
 
 def test_extra_resources_go_first_and_are_never_headroom():
     cluster = Cluster("cpus:4;cpus{REV}:2")
-    assert cluster.allocator.report().available_headroom == q("cpus:4")
+    assert finish(cluster.allocator.report()).available_headroom == q("cpus:4")
     cluster.borrow("a", "cpus:3")
     assert cluster.allocator.free("a0") == r("cpus:3")
     cluster.finish(*cluster.of("a"))
@@ -141,7 +142,7 @@ def test_the_autoscaler_is_asked_only_for_what_limits_allow():
     cluster.want("eng/a", "cpus:1", 4)
     cluster.want("eng/b", "cpus:1", 4)
     cluster.run()
-    assert cluster.allocator.unmet_demand() == [(q("cpus:1"), 4, (), 1)]
+    assert finish(cluster.allocator.unmet_demand()) == [(q("cpus:1"), 4, (), 1)]
 
 
 def test_nobody_dies_for_a_gang_that_would_still_not_fit():

@@ -3,6 +3,7 @@
 import pytest
 
 from prorata_core.errors import Invalid
+from prorata_core.pieces import finish
 from tests.master.allocator.cluster import GRACE, Cluster, quota
 
 
@@ -83,7 +84,7 @@ def test_a_minimum_run_time_is_inherited_and_the_allocator_wakes_when_it_ends(cl
     name = "a/x" if claimant == "own role" else "b"
     cluster.join(name) if claimant == "undeclared" else cluster.want(name, "cpus:1")
     cluster.run()
-    assert "`min_run_time`" in cluster.allocator.explain(2, framework_id=name)[0].remedy
+    assert "`min_run_time`" in finish(cluster.allocator.explain(2, framework_id=name))[0].remedy
     while not cluster.reclaims:
         cluster.now = max(cluster.allocator.next_wake(), cluster.now)
         cluster.run()

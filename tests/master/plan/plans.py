@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from prorata_core.pieces import finish, unhurried
 from prorata_core.resources import Quantities
 from prorata_master.plan.model import Caps, Definition, PlanTerms, Stage, shortest_window
 from prorata_master.plan.registry import BookingRegistry
@@ -9,6 +10,22 @@ from prorata_master.plan.registry import BookingRegistry
 q = Quantities.parse
 HOUR = 3600
 DAY = 24 * HOUR
+
+
+class Registry(BookingRegistry):
+    """Each change is made at once."""
+
+    def create(self, *arguments):
+        return finish(super().create(*arguments))
+
+    def update(self, *arguments):
+        return finish(super().update(*arguments))
+
+    def cancel(self, *arguments):
+        return finish(super().cancel(*arguments))
+
+    def end_due(self, now):
+        self.work(now, unhurried)
 
 
 def stage(count, duration, shape="cpus:1", gang=1):
@@ -23,7 +40,7 @@ def ask(name, *stages, start=0, deadline=None, **options):
 
 def ledger_of(*agents, caps=None):
     """A plan for `eng` on agents a0, a1, ..., each given as CPUs or as quantities."""
-    registry = BookingRegistry()
+    registry = Registry()
     shares = _shares(agents)
     registry.set_terms({"eng": PlanTerms(Quantities.sum(shares.values()), caps or Caps())})
     registry.plans["eng"].set_agents(shares, shares)
@@ -33,9 +50,10 @@ def ledger_of(*agents, caps=None):
 def shrink(registry, *agents, now=0):
     plan, shares = registry.plans["eng"], _shares(agents)
     plan.set_agents(shares, shares)
-    registry.refit(plan, now, "capacity fell")
+    plan.refit_cause = "capacity fell"
+    registry.work(now, unhurried)
     registry.validate()
-    assert not plan.table.overbooked(now)
+    assert not finish(plan.table.overbooked(now))
 
 
 def waves(booking):

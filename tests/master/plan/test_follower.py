@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prorata_core.errors import ProrataError
+from prorata_core.pieces import finish
 from prorata_core.resources import Quantities, parse_resources
 from prorata_master.allocator.allocator import Allocator
 from prorata_master.allocator.model import BookedCapacity, Policy, RolePolicy
 from prorata_master.plan.follower import PlanFollower
 from prorata_master.plan.model import PlanTerms
-from prorata_master.plan.registry import BookingRegistry
-from tests.master.plan.plans import ask, q, stage
+from tests.master.plan.plans import Registry, ask, q, stage
 
 GRACE = 3
 LEAD = 5
@@ -45,7 +45,7 @@ class Watched(Allocator):
 
 class World:
     def __init__(self, target, *agents):
-        self.allocator, self.registry, self.clock = Watched(), BookingRegistry(), 0
+        self.allocator, self.registry, self.clock = Watched(), Registry(), 0
         self.follower = PlanFollower(self.registry, self.allocator, GRACE, self.expire)
         self.follower.read_clock(0)
         self.set_target(target)
@@ -222,7 +222,7 @@ def test_whatever_happens_the_allocator_matches_the_plan_and_never_passes_it(scr
         now = world.follower.now
         world.registry.validate()
         allocator.validate()
-        assert not plan.table.overbooked(now)
+        assert not finish(plan.table.overbooked(now))
         assert plan.capacity["cpus"] == min(plan.terms.target["cpus"], 4000 * len(agents))
         running = {
             booking.definition.task_role: tasks

@@ -13,7 +13,7 @@ from prorata_master.allocator.state.amounts import Amounts, add, has_room
 from prorata_master.allocator.state.booked import withheld_from_all
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import Client, Pool
+from prorata_master.allocator.state.entities import EMPTY, Client, Pool
 
 _FEW_POOLS = 16
 """With more dirty pools than this, the free index finds room faster than a look at each."""
@@ -35,6 +35,13 @@ class Changes:
         clients.woken.clear()
         if clients.headroom_grew:
             clients.short_of_headroom = clients.headroom_grew = False
+
+    def put_back(self) -> None:
+        """The round was cut short, so the next looks first at what this one has not used up."""
+        pools, clients = self._state.pools, self._state.clients
+        pools.dirty = {pool: None for pool in self.dirty if pool.free is not EMPTY} | pools.dirty
+        clients.woken |= self.woken
+        clients.headroom_grew |= self._headroom_grew
 
     def may_help(self, client: Client, group: DemandGroup) -> bool:
         """A quick test that fails for a group that is sure to fit nowhere."""

@@ -56,12 +56,13 @@ class Cycle:
         claims: Claims,
         bundles: Iterator[int],
         everything: bool,
+        most: int,
     ) -> None:
         self.state = state
         self.holds = holds
         self.claims = claims
         self.everything = everything
-        self.offers = Offers(state, claims, bundles)
+        self.offers = Offers(state, claims, bundles, most)
         self.effort: dict[Client, int] = {}
 
     def run(self) -> list[Grant]:
@@ -72,6 +73,8 @@ class Cycle:
             revision = state.revision
             self._round()
             state.arrange_guaranteed_room()
+            if self.offers.left <= 0:
+                return self.offers.grants()
             idle_rounds += state.revision == revision
         state.unsettled_cycles += state.is_dirty
         return self.offers.grants()
@@ -88,7 +91,9 @@ class Cycle:
         if state.tree.has_waiting_guarantee():
             Pass(self, changes, overtaken, Rank.GUARANTEE).run()
         Pass(self, changes, overtaken, Rank.HOLD).run()
-        if state.timed_tasks and len(state.clients.active) == 1 and not self.holds.by_group:
+        if self.offers.left <= 0:
+            changes.put_back()
+        elif state.timed_tasks and len(state.clients.active) == 1 and not self.holds.by_group:
             for client, pending, _ in islice(overtaken.demands.values(), 1):
                 if pending.group.missing(pending):
                     self.holds.reserve(client, pending)
@@ -120,8 +125,8 @@ class Pass:
     # Step 1: who is next
 
     def _serve_in_order(self) -> None:
-        clients, order = self._state.clients, self._state.order
-        while self._changes.may_help_anyone(self._done, self._is_last):
+        clients, order, offers = self._state.clients, self._state.order, self._cycle.offers
+        while offers.left > 0 and self._changes.may_help_anyone(self._done, self._is_last):
             if not _first_served(order, self._is_eligible, self._serve):
                 break
             if len(self._in_the_way) > _FEW_CLIENTS:
@@ -276,19 +281,24 @@ class Pass:
 
     def _deal_pools(self) -> None:
         """Where nobody declares demand there is no task to pick. Go pool by pool, as Mesos does."""
-        state, woken = self._state, self._changes.woken
-        for pool in self._changes.dirty if state.clients.active else ():
+        state, woken, offers = self._state, self._changes.woken, self._cycle.offers
+        for done, pool in enumerate(self._changes.dirty if state.clients.active else ()):
+            if offers.left <= 0:
+                del self._changes.dirty[: done if self._is_last else 0]
+                return
             if self._for_guarantees and not state.tree.has_waiting_guarantee():
                 return
             first = state.order.first()
             if first and pool not in state.filters.on and is_offered_as_it_is(state, first, pool):
-                self._cycle.offers.add_whole(first, pool, pool.free)
+                offers.add_whole(first, pool, pool.free)
             else:
                 self._deal(pool)
         dealt = set(self._changes.dirty) if woken else set()
         if not woken or dealt.issuperset(state.pools.by_id.values()):
             return
         for pool in state.pools.with_free():
+            if offers.left <= 0:
+                return
             if pool not in dealt and any(
                 not client.parked and not isinstance(self._whole_offer(client, pool), str)
                 for client in woken

@@ -16,7 +16,10 @@ from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction
 
 
 class Offers:
-    def __init__(self, state: ClusterState, claims: Claims, bundles: Iterator[int]) -> None:
+    def __init__(
+        self, state: ClusterState, claims: Claims, bundles: Iterator[int], most: int
+    ) -> None:
+        self.left = most  # The cycle ends when it has made this many more.
         self._state = state
         self._claims = claims
         self._bundles = bundles
@@ -31,6 +34,8 @@ class Offers:
         alloc = self._add((client, pool), client, pool, resources, charge)
         if alloc.charge.shared:
             self.spent.setdefault(pool, set()).update(alloc.charge.shared)
+        else:  # Shared volumes never run out, so a cycle that they cut short would never end.
+            self.left -= 1
         if self._claims.by_claimant:
             self._claims.served_whole(client, pool, alloc.grant)
 
@@ -41,6 +46,7 @@ class Offers:
         gang_bundle = next(self._bundles) if demand.gang > 1 else 0
         for placement in placements:
             agent, tasks, parts = placement
+            self.left -= 1
             main: Grant | None = None
             for pool, part in parts.items():
                 key = (pending, borrowing, gang_bundle, agent, pool, *parts)

@@ -1,5 +1,6 @@
 """What time alone changes, and so when a cycle has work to do."""
 
+import math
 from itertools import count
 
 from prorata_master.allocator.cycle.cycle import Cycle, park_if_at_limit
@@ -19,9 +20,10 @@ class Cycles:
         self._bundles = count(1)
         self._shared_due = self._resume_at = self._holds_due = 0.0
         self._cut_short = False
+        self._full_since = math.inf  # Each cycle since then has made all the offers that it may.
         self._holds_stale = False  # Something has changed since the holds were reconsidered.
 
-    def run(self, now: float, everything: bool) -> list[Grant]:
+    def run(self, now: float, everything: bool, most: int) -> list[Grant]:
         state = self._state
         pools, clients = state.pools, state.clients
         state.now = now
@@ -40,18 +42,24 @@ class Cycles:
                 pools.mark_dirty(pool)
         clients.woken |= clients.postponed
         clients.postponed.clear()
-        offers = []
+        offers, is_full = [], False
         self._holds_stale = bool(self._holds.by_group) and (self._holds_stale or state.is_dirty)
         if self._holds_stale and now >= self._holds_due:
             self._holds_stale, self._holds_due = False, now + state.policy.interval_seconds
             self._holds.reconsider()
         if state.is_dirty:
             clients.settle_changed()
-            offers = Cycle(state, self._holds, self._claims, self._bundles, everything).run()
-            self._resume_at = now + _PAUSE_SECONDS
+            cycle = Cycle(state, self._holds, self._claims, self._bundles, everything, most)
+            offers, is_full = cycle.run(), cycle.offers.left <= 0
+            self._resume_at = now if is_full else now + _PAUSE_SECONDS
+        self._full_since = min(self._full_since, now) if is_full else math.inf
         self._cut_short = state.is_dirty
         state.usage.observe()
         return offers
+
+    def is_catching_up(self, now: float) -> bool:
+        """Whether what is free is still being handed out. That is waited for, for one interval."""
+        return self._full_since <= now < self._full_since + self._state.policy.interval_seconds
 
     def next_wake(self) -> float | None:
         state = self._state

@@ -58,11 +58,14 @@ class ClaimSearch:
         group: DemandGroup,
         shares: ProjectedShares,
         tasks: dict[Pool, int],
+        most_victims: int,
     ) -> None:
         """`tasks` counts, by agent, the tasks for which room has been claimed already."""
         self._view = view
         self._group = group
         self._shares = shares
+        self._most_victims = most_victims
+        self.is_cut_short = False  # It wanted more, and had its most victims.
         self._candidates: Sequence[Victim] = ()
         self.tasks = dict(tasks)
         self.victims: dict[Allocation, Victim] = {}
@@ -88,7 +91,10 @@ class ClaimSearch:
         quota = self._placer(())
 
         def wants_more() -> bool:
-            return self.claimed + gang <= up_to and quota.quota_allows(self.claimed + gang)
+            tasks = self.claimed + gang
+            more = tasks <= up_to and quota.quota_allows(tasks)
+            self.is_cut_short |= more and len(self.victims) >= self._most_victims
+            return more and not self.is_cut_short
 
         if not wants_more():
             return

@@ -33,6 +33,8 @@ from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, P
 from prorata_master.allocator.state.set_asides import Rank
 
 _TASKS_AT_ONCE = 1024
+# A run gives notice to about this many, and leaves the rest to the next, which is due at once.
+_VICTIMS_PER_RUN = 128
 
 
 class _Loans:
@@ -73,6 +75,7 @@ class Reclaimer:
         self._retry_at: dict[Client, float] = {}  # A minimum run time in its way ends then.
         self._seen_revision = 0
         self._due = 0.0
+        self._unfinished: dict[Client, None] = {}
 
     def consider(self, clients: Iterable[Client]) -> None:
         if self._state.revocable:
@@ -93,14 +96,20 @@ class Reclaimer:
         state = self._state
         if not state.revocable or not (state.clients.active or state.clients.short_of_quota):
             return None
+        if self._unfinished:
+            return state.now
         if state.revision != self._seen_revision:
             return self._due
         return max(self._due, min(self._retry_at.values())) if self._retry_at else None
 
-    def run(self, now: float) -> list[Reclaim]:
+    def run(self, now: float, *, only_for_bookings: bool) -> list[Reclaim]:
         loans = _Loans(self._state, now)
         reclaims = [taken for agent in self._agents for taken in self._for_bookings(agent, loans)]
         self._agents.clear()
+        if only_for_bookings:
+            return reclaims
+        self._clients |= self._unfinished
+        self._unfinished = {}
         if not self._state.revocable:
             self._retry_at.clear()
         elif claimants := self._claimants(now):
@@ -109,7 +118,10 @@ class Reclaimer:
                 if not client.declares:
                     reclaims += self._for_undeclared(client, shares, loans)
                 for pending in client.heads:
-                    reclaims += self._for_demand(client, pending, shares, loans)
+                    if self._unfinished or len(reclaims) >= _VICTIMS_PER_RUN:
+                        self._unfinished[client] = None
+                    else:
+                        reclaims += self._for_demand(client, pending, shares, loans)
         self._clients.clear()
         return reclaims
 
@@ -188,8 +200,7 @@ class Reclaimer:
             if wanted <= sum(before.values()):
                 return []
 
-        remaining = loans.remaining()
-        ripe = [victim for victim in remaining if victim.protected_until <= loans.now]
+        ripe = [victim for victim in loans.remaining() if victim.protected_until <= loans.now]
 
         def candidates(own: Collection[Standing]) -> list[Victim]:
             return [
@@ -199,7 +210,7 @@ class Reclaimer:
                 or (standing(victim.main) in own and not _is_promoted_first(victim, view, pending))
             ]
 
-        search = ClaimSearch(view, group, shares, before)
+        search = ClaimSearch(view, group, shares, before, _VICTIMS_PER_RUN)
         for ground in (Ground.GUARANTEE, Ground.LAST_RESORT) if guaranteed else ():
             search.extend(guaranteed, False, ground, candidates(yielding[False]))
         by_right, firm = set(search.victims), search.claimed
@@ -210,9 +221,7 @@ class Reclaimer:
                 search.extend(wanted, borrowing, Ground.FAIR_SHARE, candidates(own))
             firm = firm if borrowing else search.claimed
         search.spare_the_needless(borrowing=not firm)
-        if search.claimed < wanted:
-            self._failed.add(group)
-            self._await_min_run(client, remaining, loans.now)
+        self._note_outcome(client, group, search, wanted, loans)
         awaited = [alloc for alloc in self._state.preempting if alloc.pool in search.tasks]
         has_right = guaranteed or any(
             alloc.client.role is client.role and displaces for alloc in awaited
@@ -238,6 +247,15 @@ class Reclaimer:
             for ground, some in grounds.items()
             for reclaim in self._preempt(some, client.role.name, ground, loans.now)
         ]
+
+    def _note_outcome(
+        self, client: Client, group: DemandGroup, search: ClaimSearch, wanted: int, loans: _Loans
+    ) -> None:
+        if search.is_cut_short and search.victims:
+            self._unfinished[client] = None
+        elif search.claimed < wanted:
+            self._failed.add(group)
+            self._await_min_run(client, loans.remaining(), loans.now)
 
     def _yielding_to(
         self, client: Client, pending: PendingDemand, borrowing: bool, guaranteed: bool

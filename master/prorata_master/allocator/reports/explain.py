@@ -21,6 +21,7 @@ from prorata_master.allocator.placement.search import place
 from prorata_master.allocator.placement.whole_offers import whole_offer
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.reports.forecast import Forecast
+from prorata_master.allocator.reports.witnesses import Witnesses
 from prorata_master.allocator.state.amounts import charge_for
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
@@ -88,19 +89,30 @@ NOTHING_IN_THE_WAY = _FIXED["fair_order"]
 
 
 class Explainer:
-    def __init__(self, state: ClusterState, claims: Claims, forecast: Forecast, now: float) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        claims: Claims,
+        witnesses: Witnesses,
+        forecast: Forecast,
+        now: float,
+    ) -> None:
         self._state = state
         self._claims = claims.by_claimant
+        self._witnesses = witnesses
         self._forecast = forecast
         self._now = now
 
     def explain(self, client: Client) -> Iterator[Explanation]:
+        """The cluster may change between two of them, if the fair order is refreshed."""
         framework_id, role = client.framework_id, client.role.name
         if not client.declares:
             why = _FIXED["suppressed"] if client.suppressed else self._undeclared(client)
             yield Explanation(framework_id, role, None, *why)
         known: dict[DemandGroup, Why] = {}
-        for demand_id, pending in client.backlog.by_id.items():
+        for demand_id in [*client.backlog.by_id]:
+            if not (pending := client.backlog.by_id.get(demand_id)):
+                continue
             if client.suppressed or not pending.group.missing(pending):
                 why = _FIXED["suppressed"] if client.suppressed else _not_missing(pending)
             elif pending.group in known:
@@ -289,7 +301,7 @@ class Explainer:
         shape, gang = placer.group.shape, placer.group.demand.gang
         ideal = Placer(placer.view, placer.group, placer.borrowing, empty=True)
         fitting, obstacles = 0, []
-        for agent in self._state.pools.agents():
+        for agent in self._witnesses.of(placer):
             result = placer.fit(agent, gang - fitting)
             if isinstance(result, Placement):
                 placer.take(result)

@@ -1,7 +1,8 @@
 """What the allocator tells others: the role tree, and the demand that more agents would meet."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+from prorata_core.pieces import Pieces
 from prorata_core.resources import Quantities
 from prorata_master.allocator.model import RoleReport, TreeReport, UnmetDemand
 from prorata_master.allocator.placement.quota import Quota
@@ -16,12 +17,17 @@ _MadeUp = dict[Role, tuple[Tally, float]]
 """What each role holds and is due through clients that count in a role above it."""
 
 
-def tree_report(state: ClusterState) -> TreeReport:
+def tree_report(state: ClusterState, only: Container[str] | None = None) -> Pieces[TreeReport]:
+    """`only` names the roles to report on, with all their ancestors."""
     state.clients.settle_changed()
     state.order.refresh()
-    tree = state.tree
+    tree, roles = state.tree, []
+    for report in _reports_below(state, tree.root, only, due=1.0, made_up={}):
+        roles.append(report)
+        yield
+        state.order.refresh()
     return TreeReport(
-        roles=tuple(_reports_below(state, tree.root, due=1.0, made_up={})),
+        roles=tuple(roles),
         total=Quantities(state.order.total),
         required_headroom=Quantities(tree.root.need),
         available_headroom=Quantities(tree.capacity) - Quantities(tree.root.sum_consumed()),
@@ -29,18 +35,19 @@ def tree_report(state: ClusterState) -> TreeReport:
     )
 
 
-def unmet_demand(state: ClusterState) -> list[UnmetDemand]:
+def unmet_demand(state: ClusterState) -> Pieces[list[UnmetDemand]]:
     """Limits are spent in fair order, so that siblings do not each ask for all of a parent's."""
     state.clients.settle_changed()
     state.order.refresh()
     asked: dict[Role, Tally] = {}
     counts: dict[UnmetDemand, int] = {}
-    for client in state.order.walk(lambda client: client.declares):
+    for client in [*state.order.walk(lambda client: client.declares)]:
         for pending in client.heads:
             if tasks := _allowed_tasks(state, client, pending.group, asked):
                 shape, demand = _from_agents(state, pending.group), pending.group.demand
                 kind = UnmetDemand(shape, 0, demand.constraints, demand.gang)
                 counts[kind] = counts.get(kind, 0) + tasks
+            yield
     return [kind._replace(tasks=tasks) for kind, tasks in counts.items() if kind.shape]
 
 
@@ -79,7 +86,7 @@ def _from_agents(state: ClusterState, group: DemandGroup) -> Quantities:
 
 
 def _reports_below(
-    state: ClusterState, parent: Role, due: float, made_up: _MadeUp
+    state: ClusterState, parent: Role, only: Container[str] | None, due: float, made_up: _MadeUp
 ) -> Iterator[RoleReport]:
     rivals = [role.share for role in parent.children.values()]
     if parent.parent:
@@ -87,12 +94,14 @@ def _reports_below(
     weights = sum(share.weight for share in rivals if _competes(share))
     if parent in state.clients.principals.nodes and _competes(parent.own):
         _note_made_up(parent.own, due / weights, made_up)
-    for name, role in sorted(parent.children.items()):
-        part = due * role.share.weight / weights if _competes(role.share) else 0.0
+    children = [role for name, role in parent.children.items() if only is None or name in only]
+    parts = {role: due * role.share.weight / weights for role in children if _competes(role.share)}
+    for role in sorted(children, key=lambda role: role.name):
+        part = parts.get(role, 0.0)
         allocated, more_due = made_up.get(role, ({}, 0.0))
         add(allocated, role.share.allocated)
         yield RoleReport(
-            role=name,
+            role=role.name,
             policy=role.policy,
             guarantee=Quantities(role.guarantee),
             allocated=Quantities(allocated),
@@ -107,7 +116,7 @@ def _reports_below(
             ),
             bursts=role.bursts,
         )
-        yield from _reports_below(state, role, part, made_up)
+        yield from _reports_below(state, role, only, part, made_up)
 
 
 def _note_made_up(node: Share[Client], due: float, made_up: _MadeUp) -> None:

@@ -8,6 +8,7 @@ from prorata_master.allocator.model import Explanation, Subscription, WhatIf
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.reports.explain import NOTHING_IN_THE_WAY, Explainer
 from prorata_master.allocator.reports.forecast import Estimate, Forecast
+from prorata_master.allocator.reports.witnesses import Witnesses
 from prorata_master.allocator.state.cluster_state import ClusterState
 
 # No framework has an empty id.
@@ -15,7 +16,12 @@ _FRAMEWORK_ID = ""
 
 
 def what_if(
-    state: ClusterState, holds: Holds, claims: Claims, work: Sequence[WhatIf], now: float
+    state: ClusterState,
+    holds: Holds,
+    claims: Claims,
+    witnesses: Witnesses,
+    work: Sequence[WhatIf],
+    now: float,
 ) -> list[Explanation]:
     forecast = Forecast(state, holds, now, always=True)
     roles = frozenset(each.role for each in work)
@@ -40,7 +46,7 @@ def what_if(
             estimates[demand_id] = forecast.estimates.get(pending)
         if not forecast.is_whole:
             forecast.estimates.clear()  # They would leave out some of those who are ahead.
-        explainer = Explainer(state, claims, forecast, now)
+        explainer = Explainer(state, claims, witnesses, forecast, now)
         said = [why for client in clients.values() for why in explainer.explain(client)]
         return [_at_once_if_so(why, estimates[why.demand_id], now) for why in said]
     finally:

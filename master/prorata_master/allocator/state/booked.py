@@ -31,7 +31,7 @@ def set_booked_capacity(
             del state.booked_by_role[name]
     agent.bookings = tuple(bookings)
     state.pools.rearranged(agent)
-    state.revision += 1
+    state.revision = agent.revision = state.revision + 1
 
 
 def held_firmly(allocs: Iterable[Allocation]) -> Quantities:

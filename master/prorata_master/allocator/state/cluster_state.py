@@ -157,6 +157,7 @@ class ClusterState:
         self.tree.count_pool(pool.total, -1)
         self.pools.set_total(pool, total)
         self.loosen_quota()
+        pool.revision = self.revision
 
     def loosen_quota(self) -> None:
         self.revision += 1
@@ -180,7 +181,7 @@ class ClusterState:
 
     def _charge(self, alloc: Allocation, charge: Charge, sign: int) -> None:
         client = alloc.client
-        self.revision += 1
+        self.revision = alloc.pool.revision = self.revision + 1
         self.tree.charge(client.role, charge, sign)
         self.usage.touched[client] = None
         if name := alloc.terms.owner:

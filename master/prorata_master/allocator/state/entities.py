@@ -80,8 +80,12 @@ class Role:
 
     def sum_consumed(self) -> Tally:
         total: Tally = {}
-        for role in self.subtree():
-            add(total, role.consumed_here)
+        roles = [self]
+        for role in roles:
+            if role.consumed_here:
+                add(total, role.consumed_here)
+            if role.children:
+                roles += role.children.values()
         return total
 
     def subtree(self) -> Iterator[Role]:
@@ -146,19 +150,29 @@ class Client:
         assert self.share.parent
         return self.share.parent
 
-    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> None:
-        role = self.role.name
+    def subscribe(self, subscription: Subscription, minimums: tuple[Quantities, ...]) -> bool:
+        """Returns whether anything has changed for this role."""
+        role, before = self.role.name, self._terms()
         self.subscription = subscription
         self.suppressed = role in subscription.suppressed
         self.constraints = subscription.constraints.get(role, ())
         self.minimums = subscription.min_allocatable.get(role, minimums)
+        return self._terms() != before
+
+    def _terms(self) -> tuple[object, ...]:
+        takes = self.subscription
+        return (
+            takes is UNSUBSCRIBED, self.suppressed, self.constraints, self.minimums,
+            takes.takes_gpus, takes.takes_revocable, takes.takes_shared, takes.takes_refined,
+            takes.takes_external,
+        )  # fmt: skip
 
 
 class Pool:
     __slots__ = (
         "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "gpu_slots",
         "has_gpus", "hostname", "id", "is_agent", "operators_only", "overdrawn", "quarantine",
-        "reach", "total",
+        "reach", "revision", "total",
     )  # fmt: skip
 
     def __init__(
@@ -171,6 +185,7 @@ class Pool:
         self.operators_only = OPERATORS_ONLY_LABEL in attributes
         self.reach: dict[str, None] = {}  # These agents, by id, reach an external provider.
         self.active = True
+        self.revision = 0  # The cluster had it when its total, grants or bookings last changed.
         self.quarantine: Quarantine | None = None
         self.total = self.free = EMPTY
         self.charge = charge_for(EMPTY)  # This is the charge for all of `total`.

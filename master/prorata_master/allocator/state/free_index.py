@@ -101,6 +101,12 @@ class FreeIndex:
             for vacancy in bucket:
                 yield from vacancy.agents
 
+    def by_amount(self, name: str) -> list[Vacancy]:
+        """The vacancies that have any of a resource, exactly those with the most first."""
+        self.refresh()
+        some = (vacancy for vacancy in self._vacancies.values() if name in vacancy.free)
+        return sorted(some, key=lambda vacancy: -vacancy.free[name])
+
     def _find(self, agent: Pool) -> Vacancy | None:
         key = agent.free.quantities, agent.total.quantities
         vacancy = self._vacancies.get(key) or (self._open(Vacancy(*key)) if agent.free else None)

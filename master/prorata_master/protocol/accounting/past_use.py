@@ -51,7 +51,7 @@ def _sample(state: State) -> None:
 
 
 def _add_shares(state: State, half_lives: dict[str, float]) -> None:
-    shares = {entry.role: entry.share for entry in state.allocator.report().roles}
+    shares = {entry.role: entry.share for entry in state.allocator.report_on(half_lives).roles}
     for role, half_life in half_lives.items():
         past = state.past_use.setdefault(role, PastUse(0.0, state.now))
         kept = 0.5 ** (max(state.now - past.as_of, 0) / half_life)

@@ -1,11 +1,13 @@
 """Bookings, as the rest of the protocol sees them: rights, storage and news round the pure plan."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid
+from prorata_core.pieces import Pace, Pieces
 from prorata_core.records import Record, RecordKey
 from prorata_core.resources import Quantities
 from prorata_core.roles import is_within, parent
@@ -14,7 +16,7 @@ from prorata_core.wire import bookings_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.allocator.model import Grant, Reclaim, own_scalars
 from prorata_master.plan.follower import MARGIN_SECONDS, CapacityByAgent, Changes, PlanFollower
-from prorata_master.plan.model import Booking
+from prorata_master.plan.model import Booking, Notice
 from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings import expiry, records, roles
 from prorata_master.protocol.bookings.listing import Diary, diary, listing
@@ -36,6 +38,9 @@ class Bookings:
         self._previous_step = self._follower.read_clock(state.now)
         self._overrunning: dict[Grant, int] = {}
         """The tasks that have just outlived their booking, and since when, oldest first."""
+        self._untold: deque[tuple[Booking, int, Notice | None]] = deque()
+        """Changes that are stored and have yet to be announced: when, and any new notice."""
+        self._planning_since = self._previous_step
 
     def restore(self, stored: Mapping[RecordKey, Record]) -> None:
         """Called once with every stored record, after the rest of the state is restored."""
@@ -54,52 +59,59 @@ class Bookings:
             self._changed_agents |= dict.fromkeys(plan.shares)
         self._read_agents()
         self._follower.set_terms(terms)
-        self._follower.refit_all()
+        self._follower.refit_all("the plan lost room before the master was restarted")
 
     # Calls
 
-    def execute(self, principal: Principal, call: pb.Call) -> pb.Response:
-        self.step()
+    def enqueue(self, change: Pieces[None]) -> None:
+        """Any call but GET and LIST must be executed within such a change."""
+        self._registry.enqueue(change)
+
+    def execute(self, principal: Principal, call: pb.Call) -> Pieces[pb.Response]:
         now = self._follower.now
         if call.type == pb.Call.LIST:
-            return listing(self._registry, principal, call.list, now)
+            return (yield from listing(self._registry, principal, call.list, now))
         if call.type == pb.Call.GET:
             booking = self._registry.get(call.name)
             if not principal.may_touch(booking.owner):
                 principal.check_role(booking.definition.role)
             return pb.Response(now=now, booking=booking_to_wire(booking, now))
         self._state.require_store()
-        booking = self._change(principal, call, now)
+        booking = yield from self._change(principal, call, now)
         response = pb.Response(now=now, booking=booking_to_wire(booking, now))
         response.booking.warnings.extend(self._short_notice(booking))
-        self.step()
         return response
 
     def diary(self, principal: Principal) -> Diary:
         return diary(self._registry, principal, self._follower.now)
 
-    def _change(self, principal: Principal, call: pb.Call, now: int) -> Booking:
+    def _change(self, principal: Principal, call: pb.Call, now: int) -> Pieces[Booking]:
         if call.type == pb.Call.CREATE:
-            return self._create(principal, call.definition, now)
+            return (yield from self._create(principal, call.definition, now))
         if call.type not in (pb.Call.UPDATE, pb.Call.CANCEL):
             raise Invalid("the bookings call has no type; use CREATE, UPDATE, CANCEL, GET or LIST")
         old = self._registry.get(call.name if call.type == pb.Call.CANCEL else call.definition.name)
         principal.check_owner(old.owner, f"the booking {old.name}")
         if call.type == pb.Call.CANCEL:
-            return self._registry.cancel(old.name, now)
+            return (yield from self._registry.cancel(old.name, now, self._state.require_store))
         principal.check_role(old.definition.role)
         definition = definition_from_wire(call.definition, old.definition.start, now)
-        return self._registry.update(definition, now)
+        return (yield from self._registry.update(definition, now, self._state.require_store))
 
-    def _create(self, principal: Principal, message: pb.Definition, now: int) -> Booking:
+    def _create(self, principal: Principal, message: pb.Definition, now: int) -> Pieces[Booking]:
         # A repeated call that names no start means the start that the first one got.
         existing = self._registry.live.get(message.name)
         start = existing.definition.start if existing else now
         definition = definition_from_wire(message, start, now)
         principal.check_role(definition.role)
-        if not existing and definition.role in self._registry.plans:
-            roles.check_vacant(self._state, definition, principal.name)
-        booking = self._registry.create(definition, principal.name, now)
+
+        def check() -> None:
+            self._state.require_store()
+            if not existing and definition.role in self._registry.plans:
+                roles.check_vacant(self._state, definition, principal.name)
+
+        check()
+        booking = yield from self._registry.create(definition, principal.name, now, confirm=check)
         if not existing:  # what was offered there before is not the booking's to use
             offers.rescind_grants(self._state, self._state.allocator.grants(definition.task_role))
         return booking
@@ -118,10 +130,16 @@ class Bookings:
 
     # Time
 
-    def step(self) -> None:
+    def step(self, pace: Pace) -> None:
         """Bring the allocator in line with the plans. Call it before each allocation."""
         self._read_agents()
-        self._announce(self._follower.step(self._state.now))
+        if not self._registry.is_under_way:
+            self._planning_since = self._follower.read_clock(self._state.now)
+        self._save(self._follower.step(self._state.now, pace))
+        for _ in pace() if self._untold else ():
+            self._tell(*self._untold.popleft())
+            if not self._untold:
+                break
         self._previous_step = now = self._follower.now
         while self._overrunning and not self._state.usage_unknown:
             grant, since = next(iter(self._overrunning.items()))
@@ -131,7 +149,7 @@ class Bookings:
 
     def next_wake(self) -> float | None:
         """When `step` is next due, on the wall clock."""
-        return self._follower.next_wake()
+        return self._state.now if self._untold else self._follower.next_wake()
 
     def grace_seconds(self, reclaim: Reclaim) -> float:
         return self._capped_grace(reclaim.grant, max(0.0, reclaim.deadline - self._state.steady))
@@ -153,21 +171,22 @@ class Bookings:
                 grace_seconds = self._capped_grace(grant, state.settings.reclaim_grace)
                 expiry.end(state, grant, grace_seconds, f"its time in {task_role} is up")
 
-    def _announce(self, changes: Changes) -> None:
+    def _save(self, changes: Changes) -> None:
         state = self._state
         for plan in changes.reassigned:
             state.store(records.PLAN, plan.role, records.plan_to_record(plan))
             state.log(f"the plan of {plan.role} is {plan.capacity} on {len(plan.shares)} agents")
-        for booking in changes.forgotten:
-            state.store(records.BOOKING, str(booking.sequence), None)
         for booking in changes.saved:
             state.store(records.BOOKING, str(booking.sequence), records.booking_to_record(booking))
+        for booking in changes.forgotten:
+            state.store(records.BOOKING, str(booking.sequence), None)
         for booking in (*changes.saved, *changes.state_changed):
-            self._tell(booking)
+            notice = booking.notice
+            fresh = notice if notice and notice.time >= self._planning_since else None
+            self._untold.append((booking, self._follower.now, fresh))
 
-    def _tell(self, booking: Booking) -> None:
-        state, now, role = self._state, self._follower.now, booking.definition.task_role
-        fresh = booking.notice if booking.notice and booking.notice.time == now else None
+    def _tell(self, booking: Booking, now: int, fresh: Notice | None) -> None:
+        state, role = self._state, booking.definition.task_role
         why = f" ({fresh.kind}: {fresh.message})" if fresh else ""
         state.log(f"booking {role} is {booking.state(now)}{why}")
         message = booking_to_wire(booking, now)
@@ -220,14 +239,14 @@ class Bookings:
     def changing_roles(self, configs: Mapping[str, master_pb2.RoleConfig]) -> Iterator[None]:
         """Surrounds a change of these roles, which may be refused. `state.roles` changes inside."""
         state, registry = self._state, self._registry
-        self.step()
+        self.step(_no_time)
         for role in configs:
             roles.check_unbooked(registry, role, "have settings")
         roles.check_terms(registry, roles.terms_of(state.roles | dict(configs)))
         for role in configs:
             for finished in list(roles.bookings_over(registry, role)):
                 registry.forget(finished)
-        self.step()
+        self.step(_no_time)
         self._follower.suspend_guarantees()
         try:
             yield
@@ -236,7 +255,7 @@ class Bookings:
             for role in sorted(registry.plans.keys() - terms.keys()):
                 state.store(records.PLAN, role, None)
             self._follower.set_terms(terms)
-            self.step()
+            self.step(_no_time)
 
     def check_use(self, principal: Principal, role: str) -> None:
         """Refuse a subscription to a role that lies within another principal's booking."""
@@ -250,6 +269,11 @@ class Bookings:
 
     def validate(self) -> None:
         self._registry.validate()
+
+
+def _no_time() -> tuple[()]:
+    """At this pace the allocator follows the plans as they stand."""
+    return ()
 
 
 def _may_return(agent: Agent | None) -> bool:

@@ -14,7 +14,7 @@ PLAN = "plan"
 
 
 def booking_to_record(booking: Booking) -> Record:
-    definition = booking.definition
+    definition, notice = booking.definition, booking.notice
     return {
         "name": definition.name,
         "role": definition.role,
@@ -34,7 +34,7 @@ def booking_to_record(booking: Booking) -> Record:
         "slots": [_slot_to_row(slot) for slot in booking.slots],
         "spent": [_slot_to_row(slot) for slot in booking.spent],
         "outcome": booking.outcome,
-        "notice": booking.notice and asdict(booking.notice),
+        "notice": notice and {"kind": notice.kind, "time": notice.time, "message": notice.message},
         "warnings": list(booking.warnings),
     }
 

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
+from prorata_core.pieces import Pieces
 from prorata_core.resources.messages import quantities_from_wire, quantities_to_wire
 from prorata_core.roles import check_role
 from prorata_core.units import format_duration
@@ -191,20 +192,14 @@ def _slot_to_wire(slot: Slot) -> pb.Slot:
     )
 
 
-def plan_to_wire(plan: Plan, start: int, end: int) -> pb.Plan:
+def describe_plan(plan: Plan, start: int, end: int, message: pb.Plan) -> Pieces[None]:
+    message.role = plan.role
+    message.target.CopyFrom(quantities_to_wire(plan.terms.target))
+    message.capacity.CopyFrom(quantities_to_wire(plan.capacity))
+    for agent_id, share in sorted(plan.shares.items()):
+        message.shares.add(agent_id=agent_id, resources=quantities_to_wire(share))
+        yield
     segments = (segment for segment in plan.table.total.segments(start, end) if segment.level)
-    return pb.Plan(
-        role=plan.role,
-        target=quantities_to_wire(plan.terms.target),
-        capacity=quantities_to_wire(plan.capacity),
-        shares=[
-            pb.Plan.Share(agent_id=agent_id, resources=quantities_to_wire(share))
-            for agent_id, share in sorted(plan.shares.items())
-        ],
-        load=[
-            pb.Plan.Load(
-                start=segment.start, end=segment.end, booked=quantities_to_wire(segment.level)
-            )
-            for segment in islice(segments, LISTED_INTERVALS)
-        ],
-    )
+    for since, until, level in islice(segments, LISTED_INTERVALS):
+        message.load.add(start=since, end=until, booked=quantities_to_wire(level))
+        yield

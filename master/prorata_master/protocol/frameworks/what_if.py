@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.errors import Invalid, quoted
+from prorata_core.pieces import Pieces
 from prorata_core.roles import check_role
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.allocator.model import WhatIf
@@ -16,8 +17,11 @@ from prorata_master.protocol.views import role_views
 
 
 def explain(
-    state: State, principal: Principal, messages: Sequence[Call.Explain.WhatIf]
-) -> Response.Explain:
+    state: State,
+    principal: Principal,
+    messages: Sequence[Call.Explain.WhatIf],
+    view: Response.Explain,
+) -> Pieces[None]:
     check_count(len(messages), limits.DEMANDS_PER_FRAMEWORK, "demands")
     work: dict[str, WhatIf] = {}
     for message in messages:
@@ -29,5 +33,6 @@ def explain(
             raise Invalid(f"demand {quoted(demand.id)} has no tasks, or a time that is no number")
         not_before = state.steady + max(message.not_before - state.now, 0)
         work[demand.id] = WhatIf(message.role, demand, tuple(message.after), not_before)
+        yield
     found = state.allocator.what_if(state.steady, list(work.values()))
-    return role_views.explanations(state, principal, found)
+    yield from role_views.explanations(state, principal, found, view)

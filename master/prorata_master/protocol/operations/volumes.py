@@ -159,7 +159,7 @@ def _largest_free_disk(
 
 def _check_limits(state: State, role: str, size: int) -> None:
     """A reservation is consumed whether used or not, so it must not be a way round quota."""
-    report = state.allocator.report()
+    report = state.allocator.report_on([role])
     for entry in report.roles:
         limit = entry.policy.limit.get("disk")
         if (

@@ -33,7 +33,7 @@ def update(state: State, caller: Principal, call: Call.UpdateRoles) -> Response.
         named = {config.role for config in call.roles}
         changed = _patch(state, caller, [*call.roles, *resets], named, set(call.reset))
     warnings = []
-    if shortfall := state.allocator.report().shortfall:
+    if shortfall := state.allocator.report_on(()).shortfall:
         warnings.append(f"guarantees exceed what the cluster has now by {shortfall}")
     return Response.UpdateRoles(changed=changed, warnings=warnings)
 

@@ -174,6 +174,8 @@ class Agent:
     executors: dict[str, Executor] = field(default_factory=dict)
     completed_launches: deque[str] = field(default_factory=partial(deque, maxlen=_COMPLETED_KEPT))
     """The launches that ended last, in case the agent has missed their acknowledgements."""
+    listed: tuple[object, bytes] = None, b""
+    """What its entry in the list of agents was last made from, and that entry, encoded."""
 
     @property
     def counted(self) -> bool:

@@ -11,6 +11,7 @@ from prorata_core import audit, limits
 from prorata_core.access import ADMIN, Keyring, Principal
 from prorata_core.errors import NotFound, ProrataError, StorageError, Unauthenticated, quoted
 from prorata_core.parts import Parts
+from prorata_core.pieces import Pieces
 from prorata_core.records import Record
 from prorata_core.retention import Retention
 from prorata_core.settings import Settings
@@ -30,8 +31,9 @@ from prorata_master.protocol.state.entities import (
     SignIn,
     Task,
 )
-from prorata_master.protocol.state.events import Close, Effects, Reply, Revoke, Send
+from prorata_master.protocol.state.events import Close, Effects, Output, Reply, Revoke, Send
 from prorata_master.protocol.state.ledger import Ledger, PastUse
+from prorata_master.protocol.state.long_calls import LongCalls
 from prorata_master.protocol.state.suspicion import Suspicions
 from prorata_master.protocol.state.timers import Timers
 
@@ -43,7 +45,10 @@ _RECOVERY_PAUSE_SECONDS = 1.5
 class BookingHooks(Protocol):
     """What the other rules ask of `bookings.Bookings`, which is built on top of them."""
 
-    def execute(self, principal: Principal, call: bookings_pb2.Call) -> bookings_pb2.Response: ...
+    def execute(
+        self, principal: Principal, call: bookings_pb2.Call
+    ) -> Pieces[bookings_pb2.Response]: ...
+    def enqueue(self, change: Pieces[None]) -> None: ...
     def agent_changed(self, agent_id: str) -> None: ...
     def needs(self, agent_id: str) -> bool: ...
     def check_use(self, principal: Principal, role: str) -> None: ...
@@ -72,6 +77,7 @@ class State:
         """A clock that ignores steps of the wall clock. Timers and the allocator run on it."""
         self._seconds_lost = 0.0
         self.timers = Timers()
+        self.long_calls = LongCalls()
         self.effects = Effects()
         self.store_failure: str | None = None
         self.store_warning: str | None = None
@@ -123,6 +129,8 @@ class State:
         self.framework_links: dict[int, Framework] = {}
         self.agent_links: dict[int, Agent] = {}
         self.watchers: dict[int, Principal] = {}
+        self.events_held: dict[int, list[Output]] = {}
+        """The events of each watcher that has yet to be sent the state which they follow."""
         self.watcher_parts = Parts("event streams", "close some")
         self.file_requests: dict[int, tuple[Agent, bool]] = {}
 
@@ -262,7 +270,7 @@ class State:
             event = master_pb2.Event(type=master_pb2.Event.Type.Value(name.upper()), **fields)
             for link, principal in self.watchers.items():
                 if owner is None or principal.may_touch(owner):
-                    self.effects.outputs.append(Send(link, event))
+                    self.events_held.get(link, self.effects.outputs).append(Send(link, event))
 
     def reply(self, request: int, outcome: master_pb2.Response | ProrataError) -> None:
         self.effects.outputs.append(Reply(request, outcome))

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Callable, Hashable
 from itertools import count
 
+from prorata_core.pieces import Pace, unhurried
+
 _SLACK = 64
 
 
@@ -31,17 +33,23 @@ class Timers:
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else None
 
-    def run_due(self, now: float) -> None:
-        while (deadline := self.next_deadline()) is not None and deadline <= now:
+    def run_due(self, now: float, pace: Pace = unhurried) -> None:
+        """As many as one turn has time for, the earliest first."""
+        for _ in pace() if self._is_due(now) else ():
             _, _, key = heapq.heappop(self._heap)
             _, action = self._live.pop(key)
             action()
+            if not self._is_due(now):
+                return
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._live
 
     def __len__(self) -> int:
         return len(self._heap)
+
+    def _is_due(self, now: float) -> bool:
+        return (deadline := self.next_deadline()) is not None and deadline <= now
 
     def _is_live(self, entry: tuple[float, int, Hashable]) -> bool:
         live = self._live.get(entry[2])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from prorata_core.pieces import Pieces
 from prorata_core.states import TaskState
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
@@ -15,10 +16,17 @@ class _Answer(NamedTuple):
     message: str
 
 
-def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> None:
-    asked = [(task.task_id.value, task.agent_id.value) for task in call.tasks]
-    for task_id, agent_id in asked or [(task_id, "") for task_id in framework.tasks]:
+def reconcile(state: State, link: int, call: Call.Reconcile) -> Pieces[None]:
+    """It ends with the link on which it was asked for."""
+    if not (framework := state.framework_links.get(link)):
+        return
+    asked = ((task.task_id.value, task.agent_id.value) for task in call.tasks)
+    listed = ((task_id, "") for task_id in [*framework.tasks] if task_id in framework.tasks)
+    for task_id, agent_id in asked if call.tasks else listed:
+        if framework.link != link:
+            return
         tell_latest(state, framework, task_id, agent_id)
+        yield
 
 
 def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from prorata_core.pieces import Pieces
 from prorata_core.resources import Quantities, Resources
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.units import MILLI
@@ -21,16 +22,15 @@ _OWN_COUNTERS = (
 )
 
 
-def metrics(state: State) -> Response.GetMetrics:
-    values = {f"master/{name}": value for name, value in _mesos_metrics(state).items()}
+def metrics(state: State, view: Response.GetMetrics) -> Pieces[None]:
+    mesos = _counts(state) | (yield from _tasks(state)) | (yield from _resources(state))
+    values = {f"master/{name}": value for name, value in mesos.items()}
     values |= {f"prorata/{name}": state.counters[name] for name in _OWN_COUNTERS}
     values["prorata/unsettled_cycles"] = state.allocator.unsettled_cycles
-    return Response.GetMetrics(
-        metrics=[pb.Metric(name=n, value=v) for n, v in sorted(values.items())]
-    )
+    view.metrics.extend(pb.Metric(name=n, value=v) for n, v in sorted(values.items()))
 
 
-def _mesos_metrics(state: State) -> dict[str, float]:
+def _counts(state: State) -> dict[str, float]:
     agents = state.agents.values()
     presences = Counter(agent.presence for agent in agents)
     active = sum(agent.active for agent in agents)
@@ -49,14 +49,16 @@ def _mesos_metrics(state: State) -> dict[str, float]:
         "frameworks_connected": len(state.framework_links),
         "frameworks_inactive": absent,
         "frameworks_disconnected": absent,
-        **_tasks(state),
-        **_resources(state),
     }
 
 
-def _tasks(state: State) -> dict[str, float]:
+def _tasks(state: State) -> Pieces[dict[str, float]]:
     """Ended tasks are counted since the master started, and the others as they are now."""
-    live = Counter(task.record.state for a in state.agents.values() for task in a.tasks.values())
+    live = Counter[int]()
+    for agent in [*state.agents.values()]:
+        for task in agent.tasks.values():
+            live[task.record.state] += 1
+        yield
     return {
         name.lower().replace("task_", "tasks_"): (
             state.counters[name.lower()] if number in TERMINAL_TASK_STATES else live[number]
@@ -66,11 +68,13 @@ def _tasks(state: State) -> dict[str, float]:
     }
 
 
-def _resources(state: State) -> dict[str, float]:
-    total = state.allocator.report().total
-    # Summed pool by pool, so that a shared volume counts once.
-    held = (Resources.sum(g.resources for g in pool.holders) for pool in state.pools.values())
-    used = Quantities.sum(resources.scalars for resources in held)
+def _resources(state: State) -> Pieces[dict[str, float]]:
+    used = Quantities()
+    for pool in [*state.pools.values()]:
+        if pool.holders:  # It is summed pool by pool, so that a shared volume counts once.
+            used += Resources.sum(grant.resources for grant in pool.holders).scalars
+            yield
+    total = state.allocator.cluster_total()
     values = {}
     for name in {*_ALWAYS_REPORTED, *total}:
         values[f"{name}_total"] = total[name] / MILLI

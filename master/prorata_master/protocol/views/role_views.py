@@ -3,93 +3,93 @@
 from collections.abc import Iterable
 
 from prorata_core.access import Principal
+from prorata_core.pieces import Pieces
 from prorata_core.resources import Kind, Quantities, Resources
 from prorata_core.resources.messages import quantities_to_wire, resources_to_wire
 from prorata_core.roles import check_role, lineage
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire import quota_pb2
 from prorata_core.wire.master_pb2 import Call, Response, RoleConfig
 from prorata_master.allocator.model import Explanation, RolePolicy, RoleReport
 from prorata_master.protocol.resources import roles
 from prorata_master.protocol.state.state import State
 
 
-def tree(state: State, principal: Principal) -> Response.GetRoleTree:
-    report = state.allocator.report()
+def tree(
+    state: State, principal: Principal, call: Call.GetRoleTree, view: Response.GetRoleTree
+) -> Pieces[None]:
+    view.settings_version = f"{state.info.id}-{state.allocator.settings_revision}"
+    if call.known_settings_version == view.settings_version:
+        view.total.CopyFrom(quantities_to_wire(state.allocator.cluster_total()))
+        return
+    report = yield from state.allocator.report()
+    for entry in (yield from _worth_listing(state, report.roles)):
+        view.roles.add(
+            config=_config(state, entry),
+            guarantee=quantities_to_wire(entry.guarantee),
+            allocated=quantities_to_wire(entry.allocated),
+            consumed=quantities_to_wire(entry.consumed),
+            need=quantities_to_wire(entry.need),
+            share=entry.share,
+            due=entry.due,
+            bursts=entry.bursts,
+            is_set=entry.role in state.roles or entry.role in state.roles_from_file,
+            frameworks=_ids(entry),
+        )
+        yield
+    for name in ("total", "required_headroom", "available_headroom", "shortfall"):
+        getattr(view, name).CopyFrom(quantities_to_wire(getattr(report, name)))
     granted = {
         role for each in state.accounts.values() if each.active for role in each.principal.roles
     }
-    return Response.GetRoleTree(
-        roles=[
-            Response.GetRoleTree.Role(
-                config=_config(state, entry),
-                guarantee=quantities_to_wire(entry.guarantee),
-                allocated=quantities_to_wire(entry.allocated),
-                consumed=quantities_to_wire(entry.consumed),
-                need=quantities_to_wire(entry.need),
-                share=entry.share,
-                due=entry.due,
-                bursts=entry.bursts,
-                is_set=entry.role in state.roles or entry.role in state.roles_from_file,
-                frameworks=_ids(entry),
-            )
-            for entry in _worth_listing(state, report.roles)
-        ],
-        total=quantities_to_wire(report.total),
-        required_headroom=quantities_to_wire(report.required_headroom),
-        available_headroom=quantities_to_wire(report.available_headroom),
-        shortfall=quantities_to_wire(report.shortfall),
-        granted=sorted(filter(principal.may_use, granted)),
-    )
+    view.granted.extend(sorted(filter(principal.may_use, granted)))
 
 
-def mesos_roles(state: State) -> Response.GetRoles:
-    return Response.GetRoles(
-        roles=[
-            pb.Role(
-                name=entry.role,
-                weight=entry.policy.weight,
-                frameworks=_ids(entry),
-                resources=_as_resources(entry.allocated),
-            )
-            for entry in state.allocator.report().roles
-        ]
-    )
+def mesos_roles(state: State, view: Response.GetRoles) -> Pieces[None]:
+    for entry in (yield from state.allocator.report()).roles:
+        view.roles.add(
+            name=entry.role,
+            weight=entry.policy.weight,
+            frameworks=_ids(entry),
+            resources=_as_resources(entry.allocated),
+        )
+        yield
 
 
-def weights(state: State) -> Response.GetWeights:
-    stated = [config for _, config in sorted(state.roles.items()) if config.weight != 1]
-    return Response.GetWeights(
-        weight_infos=[pb.WeightInfo(role=c.role, weight=c.weight) for c in stated]
-    )
+def weights(state: State, view: Response.GetWeights) -> Pieces[None]:
+    for role, config in sorted(state.roles.items()):
+        if config.weight != 1:
+            view.weight_infos.add(role=role, weight=config.weight)
+        yield
 
 
-def quota(state: State) -> Response.GetQuota:
-    status = quota_pb2.QuotaStatus()
+def quota(state: State, view: Response.GetQuota) -> Pieces[None]:
+    status = view.status
+    status.SetInParent()
     for role, config in sorted(state.roles.items()):
         if config.guarantee.amounts or config.limit.amounts:
             status.configs.add(
                 role=role, guarantees=_scalars(config.guarantee), limits=_scalars(config.limit)
             )
             status.infos.add(role=role, guarantee=_as_resources(roles.policy_of(config).guarantee))
-    return Response.GetQuota(status=status)
+        yield
 
 
-def explain(state: State, principal: Principal, call: Call.Explain) -> Response.Explain:
+def explain(
+    state: State, principal: Principal, call: Call.Explain, view: Response.Explain
+) -> Pieces[None]:
     """Whoever may use a role may ask why work in it waits."""
     framework_id, role = call.framework_id.value or None, call.role or None
     if framework_id:
         state.framework(framework_id)
     if role:
         principal.check_role(check_role(role))
-    found = state.allocator.explain(state.steady, framework_id=framework_id, role=role)
-    return explanations(state, principal, found)
+    found = yield from state.allocator.explain(state.steady, framework_id=framework_id, role=role)
+    yield from explanations(state, principal, found, view)
 
 
 def explanations(
-    state: State, principal: Principal, found: Iterable[Explanation]
-) -> Response.Explain:
-    view = Response.Explain()
+    state: State, principal: Principal, found: Iterable[Explanation], view: Response.Explain
+) -> Pieces[None]:
     for explanation in found:
         if principal.may_use(explanation.role):
             entry = view.explanations.add(
@@ -108,10 +108,10 @@ def explanations(
                 entry.reason = (
                     f"the master has restarted, and awaits {len(state.recovering_agents)} agents"
                 )
-    return view
+        yield
 
 
-def _worth_listing(state: State, reported: Iterable[RoleReport]) -> list[RoleReport]:
+def _worth_listing(state: State, reported: Iterable[RoleReport]) -> Pieces[list[RoleReport]]:
     """Every role that is in use or that an operator has named, and no booking before its time."""
     entries = {
         entry.role: entry
@@ -129,6 +129,7 @@ def _worth_listing(state: State, reported: Iterable[RoleReport]) -> list[RoleRep
                     role, RolePolicy(), nothing, nothing, nothing, nothing, 0.0, 0.0, (), bursts
                 )
             bursts = entries[role].bursts
+        yield
     return [entries[role] for role in sorted(entries, key=lambda role: role.split("/"))]
 
 
