@@ -32,7 +32,7 @@ _log = logging.getLogger("prorata.jobs")
 
 _JUST_ASKED_SECONDS = 5.0
 
-_Work = Callable[[Principal, str], Coroutine[None, None, list[Job]]]
+_Work = Callable[[str], Coroutine[None, None, list[Job]]]
 
 
 class _Admitted(NamedTuple):
@@ -54,13 +54,18 @@ class Intake:
         if data := submission.working_dir:
             pipeline.working_dirs.append(data)
             pipeline.steps[0].working_dir = 0
-        return (await self._once(caller, submission.key, partial(self._take_in, pipeline)))[0]
+        work = partial(self._take_in, pipeline, caller)
+        return (await self._once(caller.name, submission.key, work))[0]
 
     async def submit_all(self, pipeline: Pipeline, caller: Principal) -> list[Job]:
-        return await self._once(caller, pipeline.key, partial(self._take_in, pipeline))
+        return await self._once(caller.name, pipeline.key, partial(self._take_in, pipeline, caller))
 
     async def rerun(self, repetition: jobs_pb2.Repetition, caller: Principal) -> Job:
-        return (await self._once(caller, repetition.key, partial(self._repeat, repetition)))[0]
+        """The new job is its owner's. As an operator's, it would run with an operator's rights."""
+        earlier = self._storage.queue.jobs.get(repetition.job_id)
+        owner = earlier.owner if earlier and caller.may_touch(earlier.owner) else caller.name
+        work = partial(self._repeat, repetition, caller)
+        return (await self._once(owner, repetition.key, work))[0]
 
     async def dry_run(self, pipeline: Pipeline, caller: Principal) -> list[jobs_pb2.Job]:
         admitted = await self._admit_all([step.spec for step in pipeline.steps], caller)
@@ -76,16 +81,16 @@ class Intake:
         which = caller.name, key
         return which in self._under_way or bool(self._storage.queue.catalog.submitted(*which))
 
-    async def _once(self, caller: Principal, key: str, work: _Work) -> list[Job]:
+    async def _once(self, owner: str, key: str, work: _Work) -> list[Job]:
         """It runs to its end even if the caller goes, who may then ask again with the same key."""
         key = key or secrets.token_hex(16)
         if not isinstance(key, str) or len(key) > limits.NAME_LENGTH:
             raise Invalid(f"a job's key is text of at most {limits.NAME_LENGTH} characters")
-        if jobs := self._storage.queue.catalog.submitted(caller.name, key):
+        if jobs := self._storage.queue.catalog.submitted(owner, key):
             return jobs
-        which = caller.name, key
+        which = owner, key
         if which not in self._under_way:
-            self._under_way[which] = asyncio.create_task(work(caller, key))
+            self._under_way[which] = asyncio.create_task(work(key))
             self._under_way[which].add_done_callback(lambda _: self._under_way.pop(which))
         return await asyncio.shield(self._under_way[which])
 
@@ -104,7 +109,8 @@ class Intake:
                     digests[place] = await archives.keep(pipeline.working_dirs[place], caller.name)
                     uploads.callback(archives.release, digests[place], caller.name)
                 step.working_dir = digests[place]
-            jobs = self._number(admitted, caller, schedule, pipeline.name)
+            self._storage.audited.check(caller, self._storage.now(), len(admitted))
+            jobs = self._number(admitted, caller.name, schedule, pipeline.name)
             return await self._queue(jobs, caller, key)
 
     async def _repeat(
@@ -118,30 +124,30 @@ class Intake:
                 f"the working directory of job {earlier.id} is no longer kept; submit it afresh"
             )
         admitted[0].step.working_dir = earlier.working_dir
-        [job] = self._number(admitted, caller)
+        self._storage.audited.check(caller, self._storage.now(), 1)
+        [job] = self._number(admitted, earlier.owner)
         job.rerun_of = earlier.id
         return await self._queue([job], caller, key)
 
     def _number(
         self,
         admitted: Sequence[_Admitted],
-        caller: Principal,
+        owner: str,
         schedule: Schedule | None = None,
         name: str = "",
     ) -> list[Job]:
         queue, steps = self._storage.queue, [each.step for each in admitted]
         now, secret = self._storage.now(), secrets.token_hex(32)
-        self._storage.audited.check(caller, now, len(steps))
         if schedule:
             spec = pipelines.copy_of(steps[0].spec)
             spec.name = name or spec.name
-            number = queue.number_for(checked_spec(spec), owner=caller.name)
-            return [Job(number, caller.name, spec, now, ray_token=secret, schedule=schedule)]
-        first = queue.number_for(*(step.spec for step in steps), owner=caller.name)
+            number = queue.number_for(checked_spec(spec), owner=owner)
+            return [Job(number, owner, spec, now, ray_token=secret, schedule=schedule)]
+        first = queue.number_for(*(step.spec for step in steps), owner=owner)
         for _, step, booking in admitted:
             if booking:
                 self._facts.awaited_bookings[step.spec.role] = booking
-        return pipelines.jobs_from(steps, first, caller.name, now, secret)
+        return pipelines.jobs_from(steps, first, owner, now, secret)
 
     async def _queue(self, jobs: list[Job], caller: Principal, key: str) -> list[Job]:
         for job in jobs:

@@ -38,6 +38,17 @@ async def running(cluster, client, command=SLEEP, **options):
     return await cluster.until(job.id, lambda job: job.state == State.RUNNING)
 
 
+async def test_a_job_that_an_operator_reruns_is_still_its_owners(cluster):
+    await cluster.add_agents()
+    ann = await cluster.client_of("ann")
+    first = await ann.submit([sys.executable, "-m", "prorata_cli", "whoami", "--json"], SMALL)
+    await ann.wait(first.id)
+    again, same = [await cluster.jobs.rerun(first.id, key="once") for _ in range(2)]
+    assert (again.owner, again.id) == ("ann", same.id)
+    assert b'"ann"' in await cluster.output(again.id)
+    assert [total.name for total in await cluster.jobs.usage("owner")] == ["ann"]
+
+
 async def test_a_teammate_sees_a_job_and_a_lead_manages_it_but_neither_opens_it(cluster):
     ann, bob, lee = [await cluster.client_of(name) for name in ("ann", "bob", "lee")]
     job = await ann.submit(["true"], env={"KEY": "hush"})
