@@ -8,12 +8,13 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import grpc
+import msgpack
 
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task
@@ -41,13 +42,24 @@ from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
 log = logging.getLogger("prorata.agent")
 
 QUIET_SECONDS = 10.0
-"""A running task's checkpoint is copied only if it has been left alone for this long."""
+"""A running task's checkpoint is best copied once it has been left alone for this long."""
+PATIENCE_SECONDS = 60.0
+"""One that never is, as when a log is written beside it, is copied after this wait."""
 
 _PIECE_BYTES = 2 << 20
 _PIECE_SECONDS = 300.0
 _RETRY_SECONDS = 0.5
 _STORE_OUTAGE_SECONDS = 300.0
 _IN_QUEUE = "checkpoint-kept"
+_END_FILE = "end"
+
+
+@dataclass(slots=True)
+class _Turn:
+    """When a running task's checkpoint is next to be copied, and the stamp of the last copy."""
+
+    due_at: float
+    stamp: int = 0
 
 
 def provide_checkpoint_directory(sandbox: Sandbox) -> dict[str, str]:
@@ -90,6 +102,7 @@ class Keeper:
         if task.launch_id in self._ending:
             return None
         self._ending.add(task.launch_id)
+        self._note_end(task, ended)
         try:
             if copying := self._copying.get(task.launch_id):
                 copying.cancel()
@@ -102,21 +115,43 @@ class Keeper:
             return replace(ended, error=f"its outputs were not kept: {problem}")
         return ended
 
+    def noted_end(self, task: Task) -> ProcessEnded | None:
+        """How a task ended whose files an earlier agent did not live to hand over."""
+        try:
+            noted = Path(self._sandboxes[task.sandbox].output, _END_FILE).read_bytes()
+            fields, clock_ahead = msgpack.unpackb(noted)
+        except (OSError, ValueError):
+            return None
+        ended = ProcessEnded(*fields)
+        # The steady clock begins anew at each boot.
+        ended_at = [at + clock_ahead - _wall_clock_ahead() for at in ended.used[:1]]
+        return replace(ended, used=[*ended_at, *ended.used[1:]])
+
     async def copy_checkpoints(self, running: Callable[[], list[Task]], seconds: float) -> None:
         """Now and then, so that a node which dies takes only the latest progress with it."""
-        stamps: dict[str, int] = {}
+        turns: dict[str, _Turn] = {}
         while True:
-            await asyncio.sleep(seconds)
-            tasks = [task for task in running() if task.kept_outputs is not None]
-            stamps = {task.launch_id: stamps.get(task.launch_id, 0) for task in tasks}
-            for task in tasks:
-                if task.ended or task.launch_id in self._ending:
+            await asyncio.sleep(min(seconds, QUIET_SECONDS / 2))
+            tasks = {task.launch_id: task for task in running() if task.kept_outputs is not None}
+            turns = {id: turns.get(id) or _Turn(time.monotonic() + seconds) for id in tasks}
+            for launch_id, turn in turns.items():
+                task = tasks[launch_id]
+                if time.monotonic() < turn.due_at or task.ended or launch_id in self._ending:
                     continue
-                self._copying[task.launch_id] = asyncio.create_task(self._copy(task, stamps))
+                self._copying[launch_id] = asyncio.create_task(self._copy(task, turn, seconds))
                 try:
-                    await asyncio.wait([self._copying[task.launch_id]])
+                    await asyncio.wait([self._copying[launch_id]])
                 finally:
-                    self._copying.pop(task.launch_id).cancel()
+                    self._copying.pop(launch_id).cancel()
+
+    def _note_end(self, task: Task, ended: ProcessEnded) -> None:
+        """The supervisor, which alone knows of it so far, does not outlast `prorata down`."""
+        directory = Path(self._sandboxes[task.sandbox].output)
+        with suppress(OSError):
+            directory.mkdir(exist_ok=True)
+            (directory / _END_FILE).write_bytes(
+                msgpack.packb([astuple(ended), _wall_clock_ahead()])
+            )
 
     def _has_checkpoint(self, task: Task) -> bool:
         """One that the task has emptied counts, if the queue has an earlier one to forget."""
@@ -145,22 +180,26 @@ class Keeper:
         missing = (f"there is no {quoted(p)} in the sandbox" for p in outputs if p not in found)
         return problem or next(missing, "")
 
-    async def _copy(self, task: Task, stamps: dict[str, int]) -> None:
-        """`stamps` tell of what was last sent for each task."""
+    async def _copy(self, task: Task, turn: _Turn, seconds: float) -> None:
+        """What fails is tried again at the next turn, and at the task's end."""
         root = self._sandboxes[task.sandbox].private
         about_it = Piece(task_id=task.message.task_id.value, kind=Job.Kept.CHECKPOINT)
-        # What has changed meanwhile is tried again later, and at the task's end.
-        with suppress(Conflict, Unavailable, NotFound, OSError):
+        due_at, turn.due_at = turn.due_at, time.monotonic() + seconds
+        with suppress(Unavailable, NotFound, OSError):
             if not await asyncio.to_thread(os.listdir, f"{root}/{CHECKPOINT}"):
                 return
             try:
                 found = await asyncio.to_thread(packing.survey, root, [CHECKPOINT])
-                is_quiet = abs(time.time() - found.changed_at) >= QUIET_SECONDS
-                if is_quiet and found.stamp != stamps[task.launch_id]:
-                    _mark_as_in_queue(root)
-                    await self._upload(about_it, root, [CHECKPOINT])
-                    stamps[task.launch_id] = found.stamp
-            except (Denied, Invalid, OverLimit, StorageError) as error:
+                if found.stamp == turn.stamp:
+                    return
+                is_busy = abs(time.time() - found.changed_at) < QUIET_SECONDS
+                if is_busy and time.monotonic() < due_at + PATIENCE_SECONDS:
+                    turn.due_at = due_at
+                    return
+                _mark_as_in_queue(root)
+                await self._upload(about_it, root, [CHECKPOINT], may_grow=is_busy)
+                turn.stamp = found.stamp
+            except (Conflict, Denied, Invalid, OverLimit, StorageError) as error:
                 await self._tell_problem(about_it, error)
 
     async def _tell_problem(self, about_it: Piece, error: Exception) -> None:
@@ -177,7 +216,9 @@ class Keeper:
             return str(error)
         return ""
 
-    async def _upload(self, about_it: Piece, root: str, paths: Sequence[str]) -> None:
+    async def _upload(
+        self, about_it: Piece, root: str, paths: Sequence[str], *, may_grow: bool = False
+    ) -> None:
         before, offset = await asyncio.to_thread(packing.survey, root, paths), 0
         if not await self._put(about_it, expected_bytes=before.size_bytes):
             return
@@ -187,7 +228,8 @@ class Keeper:
                     if not await self._put(about_it, offset=offset, data=data):
                         return
                     offset += len(data)
-        if await asyncio.to_thread(packing.survey, root, paths) != before:
+        after = await asyncio.to_thread(packing.survey, root, paths)
+        if not (after.has_only_grown(before) if may_grow else after == before):
             raise Conflict("the files changed while they were copied")
         await self._put(about_it, offset=offset, last=True)
 
@@ -222,6 +264,10 @@ class Keeper:
         finally:
             call.cancel()
         _mark_as_in_queue(sandbox.private)
+
+
+def _wall_clock_ahead() -> float:
+    return time.time() - time.monotonic()
 
 
 def _mark_as_in_queue(private: str) -> None:

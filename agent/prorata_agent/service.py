@@ -284,15 +284,14 @@ class AgentService:
         What any other lost task has left may have been cut short by a crash of the machine.
         """
         stopped = [
-            task
+            (task, ended)
             for task in self._core.running_tasks()
-            if task.ending and task.launch_id not in greeting.pids and self._keeper.has_files(task)
+            if task.ending and task.launch_id not in greeting.pids
+            if (ended := self._keeper.noted_end(task))
         ]
-        pids = greeting.pids | {task.launch_id: 0 for task in stopped}
+        pids = greeting.pids | {task.launch_id: 0 for task, _ in stopped}
         self._handle(events.SupervisorMet(greeting.supervisor_id, pids, greeting.kept))
-        for task in stopped:
-            sizes = self._measure_output(task.launch_id)
-            ended = events.ProcessEnded(task.launch_id, None, signalled=True, output_sizes=sizes)
+        for task, ended in stopped:
             self._start_errand(self._handle_once_kept(task, ended))
 
     def _on_ended(self, ended: messages.Ended) -> None:

@@ -17,11 +17,32 @@ _DEEPEST = 100
 _READ_BYTES = 1 << 20
 
 
-class Survey(NamedTuple):
+class _Version(NamedTuple):
     size_bytes: int
-    stamp: int
-    """It changes when any of the files does."""
+    """Only a file has one."""
     changed_at: float
+
+
+class Survey(dict[str, _Version]):
+    """What was found, by its name. Two are equal if nothing has changed between them."""
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.size_bytes for each in self.values())
+
+    @property
+    def changed_at(self) -> float:
+        return max((each.changed_at for each in self.values()), default=0.0)
+
+    @property
+    def stamp(self) -> int:
+        return hash(tuple(self.items()))
+
+    def has_only_grown(self, earlier: "Survey") -> bool:
+        return self.keys() == earlier.keys() and all(
+            self[name] == was or self[name].size_bytes > was.size_bytes
+            for name, was in earlier.items()
+        )
 
 
 class _Entry(NamedTuple):
@@ -32,12 +53,10 @@ class _Entry(NamedTuple):
 
 
 def survey(root: str, paths: Sequence[str]) -> Survey:
-    size_bytes, stamp, changed_at = 0, 0, 0.0
-    for name, status, _ in _entries(root, paths):
-        size_bytes += status.st_size * stat.S_ISREG(status.st_mode)
-        stamp = hash((stamp, name, status.st_size, status.st_ctime_ns))
-        changed_at = max(changed_at, status.st_ctime)
-    return Survey(size_bytes, stamp, changed_at)
+    return Survey(
+        (str(name), _Version(status.st_size * stat.S_ISREG(status.st_mode), status.st_ctime))
+        for name, status, _ in _entries(root, paths)
+    )
 
 
 async def pieces(root: str, paths: Sequence[str], size_bytes: int) -> AsyncGenerator[bytes]:

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import time
 
 import pytest
 
 from prorata_agent import keeping
+from prorata_agent.sandboxes import packing
 from prorata_core.errors import StorageError, Unavailable
 from prorata_jobs.service.blobs import FileBlobs
 from prorata_sdk.jobs import Job, State
@@ -77,6 +79,51 @@ async def test_a_running_replicas_checkpoint_is_copied_once_it_is_quiet(cluster,
         assert (await cluster.output(job)).splitlines()[-1] == b"1 2"
     finally:
         os.kill(agent.supervisor_pid, 15)
+
+
+async def test_a_checkpoint_with_a_log_beside_it_is_copied_though_never_quiet(cluster, monkeypatch):
+    monkeypatch.setattr(keeping, "PATIENCE_SECONDS", 0.5)
+    await cluster.add_agents()
+    script = f"{COUNT}; head -c 4M /dev/urandom >model; while echo >>log; do sleep 0.005; done"
+    job = await cluster.sh(script, SMALL)
+    await cluster.until(job, lambda job: job.kept and job.kept[0].size > 4 << 20)
+    saved = await cluster.jobs.copy(job, "seen", cluster.directory, checkpoint=True)
+    assert saved.read_text() == "1\n"
+
+
+def test_a_copy_may_miss_what_is_appended_but_no_other_change(tmp_path):
+    (tmp_path / "log").write_text("ab")
+    (tmp_path / "model").write_text("old")
+    before = packing.survey(str(tmp_path), ["."])
+    (tmp_path / "log").write_text("abc")
+    assert packing.survey(str(tmp_path), ["."]).has_only_grown(before)
+    while packing.survey(str(tmp_path), ["model"])["model"] == before["model"]:
+        (tmp_path / "model").write_text("new")
+    assert not packing.survey(str(tmp_path), ["."]).has_only_grown(before)
+
+
+async def test_an_end_whose_files_wait_through_down_is_told_and_billed_as_it_was(cluster):
+    await cluster.add_agents()
+    script = "touch $T/up$PRORATA_RANK out; until [ -e $T/go$PRORATA_RANK ]; do sleep 0.02; done"
+    job = await cluster.sh(script, SMALL, replicas=2, outputs=["out"])
+    await cluster.until(job, lambda _: len(list(cluster.directory.glob("up?"))) == 2)
+    await cluster.queue.stop()
+    (cluster.directory / "go0").touch()
+    async with asyncio.timeout(60):
+        while not cluster.agents[0]._keeper.held_up:
+            await asyncio.sleep(0.02)
+    await cluster.agents[0].stop()
+    down_at = time.time()
+    await cluster.master.restart()
+    await cluster.add_agents()
+    await cluster.restart_queue()
+    (cluster.directory / "go1").touch()
+
+    assert (await cluster.jobs.wait(job)).state == State.SUCCEEDED
+    attempts = [each async for each in cluster.jobs.attempts()]
+    assert sorted(each.outcome for each in attempts) == ["finished", "finished", "lost"]
+    for each in attempts[:2]:
+        assert (each.ended_at < down_at, each.HasField("cpu_seconds")) == (True, True)
 
 
 async def test_what_is_saved_as_the_cluster_goes_down_is_found_when_it_is_up(cluster):
