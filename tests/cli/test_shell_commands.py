@@ -104,6 +104,17 @@ async def test_a_shells_job_ends_with_its_client(user, terminal, monkeypatch, nu
     assert ("ads-team" if number == signal.SIGHUP else "terminal had gone") in ended.reason
 
 
+async def test_a_shell_that_is_ended_from_outside_says_why(user):
+    code, _, said = await user.run("shell", *SMALL, "--time-limit", "2", "--", "sleep", "600")
+    assert (code, said.endswith("it passed its time limit of 2s")) == (124, True), said
+
+    shell = await user.start("shell", *SMALL, "--", "sh", "-c", "echo; sleep 600")
+    await shell.stdout.readline()
+    await user.jobs.requeue("2")
+    assert (await shell.communicate())[1].endswith(b"job 2 ended: it was requeued by admin\n")
+    assert (await user.jobs.wait("2")).state == State.KILLED
+
+
 async def test_a_service_is_entered_found_and_forwarded_by_name(user):
     serve = f"exec {sys.executable} -m http.server -b 127.0.0.1 $PORT"
     flags = "--name web --restart always --health-check tcp --health-interval 0.2s -d"

@@ -50,12 +50,19 @@ async def shell(
     async with JobClient(Endpoint.find(master)) as client, client.interactive(request) as job:
         async with running(StatusPrinter().follow(client, job.id)):
             await client.wait_until_running(job.id)
+        restarts = (await client.get(job.id)).restarts
         if window:
             output.note(f"job {job.id} has started, and ends with this shell")
         env = terminal.variables(bool(window))
         async with client.shell_in(job, command or [], env=env, terminal=window) as process:
             code = await terminal.attach(process, has_terminal=bool(window))
-    raise typer.Exit(code)
+        job = await client.get(job.id)
+    # A shell that is ended from outside, as at its time limit, would otherwise just vanish.
+    if job.ended_at:
+        StatusPrinter().conclude(job)
+    elif job.restarts > restarts:
+        output.note(f"job {job.id} ended: {job.restart_reason}")
+    raise typer.Exit(job.exit_code if job.ended_at else code)
 
 
 @app.command("exec")

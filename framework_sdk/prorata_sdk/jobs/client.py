@@ -6,7 +6,7 @@ import copy
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
 
@@ -189,7 +189,7 @@ class JobClient(UsageCalls, ReplicaClient):
             last = job
         return last
 
-    async def watch(self, job_id: str) -> AsyncIterator[Job]:
+    async def watch(self, job_id: str) -> AsyncGenerator[Job]:
         """The job now, and after each change until it has ended.
 
         During a long outage it is repeated, with the `reason_code` "disconnected".
@@ -284,6 +284,7 @@ class JobClient(UsageCalls, ReplicaClient):
     ) -> AsyncIterator[Process]:
         """Run a shell, or `command`, in an `interactive` job. Its exit code becomes the job's."""
         await self.wait_until_running(job.id)
+        restarts = (await self.get(job.id)).restarts
         line = shell.once_ready(command)
         async with self.exec(job.id, line, env=env, terminal=terminal) as process:
             yield process
@@ -294,9 +295,14 @@ class JobClient(UsageCalls, ReplicaClient):
                 ending = shell.once_ready(shell.ending_with(0 if rank else process.exit_code))
                 async with self.exec(job.id, ending, rank=rank) as last:
                     await last.communicate()
-        if not (await self.get(job.id)).waiting:
-            with contextlib.suppress(TimeoutError):  # Its outputs are kept even if it is killed.
-                await asyncio.wait_for(self.wait(job.id), _PARTING_SECONDS)
+        with contextlib.suppress(TimeoutError):  # Its outputs are kept even if it is killed.
+            async with (
+                asyncio.timeout(_PARTING_SECONDS),
+                contextlib.aclosing(self.watch(job.id)) as changes,
+            ):
+                async for seen in changes:
+                    if seen.waiting or seen.restarts > restarts:
+                        break
 
     async def _attend(self, job_id: str) -> None:
         stub: Any = ReplicasStub(self._channel)
