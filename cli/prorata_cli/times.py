@@ -1,4 +1,4 @@
-"""Times as people type them for bookings, and as they are shown back."""
+"""Times as people type them, and as they are shown back."""
 
 import re
 from datetime import UTC, datetime, time, timedelta, tzinfo
@@ -10,6 +10,7 @@ from prorata_core.errors import Invalid, quoted
 from prorata_core.units import parse_duration, parse_duration_beside_times
 
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])")
+_DATE = re.compile(r"\d{4}-|\d{8}(t|$)")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
 
 
@@ -44,16 +45,23 @@ def parse_time(
 
 
 def parse_past(typed: str | None) -> float | None:
-    """A date and time, or how long ago, as seconds since 1970."""
+    """A date and time, the latest `09:00`, or how long ago, as seconds since 1970.
+
+    How long ago needs its unit, since `12-01` or `20300131` would be meant as a date.
+    """
     if typed is None:
         return None
-    now = datetime.now(UTC)
+    now, text = datetime.now(UTC), typed.strip().lower()
     try:
-        if typed.strip().lower() == "now" or (typed.strip()[:4].isdigit() and "-" in typed):
-            return parse_time(typed, now, None).timestamp()
-        return max(now.timestamp() - parse_duration(typed), 0)
+        if _TIME_OF_DAY.fullmatch(text):
+            return parse_time(text, now - timedelta(days=1), None).timestamp()
+        if text == "now" or _DATE.match(text):
+            return parse_time(text, now, None).timestamp()
+        if text[-1:].isalpha():
+            return max(now.timestamp() - parse_duration(text), 0)
     except Invalid:
-        raise Invalid(f"{quoted(typed)} is not a time; write 2h or 2030-01-31T09:00") from None
+        pass
+    raise Invalid(f"{quoted(typed)} is not a time; write 30d, 2h, 2030-01-31 or 2030-01-31T09:00")
 
 
 def _in_zone(naive: datetime, zone: tzinfo | None) -> datetime:

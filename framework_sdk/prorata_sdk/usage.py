@@ -1,5 +1,6 @@
 """The calls that read the ledger, which `Operator` and `JobClient` share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from typing import Literal
@@ -40,7 +41,7 @@ class UsageCalls(ABC):
         async for page in self._usage_pages(query, Query(role=role, owner=owner, job=job)):
             for part in page.totals:
                 _add(totals.setdefault((part.name, part.start), Total()), part)
-        return [totals[key] for key in sorted(totals)]
+        return sorted(totals.values(), key=_order)
 
     async def attempts(
         self,
@@ -58,6 +59,9 @@ class UsageCalls(ABC):
                 yield attempt
 
     async def _usage_pages(self, query: Query, only: Query) -> AsyncIterator[Page]:
+        for field, text in only.ListFields():
+            if not text:  # An unset variable in a script must not put every team on one bill.
+                raise Invalid(f"--{field.name} is empty; give one, or drop it")
         query.MergeFrom(only)
         while True:
             page = (await self._ask_master(Call(type=Call.GET_USAGE, get_usage=query))).get_usage
@@ -65,6 +69,11 @@ class UsageCalls(ABC):
             if not page.HasField("cursor"):
                 return
             query.cursor, query.until = page.cursor, page.until
+
+
+def _order(total: Total) -> tuple[float, str, float]:
+    """Job 9 comes before job 10."""
+    return len(total.name) if total.name.isdecimal() else math.inf, total.name, total.start
 
 
 def _add(total: Total, part: Total) -> None:

@@ -3,12 +3,18 @@
 import csv
 import shlex
 import sys
+import time
+from datetime import datetime
 
 import pytest
 
+from prorata_cli.times import parse_past, show_time
 from prorata_cli.views import usage as view
+from prorata_core.errors import Invalid
 from prorata_core.wire.accounting_pb2 import Total
+from prorata_core.wire.master_pb2 import Response
 from prorata_sdk.jobs import JobClient
+from prorata_sdk.usage import UsageCalls
 from tests.cli.test_operator_commands import Prorata
 from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 
@@ -59,6 +65,19 @@ async def test_a_job_is_measured_billed_to_those_who_may_see_it_and_replayed(
     assert "finished" in await prorata("usage --by attempt")
     [row] = csv.DictReader((await prorata("usage --by attempt --csv")).splitlines())
     assert (row["job"], row["terms"], row["cpus"]) == (job.id, "firm", "2.0")
+    [attempt] = await prorata.json("usage --by attempt")
+    middle = show_time(int(attempt["launched_at"]) + 2)
+    before, after = [
+        float(row["seconds"])
+        for side in ("until", "since")
+        for row in csv.DictReader(
+            (await prorata(f"usage --by attempt --csv --{side} {middle}")).splitlines()
+        )
+    ]
+    assert 1 < before <= 2
+    assert before + after == pytest.approx(float(row["seconds"]), abs=1e-4)
+    with pytest.raises(Invalid, match="--owner is empty"):
+        await cluster.jobs.usage(owner="")
     assert (await prorata.json("sim trace --since 1h"))["completed"] == 1
     assert "is not a time" in await prorata("usage --since soon", 1)
 
@@ -79,7 +98,7 @@ async def test_a_job_is_measured_billed_to_those_who_may_see_it_and_replayed(
 
 
 @pytest.mark.parametrize(
-    "name", ["=1+1", "+1", "-1", "@x", " =1", "\t=1", 'a",=1', "a;=1", "a\n=1"]
+    "name", ["=1+1", "+1", "-1", "@x", " =1", "\t=1", 'a",=1', "a;=1", "a; =1", "a\n=1"]
 )
 def test_no_name_becomes_a_formula_in_a_spreadsheet(name, capsys):
     view.print_totals_csv("owner", [Total(name=name, hours={name: 1.5})])
@@ -88,3 +107,22 @@ def test_no_name_becomes_a_formula_in_a_spreadsheet(name, capsys):
     for delimiter in ",;":
         cells = [cell.strip() for row in csv.reader(lines, delimiter=delimiter) for cell in row]
         assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
+
+
+def test_a_date_or_a_time_of_day_is_never_taken_for_how_long_ago():
+    assert parse_past("20300131") == parse_past("2030-01-31") == datetime(2030, 1, 31).timestamp()
+    assert datetime.fromtimestamp(latest := parse_past("9:00")).strftime("%T") == "09:00:00"
+    assert 0 <= time.time() - latest <= 25 * 3600
+    assert parse_past(" 1h 30M") == pytest.approx(time.time() - 5400, abs=60, rel=0)
+    for typed in "12-01", "30", "1893456000", "1:30:00", "":
+        with pytest.raises(Invalid, match="is not a time"):
+            parse_past(typed)
+
+
+async def test_jobs_are_listed_in_the_order_of_their_numbers():
+    class Ledger(UsageCalls):
+        async def _ask_master(self, call):
+            totals = [Total(name=name) for name in ("framework:a", "10", "9")]
+            return Response(get_usage={"totals": totals})
+
+    assert [total.name for total in await Ledger().usage("job")] == ["9", "10", "framework:a"]

@@ -1,6 +1,6 @@
 """`prorata usage`."""
 
-from collections.abc import AsyncIterator
+import math
 from typing import Annotated, Literal
 
 import typer
@@ -43,7 +43,7 @@ async def usage(
     async with Operator(Endpoint.find(master)) as operator:
         if by == "attempt":
             found = operator.attempts(since=start, until=end, role=role, owner=owner, job=job)
-            await _show_attempts(found, as_csv, as_json)
+            _show_attempts([each async for each in found], start, end, as_csv, as_json)
             return
         totals = await operator.usage(by, since=start, until=end, role=role, owner=owner, job=job)
     if as_json:
@@ -54,11 +54,12 @@ async def usage(
         view.print_totals(by, totals)
 
 
-async def _show_attempts(found: AsyncIterator[Attempt], as_csv: bool, as_json: bool) -> None:
-    attempts = [attempt async for attempt in found]
+def _show_attempts(
+    attempts: list[Attempt], since: float | None, until: float | None, as_csv: bool, as_json: bool
+) -> None:
     if as_json:
         output.print_json([attempt_json(attempt) for attempt in attempts])
     elif as_csv:
-        view.print_attempts_csv(attempts)
+        view.print_attempts_csv(attempts, since or 0, math.inf if until is None else until)
     else:
         view.print_attempts(attempts)

@@ -1,6 +1,7 @@
 """The ledger as tables and as CSV."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,7 +12,8 @@ from prorata_core.units import MILLI, SIZED_RESOURCES, format_size
 from prorata_core.wire.accounting_pb2 import Attempt, Total
 
 _NOTHING_RAN = "Nothing that you may see ran in that time."
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Where a cell could begin, and would be a formula.
+_BEFORE_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@])')
 _ATTEMPT_COLUMNS = (
     "job", "task_id", "launch_id", "owner", "role", "hostname", "outcome", "estimated",
     "exit_code", "cpu_seconds", "peak_memory_bytes",
@@ -76,16 +78,19 @@ def print_attempts(attempts: Sequence[Attempt]) -> None:
     output.table(columns.split(), rows, _NOTHING_RAN)
 
 
-def print_attempts_csv(attempts: Sequence[Attempt]) -> None:
+def print_attempts_csv(attempts: Sequence[Attempt], since: float, until: float) -> None:
+    """Only the seconds in the window count, so that no two months' files bill the same ones."""
     names = _names(attempt.resources for attempt in attempts)
+    held = [f"{name}_mib" if name in SIZED_RESOURCES else name for name in names]
     _print_csv(
-        [*_ATTEMPT_COLUMNS, "terms", "launched_at", "seconds", *names],
+        [*_ATTEMPT_COLUMNS, "terms", "launched_at", "ended_at", "seconds", *held],
         (
             [
                 *map(attempt_json(each).get, _ATTEMPT_COLUMNS),
                 _terms(each),
                 show_time(each.launched_at),
-                each.ended_at - each.launched_at,
+                None if each.outcome == "running" else show_time(each.ended_at),
+                min(each.ended_at, until) - max(each.launched_at, since),
                 *(each.resources.get(name, 0.0) for name in names),
             ]
             for each in attempts
@@ -104,12 +109,7 @@ def _cell(value: object) -> object:
     """A spreadsheet would run text that looks like a formula."""
     if isinstance(value, float):
         return round(value, 6)
-    if not isinstance(value, str):
-        return value
-    text = output.safe(value)
-    for start in _FORMULA_STARTS:
-        text = text.replace(f";{start}", f";'{start}")
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    return _BEFORE_FORMULA.sub("'", output.safe(value)) if isinstance(value, str) else value
 
 
 def _names(amounts: Iterable[Mapping[str, float]]) -> list[str]:
