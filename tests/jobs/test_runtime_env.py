@@ -56,3 +56,25 @@ async def test_pip_may_not_replace_ray(team):
     runtime_env = {"working_dir": await team.upload("code.zip", files), "pip": pip}
     said = await team.follow(await team.submit("echo ran", runtime_env=runtime_env))
     assert "pip has installed another Ray" in said
+
+
+async def test_remote_packages_are_fetched_by_the_replica_with_its_own_rights(cluster, team):
+    files = {
+        "main.zip": zipped(
+            {"repo-main/report.py": "import helpers, wheeled; print(wheeled.VERSION)"}
+        ),
+        "helpers.zip": zipped({"top/helpers.py": ""}),
+        wheel_name("wheeled", "2"): zipped(wheel_files("wheeled", "2")),
+    }
+    for name, data in files.items():
+        (cluster.directory / name).write_bytes(data)
+    code, *modules = [(cluster.directory / name).as_uri() for name in files]
+    runtime_env = {"working_dir": code, "py_modules": modules}
+    admin = RayJobs(cluster.master, "admin")
+    assert (
+        await admin.follow(await admin.submit("python report.py", runtime_env=runtime_env)) == "2\n"
+    )
+    # An isolated task has a /tmp of its own.
+    said = await team.follow(await team.submit("echo ran", runtime_env=runtime_env))
+    assert f"fetching {code} failed:" in said
+    assert "FileNotFoundError" in said

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
-from prorata_jobs.core.ray_packages import package_name
+from prorata_jobs.core.ray_packages import is_remote, package_name
 
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -42,8 +42,8 @@ class Config(_Model):
 
 
 class RuntimeEnv(_Model):
-    working_dir: str | None = None
-    py_modules: list[str] | None = None
+    working_dir: _Text | None = None
+    py_modules: list[_Text] | None = None
     env_vars: dict[_VariableName, _Text] | None = None
     pip: Annotated[Pip | None, BeforeValidator(_as_pip)] = None
     worker_process_setup_hook: str | None = None
@@ -53,9 +53,9 @@ class RuntimeEnv(_Model):
     ray_commit: Any = Field(default=None, alias="_ray_commit", exclude=True)
 
     def package_names(self) -> tuple[str | None, list[str]]:
-        """Those of the working directory, and of the modules."""
-        modules = [_uploaded(uri) for uri in dict.fromkeys(self.py_modules or ())]
-        return _uploaded(self.working_dir) if self.working_dir else None, modules
+        """Those of the working directory and of the modules, where they were uploaded."""
+        modules = filter(None, map(_uploaded, dict.fromkeys(self.py_modules or ())))
+        return _uploaded(self.working_dir), list(modules)
 
 
 class Submission(_Model):
@@ -89,9 +89,11 @@ def parse_submission(body: bytes) -> Submission:
     raise Invalid(f"{quoted(place) if place else 'the submission'} is wrong: {problem['msg']}")
 
 
-def _uploaded(uri: str) -> str:
+def _uploaded(uri: str | None) -> str | None:
+    if not uri or is_remote(uri):
+        return None
     if (name := package_name(uri)) == uri:
         raise Invalid(
-            f"{quoted(uri)} is not fetched here; name a local directory, which the client uploads"
+            f"{quoted(uri)} is not fetched here; name a directory to upload, or a remote archive"
         )
     return name

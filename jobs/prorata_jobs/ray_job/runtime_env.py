@@ -12,6 +12,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,12 +20,13 @@ from typing import Any
 
 from prorata_core.errors import Invalid
 from prorata_core.queue_link import RAY_CONFIG_VARIABLE
-from prorata_jobs.core.ray_packages import MODULES_DIRECTORY, package_name
+from prorata_jobs.core.ray_packages import MODULES_DIRECTORY, is_remote, package_name
 
 # Each node has its own directories, so workers are told of them through this variable.
 _MODULE_PATH = "PRORATA_MODULE_PATH"
 _UNSET_VARIABLE = re.compile(r"\$\{[A-Z0-9_]+\}")
 _LEFT_TO_RAY = ("worker_process_setup_hook", "config")
+_FETCHER = "prorata_core.ray_glue.private_packages"
 _SETUP_SECONDS = 600
 _PIP_OPTIONS = ("--disable-pip-version-check", "--no-cache-dir")
 _LINES_SHOWN = 15
@@ -49,11 +51,18 @@ class RuntimeEnv:
         """Afterwards, `python` and `prefix` are those in which the job runs."""
         self._directory.mkdir(parents=True, exist_ok=True)
         os.environ["RAY_RUNTIME_ENV_CREATE_WORKING_DIR"] = os.getcwd()
+        if is_remote(uri := self._fields.get("working_dir", "")):
+            for entry in list(self._fetch(uri).iterdir()):
+                shutil.move(entry, ".")
+        uris = dict.fromkeys(self._fields.get("py_modules", ()))
+        modules = [
+            self._fetch(uri) if is_remote(uri) else Path(MODULES_DIRECTORY, package_name(uri))
+            for uri in uris
+        ]
         # The environment's own directory is named for programs whose first line is another Python.
         installed = [self._install(self._fields["pip"])] if "pip" in self._fields else []
-        names = dict.fromkeys(map(package_name, self._fields.get("py_modules", ())))
-        paths = [*map(self._unpack, names), os.getcwd(), *installed]
-        if names:
+        paths = [*map(self._unpack, modules), os.getcwd(), *installed]
+        if not all(map(is_remote, uris)):
             shutil.rmtree(MODULES_DIRECTORY)
         os.environ[_MODULE_PATH] = os.pathsep.join(paths)
 
@@ -77,12 +86,20 @@ class RuntimeEnv:
         path = os.pathsep.join(filter(None, [f"${{{_MODULE_PATH}}}", given]))
         return {**self._variables, "PYTHONPATH": path}
 
-    def _unpack(self, name: str) -> str:
-        package, target = Path(MODULES_DIRECTORY, name).absolute(), self._directory / f"{name}.d"
+    def _fetch(self, uri: str) -> Path:
+        directory = tempfile.mkdtemp(dir=self._directory)
+        self._run(f"fetching {uri}", ["-m", _FETCHER, uri, directory])
+        return next(Path(directory).iterdir())
+
+    def _unpack(self, package: Path) -> str:
+        if package.is_dir():
+            return str(package)
+        package, target = package.absolute(), self._directory / f"{package.name}.d"
         if package.suffix == ".whl":
             self._pip("install", *_PIP_OPTIONS, "--target", str(target), str(package))
         else:
-            self._run(f"unpacking {name}", ["-m", "zipfile", "-e", str(package), str(target)])
+            unzip = ["-m", "zipfile", "-e", str(package), str(target)]
+            self._run(f"unpacking {package.name}", unzip)
         return str(target)
 
     def _install(self, pip: Mapping[str, Any]) -> str:

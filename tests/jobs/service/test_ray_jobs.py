@@ -118,7 +118,7 @@ async def test_bad_input_gets_one_line_and_changes_nothing(cluster, ann):
         "use working_dir": {"metadata": {"prorata.working-dir": str(cluster.directory)}},
         "no job '7'": {"metadata": {"prorata.after": "7"}},
         "runtime_env.conda' is not supported": {"runtime_env": {"conda": "base"}},
-        "is not fetched": {"runtime_env": {"working_dir": "s3://bucket/code.zip"}},
+        "is not fetched": {"runtime_env": {"working_dir": "local:///srv/code"}},
         "no package 'gone.zip'": {"runtime_env": {"py_modules": ["gcs://gone.zip"]}},
         "env_vars.A' is wrong": {"runtime_env": {"env_vars": {"A": 1}}},
         "env_vars.A=B": {"runtime_env": {"env_vars": {"A=B": ""}}},
