@@ -212,10 +212,11 @@ async def test_secrets_that_only_this_nodes_environment_names_are_hidden(
 async def test_a_task_has_its_own_user_site_unless_the_agent_has_packages_in_one(
     site, monkeypatch, in_use
 ):
-    monkeypatch.setattr(namespace.site, "ENABLE_USER_SITE", True)
     monkeypatch.setattr(sys, "path", sys.path + [namespace.site.getusersitepackages()] * in_use)
-    own = 'mkdir -p "$("$PRORATA_PYTHON" -c "import site; print(site.getuserbase())")/own"'
-    assert await possible(site, "ann", [own]) == [own] * (not in_use)
+    base = '"$("$PRORATA_PYTHON" -c "import site; print(site.getuserbase())")"'
+    agents = f"test {base} = {namespace.site.getuserbase()}"
+    own = f"! {agents} && mkdir -p {base}/own"
+    assert await possible(site, "ann", [agents, own]) == [agents if in_use else own]
 
 
 async def test_the_agent_fetches_for_a_task_only_what_the_task_could_read(site, tmp_path):
