@@ -7,12 +7,13 @@ import asyncio
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prorata_core.errors import Invalid, quoted
+from prorata_core.wire import browse_pb2
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ MOST_ROWS = 500
 _FACET_VALUES = 300
 _SEARCH_LENGTH = 500
 _SEARCH_WORDS = 10
-_SLICE = 1_000
+_SLICE = 500
 
 _Values = tuple[str, ...]
 """An item's value for each facet."""
@@ -149,3 +150,27 @@ class _Tally(Generic[T]):
 
 def _has_all(text: str, words: Iterable[str]) -> bool:
     return all(word in text for word in words)
+
+
+def query_to_wire(query: Query) -> browse_pb2.Query:
+    return browse_pb2.Query(**asdict(query))
+
+
+def query_from_wire(query: browse_pb2.Query) -> Query:
+    return Query(query.search, dict(query.filters), query.sort, query.offset, query.limit)
+
+
+def extent_to_wire(found: Found[T]) -> browse_pb2.Extent:
+    facets = {name: browse_pb2.Extent.Choices(**c._asdict()) for name, c in found.facets.items()}
+    return browse_pb2.Extent(
+        offset=found.offset,
+        matches=found.matches,
+        total=found.total,
+        sort=found.sort,
+        facets=facets,
+    )
+
+
+def found_from_wire(extent: browse_pb2.Extent, items: Iterable[T]) -> Found[T]:
+    facets = {name: Choices(dict(c.counts), c.omitted) for name, c in extent.facets.items()}
+    return Found(list(items), extent.offset, extent.matches, extent.total, extent.sort, facets)

@@ -18,11 +18,15 @@ def scalars(resources: Iterable[pb.Resource]) -> Quantities:
 
 
 def agent_name(agent: Agent) -> str:
-    return _labels(agent).get(NODE_LABEL, agent.agent_info.hostname)
+    return node_name(agent.agent_info)
 
 
-def _labels(agent: Agent) -> dict[str, str]:
-    return {a.name: a.text.value for a in agent.agent_info.attributes if a.HasField("text")}
+def node_name(info: pb.AgentInfo) -> str:
+    return _labels(info).get(NODE_LABEL, info.hostname)
+
+
+def _labels(info: pb.AgentInfo) -> dict[str, str]:
+    return {a.name: a.text.value for a in info.attributes if a.HasField("text")}
 
 
 def agent_json(agent: Agent) -> Json:
@@ -45,7 +49,7 @@ def agent_json(agent: Agent) -> Json:
         "hostname": info.hostname,
         "ip": info.ip,
         "node_id": info.node_id,
-        "labels": _labels(agent),
+        "labels": _labels(info),
         "isolation": info.isolation,
         "confinement": info.confinement,
         "tasks": agent.task_count,

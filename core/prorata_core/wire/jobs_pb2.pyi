@@ -844,6 +844,8 @@ class LogQuery(google.protobuf.message.Message):
     FOLLOW_FIELD_NUMBER: builtins.int
     TAIL_BYTES_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     rank: builtins.int
     """By default every replica or, of a Ray job, the driver's."""
@@ -851,6 +853,9 @@ class LogQuery(google.protobuf.message.Message):
     """Go on until the job has ended."""
     tail_bytes: builtins.int
     """Start each file this far from its end."""
+    attempt: builtins.int
+    """Only this attempt, and only this stream. By default, all."""
+    stream: global___LogChunk.Stream.ValueType
     @property
     def resume(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LogChunk]:
         """After a broken stream: of each file, the last chunk that came. Its data may be left out."""
@@ -863,9 +868,11 @@ class LogQuery(google.protobuf.message.Message):
         follow: builtins.bool | None = ...,
         tail_bytes: builtins.int | None = ...,
         resume: collections.abc.Iterable[global___LogChunk] | None = ...,
+        attempt: builtins.int | None = ...,
+        stream: global___LogChunk.Stream.ValueType | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["follow", b"follow", "job_id", b"job_id", "rank", b"rank", "tail_bytes", b"tail_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["follow", b"follow", "job_id", b"job_id", "rank", b"rank", "resume", b"resume", "tail_bytes", b"tail_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "rank", b"rank", "stream", b"stream", "tail_bytes", b"tail_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "rank", b"rank", "resume", b"resume", "stream", b"stream", "tail_bytes", b"tail_bytes"]) -> None: ...
 
 global___LogQuery = LogQuery
 

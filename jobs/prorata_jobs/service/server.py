@@ -17,8 +17,9 @@ from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings.logs import LogSettings
 from prorata_core.store import Superseded
 from prorata_core.store_url import StoreUrl
-from prorata_core.wire import jobs_pb2_grpc, ray_jobs_pb2_grpc, replicas_pb2_grpc
+from prorata_core.wire import browse_pb2_grpc, jobs_pb2_grpc, ray_jobs_pb2_grpc, replicas_pb2_grpc
 from prorata_jobs.service import keeping, leavers
+from prorata_jobs.service.browse_service import BrowseService
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.grpc_service import JobsService
 from prorata_jobs.service.kept_files import KeptFiles
@@ -105,6 +106,8 @@ class QueueServer:
         ray_jobs_pb2_grpc.add_RayJobsServicer_to_server(ray_jobs, server)
         replicas_pb2_grpc.add_ReplicasServicer_to_server(replicas, server)
         jobs_pb2_grpc.add_JobsServicer_to_server(service, server)
+        browse = BrowseService(self._storage.queue, self._facts, key)
+        browse_pb2_grpc.add_BrowseServicer_to_server(browse, server)
         driving = self._spawn(self._drive())
         await server.start()
         self._stack.push_async_callback(server.stop, None)

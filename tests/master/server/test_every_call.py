@@ -141,6 +141,7 @@ REFUSED_ROUTES = """/state-summary /weights /quota /teardown /reserve /unreserve
     /destroy-volumes /maintenance/schedule /maintenance/status /machine/down /machine/up /flags"""
 VIEWS = """/state /slaves /frameworks /tasks /roles /metrics /metrics/snapshot /dashboard/api/status
     /dashboard/api/overview /dashboard/api/agents /dashboard/api/tasks /dashboard/api/jobs"""
+DASHBOARD_LISTS = "summary roles providers volumes frameworks"
 OPEN_ROUTES = """/ /health /master/health /version /redirect /dashboard/static/{name}
     /dashboard/api/sign-in"""
 # The status for a principal of another team. All but the public ones are 401 to a stranger.
@@ -157,7 +158,8 @@ ROUTES = {
     "/dashboard/api/sign-in-with-token": (200, 403),
     "/api/v1": 403,
     "/api/v1/scheduler": 403,
-    "/dashboard/api/job": 404,
+    **{f"/dashboard/api/{name}": 200 for name in DASHBOARD_LISTS.split()},
+    **{f"/dashboard/api/{name}": 404 for name in ("job", "output", "download")},
     "/api/version": 200,
     "/api/jobs/": {"GET": 200, "HEAD": 200, "POST": 400},
     "/api/packages/gcs/{name}": {"GET": 404, "HEAD": 404, "PUT": 400},

@@ -83,10 +83,9 @@ class LogReader:
             for rank in group.ranks:
                 cursor = self._cursors.get(rank)
                 if rank in self._ranks and (cursor is None or _is_finished(cursor)):
-                    number = cursor.key.attempt + 1 if cursor else 1
-                    cursor = (
-                        self._open(group, rank, number) if number <= group.attempt_count else None
-                    )
+                    number = cursor.key.attempt + 1 if cursor else self._query.attempt or 1
+                    wanted = number <= group.attempt_count and self._query.attempt in (0, number)
+                    cursor = self._open(group, rank, number) if wanted else None
                 if cursor:
                     unread.append(cursor)
         return unread
@@ -101,7 +100,9 @@ class LogReader:
             key = self._unlisted.get((rank, attempt), key)
         places = {index: (rank, attempt, stream) for index, stream in enumerate(_STREAM_IDS)}
         offsets = {i: self._resume[place] for i, place in places.items() if place in self._resume}
-        self._cursors[rank] = _Cursor(key, launch, offsets)
+        only = self._query.stream if self._query.HasField("stream") else None
+        unwanted = {i for i, stream in enumerate(_STREAM_IDS) if only not in (None, stream)}
+        self._cursors[rank] = _Cursor(key, launch, offsets, finished=unwanted)
         return self._cursors[rank]
 
     def _is_followed(self, cursor: _Cursor) -> bool:

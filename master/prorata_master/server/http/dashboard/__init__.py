@@ -1,6 +1,7 @@
 """The dashboard: static pages, the JSON that they poll, and the changes that they ask for."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
 
 from aiohttp import web
@@ -8,9 +9,15 @@ from aiohttp import web
 from prorata_core.errors import NotFound
 from prorata_master.server.http.auth import public
 from prorata_master.server.http.dashboard.actions import Actions
+from prorata_master.server.http.dashboard.agent_data import AgentData
 from prorata_master.server.http.dashboard.cluster_data import ClusterData
 from prorata_master.server.http.dashboard.job_data import JobData
+from prorata_master.server.http.dashboard.output_data import OutputData
+from prorata_master.server.http.dashboard.role_data import roles
 from prorata_master.server.http.dashboard.sign_in import SignIns
+from prorata_master.server.http.dashboard.status import status
+from prorata_master.server.http.dashboard.summary import summary
+from prorata_master.server.http.dashboard.task_data import TaskData
 from prorata_master.server.http.site import Site
 
 _CONTENT_TYPES = {
@@ -32,6 +39,7 @@ _Reader = Callable[[web.Request], Awaitable[object]]
 def routes(site: Site) -> list[web.RouteDef]:
     assets = {asset.name: asset for asset in (files(__name__) / "static").iterdir()}
     cluster, jobs = ClusterData(site), JobData(site)
+    agents, tasks, output = AgentData(site), TaskData(site), OutputData(site)
     sign_ins, actions = SignIns(site), Actions(site)
 
     @public
@@ -43,8 +51,8 @@ def routes(site: Site) -> list[web.RouteDef]:
         body = assets[name].read_bytes()
         return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
 
-    async def status(request: web.Request) -> object:
-        return await cluster.status(request) | {"viewer": sign_ins.viewer(request)}
+    async def status_and_viewer(request: web.Request) -> object:
+        return await status(site, request) | {"viewer": sign_ins.viewer(request)}
 
     return [
         web.get("/", static),
@@ -56,12 +64,19 @@ def routes(site: Site) -> list[web.RouteDef]:
         web.post("/dashboard/api/control", _as_json(actions.control)),
         web.post("/dashboard/api/rerun", _as_json(actions.rerun)),
         web.post("/dashboard/api/operate", _as_json(actions.operate)),
-        web.get("/dashboard/api/status", _as_json(status)),
+        web.get("/dashboard/api/status", _as_json(status_and_viewer)),
         web.get("/dashboard/api/overview", _as_json(cluster.overview)),
-        web.get("/dashboard/api/agents", _as_json(cluster.agents)),
-        web.get("/dashboard/api/tasks", _as_json(cluster.tasks)),
-        web.get("/dashboard/api/jobs", _as_json(jobs.page)),
-        web.get("/dashboard/api/job", _as_json(jobs.one)),
+        web.get("/dashboard/api/summary", _as_json(partial(summary, site))),
+        web.get("/dashboard/api/roles", _as_json(partial(roles, site))),
+        web.get("/dashboard/api/agents", _as_json(agents.agents)),
+        web.get("/dashboard/api/providers", _as_json(agents.providers)),
+        web.get("/dashboard/api/volumes", _as_json(agents.volumes)),
+        web.get("/dashboard/api/tasks", _as_json(tasks.tasks)),
+        web.get("/dashboard/api/frameworks", _as_json(tasks.frameworks)),
+        web.get("/dashboard/api/jobs", _as_json(jobs.jobs)),
+        web.get("/dashboard/api/job", _as_json(jobs.job)),
+        web.get("/dashboard/api/output", _as_json(output.tail)),
+        web.get("/dashboard/api/download", output.download),
     ]
 
 

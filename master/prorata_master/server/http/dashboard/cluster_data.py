@@ -8,25 +8,14 @@ from aiohttp import web
 
 from prorata_core.access import ADMIN
 from prorata_core.errors import Invalid
-from prorata_core.listing import Listing
 from prorata_core.presenters import Json, select
 from prorata_core.presenters.cluster import (
-    Agent,
-    agent_json,
-    agent_name,
-    framework_json,
-    provider_json,
     role_json,
-    scalars,
-    task_json,
-    volume_json,
 )
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import quantities_from_wire
 from prorata_core.wire import bookings_pb2
-from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
-from prorata_master.server.http.dashboard.lists import page_of
 from prorata_master.server.http.dashboard.usage import SAMPLE_SECONDS, UsageHistory
 from prorata_master.server.http.site import Site
 
@@ -38,31 +27,12 @@ _SYSTEM_LABELS = ("ray.io/", "prorata.io/")
 
 T = TypeVar("T")
 
-_TASKS = Listing[pb.Task](
-    text=lambda task: f"{task.task_id.value} {task.name} {task.role} {task.agent_id.value}",
-    sorts={"launched": lambda task: task.launched_at},
-    default_sort="-launched",
-)
-
 
 class ClusterData:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._usage = UsageHistory()
         site.engine.every(SAMPLE_SECONDS, self._sample)
-
-    async def status(self, request: web.Request) -> Json:
-        """Every page asks this first."""
-        master = (await self._ask(request, Call.GET_MASTER)).get_master
-        principal = self._site.principal(request)
-        return {
-            "now": time.time(),
-            "principal": principal.name,
-            "operator": principal.operator,
-            "problems": list(master.problems),
-            "recovering": master.recovering,
-            "awaited_agents": len(self._site.engine.core.state.recovering_agents),
-        }
 
     async def overview(self, request: web.Request) -> Json:
         now = time.time()
@@ -94,33 +64,6 @@ class ClusterData:
             "plans": [_plan(each) for each in plan.plans],
             "bookings": [_booking(booking) for booking in plan.bookings[:_BOOKINGS]],
             "more_bookings": len(plan.bookings[_BOOKINGS:]) + plan.omitted,
-        }
-
-    async def agents(self, request: web.Request) -> Json:
-        view = (await self._ask(request, Call.GET_AGENTS)).get_agents
-        providers = (await self._ask(request, Call.GET_PROVIDERS)).get_providers.providers
-        volumes = (await self._ask(request, Call.GET_VOLUMES)).get_volumes.volumes
-        chosen = [
-            agent
-            for agent in (*view.agents, *view.lost_agents)
-            if _matches(request, agent_name(agent), agent.agent_info.id.value, agent.state)
-        ]
-        chosen.sort(key=lambda agent: (agent.state == "gone", agent_name(agent)))
-        return {
-            "agents": _page(chosen, _agent),
-            "providers": _page(providers, _provider),
-            "volumes": _page(volumes, _volume),
-        }
-
-    async def tasks(self, request: web.Request) -> Json:
-        frameworks = (await self._ask(request, Call.GET_FRAMEWORKS)).get_frameworks.frameworks
-        view = (await self._ask(request, Call.GET_TASKS)).get_tasks
-        names = {each.framework_info.id.value: each.framework_info.name for each in frameworks}
-        tasks = [*view.completed_tasks, *view.unreachable_tasks, *view.tasks]
-        return {
-            "now": time.time(),
-            "frameworks": _page(frameworks, _framework),
-            "tasks": await page_of(request, _TASKS, tasks, lambda task: _task(task, names)),
         }
 
     async def _ask(self, request: web.Request, kind: "Call.Type.ValueType") -> Response:
@@ -174,42 +117,3 @@ def _role(entry: Response.GetRoleTree.Role) -> Json:
     keys = ("role", "weight", "bookable", "allocated", "limit", "share", "due")
     row = select(role_json(entry), *keys, guarantee="effective_guarantee")
     return row | {"borrows": entry.bursts}
-
-
-def _agent(agent: Agent) -> Json:
-    row = agent_json(agent)
-    labels = {k: v for k, v in row["labels"].items() if not k.startswith(_SYSTEM_LABELS)}
-    keys = ("id", "name", "state", "quarantines", "tasks", "isolation", "total")
-    return select(row, *keys, used="allocated") | {"labels": labels}
-
-
-def _provider(provider: Response.GetProviders.Provider) -> Json:
-    return select(provider_json(provider), "name", "type") | {
-        "scope": "external" if provider.info.external else f"on {provider.pool_id.value}",
-        "agents": len(provider.agent_ids),
-        "total": scalars(provider.total_resources).to_floats(),
-        "used": scalars(provider.allocated_resources).to_floats(),
-    }
-
-
-def _volume(volume: Response.GetVolumes.Volume) -> Json:
-    keys = ("id", "role", "size", "shared", "users", "available")
-    return select(volume_json(volume), *keys, where="agent_id")
-
-
-def _framework(framework: Response.GetFrameworks.Framework) -> Json:
-    info = framework.framework_info
-    return select(framework_json(framework), "id", "name", owner="principal", used="allocated") | {
-        "roles": list(info.roles)[:10] or [info.role] * info.HasField("role"),
-        "connected": framework.connected,
-        "offers": len(framework.offers),
-    }
-
-
-def _task(task: pb.Task, framework_names: dict[str, str]) -> Json:
-    row = task_json(task)
-    return select(row, "id", "role", "agent", "state", "revocable", "launched_at") | {
-        "framework": framework_names.get(row["framework"], row["framework"]),
-        "message": row["message"][:300],
-        "resources": scalars(task.resources).to_floats(),
-    }

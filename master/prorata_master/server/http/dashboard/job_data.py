@@ -1,87 +1,104 @@
 """What the pages show of jobs. The queue is asked in the viewer's name."""
 
+import asyncio
 import shlex
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeVar
 
-import grpc
 from aiohttp import web
+from google.protobuf.message import Message
 
-from prorata_core import rpc
-from prorata_core.errors import Invalid
+from prorata_core.errors import Unavailable
+from prorata_core.listing import found_from_wire, query_to_wire
 from prorata_core.presenters import Json
 from prorata_core.presenters.jobs import job_json, launch_json
-from prorata_core.wire import jobs_pb2, jobs_pb2_grpc
+from prorata_core.wire import browse_pb2, jobs_pb2
+from prorata_master.server.http.dashboard.actions import job_actions
+from prorata_master.server.http.dashboard.lists import found_json, query_of, shortened, whole_number
+from prorata_master.server.http.dashboard.status import awaits_queue
 from prorata_master.server.http.site import Site
 
-_TAIL_BYTES = 32 << 10
-_TIMEOUT_SECONDS = 10.0
-_LAUNCHES = 50
-_STATES = {
-    "": [],
-    "waiting": [jobs_pb2.WAITING],
-    "running": [jobs_pb2.RUNNING, jobs_pb2.STOPPING],
-    "succeeded": [jobs_pb2.SUCCEEDED],
-    "failed": [jobs_pb2.FAILED, jobs_pb2.KILLED],
-}
+M = TypeVar("M", bound=Message)
+
+_BROWSE = "/prorata.v1.browse.Browse"
+_PATIENCE_SECONDS = 15.0
+_TRAITS = ("gang", "preemptible", "ray", "service", "interactive")
 
 
 class JobData:
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    async def page(self, request: web.Request) -> Json:
-        state = request.query.get("state", "")
-        if state not in _STATES:
-            raise Invalid(f"state must be one of {', '.join(filter(None, _STATES))}")
-        query = jobs_pb2.Query(states=_STATES[state], after=request.query.get("after"), limit=50)
-        async with self._queue(request) as (queue, options):
-            page = await queue.List(query, **options)
-        counts = {name.lower(): count for name, count in page.counts.items()}
-        jobs = [_summary(job) for job in page.jobs]
-        return {"now": time.time(), "jobs": jobs, "next": page.next, "counts": counts}
+    async def jobs(self, request: web.Request) -> Json:
+        query = query_to_wire(query_of(request, ("state", "role", "owner")))
+        found = await self._ask(request, "FindJobs", query, browse_pb2.FoundJobs)
+        return found_json(found_from_wire(found.extent, found.jobs), map(_row, found.jobs))
 
-    async def one(self, request: web.Request) -> Json:
-        job_id, rank = request.query.get("id", ""), request.query.get("rank", "0")
-        async with self._queue(request) as (queue, options):
-            job = await queue.Get(jobs_pb2.JobID(value=job_id), **options)
-            launches = [each for each in job.launches if str(each.rank) == rank]
-            logs: dict[str, bytes] = {"stdout": b"", "stderr": b""}
-            problem = ""
-            if not self._site.principal(request).may_touch(job.owner):
-                problem = f"only {job.owner} and operators may read this job's output"
-            elif launches:
-                latest = max(launches, key=lambda launch: launch.attempt)
-                query = jobs_pb2.LogQuery(job_id=job.id, rank=latest.rank, tail_bytes=_TAIL_BYTES)
-                async for chunk in queue.Logs(query, **options):
-                    if chunk.attempt == latest.attempt:
-                        stream = chunk.Stream.Name(chunk.stream).lower()
-                        logs[stream] = (logs[stream] + chunk.data)[-_TAIL_BYTES:]
-                        problem = chunk.problem or problem
-        return _summary(job) | {
-            "now": time.time(),
-            "launches": [launch_json(launch) for launch in job.launches[:_LAUNCHES]],
-            "logs": {stream: data.decode(errors="replace") for stream, data in logs.items()},
-            "log_problem": problem,
+    async def job(self, request: web.Request) -> Json:
+        asked = browse_pb2.Inspection(
+            job_id=request.query.get("id", ""),
+            launches=query_to_wire(query_of(request, ("state", "node"))),
+            rank=whole_number(request, "replica", 0) if request.query.get("replica") else None,
+            attempt=whole_number(request, "attempt", 0),
+            task_id=request.query.get("task"),
+        )
+        found = await self._ask(request, "Inspect", asked, browse_pb2.Inspected)
+        job, spec, viewer = found.job, found.job.spec, self._site.principal(request)
+        launches = found_from_wire(found.extent, job.launches)
+        return job_json(job) | {
+            "command": shlex.join(spec.command),
+            "traits": [trait for trait in _TRAITS if getattr(spec, trait)],
+            "constraints": list(spec.constraints),
+            "volumes": [mount.volume_id for mount in spec.volumes],
+            "retries": spec.retries,
+            "restart_reason": job.restart_reason,
+            "dependencies": [_dependency(each) for each in found.dependencies],
+            "used": {f.name: getattr(found.used, f.name) for f in found.used.DESCRIPTOR.fields},
+            "launches": found_json(launches, map(launch_json, job.launches)),
+            "unlisted": found.unlisted,
+            "culprit": launch_json(found.culprit) if found.HasField("culprit") else None,
+            "failed_replicas": found.failed_replicas,
+            "opened": launch_json(found.opened) if found.HasField("opened") else None,
+            "attempts": found.attempts,
+            "actions": job_actions(viewer, job),
+            "readable": viewer.may_touch(job.owner),
         }
 
-    @asynccontextmanager
-    async def _queue(self, request: web.Request) -> AsyncIterator[tuple[Any, Json]]:
-        stub = jobs_pb2_grpc.JobsStub(await self._site.jobs.channel())
-        metadata = self._site.jobs.metadata(self._site.principal(request))
-        try:
-            yield stub, {"metadata": metadata, "timeout": _TIMEOUT_SECONDS}
-        except grpc.aio.AioRpcError as failure:
-            raise rpc.error_from(failure) from None
+    async def _ask(self, request: web.Request, method: str, asked: Message, kind: type[M]) -> M:
+        answers = ask_queue(self._site, request, f"{_BROWSE}/{method}", asked, kind)
+        [answer] = await all_of(answers)
+        return answer
 
 
-def _summary(job: jobs_pb2.Job) -> Json:
-    spec = job.spec
-    traits = [trait for trait in ("gang", "preemptible", "ray") if getattr(spec, trait)]
-    traits += [f"{rule} {label}" for rule in ("same", "spread") if (label := getattr(spec, rule))]
-    return job_json(job) | {
-        "command": shlex.join(spec.command)[:2000],
-        "traits": traits,
+async def all_of(answers: AsyncGenerator[M, None]) -> list[M]:
+    """It gives up before the browser does, which would blame the master."""
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return [answer async for answer in answers]
+    except TimeoutError:
+        raise Unavailable("the job queue is not answering") from None
+
+
+async def ask_queue(
+    site: Site, request: web.Request, method: str, asked: Message, kind: type[M]
+) -> AsyncGenerator[M, None]:
+    if awaits_queue(site.engine.core.state):
+        raise Unavailable("the master has restarted, and is waiting for the job queue")
+    answers = site.jobs.call(method, asked.SerializeToString(), site.principal(request))
+    async with aclosing(answers):
+        async for answer in answers:
+            yield kind.FromString(answer)
+
+
+def _row(job: jobs_pb2.Job) -> Json:
+    return job_json(job) | {"command": shortened(shlex.join(job.spec.command)), "ranks": None}
+
+
+def _dependency(dependency: browse_pb2.Inspected.Dependency) -> Json:
+    return {
+        "id": dependency.job_id,
+        "condition": dependency.condition,
+        "name": dependency.name,
+        "state": jobs_pb2.State.Name(dependency.state).lower(),
     }

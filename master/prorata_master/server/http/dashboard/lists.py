@@ -11,6 +11,8 @@ from prorata_core.presenters import Json
 
 T = TypeVar("T")
 
+_CELL_LENGTH = 300
+
 
 async def page_of(
     request: web.Request, listing: Listing[T], items: Sequence[T], describe: Callable[[T], Json]
@@ -50,3 +52,7 @@ def whole_number(request: web.Request, name: str, default: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
         raise Invalid(f"{name} must be a whole number")
     return int(text)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _CELL_LENGTH else f"{text[:_CELL_LENGTH]}…"

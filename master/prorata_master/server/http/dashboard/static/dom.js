@@ -37,7 +37,7 @@ export function svg(tag, properties, ...children) {
  *
  * A node is the same as before if it has the same `data-key`, or else the same place among those
  * of its tag and first class. A handler may end up on the earlier node, so it must find its
- * element through its event. A custom element looks after its own children.
+ * element through its event.
  */
 export function patch(parent, children) {
   const old = new Map(identified([...parent.childNodes]));
@@ -73,7 +73,7 @@ function update(old, fresh) {
   }
   for (const name of [...(handlers.get(old) ?? []), ...(handlers.get(fresh) ?? [])]) old[name] = fresh[name];
   if (handlers.has(fresh)) handlers.set(old, handlers.get(fresh));
-  if (!old.localName.includes("-")) patch(old, [...fresh.childNodes]);
+  patch(old, [...fresh.childNodes]);
   if (old.matches("select, input[value]:not(:focus)") && old.value !== chosen) old.value = chosen;
   return old;
 }

@@ -5,13 +5,19 @@ const FIRST = ["cpus", "gpus", "mem", "disk"];
 
 export const count = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
 export const percent = (part) => `${Math.round(part * 100)}%`;
-export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const nouns = (noun) => noun + (noun.endsWith("ch") ? "es" : "s");
+export const plural = (n, noun) => `${count(n)} ${n === 1 ? noun : nouns(noun)}`;
 
 export function amount(resource, value = 0) {
   if (!SIZED.has(resource) || !value) return count(value);
   const power = Math.min(3, Math.max(0, Math.floor(Math.log2(value) / 10)));
   const scaled = (value / 1024 ** power).toLocaleString("en", { maximumFractionDigits: 1 });
   return `${scaled}\u00a0${["MiB", "GiB", "TiB", "PiB"][power]}`;
+}
+
+export function bytes(size) {
+  if (size < 1024) return plural(size, "byte");
+  return size < 2 ** 20 ? `${count(Math.round(size / 1024))}\u00a0KiB` : amount("mem", size / 2 ** 20);
 }
 
 export function inOrder(amounts) {

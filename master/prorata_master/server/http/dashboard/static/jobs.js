@@ -1,97 +1,53 @@
-// The list of jobs, and one job with its output.
+// The list of jobs, and the ways in which any page speaks of a job.
 
-import { here } from "./address.js";
+import { link } from "./address.js";
 import { h } from "./dom.js";
 import { amounts, count, duration, moment } from "./format.js";
-import { badge, card, choice, empty, table, tags } from "./parts.js";
+import { list } from "./list.js";
+import { badge, quoting } from "./parts.js";
 
-const GROUPS = {
-  "": ["All", ["waiting", "running", "stopping", "scheduled", "succeeded", "failed", "killed"]],
-  waiting: ["Waiting", ["waiting"]],
-  running: ["Running", ["running", "stopping"]],
-  succeeded: ["Succeeded", ["succeeded"]],
-  failed: ["Failed or killed", ["failed", "killed"]],
-};
+const STATES = ["Waiting", "Held", "Running", "Stopping", "Scheduled", "Succeeded", "Failed", "Killed"];
 
-export const jobLink = (job) =>
-  h("a.job", { href: `#/job?${new URLSearchParams({ id: job.id })}` }, job.id, job.name && h("span.muted", ` ${job.name}`));
+export const jobLink = (job) => h("a.job", { href: link("job", { id: job.id }) }, job.id, job.name && h("span.muted", ` ${job.name}`));
 
-export const why = (job) => [
-  job.reason,
-  job.expected_start && `; expected to start ${moment(job.expected_start)}`,
-  job.remedy && h("span.muted", ` – ${job.remedy}`),
-];
+export const why = (job) => [quoting(job.reason), job.remedy && h("span.muted", " – ", quoting(job.remedy))];
 
-function status(job) {
+export const whyAndWhen = (job) => [why(job), job.expected_start && h("div.muted", `Expected to start ${moment(job.expected_start)}`)];
+
+export function jobState(job) {
   if (job.running && job.waiting) return badge(job.state, `${count(job.running)} ${job.state}, ${count(job.waiting)} waiting`);
-  return badge(job.state, job.exit_code ? `${job.state} (${job.exit_code})` : job.state);
+  if (job.held_by && !job.running) return badge("waiting", "held");
+  return badge(job.state, job.state === "failed" ? `failed (${job.exit_code})` : job.state);
 }
 
-const size = (job) => (job.replicas > 1 ? `${job.replicas} × ` : "") + amounts(job.resources);
-const elapsed = (item, now) => duration((item.ended_at || now) - (item.started_at || item.submitted_at));
+export const size = (job) => (job.replicas > 1 ? `${count(job.replicas)} × ` : "") + amounts(job.resources);
+export const elapsed = (item, now) => duration((item.ended_at || now) - (item.started_at || item.submitted_at));
 
-export async function jobs(get, { state = "", after = "" }) {
-  const page = await get("jobs", after ? { state, after } : { state });
-  const groups = Object.entries(GROUPS).map(([value, [label, states]]) => [
-    value,
-    `${label} ${count(states.reduce((sum, name) => sum + (page.counts[name] ?? 0), 0))}`,
-  ]);
-  const rows = table(
-    [
-      { title: "Job", cell: jobLink },
-      { title: "State", cell: status },
-      { title: "Role", cell: (job) => job.role },
-      { title: "Owner", cell: (job) => job.owner },
-      { title: "Size", cell: size },
-      { title: "Time", kind: "number", cell: (job) => elapsed(job, page.now) },
-      { title: "Command", kind: "wide", cell: (job) => [h("code.clip", job.command), job.reason && h("div", why(job))] },
-    ],
-    page.jobs,
-  );
+export async function jobs(get, parameters, { now }) {
   return [
-    card(
-      "Jobs",
-      choice("state", groups, state, { after: "" }),
-      page.jobs.length ? rows : empty("None. Submit one with ", h("code", "prorata run"), "."),
-      h("p.more", after && h("a", { href: here({ after: "" }) }, "Newest"), page.next && h("a", { href: here({ after: page.next }) }, "Older")),
-    ),
-  ];
-}
-
-export async function job(get, { id = "", rank = "0", stream = "stdout" }) {
-  const data = await get("job", { id, rank });
-  const facts = [
-    ["Command", h("code", data.command)],
-    ["Role", data.role],
-    ["Owner", data.owner],
-    ["Size", [size(data), tags(data.traits)]],
-    ["Submitted", moment(data.submitted_at)],
-    data.started_at && ["Time", elapsed(data, data.now)],
-    data.reason && ["Why", why(data)],
-  ].filter(Boolean);
-  const launches = table(
-    [
-      { title: "Replica", cell: (launch) => h("a", { href: here({ rank: launch.replica }) }, `replica ${launch.replica}`) },
-      { title: "Attempt", kind: "number", cell: (launch) => launch.attempt },
-      { title: "State", cell: (launch) => badge(launch.state) },
-      { title: "Agent", cell: (launch) => launch.agent_id },
-      { title: "Time", kind: "number", cell: (launch) => launch.started_at > 0 && elapsed(launch, data.now) },
-      { title: "", kind: "wide", cell: (launch) => launch.message },
-    ],
-    data.launches,
-  );
-  const output = data.logs[stream === "stderr" ? "stderr" : "stdout"];
-  return [
-    card(
-      [`Job ${data.id}`, data.name && h("span.muted", ` ${data.name}`)],
-      status(data),
-      h("dl", facts.map(([name, value]) => [h("dt", name), h("dd", [value])])),
-    ),
-    card(
-      data.replicas > 1 ? `Latest output of replica ${rank}` : "Latest output",
-      choice("stream", [["stdout", "stdout"], ["stderr", "stderr"]], stream),
-      output ? h("div.log", h("pre", output)) : empty(data.log_problem || "Nothing yet."),
-    ),
-    data.launches.length > 0 && card("Launches", null, launches),
+    await list(parameters, {
+      title: "Jobs",
+      noun: "job",
+      hint: "id, name, command, role or owner",
+      load: (query) => get("jobs", query),
+      key: (job) => job.id,
+      filters: [
+        { name: "state", label: "State", tabs: STATES.map((state) => [state.toLowerCase(), state]) },
+        { name: "role", label: "Role" },
+        { name: "owner", label: "Owner" },
+      ],
+      columns: [
+        { title: "Job", sort: "-id", kind: "id", cell: (job) => jobLink({ id: job.id }) },
+        { title: "Name", sort: "name", kind: "name", cell: (job) => job.name && h("a.plain", { href: link("job", { id: job.id }), tabindex: -1 }, job.name) },
+        { title: "State", sort: "state", cell: jobState },
+        { title: "Role", sort: "role", kind: "name", cell: (job) => job.role },
+        { title: "Owner", sort: "owner", cell: (job) => job.owner },
+        { title: "Priority", sort: "-priority", kind: "number", cell: (job) => job.priority !== 0 && job.priority },
+        { title: "Size", sort: "-replicas", cell: size },
+        { title: "Time", sort: "-time", kind: "number", cell: (job) => elapsed(job, now) },
+        { title: "Command", kind: "wide", cell: (job) => [h("code.clip", job.command), job.reason && h("div.reason", quoting(job.reason))] },
+      ],
+      nothing: ["There are no jobs. Submit one with ", h("code", "prorata run"), "."],
+    }),
   ];
 }

@@ -2,17 +2,13 @@
 
 import { go, here } from "./address.js";
 import { h } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, nouns, plural } from "./format.js";
 import { card, empty, table } from "./parts.js";
 
 const ROWS = 50;
 const TYPING_MS = 200;
 
-let typing;
-window.addEventListener("hashchange", (event) => {
-  const [before, after] = [event.oldURL, event.newURL].map((address) => address.split("?")[0]);
-  if (before !== after) clearTimeout(typing);
-});
+const typing = new WeakMap();
 
 /**
  * The card of one list. Its state is in the address, under `prefix` if the page has several.
@@ -22,9 +18,11 @@ window.addEventListener("hashchange", (event) => {
  *   sorted by, and a minus sign before that makes the first click put the largest first.
  * - `filters` are `{name, label}` for the server's facets. With `tabs`, pairs of a value and its
  *   label, one is a row of links and not a menu.
- * - `nothing` is what to say if there is no item at all.
+ * - `nothing` is what to say if there is no item at all, and `footnote(answer)` follows the count.
+ * - `draw(rows)` takes the place of the table.
+ * - An `incomplete` list awaits news from agents, so its being empty means nothing.
  */
-export async function list(parameters, { title, noun, load, columns, key, filters = [], prefix = "", limit = ROWS, hint, nothing, aside }) {
+export async function list(parameters, { title, noun, load, columns, key, filters = [], prefix = "", limit = ROWS, hint, nothing, aside, footnote, incomplete, draw }) {
   const named = (changes) => Object.fromEntries(Object.entries(changes).map(([name, value]) => [prefix + name, value]));
   const value = (name) => parameters[prefix + name] ?? "";
   const narrowing = ["q", ...filters.map((filter) => filter.name)];
@@ -37,19 +35,22 @@ export async function list(parameters, { title, noun, load, columns, key, filter
   const shown = (typeof columns === "function" ? columns(data) : columns).map((column) => sortable(column, data.sort, state));
   const tools = h(
     "div.tools",
-    searchBox(`Search ${noun}s`, hint, state),
+    searchBox(`Search ${nouns(noun)}`, hint, state),
     filters.map((filter) => (filter.tabs ? tabs : menu)(filter, data.facets[filter.name], state)),
     sortMenu(shown, data.sort, state),
   );
-  if (!data.total && !narrowed) return card(title, aside, empty(nothing ?? `There are no ${noun}s.`));
+  if (!data.matches && incomplete) return card(title, aside, narrowed && tools, empty("Not known until the agents are back."));
+  if (!data.total && !narrowed) return card(title, aside, empty(nothing ?? `There are no ${nouns(noun)}.`));
   if (!data.matches) return card(title, aside, tools, empty(`No ${noun} matches. `, clear));
-  return card(title, aside, tools, table(shown, data.rows, key), h("div.more", extent(data, noun, narrowed && clear), pager(data, limit, state)));
+  const foot = h("div.more", h("span", extent(data, noun, narrowed && clear), footnote?.(data)), pager(data, limit, state));
+  return card(title, aside, tools, draw?.(data.rows) ?? table(shown, data.rows, key), foot);
 }
 
 function searchBox(label, hint, { value, changed }) {
   const oninput = ({ target }) => {
-    clearTimeout(typing);
-    typing = setTimeout(() => go(changed({ q: target.value }), { replace: true }), TYPING_MS);
+    const q = target.value;
+    clearTimeout(typing.get(target));
+    typing.set(target, setTimeout(() => target.isConnected && go(changed({ q }), { replace: true }), TYPING_MS));
   };
   return h("input", { type: "search", value: value("q"), maxlength: 500, spellcheck: "false", autocapitalize: "off", "aria-label": label, placeholder: hint ? `Search ${hint}` : label, oninput });
 }
@@ -57,7 +58,7 @@ function searchBox(label, hint, { value, changed }) {
 function tabs({ name, label, tabs: choices }, facet, { value, changed }) {
   const counts = new Map(facet.counts);
   const tab = (choice, words, n) =>
-    h("a", { href: here(changed({ [name]: choice })), "data-key": choice, "aria-current": choice === value(name) }, words, n !== undefined && h("span.count", ` ${count(n)}`));
+    h("a", { href: here(changed({ [name]: choice })), "data-key": choice, "aria-current": choice === value(name) && "true" }, words, n !== undefined && h("span.count", ` ${count(n)}`));
   const offered = choices.filter(([choice]) => counts.has(choice) || choice === value(name));
   return h("div.choice", { role: "group", "aria-label": label }, tab("", "All"), offered.map(([choice, words]) => tab(choice, words, counts.get(choice) ?? 0)));
 }
@@ -95,7 +96,7 @@ function sortMenu(columns, sorted, { changed }) {
 
 function extent({ rows, offset, matches, total }, noun, clear) {
   const part = rows.length < matches ? `${count(offset + 1)}–${count(offset + rows.length)} of ` : "";
-  return h("span", part + plural(matches, noun), clear && [` found among ${count(total)}. `, clear]);
+  return [part + plural(matches, noun), clear && [` found among ${count(total)}. `, clear]];
 }
 
 /** A button that leads nowhere stays where it is, or the focus would be lost on the last page. */

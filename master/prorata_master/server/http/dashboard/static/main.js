@@ -4,16 +4,18 @@
 // document is patched to match.
 
 import { route } from "./address.js";
+import { agents } from "./agents.js";
 import { get, SignInNeeded, Unavailable } from "./api.js";
 import { h, patch } from "./dom.js";
 import { sentence } from "./format.js";
-import { agents, tasks } from "./inventory.js";
-import { job, jobs } from "./jobs.js";
+import { job } from "./job.js";
+import { jobs } from "./jobs.js";
 import { overview } from "./overview.js";
 import { card, empty } from "./parts.js";
 import * as pulse from "./pulse.js";
 import { keepFresh, refresh } from "./refresh.js";
 import { account, redeemLink, signInPage } from "./sign_in.js";
+import { tasks } from "./tasks.js";
 
 /** One that is `under` another has no tab of its own. */
 const PAGES = new Map([
@@ -32,6 +34,7 @@ async function draw(isLatest) {
   pulse.asking();
   try {
     const status = await get("status");
+    pulse.drawing();
     const nodes = await drawPage(PAGES.get(page) ?? NO_PAGE, parameters, status);
     if (!isLatest()) return;
     patch(main, nodes);

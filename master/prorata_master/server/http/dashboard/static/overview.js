@@ -1,128 +1,89 @@
-// The first page: the cluster, the role tree, usage over time, bookings, and who is waiting.
+// The first page: what the cluster has, what is out of service, who waits, and who has what.
 
-import { here } from "./address.js";
+import { here, link } from "./address.js";
+import { quarantine } from "./agents.js";
+import { Unavailable } from "./api.js";
 import { bookingsCard } from "./bookings.js";
 import { h } from "./dom.js";
-import { amount, amounts, count, duration, inOrder, percent, plural } from "./format.js";
-import { jobLink, why } from "./jobs.js";
-import { along, bar, card, empty, table, tags } from "./parts.js";
+import { amount, amounts, count, duration, inOrder, percent, plural, sentence } from "./format.js";
+import { jobLink, size, whyAndWhen } from "./jobs.js";
+import { badge, bar, card, table } from "./parts.js";
+import { rolesCard } from "./roles.js";
 import { useCard } from "./use.js";
 
-const TILES = 6;
-const WAITING_ROWS = 5;
+const WAITING_ROWS = 4;
 
 export async function overview(get, parameters, status) {
   const { resource = "cpus" } = parameters;
-  const [data, waiting, use, bookings] = await Promise.all([
-    get("overview"),
-    whoWaits(get).catch((error) => ({ error })),
-    useCard(get, parameters, status),
-    bookingsCard(get, parameters, status),
+  const [data, waiting, roles, use, bookings] = await Promise.all([
+    get("summary"),
+    ...[waitingCard, rolesCard, useCard, bookingsCard].map((draw) => draw(get, parameters, status)),
   ]);
   return [
-    ...warnings(data).map((words) => h("p.banner", words)),
-    h("div.tiles", inOrder(data.total).slice(0, TILES).map((name) => tile(data, name, resource)), census(data)),
-    card(`Roles, by ${resource}`, key(), roleTree(data, resource)),
+    Object.keys(data.shortfall).length > 0 && h("p.banner", `Guarantees exceed the cluster by ${amounts(data.shortfall)}.`),
+    h("div.tiles", inOrder(data.total).map((name) => tile(data, name, resource)), census(data)),
+    data.out_of_service.count > 0 && outages(data.out_of_service, status),
+    waiting,
     h("div.pair", use, bookings),
-    card("Waiting jobs", waitingCount(waiting), waitingJobs(waiting)),
+    roles,
   ];
 }
 
-/** Jobs that run some of their replicas may be waiting with the rest. */
-async function whoWaits(get) {
-  const [page, running] = await Promise.all(["waiting", "running"].map((state) => get("jobs", { state })));
-  const jobs = [...page.jobs, ...running.jobs.filter((job) => job.waiting)];
-  return { ...page, jobs: jobs.sort((a, b) => b.id - a.id) };
-}
-
-function warnings(data) {
-  return [
-    Object.keys(data.shortfall).length && `Guarantees exceed the cluster by ${amounts(data.shortfall)}.`,
-  ].filter(Boolean);
-}
-
 function tile(data, name, chosen) {
-  const held = data.required_headroom[name];
+  const [owed, out] = [data.required_headroom[name], data.out_of_service.total[name]];
+  const notes = [owed && !data.recovering && `${amount(name, owed)} owed to guarantees`, out && `${amount(name, out)} out of service`].filter(Boolean);
   return h(
     "a.tile",
-    { href: here({ resource: name }), "aria-current": name === chosen },
+    { href: here({ resource: name }), "data-key": name, "aria-current": name === chosen && "true" },
     h("span.caption", name),
     h("span.figure", amount(name, data.used[name]), h("small", ` of ${amount(name, data.total[name])}`)),
     bar(data.used[name], data.total[name]),
-    h("span.note", held ? `${amount(name, held)} owed to guarantees` : `${percent(data.used[name] / data.total[name])} in use`),
+    h("span.note", data.recovering ? "of the agents that are back" : notes.join(", ") || `${percent(data.used[name] / data.total[name])} in use`),
   );
 }
 
 const census = (data) =>
   h(
-    "div.tile",
+    "a.tile",
+    { href: link("tasks") },
     h("span.caption", "tasks"),
-    h("span.figure", count(data.tasks), h("small", ` on ${plural(data.agents, "agent")}`)),
-    h("span.note", plural(data.frameworks, "framework"), data.agents_away > 0 && `, ${plural(data.agents_away, "agent")} away`),
+    data.recovering && !data.agents ? h("span.figure.muted", "Not yet known") : h("span.figure", count(data.tasks), h("small", ` on ${plural(data.agents, "agent")}`)),
+    h("span.note", data.recovering ? "more agents are awaited" : plural(data.frameworks, "framework")),
   );
 
-const key = () =>
-  h("div.legend", ["guarantee", "due", "limit"].map((name) => h("span", h(`i.mark.${name}`), name === "due" ? "fair share" : name)));
-
-function roleTree(data, resource) {
-  const total = data.total[resource] ?? 0;
-  const stated = (value) => (value === undefined ? h("span.faint", "–") : amount(resource, value));
-  const mark = (name, value) =>
-    value !== undefined && h(`i.mark.${name}`, { style: { left: along(value, total) } });
-  const usage = (row) =>
-    h(
-      "div",
-      bar(
-        row.allocated[resource] ?? 0,
-        total,
-        mark("guarantee", row.guarantee[resource]),
-        mark("due", row.due ? row.due * total : undefined),
-        mark("limit", row.limit[resource]),
-      ),
-    );
-  if (!data.roles.count) return empty("No role has settings or work yet.");
-  return table(
-    [
-      { title: "Role", kind: "role", cell: roleName },
-      { title: "Weight", kind: "number", cell: (row) => count(row.weight) },
-      { title: "", kind: "wide", cell: usage },
-      { title: "Holds", kind: "number", cell: (row) => amount(resource, row.allocated[resource]) },
-      { title: "Guarantee", kind: "number", cell: (row) => stated(row.guarantee[resource]) },
-      { title: "Limit", kind: "number", cell: (row) => stated(row.limit[resource]) },
-      { title: "Dominant share", kind: "number", cell: (row) => percent(row.share) },
-      { title: "Fair share", kind: "number", cell: (row) => (row.due ? percent(row.due) : stated(undefined)) },
-    ],
-    data.roles.rows,
-    (row) => row.role,
-  );
+function outages({ count: all, total, rows }, { now, operator }) {
+  const cost = ({ cost: { tasks, run_seconds: seconds, at, at_least: atLeast }, name }) => [
+    "The drain stopped ",
+    h("a", { href: link("tasks", { node: name, q: "draining" }) }, `${atLeast ? "at least " : ""}${plural(tasks, "task")}`),
+    `${operator ? "" : " of yours or your teams'"} ${duration(now - at)} ago, after ${duration(seconds)} of running${tasks > 1 ? " in all" : ""}.`,
+  ];
+  const left = ({ tasks, state }) => tasks > 0 && ` ${plural(tasks, "task")} ${state === "draining" ? "yet to stop" : "still on it"}.`;
+  const columns = [
+    { title: "Agent", kind: "name", cell: (agent) => h("a", { href: link("agents", { q: agent.id }) }, agent.name) },
+    { title: "State", cell: (agent) => badge(agent.state) },
+    { title: "Size", cell: (agent) => amounts(agent.total) },
+    { title: "Cost", kind: "wide", cell: (agent) => [agent.cost && cost(agent), left(agent), quarantine(agent)] },
+  ];
+  const words = `${rows.length < all ? `${rows.length} of ` : ""}${plural(all, "agent")}${all > 1 ? `, which have ${amounts(total)}` : ""}`;
+  return card("Out of service", h("a.aside", { href: link("agents", { state: "out of service" }) }, words), table(columns, rows, (agent) => agent.id));
 }
 
-function roleName(row) {
-  const parts = row.role.split("/");
-  const name = parts.at(-1) === ".unbooked" ? h("em.muted", "unbooked") : parts.at(-1);
-  return h(
-    parts.length > 1 ? "span.branch" : "strong",
-    { title: row.role, style: { "--depth": parts.length - 1 } },
-    name,
-    tags(row.bookable ? ["bookable"] : []),
-  );
-}
-
-const waitingCount = ({ counts }) =>
-  counts?.waiting > 0 && h("a.aside", { href: "#/jobs?state=waiting" }, `${plural(counts.waiting, "job")} yet to start`);
-
-function waitingJobs({ error, jobs, now }) {
-  if (error) return empty(error.message);
-  if (!jobs.length) return empty("Nobody is waiting.");
-  return table(
-    [
-      { title: "Job", cell: jobLink },
-      { title: "Role", cell: (job) => job.role },
-      { title: "Replicas", kind: "number", cell: (job) => (job.running ? `${count(job.waiting)} of ${count(job.replicas)}` : count(job.waiting)) },
-      { title: "Each needs", cell: (job) => amounts(job.resources) },
-      { title: "For", kind: "number", cell: (job) => duration(now - job.submitted_at) },
-      { title: "Why", kind: "wide", cell: why },
-    ],
-    jobs.slice(0, WAITING_ROWS),
-  );
+/** The rest of the page is true without the queue. */
+async function waitingCard(get, _, { now }) {
+  const title = "Waiting jobs";
+  const data = await get("jobs", { state: "waiting", sort: "id", limit: WAITING_ROWS }).catch((error) => {
+    if (!(error instanceof Unavailable)) throw error;
+    return { error };
+  });
+  if (data.error) return card(title, h("span.aside", sentence(data.error.message)));
+  if (!data.matches) return card(title, h("span.aside", "None"));
+  const columns = [
+    { title: "Job", kind: "name", cell: jobLink },
+    { title: "Role", kind: "name", cell: (job) => job.role },
+    { title: "Waiting", cell: (job) => (job.running ? `${count(job.waiting)} of ${size(job)}` : size(job)) },
+    { title: "Submitted", kind: "number", cell: (job) => `${duration(now - job.submitted_at)} ago` },
+    { title: "Why", kind: "wide", cell: whyAndWhen },
+  ];
+  const words = data.rows.length < data.matches ? `The oldest ${data.rows.length} of ${count(data.matches)}: see all` : plural(data.matches, "job");
+  return card(title, h("a.aside", { href: link("jobs", { state: "waiting", sort: "id" }) }, words), table(columns, data.rows, (job) => job.id));
 }

@@ -7,7 +7,7 @@ import { amount } from "./format.js";
 const TONES = {
   good: "active succeeded finished connected",
   busy: "running starting staging",
-  warn: "waiting pending stopping killing draining drained deactivated disconnected unreachable",
+  warn: "waiting pending stopping killing draining drained deactivated disconnected unreachable recovering",
   bad: "failed node_failed quarantined error lost gone gone_by_operator dropped unavailable",
 };
 
@@ -21,6 +21,9 @@ export function badge(state, label = state) {
   return h(`span.badge.${tone ?? ""}`, label);
 }
 
+/** The master's messages put commands between backticks. */
+export const quoting = (message) => message?.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
+
 export const tags = (words) => words.map((word) => h("span.tag", word));
 
 /** `choices` are pairs of a value and its label. */
@@ -28,7 +31,7 @@ export const choice = (parameter, choices, chosen, resets = {}) =>
   h(
     "div.choice",
     choices.map(([value, label]) =>
-      h("a", { href: here({ ...resets, [parameter]: value }), "aria-current": value === chosen }, label),
+      h("a", { href: here({ ...resets, [parameter]: value }), "aria-current": value === chosen && "true" }, label),
     ),
   );
 
@@ -38,8 +41,10 @@ export const choice = (parameter, choices, chosen, resets = {}) =>
  */
 export function table(columns, rows, key) {
   const head = ({ title, heading = title, kind = "", sorted }) => h(`th.${kind}`, { scope: "col", "aria-sort": sorted }, heading);
+  // A name may be of any length, so it wraps rather than pushes the other columns away.
+  const fitted = (kind, content) => (kind.startsWith("name") && content ? h("div.fit", [content]) : content);
   const line = (row) =>
-    h("tr", { "data-key": key?.(row) }, columns.map(({ title, kind = "", cell }) => h(`td.${kind}`, { "data-title": title }, [cell(row)])));
+    h("tr", { "data-key": key?.(row) }, columns.map(({ title, kind = "", cell }) => h(`td.${kind}`, { "data-title": title }, [fitted(kind, cell(row))])));
   return h("div.scroll", h("table", h("thead", h("tr", columns.map(head))), h("tbody", rows.map(line))));
 }
 

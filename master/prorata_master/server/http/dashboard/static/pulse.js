@@ -8,6 +8,7 @@ const SLOW_MS = 4000;
 const [main, notices, pulse] = ["main", "#notices", "#pulse"].map((selector) => document.querySelector(selector));
 let answeredAt;
 let watchdog;
+let suspicion;
 
 function show(tone, word, lines = [], stale = false) {
   pulse.className = tone;
@@ -23,7 +24,17 @@ function settle() {
 
 /** A master that is frozen refuses nothing, so its silence is timed. */
 export function asking() {
-  watchdog ??= setTimeout(() => lost("The master is not answering."), SLOW_MS);
+  suspicion = "The master is not answering.";
+  watchdog ??= setTimeout(() => lost(suspicion), SLOW_MS);
+}
+
+/** The master has given its status, so what is silent from now on may be the queue. */
+export function drawing() {
+  suspicion = "This page is slow to come.";
+}
+
+export function pausing(milliseconds) {
+  if (pulse.className === "good" && milliseconds > 2 * SLOW_MS) patch(pulse, [`Live, every ${Math.round(milliseconds / 1000)} s`]);
 }
 
 export function lost(why) {
