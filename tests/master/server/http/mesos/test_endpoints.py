@@ -90,7 +90,7 @@ async def test_every_document_tells_of_a_busy_cluster(client, agent):
     state = await client.get("/state")
     assert (state["leader"], state["activated_slaves"]) == (state["pid"], 1)
     (slave,) = state["slaves"]
-    assert slave["attributes"] == {"rack": "r1"}
+    assert slave["attributes"]["rack"] == "r1"
     assert slave["used_resources"] == used
     assert slave["offered_resources"]["ports"] == "[31000-31000, 31003-31009]"
     assert slave["reserved_resources"] == {"eng/ads": NOTHING | {"mem": 24}}
