@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from prorata_core.errors import Invalid, quoted
+from prorata_core.presenters.usage import add_total
 from prorata_core.wire.accounting_pb2 import Attempt, Page, Query, Total
 from prorata_core.wire.master_pb2 import Call, Response
 
@@ -40,7 +41,7 @@ class UsageCalls(ABC):
         totals: dict[tuple[str, float], Total] = {}
         async for page in self._usage_pages(query, Query(role=role, owner=owner, job=job)):
             for part in page.totals:
-                _add(totals.setdefault((part.name, part.start), Total()), part)
+                add_total(totals.setdefault((part.name, part.start), Total()), part)
         return sorted(totals.values(), key=_order)
 
     async def attempts(
@@ -74,13 +75,3 @@ class UsageCalls(ABC):
 def _order(total: Total) -> tuple[float, str, float]:
     """Job 9 comes before job 10."""
     return len(total.name) if total.name.isdecimal() else math.inf, total.name, total.start
-
-
-def _add(total: Total, part: Total) -> None:
-    total.name, total.start = part.name, part.start
-    for ours, theirs in (total.hours, part.hours), (total.borrowed_hours, part.borrowed_hours):
-        for name, hours in theirs.items():
-            ours[name] += hours
-    total.cpu_hours_used += part.cpu_hours_used
-    total.peak_memory_bytes = max(total.peak_memory_bytes, part.peak_memory_bytes)
-    total.attempts += part.attempts

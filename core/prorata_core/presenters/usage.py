@@ -8,6 +8,17 @@ from prorata_core.wire.accounting_pb2 import Attempt, Total
 _DIGITS = 9
 
 
+def add_total(total: Total, part: Total) -> None:
+    """The totals of a query come in parts, one on each page."""
+    total.name, total.start = part.name, part.start
+    for ours, theirs in (total.hours, part.hours), (total.borrowed_hours, part.borrowed_hours):
+        for name, hours in theirs.items():
+            ours[name] += hours
+    total.cpu_hours_used += part.cpu_hours_used
+    total.peak_memory_bytes = max(total.peak_memory_bytes, part.peak_memory_bytes)
+    total.attempts += part.attempts
+
+
 def total_json(by: str, total: Total) -> Json:
     return {
         by: total.name,

@@ -5,6 +5,7 @@ They are found by reflection, so a new one fails here until its rule has been st
 
 import asyncio
 import contextlib
+import time
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -140,8 +141,9 @@ BOOKINGS_CALLS = {
 REFUSED_ROUTES = """/state-summary /weights /quota /teardown /reserve /unreserve /create-volumes
     /destroy-volumes /maintenance/schedule /maintenance/status /machine/down /machine/up /flags"""
 VIEWS = """/state /slaves /frameworks /tasks /roles /metrics /metrics/snapshot /dashboard/api/status
-    /dashboard/api/overview /dashboard/api/agents /dashboard/api/tasks /dashboard/api/jobs"""
-DASHBOARD_LISTS = "summary roles providers volumes frameworks"
+    /dashboard/api/agents /dashboard/api/tasks /dashboard/api/jobs"""
+DASHBOARD_LISTS = """summary roles providers volumes frameworks bookings booked-days use usage
+    node-map"""
 OPEN_ROUTES = """/ /health /master/health /version /redirect /dashboard/static/{name}
     /dashboard/api/sign-in"""
 # The status for a principal of another team. All but the public ones are 401 to a stranger.
@@ -159,7 +161,7 @@ ROUTES = {
     "/api/v1": 403,
     "/api/v1/scheduler": 403,
     **{f"/dashboard/api/{name}": 200 for name in DASHBOARD_LISTS.split()},
-    **{f"/dashboard/api/{name}": 404 for name in ("job", "output", "download")},
+    **{f"/dashboard/api/{name}": 404 for name in ("job", "output", "download", "booking")},
     "/api/version": 200,
     "/api/jobs/": {"GET": 200, "HEAD": 200, "POST": 400},
     "/api/packages/gcs/{name}": {"GET": 404, "HEAD": 404, "PUT": 400},
@@ -362,7 +364,7 @@ async def test_every_http_route(scene):
     routes = application(Site(master.engine, None, "127.0.0.1")).router.routes()
     served = {(route.method, route.resource.canonical) for route in routes}
     teardown = scene.fill({"type": "TEARDOWN", "teardown": FRAMEWORK} | FRAMEWORK)
-    job = scene.ids["$job"]
+    job, now = scene.ids["$job"], int(time.time())
     bodies = {
         "/dashboard/api/control": {"action": "KILL", "selector": {"job_ids": [job]}},
         "/dashboard/api/rerun": {"job_id": job},
@@ -371,7 +373,7 @@ async def test_every_http_route(scene):
             "bookings": {"type": "CANCEL", "name": "night"},
         },
     }
-    walked = set()
+    parameters, walked = {"id": job, "by": "role", "edges": f"{now - 9000},{now + 9000}"}, set()
     for method, path in sorted(served):
         name = path.removesuffix("/{below}")
         name = name if name in ROUTES else name.removeprefix("/master")
@@ -380,7 +382,7 @@ async def test_every_http_route(scene):
         given = ANNS_UPLOAD if path.startswith("/api/") else "main.js"
         url = scene.http.url + path.format(below="x", name=given)
         body = bodies.get(path, teardown)
-        options = {"json": body} if method == "POST" else {"params": {"id": job}}
+        options = {"json": body} if method == "POST" else {"params": parameters}
         expected = ROUTES[name][method] if isinstance(ROUTES[name], dict) else ROUTES[name]
         await scene.check_route(method.replace("*", "GET"), url, expected, **options)
     assert walked == ROUTES.keys()

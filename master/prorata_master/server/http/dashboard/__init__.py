@@ -10,14 +10,16 @@ from prorata_core.errors import NotFound
 from prorata_master.server.http.auth import public
 from prorata_master.server.http.dashboard.actions import Actions
 from prorata_master.server.http.dashboard.agent_data import AgentData
-from prorata_master.server.http.dashboard.cluster_data import ClusterData
+from prorata_master.server.http.dashboard.booking_data import BookingData
 from prorata_master.server.http.dashboard.job_data import JobData
+from prorata_master.server.http.dashboard.node_map import node_map
 from prorata_master.server.http.dashboard.output_data import OutputData
 from prorata_master.server.http.dashboard.role_data import roles
 from prorata_master.server.http.dashboard.sign_in import SignIns
 from prorata_master.server.http.dashboard.status import status
 from prorata_master.server.http.dashboard.summary import summary
 from prorata_master.server.http.dashboard.task_data import TaskData
+from prorata_master.server.http.dashboard.usage_data import UsageData
 from prorata_master.server.http.site import Site
 
 _CONTENT_TYPES = {
@@ -38,8 +40,9 @@ _Reader = Callable[[web.Request], Awaitable[object]]
 
 def routes(site: Site) -> list[web.RouteDef]:
     assets = {asset.name: asset for asset in (files(__name__) / "static").iterdir()}
-    cluster, jobs = ClusterData(site), JobData(site)
+    jobs = JobData(site)
     agents, tasks, output = AgentData(site), TaskData(site), OutputData(site)
+    bookings, usage = BookingData(site), UsageData(site)
     sign_ins, actions = SignIns(site), Actions(site)
 
     @public
@@ -65,7 +68,6 @@ def routes(site: Site) -> list[web.RouteDef]:
         web.post("/dashboard/api/rerun", _as_json(actions.rerun)),
         web.post("/dashboard/api/operate", _as_json(actions.operate)),
         web.get("/dashboard/api/status", _as_json(status_and_viewer)),
-        web.get("/dashboard/api/overview", _as_json(cluster.overview)),
         web.get("/dashboard/api/summary", _as_json(partial(summary, site))),
         web.get("/dashboard/api/roles", _as_json(partial(roles, site))),
         web.get("/dashboard/api/agents", _as_json(agents.agents)),
@@ -77,6 +79,12 @@ def routes(site: Site) -> list[web.RouteDef]:
         web.get("/dashboard/api/job", _as_json(jobs.job)),
         web.get("/dashboard/api/output", _as_json(output.tail)),
         web.get("/dashboard/api/download", output.download),
+        web.get("/dashboard/api/bookings", _as_json(bookings.page)),
+        web.get("/dashboard/api/booked-days", _as_json(bookings.days)),
+        web.get("/dashboard/api/booking", _as_json(bookings.one)),
+        web.get("/dashboard/api/use", _as_json(usage.chart)),
+        web.get("/dashboard/api/usage", _as_json(usage.bill)),
+        web.get("/dashboard/api/node-map", _as_json(partial(node_map, site))),
     ]
 
 

@@ -6,22 +6,29 @@
 import { route } from "./address.js";
 import { agents } from "./agents.js";
 import { get, SignInNeeded, Unavailable } from "./api.js";
+import { booking, bookings } from "./bookings.js";
 import { h, patch } from "./dom.js";
 import { sentence } from "./format.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
+import { nodeMap } from "./node_map.js";
 import { overview } from "./overview.js";
 import { card, empty } from "./parts.js";
 import * as pulse from "./pulse.js";
 import { keepFresh, refresh } from "./refresh.js";
 import { account, redeemLink, signInPage } from "./sign_in.js";
 import { tasks } from "./tasks.js";
+import { usage } from "./usage.js";
 
 /** One that is `under` another has no tab of its own. */
 const PAGES = new Map([
   ["", { title: "Overview", draw: overview }],
   ["jobs", { title: "Jobs", draw: jobs }],
   ["job", { title: "Job", draw: job, under: "jobs" }],
+  ["bookings", { title: "Bookings", draw: bookings }],
+  ["booking", { title: "Booking", draw: booking, under: "bookings" }],
+  ["usage", { title: "Usage", draw: usage }],
+  ["map", { title: "Map", draw: nodeMap }],
   ["agents", { title: "Agents", draw: agents }],
   ["tasks", { title: "Tasks", draw: tasks }],
 ]);
