@@ -43,10 +43,11 @@ class MasterLink:
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
 
-    def send(self, reports: Iterable[link.Report]) -> None:
+    def send(self, reports: Iterable[link.Report], *, can_wait: bool = False) -> None:
         if self._outbox:
             for report in reports:
-                self._outbox.extend(_in_parts(report) if report.HasField("register") else [report])
+                for part in _in_parts(report) if report.HasField("register") else [report]:
+                    self._outbox.put(part, can_wait=can_wait)
             if self._outbox.pending_bytes > _BACKLOG_BYTES:
                 self.hang_up("it is not reading")
 

@@ -32,9 +32,12 @@ class AgentRunner(Runner[effects.Effects]):
         records: Mapping[RecordKey, Record],
         clock: Clock,
         obey: Callable[[effects.Instruction], None],
-        send: Callable[[list[Report]], None],
+        send: Callable[[list[Report], bool], None],
     ) -> None:
-        """`send` is called after each step's instructions, even with no report."""
+        """`send` is called after each step's instructions, even with no report.
+
+        Its second argument is whether the reports are urgent.
+        """
         super().__init__(store, clock, log)
         self.core = Agent(config, records, clock.steady(), self._wall_clock_ahead)
         self._obey = obey
@@ -82,7 +85,7 @@ class AgentRunner(Runner[effects.Effects]):
                     self._obey(instruction)
         for report in done.reports:
             self._read_clock_into(report)
-        self._send(done.reports)
+        self._send(done.reports, done.urgent)
         log_lines(self._log, done.log)
 
     def _read_clock_into(self, report: Report) -> None:

@@ -331,9 +331,9 @@ class AgentService:
 
     # Out
 
-    def _send(self, reports: list[link.Report]) -> None:
+    def _send(self, reports: list[link.Report], urgent: bool) -> None:
         self._supervisor.flush()
-        self._master.send(reports)
+        self._master.send(reports, can_wait=not urgent)
 
     def _carry_out(self, instruction: effects.Instruction) -> None:
         match instruction:

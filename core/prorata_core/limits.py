@@ -58,6 +58,10 @@ BACKLOG_BYTES = 4 * MESSAGE_BYTES
 CALLS_PER_SECOND = 20_000
 CALL_BURST = 200_000
 
+# A prefetched task starts within this time of reaching its agent, or is returned.
+PREFETCH_SECONDS = 0.5
+CHAIN_LENGTH = 64
+
 # History
 COMPLETED_TASKS = 5_000
 COMPLETED_FRAMEWORKS = 100

@@ -70,6 +70,8 @@ class Demand:
     """An attribute, or `hostname`. Tasks go to the value that has room and the fewest of `job`."""
     job: str = ""
     """Names the tasks that `same` or `spread` counts together. By default, this demand's."""
+    prefetch: bool = False
+    """While its tasks are brief, offers take more than fit, to be run in turn. See `returned`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,6 +146,7 @@ def _encode(demand: Demand) -> bytes:
         same=demand.same or None,
         spread=demand.spread or None,
         job=demand.job or None,
+        prefetch=demand.prefetch or None,
     )
     for agent_id in several(demand.avoid):
         message.avoid.add(value=agent_id)

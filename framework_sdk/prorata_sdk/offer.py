@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
@@ -52,6 +53,8 @@ class Offer:
         self._set_aside = Resources()
         self._operations: list[pb.Offer.Operation] = []
         self._launched = 0
+        self._prefetch = message.prefetch
+        self._unfollowed: deque[tuple[str, Resources]] = deque()
         self._bytes = 0
         self._held = False
         self._refuse_seconds: float | None = None
@@ -85,8 +88,16 @@ class Offer:
         """How many more tasks of its demand it holds, up to the number that are still wanted."""
         if self.demand is None or self._bytes > _FULL_ACCEPT_BYTES or not self.open:
             return 0
-        left = self._message.task_count - self._launched
+        left = self._message.task_count + self._prefetch - self._launched
         return max(0, min(left, self._outstanding.wanted(self.role, self.demand)))
+
+    @property
+    def leader(self) -> str | None:
+        """The task whose resources the next one would wait for, if that would be prefetched."""
+        has_place = self._launched < self._message.task_count + self._prefetch
+        if has_place and self._unfollowed and not (self.resources or self._set_aside):
+            return self._unfollowed[0][0]
+        return None
 
     @property
     def trial(self) -> bool:
@@ -100,6 +111,8 @@ class Offer:
 
     def take(self, shape: Shape | None = None) -> Resources:
         """Set a part aside for `Task.resources`, to learn its ports before the task is written."""
+        if self.leader:
+            return self._leaders_part(shape)
         part = self._part(shape, self.resources)
         self.resources -= part
         self._set_aside += part
@@ -110,11 +123,17 @@ class Offer:
         self._check_open()
         task_id = task.id or self._outstanding.new_id()
         info = task_to_wire(task, task_id, self.agent_id)
-        part, volumes = self._part(task.resources, self.resources), self._mounted(task.volumes)
+        follows, wanted = self.leader, task.resources
+        part = self._leaders_part(wanted) if follows else self._part(wanted, self.resources)
+        volumes = self._mounted(task.volumes)
         info.resources.extend(resources_to_wire(part + volumes if volumes else part, self.role))
         self._outstanding.launched(self, task_id)
 
-        if self._set_aside and part <= self._set_aside:
+        if self._prefetch:
+            self._line_up(task_id, part, plain=not info.HasField("executor"))
+        if follows:
+            self._unfollowed.popleft()
+        elif self._set_aside and part <= self._set_aside:
             self._set_aside -= part
         else:
             self.resources -= part
@@ -148,6 +167,7 @@ class Offer:
                 "and of the same agent or a provider that the agent reaches"
             )
         self._parts |= other._parts
+        self._prefetch = 0
         self.resources += other.resources + other._set_aside
         self._outstanding.joined(self, other)
 
@@ -248,6 +268,7 @@ class Offer:
         operation.id.value = self._outstanding.applied(self, pool)
         self.resources = self.resources - used + made
         self._operations.append(operation)
+        self._prefetch = 0
         return operation.id.value
 
     def _check_open(self) -> None:
@@ -266,6 +287,19 @@ class Offer:
         if not part:
             raise self._lacks(str(shape), among)
         return part
+
+    def _leaders_part(self, wanted: Shape | Resources | None) -> Resources:
+        part = self._unfollowed[0][1]
+        if not (wanted is None or wanted is part or self._part(wanted, part) == part):
+            raise Conflict(f"offer {self.id} has room only for tasks of its demand's shape")
+        return part
+
+    def _line_up(self, task_id: str, part: Resources, *, plain: bool) -> None:
+        """Only commands of the demand's shape can be followed."""
+        if plain and self.demand and part.scalars == to_quantities(self.demand.shape):
+            self._unfollowed.append((task_id, part))
+        else:
+            self._prefetch = 0
 
     def _lacks(self, wanted: str, among: Resources) -> Conflict:
         left = format_resources(among) or "nothing"

@@ -55,7 +55,8 @@ class _Launcher(Framework):
             self._adjust()
 
     def _count(self, update: Update) -> None:
-        self.ended[update.state] += 1
+        if not update.returned:
+            self.ended[update.state] += 1
 
     def _wanted(self) -> int:
         raise NotImplementedError
@@ -63,7 +64,9 @@ class _Launcher(Framework):
     def _adjust(self) -> None:
         if self._reconciled:
             count = max(0, self._wanted())
-            self.driver.declare(Demand(self._shape, count, revocable=self._revocable))
+            self.driver.declare(
+                Demand(self._shape, count, revocable=self._revocable, prefetch=True)
+            )
 
 
 class Batch(_Launcher):

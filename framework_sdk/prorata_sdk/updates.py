@@ -82,6 +82,11 @@ class Update:
         return self.ended and self.status.state not in _OWN_ENDS
 
     @property
+    def returned(self) -> bool:
+        """Whether it was prefetched, and has come back unstarted. It is `interrupted` too."""
+        return self.status.reason == pb.TaskStatus.REASON_TASK_RETURNED
+
+    @property
     def node_fault(self) -> bool:
         """Whether it failed for a reason that lies with its node, and may well run elsewhere."""
         return self.status.state == pb.TASK_FAILED and self.status.node_fault

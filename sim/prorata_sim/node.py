@@ -177,7 +177,7 @@ class Node:
         core = self.core
         self._loop.call_soon(lambda: self._handle(event) if self.core is core else None)
 
-    def _send(self, reports: list[Report]) -> None:
+    def _send(self, reports: list[Report], _urgent: bool) -> None:
         if not self._dies("before the reports") and self._link:
             self._link.up.send(reports)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from prorata_agent.core import commands, disk, events, executors, history, launching
+from prorata_agent.core import commands, disk, events, executors, history, launching, prefetch
 from prorata_agent.core.effects import (
     AnswerFile,
     Apply,
@@ -125,6 +125,9 @@ class Agent:
                 assert waiting
                 assert task.supervisor is None
                 assert not task.devices
+            elif task.waits:
+                assert task.supervisor is None
+                assert not (self._registered and task.start_by is None)
             else:
                 assert (task.supervisor is None) == (self._custom_executor(task) is not None)
         for executor in state.executors.values():
@@ -207,6 +210,7 @@ class Agent:
 
     def _on_stream(self, *, opened: bool) -> None:
         state = self._state
+        prefetch.give_back_all(state)
         state.effects.reports.clear()
         state.connected, self._registered = opened, False
         if not opened:
@@ -217,6 +221,7 @@ class Agent:
             epoch=self._master["epoch"],
             store_id=self._master["store_id"],
             providers=self._providers,
+            prefetches=True,
             executors=[executor.message for executor in state.executors.values()],
         )
         for task in state.tasks.values():
@@ -296,6 +301,7 @@ class Agent:
 
     def _stop(self) -> None:
         self._stopping = True
+        prefetch.give_back_all(self._state)
         for run in self._state.runs():
             if run.supervisor is not None:
                 if isinstance(run, Executor):

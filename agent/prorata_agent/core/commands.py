@@ -2,9 +2,10 @@
 
 import signal
 
-from prorata_agent.core.effects import Owner, Probe, Signal, Start
+from prorata_agent.core import prefetch
+from prorata_agent.core.effects import Lease, Probe, Signal, Start
 from prorata_agent.core.events import ProcessEnded
-from prorata_agent.core.runs import Task, TerminalStatus
+from prorata_agent.core.runs import Prepared, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status
 from prorata_agent.core.variables import task_variables
 from prorata_core.containers import container_of
@@ -21,7 +22,8 @@ _HEALTH_UPDATE_BACKLOG = 100
 _COLLATERAL_SECONDS = 2.0
 
 
-def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner, token: str) -> None:
+def prepare(task: Task, prepared: Prepared) -> None:
+    task.prepared, info = prepared, prepared.info
     task.result_file = info.command.result_file
     if info.command.HasField("keeping"):
         task.kept_outputs = list(info.command.keeping.outputs)
@@ -30,6 +32,13 @@ def start(state: AgentState, task: Task, info: pb.TaskInfo, owner: Owner, token:
     if info.HasField("health_check"):
         task.health_check = pb.HealthCheck()
         task.health_check.CopyFrom(info.health_check)
+
+
+def start(state: AgentState, task: Task) -> None:
+    assert task.prepared
+    (info, owner, token, leased_at), task.prepared = task.prepared, None
+    if seconds := task.message.lease_seconds:
+        state.instruct(Lease(task.launch_id, seconds, leased_at))
     resources = held_by(task)
     state.claim_process(task, resources)
     variables = task_variables(task, resources, state.config)
@@ -53,11 +62,15 @@ def on_started(state: AgentState, task: Task, pid: int) -> None:
     task.pid, task.started_at = pid, state.now
     state.log(task, f"started as process {pid} in {task.sandbox}")
     state.changed(task)
-    if not task.ending:
-        if task.message.sends_starting:
-            state.update(task, Status(state=pb.TASK_STARTING, source=Status.SOURCE_EXECUTOR))
-        state.update(task, Status(state=pb.TASK_RUNNING, source=Status.SOURCE_EXECUTOR))
-        resume_probing(state, task)
+    if state.is_due(task.announce_at):
+        _announce(state, task)
+    resume_probing(state, task)
+
+
+def _announce(state: AgentState, task: Task) -> None:
+    if task.message.sends_starting:
+        state.update(task, Status(state=pb.TASK_STARTING, source=Status.SOURCE_EXECUTOR))
+    state.update(task, Status(state=pb.TASK_RUNNING, source=Status.SOURCE_EXECUTOR))
 
 
 def set_time_limit(state: AgentState, task: Task, seconds: float) -> None:
@@ -67,6 +80,11 @@ def set_time_limit(state: AgentState, task: Task, seconds: float) -> None:
 
 
 def kill(state: AgentState, task: Task, ending: TerminalStatus, grace_seconds: float) -> None:
+    if task.waits:
+        prefetch.give_back(state, task, _before_its_start(ending))
+        return
+    if task.announce_at is not None:
+        _announce(state, task)
     if state.schedule_kill(task, ending, grace_seconds):
         task.probe_at = None
         state.instruct(Signal(task.launch_id, force=False))
@@ -83,9 +101,9 @@ def on_ended(state: AgentState, task: Task, ended: ProcessEnded) -> None:
     ending = imposed_status(task, ended) or _own_status(ended)
     status = Status(source=Status.SOURCE_EXECUTOR, exit_code=ended.exit_code, data=ended.result)
     if not task.pid:
-        status.source = Status.SOURCE_AGENT
-        if ending.state == pb.TASK_KILLED and ending.reason is None:
-            ending = ending._replace(reason=Status.REASON_TASK_KILLED_DURING_LAUNCH)
+        status.source, ending = Status.SOURCE_AGENT, _before_its_start(ending)
+    elif task.announce_at is not None and ending.state != pb.TASK_FINISHED:
+        _announce(state, task)
     if ended.used:
         ended_at, status.used.run_seconds, status.used.cpu_seconds, peak_bytes = ended.used
         status.used.ended_at = ended_at + state.history.wall_clock_ahead
@@ -114,7 +132,11 @@ def finish(
     state: AgentState, task: Task, ending: TerminalStatus, status: Status | None = None
 ) -> None:
     state.release_process(task)
+    follower = prefetch.keep_follower(state, task, ending)
     state.conclude(task, ending, status)
+    if follower:
+        prefetch.take_turn(state, follower)
+        start(state, follower)
     executor = state.executors.get(task.executor)
     if executor and ending.state != pb.TASK_FINISHED:
         cause = f"task {quoted(task.message.task_id.value)} of its group did not finish"
@@ -124,6 +146,10 @@ def finish(
 
 
 def on_due(state: AgentState, task: Task) -> None:
+    if state.is_due(task.start_by):
+        prefetch.give_back(state, task)
+    if state.is_due(task.announce_at):
+        _announce(state, task)
     if state.is_due(task.expires_at):
         limit = format_duration(task.max_seconds or 0)
         ending = TerminalStatus(
@@ -136,6 +162,12 @@ def on_due(state: AgentState, task: Task) -> None:
     if task.health_check is not None and state.is_due(task.probe_at):
         task.probe_at = None
         state.instruct(Probe(task.launch_id, task.health_check))
+
+
+def _before_its_start(ending: TerminalStatus) -> TerminalStatus:
+    if ending.state == pb.TASK_KILLED and ending.reason is None:
+        return ending._replace(reason=Status.REASON_TASK_KILLED_DURING_LAUNCH)
+    return ending
 
 
 def _disk_was_taken(state: AgentState) -> bool:

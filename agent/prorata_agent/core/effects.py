@@ -163,4 +163,6 @@ class Effects:
     """None erases a record."""
     instructions: list[Instruction] = field(default_factory=list)
     reports: list[link.Report] = field(default_factory=list)
+    urgent: bool = False
+    """Unless this is set, the reports may wait for a moment, to share a write with others."""
     log: list[str] = field(default_factory=list)

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from prorata_agent.core.effects import Owner
 from prorata_core.records import Record
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2 as link
 from prorata_core.wire import common_pb2 as pb
+
+# The start of a brief task is reported only if it has not succeeded by then.
+_UNANNOUNCED_SECONDS = 0.1
 
 
 class TerminalStatus(NamedTuple):
@@ -18,6 +22,15 @@ class TerminalStatus(NamedTuple):
     state: pb.TaskState.ValueType
     message: str
     reason: pb.TaskStatus.Reason.ValueType | None = None
+
+
+class Prepared(NamedTuple):
+    """What it takes to start a command, and is never stored."""
+
+    info: pb.TaskInfo
+    owner: Owner
+    token: str
+    leased_at: float
 
 
 @dataclass(slots=True, kw_only=True)
@@ -85,6 +98,11 @@ class Task(Run):
     probe_at: float | None = None
     output_sizes: Sequence[int] = ()
 
+    # Of prefetching. These are not stored, since the next agent returns every task that waits.
+    follower: Task | None = None
+    prepared: Prepared | None = None
+    start_by: float | None = None
+
     # Of a custom executor's task.
     undelivered: pb.TaskInfo | None = None
     publishing: bool = False
@@ -104,8 +122,22 @@ class Task(Run):
             return None
         return self.started_at + self.max_seconds
 
+    @property
+    def waits(self) -> bool:
+        """Whether it was prefetched, and has neither started nor been returned."""
+        return bool(self.message.follows) and not self.ended
+
+    @property
+    def announce_at(self) -> float | None:
+        """When TASK_RUNNING is due, if its process has started and that is yet to be told."""
+        if not self.pid or self.ending or self.message.state != pb.TASK_STAGING:
+            return None
+        return self.started_at + self.message.brief * _UNANNOUNCED_SECONDS
+
     def deadlines(self) -> tuple[float | None, ...]:
-        return () if self.ended else (self.force_at, self.expires_at, self.probe_at)
+        if self.ended:
+            return ()
+        return self.force_at, self.expires_at, self.probe_at, self.start_by, self.announce_at
 
     def to_record(self) -> Record:
         check, info = self.health_check, self.undelivered

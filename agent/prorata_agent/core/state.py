@@ -84,10 +84,11 @@ class AgentState:
     def instruct(self, instruction: Instruction) -> None:
         self.effects.instructions.append(instruction)
 
-    def report(self, report: link.Report) -> None:
+    def report(self, report: link.Report, *, can_wait: bool = False) -> None:
         """With no stream it is dropped: the next registration says all that must arrive."""
         if self.connected:
             self.effects.reports.append(report)
+            self.effects.urgent |= not can_wait
 
     def log(self, run: Task | Executor, what: str) -> None:
         framework_id, name, _ = subject(run)
@@ -130,7 +131,8 @@ class AgentState:
         update = link.Update(launch_id=task.launch_id, sequence=task.sequence, status=status)
         task.unacknowledged.append(update)
         self.changed(task)
-        self.report(link.Report(update=update))
+        # No resources come free, so nobody waits for the news.
+        self.report(link.Report(update=update), can_wait=task.follower is not None)
         if task.ended:
             self._retire(task, status)
 

@@ -244,6 +244,7 @@ class Attempt(google.protobuf.message.Message):
     PHASES_FIELD_NUMBER: builtins.int
     QUEUED_AT_FIELD_NUMBER: builtins.int
     LAUNCHED_AT_FIELD_NUMBER: builtins.int
+    PREFETCHED_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     ESTIMATED_FIELD_NUMBER: builtins.int
@@ -264,6 +265,8 @@ class Attempt(google.protobuf.message.Message):
     hostname: builtins.str
     queued_at: builtins.float
     launched_at: builtins.float
+    prefetched_at: builtins.float
+    """If it was prefetched: when it was sent to its agent. `launched_at` is when its turn came."""
     ended_at: builtins.float
     """For one that has not ended, when it was last known to run."""
     outcome: builtins.str
@@ -294,6 +297,7 @@ class Attempt(google.protobuf.message.Message):
         phases: collections.abc.Iterable[global___Attempt.Phase] | None = ...,
         queued_at: builtins.float | None = ...,
         launched_at: builtins.float | None = ...,
+        prefetched_at: builtins.float | None = ...,
         ended_at: builtins.float | None = ...,
         outcome: builtins.str | None = ...,
         estimated: builtins.bool | None = ...,
@@ -304,7 +308,7 @@ class Attempt(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         time_limit_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "priority", b"priority", "queued_at", b"queued_at", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "phases", b"phases", "priority", b"priority", "queued_at", b"queued_at", "resources", b"resources", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "phases", b"phases", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "resources", b"resources", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
 
 global___Attempt = Attempt

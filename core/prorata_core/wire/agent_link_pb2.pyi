@@ -204,6 +204,7 @@ class Report(google.protobuf.message.Message):
         STORE_ID_FIELD_NUMBER: builtins.int
         MORE_FIELD_NUMBER: builtins.int
         CLOCK_FIELD_NUMBER: builtins.int
+        PREFETCHES_FIELD_NUMBER: builtins.int
         version: builtins.str
         epoch: builtins.int
         """The highest that it has seen. A master with a lower one has been replaced."""
@@ -211,6 +212,8 @@ class Report(google.protobuf.message.Message):
         """Of the master that gave `epoch`. Epochs of different stores do not compare."""
         more: builtins.bool
         """It is too big for one message. The next report is a `register` too, and adds to this one."""
+        prefetches: builtins.bool
+        """An agent that does not send it would ignore `Task.follows`, and is sent no such task."""
         @property
         def agent_info(self) -> prorata_core.wire.common_pb2.AgentInfo:
             """Has an id, which the agent keeps for life, and the agent's own resources."""
@@ -237,9 +240,10 @@ class Report(google.protobuf.message.Message):
             store_id: builtins.str | None = ...,
             more: builtins.bool | None = ...,
             clock: global___Report.Clock | None = ...,
+            prefetches: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "more", b"more", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "executors", b"executors", "more", b"more", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "more", b"more", "prefetches", b"prefetches", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "executors", b"executors", "more", b"more", "prefetches", b"prefetches", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
 
     @typing.final
     class Clock(google.protobuf.message.Message):

@@ -1711,6 +1711,7 @@ class Offer(google.protobuf.message.Message):
     REACHABLE_FROM_FIELD_NUMBER: builtins.int
     PAIRED_OFFER_ID_FIELD_NUMBER: builtins.int
     TRIAL_FIELD_NUMBER: builtins.int
+    PREFETCH_FIELD_NUMBER: builtins.int
     hostname: builtins.str
     demand_id: builtins.str
     """On an offer cut to declared demand: which, and how many of its tasks fit."""
@@ -1720,6 +1721,11 @@ class Offer(google.protobuf.message.Message):
     trial: builtins.bool
     """Like tasks have been failing on the agent, and the next will show if they still do. It says
     most if it is the task least like them.
+    """
+    prefetch: builtins.int
+    """Once tasks of the demand's shape have used it all, it takes this many more. Each follows the
+    earliest that has no follower yet: it starts in the same resources as that one succeeds, or
+    else is dropped with REASON_TASK_RETURNED. It holds only for an offer that is accepted alone.
     """
     @property
     def id(self) -> global___OfferID: ...
@@ -1765,9 +1771,10 @@ class Offer(google.protobuf.message.Message):
         reachable_from: collections.abc.Iterable[global___AgentID] | None = ...,
         paired_offer_id: global___OfferID | None = ...,
         trial: builtins.bool | None = ...,
+        prefetch: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "reachable_from", b"reachable_from", "resources", b"resources", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "prefetch", b"prefetch", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "bundle_id", b"bundle_id", "demand_id", b"demand_id", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "paired_offer_id", b"paired_offer_id", "prefetch", b"prefetch", "reachable_from", b"reachable_from", "resources", b"resources", "task_count", b"task_count", "trial", b"trial", "url", b"url"]) -> None: ...
 
 global___Offer = Offer
 
@@ -3072,6 +3079,8 @@ class TaskStatus(google.protobuf.message.Message):
         REASON_MAX_COMPLETION_TIME_REACHED: TaskStatus._Reason.ValueType  # 33
         REASON_AGENT_DRAINING: TaskStatus._Reason.ValueType  # 34
         REASON_LEASE_EXPIRED: TaskStatus._Reason.ValueType  # 1040
+        REASON_TASK_RETURNED: TaskStatus._Reason.ValueType  # 1041
+        """It was prefetched, and has surely not started."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_COMMAND_EXECUTOR_FAILED: TaskStatus.Reason.ValueType  # 0
@@ -3100,6 +3109,8 @@ class TaskStatus(google.protobuf.message.Message):
     REASON_MAX_COMPLETION_TIME_REACHED: TaskStatus.Reason.ValueType  # 33
     REASON_AGENT_DRAINING: TaskStatus.Reason.ValueType  # 34
     REASON_LEASE_EXPIRED: TaskStatus.Reason.ValueType  # 1040
+    REASON_TASK_RETURNED: TaskStatus.Reason.ValueType  # 1041
+    """It was prefetched, and has surely not started."""
 
     @typing.final
     class Used(google.protobuf.message.Message):
@@ -3271,6 +3282,9 @@ class Task(google.protobuf.message.Message):
     PRINCIPAL_FIELD_NUMBER: builtins.int
     CHARGED_TO_FIELD_NUMBER: builtins.int
     QUEUED_AT_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
+    BRIEF_FIELD_NUMBER: builtins.int
+    PREFETCHED_AT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: global___TaskState.ValueType
     launch_id: builtins.str
@@ -3299,6 +3313,12 @@ class Task(google.protobuf.message.Message):
     charged_to: builtins.str
     """For the ledger: the job that it is charged to, and since when that has waited for it."""
     queued_at: builtins.float
+    follows: builtins.str
+    """It was prefetched, and waits for the resources of this launch. Until then it holds nothing."""
+    brief: builtins.bool
+    """Like tasks have been brief. If it succeeds at once, it has no TASK_RUNNING."""
+    prefetched_at: builtins.float
+    """When it was sent ahead of time. `launched_at` moves on to when its turn comes."""
     @property
     def task_id(self) -> global___TaskID: ...
     @property
@@ -3349,9 +3369,12 @@ class Task(google.protobuf.message.Message):
         principal: builtins.str | None = ...,
         charged_to: builtins.str | None = ...,
         queued_at: builtins.float | None = ...,
+        follows: builtins.str | None = ...,
+        brief: builtins.bool | None = ...,
+        prefetched_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "brief", b"brief", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "follows", b"follows", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "prefetched_at", b"prefetched_at", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "brief", b"brief", "charged_to", b"charged_to", "discovery", b"discovery", "duration_seconds", b"duration_seconds", "executor_id", b"executor_id", "follows", b"follows", "framework_id", b"framework_id", "gang_id", b"gang_id", "gpu_slot", b"gpu_slot", "job", b"job", "labels", b"labels", "launch_id", b"launch_id", "launched_at", b"launched_at", "lease_seconds", b"lease_seconds", "leased_as_borrower", b"leased_as_borrower", "name", b"name", "owner", b"owner", "prefetched_at", b"prefetched_at", "principal", b"principal", "priority", b"priority", "promotable", b"promotable", "queued_at", b"queued_at", "resources", b"resources", "role", b"role", "sends_starting", b"sends_starting", "state", b"state", "statuses", b"statuses", "task_id", b"task_id", "units", b"units"]) -> None: ...
 
 global___Task = Task
 

@@ -332,6 +332,7 @@ class Demand(google.protobuf.message.Message):
     SAME_FIELD_NUMBER: builtins.int
     SPREAD_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    PREFETCH_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the role. Offers cut to this demand carry it."""
     count: builtins.int
@@ -357,6 +358,8 @@ class Demand(google.protobuf.message.Message):
     """The same, but each task goes to the value that has room and the fewest tasks of `job`."""
     job: builtins.str
     """The framework's name for the tasks that `same` or `spread` counts together."""
+    prefetch: builtins.bool
+    """While its tasks are brief, they may be sent to an agent ahead of time. See `Offer.prefetch`."""
     @property
     def shape(self) -> prorata_core.wire.common_pb2.Quantities:
         """A ranges or set resource is asked for by number: ports 2."""
@@ -392,9 +395,10 @@ class Demand(google.protobuf.message.Message):
         same: builtins.str | None = ...,
         spread: builtins.str | None = ...,
         job: builtins.str | None = ...,
+        prefetch: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "avoid", b"avoid", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread", "volumes", b"volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "prefetch", b"prefetch", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "avoid", b"avoid", "constraints", b"constraints", "count", b"count", "duration_seconds", b"duration_seconds", "gang", b"gang", "id", b"id", "job", b"job", "owner", b"owner", "prefetch", b"prefetch", "priority", b"priority", "retry", b"retry", "revocable", b"revocable", "same", b"same", "shape", b"shape", "spread", b"spread", "volumes", b"volumes"]) -> None: ...
 
 global___Demand = Demand
 

@@ -86,6 +86,7 @@ class Dispatcher:
             )
             self._queue.give_up(group, problem, now)
             return []
+        leader = self._queue.live_launch(places[0].leader or "")
         parts = [offer.take() for offer in places]
         launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
@@ -93,6 +94,7 @@ class Dispatcher:
             names = () if group.spare else port_names(job.spec)
             launch.ports = dict(zip(names, _highest_ports(part), strict=False))
             launch.began_firm = not any(kind.revocable for kind in part)
+            launch.leader = leader[1] if leader else None
             try:
                 offer.launch(task_for(group, launch, part, archive))
             except ProrataError as error:

@@ -26,11 +26,20 @@ EXIT_KILLED = 143
 FINAL_STATES = frozenset({jobs_pb2.SUCCEEDED, jobs_pb2.FAILED, jobs_pb2.KILLED})
 
 LaunchState = Literal[
-    "starting", "running", "unreachable", "succeeded", "failed", "node_failed", "lost", "stopped"
+    "starting",
+    "running",
+    "unreachable",
+    "succeeded",
+    "failed",
+    "node_failed",
+    "lost",
+    "stopped",
+    "returned",
 ]
 """Lost is through no fault of the job's: preempted, or its agent gone. Stopped is by the queue.
 
-Node failed is not the job's fault either: its agent could not start it.
+Node failed is not the job's fault either: its agent could not start it. A returned launch was
+prefetched and never started, and its job keeps no record of it.
 """
 
 
@@ -72,10 +81,16 @@ class Launch:
     """While it is unreachable: when its lease has surely run out. It is not stored."""
     began_firm: bool = False
     """If it is not known to have, only the master can say whether it borrows. It is not stored."""
+    leader: Launch | None = field(default=None, repr=False, compare=False)
+    """If it was prefetched, the launch whose resources it is to take over. It is not stored."""
 
     @property
     def live(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def waits(self) -> bool:
+        return self.live and self.leader is not None and self.leader.live
 
     @property
     def service_address(self) -> str:

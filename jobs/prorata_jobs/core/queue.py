@@ -67,6 +67,7 @@ class JobQueue:
         self._timetable = Timetable()
         # Keeps tasks that an earlier store launched from being taken for ours.
         self._task_suffix = store_id[:4]
+        self._returns = 0
         self._last_number: int = stored.get(records.COUNTER_KEY, {}).get("last", 0)
         self._live: dict[str, tuple[ReplicaGroup, Launch]] = {}
         self._orders = Orders()
@@ -171,8 +172,10 @@ class JobQueue:
     ) -> list[Launch]:
         job, number = group.job, group.attempt_count + 1
         self._backlog.dequeue(group)
+        # News of a returned task may be repeated, and must not be taken for that of its successor.
+        suffix = f"{self._task_suffix}-{self._returns}" if self._returns else self._task_suffix
         launches = [
-            Launch(rank, f"job-{job.id}.{rank}.{number}-{self._task_suffix}", *placement, now)
+            Launch(rank, f"job-{job.id}.{rank}.{number}-{suffix}", *placement, now)
             for rank, placement in zip(group.ranks, placements, strict=True)
         ]
         group.attempts = [*group.attempts, Attempt(number, launches)][-_ATTEMPTS_KEPT:]
@@ -325,6 +328,10 @@ class JobQueue:
         group.job.running -= 1
         if not group.job.running:
             del self.running_jobs[group.job]
+        launch.leader = None
+        if update.returned:
+            self._take_back(group, launch, now)
+            return
         outcomes.end_launch(group, launch, update, now)
         if outcomes.ends_its_group(group, launch) and not group.attempts[-1].stopping:
             for stopped in (group, *_spares_of(group)):
@@ -333,6 +340,15 @@ class JobQueue:
             self._changes.writes[records.end_key(group.job, launch)] = records.launch_record(launch)
         else:
             self._end_attempt(group, launch, now)
+        self._touch(group.job, now)
+
+    def _take_back(self, group: ReplicaGroup, launch: Launch, now: float) -> None:
+        """A prefetched replica has come back unstarted, so its attempt was none."""
+        launch.state, launch.ended_at = "returned", now
+        group.attempts = group.attempts[:-1]
+        self._returns += 1
+        self._backlog.enqueue(group, now)
+        self._changed_groups[group] = None
         self._touch(group.job, now)
 
     def _end_attempt(self, group: ReplicaGroup, last: Launch, now: float) -> None:

@@ -81,6 +81,7 @@ class Requirements:
             same=self.same,
             spread=self.spread,
             job=self.job_id,
+            prefetch=True,
         )
 
 

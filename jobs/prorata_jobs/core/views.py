@@ -125,6 +125,7 @@ def may_change_terms(job: Job) -> bool:
 def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
     roles = _borrowing(job, master_view)
     reason = _reason(queue, job, master_view, roles)
+    prefetched = sum(x.waits for g in job.groups if g.running for x in g.live_launches)
     message = jobs_pb2.Job(
         id=job.id,
         owner=job.owner,
@@ -136,8 +137,8 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
         reason_code=reason.code or None,
         expected_start=reason.expected_start,
         borrowed=len(roles) + _preemptible(job),
-        waiting=job.waiting + _withheld(job),
-        running=job.running,
+        waiting=job.waiting + _withheld(job) + prefetched,
+        running=job.running - prefetched,
         restarts=job.restarts,
         restart_reason=job.restart_reason or None,
         submitted_at=job.submitted_at,

@@ -21,6 +21,7 @@ from prorata_jobs.service.logs.collector import LogCollector
 from prorata_jobs.service.logs.reader import LogReader
 from prorata_jobs.service.scheduler import JobScheduler
 from prorata_jobs.service.storage import Storage
+from prorata_jobs.service.watching import let_changes_gather
 
 # Reasons change without any news of the job, so a watcher's is looked up this often.
 _REASON_SECONDS = 1.0
@@ -113,6 +114,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                         await self._logs.catch_up(job)
                     if message != told:
                         yield (told := message)
+                        await let_changes_gather(job, changed)
                         continue
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_REASON_SECONDS):

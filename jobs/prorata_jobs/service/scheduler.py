@@ -77,7 +77,7 @@ class JobScheduler(Framework):
             _log.info("task %s is %s %r", update.task_id, update.state.name, update.message)
         found = self._find(update.task_id)
         self._queue.updated(update, self._storage.now())
-        if found and update.ended:
+        if found and update.ended and not update.returned:
             output, counted = update.status.output, update.status.HasField("output")
             self._logs.ended(*found, (output.stdout, output.stderr) if counted else None)
         self.pass_on_orders()

@@ -9,6 +9,7 @@ from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import lineage
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.pacing import Cycles
+from prorata_master.allocator.cycle.prefetch import most_followers
 from prorata_master.allocator.model import (
     BookedCapacity,
     Demand,
@@ -352,6 +353,16 @@ class Allocator:
             client.backlog.launched(demand_id)
             self._clients.changed[client] = None
         return grant
+
+    def most_followers(self, offer: Grant) -> int:
+        """How many more tasks may run in turn after each that a new offer has room for."""
+        return most_followers(self._state, self._state.allocs[offer])
+
+    def count_launch(self, offer: Grant) -> None:
+        """Take one off the count of an offer's demand, for a task that holds nothing yet."""
+        for client in self._clients.subscribed(offer.framework_id, (offer.role,)):
+            client.backlog.launched(offer.demand_id or "")
+            self._clients.changed[client] = None
 
     def release(self, grant: Grant) -> None:
         """An offer or a task has ended."""

@@ -107,6 +107,8 @@ class Demand:
     """Tasks go, of the values of this attribute that have room, to the one with fewest of `job`."""
     job: str = ""
     """The framework's name for the tasks that `same` and `spread` count together."""
+    prefetch: bool = False
+    """Its tasks may be sent to an agent ahead of time."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,8 @@ def _audit_agent(state: State, agent: Agent) -> None:
     assert agent.active or not agent.pool.offers
     for task in agent.tasks.values():
         assert task.framework is None or task.framework.tasks[task.id] is task
-        drawn_on = () if task.ended else pools.split(state, task.resources, agent)
+        holds_nothing = task.ended or task.record.follows
+        drawn_on = () if holds_nothing else pools.split(state, task.resources, agent)
         assert task.grants.keys() == {
             i for i in drawn_on if pools.is_counted(state, state.pools[i])
         }

@@ -10,8 +10,9 @@ from collections import Counter
 
 from tests.chaos.simulation.job_storm import JobStorm
 from tests.chaos.simulation.storm import Storm
+from tests.chaos.simulation.sweep_storm import SweepStorm
 
-_STORMS = {storm.name: storm for storm in (Storm, JobStorm)}
+_STORMS = {storm.name: storm for storm in (Storm, JobStorm, SweepStorm)}
 _PATIENCE_SECONDS = 60  # of CPU, where a seed takes a quarter of one
 
 

@@ -23,7 +23,6 @@ STORM_SECONDS = 40
 LONGEST_OUTAGE_SECONDS = 45
 RECOVERY_SECONDS = 900
 NODE_SECONDS = 60
-JOBS = 10
 SETTINGS = parse_settings(
     {
         "agent_timeout": 2.5,
@@ -51,6 +50,7 @@ RATES = {
 
 class JobStorm(SeededFaults):
     name = "jobs"
+    jobs = 10
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed, RATES)
@@ -134,7 +134,7 @@ class JobStorm(SeededFaults):
         cluster.start_controller()
         await self.start_queue()
         self.raging = True
-        users = [cluster.spawn(self.use(f"key-{number}")) for number in range(JOBS)]
+        users = [cluster.spawn(self.use(f"key-{number}")) for number in range(self.jobs)]
         users += map(cluster.spawn, self.pipelines.work())
         for _ in range(STORM_SECONDS):
             await asyncio.sleep(self.rng.uniform(0, 2))

@@ -18,6 +18,7 @@ from prorata_jobs.service.logs.collector import (
     never_ran,
     was_cut_off,
 )
+from prorata_jobs.service.watching import let_changes_gather
 
 _STREAM_IDS = (LogChunk.STDOUT, LogChunk.STDERR)
 _LAUNCHES_AT_ONCE = 8
@@ -48,7 +49,8 @@ class LogReader:
         self._job = job
         self._query = query
         one = query.HasField("rank") or job.spec.ray
-        self._ranks = range(query.rank, query.rank + 1) if one else range(job.spec.replicas)
+        self._unsettled = [range(query.rank, query.rank + 1) if one else range(job.spec.replicas)]
+        """The ranks that may have more to give. A sweep's others cost a look nothing."""
         self._resume = {(c.rank, c.attempt, c.stream): c.end for c in query.resume}
         self._cursors: dict[int, _Cursor] = {}
         """The cursor of each replica, by its rank."""
@@ -74,21 +76,36 @@ class LogReader:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause_seconds if unread else None):
                     await changed.wait()
+            await let_changes_gather(self._job, changed)
             pause_seconds = min(1.5 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
     def _unread(self) -> list[_Cursor]:
         """The cursor of each replica's earliest launch that has more to give."""
-        unread = []
-        for group in self._job.groups:
-            for rank in group.ranks:
-                cursor = self._cursors.get(rank)
-                if rank in self._ranks and (cursor is None or _is_finished(cursor)):
-                    number = cursor.key.attempt + 1 if cursor else self._query.attempt or 1
-                    wanted = number <= group.attempt_count and self._query.attempt in (0, number)
-                    cursor = self._open(group, rank, number) if wanted else None
-                if cursor:
-                    unread.append(cursor)
+        unread: list[_Cursor] = []
+        unsettled = []
+        for ranks in self._unsettled:
+            while ranks:
+                group = self._job.group_of(ranks.start)
+                count = group.ranks.stop - ranks.start
+                own, ranks = ranks[:count], ranks[count:]
+                started = own if group.attempts else ()
+                cursors = [cursor for rank in started if (cursor := self._cursor(group, rank))]
+                unread += cursors
+                if cursors or not group.result:
+                    unsettled.append(own)
+        self._unsettled = unsettled
         return unread
+
+    def _cursor(self, group: ReplicaGroup, rank: int) -> _Cursor | None:
+        cursor = self._cursors.get(rank)
+        while cursor is None or _is_finished(cursor) or _was_returned(cursor):
+            number = self._query.attempt or 1
+            if cursor:
+                number = cursor.key.attempt + (not _was_returned(cursor))
+            if number > group.attempt_count or self._query.attempt not in (0, number):
+                return None
+            cursor = self._open(group, rank, number)
+        return cursor
 
     def _open(self, group: ReplicaGroup, rank: int, attempt: int) -> _Cursor:
         listed = next((each.launches for each in group.attempts if each.number == attempt), None)
@@ -102,6 +119,8 @@ class LogReader:
         offsets = {i: self._resume[place] for i, place in places.items() if place in self._resume}
         only = self._query.stream if self._query.HasField("stream") else None
         unwanted = {i for i, stream in enumerate(_STREAM_IDS) if only not in (None, stream)}
+        if (totals := self._archive.totals(key)) and totals.certain and not any(totals.sizes):
+            unwanted = {*range(len(STREAMS))}
         self._cursors[rank] = _Cursor(key, launch, offsets, finished=unwanted)
         return self._cursors[rank]
 
@@ -202,6 +221,11 @@ _EXPIRED = "they were let go for their age or to make room; see `logs` in prorat
 
 def _is_finished(cursor: _Cursor) -> bool:
     return len(cursor.finished) == len(STREAMS)
+
+
+def _was_returned(cursor: _Cursor) -> bool:
+    """Its attempt is then made again, under the same number."""
+    return cursor.launch is not None and cursor.launch.state == "returned"
 
 
 def _gap(cursor: _Cursor, index: int, skipped: int, cause: str) -> LogChunk:

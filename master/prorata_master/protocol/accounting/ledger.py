@@ -41,7 +41,7 @@ def job_of(framework: Framework | None, framework_id: str = "") -> str:
 
 def open_task(state: State, task: Task) -> None:
     record = task.record
-    if record.launch_id not in state.ledger.open.get(task.agent.id, ()):
+    if not record.follows and record.launch_id not in state.ledger.open.get(task.agent.id, ()):
         _put(state, _attempt_of(state, task.agent, record, task.resources))
 
 
@@ -71,6 +71,8 @@ def end_task(
     state: State, agent: Agent, record: pb.Task, resources: Resources, status: pb.TaskStatus
 ) -> None:
     """It is safe to report an end again, or to report one that was estimated before."""
+    if record.follows and status.source == _Status.SOURCE_AGENT:
+        return  # It never had any resources.
     was_open = _take(state, agent, record.launch_id)
     attempt = was_open or _attempt_of(state, agent, record, resources)
     preempted = status.reason == _Status.REASON_CONTAINER_PREEMPTED
@@ -87,9 +89,13 @@ def end_task(
     elif attempt.outcome == "lost" and not used.run_seconds:
         _close_unseen(state, attempt, known_to_run=was_open is not None)
     else:
-        # The agent's clock may be off. The end is not in the future, nor before the run was over.
-        earliest = attempt.launched_at + used.run_seconds
-        _close(state, attempt, min(max(used.ended_at or status.timestamp, earliest), state.now))
+        _close(state, attempt, end_of(state, attempt.launched_at, status))
+
+
+def end_of(state: State, launched_at: float, status: pb.TaskStatus) -> float:
+    """The agent's clock may be off. The end is not in the future, nor before the run was over."""
+    earliest = launched_at + status.used.run_seconds
+    return min(max(status.used.ended_at or status.timestamp, earliest), state.now)
 
 
 def end_executor(state: State, agent: Agent, launch_id: str, exit_code: int) -> None:
@@ -187,6 +193,7 @@ def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resource
         resources=resources.scalars.to_floats(),
         queued_at=record.queued_at or None,
         launched_at=record.launched_at,
+        prefetched_at=record.prefetched_at or None,
         outcome="running",
         gang_id=record.gang_id or None,
         priority=record.priority or None,

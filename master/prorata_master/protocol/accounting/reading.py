@@ -64,7 +64,7 @@ class Reader:
         query, end = self.query, rows.position(self.until)
         stored = rows.scan(read, query.since, self.until, query.cursor)
         later = (a for a in self.unstored if a.launched_at > query.cursor - 1)
-        unstored = [a for a in later if query.cursor <= rows.position(a.launched_at) < end]
+        unstored = [a for a in later if query.cursor <= _order(a)[0] < end]
         both = heapq.merge(stored, map(self._so_far, sorted(unstored, key=_order)), key=_order)
         for _, reports in groupby(both, lambda attempt: attempt.launch_id):
             yield rows.merged(list(reports))
@@ -134,7 +134,7 @@ def phases_in(
 
 def _order(attempt: Attempt) -> tuple[float, str]:
     """The order of the store's rows."""
-    return rows.position(attempt.launched_at), attempt.launch_id + "/"
+    return rows.position(rows.sent_at(attempt)), attempt.launch_id + "/"
 
 
 def _charge(total: Total, attempt: Attempt, borrowed: bool, seconds: float) -> None:

@@ -1,8 +1,9 @@
 """How attempts that have ended are laid out in the store.
 
-A row is filed under its launch's time, which every report of it agrees on. So the rows of one
-attempt lie together, and a reader makes one of them. A long attempt is also filed in a sparser
-series, where a reader finds it without going through all the short ones before its window.
+A row is filed under the time at which its launch was sent, which every report of it agrees on.
+So the rows of one attempt lie together, and a reader makes one of them. A long attempt is also
+filed in a sparser series, where a reader finds it without going through all the short ones before
+its window.
 """
 
 import math
@@ -28,8 +29,12 @@ def decode(record: Record) -> Attempt:
 
 def keys(attempt: Attempt, writer: str, now: float) -> list[RecordKey]:
     """`writer` tells this report of the attempt from any other."""
-    name, age = f"{attempt.launch_id}/{writer}", max(now, attempt.ended_at) - attempt.launched_at
-    return [row_key(series, attempt.launched_at, name) for series, least in _SERIES if age >= least]
+    name, age = f"{attempt.launch_id}/{writer}", max(now, attempt.ended_at) - sent_at(attempt)
+    return [row_key(series, sent_at(attempt), name) for series, least in _SERIES if age >= least]
+
+
+def sent_at(attempt: Attempt) -> float:
+    return attempt.prefetched_at or attempt.launched_at
 
 
 def position(launched_at: float) -> float:
@@ -54,8 +59,8 @@ def merged(reports: list[Attempt]) -> Attempt:
     if len(reports) == 1:
         return reports[0]
     best = Attempt()
-    best.CopyFrom(max(reports, key=_rank))
-    phases = max((report.phases for report in reports), key=len)
+    best.CopyFrom(chosen := max(reports, key=_rank))
+    phases = max((report.phases for report in (chosen, *reports)), key=len)
     del best.phases[:]
     best.phases.extend(phases)
     return best

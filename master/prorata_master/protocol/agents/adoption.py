@@ -16,6 +16,7 @@ from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import (
     demotions,
     executors,
+    prefetch,
     promotions,
     tasks,
     time_limits,
@@ -112,6 +113,8 @@ def _framework_of(state: State, agent: Agent, record: pb.Task) -> Framework | No
 
 def _catch_up(state: State, task: Task, known: KnownTask) -> None:
     alive = known.task.state not in TERMINAL_TASK_STATES
+    if task.record.follows and not known.task.follows:
+        prefetch.take_turn(task, known.task.launched_at)
     if task.ended and alive:
         # It was declared gone, but it is here and has to be counted until it has been killed.
         task = _revive_as_orphan(state, task, known)

@@ -70,6 +70,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     address = pb.Address(hostname=info.hostname, ip=info.ip or None, port=info.port)
     agent.url = pb.URL(scheme="http", address=address)
     agent.link, agent.tasks_known, agent.gone_reason = link, True, None
+    agent.prefetches = report.prefetches
     agent.pool.idle_since = state.now
     state.agent_links[link] = agent
     registered = Order.Registered(epoch=state.info.epoch, store_id=state.store_id)

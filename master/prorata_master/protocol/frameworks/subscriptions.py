@@ -153,6 +153,7 @@ def read_demand(encoded: bytes) -> Demand:
         owner=message.owner,
         avoid=frozenset(agent_id.value for agent_id in message.avoid),
         retry=message.retry,
+        prefetch=message.prefetch,
         duration=message.duration_seconds or None,
         same=message.same,
         spread=message.spread,

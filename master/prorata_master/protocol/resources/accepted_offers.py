@@ -1,11 +1,12 @@
 """The resources of the offers in one accept, as its operations use them up."""
 
+from collections import deque
 from collections.abc import Iterator
 
 from prorata_core.errors import Conflict
 from prorata_core.resources import Resources, format_resources
 from prorata_master.protocol.resources import pools
-from prorata_master.protocol.state.entities import Framework, Offer
+from prorata_master.protocol.state.entities import Framework, Offer, Task
 from prorata_master.protocol.state.state import State
 
 
@@ -21,6 +22,8 @@ class AcceptedOffers:
         self._touched = Resources()
         """Shared volumes that tasks use, and what operations made: neither was turned down."""
         self._slots = {o: o.grant.tasks for o in offers if o.grant.tasks and not o.pool.external}
+        self._prefetch = offers[0].prefetch if len(offers) == 1 else 0
+        self._unfollowed: deque[Task] = deque()
 
     def check_holds(self, wanted: Resources, who: str) -> None:
         if wanted <= self._left:
@@ -44,6 +47,20 @@ class AcceptedOffers:
         if converted:
             self._left += converted
             self._touched += converted
+
+    def leader_for(self, resources: Resources) -> Task | None:
+        """The task that one of these resources would follow, now that nothing else is left."""
+        if self._left or not (self._prefetch and self._unfollowed):
+            return None
+        return self._unfollowed[0] if self._unfollowed[0].resources == resources else None
+
+    def take_place_of_leader(self) -> Offer:
+        self._prefetch -= 1
+        self._unfollowed.popleft()
+        return self._offers[0]
+
+    def let_lead(self, task: Task) -> None:
+        self._unfollowed.append(task)
 
     def offer_for(self, resources: Resources) -> Offer | None:
         """The offer whose demand a task counts against, if one has room for another task."""

@@ -12,6 +12,8 @@ from prorata_master.protocol.state.state import State
 def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
     """Charge a task to each pool that it draws on, is not yet charged to, and the allocator has."""
     record = task.record
+    if record.follows:
+        return
     for pool_id, resources in pools.split(state, task.resources, task.agent).items():
         pool = state.pools[pool_id]
         if pool_id in task.grants or not pools.is_counted(state, pool):

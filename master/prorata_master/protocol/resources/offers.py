@@ -76,6 +76,8 @@ def describe(state: State, offer: Offer, message: pb.Offer) -> None:
     if grant.demand_id is not None:
         message.demand_id = grant.demand_id
         message.task_count = grant.tasks
+        if offer.prefetch:
+            message.prefetch = offer.prefetch
         if _is_trial(state, offer):
             message.trial = True
     if grant.bundle:
@@ -147,10 +149,22 @@ def _add(state: State, grant: Grant) -> Offer:
     framework, pool = state.frameworks[grant.framework_id], state.pools[grant.pool_id]
     offer = Offer(state.new_id("O"), grant, framework, pool, state.allocator.demand_of(grant))
     state.offers[grant] = framework.offers[offer.id] = pool.offers[offer.id] = offer
+    offer.prefetch = _prefetch(state, offer)
     if grant.bundle:
         state.bundles.setdefault(grant.bundle, {})[offer.id] = offer
     state.after(state.settings.offer_timeout, offer, partial(_expire, state, offer))
     return offer
+
+
+def _prefetch(state: State, offer: Offer) -> int:
+    """Only an agent on which like tasks have just been brief is sent any ahead of time."""
+    agent = state.agents.get(offer.pool.id)
+    if not (agent and agent.paces and agent.prefetches and offer.demand and offer.demand.prefetch):
+        return 0
+    pace = agent.paces.get(offer.workload)
+    if pace is None or pace.until < state.steady:
+        return 0
+    return offer.grant.tasks * min(pace.followers, state.allocator.most_followers(offer.grant))
 
 
 def _expire(state: State, offer: Offer) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
@@ -135,6 +136,21 @@ class GoneReason(StrEnum):
     RETIRED = "retired"
 
 
+class Pace(NamedTuple):
+    """How many tasks may follow each of a workload's, and until when on the steady clock."""
+
+    followers: int
+    until: float
+
+
+class Chain(NamedTuple):
+    """Tasks that run in turn in the same resources, as far as one of them."""
+
+    workload: Hashable
+    began_at: float
+    length: int
+
+
 @dataclass(eq=False, slots=True)
 class Agent:
     id: str
@@ -174,6 +190,9 @@ class Agent:
     executors: dict[str, Executor] = field(default_factory=dict)
     completed_launches: deque[str] = field(default_factory=partial(deque, maxlen=_COMPLETED_KEPT))
     """The launches that ended last, in case the agent has missed their acknowledgements."""
+    prefetches: bool = False
+    paces: dict[Hashable, Pace] = field(default_factory=dict)
+    """Those of the workloads that have just been brief on it, oldest first."""
     listed: tuple[object, bytes] = None, b""
     """What its entry in the list of agents was last made from, and that entry, encoded."""
 
@@ -195,6 +214,14 @@ class Offer:
     pool: Pool
     demand: Demand | None
     """What it was cut to. Its terms bind the offer's tasks, whatever is declared later."""
+    prefetch: int = 0
+    """How many tasks it takes beyond those that it has room for."""
+
+    @property
+    def workload(self) -> Hashable:
+        """Like tasks have the same, whatever their demands are called."""
+        assert self.demand
+        return self.framework.id, self.grant.role, self.demand.owner, self.demand.shape
 
 
 @dataclass(slots=True)
@@ -224,6 +251,8 @@ class Task:
     stored: bool = False
     gone_at: float | None = None
     """While its agent is away: when its lease has surely run out, on the steady clock."""
+    chain: Chain | None = None
+    follower: Task | None = None
 
     @property
     def id(self) -> str:

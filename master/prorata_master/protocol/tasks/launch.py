@@ -13,6 +13,7 @@ from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Order
+from prorata_master.allocator.model import Demand
 from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations, offers, pools
 from prorata_master.protocol.resources.accepted_offers import AcceptedOffers
@@ -30,6 +31,7 @@ from prorata_master.protocol.tasks import (
     leases,
     older_agents,
     owners,
+    prefetch,
     quarantine,
     reconciliation,
     tasks,
@@ -54,6 +56,8 @@ class _Launch:
     executor_info: pb.ExecutorInfo | None = None
     executor_resources: Resources | None = None
     """This is set if the executor is yet to be started."""
+    leader: Task | None = None
+    """This is set if the task is to wait for the resources of another."""
 
 
 def task(state: State, accepted: AcceptedOffers, info: pb.TaskInfo) -> None:
@@ -162,8 +166,10 @@ def _checked(
         if accepted.duration and not _runs_commands(launch):
             raise Unsupported("only a command can be held to a demand's duration; declare none")
     total = wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted)
-    accepted.check_holds(total, "the task")
-    _check_devices(state, launch.agent, total)
+    launch.leader = None if executor_info else accepted.leader_for(total)
+    if launch.leader is None:
+        accepted.check_holds(total, "the task")
+        _check_devices(state, launch.agent, total)
     older_agents.check(state, accepted.framework, launch.agent, launch.owner, launch.tasks)
     return launch
 
@@ -274,10 +280,8 @@ def _start(
         durations = (info.max_completion_time.nanoseconds / 1e9, accepted.duration)
         if duration := min(filter(None, durations), default=None):
             record.duration_seconds = duration
-    if offer := accepted.offer_for(resources):
-        _copy_terms(state, offer, record)
-    accepted.take(resources)
     launched = Task(record, resources, agent, framework)
+    offer = _take_place(state, accepted, launch, launched)
     if _runs_commands(launch):
         leases.grant(state, launched, info)
     tasks.add(state, launched)
@@ -292,23 +296,42 @@ def _start(
     return record
 
 
+def _take_place(
+    state: State, accepted: AcceptedOffers, launch: _Launch, task: Task
+) -> Offer | None:
+    """Use up the task's part of the offers. Returns the one whose demand it counts against."""
+    offer: Offer | None
+    if launch.leader:
+        offer = accepted.take_place_of_leader()
+    else:
+        offer = accepted.offer_for(task.resources)
+        accepted.take(task.resources)
+    if offer and (demand := offer.demand):
+        _copy_terms(state, offer, demand, task.record)
+        is_as_declared = task.resources.is_plain and task.resources.scalars == demand.shape
+        if demand.prefetch and is_as_declared and not launch.executor_info:
+            prefetch.launched(state, task, offer, launch.leader)
+            accepted.let_lead(task)
+    return offer
+
+
 def _runs_commands(launch: _Launch) -> bool:
     """The agent runs the tasks itself, unless they have an executor of the framework's."""
     return not launch.executor_info or launch.executor_info.type == pb.ExecutorInfo.DEFAULT
 
 
-def _copy_terms(state: State, offer: Offer, record: pb.Task) -> None:
+def _copy_terms(state: State, offer: Offer, demand: Demand, record: pb.Task) -> None:
     """The agent keeps the record, so the next master learns of them too."""
-    if demand := offer.demand:
-        # An executor stays borrowed, and would take its tasks with it.
-        alone = not record.HasField("executor_id")
-        terms = pb.Task(
-            owner=demand.owner or None,
-            job=demand.job or None,
-            gang_id=offers.bundle_id(state, offer) if demand.gang > 1 else None,
-            promotable=(alone and demand.revocable in ("allowed", "by_role")) or None,
-        )
-        record.MergeFrom(terms)
+    # An executor stays borrowed, and would take its tasks with it.
+    alone = not record.HasField("executor_id")
+    terms = pb.Task(
+        owner=demand.owner or None,
+        job=demand.job or None,
+        gang_id=offers.bundle_id(state, offer) if demand.gang > 1 else None,
+        promotable=(alone and demand.revocable in ("allowed", "by_role")) or None,
+        brief=(alone and offer.prefetch > 0) or None,
+    )
+    record.MergeFrom(terms)
 
 
 def _refuse(

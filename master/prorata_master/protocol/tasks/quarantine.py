@@ -45,6 +45,7 @@ def heard(state: State, task: Task, status: pb.TaskStatus) -> None:
     if status.state == pb.TASK_RUNNING and not status.HasField("healthy"):
         suspicions.started(launch_id, task.agent.id)
     elif status.state == pb.TASK_FINISHED:
+        suspicions.started(launch_id, task.agent.id)  # A brief task has not said so.
         suspicions.succeeded(launch_id, state.steady)
     elif _was_never_started(status):
         cause = status.message[:_CAUSE_LENGTH]

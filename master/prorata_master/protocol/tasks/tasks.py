@@ -27,7 +27,14 @@ from prorata_master.protocol.state.entities import (
     Task,
 )
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import demotions, promotions, quarantine, reconciliation, updates
+from prorata_master.protocol.tasks import (
+    demotions,
+    prefetch,
+    promotions,
+    quarantine,
+    reconciliation,
+    updates,
+)
 from prorata_master.protocol.tasks.updates import Reason
 
 _Status = pb.TaskStatus
@@ -172,6 +179,7 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
     if task.ended:
         ledger.end_task(state, task.agent, record, task.resources, status)
         allocations.release_task(state, task)
+        prefetch.ended(state, task, status)
         state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1
         ended = EndedTask(pb.Task.FromString(record.SerializeToString()), owner)

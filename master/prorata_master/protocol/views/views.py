@@ -122,7 +122,7 @@ def agent(state: State, subject: Agent) -> _AgentView:
         state=agent_state(subject, quarantined=any(not each.owner for each in quarantines)),
         quarantines=quarantines,
         retired=subject.gone_reason is GoneReason.RETIRED or None,
-        task_count=sum(not task.ended for task in subject.tasks.values()),
+        task_count=sum(not (task.ended or task.record.follows) for task in subject.tasks.values()),
         idle_since=None if pool.holders else pool.idle_since,
     )
     for name, provider in pools.providers_of(state, pool).items():

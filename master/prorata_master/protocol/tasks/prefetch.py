@@ -1,0 +1,63 @@
+"""Sending an agent brief tasks ahead of time, so that a slot does not idle between them.
+
+An offer may take a chain of tasks for each that it has room for. Only the first is charged. As each
+succeeds, the next takes over its resources, and after the last they go back to the allocator. The
+agent returns a follower that it cannot start within `limits.PREFETCH_SECONDS`, so a chain puts off
+the allocator's next choice no more than a task would that ran for so much longer.
+"""
+
+from collections.abc import Hashable
+
+from prorata_core import limits
+from prorata_core.wire import common_pb2 as pb
+from prorata_master.protocol.accounting import ledger
+from prorata_master.protocol.resources import allocations
+from prorata_master.protocol.state.entities import Chain, Offer, Pace, Task
+from prorata_master.protocol.state.state import State
+
+_GROWTH = 4
+
+
+def launched(state: State, task: Task, offer: Offer, leader: Task | None) -> None:
+    """`task` is a command, launched for a demand that allows prefetching."""
+    if leader:
+        assert leader.chain
+        task.chain = leader.chain._replace(length=leader.chain.length + 1)
+        leader.follower = task
+        task.record.follows, task.record.prefetched_at = leader.record.launch_id, state.now
+        state.allocator.count_launch(offer.grant)
+        state.counters["tasks_prefetched"] += 1
+    else:
+        task.chain = Chain(offer.workload, state.steady, 1)
+
+
+def ended(state: State, task: Task, status: pb.TaskStatus) -> None:
+    """Call it once the task's resources are released, and before they can be offered."""
+    follower, task.follower = task.follower, None
+    if task.record.follows or task.chain is None:
+        return
+    if status.state != pb.TASK_FINISHED:
+        task.agent.paces.pop(task.chain.workload, None)
+    elif follower and follower.record.follows and not follower.ended:
+        take_turn(follower, ledger.end_of(state, task.record.launched_at, status))
+        ledger.open_task(state, follower)
+        allocations.record_task(state, follower)
+    else:
+        _learn(state, task.agent.paces, task.chain)
+
+
+def take_turn(task: Task, at: float) -> None:
+    task.record.ClearField("follows")
+    task.record.launched_at = at
+
+
+def _learn(state: State, paces: dict[Hashable, Pace], chain: Chain) -> None:
+    """The next chain is to take half of the time that it may, at the pace of this one."""
+    seconds = max(state.steady - chain.began_at, 1e-6)
+    length = int(chain.length * limits.PREFETCH_SECONDS / 2 / seconds)
+    followers = min(length, _GROWTH * chain.length, limits.CHAIN_LENGTH) - 1
+    paces.pop(chain.workload, None)
+    while paces and next(iter(paces.values())).until < state.steady:
+        del paces[next(iter(paces))]
+    if followers > 0:
+        paces[chain.workload] = Pace(followers, state.steady + limits.PREFETCH_SECONDS)

@@ -1,0 +1,36 @@
+"""Prefetching under seeded faults."""
+
+from collections import Counter
+
+import pytest
+
+from prorata_agent.core import prefetch
+from prorata_master.protocol.accounting import rows
+from tests.chaos.simulation.sweep_storm import SweepStorm
+
+
+def test_sweeps_keep_their_promises():
+    seen = sum(map(SweepStorm.simulate, range(10)), Counter())
+    wanted = {"follower", "returned", "drop", "master", "agent", "queue", "failover", "long cut"}
+    assert {name for name in wanted if not seen[name]} == set()
+
+
+def agent_starts_a_follower_whatever_became_of_its_leader(patch):
+    patch(prefetch, "keep_follower", lambda state, task, ending: task.follower)
+
+
+def ledger_files_a_follower_under_its_turn(patch):
+    patch(rows, "sent_at", lambda attempt: attempt.launched_at)
+
+
+@pytest.mark.parametrize(
+    ("plant", "promise"),
+    [
+        (agent_starts_a_follower_whatever_became_of_its_leader, "only as its leader succeeds"),
+        (ledger_files_a_follower_under_its_turn, "no attempt is counted twice"),
+    ],
+)
+def test_the_checker_catches_a_planted_bug(monkeypatch, plant, promise):
+    monkeypatch.setattr(SweepStorm, "validate", lambda self: None)  # the checker must do it alone
+    plant(monkeypatch.setattr)
+    assert any(promise in SweepStorm.verdict(seed) for seed in range(30))
