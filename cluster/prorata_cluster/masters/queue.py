@@ -10,6 +10,7 @@ import sys
 
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_core.errors import ProrataError
+from prorata_core.garbage import collect_seldom
 from prorata_core.logs import log_to
 from prorata_jobs.service.server import QueueServer
 
@@ -47,6 +48,7 @@ def main() -> None:
     log_to(spec.home.logs / "jobs.log")
     import prorata_jobs.service.postgres.logs  # noqa: F401  (now, and not at the takeover)
 
+    collect_seldom()
     if term := sys.stdin.readline():
         try:
             asyncio.run(serve(spec, int(term)))

@@ -84,6 +84,9 @@ class Catalog:
         self._arriving.add(job)
         self._charge(job)
 
+    def is_expected(self, job: Job) -> bool:
+        return job in self._arriving
+
     def stop_expecting(self, job: Job) -> None:
         self._arriving.remove(job)
         self._refund(job)

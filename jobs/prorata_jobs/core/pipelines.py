@@ -4,7 +4,7 @@ import difflib
 import graphlib
 import hashlib
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from prorata_core.errors import Conflict, Invalid, quoted
 from prorata_core.wire import jobs_pb2
@@ -57,9 +57,14 @@ def _named(reference: str, spec: jobs_pb2.Spec, indexes: dict[str, list[int]]) -
 
 
 def jobs_from(steps: Sequence[Step], first: int, owner: str, now: float, secret: str) -> list[Job]:
+    return list(each_job_from(steps, first, owner, now, secret))
+
+
+def each_job_from(
+    steps: Sequence[Step], first: int, owner: str, now: float, secret: str
+) -> Iterator[Job]:
     """Number steps that are in order from `first`. Their Ray tokens are derived from `secret`."""
     ids = {step.spec.name: str(number) for number, step in enumerate(steps, first)}
-    jobs = []
     for number, step in enumerate(steps, first):
         spec = copy_of(step.spec)
         for condition in CONDITIONS:
@@ -68,8 +73,7 @@ def jobs_from(steps: Sequence[Step], first: int, owner: str, now: float, secret:
         job = Job(number, owner, spec, now, working_dir=step.working_dir, booked_by=step.booked_by)
         if spec.ray:
             job.ray_token = hashlib.sha256(f"{secret}/{number}".encode()).hexdigest()
-        jobs.append(job)
-    return jobs
+        yield job
 
 
 def spec_to_repeat(job: Job, repetition: jobs_pb2.Repetition) -> jobs_pb2.Spec:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from prorata_core import oom
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError
+from prorata_core.garbage import collect_seldom
 from prorata_core.home import Home
 from prorata_core.logs import log_to
 from prorata_core.store_url import StoreUrl
@@ -32,6 +33,7 @@ class QueueActor:
         from prorata_jobs.service.server import QueueServer
 
         log_to(home.logs / "jobs.log")
+        collect_seldom()
         oom.protect()
         self._server = QueueServer(endpoint, home.state, home.job_logs, settings, store)
         restarted = ray.get_runtime_context().was_current_actor_reconstructed

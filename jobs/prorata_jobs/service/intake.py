@@ -26,6 +26,7 @@ from prorata_jobs.core.schedules import checked_schedule
 from prorata_jobs.core.spec import checked_spec, dependencies_of
 from prorata_jobs.service.cluster_facts import ClusterFacts
 from prorata_jobs.service.scheduler import JobScheduler
+from prorata_jobs.service.slices import JOBS_AT_A_TIME, made_in_slices
 from prorata_jobs.service.storage import Storage
 
 _log = logging.getLogger("prorata.jobs")
@@ -86,10 +87,10 @@ class Intake:
         key = key or secrets.token_hex(16)
         if not isinstance(key, str) or len(key) > limits.NAME_LENGTH:
             raise Invalid(f"a job's key is text of at most {limits.NAME_LENGTH} characters")
-        if jobs := self._storage.queue.catalog.submitted(owner, key):
-            return jobs
         which = owner, key
         if which not in self._under_way:
+            if jobs := self._storage.queue.catalog.submitted(owner, key):
+                return jobs
             self._under_way[which] = asyncio.create_task(work(key))
             self._under_way[which].add_done_callback(lambda _: self._under_way.pop(which))
         return await asyncio.shield(self._under_way[which])
@@ -110,7 +111,7 @@ class Intake:
                     uploads.callback(archives.release, digests[place], caller.name)
                 step.working_dir = digests[place]
             self._storage.audited.check(caller, self._storage.now(), len(admitted))
-            jobs = self._number(admitted, caller.name, schedule, pipeline.name)
+            jobs = await self._number(admitted, caller.name, schedule, pipeline.name)
             return await self._queue(jobs, caller, key)
 
     async def _repeat(
@@ -125,11 +126,11 @@ class Intake:
             )
         admitted[0].step.working_dir = earlier.working_dir
         self._storage.audited.check(caller, self._storage.now(), 1)
-        [job] = self._number(admitted, earlier.owner)
+        [job] = await self._number(admitted, earlier.owner)
         job.rerun_of = earlier.id
         return await self._queue([job], caller, key)
 
-    def _number(
+    async def _number(
         self,
         admitted: Sequence[_Admitted],
         owner: str,
@@ -147,15 +148,17 @@ class Intake:
         for _, step, booking in admitted:
             if booking:
                 self._facts.awaited_bookings[step.spec.role] = booking
-        return pipelines.jobs_from(steps, first, owner, now, secret)
+        jobs = await made_in_slices(pipelines.each_job_from(steps, first, owner, now, secret))
+        if len(jobs) >= JOBS_AT_A_TIME:
+            queue.check_room(owner, [job.spec for job in jobs])  # Others may have come meanwhile.
+        return jobs
 
     async def _queue(self, jobs: list[Job], caller: Principal, key: str) -> list[Job]:
         for job in jobs:
             job.key = key
         await self._storage.add(*jobs, caller=caller)
-        for job in jobs:
-            _log.info("job %s of %s is queued in %s", job.id, job.owner, job.spec.role)
         self._scheduler.pass_on_orders()
+        await made_in_slices(map(_log_arrival, jobs))
         return jobs
 
     def _schedule_of(
@@ -198,6 +201,8 @@ class Intake:
             if index:
                 await asyncio.sleep(0)  # A long pipeline must not hold up other calls.
         order = pipelines.order_of([each.step.spec for each in admitted])
+        if len(order) >= JOBS_AT_A_TIME:
+            await asyncio.sleep(0)
         self._named_jobs([each.step for each in admitted], caller)
         return [admitted[index] for index in order]
 
@@ -248,3 +253,7 @@ class Intake:
             if booking and is_within(spec.role, booking.task_role):
                 return None if admission.is_over(booking) else booking
         return None
+
+
+def _log_arrival(job: Job) -> None:
+    _log.info("job %s of %s is queued in %s", job.id, job.owner, job.spec.role)

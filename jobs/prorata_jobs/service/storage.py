@@ -6,6 +6,7 @@ import copy
 import logging
 import math
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.spec import dependencies_of
 from prorata_jobs.service.archive_users import ArchiveUsers
 from prorata_jobs.service.blobs import Blobs
+from prorata_jobs.service.slices import JOBS_AT_A_TIME
 
 _log = logging.getLogger("prorata.jobs")
 
@@ -64,6 +66,8 @@ class Storage(Runner[_Step]):
         self.on_timer: Callable[[], None] = lambda: None
         """Called when the passing of time has changed the queue's orders."""
         self._arriving: list[Job] = []
+        self._entering: deque[Job] = deque()
+        """These are stored, and enter the queue a slice at a time."""
         self.audited = audit.DailyEntries()
         self._audit_entries: Writes = {}
         self._submissions: dict[Job, RecordKey] = {}
@@ -105,6 +109,9 @@ class Storage(Runner[_Step]):
             if caller:
                 self._submissions[job] = self.audit(caller, "submit job", job)
         await self.save()
+        while self.queue.catalog.is_expected(jobs[-1]):
+            await asyncio.sleep(0)
+            self._enter_some()
 
     def audit(self, caller: Principal, action: str, job: Job, detail: str = "") -> RecordKey:
         """Call it beside the change, with no `await` between, so that one commit holds both."""
@@ -201,18 +208,17 @@ class Storage(Runner[_Step]):
         self._ended += step.ended
         self._dropped += step.dropped
         for job in step.arriving:
-            self.queue.catalog.stop_expecting(job)
             entry = self._submissions.pop(job, None)
             if self.failure:
+                self.queue.catalog.stop_expecting(job)
                 if entry:
                     del self._unsaved[entry]
                 del self._unsaved[records.job_key(job)]
                 self._archive_users.remove(job)
             else:
-                wake_at = self._wake_at()
-                self.queue.add(job, self.clock.now())
-                if job.schedule or dependencies_of(job.spec) or self._wake_at() < wake_at:
-                    self.step_soon()  # It may be due before the next step, or have ended at once.
+                self._entering.append(job)
+        if step.arriving:
+            self._enter_some()
         for job in step.changed:
             for event in self._watchers.get(job, ()):
                 event.set()
@@ -222,6 +228,14 @@ class Storage(Runner[_Step]):
             for job in self._dropped:
                 self._archive_users.dropped(job)
             self._ended, self._dropped = [], []
+
+    def _enter_some(self) -> None:
+        for _ in range(min(len(self._entering), JOBS_AT_A_TIME)):
+            job, wake_at = self._entering.popleft(), self._wake_at()
+            self.queue.catalog.stop_expecting(job)
+            self.queue.add(job, self.clock.now())
+            if job.schedule or dependencies_of(job.spec) or self._wake_at() < wake_at:
+                self.step_soon()  # It may be due before the next step, or have ended at once.
 
     def _on_clock_step(self, seconds: float, now: float, steady: float) -> None:
         self.queue.clock_stepped(seconds)

@@ -7,6 +7,7 @@ import pytest
 
 from prorata_core import limits
 from prorata_core.errors import Conflict, Denied, Invalid, NotFound
+from prorata_jobs.service import storage
 from prorata_sdk.jobs import JobRequest, State
 
 
@@ -155,3 +156,19 @@ async def test_a_schedule_fires_with_its_working_directory_after_a_restart(
     assert (await cluster.jobs.kill(made.id)).state == State.KILLED
     assert [await cluster.output(id) for id in "35"] == [b"hi", b"hi"]
     assert not await cluster.jobs.schedules()
+
+
+async def test_a_long_pipeline_enters_in_slices_and_is_answered_whole(cluster, monkeypatch):
+    monkeypatch.setattr(storage, "JOBS_AT_A_TIME", 2)
+    chain = [JobRequest(["true"], name=f"j{n}", after=[f"j{n - 1}"] * bool(n)) for n in range(99)]
+    queue, sizes = cluster.queue._storage.queue, set()
+    submitting = asyncio.ensure_future(cluster.jobs.submit_all(chain, key="k"))
+    repeated = None
+    while not submitting.done():
+        sizes.add(len(queue.jobs))
+        if queue.jobs and not repeated:
+            repeated = asyncio.ensure_future(cluster.jobs.submit_all(chain, key="k"))
+        await asyncio.sleep(0)
+    assert len(sizes) > 10
+    assert len(await submitting) == len(await repeated) == len(queue.jobs) == 99
+    queue.validate()
