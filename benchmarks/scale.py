@@ -1,40 +1,52 @@
 """One real master with many simulated agents, and 100 frameworks that keep them full.
 
-Tasks end at the same rate at every size: the larger the cluster, the longer they last.
+The agents join and are filled. Then tasks end at the same rate at every size: the larger the
+cluster, the longer they last. Last, the master is killed, and all come back with their tasks.
 """
 
 import argparse
 import asyncio
 import contextlib
-import multiprocessing
+import math
+import os
+import signal
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
-from benchmarks import simulated_agents
 from benchmarks.processes import cpu_seconds, resident_mib
 from benchmarks.report import report
+from benchmarks.simulated_agents import CPUS, Fleet
 from prorata_cluster.credentials import make_credentials
 from prorata_cluster.scratch import ScratchCluster
 from prorata_core.endpoint import Endpoint
+from prorata_core.garbage import collect_seldom
+from prorata_core.open_files import allow_most_open_files
 from prorata_core.settings import load_settings
+from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_sdk import Driver
+from prorata_sdk import Driver, Operator
 from prorata_sdk.testing import Batch
 from prorata_sdk.transport import GrpcTransport
 
 _FRAMEWORKS = 100
 _FULL = 0.97
 _SETTLE_SECONDS = 3.0
+_SPARE_SOCKETS = 1_000
+
+Figures = dict[str, Any]
 
 
 class _Stethoscope:
-    """A framework's transport, which notes each connection and when each heartbeat came."""
+    """A framework's transport, which notes its connections, heartbeats and tasks' states."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.connections = 0
-        self.beats: list[float] = []
+        self.gaps: list[float] = []
+        self.last_beat = math.inf
+        self.states: Counter[int] = Counter()
         self._transport = GrpcTransport(endpoint)
 
     @contextlib.asynccontextmanager
@@ -51,71 +63,140 @@ class _Stethoscope:
 
     async def receive(self) -> Sequence[Event] | None:
         events = await self._stream.receive()
-        self.beats += [time.monotonic() for e in events or () if e.type == Event.HEARTBEAT]
+        for event in events or ():
+            if event.type == Event.UPDATE:
+                self.states[event.update.status.state] += 1
+            elif event.type in (Event.SUBSCRIBED, Event.HEARTBEAT):
+                self.gaps.append(time.monotonic() - self.last_beat)
+                self.last_beat = time.monotonic()
         return events
 
 
-async def _load(cluster: ScratchCluster, agents: int, seconds: float, fleet: Any) -> dict[str, Any]:
-    master = cluster.json("status")["master"]["pid"]
-    roles = [f"team-{number % 10}/project-{number}" for number in range(_FRAMEWORKS)]
-    batches = [Batch("true", role=role) for role in roles]
-    transports = [_Stethoscope(cluster.endpoint()) for _ in batches]
-    drivers = [Driver(b, transport=t) for b, t in zip(batches, transports, strict=True)]
-    running = asyncio.gather(*(driver.run() for driver in drivers))
+class _Run:
+    def __init__(self, cluster: ScratchCluster, fleet: Fleet) -> None:
+        self._cluster, self._fleet, self._process = cluster, fleet, fleet.process()
+        self._master: int = cluster.json("status")["master"]["pid"]
+        roles = [f"team-{number % 10}/project-{number}" for number in range(_FRAMEWORKS)]
+        self._batches = [Batch("true", role=role) for role in roles]
+        self._transports = [_Stethoscope(cluster.endpoint()) for _ in roles]
+        pairs = zip(self._batches, self._transports, strict=True)
+        self._drivers = [Driver(batch, transport=transport) for batch, transport in pairs]
 
-    def ended() -> int:
-        return sum(batch.ended.total() for batch in batches)
+    async def measure(self, seconds: float) -> Figures:
+        running = [asyncio.create_task(driver.run()) for driver in self._drivers]
+        self._process.start()
+        try:
+            figures = await self._fill() | await self._turn_over(seconds) | self._heartbeats()
+            return figures | await self._restart()
+        finally:
+            self._process.kill()
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
 
-    def fullness() -> float:
-        return sum(len(driver.tasks) for driver in drivers) / (agents * simulated_agents.CPUS)
+    async def _fill(self) -> Figures:
+        fleet, began, spent = self._fleet, time.monotonic(), cpu_seconds(self._master)
+        await self._until(lambda: fleet.registrations.value >= fleet.agents)
+        await self._until(lambda: self._fullness() >= _FULL)
+        return {
+            "agents": fleet.agents,
+            "agents_per_connection": fleet.per_connection,
+            "seconds_to_join_and_fill": time.monotonic() - began,
+            "master_cpu_ms_to_fill_an_agent": 1e3
+            * (cpu_seconds(self._master) - spent)
+            / fleet.agents,
+        }
 
-    began = time.monotonic()
-    fleet.start()
-    while fullness() < _FULL and fleet.is_alive():
-        await asyncio.sleep(0.1)
-    fill_seconds = time.monotonic() - began
-    await asyncio.sleep(_SETTLE_SECONDS)
+    async def _turn_over(self, seconds: float) -> Figures:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        ended, spent = self._heard(pb.TASK_FINISHED), cpu_seconds(self._master)
+        await asyncio.sleep(seconds)
+        ended, spent = self._heard(pb.TASK_FINISHED) - ended, cpu_seconds(self._master) - spent
+        return {
+            "percent_full": 100 * self._fullness(),
+            "tasks_per_second": ended / seconds,
+            "master_cpu_ms_per_task": 1e3 * spent / ended,
+            "master_percent_of_a_core": 100 * spent / seconds,
+            "master_mib": resident_mib(self._master),
+        }
 
-    ended_before, cpu_before = ended(), cpu_seconds(master)
-    await asyncio.sleep(seconds)
-    tasks, spent_seconds = ended() - ended_before, cpu_seconds(master) - cpu_before
-    gaps = [b - a for t in transports for a, b in pairwise([*t.beats, time.monotonic()])]
-    interval = load_settings(cluster.config).heartbeat_interval
-    figures = {
-        "agents": agents,
-        "seconds_to_join_and_fill": fill_seconds,
-        "percent_full": 100 * fullness(),
-        "tasks_per_second": tasks / seconds,
-        "master_cpu_ms_per_task": 1e3 * spent_seconds / tasks,
-        "master_percent_of_a_core": 100 * spent_seconds / seconds,
-        "master_mib": resident_mib(master),
-        "longest_heartbeat_gap_seconds": max(gaps),
-        "missed_heartbeats": sum(max(0, round(gap / interval) - 1) for gap in gaps),
-        "reconnections": sum(transport.connections - 1 for transport in transports),
-        "every_agent_stayed": fleet.is_alive(),
-    }
-    for driver in drivers:
-        driver.stop()
-    await running
-    return figures
+    def _heartbeats(self) -> Figures:
+        """From the start until now. A heartbeat is missed if it is half an interval late."""
+        transports, now = self._transports, time.monotonic()
+        gaps = [gap for t in transports for gap in (*t.gaps[1:], now - t.last_beat)]
+        interval = load_settings(self._cluster.config).heartbeat_interval
+        return {
+            "longest_heartbeat_gap_seconds": max(gaps),
+            "missed_heartbeats": sum(max(0, round(gap / interval) - 1) for gap in gaps),
+            "frameworks_reconnections": sum(t.connections - 1 for t in transports),
+            "agents_reconnections": self._fleet.broken_streams.value,
+        }
+
+    async def _restart(self) -> Figures:
+        """The time runs from the kill, and includes Ray's restart and the reading of the store."""
+        fleet, began = self._fleet, time.monotonic()
+        connections = [transport.connections for transport in self._transports]
+        broken = fleet.broken_streams.value + fleet.agents
+        os.kill(self._master, signal.SIGKILL)
+        await self._until(
+            lambda: (
+                fleet.broken_streams.value >= broken
+                and fleet.registrations.value == fleet.broken_streams.value + fleet.agents
+            )
+        )
+        seconds = time.monotonic() - began
+        async with Operator(self._cluster.endpoint()) as operator:
+            spent = cpu_seconds((await operator.master()).master_info.process_id)
+            metrics = await operator.metrics()
+        pairs = list(zip(self._transports, connections, strict=True))
+        await self._until(lambda: all(t.connections > n and t.last_beat > began for t, n in pairs))
+        expected = pb.TASK_STAGING, pb.TASK_RUNNING, pb.TASK_FINISHED, pb.TASK_UNKNOWN
+        return {
+            "seconds_to_join_again": seconds,
+            "seconds_to_join_again_per_10000": seconds * 10_000 / fleet.agents,
+            "seconds_until_frameworks_are_back_too": time.monotonic() - began,
+            "new_master_cpu_seconds": spent,
+            "refused_streams": fleet.refused_streams.value,
+            "tasks_running_afterwards": round(metrics["master/tasks_running"]),
+            "agents_given_up": round(metrics["master/slave_removals"]),
+            "tasks_killed": fleet.kills.value,
+            # A launch that was on its way when the master died is unknown to the next.
+            "launches_lost_on_their_way": self._heard(pb.TASK_UNKNOWN),
+            "tasks_unreachable_or_lost": sum(
+                self._heard(state) for state in pb.TaskState.values() if state not in expected
+            ),
+        }
+
+    def _heard(self, state: int) -> int:
+        return sum(transport.states[state] for transport in self._transports)
+
+    def _fullness(self) -> float:
+        return sum(len(driver.tasks) for driver in self._drivers) / (self._fleet.agents * CPUS)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if not self._process.is_alive():
+                raise SystemExit("the agents' process has failed")
+            await asyncio.sleep(0.1)
 
 
-def _measure(agents: int, options: argparse.Namespace) -> dict[str, Any]:
+def _most_connections() -> int:
+    """Each takes an open file at both ends, and here a port of the one address too."""
+    first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    return max(1, min(allow_most_open_files(), last - first) - _SPARE_SOCKETS)
+
+
+def _measure(agents: int, options: argparse.Namespace) -> Figures:
     # The one real agent offers no CPU, so that it runs nothing.
     with ScratchCluster({"agent": {"withhold": ["cpus"]}}, resources="mem:64") as cluster:
         token = make_credentials(cluster.home, load_settings(cluster.config)).agent_token
-        endpoint = Endpoint(cluster.endpoint().address, token)
-        task_seconds = agents * simulated_agents.CPUS / options.rate
-        fleet = multiprocessing.get_context("spawn").Process(
-            target=simulated_agents.run,
-            args=(endpoint, agents, options.per_connection, task_seconds),
-            daemon=True,
+        fleet = Fleet(
+            Endpoint(cluster.endpoint().address, token),
+            agents,
+            options.per_connection or math.ceil(agents / _most_connections()),
+            mean_task_seconds=agents * CPUS / options.rate,
         )
-        try:
-            return asyncio.run(_load(cluster, agents, options.seconds, fleet))
-        finally:
-            if fleet.is_alive():
-                fleet.kill()
+        return asyncio.run(_Run(cluster, fleet).measure(options.seconds))
 
 
 def main(argv: list[str]) -> None:
@@ -124,11 +205,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--rate", type=float, default=200, help="tasks that end each second")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument(
-        "--per-connection", type=int, default=1, help="agents that share a TCP connection"
+        "--per-connection",
+        type=int,
+        help="agents that share a TCP connection; by default as few as there are files for",
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
+    collect_seldom()
     runs = [_measure(agents, options) for agents in options.agents]
-    figures: dict[str, Any] = {name: [run[name] for run in runs] for name in runs[0]}
+    figures: Figures = {name: [run[name] for run in runs] for name in runs[0]}
     costs = figures["master_cpu_ms_per_task"]
     report(figures | {"cpu_per_task_last_over_first": costs[-1] / costs[0]}, as_json=options.json)

@@ -1,16 +1,24 @@
-"""Agents that speak the real protocol over real gRPC, and only pretend to run their tasks."""
+"""Agents that speak the real protocol over real gRPC, and only pretend to run their tasks.
+
+As real ones do, they keep each update until it is acknowledged, and when their stream breaks they
+all try again at once, with the same back-off, and register with their tasks.
+"""
 
 import asyncio
+import contextlib
+import multiprocessing
 import random
-import resource
 import time
 import uuid
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
 from prorata_core import __version__, rpc
 from prorata_core.endpoint import Endpoint
+from prorata_core.garbage import collect_seldom
+from prorata_core.open_files import allow_most_open_files
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
@@ -20,64 +28,137 @@ from prorata_core.wire.agent_link_pb2_grpc import AgentLinkStub
 CPUS = 4
 
 _RESOURCES = resources_to_wire(parse_resources(f"cpus:{CPUS};mem:16GiB;disk:100GiB"))
+# New machines come up a few at a time. After a master's restart, nothing holds them back.
 _JOINING_AT_ONCE = 200
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 1.0
+
+_spawning = multiprocessing.get_context("spawn")
+
+
+def _counter() -> Any:
+    return _spawning.RawValue("q", 0)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Its counters are in memory that the agents' process shares with the one that starts it."""
+
+    endpoint: Endpoint
+    agents: int
+    per_connection: int
+    mean_task_seconds: float
+    registrations: Any = field(default_factory=_counter)
+    broken_streams: Any = field(default_factory=_counter)
+    """Of those on which the master had taken the agent in."""
+    refused_streams: Any = field(default_factory=_counter)
+    """The others."""
+    kills: Any = field(default_factory=_counter)
+
+    def process(self) -> multiprocessing.process.BaseProcess:
+        return _spawning.Process(target=self._run, daemon=True)
+
+    def _run(self) -> None:
+        allow_most_open_files()
+        collect_seldom()
+        asyncio.run(self._serve())
+
+    async def _serve(self) -> None:
+        joining = asyncio.Semaphore(_JOINING_AT_ONCE)
+        async with asyncio.TaskGroup() as serving:
+            for number in range(self.agents):
+                await joining.acquire()
+                if number % self.per_connection == 0:
+                    channel = rpc.open_channel(self.endpoint)
+                serving.create_task(_Agent(self, f"agent-{number}", joining).serve(channel))
 
 
 class _Agent:
-    def __init__(self, name: str, mean_task_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, name: str, joining: asyncio.Semaphore) -> None:
+        self._fleet = fleet
         self._name = name
-        self._mean_task_seconds = mean_task_seconds
-        self._dice = random.Random(name)
-        self._outbox = rpc.Outbox[Report]()
+        self._joining: asyncio.Semaphore | None = joining
+        self._outbox: rpc.Outbox[Report] | None = None
+        self._tasks: dict[str, Report.Register.KnownTask] = {}
 
-    async def serve(self, stub: Any, endpoint: Endpoint, joining: asyncio.Semaphore) -> None:
-        """Until its stream breaks. It never reconnects, so that no break goes unseen."""
-        info = pb.AgentInfo(id=pb.AgentID(value=self._name), hostname=self._name)
-        info.resources.extend(_RESOURCES)
-        self._outbox.put(Report(register=Report.Register(agent_info=info, version=__version__)))
-        await joining.acquire()
-        batches = (Reports(reports=reports) async for reports in self._outbox.batches())
-        async for batch in stub.Connect(batches, metadata=endpoint.metadata):
-            for order in batch.orders:
-                if order.HasField("registered"):
-                    joining.release()
+    async def serve(self, channel: grpc.aio.Channel) -> None:
+        stub, retry_seconds = AgentLinkStub(channel), _FIRST_RETRY_SECONDS
+        while True:
+            await channel.channel_ready()
+            if await self._converse(stub):
+                self._fleet.broken_streams.value += 1
+                retry_seconds = _FIRST_RETRY_SECONDS
+            else:
+                self._fleet.refused_streams.value += 1
+            await asyncio.sleep(retry_seconds * random.uniform(0.5, 1))
+            retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    async def _converse(self, stub: Any) -> bool:
+        """Until the stream breaks. Returns whether the master took it in."""
+        outbox = self._outbox = rpc.Outbox[Report]()
+        outbox.put(self._registration())
+        batches = (Reports(reports=reports) async for reports in outbox.batches())
+        registered = False
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            async for batch in stub.Connect(batches, metadata=self._fleet.endpoint.metadata):
+                registered = True
+                for order in batch.orders:
+                    self._obey(order)
+        self._outbox = None
+        outbox.close(discard=True)
+        return registered
+
+    def _registration(self) -> Report:
+        name = self._name
+        info = pb.AgentInfo(
+            id=pb.AgentID(value=name),
+            hostname=name,
+            machine_id=name,
+            boot_id=name,
+            resources=_RESOURCES,
+        )
+        register = Report.Register(
+            agent_info=info,
+            version=__version__,
+            tasks=self._tasks.values(),
+            clock=Report.Clock(seconds=time.monotonic()),
+        )
+        return Report(register=register)
+
+    def _obey(self, order: Order) -> None:
+        match order.WhichOneof("order"):
+            case "registered":
+                self._fleet.registrations.value += 1
+                if self._joining:
+                    self._joining.release()
+                    self._joining = None
+            case "launch":
                 for item in order.launch.items:
-                    self._run(item)
+                    self._run(item.task)
+            case "acknowledge":
+                self._acknowledge(order.acknowledge)
+            case "kill":
+                self._fleet.kills.value += 1
 
-    def _run(self, item: Order.Launch.Item) -> None:
-        ids = item.task.launch_id, item.task.task_id.value
-        self._update(*ids, 1, pb.TASK_RUNNING)
+    def _run(self, task: pb.Task) -> None:
+        known = self._tasks[task.launch_id] = Report.Register.KnownTask(task=task)
+        self._update(known, pb.TASK_RUNNING)
         # With no memory in the lengths, tasks end at a steady rate from the first second.
-        seconds = self._dice.expovariate(1 / self._mean_task_seconds)
-        asyncio.get_running_loop().call_later(seconds, self._update, *ids, 2, pb.TASK_FINISHED)
+        seconds = random.expovariate(1 / self._fleet.mean_task_seconds)
+        asyncio.get_running_loop().call_later(seconds, self._update, known, pb.TASK_FINISHED)
 
-    def _update(
-        self, launch_id: str, task_id: str, sequence: int, state: "pb.TaskState.ValueType"
-    ) -> None:
-        report = Report()
-        report.update.launch_id, report.update.sequence = launch_id, sequence
-        status = report.update.status
-        status.task_id.value, status.agent_id.value, status.state = task_id, self._name, state
-        status.uuid, status.timestamp = uuid.uuid4().bytes, time.time()
-        self._outbox.put(report)
+    def _update(self, known: Report.Register.KnownTask, state: "pb.TaskState.ValueType") -> None:
+        known.task.state, known.sequence = state, known.sequence + 1
+        update = known.unacknowledged.add(launch_id=known.task.launch_id, sequence=known.sequence)
+        status = update.status
+        status.task_id.value, status.agent_id.value = known.task.task_id.value, self._name
+        status.state, status.uuid, status.timestamp = state, uuid.uuid4().bytes, time.time()
+        if self._outbox:
+            self._outbox.put(Report(update=update))
 
-
-def run(endpoint: Endpoint, count: int, per_connection: int, mean_task_seconds: float) -> None:
-    """For a process of its own, which fails as soon as any stream does."""
-
-    async def serve_all() -> None:
-        joining = asyncio.Semaphore(_JOINING_AT_ONCE)
-        channels: list[grpc.aio.Channel] = []
-        serving = []
-        for number in range(count):
-            if number % per_connection == 0:
-                channels.append(rpc.open_channel(endpoint))
-                stub = AgentLinkStub(channels[-1])
-            agent = _Agent(f"agent-{number}", mean_task_seconds)
-            serving.append(asyncio.create_task(agent.serve(stub, endpoint, joining)))
-        broken, _ = await asyncio.wait(serving, return_when=asyncio.FIRST_COMPLETED)
-        raise SystemExit(f"an agent's stream ended: {broken.pop().exception()}")
-
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(serve_all())
+    def _acknowledge(self, order: Order.Acknowledge) -> None:
+        if known := self._tasks.get(order.launch_id):
+            covered = sum(update.sequence <= order.sequence for update in known.unacknowledged)
+            del known.unacknowledged[:covered]
+            if known.task.state == pb.TASK_FINISHED and not known.unacknowledged:
+                del self._tasks[order.launch_id]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import time
 from collections.abc import Iterator
 from itertools import chain
@@ -16,6 +15,7 @@ from prorata_cluster.backups.format import Item, RowsCopy, StoreCopy
 from prorata_cluster.request import Request
 from prorata_core.errors import Conflict, Invalid, NotFound, StorageError
 from prorata_core.home import Home
+from prorata_core.open_files import allow_most_open_files
 from prorata_core.ray_glue.record import ClusterRecord
 from prorata_core.settings import Settings
 from prorata_core.store import faults, file
@@ -41,9 +41,7 @@ def back_up(home: Home, target: Path, settings: Settings) -> None:
 @contextlib.contextmanager
 def copying_files(home: Home) -> Iterator[Iterator[Item]]:
     """The stores in SQLite, and the working directories beside them."""
-    # A file stays open for each working directory.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_most_open_files()  # A file stays open for each working directory.
     with contextlib.ExitStack() as files:
         # The queue deletes a working directory only after a commit, and commits are held off. So
         # each that the copy names is there to be opened, and can then be read at leisure.

@@ -25,6 +25,8 @@ _POLL_SECONDS = 0.25
 # Listing agents costs the master something, so it waits for this long unless a node changes.
 _REVIEW_SECONDS = 5.0
 _SCALING_REVIEW_SECONDS = 1.0
+# A review costs the master time for each agent. A change in Ray's nodes is still reviewed at once.
+_REVIEW_SECONDS_PER_AGENT = 0.002
 
 
 class RayCluster(RayAutoscaler, Protocol):
@@ -104,7 +106,8 @@ class Controller:
             self._scaler.review(agents, demand)
         if agents is None or changing:
             return 0.0
-        return _SCALING_REVIEW_SECONDS if on else _REVIEW_SECONDS
+        least = _SCALING_REVIEW_SECONDS if on else _REVIEW_SECONDS
+        return max(least, _REVIEW_SECONDS_PER_AGENT * len(agents))
 
     async def _carry_out(self, action: core.Action) -> None:
         match action:

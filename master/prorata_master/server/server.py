@@ -13,6 +13,7 @@ from prorata_core import __version__, rpc
 from prorata_core.access import Keyring
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid
+from prorata_core.open_files import allow_most_open_files
 from prorata_core.runtime import Clock
 from prorata_core.runtime.audit_log import EXPIRY_INTERVAL_SECONDS
 from prorata_core.settings import Settings, TlsSettings
@@ -60,6 +61,7 @@ class MasterServer:
     async def start(self) -> None:
         """Raises a `ProrataError`, with nothing left open, if the store or a port is in the way."""
         settings, term = self._settings, self._term
+        allow_most_open_files()  # Each agent's connection is one.
         async with AsyncExitStack() as stack:
             store = await asyncio.to_thread(
                 open_store,

@@ -39,6 +39,19 @@ def test_running_tasks_are_untouched_by_a_restart(world):
     assert (framework.offered, agent.ordered("kill")) == ("cpus:3", [])
 
 
+def test_nobody_is_given_up_while_agents_are_still_coming_back(world):
+    agents = [world.agent(name=f"a{number}") for number in range(10)]
+    framework = world.framework(failover_timeout=0)
+    world.restart()
+    for agent in agents[:-1]:
+        world.advance(6)
+        agent.register()
+    assert "unreachable" not in agent_states(world)
+    assert framework.subscribe().offered
+    world.advance(8)
+    assert agent_states(world).count("unreachable") == 1
+
+
 def test_a_task_that_ended_during_a_restart_is_reported(world):
     agent, framework = running(world)
     world.restart()

@@ -23,6 +23,7 @@ CONTACT_KIND = "contact"
 BATCH_SECONDS = 0.25
 # If a master dies and a machine never returns, its attempts lose at most this much.
 CONTACT_SECONDS = 60.0
+_REST_SECONDS_PER_THOUSAND = 0.1
 
 _Status = pb.TaskStatus
 _OUTCOMES = {
@@ -156,9 +157,7 @@ def write(state: State) -> None:
     state.timers.cancel(KIND)
     state.timers.cancel(CONTACT_KIND)
     if ledger.open:
-        away = {a: at for a, at in ledger.last_heard.items() if a in ledger.open}
-        state.store(CONTACT_KIND, "", {"at": state.now, "away": away})
-        state.after(CONTACT_SECONDS, CONTACT_KIND, partial(_make_due, state))
+        _write_contact(state)
 
 
 def snapshot(state: State) -> tuple[Sequence[Attempt], dict[str, float]]:
@@ -239,6 +238,18 @@ def _close(state: State, attempt: Attempt, at: float) -> None:
     state.ledger.ended.append(attempt)
     state.ledger.held.setdefault(attempt.launch_id, (attempt.agent_id, 0))
     _write_soon(state)
+
+
+def _write_contact(state: State) -> None:
+    """The record names every agent that is away, so when thousands are it is written less often."""
+    ledger = state.ledger
+    if state.steady < ledger.contact_free_at:
+        state.timers.set(CONTACT_KIND, ledger.contact_free_at, partial(_make_due, state))
+        return
+    away = {a: at for a, at in ledger.last_heard.items() if a in ledger.open}
+    state.store(CONTACT_KIND, "", {"at": state.now, "away": away})
+    ledger.contact_free_at = state.steady + len(away) // 1_000 * _REST_SECONDS_PER_THOUSAND
+    state.after(CONTACT_SECONDS, CONTACT_KIND, partial(_make_due, state))
 
 
 def _write_soon(state: State) -> None:

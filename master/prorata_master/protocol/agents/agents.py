@@ -54,6 +54,8 @@ def register(state: State, link: int, report: Report.Register) -> None:
     if info.id.value not in state.agents:
         _give_up_earlier_boots(state, info)
     agent = state.agents.get(info.id.value) or _add(state, info, state.now)
+    if agent.id in state.recovering_agents:
+        state.last_recovered_at = state.steady
     absence.stop_expecting(state, agent)
     if agent.link is not None:
         cut_off(state, agent, Unavailable("the agent has registered again on another connection"))
@@ -66,6 +68,8 @@ def register(state: State, link: int, report: Report.Register) -> None:
         agent.deactivated, agent.drain, agent.drained_for_node = False, None, False
     if agent.version:
         agent.reregistered_at = state.now
+    _unlist(state, agent)
+    state.agents_by_hostname.setdefault(info.hostname, {})[agent] = None
     agent.info, agent.version, agent.resources = info, report.version or "unknown", resources
     address = pb.Address(hostname=info.hostname, ip=info.ip or None, port=info.port)
     agent.url = pb.URL(scheme="http", address=address)
@@ -241,7 +245,8 @@ def _give_up_earlier_boots(state: State, info: pb.AgentInfo) -> None:
     Clones of one image can share a machine id, so the name and the address must match too.
     """
     machine = info.machine_id, info.hostname, info.ip
-    away = [a for a in state.agents.values() if a.link is None and a.presence is not Presence.GONE]
+    namesakes = state.agents_by_hostname.get(info.hostname, ())
+    away = [a for a in namesakes if a.link is None and a.presence is not Presence.GONE]
     for agent in away:
         old = agent.info
         rebooted = old.boot_id and info.boot_id and old.boot_id != info.boot_id
@@ -253,7 +258,15 @@ def _add(state: State, info: pb.AgentInfo, registered_at: float) -> Agent:
     agent_id = info.id.value
     agent = Agent(agent_id, info, Pool(agent_id), Presence.RECOVERING, registered_at)
     state.agents[agent_id], state.pools[agent_id] = agent, agent.pool
+    state.agents_by_hostname.setdefault(info.hostname, {})[agent] = None
     return agent
+
+
+def _unlist(state: State, agent: Agent) -> None:
+    namesakes = state.agents_by_hostname[agent.info.hostname]
+    del namesakes[agent]
+    if not namesakes:
+        del state.agents_by_hostname[agent.info.hostname]
 
 
 def _attributes(info: pb.AgentInfo) -> tuple[str, dict[str, str]]:
@@ -285,7 +298,8 @@ def _leave_allocator(state: State, agent: Agent) -> None:
 
 
 def _await_return(state: State, agent: Agent) -> None:
-    state.after(state.settings.agent_timeout, agent, partial(_mark_unreachable, state, agent))
+    give_up = partial(_mark_unreachable, state, agent)
+    state.await_return(state.settings.agent_timeout, agent, give_up)
 
 
 def _expire_leases(state: State, agent: Agent) -> None:
@@ -337,5 +351,6 @@ def _forget_long_gone(state: State) -> None:
     for agent in forgettable[: -limits.GONE_AGENTS]:
         if not any(operation.pool is agent.pool for operation in state.operations.values()):
             del state.agents[agent.id], state.pools[agent.id]
+            _unlist(state, agent)
             state.ledger.last_heard.pop(agent.id, None)
             state.store("agent", agent.id, None)

@@ -225,7 +225,9 @@ class Bookings:
             elif agent_id not in self._expected and self.needs(agent_id):
                 self._expected.add(agent_id)
                 give_up = partial(self._give_up_on, agent_id)
-                state.after(state.settings.agent_timeout, ("booked agent", agent_id), give_up)
+                state.await_return(
+                    state.settings.agent_timeout, ("booked agent", agent_id), give_up
+                )
         self._expected = {a for a in self._expected if _may_return(state.agents.get(a))}
         self._follower.set_expected(self._expected)
 

@@ -234,7 +234,8 @@ def _unlink(state: State, framework: Framework) -> None:
 
 def _await_return(state: State, framework: Framework, seconds: float) -> None:
     removal = partial(_remove, state, framework, "its failover timeout passed")
-    state.after(min(seconds, limits.DURATION_SECONDS), framework, removal)
+    wait = state.await_return if framework.recovered else state.after
+    wait(min(seconds, limits.DURATION_SECONDS), framework, removal)
 
 
 def _remove(state: State, framework: Framework, why: str) -> None:

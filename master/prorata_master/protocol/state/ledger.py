@@ -21,6 +21,8 @@ class Ledger:
     """For each of those, by launch id: its agent's id, and the acknowledgement that waits."""
     last_heard: dict[str, float] = field(default_factory=dict)
     """When each agent that is away was last heard from."""
+    contact_free_at: float = 0.0
+    """When that may next be stored, on the steady clock."""
     due: bool = False
     """Whether the next step is to write, even if nothing else does."""
 

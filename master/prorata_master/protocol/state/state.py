@@ -1,6 +1,7 @@
 """All that the master knows, and the ways in which its rules speak to the outside."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
@@ -40,6 +41,8 @@ from prorata_master.protocol.state.timers import Timers
 _FIRST_RETRY_SECONDS = 10.0
 _LONGEST_RETRY_SECONDS = 600.0
 _RECOVERY_PAUSE_SECONDS = 1.5
+# The agents are taken to be all back once none has come for this part of `agent_timeout`.
+_LULL_PART = 0.25
 
 
 class BookingHooks(Protocol):
@@ -111,8 +114,11 @@ class State:
         self.framework_parts = Parts("frameworks", "tear down some; see `prorata frameworks`")
         self.subscription_parts = Parts("subscriptions to roles", "leave some roles")
         self.agents: dict[str, Agent] = {}
+        self.agents_by_hostname: dict[str, dict[Agent, None]] = {}
         self.recovering_agents: set[str] = set()
         """Agents in the store that have not come back since this master started."""
+        self.last_recovered_at = -math.inf
+        """When one of those last came back, on the steady clock."""
         self.usage_changed: dict[str, None] = {}
         """The pools on which something has started or ended in this step."""
         self.all_usage_changed = False
@@ -176,6 +182,21 @@ class State:
 
     def after(self, seconds: float, key: Hashable, action: Callable[[], None]) -> None:
         self.timers.set(key, self.steady + seconds, action)
+
+    def await_return(self, seconds: float, key: Hashable, give_up: Callable[[], None]) -> None:
+        """As `after`, but nobody is given up while agents are still coming back after a restart.
+
+        Whoever is missing may only be waiting in a line that is as long as the cluster is large.
+        """
+
+        def when_due() -> None:
+            lull_at = self.last_recovered_at + _LULL_PART * self.settings.agent_timeout
+            if lull_at > self.steady:
+                self.timers.set(key, lull_at, when_due)
+            else:
+                give_up()
+
+        self.after(seconds, key, when_due)
 
     def retry_later(self, subject: Task | Operation, action: Callable[[], None]) -> None:
         """Back off: each wait is twice the last, until `retry_seconds` is reset."""

@@ -9,6 +9,7 @@ reports it gone a margin later, counted from when the agent's link closed or thi
 """
 
 import math
+import zlib
 from functools import partial
 
 from prorata_core.resources import Resources
@@ -29,6 +30,7 @@ _CLOCK_READING_SECONDS = 600.0
 # The margin allows for a process that is slow to die, and for clocks that run at different rates.
 _MARGIN_SECONDS = 5.0
 _MARGIN_PART = 0.01
+_AGENTS_PER_ROUND = 256
 
 
 def wanted(
@@ -119,8 +121,13 @@ def _fence(state: State) -> None:
 
 
 def _renew_within(state: State, agent: Agent, seconds: float) -> None:
-    """At the next multiple of `seconds`, so that all agents' renewals share one commit."""
-    due = (math.floor(state.steady / seconds + 1e-3) + 1) * seconds
+    """At one of a few times in each `seconds`, so that a few hundred renewals share a commit.
+
+    All of a large cluster's at once would hold up every other timer, the heartbeat's among them.
+    """
+    rounds = 1 + len(state.agents) // _AGENTS_PER_ROUND
+    phase = zlib.crc32(agent.id.encode()) % rounds / rounds
+    due = (math.floor(state.steady / seconds - phase + 1e-3) + 1 + phase) * seconds
     if due < agent.renew_at and agent.clock_ahead is not None:
         agent.renew_at = due
         state.timers.set(("renewal", agent), due, partial(_renew, state, agent))
