@@ -21,13 +21,16 @@ class Diary(NamedTuple):
     """Of the bookable roles that the principal may use."""
     other_roles: list[str]
     bookings: list[Booking]
+    shares: list[dict[str, Quantities]]
+    """What each plan, whoever may use it, has set aside on each agent."""
 
 
 def diary(registry: BookingRegistry, principal: Principal, now: int) -> Diary:
     own = {role: plan.capacity for role, plan in registry.plans.items() if principal.may_use(role)}
     everything = (*registry.live.values(), *registry.finished.values())
     bookings = [booking for booking in everything if booking.definition.role in own]
-    return Diary(now, own, sorted(registry.plans.keys() - own.keys()), bookings)
+    shares = [dict(plan.shares) for plan in registry.plans.values()]
+    return Diary(now, own, sorted(registry.plans.keys() - own.keys()), bookings, shares)
 
 
 def listing(

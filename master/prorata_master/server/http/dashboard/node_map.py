@@ -9,7 +9,7 @@ from prorata_core.listing import Facet, Listing
 from prorata_core.pieces import Pieces
 from prorata_core.presenters import Json
 from prorata_core.presenters.cluster import node_name
-from prorata_core.resources import Quantities
+from prorata_core.resources import Quantities, Resources
 from prorata_core.units import MILLI
 from prorata_master.protocol.resources import pools
 from prorata_master.protocol.state.entities import Agent, Presence
@@ -26,7 +26,8 @@ class _Node(NamedTuple):
     state: str
     deactivated: bool
     tasks: int
-    in_a_plan: bool
+    set_aside: Quantities
+    """Only bookings and borrowers may use this much of it."""
     known: bool
     """Whether the master can tell what it runs."""
     total: Quantities
@@ -48,34 +49,35 @@ _LISTING = Listing[_Node](
 
 
 async def node_map(site: Site, request: web.Request) -> Json:
-    nodes, sums = await site.engine.in_turns(_survey(site.engine.core.state))
+    core = site.engine.core
+    shares = core.diary(site.principal(request)).shares
+    nodes, sums = await site.engine.in_turns(_survey(core.state, shares))
     page = await page_of(request, _LISTING, nodes, _describe)
     most_free = max((node.gpus["free"] for node in nodes), default=0)
     return page | {"gpus": _floats(sums), "most_free": most_free / MILLI}
 
 
-def _survey(state: State) -> Pieces[tuple[list[_Node], Counter[str]]]:
+def _survey(
+    state: State, shares: list[dict[str, Quantities]]
+) -> Pieces[tuple[list[_Node], Counter[str]]]:
     nodes, sums = [], Counter[str]()
     for agent in [*state.agents.values()]:
         if agent.presence is not Presence.GONE:
-            nodes.append(node := _node(state, agent))
+            set_aside = Quantities.sum(plan[agent.id] for plan in shares if agent.id in plan)
+            nodes.append(node := _node(state, agent, set_aside))
             sums.update(node.gpus)
         yield
     return nodes, sums
 
 
-def _node(state: State, agent: Agent) -> _Node:
+def _node(state: State, agent: Agent, set_aside: Quantities) -> _Node:
     quarantined = any(not each.owner for each in quarantine.views(state, agent))
     condition = agent_state(agent, quarantined=quarantined)
-    total, grants = pools.total(state, agent.pool).scalars, agent.pool.holders
+    total = pools.total(state, agent.pool).scalars
+    held = Resources.sum(grant.resources for grant in agent.pool.holders)
     # What is on offer counts as free, since no task has it.
-    free = total - (Quantities.sum(grant.resources.scalars for grant in grants) & total)
-    borrowed = sum(
-        amount
-        for grant in grants
-        for kind, amount in grant.resources.items()
-        if kind.name == "gpus" and kind.revocable
-    )
+    free = total - held.scalars
+    borrowed = held.where(lambda kind: kind.revocable).scalars["gpus"]
     spare = free["gpus"] if condition == "active" else 0
     stranded = spare and state.allocator.stranded_gpus(agent.id, free)
     if stranded < spare:
@@ -88,24 +90,22 @@ def _node(state: State, agent: Agent) -> _Node:
         "stranded": stranded,
         "out": free["gpus"] - spare,
     }
-    tasks = sum(not task.ended for task in agent.tasks.values())
-    name, in_a_plan = node_name(agent.info), state.bookings.needs(agent.id)
     return _Node(
-        agent.id,
-        name,
-        condition,
-        agent.deactivated,
-        tasks,
-        in_a_plan,
-        agent.counted,
-        total,
-        free,
-        gpus,
+        id=agent.id,
+        name=node_name(agent.info),
+        state=condition,
+        deactivated=agent.deactivated,
+        tasks=sum(not task.ended for task in agent.tasks.values()),
+        set_aside=set_aside,
+        known=agent.counted,
+        total=total,
+        free=free,
+        gpus=gpus,
     )
 
 
 def _describe(node: _Node) -> Json:
-    amounts = {"total": node.total.to_floats(), "free": node.free.to_floats()}
+    amounts = {name: getattr(node, name).to_floats() for name in ("total", "free", "set_aside")}
     return node._asdict() | amounts | {"gpus": _floats(node.gpus)}
 
 

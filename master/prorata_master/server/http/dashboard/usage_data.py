@@ -69,7 +69,7 @@ class UsageData:
         reading = await self._bills.get(self._site.principal(request), name, partial(_Bill, query))
         if (bill := reading.result) is None:
             return {"reading": True, "read_to": reading.read_to}
-        listing = _listing([*bill.whole.hours])
+        listing = _listing(request.query.get("resource", "cpus"), [*bill.whole.hours])
         page = await page_of(request, listing, [*bill.totals.values()], partial(total_json, "name"))
         return page | {"whole": total_json("name", bill.whole), "until": bill.query.until}
 
@@ -98,13 +98,16 @@ def _chart(history: UseHistory, subtree: str, resource: str) -> Json:
     }
 
 
-def _listing(resources: list[str]) -> Listing[Total]:
+def _listing(chosen: str, resources: list[str]) -> Listing[Total]:
     def hours(resource: str, total: Total) -> float:
         return total.hours.get(resource, 0.0)
 
-    sorts = {f"hours.{name}": partial(hours, name) for name in {"cpus", "gpus", "mem", *resources}}
+    sorts = {
+        f"hours.{name}": partial(hours, name)
+        for name in {chosen, "cpus", "gpus", "mem", *resources}
+    }
     return Listing(
         text=attrgetter("name"),
         sorts={name: attrgetter(name) for name in ("name", "attempts", "cpu_hours_used")} | sorts,
-        default_sort="-hours.gpus" if "gpus" in resources else "-hours.cpus",
+        default_sort=f"-hours.{chosen}",
     )

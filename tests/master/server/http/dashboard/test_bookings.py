@@ -123,6 +123,8 @@ async def test_what_a_drain_drops_stays_in_view_with_the_reason(book, operator, 
         ["span dropped", "span ahead", "span ahead"]
     )
     await expect(page.locator(".loads")).to_contain_text("up to 3 of 4 gpus booked")
+    await page.get_by_role("link", name="Map").click()
+    await expect(page.locator("li[data-key=a]")).to_contain_text("bookings and borrowers: 4 gpus")
 
 
 async def test_only_its_owner_can_cancel_a_booking_and_is_asked_first(book, operator, page, visit):

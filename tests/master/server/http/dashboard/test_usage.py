@@ -61,6 +61,8 @@ async def test_the_bill_is_that_of_the_command_and_as_private(master, page, visi
     cells = page.get_by_role("row").filter(has_text="eng/ads").get_by_role("cell")
     await expect(cells).to_have_text(["eng/ads", "100%", "16", "2", "4", "50%", "–", "–", "2"])
     owners = page.locator("[data-key='By owner'] tbody a")
+    await expect(owners).to_have_count(2)
+    await page.get_by_role("link", name="GPU-hours 2").click()
     await expect(owners).to_have_text(["ann", HOSTILE])
     await page.get_by_role("link", name="All time").click()
     await expect(page.locator("[data-key='By role'] tbody a")).to_have_text(["eng/ads", "eng"])

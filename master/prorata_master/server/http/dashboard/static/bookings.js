@@ -120,7 +120,7 @@ async function laneView(get, parameters, { edges }) {
     const points = levels.flatMap(([time, level], index) => [point(time, level), point(levels[index + 1]?.[0] ?? end, level)]);
     const area = svg("polygon", { points: [point(start, 0), ...points, point(end, 0)].join(" ") });
     return [
-      h("div", h("strong", role), h("div.muted", `up to ${amount(resource, peak)} of ${amounts({ [resource]: capacity })} booked`)),
+      h("div", h("strong", role), h("div.muted", `${peak ? `up to ${amount(resource, peak)}` : "none"} of ${amounts({ [resource]: capacity })} booked`)),
       lane(data.now, svg("svg", { viewBox: "0 0 1000 100", preserveAspectRatio: "none", "aria-hidden": "true" }, area)),
     ];
   };

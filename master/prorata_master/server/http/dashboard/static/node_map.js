@@ -3,9 +3,9 @@
 import { nodeActions } from "./actions.js";
 import { here, link } from "./address.js";
 import { h } from "./dom.js";
-import { amount, count, plural } from "./format.js";
+import { amount, amounts, count, plural } from "./format.js";
 import { list } from "./list.js";
-import { along, badge, tags } from "./parts.js";
+import { along, badge } from "./parts.js";
 
 const TILES = 240;
 const MOST_CELLS = 32;
@@ -19,13 +19,14 @@ const USES = new Map([
 
 export async function nodeMap(get, parameters, status) {
   let data;
+  const offered = [...USES].filter(([use]) => ["free", "stranded", parameters.gpus].includes(use));
   const nodes = await list(parameters, {
     title: "Nodes",
     noun: "node",
     hint: "name or state",
     limit: TILES,
     load: async (query) => (data = await get("node-map", query)),
-    filters: [{ name: "gpus", label: "GPUs", tabs: [...USES].map(([use, [label]]) => [use, `With ${label}`]) }],
+    filters: [{ name: "gpus", label: "GPUs", tabs: offered.map(([use, [label]]) => [use, `Nodes with ${label}`]) }],
     columns: [{ title: "Name", sort: "name" }, { title: "Free GPUs", sort: "-free" }, { title: "Stranded GPUs", sort: "-stranded" }],
     draw: (rows) => h("ul.map", rows.map((node) => tile(node, status))),
     nothing: "No node has joined.",
@@ -54,9 +55,10 @@ function tile(node, status) {
   return h(
     "li",
     { "data-key": node.id },
-    h("div.name", h("a", { href: link("agents", { q: node.name }) }, node.name), node.state !== "active" && badge(node.state), tags(node.in_a_plan ? ["bookable"] : [])),
+    h("div.name", h("a", { href: link("agents", { q: node.name }) }, node.name), node.state !== "active" && badge(node.state)),
     gpus > 0 && [cells, h("div", uses.map(([use, [label]]) => `${count(node.gpus[use])} ${label}`).join(", "))],
     h("div.muted", node.known ? `Idle: ${["cpus", "mem"].map(left).filter(Boolean).join(", ") || "nothing"}` : "What it runs is not known."),
+    amounts(node.set_aside) && h("div.muted", `Only for bookings and borrowers: ${amounts(node.set_aside)}`),
     h("div.foot", h("a", { href: link("tasks", { agent: node.id }) }, node.known ? plural(node.tasks, "task") : "Tasks"), nodeActions(node, status)),
   );
 }

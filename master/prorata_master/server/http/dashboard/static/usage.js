@@ -77,7 +77,7 @@ async function totals(get, parameters, by, query, resource) {
   const [title, prefix] = [`By ${by}`, `${by}_`];
   let data;
   const load = async (listing) => {
-    data = await get("usage", { ...listing, ...query, by });
+    data = await get("usage", { ...listing, ...query, by, resource });
     return data.reading ? { rows: [], total: 0, matches: 0, sort: "", facets: {} } : data;
   };
   const columns = ({ whole = { hours: {} } }) => [

@@ -52,8 +52,9 @@ function chart({ since, until, step, under, layers, others }, resource, chosen) 
     role === chosen || (role === under && layers.length > 1)
       ? h("span", role, layers.length > 1 && h("span.muted", " itself"))
       : h("a", { href: here({ under: role }) }, role);
+  const average = (mean) => h("span.mean", mean < 0.01 ? "< 0.01" : amount(resource, mean < 10 ? mean : Math.round(mean)));
   const entry = ({ role, mean, colour }) =>
-    h("li", { "data-key": role }, colour && h("i.swatch", { style: { background: colour } }), name(role), h("span.mean", amount(resource, mean)));
+    h("li", { "data-key": role }, colour && h("i.swatch", { style: { background: colour } }), name(role), average(mean));
   const unnamed = others.count - others.largest.length;
   const label = `${resource} held by each role over time, at most ${amount(resource, peak)} together`;
   return [
@@ -66,7 +67,7 @@ function chart({ since, until, step, under, layers, others }, resource, chosen) 
     others.count > 0 &&
       h(
         "details.others",
-        h("summary", h("i.swatch", { style: { background: "var(--faint)" } }), plural(others.count, "other role"), h("span.mean", amount(resource, others.mean))),
+        h("summary", h("i.swatch", { style: { background: "var(--faint)" } }), plural(others.count, "other role"), average(others.mean)),
         h("ul.roles", others.largest.map(entry)),
         unnamed > 0 && h("p.more", `And ${count(unnamed)} that held less.`),
       ),
