@@ -41,6 +41,8 @@ def locate(queue: JobQueue, target: Target, caller: Principal) -> tuple[Job, Lau
     if rank >= job.spec.replicas:
         raise Invalid(f"job {job.id} has no replica {rank}; use 0 to {job.spec.replicas - 1}")
     group = job.group_of(rank)
+    if job.spec.ranks and rank not in job.spec.ranks:
+        raise Invalid(f"job {job.id} leaves out replica {rank}; name another with --replica")
     if not group.attempts:
         raise Conflict(
             f"replica {rank} of job {job.id} has not started; see `prorata why {job.id}`"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
@@ -28,6 +29,7 @@ DEFAULT_CPUS = 1 * MILLI
 LEAST_RAY_MEM = 1024 * MILLI
 CONDITIONS = ("after_any", "after", "after_failed")
 """The fields of a spec that name other jobs. If one job is in two, the later field holds."""
+_PATTERN = re.compile(r"\*|%[AajJx]|\$\{?PRORATA_")
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +184,12 @@ def _check_outputs(spec: jobs_pb2.Spec) -> None:
     """A path that lies within another is left out."""
     if len(spec.outputs) > limits.JOB_OUTPUTS:
         raise OverLimit(f"too many outputs; name at most {limits.JOB_OUTPUTS}, such as a directory")
+    # A pattern would match nothing, and the job would learn of that only at its end.
+    if pattern := next(filter(_PATTERN.search, spec.outputs), None):
+        raise Invalid(
+            f"{quoted(pattern)} is a pattern, and --output names a file or a directory to keep; "
+            "for stdout, see `prorata logs`"
+        )
     paths = {
         PurePosixPath(text if text == "." else check_sandbox_path(text)) for text in spec.outputs
     }
