@@ -69,6 +69,7 @@ class Backlog:
                 group = group.split(room)
             else:
                 del job.withheld[group]
+            group.admitted_at = now
             self.enqueue(group, now)
 
     # Groups

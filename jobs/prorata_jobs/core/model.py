@@ -122,6 +122,8 @@ class ReplicaGroup:
     """How many `live_launches` there are. A large gang cannot count them at each end."""
     retry_at: float = 0.0
     """When its latest back-off ends. It moves with each step of the clock, and is not stored."""
+    admitted_at: float = 0.0
+    """When it was last let out of its job's `withheld`, if ever. It is not stored."""
 
     @property
     def count(self) -> int:
@@ -132,6 +134,7 @@ class ReplicaGroup:
         """Make a group of the first `count` of a run. This one keeps the rest."""
         assert 0 < count < self.count
         first = ReplicaGroup(self.job, self.ranks[:count], self.needs, self.spare)
+        first.admitted_at = self.admitted_at
         groups = self.job.groups
         groups.insert(bisect_right(groups, self.ranks.start, key=_first_rank) - 1, first)
         self.ranks = self.ranks[count:]

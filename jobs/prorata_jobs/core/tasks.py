@@ -9,6 +9,7 @@ from prorata_core.wire import jobs_pb2
 from prorata_jobs.core import services
 from prorata_jobs.core.environment import environment_for, thread_counts
 from prorata_jobs.core.model import Launch, ReplicaGroup
+from prorata_jobs.core.retries import culprit_of
 from prorata_jobs.core.spec import gang_size
 from prorata_sdk.task import Task
 
@@ -60,8 +61,20 @@ def _provenance(group: ReplicaGroup) -> pb.Provenance:
         work=work,
         attempt=group.attempt_count,
         job=job.id,
-        queued_at=job.submitted_at,
+        queued_at=_eligible_at(group),
     )
+
+
+def _eligible_at(group: ReplicaGroup) -> float:
+    """From when the latest attempt waited for nothing but room. An interruption changes nothing."""
+    *earlier, latest = group.attempts
+    ends = [
+        launch.ended_at or 0
+        for attempt in earlier
+        if attempt.requeued_by or culprit_of(attempt)
+        for launch in attempt.launches
+    ]
+    return min(max(group.job.submitted_at, group.admitted_at, *ends), latest.launches[0].started_at)
 
 
 def _ray_command(spec: jobs_pb2.Spec) -> list[str]:

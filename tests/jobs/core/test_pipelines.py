@@ -278,3 +278,19 @@ def test_any_mix_of_changes_keeps_the_queue_whole_and_lets_every_job_end(rng):
     while world.queue.role_queues:
         for launch in list(world.queue.live_launches()) or world.launch()[:0]:
             world.tell(launch.task_id, "ok")
+
+
+def test_the_ledger_is_told_when_each_attempt_began_to_wait_for_room(world):
+    def end(task, how):
+        ended_at = world.now
+        world.tell(task, how)
+        [following] = world.launch()
+        return following, world.tasks[following].extra.provenance.queued_at - ended_at
+
+    world.submit(after=[world.submit()], replicas=2, max_parallel=1, retries=1)
+    [task] = world.launch()
+    assert world.tasks[task].extra.provenance.queued_at == 1000
+    for how in "ok", "ok", "failed":  # The dependency, the other replica, and its own first try.
+        task, late_seconds = end(task, how)
+        assert late_seconds == 0
+    assert end(task, "preempted")[1] < 0
