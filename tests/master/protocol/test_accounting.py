@@ -78,6 +78,7 @@ def test_a_machine_that_never_returns_is_charged_until_it_was_last_heard(cluster
     cluster.advance(500)
     assert cpu_seconds(cluster) == expected
     cluster.advance(1000)
+    assert not cluster._master.engine.core.state.ledger.last_heard
     cluster.crash_master()
     [attempt] = attempts(cluster)
     assert (attempt.outcome, attempt.estimated) == ("lost", True)
@@ -156,9 +157,24 @@ def test_past_use_lowers_a_rank_through_a_restart_and_then_fades(cluster, idle_s
     cluster.advance(3001)
     cluster.crash_master()
     cluster.advance(5 + idle_seconds)
+    assert cpus_of_heavy_against_light(cluster) == heavy_gets
+
+
+def test_time_in_which_the_cluster_was_down_is_not_past_use(cluster):
+    for role in "heavy", "light":
+        cluster.wait(cluster.operator.set_role(role, usage_half_life_seconds=600))
+    cluster.crash_master(6000)
+    cluster.advance(6001)
+    run(cluster, *[40] * 4, role="heavy")
+    cluster.advance(45)
+    assert cpus_of_heavy_against_light(cluster) == 2
+
+
+def cpus_of_heavy_against_light(cluster):
     cluster.wait(cluster.operator.drain("a"))
     heavy = run(cluster, *[100] * 4, role="heavy")
     run(cluster, *[100] * 4, role="light")
     cluster.wait(cluster.operator.resume("a"))
     cluster.advance(5)
-    assert (len(cluster.running), 4 - len(heavy.waiting)) == (4, heavy_gets)
+    assert len(cluster.running) == 4
+    return 4 - len(heavy.waiting)

@@ -145,6 +145,8 @@ def write(state: State) -> None:
     for attempt in ledger.ended:
         for key in rows.keys(attempt, f"{state.info.id}-{state.write_count}", state.now):
             state.store(*key, rows.encode(attempt))
+        if attempt.agent_id not in ledger.open:
+            ledger.last_heard.pop(attempt.agent_id, None)
         launch_id = attempt.launch_id
         if launch_id in ledger.stored and launch_id not in ledger.open.get(attempt.agent_id, ()):
             ledger.stored.remove(launch_id)

@@ -42,20 +42,24 @@ def _sample(state: State) -> None:
         state.store(KIND, role, None)
     if not half_lives:
         return
+    seconds = min(min(half_lives.values()) / _SAMPLES_PER_HALF_LIFE, _LATEST_SECONDS)
+    seconds = max(seconds, _SOONEST_SECONDS)
     # Until the agents are back after a restart, what the roles hold is not known.
     if not (state.recovering or state.store_failure):
-        _add_shares(state, half_lives)
+        _add_shares(state, half_lives, 2 * seconds)
     _set_weights(state)
-    seconds = min(min(half_lives.values()) / _SAMPLES_PER_HALF_LIFE, _LATEST_SECONDS)
-    state.after(max(seconds, _SOONEST_SECONDS), KIND, partial(_sample, state))
+    state.after(seconds, KIND, partial(_sample, state))
 
 
-def _add_shares(state: State, half_lives: dict[str, float]) -> None:
+def _add_shares(state: State, half_lives: dict[str, float], most_seconds: float) -> None:
+    """A sample stands for at most `most_seconds`: the cluster may have been down since the last."""
     shares = {entry.role: entry.share for entry in state.allocator.report_on(half_lives).roles}
     for role, half_life in half_lives.items():
         past = state.past_use.setdefault(role, PastUse(0.0, state.now))
-        kept = 0.5 ** (max(state.now - past.as_of, 0) / half_life)
-        past.share, past.as_of = kept * past.share + (1 - kept) * shares.get(role, 0), state.now
+        elapsed = max(state.now - past.as_of, 0)
+        kept = 0.5 ** (elapsed / half_life)
+        added = 1 - 0.5 ** (min(elapsed, most_seconds) / half_life)
+        past.share, past.as_of = kept * past.share + added * shares.get(role, 0), state.now
         state.store(KIND, role, {"share": past.share, "as_of": past.as_of})
 
 
