@@ -1,6 +1,7 @@
 """Setting up a `runtime_env` in an isolated task, with the real pip and without starting Ray."""
 
 import shlex
+import sys
 
 import pytest
 
@@ -78,3 +79,12 @@ async def test_remote_packages_are_fetched_by_the_replica_with_its_own_rights(cl
     said = await team.follow(await team.submit("echo ran", runtime_env=runtime_env))
     assert f"fetching {code} failed:" in said
     assert "FileNotFoundError" in said
+
+
+async def test_a_script_whose_shell_has_died_of_sigterm_is_waited_for(cluster):
+    await cluster.add_agents()
+    driver = "(sleep 0.5; echo saved) & kill $$"
+    replica = f"import os; print(run_driver(['sh', '-c', {driver!r}], os.environ))"
+    replica = "from prorata_jobs.ray_job.replica import run_driver; " + replica
+    job = await cluster.jobs.submit([sys.executable, "-c", replica])
+    assert await cluster.output(job.id) == b"saved\n143\n"

@@ -2933,7 +2933,7 @@ class Provenance(google.protobuf.message.Message):
     """The same for every attempt at one piece of work, and for all tasks of a gang."""
     attempt: builtins.int
     job: builtins.str
-    """The job, and when it was submitted. These count only from an operator's framework."""
+    """The job, and since when it has waited for room. These count only from an operator's framework."""
     queued_at: builtins.float
     def __init__(
         self,

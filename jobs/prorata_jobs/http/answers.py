@@ -55,7 +55,8 @@ def message_of(job: jobs_pb2.Job) -> str:
         return "; ".join(filter(None, [job.reason, job.remedy]))
     if job.state == jobs_pb2.FAILED:
         return f"the entrypoint failed with exit code {job.exit_code}"
-    return f"job {job.id} is {_STATUSES[job.state].lower()}"
+    verb = "has" if job.HasField("ended_at") else "is"
+    return f"job {job.id} {verb} {_STATUSES[job.state].lower()}"
 
 
 async def text_of(chunks: AsyncIterator[jobs_pb2.LogChunk]) -> AsyncIterator[str]:

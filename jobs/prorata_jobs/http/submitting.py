@@ -28,8 +28,9 @@ _NOT_IN_METADATA = {
     "working_dir": "use working_dir in runtime_env",
     "exclude": "use excludes in runtime_env",
     **dict.fromkeys(("ray", "gang"), "every submission has that, so drop it"),
+    **dict.fromkeys(("schedule", "time_zone"), "use `prorata run --ray --schedule`"),
 }
-_KEYS = [field.name for field in fields(JobFlags)]
+_KEYS = {field.name for field in fields(JobFlags)} | _NOT_IN_METADATA.keys()
 # Ray's client puts an id into its URLs unquoted.
 _ID = re.compile(r"(?!\.\.?$)[^/?#%]{1,200}")
 _SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<values>.*)\)|(?P<value>.*))", re.DOTALL)

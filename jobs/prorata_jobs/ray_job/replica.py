@@ -91,8 +91,7 @@ class _Replica:
             daemons.start(self._order())
             # So that the script's first look at `ray.cluster_resources()` shows the whole grant.
             daemons.await_gang(_GATHER_SECONDS)
-            code = subprocess.call(self._command, env=self._driver_environment(wrapped=wrapped))
-            return code if code >= 0 else 128 - code
+            return run_driver(self._command, self._driver_environment(wrapped=wrapped))
         finally:
             daemons.kill()
             kill_trees(descendants([ProcessId.of(os.getpid())]))
@@ -196,6 +195,17 @@ class _Replica:
         except OSError:
             return False
         return True
+
+
+def run_driver(command: list[str], environment: Mapping[str, str]) -> int:
+    """A shell dies of SIGTERM at once, while the script in it may need its libraries to save."""
+    with subprocess.Popen(command, env=environment, process_group=0) as driver:
+        code = driver.wait()
+    with contextlib.suppress(ProcessLookupError):
+        while code == -signal.SIGTERM:
+            os.killpg(driver.pid, 0)
+            time.sleep(POLL_SECONDS)
+    return code if code >= 0 else 128 - code
 
 
 def _put_first_on_path(python: str) -> None:

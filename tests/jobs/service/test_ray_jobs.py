@@ -116,6 +116,7 @@ async def test_bad_input_gets_one_line_and_changes_nothing(cluster, ann):
         "sales": {"metadata": {"prorata.role": "sales"}},
         "use env_vars": {"metadata": {"prorata.env": "HOME"}},
         "use working_dir": {"metadata": {"prorata.working-dir": str(cluster.directory)}},
+        "run --ray --schedule": {"metadata": {"prorata.schedule": "@daily"}},
         "no job '7'": {"metadata": {"prorata.after": "7"}},
         "runtime_env.conda' is not supported": {"runtime_env": {"conda": "base"}},
         "is not fetched": {"runtime_env": {"working_dir": "local:///srv/code"}},
