@@ -3,8 +3,11 @@ WORKERS ?= 3
 BIN := .venv/bin
 # The lower bound in pyproject.toml. Name another to try that.
 OLD_RAY ?= 2.55.0
+PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: install demo test test-hosts test-images test-interop test-manual test-oldest-ray test-upgrade lint protos check-protos constraints
+.PHONY: install demo lint protos check-protos constraints
+.PHONY: test test-cluster test-simulation test-browser test-hosts test-images test-interop
+.PHONY: test-manual test-oldest-ray test-upgrade
 
 install: .venv/.installed
 
@@ -12,11 +15,21 @@ demo: install
 	$(BIN)/prorata demo
 
 test: install
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+	$(BIN)/pytest $(PARALLEL) -m 'smoke or not (ray or simulation or browser)'
+
+test-cluster: install
+	$(BIN)/pytest $(PARALLEL) -m 'ray and not smoke'
+
+test-simulation: install
+	$(BIN)/pytest $(PARALLEL) -m simulation
+
+# Needs Chromium.
+test-browser: install
+	$(BIN)/pytest $(PARALLEL) -m browser
 
 # Needs root. Its tests mostly wait, so they run side by side.
 test-hosts: install
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup tests/hosts
+	$(BIN)/pytest $(PARALLEL) tests/hosts
 
 # Needs git's history, from which it builds the last release.
 test-upgrade: install
@@ -34,11 +47,11 @@ test-interop: install
 # The shell examples of the manual. Needs what the hosts and the images need.
 test-manual: install
 	tests/interop/setup-ml
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup tests/manual
+	$(BIN)/pytest $(PARALLEL) tests/manual
 
 # The tests that face Ray most directly.
 test-oldest-ray: .venv-ray-$(OLD_RAY)/.installed
-	.venv-ray-$(OLD_RAY)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup \
+	.venv-ray-$(OLD_RAY)/bin/pytest $(PARALLEL) \
 		tests/cluster/controller/test_negotiation.py \
 		$(addprefix tests/integration/test_,agent_actor.py autoscaling.py beside_ray.py ray_jobs.py)
 

@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck
@@ -21,6 +22,17 @@ hypothesis_settings.load_profile("prorata")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Ray runs actors on uvloop where that is installed. It is here for the one cluster that asks.
 os.environ.setdefault("RAY_USE_UVLOOP", "0")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The Makefile picks the slow suites by these marks."""
+    storms = Path(__file__).parent / "chaos/simulation"
+    for item in items:
+        if item.path.parent == storms:
+            item.add_marker("simulation")
+        if "browser_address" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import json
 import pytest
 
 
+@pytest.mark.smoke
 def test_the_demo_measures_the_due_shares_and_leaves_nothing(new_cluster, tmp_path_factory):
     idle = new_cluster(up=False)
     temporary = tmp_path_factory.mktemp("t")

@@ -8,6 +8,8 @@ import pytest
 from prorata_core.roles import is_within, lineage, parent
 from prorata_sim.fairness import Case, mean_tasks, read_cases
 
+pytestmark = pytest.mark.simulation
+
 CASES = {c.name: c for c in read_cases(Path(__file__).parents[1] / "data" / "fairness_cases.json")}
 TOLERANCE = 0.03
 SLIVER = 0.05

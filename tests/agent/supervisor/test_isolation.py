@@ -164,4 +164,5 @@ def test_groups_are_found_on_each_kind_of_host(mounts, membership, parent, diale
 async def test_an_operators_task_is_held_to_its_number_of_processes(confined):
     script = "for n in $(seq 30); do sleep 600 > /dev/null 2>&1 & echo $n; done"
     assert (await confined.run("many", script)).state == pb.TASK_FAILED
-    assert (await confined.read("many")).split()[-1] == "9"
+    # The shepherd counts too, for the moment that it spends in the group to start the shell.
+    assert (await confined.read("many")).split()[-1] in ("8", "9")

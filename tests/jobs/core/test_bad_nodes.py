@@ -13,6 +13,8 @@ from prorata_jobs.core.spec import checked_spec
 from prorata_sim import Cluster
 from tests.simulated_queue import SimulatedQueue
 
+pytestmark = pytest.mark.simulation
+
 TEAMS = ("ads", "build", "ml", "sales")
 HOUR = 3600
 WEEK = 168 * HOUR
