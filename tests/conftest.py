@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from prorata_core.errors import NotFound
 from prorata_core.settings import parse_settings
 from tests.live_master import LiveMaster
 
@@ -37,8 +38,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def postgres():
+    from prorata_cluster.chaos.postgres import program
     from tests.postgres import Postgres
 
+    try:
+        program("initdb")
+    except NotFound as missing:
+        pytest.skip(str(missing))
     with Postgres() as server:
         yield server
 
