@@ -36,11 +36,11 @@ class Workload(NamedTuple):
     agents: int
     frameworks: int
     mesos_over_calibration: float | None
-    """The median cycle of Mesos c1b42f79d over the calibration loop."""
+    """The median cycle of Mesos c1b42f79d over the calibration loop. W5 adds its declines."""
     role: Callable[[int], str] = "role{}".format
     quota: RolePolicy | None = None
     cycles: int = 1
-    """Every offer of each cycle but the last is declined for an hour, and that is timed too."""
+    """With several, every offer of each is declined for an hour, and that is timed too."""
     declared_tasks: int = 0
     """How many each framework declares, each of an agent's size. With none it gets whole agents."""
 
@@ -51,7 +51,7 @@ WORKLOADS = {
     "W2d": Workload(10_000, 1_000, 1.662, declared_tasks=10),
     "W3": Workload(10_000, 1_000, 1.456, lambda i: f"org{i // 100}/team{i // 10 % 10}/job{i % 10}"),
     "W4": Workload(3_000, 1_000, 2.618, quota=QUOTA),
-    "W5": Workload(1_000, 200, 1.084, cycles=20),
+    "W5": Workload(1_000, 200, 1.084 + 0.876, cycles=20),
     "W6": Workload(50_000, 5_000, None),
     "W6b": Workload(50_000, 5_000, 4.348, lambda i: f"role{i % 50}"),
 }
@@ -108,10 +108,10 @@ def run_cycles(name: str) -> dict[str, float]:
     offers: list[Grant] = []
     started = time.process_time()
     for _ in range(workload.cycles):
-        for offer in offers:
+        offers = whole_cycle(allocator)
+        for offer in offers if workload.cycles > 1 else ():
             allocator.release(offer)
             allocator.refuse(offer, offer.resources, 3600, now=0)
-        offers = whole_cycle(allocator)
     seconds = time.process_time() - started
     return {
         "cpu_seconds": seconds,
