@@ -18,6 +18,7 @@ SMALLEST = {
     "benchmarks packing": "--seeds 0",
     "benchmarks plan": "--sizes 50 100",
     "benchmarks scale": "--agents 10 20 --rate 20 --seconds 1",
+    "benchmarks stalls": "--scale 0.004",
     "benchmarks waiting": "",
     "prorata chaos": "--minutes 0.05",
     "prorata sim": "",
