@@ -14,7 +14,7 @@ from pathlib import Path
 from prorata_cluster.masters.spec import MasterSpec
 from prorata_cluster.nanny.commands import python_module
 from prorata_core.access import Keyring
-from prorata_core.garbage import collect_seldom
+from prorata_core.garbage import collect_in_short_pauses
 from prorata_core.home import write_private
 from prorata_core.logs import log_to
 from prorata_master.server.candidate import Candidate
@@ -96,7 +96,7 @@ async def serve(spec: MasterSpec, report_file: Path, revision: str) -> None:
 def main(spec_file: Path, report_file: Path, revision: str) -> None:
     spec = MasterSpec.from_json(spec_file.read_text())
     log_to(spec.home.logs / "master.log")
-    collect_seldom()
+    collect_in_short_pauses()
     asyncio.run(serve(spec, report_file, revision))
 
 

@@ -5,6 +5,7 @@ from prorata_core.mesos_http.codec import (
     PROTOBUF,
     RecordStream,
     accepted_type,
+    dump_json,
     read_message,
     respond,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "accepted_type",
     "browser_guard",
     "credentials",
+    "dump_json",
     "from_json",
     "is_ours",
     "mended",

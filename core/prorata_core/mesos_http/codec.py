@@ -1,7 +1,10 @@
 """Messages in requests and responses: JSON or protobuf, one alone or a RecordIO stream."""
 
+import asyncio
+import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -14,6 +17,10 @@ M = TypeVar("M", bound=Message)
 
 JSON = "application/json"
 PROTOBUF = "application/x-protobuf"
+
+_Dump = Callable[[object], str]
+_SEPARATORS = ",", ":"
+_DUMP_AT_ONCE = partial(json.dumps, separators=_SEPARATORS)
 
 
 async def read_message(request: web.Request, cls: type[M]) -> M:
@@ -55,12 +62,18 @@ def accepted_type(request: web.Request) -> str:
 
 def respond(request: web.Request, message: Message) -> web.Response:
     content_type = accepted_type(request)
-    return web.Response(body=_encode(message, content_type), content_type=content_type)
+    return web.Response(body=_encode(message, content_type, dump_json), content_type=content_type)
 
 
-def record(message: Message, content_type: str) -> bytes:
+def dump_json(document: object) -> str:
+    """`json.dumps` is faster, but lets no other thread run until it has written everything."""
+    json.dump(document, text := io.StringIO(), separators=_SEPARATORS)
+    return text.getvalue()
+
+
+def record(message: Message, content_type: str, dump: _Dump = _DUMP_AT_ONCE) -> bytes:
     """One RecordIO record: its length in decimal, a newline, and the message."""
-    body = _encode(message, content_type)
+    body = _encode(message, content_type, dump)
     return b"%d\n%b" % (len(body), body)
 
 
@@ -73,6 +86,14 @@ class RecordStream:
         self.response = web.StreamResponse(headers=headers)
         self.response.content_type = self._content_type
 
+    async def send_large(self, make_message: Callable[[], Message]) -> None:
+        """It is made and encoded on another thread."""
+        await self.response.prepare(self._request)
+        body = await asyncio.to_thread(
+            lambda: record(make_message(), self._content_type, dump_json)
+        )
+        await self.response.write(body)
+
     async def send(self, messages: Iterable[Message]) -> None:
         """Raises ConnectionError once the client has gone."""
         await self.response.prepare(self._request)
@@ -81,10 +102,10 @@ class RecordStream:
             await self.response.write(record(message, self._content_type))
 
 
-def _encode(message: Message, content_type: str) -> bytes:
+def _encode(message: Message, content_type: str, dump: _Dump) -> bytes:
     if content_type == PROTOBUF:
         return message.SerializePartialToString()
-    return json.dumps(to_json(message), separators=(",", ":")).encode()
+    return dump(to_json(message)).encode()
 
 
 def _media_range(text: str) -> tuple[str, float]:

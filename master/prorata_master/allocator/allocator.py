@@ -388,7 +388,7 @@ class Allocator:
     def set_duration(self, grant: Grant, seconds: float) -> None:
         """A running task has a new time limit."""
         alloc = self._state.allocs[grant]
-        self._state.timed_tasks += not alloc.terms.duration
+        self._state.timed_tasks.put(alloc, alloc.started + seconds)
         alloc.terms = replace(alloc.terms, duration=seconds)
         self._forecast = None
         # Reservations were made for when it would end.
@@ -460,7 +460,7 @@ class Allocator:
         self._clients.settle_changed()
         self._state.order.refresh()
         if self._forecast is None or self._forecast_of != self._state.revision:
-            self._forecast = Forecast(self._state, self._holds, now)
+            self._forecast = Forecast(self._state, self._holds, self._witnesses, now)
             self._forecast_of = self._state.revision
         explainer = Explainer(self._state, self._claims, self._witnesses, self._forecast, now)
         explanations = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from prorata_core import oom
 from prorata_core.access import Keyring
 from prorata_core.errors import Conflict, ProrataError
-from prorata_core.garbage import collect_seldom
+from prorata_core.garbage import collect_in_short_pauses
 from prorata_core.logs import log_to
 from prorata_core.settings import Settings
 from prorata_core.wire import common_pb2 as pb
@@ -25,7 +25,7 @@ class MasterActor:
         self, settings: Settings, keyring: Keyring, state_dir: Path, log_file: Path, host: str
     ) -> None:
         log_to(log_file)
-        collect_seldom()
+        collect_in_short_pauses()
         oom.protect()
         self._server = MasterServer(settings, keyring, state_dir, host)
         self._failure: ProrataError | None = None

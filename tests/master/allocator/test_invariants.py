@@ -1,13 +1,14 @@
 """Random sequences of every operation, against invariants worked out from the grants alone."""
 
 import copy
+from functools import partial
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from prorata_core.errors import Conflict, Invalid
-from prorata_core.pieces import finish
+from prorata_core.pieces import finish, take_turn
 from prorata_core.resources import Quantities, Resources
 from prorata_core.roles import is_within, lineage, parent
 from prorata_master.allocator.model import (
@@ -84,8 +85,17 @@ class Operations(RuleBasedStateMachine):
         self.cluster.add_external("solver", "seats@solver:2", "a0", "a2", "a3")
         self.roles = {}
         self.shrunk = False
+        self.readers = {}
         for name, role in zip("fgh", roles, strict=True):
             self.subscribe(name, {role}, revocable=True)
+
+    @invariant()
+    def questions_survive_any_change_between_their_pieces(self):
+        allocator = self.allocator
+        explain = partial(allocator.explain, self.cluster.now)
+        for name, ask in enumerate((explain, allocator.report, allocator.unmet_demand)):
+            if take_turn(self.readers.setdefault(name, ask()), lambda: range(1)):
+                del self.readers[name]
 
     def grants(self):
         return [*self.cluster.offers, *(g for task in self.cluster.tasks.values() for g in task)]

@@ -6,6 +6,7 @@ import msgpack
 
 from prorata_core.access import ADMIN, AGENT, OPEN
 from prorata_core.errors import ProrataError
+from prorata_core.pieces import unhurried
 from prorata_core.records import is_row
 from prorata_core.resources import Resources, format_resources, parse_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
@@ -76,6 +77,7 @@ class World:
         self.replies = {}
         self.numbers = itertools.count(1)
         self.epoch = 0
+        self.pace = unhurried
         self.restart()
 
     def restart(self):
@@ -95,7 +97,7 @@ class World:
         self.step()
 
     def step(self):
-        effects = self.master.step(self.now)
+        effects = self.master.step(self.now, self.pace)
         self.master.validate()
         for key, record in effects.writes.items():
             if is_row(key):
@@ -135,6 +137,22 @@ class World:
         if isinstance(outcome, ProrataError):
             raise outcome
         return outcome
+
+    def slow_down(self, pieces=1):
+        """From now on a turn has time for only so many pieces."""
+        self.pace = lambda: range(pieces)
+
+    def begin(self, kind, principal=ADMIN, **body):
+        """An operator's call that may take many steps. Returns its request."""
+        call = master_pb2.Call(type=kind.upper(), **({kind: body} if body else {}))
+        self.handle(OperatorCalled(request := next(self.numbers), principal, call))
+        return request
+
+    def outcome(self, request):
+        while request not in self.replies:
+            assert self.master.next_wake() <= self.now
+            self.step()
+        return self.replies.pop(request)
 
     def set_roles(self, roles, from_file=False):
         configs = [RoleSettings(**own).to_wire(role) for role, own in roles.items()]

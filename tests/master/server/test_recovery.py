@@ -13,6 +13,8 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire import master_pb2, scheduler_pb2
 from prorata_master.protocol import Master, calls
 from prorata_master.protocol.resources import roles
+from prorata_master.protocol.state.events import OperatorCalled
+from prorata_master.server.backoff import source_of
 from prorata_master.server.engine import Engine
 from prorata_sim.clock import VirtualClock, VirtualLoop
 
@@ -68,6 +70,35 @@ def test_an_event_that_was_half_applied_is_forgotten_though_the_state_is_sound(r
         assert await weighted(engine) == ["kept"]
 
     fail_after_weighing(monkeypatch, "half")
+    run(scenario)
+
+
+def test_a_bug_in_a_late_piece_of_a_call_is_laid_to_that_call(run, monkeypatch):
+    def fail_late(*_):
+        yield from [None] * 1_000
+        raise AssertionError
+
+    async def scenario(engine):
+        blamed = []
+        monkeypatch.setattr(engine._backoff, "blame", lambda source, _: blamed.append(source))
+        asking = asyncio.create_task(engine.execute(ADMIN, Call(type="GET_QUOTA")))
+        await weigh(engine, "innocent")
+        with pytest.raises(ProrataError, match="internal error"):
+            await asking
+        culprit = OperatorCalled(0, ADMIN, Call(type="GET_QUOTA"))
+        assert blamed == [source_of(culprit, engine.core.state)]
+
+    monkeypatch.setitem(calls._LONG_QUERIES, Call.GET_QUOTA, fail_late)
+    run(scenario)
+
+
+def test_the_work_for_a_caller_who_has_given_up_is_dropped(run, monkeypatch):
+    async def scenario(engine):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.execute(ADMIN, Call(type="GET_QUOTA")), 0.05)
+        assert not engine.core.state.long_calls
+
+    monkeypatch.setitem(calls._LONG_QUERIES, Call.GET_QUOTA, lambda *_: iter([None] * 10**6))
     run(scenario)
 
 

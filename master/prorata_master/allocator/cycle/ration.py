@@ -12,7 +12,7 @@ from prorata_master.allocator.state.amounts import add, dominant_share, set_memb
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Client, Pool
-from prorata_master.allocator.state.fair_order import Share
+from prorata_master.allocator.state.fair_order import Share, competing_weight
 from prorata_master.allocator.state.set_asides import Rank
 
 # Work that ends in time fills a reservation in, so even one this far off binds everybody.
@@ -39,10 +39,12 @@ class Ration:
         self._lapsed_priority: tuple[Client, History] | None = None
         self._histories: WeakKeyDictionary[DemandGroup, History] = WeakKeyDictionary()
         self._dues: dict[Share[Client], float] = {}
+        self._weights: dict[Share[Client], tuple[object, float]] = {}
 
     def forget_dues(self) -> None:
         """Call it when the roles that hold or want something may have changed."""
         self._dues.clear()
+        self._weights.clear()
 
     def is_entitled(self, client: Client, group: DemandGroup) -> bool:
         """A task larger than its role's due can get its share only over time."""
@@ -51,7 +53,7 @@ class Ration:
     def is_within_due(self, client: Client, group: DemandGroup, gangs: int = 1) -> bool:
         branch = client.branch
         if branch not in self._dues:
-            self._dues[branch] = self._state.order.due(branch)
+            self._dues[branch] = self._state.order.due(branch, self._competing_weight)
         add(held := dict(branch.allocated), group.shape, gangs * group.demand.gang)
         return dominant_share(held, self._state.order.total) <= self._dues[branch] + _ROUNDING
 
@@ -110,6 +112,13 @@ class Ration:
             history.lapses += 1
         rest = 2 * max(self._repaid_at - now, 0) + self._state.policy.hold_seconds
         history.rests_until = now + rest
+
+    def _competing_weight(self, parent: Share[Client]) -> float:
+        """Each of a thousand siblings may ask for it before anything changes."""
+        version = self._state.revision, len(parent.ready)
+        if parent not in self._weights or self._weights[parent][0] != version:
+            self._weights[parent] = version, competing_weight(parent)
+        return self._weights[parent][1]
 
     def _is_outdated(self, history: History) -> bool:
         """A hold lapsed too soon if tasks have since been seen to end after far longer runs."""

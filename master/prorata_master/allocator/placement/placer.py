@@ -137,7 +137,7 @@ class Placer:
             if all(pool.is_agent for pool in holders):
                 return holders
         if self.empty:
-            return pools.agents()
+            return pools.large_enough(self.group.shape)
         if not self.quota_allows(1):
             if not self.has_reservations():
                 return ()

@@ -76,6 +76,7 @@ class Reclaimer:
         self._seen_revision = 0
         self._due = 0.0
         self._unfinished: dict[Client, None] = {}
+        self._ran_at = 0.0
 
     def consider(self, clients: Iterable[Client]) -> None:
         if self._state.revocable:
@@ -106,8 +107,9 @@ class Reclaimer:
         loans = _Loans(self._state, now)
         reclaims = [taken for agent in self._agents for taken in self._for_bookings(agent, loans)]
         self._agents.clear()
-        if only_for_bookings:
+        if only_for_bookings or (self._unfinished and now == self._ran_at):
             return reclaims
+        self._ran_at = now
         self._clients |= self._unfinished
         self._unfinished = {}
         if not self._state.revocable:

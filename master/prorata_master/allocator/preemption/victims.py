@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import combinations, groupby, islice
+from functools import cache
+from itertools import combinations, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from prorata_core.resources import Quantities, Resources
@@ -85,36 +87,45 @@ def borrowers(state: ClusterState, now: float) -> list[Victim]:
         if loan not in state.preempting:
             main = state.allocs.get(loan.grant.paired_with or loan.grant, loan)
             gangs.setdefault(gang_of(main), {})[main] = None
+    min_run_seconds = cache(attrgetter("min_run_seconds"))
     offers: list[Victim] = []
     tasks: dict[Role, list[Victim]] = {}
     for gang in reversed(gangs.values()):
-        victim = _victim(state, [*gang], now)
+        victim = _victim(state, [*gang], now, min_run_seconds)
         (offers if victim.main.is_offer else tasks.setdefault(victim.role, [])).append(victim)
     ranked = [victim for victims in tasks.values() for victim in _by_standing(victims)]
     return sorted([*offers, *ranked], key=lambda victim: victim.cost)
 
 
-def _victim(state: ClusterState, gang: Sequence[Allocation], now: float) -> Victim:
-    parts = tuple(part for member in gang for part in with_pairs(state, member))
-    frees = _drawn(parts)
+def _victim(
+    state: ClusterState,
+    gang: Sequence[Allocation],
+    now: float,
+    min_run_seconds: Callable[[Role], float],
+) -> Victim:
+    if len(gang) == 1 and gang[0].grant not in state.paired:  # Most are, and there are many.
+        parts, frees, started = tuple(gang), gang[0].drawn.quantities, gang[0].started
+    else:
+        parts = tuple(part for member in gang for part in with_pairs(state, member))
+        frees, started = _drawn(parts), max(task.started for task in gang)
     if gang[0].is_offer:
         return Victim(parts, frees, Cost(offers=len(gang)), now)
-    started = max(task.started for task in gang)
     seconds = max(now - started, 0) + _LAUNCH_SECONDS
     cost = Cost(dominant_share(frees.milli, state.order.total) * seconds, len(gang))
-    return Victim(parts, frees, cost, started + gang[0].client.role.min_run_seconds)
+    return Victim(parts, frees, cost, started + min_run_seconds(gang[0].client.role))
 
 
 def _by_standing(victims: Sequence[Victim]) -> list[Victim]:
     """Make each of a role's victims dearer than any that the role values less."""
-
-    def key(victim: Victim) -> Standing:
-        return standing(victim.main)
-
+    levels: dict[tuple[bool, int], list[Victim]] = {}
+    for victim in victims:
+        terms = victim.parts[0].terms
+        levels.setdefault((terms.promotable, terms.priority), []).append(victim)
     ranked: list[Victim] = []
     below = 0.0
-    for _, equals in groupby(sorted(victims, key=key), key):
-        level = [v._replace(cost=v.cost._replace(work=v.cost.work + below)) for v in equals]
+    for _, level in sorted(levels.items()):
+        if below:
+            level = [v._replace(cost=v.cost._replace(work=v.cost.work + below)) for v in level]
         below = max(victim.cost.work for victim in level)
         ranked += level
     return ranked

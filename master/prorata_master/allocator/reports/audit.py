@@ -20,7 +20,8 @@ def audit(state: ClusterState) -> None:
         assert state.clients.find(alloc.grant.framework_id, alloc.grant.role) is alloc.client
     assert {e for e in allocs if e.charge.revocable} <= set(state.revocable) <= set(allocs)
     assert set(state.preempting) <= set(allocs)
-    assert state.timed_tasks == sum(bool(alloc.terms.duration) for alloc in allocs)
+    ends = {a: a.started + a.terms.duration for a in allocs if a.terms.duration}
+    assert {alloc: end for end, alloc in state.timed_tasks} == ends
     _audit_pools(state, allocs)
     _audit_indexes(state)
 

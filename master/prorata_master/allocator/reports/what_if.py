@@ -23,7 +23,7 @@ def what_if(
     work: Sequence[WhatIf],
     now: float,
 ) -> list[Explanation]:
-    forecast = Forecast(state, holds, now, always=True)
+    forecast = Forecast(state, holds, witnesses, now, always=True)
     roles = frozenset(each.role for each in work)
     subscription = Subscription(roles, takes_revocable=True, takes_external=True)
     clients = {role: state.clients.ensure(_FRAMEWORK_ID, role) for role in sorted(roles)}

@@ -10,7 +10,6 @@ from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.state.amounts import Amounts, has_room
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import Pool
-from prorata_master.allocator.state.free_index import Vacancy
 
 # Beside those that have the most of a resource, this many agents show what the others lack.
 _SAMPLE = 4
@@ -50,21 +49,16 @@ class Witnesses:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._rosters: dict[Hashable, _Roster] = {}
-        self._roomiest: dict[str, list[Vacancy]] = {}
-        self._layout = self._revision = -1
+        self._layout = -1
 
     def of(self, placer: Placer) -> Iterator[Pool]:
         """Every agent on which the demand may fit, and then some on which it does not.
 
         For each resource, those include the agent that has the most of it.
         """
-        self._forget_the_outdated()
         pools, demand = self._state.pools, placer.group.demand
         roster, shape = self._roster(placer), pools.on_agents(placer.group.shape)
-        if demand.agent_id is not None or demand.volumes:
-            pinned: Iterable[Pool] = placer.on_empty_cluster().candidates(1)
-        else:
-            pinned = ()
+        holders = (pool for name in demand.volumes for pool in pools.with_volume.get(name, ()))
         if placer.empty:
             roomy: Iterable[Pool] = roster.large_enough(shape)
             tight = chain(
@@ -76,24 +70,20 @@ class Witnesses:
                 *(islice(self._most_free(name, roster, shape), 1) for name in shape),
                 islice(roster.large_enough(shape), _SAMPLE),
             )
-        # What these have may be for some roles only, so their amounts say little.
-        special = (agent for agent in pools.with_reservations if agent.is_agent)
         seen: set[Pool] = set()
-        for agent in chain(pinned, roomy, tight, special, roster.excluded.values()):
-            if agent not in seen:
+        # What is reserved is for some roles only, so the amounts of such agents say little.
+        for agent in chain(
+            holders, roomy, tight, pools.with_reservations, roster.excluded.values()
+        ):
+            if agent.is_agent and agent not in seen:
                 seen.add(agent)
                 yield agent
 
-    def _forget_the_outdated(self) -> None:
-        layout, revision = self._state.pools.layout, self._state.revision
-        if layout != self._layout or len(self._rosters) > _ROSTERS_KEPT:
-            self._rosters.clear()
-        if (layout, revision) != (self._layout, self._revision):
-            self._roomiest.clear()
-        self._layout, self._revision = layout, revision
-
     def _roster(self, placer: Placer) -> _Roster:
         """The key has all that `Placer.exclusion` reads of a demand, but for what it avoids."""
+        layout = self._state.pools.layout
+        if layout != self._layout or len(self._rosters) > _ROSTERS_KEPT:
+            self._layout, self._rosters = layout, {}
         demand, client = placer.group.demand, placer.view.client
         key = (
             demand.agent_id,
@@ -109,9 +99,7 @@ class Witnesses:
         return self._rosters[key]
 
     def _most_free(self, name: str, roster: _Roster, shape: Amounts) -> Iterator[Pool]:
-        if name not in self._roomiest:
-            self._roomiest[name] = self._state.pools.index.by_amount(name)
-        for vacancy in self._roomiest[name]:
+        for vacancy in self._state.pools.index.by_amount(name):
             if has_room(vacancy.total, shape):
                 yield from (agent for agent in vacancy.agents if agent in roster.allowed)
 

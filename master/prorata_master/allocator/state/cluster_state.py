@@ -14,6 +14,7 @@ from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.filters import Filters
 from prorata_master.allocator.state.guaranteed_room import GuaranteedRoom
 from prorata_master.allocator.state.pools import Pools
+from prorata_master.allocator.state.ranking import Ranking
 from prorata_master.allocator.state.role_tree import RoleTree
 from prorata_master.allocator.state.set_asides import SetAsides
 from prorata_master.allocator.state.usage import Usage
@@ -41,7 +42,7 @@ class ClusterState:
         self.paired: dict[Grant, list[Allocation]] = {}  # The key is the grant on the agent.
         self.booked_by_role: dict[str, Tally] = {}
         self.accelerator_mix: dict[str, Tally] = {}  # Recent tasks with each took this in all.
-        self.timed_tasks = 0  # This many allocations have a duration.
+        self.timed_tasks = Ranking[Allocation]()  # Those with a duration, by when it ends.
         self.now = 0.0  # The last cycle began at this time.
         # Like tasks often go to like agents, which can then share what is left of them too.
         self._last_draw = EMPTY, EMPTY, EMPTY
@@ -101,7 +102,7 @@ class ClusterState:
         for slot, amount in alloc.gpu_shares:
             alloc.pool.gpu_slots[slot] = alloc.pool.gpu_slots.get(slot, 0) + amount
         if alloc.terms.duration:
-            self.timed_tasks += 1
+            self.timed_tasks.put(alloc, alloc.started + alloc.terms.duration)
         if alloc.terms.job and not alloc.is_offer and alloc.pool.is_agent:
             self.count_in_job(alloc, 1)
         if not alloc.is_offer and self.clients.principals.names:
@@ -135,7 +136,7 @@ class ClusterState:
             client.backlog.offered(grant.demand_id, -grant.tasks)
             self.clients.changed[client] = None
         if alloc.terms.duration:
-            self.timed_tasks -= 1
+            self.timed_tasks.discard(alloc)
         if alloc.terms.job and pool.is_agent:
             self.count_in_job(alloc, -grant.tasks if alloc.is_offer else -1)
         pool.restore(alloc.drawn)

@@ -128,13 +128,15 @@ class FairOrder(Generic[Owner]):
         """The rank that a node has by what it holds now."""
         return self._rank(node, node.discount) - node.bias
 
-    def due(self, node: Share[Owner]) -> float:
-        """The share that weights give a node, among those that hold or want something."""
+    def due(self, node: Share[Owner], weights: Callable[[Share[Owner]], float]) -> float:
+        """The share that weights give a node, among those that hold or want something.
+
+        `weights` gives `competing_weight`, which the caller may know.
+        """
         share = 1.0
         while parent := node.parent:
-            rivals = (child for _, _, child in parent.resting if child.allocated or child is node)
-            weights = sum(child.weight for _, _, child in parent.ready)
-            share *= node.weight / (weights + sum(child.weight for child in rivals))
+            competes = node.line is parent.ready or node.allocated
+            share *= node.weight / (weights(parent) + (0 if competes else node.weight))
             node = parent
         return share
 
@@ -370,6 +372,12 @@ class FairOrder(Generic[Owner]):
                 for leaf in _leaves(child, eligible):
                     yield child, _Turn(rank, NOTHING, leaf)
         yield from drain(None)
+
+
+def competing_weight(parent: Share[Owner]) -> float:
+    """The weights of its children that hold or want something."""
+    holding = sum(child.weight for _, _, child in parent.resting if child.allocated)
+    return sum(child.weight for _, _, child in parent.ready) + holding
 
 
 def _leaves(node: Share[Owner], eligible: Callable[[Owner], bool]) -> Iterator[Share[Owner]]:

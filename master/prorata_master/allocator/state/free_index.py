@@ -9,6 +9,7 @@ from itertools import chain
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.state.amounts import Amounts, Tally, accelerator_in, add, has_room
 from prorata_master.allocator.state.entities import EMPTY, Pool
+from prorata_master.allocator.state.ranking import Ranking
 
 Tier = tuple[bool, bool]
 """Whether an agent has an accelerator free, and whether it is idle. Low tiers fill first."""
@@ -44,6 +45,7 @@ class FreeIndex:
         self._last_found: tuple[Resources, Resources, Vacancy | None] = EMPTY, EMPTY, None
         self._vacancies: dict[tuple[Quantities, Quantities], Vacancy] = {}
         self._buckets: dict[tuple[Tier, str], dict[int, dict[Vacancy, None]]] = {}
+        self._by_amount: dict[str, Ranking[Vacancy]] = {}  # It has only names that were asked for.
 
     def refresh(self) -> None:
         for pool in self.stale:
@@ -101,11 +103,14 @@ class FreeIndex:
             for vacancy in bucket:
                 yield from vacancy.agents
 
-    def by_amount(self, name: str) -> list[Vacancy]:
+    def by_amount(self, name: str) -> Iterator[Vacancy]:
         """The vacancies that have any of a resource, exactly those with the most first."""
-        self.refresh()
-        some = (vacancy for vacancy in self._vacancies.values() if name in vacancy.free)
-        return sorted(some, key=lambda vacancy: -vacancy.free[name])
+        if name in self.free() and name not in self._by_amount:
+            ranking = self._by_amount[name] = Ranking()
+            having = (vacancy for vacancy in self._vacancies.values() if name in vacancy.free)
+            for vacancy in sorted(having, key=lambda vacancy: -vacancy.free[name]):
+                ranking.put(vacancy, -vacancy.free[name])
+        return (vacancy for _, vacancy in self._by_amount.get(name, ()))
 
     def _find(self, agent: Pool) -> Vacancy | None:
         key = agent.free.quantities, agent.total.quantities
@@ -123,6 +128,8 @@ class FreeIndex:
         for name, amount in vacancy.free.items():
             by_size = self._buckets.setdefault((vacancy.tier, name), {})
             by_size.setdefault(amount.bit_length(), {})[vacancy] = None
+            if name in self._by_amount:
+                self._by_amount[name].put(vacancy, -amount)
         return vacancy
 
     def _close(self, vacancy: Vacancy) -> None:
@@ -134,3 +141,5 @@ class FreeIndex:
             del by_size[size][vacancy]
             if not by_size[size]:
                 del by_size[size]
+            if name in self._by_amount:
+                self._by_amount[name].discard(vacancy)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from prorata_core.resources import Quantities, Resources
 from prorata_master.allocator.state.amounts import (
     Amounts,
+    Tally,
     charge_for,
+    has_room,
     set_member,
 )
 from prorata_master.allocator.state.entities import Pool
@@ -32,6 +34,7 @@ class Pools:
         self.avoided: dict[Pool, None] = {}  # These were passed over in the present layout.
         self.layout = 0  # This counts changes in what could ever fit where.
         self.index = FreeIndex()
+        self._largest: Tally = {}  # No pool has ever had more of a resource.
         self._totals: dict[Resources, Resources] = {}
 
     def mark_dirty(self, pool: Pool) -> None:
@@ -48,6 +51,8 @@ class Pools:
         if len(self._totals) > _TOTALS_SHARED:
             self._totals.clear()
         total = self._totals.setdefault(total, total)
+        for name, amount in total.quantities.items():
+            self._largest[name] = max(amount, self._largest.get(name, 0))
         special = () if total.is_plain else total
         set_member(self.with_shared, pool, any(kind.shared for kind in special))
         set_member(self.with_providers, pool, any(kind.provider for kind in special))
@@ -80,6 +85,12 @@ class Pools:
 
     def agents(self) -> Iterator[Pool]:
         return (pool for pool in self.by_id.values() if pool.is_agent)
+
+    def large_enough(self, shape: Amounts) -> Iterator[Pool]:
+        """The agents that could hold `shape` if they were empty, going by amounts alone."""
+        own = self.on_agents(shape)
+        agents = self.agents() if has_room(self._largest, own) else ()
+        return (agent for agent in agents if has_room(agent.total.quantities.milli, own))
 
     def with_free(self) -> list[Pool]:
         """The active pools that have anything free."""

@@ -240,8 +240,7 @@ def _await_return(state: State, framework: Framework, seconds: float) -> None:
 
 def _remove(state: State, framework: Framework, why: str) -> None:
     state.timers.cancel(framework)
-    for task in list(framework.tasks.values()):
-        tasks.orphan(state, task, f"its framework was removed: {why}")
+    tasks.orphan_all(state, framework, f"its framework was removed: {why}")
     for executor in framework.executors.values():
         executors.shut_down(state, executor)
         executor.framework = None

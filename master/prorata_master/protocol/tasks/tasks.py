@@ -1,5 +1,7 @@
 """A task after its launch: its states and its killing."""
 
+from functools import partial
+
 from prorata_core import limits
 from prorata_core.records import Record
 from prorata_core.resources.messages import resources_from_wire
@@ -38,6 +40,8 @@ from prorata_master.protocol.tasks import (
 from prorata_master.protocol.tasks.updates import Reason
 
 _Status = pb.TaskStatus
+
+_KILLS_PER_BATCH = 200
 
 
 def add(state: State, task: Task) -> None:
@@ -138,6 +142,26 @@ def orphan(state: State, task: Task, why: str) -> None:
     """Kill a task and tell no framework. Its resources stay allocated until it has ended."""
     kill(state, task, why, reason=_Status.REASON_FRAMEWORK_REMOVED)
     updates.abandon(state, task)
+
+
+def orphan_all(state: State, framework: Framework, why: str) -> None:
+    """It loses them at once. The orders to kill them go out in batches, over the next turns."""
+
+    def kill_batch(batch: list[Task]) -> None:
+        for task in batch:
+            if not task.ended:
+                orphan(state, task, why)
+
+    live = []
+    for task in list(framework.tasks.values()):
+        if task.ended:
+            updates.abandon(state, task)
+        else:
+            updates.disown(state, task)
+            live.append(task)
+    for first in range(0, len(live), _KILLS_PER_BATCH):
+        batch = live[first : first + _KILLS_PER_BATCH]
+        state.after(0, ("orphans", batch[0]), partial(kill_batch, batch))
 
 
 def preempt(state: State, task: Task, grace_seconds: float, why: str) -> None:

@@ -109,11 +109,17 @@ def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> N
 
 def abandon(state: State, task: Task) -> None:
     """Nobody is to hear of this task again."""
+    disown(state, task)
+    _settle(state, task, task.sequence)
+
+
+def disown(state: State, task: Task) -> None:
+    """The part of `abandon` that says nothing to the agent."""
     if task.framework:
         del task.framework.tasks[task.id]
         task.framework = None
     task.updates.clear()
-    _settle(state, task, task.sequence)
+    state.timers.cancel(task)
 
 
 def _settle(state: State, task: Task, sequence: int) -> None:

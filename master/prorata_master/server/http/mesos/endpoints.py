@@ -1,7 +1,6 @@
 """The endpoints from before the v1 API. They only read, and as in Mesos they take any method."""
 
 import asyncio
-import json
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +11,13 @@ from prorata_core import __version__
 from prorata_core.access import ADMIN
 from prorata_core.endpoint import join_address
 from prorata_core.errors import Invalid, NotFound, Unavailable, Unsupported, quoted
-from prorata_core.mesos_http import MESOS_VERSION
+from prorata_core.mesos_http import MESOS_VERSION, dump_json
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.server.http.auth import public
 from prorata_master.server.http.mesos import documents
 from prorata_master.server.http.site import Site
 
 _DEFAULT_TASK_LIMIT = 100
-_ENCODE = partial(json.dumps, separators=(",", ":"))
 
 # A key that Mesos lacks could break a strict client, so our own version goes in `git_tag`.
 _VERSION = {
@@ -115,7 +113,6 @@ class Endpoints:
         return web.json_response({m.name: m.value for m in metrics.get_metrics.metrics})
 
     async def _ask(self, request: web.Request, *types: "Call.Type.ValueType") -> list[Response]:
-        """Ask all in one turn of the loop, so that the answers agree."""
         principal = self._site.principal(request)
         execute = self._site.engine.execute
         return await asyncio.gather(*(execute(principal, Call(type=each)) for each in types))
@@ -123,7 +120,7 @@ class Endpoints:
 
 async def _write(make_document: Callable[[], object]) -> web.Response:
     """A large state takes long to write, and offers must go on meanwhile."""
-    return web.json_response(text=await asyncio.to_thread(lambda: _ENCODE(make_document())))
+    return web.json_response(text=await asyncio.to_thread(lambda: dump_json(make_document())))
 
 
 async def _refuse(path: str, request: web.Request) -> web.Response:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -40,7 +41,8 @@ async def relay(
     watchdog = asyncio.create_task(_hang_up_once_ended(request, link))
     try:
         with suppress(ConnectionError):
-            await send(first)
+            await stream.send_large(partial(as_mesos, first[0]))  # It may have the whole state.
+            await send(first[1:])
             with suppress(ProrataError):
                 async for batch in batches:
                     await send(batch)
