@@ -78,7 +78,7 @@ def test_a_machine_that_never_returns_is_charged_until_it_was_last_heard(cluster
     cluster.advance(500)
     assert cpu_seconds(cluster) == expected
     cluster.advance(1000)
-    assert not cluster._master.engine.core.state.ledger.last_heard
+    assert not cluster._master.core.state.ledger.last_heard
     cluster.crash_master()
     [attempt] = attempts(cluster)
     assert (attempt.outcome, attempt.estimated) == ("lost", True)
