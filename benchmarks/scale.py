@@ -45,7 +45,7 @@ class _Stethoscope:
     def __init__(self, endpoint: Endpoint) -> None:
         self.connections = 0
         self.gaps: list[float] = []
-        self.last_beat = math.inf
+        self.last_beat = self.subscribed_at = -math.inf
         self.states: Counter[int] = Counter()
         self._transport = GrpcTransport(endpoint)
 
@@ -69,6 +69,8 @@ class _Stethoscope:
             elif event.type in (Event.SUBSCRIBED, Event.HEARTBEAT):
                 self.gaps.append(time.monotonic() - self.last_beat)
                 self.last_beat = time.monotonic()
+                if event.type == Event.SUBSCRIBED:
+                    self.subscribed_at = self.last_beat
         return events
 
 
@@ -135,7 +137,6 @@ class _Run:
     async def _restart(self) -> Figures:
         """The time runs from the kill, and includes Ray's restart and the reading of the store."""
         fleet, began = self._fleet, time.monotonic()
-        connections = [transport.connections for transport in self._transports]
         broken = fleet.broken_streams.value + fleet.agents
         os.kill(self._master, signal.SIGKILL)
         await self._until(
@@ -148,13 +149,13 @@ class _Run:
         async with Operator(self._cluster.endpoint()) as operator:
             spent = cpu_seconds((await operator.master()).master_info.process_id)
             metrics = await operator.metrics()
-        pairs = list(zip(self._transports, connections, strict=True))
-        await self._until(lambda: all(t.connections > n and t.last_beat > began for t, n in pairs))
+        await self._until(lambda: all(t.subscribed_at > began for t in self._transports))
+        frameworks_back_at = max(transport.subscribed_at for transport in self._transports)
         expected = pb.TASK_STAGING, pb.TASK_RUNNING, pb.TASK_FINISHED, pb.TASK_UNKNOWN
         return {
             "seconds_to_join_again": seconds,
             "seconds_to_join_again_per_10000": seconds * 10_000 / fleet.agents,
-            "seconds_until_frameworks_are_back_too": time.monotonic() - began,
+            "seconds_for_frameworks_to_subscribe_again": frameworks_back_at - began,
             "new_master_cpu_seconds": spent,
             "refused_streams": fleet.refused_streams.value,
             "tasks_running_afterwards": round(metrics["master/tasks_running"]),

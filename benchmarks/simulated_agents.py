@@ -1,7 +1,8 @@
 """Agents that speak the real protocol over real gRPC, and only pretend to run their tasks.
 
 As real ones do, they keep each update until it is acknowledged, and when their stream breaks they
-all try again at once, with the same back-off, and register with their tasks.
+all try again at once, with the same back-off, and register with their tasks. But only one knocks at
+a port that is closed: for all to do so would take more than this machine's cores.
 """
 
 import asyncio
@@ -64,13 +65,25 @@ class Fleet:
         asyncio.run(self._serve())
 
     async def _serve(self) -> None:
-        joining = asyncio.Semaphore(_JOINING_AT_ONCE)
+        joining, lookout = asyncio.Semaphore(_JOINING_AT_ONCE), _Lookout(self.endpoint)
         async with asyncio.TaskGroup() as serving:
             for number in range(self.agents):
                 await joining.acquire()
                 if number % self.per_connection == 0:
                     channel = rpc.open_channel(self.endpoint)
-                serving.create_task(_Agent(self, f"agent-{number}", joining).serve(channel))
+                agent = _Agent(self, f"agent-{number}", joining)
+                serving.create_task(agent.serve(channel, lookout))
+
+
+class _Lookout:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._channel = rpc.open_channel(endpoint)
+        self._looking: asyncio.Task[None] | None = None
+
+    async def port_is_open(self) -> None:
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(self._channel.channel_ready())
+        await self._looking
 
 
 class _Agent:
@@ -81,10 +94,10 @@ class _Agent:
         self._outbox: rpc.Outbox[Report] | None = None
         self._tasks: dict[str, Report.Register.KnownTask] = {}
 
-    async def serve(self, channel: grpc.aio.Channel) -> None:
+    async def serve(self, channel: grpc.aio.Channel, lookout: _Lookout) -> None:
         stub, retry_seconds = AgentLinkStub(channel), _FIRST_RETRY_SECONDS
         while True:
-            await channel.channel_ready()
+            await lookout.port_is_open()
             if await self._converse(stub):
                 self._fleet.broken_streams.value += 1
                 retry_seconds = _FIRST_RETRY_SECONDS
@@ -98,9 +111,9 @@ class _Agent:
         outbox = self._outbox = rpc.Outbox[Report]()
         outbox.put(self._registration())
         batches = (Reports(reports=reports) async for reports in outbox.batches())
-        registered = False
+        metadata, registered = self._fleet.endpoint.metadata, False
         with contextlib.suppress(grpc.aio.AioRpcError):
-            async for batch in stub.Connect(batches, metadata=self._fleet.endpoint.metadata):
+            async for batch in stub.Connect(batches, metadata=metadata, wait_for_ready=True):
                 registered = True
                 for order in batch.orders:
                     self._obey(order)

@@ -19,6 +19,7 @@ M = TypeVar("M", bound=Message)
 # A frozen peer is noticed after one interval and one timeout.
 _PING_INTERVAL_MS = 5_000
 _PING_TIMEOUT_MS = 10_000
+_LONGEST_WAIT_IN_LINE_SECONDS = 600
 _BATCH_BYTES = 1 << 20
 
 _SHARED_OPTIONS = [
@@ -33,6 +34,11 @@ _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers share a port in silence
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 2),
     ("grpc.http2.max_ping_strikes", 0),
+    # After a restart all agents call at once. gRPC would turn away any past the first thousand, and
+    # they would call again and again. Each method has a line of its own, so they delay no other.
+    ("grpc.server.max_pending_requests", limits.AGENTS),
+    ("grpc.server.max_pending_requests_hard_limit", limits.AGENTS),
+    ("grpc.server_max_unrequested_time_in_server", _LONGEST_WAIT_IN_LINE_SECONDS),
 ]
 _CHANNEL_OPTIONS = [
     *_SHARED_OPTIONS,

@@ -20,6 +20,7 @@ from prorata_jobs.service.kept_files import KeptFiles
 from prorata_jobs.service.logs.collector import LogCollector
 from prorata_jobs.service.logs.reader import LogReader
 from prorata_jobs.service.scheduler import JobScheduler
+from prorata_jobs.service.slices import made_in_slices
 from prorata_jobs.service.storage import Storage
 from prorata_jobs.service.watching import let_changes_gather
 
@@ -55,7 +56,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         async with relayed(context, self._relay_key) as caller:
             jobs = await self._intake.submit_all(request, caller)
             view = views.MasterView(time.time())
-            return jobs_pb2.Page(jobs=[views.summary(self._queue, job, view) for job in jobs])
+            summaries = (views.summary(self._queue, job, view) for job in jobs)
+            return jobs_pb2.Page(jobs=await made_in_slices(summaries))
 
     async def DryRun(self, request: jobs_pb2.Pipeline, context: Context) -> jobs_pb2.Page:
         async with relayed(context, self._relay_key) as caller:

@@ -9,9 +9,9 @@ from prorata_core.errors import OverLimit
 
 _TURN_SECONDS = 0.01
 # So many arrivals within a second are a crowd.
-_CROWD = 32
+_CROWD = 8
 _BATCH = 128
-_BATCH_SECONDS = 0.2
+_BATCH_SECONDS = 0.5
 
 
 class Pacer:

@@ -5,6 +5,7 @@ import pytest
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol.accounting.ledger import BATCH_SECONDS
 from prorata_master.protocol.state.events import StoreChanged
+from prorata_master.protocol.tasks import leases
 from tests.master.protocol.world import FakeAgent, World, demand, provider, task
 
 SDK = {"can": ["EXACT_RECONCILIATION", "REVOCABLE_RESOURCES"]}
@@ -158,3 +159,15 @@ def test_an_agent_keeps_an_end_until_the_store_no_longer_has_the_task_as_running
     world.handle(StoreChanged(None))
     world.advance(BATCH_SECONDS)
     assert not agent.tasks
+
+
+def test_a_large_clusters_agents_are_not_all_asked_the_time_at_once(monkeypatch):
+    monkeypatch.setattr(leases, "_AGENTS_PER_ROUND", 4)
+    world = World()
+    agents = [register(FakeAgent(world, f"a{number}", "cpus:1")) for number in range(24)]
+    asked = [0]
+    for _ in range(60):
+        world.advance(10)
+        asked.append(sum(len(agent.ordered("renew")) for agent in agents))
+    assert asked[-1] == len(agents)
+    assert len(set(asked)) > 5
