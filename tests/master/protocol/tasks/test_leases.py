@@ -169,5 +169,5 @@ def test_a_large_clusters_agents_are_not_all_asked_the_time_at_once(monkeypatch)
     for _ in range(60):
         world.advance(10)
         asked.append(sum(len(agent.ordered("renew")) for agent in agents))
-    assert asked[-1] == len(agents)
+    assert all(agent.ordered("renew") for agent in agents)
     assert len(set(asked)) > 5
