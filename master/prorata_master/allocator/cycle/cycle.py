@@ -20,7 +20,7 @@ from prorata_master.allocator.cycle.changes import Changes
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.offers import Offers
 from prorata_master.allocator.cycle.overtaken import Overtaken
-from prorata_master.allocator.cycle.turns import DemandTurns, PoolTurns
+from prorata_master.allocator.cycle.turns import DemandTurns, LastPlaced, PoolTurns
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
 from prorata_master.allocator.placement.placer import Placer
@@ -57,7 +57,10 @@ class Cycle:
         bundles: Iterator[int],
         everything: bool,
         most: int,
+        last_placed: dict[Client, LastPlaced],
     ) -> None:
+        """`last_placed` goes from a cycle that is cut short to the one that goes on with it."""
+        self.last_placed = last_placed
         self.state = state
         self.holds = holds
         self.claims = claims
@@ -75,6 +78,7 @@ class Cycle:
             state.arrange_guaranteed_room()
             if self.offers.left <= 0:
                 return self.offers.grants()
+            self.last_placed.clear()
             idle_rounds += state.revision == revision
         state.unsettled_cycles += state.is_dirty
         return self.offers.grants()
@@ -184,6 +188,9 @@ class Pass:
     def _begin(self, client: Client) -> DemandTurns:
         turns = DemandTurns(client, client.heads, self._state.order.total)
         self._demand_turns[client] = turns
+        last = self._cycle.last_placed.get(client) if self._is_last else None
+        if last and can_place_again(last[1]) and not self._cycle.claims.by_claimant:
+            turns.last = last
         return turns
 
     # Steps 2 to 5, for declared demand
@@ -222,7 +229,7 @@ class Pass:
         view, most = self._view(client, pending), self._batch_size(pending, turns)
         if found := self._find(view, pending, most):
             if view.rank is Rank.HOLD and can_place_again(found[0]):
-                turns.last = pending, found[0], most
+                turns.last = self._cycle.last_placed[client] = pending, found[0], most
             return found
         self._overtaken.add(client, pending, self._rank)
         if not turns.advance(view.backfill_seconds()) and self._is_last:

@@ -69,7 +69,10 @@ class Offers:
                 state.learn_mix(group, tasks)
             if self._claims.by_claimant:
                 self._claims.served(client, group, placement, main)
-        state.clients.changed[client] = None
+        if group.missing(pending):  # Its place in the fair order needs no settling.
+            state.clients.settled[client] = None
+        else:
+            state.clients.changed[client] = None
 
     def _add(
         self,

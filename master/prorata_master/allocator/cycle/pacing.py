@@ -5,9 +5,11 @@ from itertools import count
 
 from prorata_master.allocator.cycle.cycle import Cycle, park_if_at_limit
 from prorata_master.allocator.cycle.holds import Holds
+from prorata_master.allocator.cycle.turns import LastPlaced
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.preemption.claims import Claims
 from prorata_master.allocator.state.cluster_state import ClusterState
+from prorata_master.allocator.state.entities import Client
 
 _PAUSE_SECONDS = 0.05  # The master does its other work between the parts of a long cycle.
 
@@ -21,6 +23,7 @@ class Cycles:
         self._shared_due = self._resume_at = self._holds_due = 0.0
         self._cut_short = False
         self._full_since = math.inf  # Each cycle since then has made all the offers that it may.
+        self._last_placed: dict[Client, LastPlaced] = {}
         self._holds_stale = False  # Something has changed since the holds were reconsidered.
 
     def run(self, now: float, everything: bool, most: int) -> list[Grant]:
@@ -32,7 +35,8 @@ class Cycles:
         for client in [client for client in clients.woken if client.heads and not client.active]:
             park_if_at_limit(state, client)
         clients.settle_changed()
-        state.usage.advance(now)
+        if not self.is_catching_up(now):  # To past usage, the steps of a cycle are one moment.
+            state.usage.advance(now)
         state.filters.expire(now)
         self._holds.review()
         self._claims.review(now)
@@ -49,12 +53,17 @@ class Cycles:
             self._holds.reconsider()
         if state.is_dirty:
             clients.settle_changed()
-            cycle = Cycle(state, self._holds, self._claims, self._bundles, everything, most)
+            cycle = Cycle(
+                state, self._holds, self._claims, self._bundles, everything, most, self._last_placed
+            )
             offers, is_full = cycle.run(), cycle.offers.left <= 0
             self._resume_at = now if is_full else now + _PAUSE_SECONDS
+        if not is_full:
+            self._last_placed.clear()
         self._full_since = min(self._full_since, now) if is_full else math.inf
         self._cut_short = state.is_dirty
-        state.usage.observe()
+        if not self.is_catching_up(now):
+            state.usage.observe()
         return offers
 
     def is_catching_up(self, now: float) -> bool:

@@ -11,6 +11,9 @@ from prorata_master.allocator.state.amounts import NOTHING, Amounts, add, domina
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import Client, Pool
 
+LastPlaced = tuple[PendingDemand, Placer, int]
+"""A demand, the placer that has just placed it, and the size of its batches."""
+
 
 class DemandTurns:
     """A client's demands by priority, then with their owners taking turns, then as declared."""
@@ -22,7 +25,7 @@ class DemandTurns:
         self._total = total
         self._owner = ""
         self._longest: dict[DemandGroup, float] = {}  # Only demands this short can be backfilled.
-        self.last: tuple[PendingDemand, Placer, int] | None = None  # The int is a batch size.
+        self.last: LastPlaced | None = None
         self.by_owner: dict[str, list[PendingDemand]] = {}
         for pending in heads:  # They are sorted, so each list is a heap.
             self.by_owner.setdefault(pending.demand.owner, []).append(pending)

@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from heapq import heappop, heappush
+from heapq import heappop, heappush, nsmallest
 from itertools import chain, count, groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -29,6 +29,8 @@ _EFFORT = 20_000
 """A forecast looks at an agent this many times. Demands that it has not reached get no estimate."""
 _EFFORT_PER_FIT = 4
 _STEPS_PER_EFFORT = 8
+_ENDS_UNDER_A_LIMIT = 5_000
+"""Of the tasks under one limit, all but this many that end first are taken to run for ever."""
 
 
 class Estimate(NamedTuple):
@@ -246,16 +248,17 @@ class Forecast:
 
     def _profile(self, of: Pool | Role) -> _Profile:
         if of not in self._profiles:
+            ending: Iterable[Allocation]
             if isinstance(of, Pool):
-                free, allocs = dict(of.free.quantities.milli), [*of.allocs]
+                free, ending = dict(of.free.quantities.milli), of.allocs
+                self._effort += len(of.allocs)
             else:
-                allocs = [
-                    a for role in of.subtree() for c in role.clients.values() for a in c.allocs
-                ]
+                clients = (client for role in of.subtree() for client in role.clients.values())
+                timed = (a for client in clients for a in client.allocs if a.terms.duration)
                 free = dict(of.policy.limit)
+                ending = nsmallest(_ENDS_UNDER_A_LIMIT, timed, key=self._state.end_of)
                 add(free, of.consumed, -1)
                 add(free, of.borrowed, -1)
-            self._effort += len(allocs) if isinstance(of, Pool) else 0
-            ends = ((max(self._state.end_of(alloc), self._now), alloc) for alloc in allocs)
+            ends = ((max(self._state.end_of(alloc), self._now), alloc) for alloc in ending)
             self._profiles[of] = _Profile(self._now, free, (e for e in ends if e[0] < math.inf))
         return self._profiles[of]
