@@ -29,7 +29,8 @@ class SimulatedQueue:
         self.storage = Storage(self.store, FileBlobs(Path("simulated")), clock, f"{self.starts:04}")
         self.queue = self.storage.queue
         # A simulated task has no output to collect.
-        self.scheduler = JobScheduler(self.storage, Mock(LogCollector), "127.0.0.1:1")
+        self.logs = Mock(LogCollector, is_behind=lambda agent_id: False)
+        self.scheduler = JobScheduler(self.storage, self.logs, "127.0.0.1:1")
         self.cluster.start(self.scheduler)
 
     async def submit(self, spec: Spec, owner: str = "admin", key: str = "") -> Job:

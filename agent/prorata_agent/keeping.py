@@ -19,7 +19,7 @@ import msgpack
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task
 from prorata_agent.sandboxes import packing
-from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
 from prorata_core import rpc, tar_files
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import (
@@ -63,7 +63,7 @@ class _Turn:
 
 
 def provide_checkpoint_directory(sandbox: Sandbox) -> dict[str, str]:
-    os.makedirs(directory := f"{sandbox.private}/{CHECKPOINT}")
+    make_directory(directory := f"{sandbox.private}/{CHECKPOINT}")
     return {"PRORATA_CHECKPOINT_DIR": directory}
 
 

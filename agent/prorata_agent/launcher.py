@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from prorata_agent.keeping import Keeper, provide_checkpoint_directory
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
-from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.group import Supervisors
@@ -118,7 +117,7 @@ class Launcher:
         try:
             if DiskSpace.of(self._sandboxes.work_dir).is_full:
                 raise StorageError("the node's disk is full")
-            os.makedirs(sandbox.files)
+            make_directory(sandbox.files)
             variables = provide_credentials(sandbox, self._master, start.token)
             if start.command.HasField("keeping"):
                 variables |= provide_checkpoint_directory(sandbox)

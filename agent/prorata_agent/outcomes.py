@@ -1,17 +1,20 @@
 """A process's end as the core hears of it: the supervisor's word, and what the process left."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.sandboxes import reading
 from prorata_agent.sandboxes.layout import Sandbox
 from prorata_agent.supervisor.messages import Ended
 from prorata_core.errors import ProrataError
+from prorata_core.stream_log import STREAMS, StreamLog
 
 # A task that finds its node unfit says why in this private file, and exits with this code.
 _NODE_FAULT_FILE = "node-fault"
 _NODE_FAULT_EXIT_CODE = 125
 _NODE_FAULT_LENGTH = 1_000
+_LITTLE_OUTPUT_BYTES = 4 << 10
 
 
 def read_outcome(ended: Ended, sandbox: Sandbox, result_file: str) -> ProcessEnded:
@@ -35,6 +38,18 @@ def read_outcome(ended: Ended, sandbox: Sandbox, result_file: str) -> ProcessEnd
         ended.lease_expired,
         ended.used,
     )
+
+
+def with_little_output(ended: ProcessEnded, sandbox: Sandbox) -> ProcessEnded:
+    """Fetching a line of output would cost the queue more than the launch that wrote it."""
+    sizes = ended.output_sizes
+    if ended.result is None and 0 < sum(sizes) <= _LITTLE_OUTPUT_BYTES:
+        written = [(stream, size) for stream, size in zip(STREAMS, sizes, strict=True) if size]
+        with suppress(OSError):
+            data = b"".join(StreamLog(sandbox.output, s).read(0, n).data for s, n in written)
+            if len(data) == sum(sizes):
+                return replace(ended, result=data)
+    return ended
 
 
 def _node_fault(sandbox: Sandbox) -> str:

@@ -9,7 +9,7 @@ import msgpack
 from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_core.logs import log_lines
 from prorata_core.records import Record, RecordKey
-from prorata_core.runtime import Clock, Runner
+from prorata_core.runtime import Alarm, Clock, Runner
 from prorata_core.store import Store
 from prorata_core.wire.agent_link_pb2 import Report
 
@@ -17,6 +17,8 @@ log = logging.getLogger("prorata.agent")
 
 # It counts each `Keep`, and is stored with what was kept. So an outdated one can be told.
 _KEPT: RecordKey = ("kept", "")
+# A record of the log costs as much as deciding a launch, so lines that are not urgent share one.
+_LOG_SECONDS = 0.05
 
 
 class AgentRunner(Runner[effects.Effects]):
@@ -41,6 +43,8 @@ class AgentRunner(Runner[effects.Effects]):
         super().__init__(store, clock, log)
         self.core = Agent(config, records, clock.steady(), self._wall_clock_ahead)
         self._obey = obey
+        self._unlogged: list[str] = []
+        self._log_alarm = Alarm(clock, self._write_log)
         self._send = send
         self._unstored_outcomes: list[effects.Forget] = []
         self._loaded: Mapping[RecordKey, Record] | None = records
@@ -86,7 +90,20 @@ class AgentRunner(Runner[effects.Effects]):
         for report in done.reports:
             self._read_clock_into(report)
         self._send(done.reports, done.urgent)
-        log_lines(self._log, done.log)
+        self._unlogged += done.log
+        if done.urgent:
+            self._write_log()
+        elif done.log:
+            self._log_alarm.ring_by(self.clock.steady() + _LOG_SECONDS)
+
+    def halt(self) -> None:
+        self._write_log()
+        super().halt()
+
+    def _write_log(self) -> None:
+        self._log_alarm.cancel()
+        lines, self._unlogged = self._unlogged, []
+        log_lines(self._log, lines)
 
     def _read_clock_into(self, report: Report) -> None:
         kind = report.WhichOneof("report")

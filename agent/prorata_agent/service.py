@@ -23,7 +23,7 @@ from prorata_agent.keeping import Keeper
 from prorata_agent.launcher import Launcher
 from prorata_agent.master_link import MasterLink
 from prorata_agent.node import Node, boot_id, machine_id
-from prorata_agent.outcomes import read_outcome
+from prorata_agent.outcomes import read_outcome, with_little_output
 from prorata_agent.probes import Prober
 from prorata_agent.providers import ProviderHub
 from prorata_agent.runner import AgentRunner
@@ -301,6 +301,8 @@ class AgentService:
         self._remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
         task = self._core.task_of_launch(ended.id)
+        if task and task.message.brief and task.kept_outputs is not None:
+            outcome = with_little_output(outcome, self._sandboxes[name])
         if task and self._keeper.has_files(task):
             self._start_errand(self._handle_once_kept(task, outcome))
         elif ended.exit_code and not ended.signalled and self._disk.space.is_critical:

@@ -1,8 +1,9 @@
 """How a task finds the master, and proves that it acts for its owner."""
 
 import os
+from contextlib import suppress
 
-from prorata_agent.sandboxes.layout import Sandbox
+from prorata_agent.sandboxes.layout import Sandbox, make_directory
 from prorata_core.endpoint import Endpoint
 
 
@@ -15,7 +16,8 @@ def provide_credentials(sandbox: Sandbox, master: Endpoint, token: str) -> dict[
     )
     for variable, name, content in files:
         if content:
-            os.makedirs(sandbox.private, exist_ok=True)
+            with suppress(FileExistsError):
+                make_directory(sandbox.private)
             variables[variable] = path = f"{sandbox.private}/{name}"
             _create(path, content)
     return variables

@@ -38,12 +38,22 @@ class Sandbox(NamedTuple):
         return f"{self.private}/{LAYER}"
 
 
+def make_directory(path: str) -> None:
+    """`os.makedirs` first looks for each parent, which is nearly always there."""
+    try:
+        os.mkdir(path)
+    except FileNotFoundError:
+        os.makedirs(path)
+
+
 class Sandboxes:
     def __init__(self, work_dir: Path) -> None:
         self.work_dir = work_dir
+        self._parents = [f"{work_dir}/{part}/" for part in (FILES, PRIVATE, OUTPUT)]
 
     def __getitem__(self, name: str) -> Sandbox:
-        return Sandbox(*(f"{self.work_dir}/{part}/{name}" for part in (FILES, PRIVATE, OUTPUT)))
+        files, private, output = self._parents
+        return Sandbox(files + name, private + name, output + name)
 
     def names(self) -> set[str]:
         return {name for p in (FILES, PRIVATE, OUTPUT) for name in os.listdir(self.work_dir / p)}

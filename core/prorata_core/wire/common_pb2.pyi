@@ -2010,7 +2010,8 @@ class CommandInfo(google.protobuf.message.Message):
     @typing.final
     class Keeping(google.protobuf.message.Message):
         """For the job queue's tasks. The agent gives the command a PRORATA_CHECKPOINT_DIR, and hands
-        that and `outputs` to the queue before it reports the task's end.
+        that and `outputs` to the queue before it reports the task's end. If a `brief` task has written
+        little, the `data` of its last update is its stdout and then its stderr.
         """
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor

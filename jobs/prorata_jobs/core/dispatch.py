@@ -57,7 +57,7 @@ class Dispatcher:
         for task_id, seconds in orders.time_limits.items():
             driver.set_time_limit(task_id, seconds)
 
-    def fill(self, offers: Sequence[Offer], now: float) -> list[Launch]:
+    def fill(self, offers: Sequence[Offer], now: float, *, prefetch: bool = True) -> list[Launch]:
         """Launch on offers that were cut to one demand, a whole replica group at a time."""
         role, demand = offers[0].role, offers[0].demand
         assert demand
@@ -66,7 +66,7 @@ class Dispatcher:
         while group := self._queue.next_for(role, demand.id, trial=trial):
             size = len(group.ranks)
             places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
-            if len(places) < size:
+            if len(places) < size or (places[0].leader and not prefetch):
                 break
             launches += self._launch(group, places, now)
         return launches

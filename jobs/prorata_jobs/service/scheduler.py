@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from prorata_core import limits
 from prorata_core.errors import StorageError
+from prorata_core.logs import log_lines
 from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL, Unsaved
 from prorata_core.wire.bookings_pb2 import Booking
 from prorata_jobs.core.dispatch import Dispatcher
@@ -32,6 +33,7 @@ class JobScheduler(Framework):
         self.booking_news = asyncio.Event()
         self._address = address
         self._problem = ""
+        self._unlogged: list[str] = []
         self._storage = storage
         self._logs = logs
         self._queue = storage.queue
@@ -74,12 +76,15 @@ class JobScheduler(Framework):
 
     async def on_update(self, update: Update) -> None:
         if update.ended:
-            _log.info("task %s is %s %r", update.task_id, update.state.name, update.message)
+            self._unlogged.append(
+                f"task {update.task_id} is {update.state.name} {update.message!r}"
+            )
         found = self._find(update.task_id)
         self._queue.updated(update, self._storage.now())
         if found and update.ended and not update.returned:
             output, counted = update.status.output, update.status.HasField("output")
-            self._logs.ended(*found, (output.stdout, output.stderr) if counted else None)
+            sizes = (output.stdout, output.stderr) if counted else None
+            self._logs.ended(*found, sizes, update.status.data)
         self.pass_on_orders()
 
     async def on_output(self, task_id: str, stdout_bytes: int, stderr_bytes: int) -> None:
@@ -90,6 +95,8 @@ class JobScheduler(Framework):
         self.booking_news.set()
 
     async def checkpoint(self) -> None:
+        log_lines(_log, self._unlogged)
+        self._unlogged = []
         try:
             await self._storage.save()
         except StorageError as error:
@@ -104,8 +111,10 @@ class JobScheduler(Framework):
     def _fill(self, offers: Sequence[Offer]) -> None:
         if self._storage.failure:
             return  # A launch that is not stored could be made twice.
+        # An agent keeps only so many tasks' output, so launches must not outrun its copying.
+        prefetch = not self._logs.is_behind(offers[0].agent_id)
         try:
-            for launch in self._dispatcher.fill(offers, self._storage.now()):
-                _log.info("task %s is launched on %s", launch.task_id, launch.agent_id)
+            for launch in self._dispatcher.fill(offers, self._storage.now(), prefetch=prefetch):
+                self._unlogged.append(f"task {launch.task_id} is launched on {launch.agent_id}")
         except StorageError as error:
             _log.warning("a job waits for its working directory: %s", error)

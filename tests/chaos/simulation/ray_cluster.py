@@ -52,6 +52,11 @@ class Machine(Node):
     silence_ended_at = -math.inf
     """When it last heard from a master after as long as a lease without."""
 
+    def __init__(self, *parts) -> None:
+        self.arrivals: dict[str, float] = {}
+        """When each launch reached it."""
+        super().__init__(*parts)
+
     @property
     def node_id(self) -> str:
         return f"{self.agent_id}-raylet{self.raylets}"
@@ -122,6 +127,8 @@ class Machine(Node):
         if self._loop.now > self.heard_at + LEASE_SECONDS:
             self.silence_ended_at = self._loop.now
         self.heard_at = self._loop.now
+        for item in (item for order in orders for item in order.launch.items):
+            self.arrivals.setdefault(item.task.launch_id, self._loop.now)
         super()._on_orders(orders)
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from google.protobuf.message import Message
 
-from prorata_core import limits
+from prorata_core.limits import PREFETCH_SECONDS
 from prorata_core.wire.agent_link_pb2 import Order, Report
 from prorata_core.wire.jobs_pb2 import Spec
 from prorata_jobs.core.spec import checked_spec
@@ -15,8 +15,6 @@ from prorata_sim import Process
 from tests.chaos.simulation.checker import require
 from tests.chaos.simulation.job_storm import JobStorm
 from tests.chaos.simulation.ray_cluster import LEASE_SECONDS
-
-LONGEST_DELAY_SECONDS = 1.5
 
 
 class SweepStorm(JobStorm):
@@ -27,8 +25,8 @@ class SweepStorm(JobStorm):
         super().__init__(seed)
         self.rates["drop"] /= 10  # There are so many more messages.
         self.rates["agent"] /= 4
-        self.leaders: dict[str, tuple[str, float]] = {}
-        """Of each prefetched launch: the one that it follows, and when it was sent."""
+        self.leaders: dict[str, str] = {}
+        """The launch that each prefetched one follows."""
         self.returned: set[str] = set()
         self.by_launch: dict[str, Process] = {}
 
@@ -52,7 +50,7 @@ class SweepStorm(JobStorm):
         """Every message passes here, so this is where they are overheard."""
         if isinstance(message, Order):
             for task in (item.task for item in message.launch.items if item.task.follows):
-                self.leaders[task.launch_id] = task.follows, self.cluster.now
+                self.leaders[task.launch_id] = task.follows
                 self.strike_a_chain()
         elif isinstance(message, Report) and Update(message.update.status).returned:
             self.returned.add(message.update.launch_id)
@@ -76,11 +74,11 @@ class SweepStorm(JobStorm):
 
     def check_start(self, process: Process) -> None:
         if process.launch_id in self.leaders:
-            leader_id, sent_at = self.leaders[process.launch_id]
-            leader = self.by_launch.get(leader_id)
+            leader = self.by_launch.get(self.leaders[process.launch_id])
             in_turn = leader and leader.exit_code == 0 and leader.resources == process.resources
             require(in_turn, "a follower starts only as its leader succeeds", (leader, process))
-            late_at = sent_at + LONGEST_DELAY_SECONDS + limits.PREFETCH_SECONDS
+            arrived_at = self.cluster.machines[process.agent_id].arrivals[process.launch_id]
+            late_at = arrived_at + PREFETCH_SECONDS + 1e-3
             require(process.started_at <= late_at, "a follower starts soon or never", process)
             self.seen["follower"] += 1
 

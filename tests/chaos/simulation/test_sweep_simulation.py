@@ -1,6 +1,7 @@
 """Prefetching under seeded faults."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +20,10 @@ def agent_starts_a_follower_whatever_became_of_its_leader(patch):
     patch(prefetch, "keep_follower", lambda state, task, ending: task.follower)
 
 
+def agent_lets_a_follower_wait(patch):
+    patch(prefetch, "limits", SimpleNamespace(PREFETCH_SECONDS=60))
+
+
 def ledger_files_a_follower_under_its_turn(patch):
     patch(rows, "sent_at", lambda attempt: attempt.launched_at)
 
@@ -27,6 +32,7 @@ def ledger_files_a_follower_under_its_turn(patch):
     ("plant", "promise"),
     [
         (agent_starts_a_follower_whatever_became_of_its_leader, "only as its leader succeeds"),
+        (agent_lets_a_follower_wait, "a follower starts soon or never"),
         (ledger_files_a_follower_under_its_turn, "no attempt is counted twice"),
     ],
 )

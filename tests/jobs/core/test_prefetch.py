@@ -187,6 +187,12 @@ def test_a_follower_has_its_whole_time_limit(sweeps):
     assert slow.ended_at - slow.started_at == pytest.approx(2, abs=1e-3)
 
 
+def test_nothing_is_sent_ahead_to_an_agent_whose_output_is_far_from_copied(sweeps):
+    sweeps.service.logs.is_behind = lambda agent_id: True
+    sweeps.finish(sweeps.submit(50))
+    assert not count_without_a_pause(sweeps.cluster.processes)
+
+
 def test_an_agent_that_does_not_know_of_prefetching_is_sent_nothing_ahead(monkeypatch):
     register = agent_core.link.Report.Register
     older = staticmethod(lambda prefetches, **fields: register(**fields))

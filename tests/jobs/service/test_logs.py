@@ -7,9 +7,11 @@ import signal
 
 import pytest
 
+from prorata_agent.sandboxes import reading
 from prorata_core import limits
 from prorata_core.errors import NotFound
 from prorata_core.settings.logs import LogSettings
+from prorata_sdk.jobs import LogChunk
 from tests.agent.scripted import until
 from tests.postgres import sql, with_stores
 
@@ -62,6 +64,31 @@ async def test_every_attempts_output_outlives_its_node_and_a_restart(cluster):
     assert await read(cluster, job_id) == (b"attempt 1\nattempt 2\n" + numbers, [])
     assert await read(cluster, job_id, tail_bytes=7) == (b"empt 1\nempt 2\n500000\n", [])
     assert await read(cluster, silent) == (b"", [])
+
+
+async def test_a_prefetched_sweeps_output_is_whole_and_mostly_comes_with_its_ends(
+    cluster, monkeypatch
+):
+    """Its agent returns the replicas behind the one that fails."""
+    monkeypatch.setattr(limits, "PREFETCH_SECONDS", 60)  # On a busy machine nothing is brief.
+    await cluster.add_agents()
+    answer, asked = reading.answer, set()
+    monkeypatch.setattr(reading, "answer", lambda q, s: asked.add(q.task_id) or answer(q, s))
+    script = 'r=$PRORATA_RANK; echo "out $r"; echo "err $r" >&2; [ $r != 20 ]'
+    job_id = await cluster.sh(script, replicas=60)
+    written = {}
+    async for chunk in cluster.jobs.logs(job_id, follow=True):
+        assert not chunk.problem
+        place = chunk.rank, chunk.attempt, chunk.stream
+        written[place] = written.get(place, b"") + chunk.data
+    streams = {LogChunk.STDOUT: b"out %d\n", LogChunk.STDERR: b"err %d\n"}
+    assert written == {(r, 1, s): line % r for r in range(60) for s, line in streams.items()}
+    assert len(asked) < 40
+
+    await cluster.jobs.wait(job_id)
+    await lose_agent(cluster)
+    await cluster.restart_queue()
+    assert await read(cluster, job_id, rank=30) == (b"out 30\nerr 30\n", [])
 
 
 async def test_attempts_that_the_job_no_longer_lists_keep_their_output(cluster, monkeypatch):

@@ -16,6 +16,7 @@ from prorata_sdk import Operator
 _log = logging.getLogger("prorata.jobs")
 
 _READS_AT_ONCE = 8
+_LONG_BACKLOG = 500
 _FIRST_REST_SECONDS = 0.1
 _LONGEST_REST_SECONDS = 10.0
 _CATCH_UP_SECONDS = 10.0
@@ -52,15 +53,25 @@ class LogCollector:
         self._framework_id = framework_id
         self._copies: dict[LaunchKey, _Copy] = {}
         self._backlogs: dict[str, _Backlog] = {}
+        self._in_hand: dict[str, dict[str, bytes]] = {}
+        """The whole of each stream, by the id of a task that has ended and is yet to be copied."""
         self._workers: set[asyncio.Task[None]] = set()
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
 
     def wrote(self, key: LaunchKey, launch: Launch, sizes: Sequence[int]) -> None:
         self._enqueue(key, launch).sizes = list(sizes)
 
-    def ended(self, key: LaunchKey, launch: Launch, sizes: Sequence[int] | None) -> None:
-        """Note that a launch has ended. If `sizes` is None, its agent is asked for them."""
+    def ended(
+        self, key: LaunchKey, launch: Launch, sizes: Sequence[int] | None, output: bytes = b""
+    ) -> None:
+        """Note that a launch has ended. If `sizes` is None, its agent is asked for them.
+
+        `output` is both streams in turn, if they have come with the news.
+        """
         if sizes is not None:
+            if output and len(output) == sum(sizes):
+                streams = output[: sizes[0]], output[sizes[0] :]
+                self._in_hand[key.task_id] = dict(zip(STREAMS, streams, strict=True))
             self.archive.record(key, Totals(tuple(sizes), copied=not any(sizes)))
         if sizes is None or any(sizes):
             self._enqueue(key, launch)
@@ -75,12 +86,17 @@ class LogCollector:
                         if not ((totals := self.archive.totals(key)) and totals.copied):
                             self._enqueue(key, launch)
 
+    def is_behind(self, agent_id: str) -> bool:
+        return agent_id in self._backlogs and len(self._backlogs[agent_id].keys) > _LONG_BACKLOG
+
     def heard_sizes(self, key: LaunchKey) -> Sequence[int]:
         """What a running launch is known to have written."""
         return self._copies[key].sizes if key in self._copies else (0,) * len(STREAMS)
 
     async def fetch(self, launch: Launch, stream: str, offset: int, length: int | None) -> Part:
         """From its agent. `NotFound` means that the agent is there, and has no such launch."""
+        if streams := self._in_hand.get(launch.task_id):
+            return Part(0, streams[stream][offset:][:length], len(streams[stream]))
         file = await self._operator.read_file(
             self._framework_id() or "",
             launch.task_id,
@@ -136,7 +152,7 @@ class LogCollector:
         del backlog.keys[key]  # News that comes meanwhile puts it back.
         copy = self._copies.get(key)
         if copy is None or not self.archive.knows(key.job):
-            self._copies.pop(key, None)
+            self._forget(key)
             return True
         before, was_live = list(copy.offsets), copy.launch.live
         try:
@@ -178,12 +194,16 @@ class LogCollector:
         if level or time.monotonic() > copy.give_up_at:
             certain = totals.certain if totals else not was_cut_off(copy.launch)
             self.archive.record(key, Totals(sizes, copied=True, certain=certain))
-            del self._copies[key]
+            self._forget(key)
         return key not in self._copies
+
+    def _forget(self, key: LaunchKey) -> None:
+        self._copies.pop(key, None)
+        self._in_hand.pop(key.task_id, None)
 
     def _write_off(self, key: LaunchKey, copy: _Copy) -> None:
         """Give up on output that the agent lacks: it has expired, or the launch never ran."""
-        del self._copies[key]
+        self._forget(key)
         if totals := self.archive.totals(key):
             self.archive.record(key, totals._replace(copied=True))
         elif never_ran(copy.launch, copy.sizes):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from prorata_core.disk import DiskSpace
+from prorata_core.disk import DiskSpace, opened
 from prorata_core.errors import StorageError
 from prorata_core.stream_log import STREAMS, Part, StreamLog
 
@@ -83,12 +83,13 @@ class FileLogs:
         return rows
 
     def record(self, name: LaunchName, row: list[Any]) -> None:
-        directory = self._directory / name.job
+        directory = f"{self._directory}/{name.job}"
         with suppress(OSError):
-            directory.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with open(directory / _INDEX, "a") as index:
+            if not os.path.isdir(directory):
+                os.makedirs(directory, mode=0o700, exist_ok=True)
+            with opened(f"{directory}/{_INDEX}", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as index:
                 # The newline comes first, so that a row which was cut short spoils no other.
-                index.write("\n" + json.dumps(row))
+                os.write(index, f"\n{json.dumps(row)}".encode())
 
     def size(self, name: LaunchName, stream: str) -> int:
         return StreamLog(self._path(name), stream).size
