@@ -5,6 +5,8 @@ from prorata_core.queue_link import ADDRESS_LABEL, FRAMEWORK_KEY, PROBLEM_LABEL
 from prorata_master.protocol.state.entities import Framework
 from prorata_master.protocol.state.state import State
 
+QUEUE_AWAY = "the job queue is not serving; see logs/jobs.log in the master's home"
+
 
 def problems(state: State) -> list[str]:
     """A line for each, and none if it is healthy."""
@@ -16,12 +18,19 @@ def problems(state: State) -> list[str]:
     if queue := _serving_queue(state):
         if problem := _label(queue, PROBLEM_LABEL):
             found.append(f"the job queue: {problem}")
-    elif any(
-        (framework.key, framework.principal.name) == (FRAMEWORK_KEY, ADMIN.name)
-        for framework in state.frameworks.values()
-    ):
-        found.append("the job queue is not serving; see logs/jobs.log in the master's home")
+    elif any(map(is_queue, state.frameworks.values())):
+        found.append(QUEUE_AWAY)
     return found
+
+
+def is_queue(framework: Framework) -> bool:
+    return (framework.key, framework.principal.name) == (FRAMEWORK_KEY, ADMIN.name)
+
+
+def awaits_queue(state: State) -> bool:
+    """After the master's restart the queue has as long to come back as an agent has."""
+    young = state.steady - state.started_at < state.settings.agent_timeout
+    return young and any(is_queue(each) and each.recovered for each in state.frameworks.values())
 
 
 def jobs_address(state: State) -> str | None:

@@ -9,14 +9,15 @@ from typing import TypeVar
 from aiohttp import web
 from google.protobuf.message import Message
 
+from prorata_core import limits
 from prorata_core.errors import Unavailable
 from prorata_core.listing import found_from_wire, query_to_wire
 from prorata_core.presenters import Json
 from prorata_core.presenters.jobs import job_json, launch_json
 from prorata_core.wire import browse_pb2, jobs_pb2
+from prorata_master.protocol.views.health import awaits_queue
 from prorata_master.server.http.dashboard.actions import job_actions
 from prorata_master.server.http.dashboard.lists import found_json, query_of, shortened, whole_number
-from prorata_master.server.http.dashboard.status import awaits_queue
 from prorata_master.server.http.site import Site
 
 M = TypeVar("M", bound=Message)
@@ -33,7 +34,8 @@ class JobData:
     async def jobs(self, request: web.Request) -> Json:
         query = query_to_wire(query_of(request, ("state", "role", "owner")))
         found = await self._ask(request, "FindJobs", query, browse_pb2.FoundJobs)
-        return found_json(found_from_wire(found.extent, found.jobs), map(_row, found.jobs))
+        page = found_json(found_from_wire(found.extent, found.jobs), map(_row, found.jobs))
+        return page | {"history": limits.FINISHED_REPLICAS}
 
     async def job(self, request: web.Request) -> Json:
         asked = browse_pb2.Inspection(

@@ -4,12 +4,9 @@ import time
 
 from aiohttp import web
 
-from prorata_core.access import ADMIN
 from prorata_core.presenters import Json
-from prorata_core.queue_link import FRAMEWORK_KEY
 from prorata_core.wire.master_pb2 import Call
-from prorata_master.protocol.state.entities import Framework
-from prorata_master.protocol.state.state import State
+from prorata_master.protocol.views.health import QUEUE_AWAY, awaits_queue
 from prorata_master.server.http.site import Site
 
 
@@ -22,18 +19,8 @@ async def status(site: Site, request: web.Request) -> Json:
         "now": time.time(),
         "principal": viewer.name,
         "operator": viewer.operator,
-        "problems": [p for p in master.problems if not (awaited and p.startswith("the job queue"))],
+        "problems": [p for p in master.problems if not (awaited and p == QUEUE_AWAY)],
         "recovering": master.recovering,
         "awaited_agents": len(state.recovering_agents),
         "awaits_queue": awaited,
     }
-
-
-def awaits_queue(state: State) -> bool:
-    """After the master's restart the queue has as long to come back as an agent has."""
-    young = state.steady - state.started_at < state.settings.agent_timeout
-    return young and any(is_queue(f) and f.recovered for f in state.frameworks.values())
-
-
-def is_queue(framework: Framework) -> bool:
-    return (framework.key, framework.principal.name) == (FRAMEWORK_KEY, ADMIN.name)

@@ -15,8 +15,8 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_master.protocol.state.entities import EndedTask, Task
 from prorata_master.protocol.state.state import State
+from prorata_master.protocol.views.health import is_queue
 from prorata_master.server.http.dashboard.lists import found_json, page_of, query_of, shortened
-from prorata_master.server.http.dashboard.status import is_queue
 from prorata_master.server.http.site import Site
 
 Framework = Response.GetFrameworks.Framework

@@ -28,7 +28,7 @@ async def test_it_opens_on_the_replica_that_failed(cluster, page, visit):
     await visit("admin", "#/job?id=1")
     failure = page.locator(".failure")
     await expect(failure).to_contain_text(re.compile("Replica 21 failed on .* exit code 3"))
-    await expect(failure).to_contain_text("2 of 24 replicas failed.no shard 21")
+    await expect(failure).to_contain_text("2 of 24 replicas failed.Last on stderr: no shard 21")
     await expect(log(page, "stderr")).to_have_text("no shard 21")
     await expect(page.get_by_text("Nothing on stdout")).to_be_visible()
     rows = page.locator("tbody tr")
@@ -140,7 +140,7 @@ async def test_colours_and_progress_bars_become_text(cluster, page, visit):
         "outer 1\n\rinner 1\x1b[A\router 2\n\rinner 2": "outer 2\ninner 2",
         "\x1b]8;;javascript:x\x1b\\link\x1b]8;;\x1b\\ \x1b]0;title\x07\x1b[?25l\x1b(B": "link ",
         "\x1b[38;5;196ma\x1b[48;2;1;2;3mb\x1b[mc\x1b[3": "abc",
-        "kept\n\x1b[2J\x1b[Hmore\x1b[999999999B\x1b[999999999C.": f"kept\nmore{' ' * 200}.",
+        "kept\n\x1b[2J\x1b[Hmore\x1b[999999999B\x1b[999999999C.": f"kept\nmore{' ' * 196}.",
     }
     render = """async cases => {
         const { terminal } = await import("/dashboard/static/terminal.js");

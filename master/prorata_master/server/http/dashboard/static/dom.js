@@ -5,6 +5,10 @@ const present = (children) => children.flat(Infinity).filter((child) => child ||
 /** The names of each element's `on...` properties, so that a patch can bring them up to date. */
 const handlers = new WeakMap();
 
+/** The fields that are ahead of the page, having been typed in since it last agreed with them. */
+const edited = new WeakSet();
+document.addEventListener("input", (event) => edited.add(event.target));
+
 function fill(element, properties, children) {
   for (const [name, value] of Object.entries(properties)) {
     if (name === "style") {
@@ -74,7 +78,10 @@ function update(old, fresh) {
   for (const name of [...(handlers.get(old) ?? []), ...(handlers.get(fresh) ?? [])]) old[name] = fresh[name];
   if (handlers.has(fresh)) handlers.set(old, handlers.get(fresh));
   patch(old, [...fresh.childNodes]);
-  if (old.matches("select, input[value]:not(:focus)") && old.value !== chosen) old.value = chosen;
+  if (old.matches("select, input[value]")) {
+    if (old.value === chosen) edited.delete(old);
+    else if (!(edited.has(old) && old.matches("input:focus"))) old.value = chosen;
+  }
   return old;
 }
 

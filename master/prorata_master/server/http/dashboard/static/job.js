@@ -54,12 +54,12 @@ function failure({ culprit, failed_replicas: failed, replicas, ended_at: ended, 
   const who = replicas > 1 ? `Replica ${culprit.replica}` : "It";
   const what = culprit.state === "node_failed" ? "could not start" : "failed";
   const which = culprit.attempt > 1 || !ended ? ` in attempt ${culprit.attempt}` : "";
-  const others = traits.includes("gang") ? `It was the first of ${count(failed)} to fail.` : `${count(failed)} of ${plural(replicas, "replica")} failed.`;
+  const others = traits.includes("gang") && !traits.includes("ray") ? `It was the first of ${count(failed)} to fail.` : `${count(failed)} of ${plural(replicas, "replica")} failed.`;
   return h(
     "div.banner.bad.failure",
     h("strong", `${who} ${what} on ${culprit.hostname}${which}, with exit code ${exitCode(culprit.exit_code)}`, culprit.message ? `: ${culprit.message}` : "."),
     failed > 1 && ` ${others}`,
-    words === false ? [" ", h("a", { href: launchLink(culprit), onclick: showOutput }, "Open that launch")] : words && h("code", words),
+    words === false ? [" ", h("a", { href: launchLink(culprit), onclick: showOutput }, "Open that launch")] : words,
   );
 }
 

@@ -47,6 +47,7 @@ export async function jobs(get, parameters, { now }) {
         { title: "Time", sort: "-time", kind: "number", cell: (job) => elapsed(job, now) },
         { title: "Command", kind: "wide", cell: (job) => [h("code.clip", job.command), job.reason && h("div.reason", quoting(job.reason))] },
       ],
+      footnote: ({ history }) => h("div", `Ended jobs are kept up to ${count(history)} replicas in all, and then the oldest go.`),
       nothing: ["There are no jobs. Submit one with ", h("code", "prorata run"), "."],
     }),
   ];

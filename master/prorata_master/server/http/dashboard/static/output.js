@@ -1,6 +1,6 @@
 // The output of one launch. It follows the end, and holds still while somebody is reading it.
 
-import { go, here } from "./address.js";
+import { go, here, route } from "./address.js";
 import { send, SignInNeeded } from "./api.js";
 import { h } from "./dom.js";
 import { bytes, sentence } from "./format.js";
@@ -44,8 +44,9 @@ function asProblem(error) {
 
 /** What a program that fails has most often said last. */
 export function lastWords([stdout, stderr]) {
-  const printed = h("pre", terminal((stderr.text || stdout.text).slice(-4000))).textContent;
-  return printed.trim().split("\n").at(-1).slice(0, 500);
+  const { stream, text } = stderr.text ? stderr : stdout;
+  const line = h("pre", terminal(text.slice(-4000))).textContent.trim().split("\n").at(-1);
+  return line && h("div.words", `Last on ${stream}: `, h("code", line.length > 500 ? `${line.slice(0, 500)}…` : line));
 }
 
 export function panes(streams, ended) {
@@ -60,7 +61,7 @@ export function panes(streams, ended) {
 function pane(tail, ended) {
   const { launch, stream, text, size, cut, problems, more } = tail;
   // The page must not turn to a later attempt under somebody who is reading this one.
-  const stay = () => go({ replica: launch.replica, attempt: launch.attempt }, { replace: true });
+  const stay = () => route().parameters.attempt || go({ replica: launch.replica, attempt: launch.attempt }, { replace: true });
   const onscroll = () => isHeld(stream) && stay();
   return h(
     "div.pane",

@@ -41,12 +41,13 @@ class Screen {
   column = 0;
   style = PLAIN;
 
-  write(text, style = this.style) {
+  write(text) {
     if (!text) return;
-    const line = this.lines[this.row];
-    const [start, end] = [this.column, this.column + text.length];
-    if (start > line.length) line.runs.push({ text: " ".repeat(Math.min(start - line.length, WIDEST_JUMP)), style: PLAIN });
-    if (start >= line.length || line.runs.length > MOST_RUNS) line.runs.push({ text, style });
+    const [line, style] = [this.lines[this.row], this.style];
+    const start = line.runs.length > MOST_RUNS ? line.length : Math.min(this.column, line.length + WIDEST_JUMP);
+    const end = start + text.length;
+    if (start > line.length) line.runs.push({ text: " ".repeat(start - line.length), style: PLAIN });
+    if (start >= line.length) line.runs.push({ text, style });
     else line.runs = [...part(line.runs, 0, start), { text, style }, ...part(line.runs, end, Infinity)];
     line.length = Math.max(line.length, end);
     this.column = end;
@@ -65,13 +66,20 @@ class Screen {
     if ("AF".includes(command)) this.row = Math.max(0, this.row - steps);
     if ("BE".includes(command)) this.row = Math.min(this.lines.length - 1, this.row + steps);
     if ("EF".includes(command)) this.column = 0;
-    if (command === "C") this.column += Math.min(steps, WIDEST_JUMP);
+    if (command === "C") this.column = Math.max(this.column, Math.min(this.column + steps, WIDEST_JUMP));
     if (command === "D") this.column = Math.max(0, this.column - steps);
     if (command === "G") this.column = Math.min(steps - 1, WIDEST_JUMP);
-    if (command === "K" && numbers[0] !== 1) {
-      const line = this.lines[this.row];
-      const length = numbers[0] ? 0 : Math.min(this.column, line.length);
-      if (length < line.length) Object.assign(line, { runs: part(line.runs, 0, length), length });
+    if (command === "K" && numbers[0] !== 1) this.eraseFrom(numbers[0] ? 0 : this.column);
+  }
+
+  eraseFrom(column) {
+    const line = this.lines[this.row];
+    while (line.length > column && line.runs.length) {
+      const { text, style } = line.runs.pop();
+      line.length -= text.length;
+      if (line.length >= column) continue;
+      line.runs.push({ text: text.slice(0, column - line.length), style });
+      line.length = column;
     }
   }
 }
