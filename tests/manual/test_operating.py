@@ -63,7 +63,7 @@ def test_the_bill_and_a_replay(user, commands):
     user.run("prorata role reset eng/ads; prorata role set eng/ads --weight 1")
 
 
-@pytest.mark.shows("monitoring.md")
+@pytest.mark.shows("dashboard.md", "monitoring.md")
 def test_the_dashboards_link_and_a_tasks_lines_in_the_log(user, commands):
     user.run("prorata run -- true")
     task = user.json("tasks --all")[-1]["id"]

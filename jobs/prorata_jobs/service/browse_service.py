@@ -78,7 +78,7 @@ _LAUNCHES = Listing[Run](
         "replica": attrgetter("launch.rank", "attempt"),
         "attempt": attrgetter("attempt"),
         "exit": lambda run: run.launch.exit_code or 0,
-        "node": attrgetter("launch.hostname"),
+        "host": attrgetter("launch.hostname"),
         "time": lambda run: (run.launch.ended_at or time.time()) - run.launch.started_at,
         "cpu": lambda run: run.launch.cpu_seconds or 0,
         "memory": lambda run: run.launch.peak_memory_bytes or 0,
@@ -86,7 +86,7 @@ _LAUNCHES = Listing[Run](
     default_sort="state",
     facets={
         "state": Facet(attrgetter("launch.state")),
-        "node": Facet(attrgetter("launch.hostname")),
+        "host": Facet(attrgetter("launch.hostname")),
     },
 )
 

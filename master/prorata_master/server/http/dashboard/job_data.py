@@ -13,6 +13,7 @@ from prorata_core import limits
 from prorata_core.errors import Unavailable
 from prorata_core.listing import found_from_wire, query_to_wire
 from prorata_core.presenters import Json
+from prorata_core.presenters.cluster import node_name
 from prorata_core.presenters.jobs import job_json, launch_json
 from prorata_core.wire import browse_pb2, jobs_pb2
 from prorata_master.protocol.views.health import awaits_queue
@@ -40,7 +41,7 @@ class JobData:
     async def job(self, request: web.Request) -> Json:
         asked = browse_pb2.Inspection(
             job_id=request.query.get("id", ""),
-            launches=query_to_wire(query_of(request, ("state", "node"))),
+            launches=query_to_wire(query_of(request, ("state", "host"))),
             rank=whole_number(request, "replica", 0) if request.query.get("replica") else None,
             attempt=whole_number(request, "attempt", 0),
             task_id=request.query.get("task"),
@@ -57,15 +58,20 @@ class JobData:
             "restart_reason": job.restart_reason,
             "dependencies": [_dependency(each) for each in found.dependencies],
             "used": {f.name: getattr(found.used, f.name) for f in found.used.DESCRIPTOR.fields},
-            "launches": found_json(launches, map(launch_json, job.launches)),
+            "launches": found_json(launches, map(self._launch, job.launches)),
             "unlisted": found.unlisted,
-            "culprit": launch_json(found.culprit) if found.HasField("culprit") else None,
+            "culprit": self._launch(found.culprit) if found.HasField("culprit") else None,
             "failed_replicas": found.failed_replicas,
-            "opened": launch_json(found.opened) if found.HasField("opened") else None,
+            "opened": self._launch(found.opened) if found.HasField("opened") else None,
             "attempts": found.attempts,
             "actions": job_actions(viewer, job),
             "readable": viewer.may_touch(job.owner),
         }
+
+    def _launch(self, launch: jobs_pb2.Job.Launch) -> Json:
+        """The queue knows a node by its host, and the other pages by its name."""
+        agent = self._site.engine.core.state.agents.get(launch.agent_id)
+        return launch_json(launch) | {"node": node_name(agent.info) if agent else launch.hostname}
 
     async def _ask(self, request: web.Request, method: str, asked: Message, kind: type[M]) -> M:
         answers = ask_queue(self._site, request, f"{_BROWSE}/{method}", asked, kind)

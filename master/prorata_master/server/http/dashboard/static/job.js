@@ -19,11 +19,11 @@ export async function job(get, parameters, { now }) {
   const launches = await list(parameters, {
     title: "Launches",
     noun: "launch",
-    hint: "replica, node or message",
+    hint: "replica, host or message",
     limit: LAUNCH_ROWS,
     load: async (query) => (data = await get("job", { ...query, id, replica, attempt, task })).launches,
     key: (launch) => launch.task_id,
-    filters: [{ name: "state", label: "State" }, { name: "node", label: "Node" }],
+    filters: [{ name: "state", label: "State" }, { name: "host", label: "Host" }],
     columns: () => launchColumns(data, now),
   });
   const { opened, culprit } = data;
@@ -57,7 +57,7 @@ function failure({ culprit, failed_replicas: failed, replicas, ended_at: ended, 
   const others = traits.includes("gang") && !traits.includes("ray") ? `It was the first of ${count(failed)} to fail.` : `${count(failed)} of ${plural(replicas, "replica")} failed.`;
   return h(
     "div.banner.bad.failure",
-    h("strong", `${who} ${what} on ${culprit.hostname}${which}, with exit code ${exitCode(culprit.exit_code)}`, culprit.message ? `: ${culprit.message}` : "."),
+    h("strong", `${who} ${what} on ${culprit.node}${which}, with exit code ${exitCode(culprit.exit_code)}`, culprit.message ? `: ${culprit.message}` : "."),
     failed > 1 && ` ${others}`,
     words === false ? [" ", h("a", { href: launchLink(culprit), onclick: showOutput }, "Open that launch")] : words,
   );
@@ -89,13 +89,13 @@ function whatItRuns(job) {
 
 function timesAndUse(job, now) {
   const { used, resources, time_limit_seconds: limit } = job;
-  const against = (words, part, whole) => h("div.meter", h("span", words, whole > 0 && h("span.muted", ` ${percent(part / whole)}`)), whole > 0 && bar(part, whole));
+  const against = (words, part, whole) => h("div.meter", h("span", words, whole > 0 && h("span.muted", ` (${percent(part / whole)})`)), whole > 0 && bar(part, whole));
   const [cpus, memory] = [used.cpu_seconds / used.run_seconds, used.peak_memory_bytes / 2 ** 20];
   const restarts = job.restarts > 0 && [count(job.restarts), job.restart_reason && h("span.muted", ", the last because ", quoting(job.restart_reason))];
   const unknown = !job.ended_at && job.waiting > 0 && h("span.muted", "not known");
   return [
     ["Submitted", moment(job.submitted_at)],
-    ["Expected start", job.expected_start ? `${moment(job.expected_start)}, in ${duration(job.expected_start - now)}` : unknown],
+    [job.started_at ? "Next start" : "Expected start", job.expected_start ? `${moment(job.expected_start)}, in ${duration(job.expected_start - now)}` : unknown],
     ["Started", job.started_at && [moment(job.started_at), h("span.muted", `, after ${duration(job.started_at - job.submitted_at)} in line`)]],
     ["Ended", job.ended_at && moment(job.ended_at)],
     ["Time", job.started_at && [elapsed(job, now), limit && h("span.muted", `, with a limit of ${duration(limit)} an attempt`)]],
@@ -116,7 +116,7 @@ function output(job, streams) {
     h("label", `${label} `, h("input", { type: "number", value, min, max, required: true, onchange: ({ target }) => target.reportValidity() && go({ ...changes(target.valueAsNumber), task: "" }) }));
   const picker = h(
     "div.tools.picker",
-    opened.state && [badge(opened.state), h("span.muted", `on ${opened.hostname}`)],
+    opened.state && [badge(opened.state), h("span.muted", `on ${opened.node}`)],
     replicas > 1 && number("Replica", opened.replica, 0, replicas - 1, (replica) => ({ replica, attempt: "" })),
     attempts > 1 && [number("Attempt", opened.attempt, 1, attempts, (attempt) => ({ replica: opened.replica, attempt })), h("span.muted", `of ${count(attempts)}`)],
   );
@@ -134,7 +134,7 @@ function launchColumns({ opened }, now) {
     { title: "Attempt", sort: "attempt", kind: "number", cell: (launch) => launch.attempt },
     { title: "State", sort: "state", cell: (launch) => [badge(launch.state), launch.healthy === false && tags(["unhealthy"])] },
     { title: "Exit code", sort: "-exit", kind: "number", cell: (launch) => exitCode(launch.exit_code) },
-    { title: "Node", sort: "node", cell: (launch) => h("a.plain", { href: link("agents", { q: launch.agent_id }) }, launch.hostname) },
+    { title: "Node", sort: "host", cell: (launch) => h("a.plain", { href: link("agents", { q: launch.agent_id }) }, launch.node) },
     { title: "Time", sort: "-time", kind: "number", cell: (launch) => elapsed(launch, now) },
     { title: "CPU time", sort: "-cpu", kind: "number", cell: (launch) => launch.cpu_seconds !== null && duration(launch.cpu_seconds) },
     { title: "Peak memory", sort: "-memory", kind: "number", cell: (launch) => launch.peak_memory_bytes && bytes(launch.peak_memory_bytes) },

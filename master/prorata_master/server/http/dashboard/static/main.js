@@ -41,11 +41,14 @@ async function draw(isLatest) {
   pulse.asking();
   try {
     const status = await get("status");
+    if (!isLatest()) return;
+    // The page may still fail, for want of the queue, and must then not seem to be signed out.
+    patch(viewer, account(status));
+    main.querySelector(".sign-in")?.remove();
     pulse.drawing();
     const nodes = await drawPage(PAGES.get(page) ?? NO_PAGE, parameters, status);
     if (!isLatest()) return;
     patch(main, nodes);
-    patch(viewer, account(status));
     pulse.answered(status);
   } catch (error) {
     if (!isLatest()) return;
