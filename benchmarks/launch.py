@@ -76,10 +76,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     with prorata_run.cluster_for(options.at_once) as cluster:
-        pids, figures = _daemons(cluster), {}
+        pids = _daemons(cluster)
         with prorata_framework.connected_to(cluster) as run:
             run(4 * options.at_once)  # It starts the shepherds.
-            figures |= _costs("framework", run, options.tasks, pids | {"driver": os.getpid()})
+            figures = _costs("framework", run, options.tasks, pids | {"driver": os.getpid()})
         figures |= _costs("run", prorata_run.run_on(cluster), options.tasks, pids)
         single = _OneAtATime()
         asyncio.run(Driver(single, cluster.endpoint()).run())

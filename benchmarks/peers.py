@@ -95,6 +95,7 @@ def _seconds(run: Run, tasks: int) -> float:
 def _warm_up(run: Run, at_once: int, work: Work) -> float:
     """Give it more and more, until that shows about how many tasks it runs in a second."""
     tasks, most = min(2 * at_once, work.tasks), min(_WARM_UP_TASKS, work.tasks)
+    run(tasks)  # This one waits for workers to start.
     while (seconds := _seconds(run, tasks)) < work.seconds / 8 and 4 * tasks < most:
         tasks *= 4
     return tasks / seconds
@@ -120,16 +121,16 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", choices=LAUNCHERS, default=LAUNCHERS)
     add("--at-once", nargs="+", type=int, metavar="N", help="by default one to a core, 8 and 32")
-    add("--tasks", type=int, default=5_000, help="in each round")
+    add("--tasks", type=int, default=4_000, help="in each round")
     add("--rounds", type=int, default=1)
     add(
-        "--seconds", type=float, default=20, help="a system gets fewer tasks to end a round in this"
+        "--seconds", type=float, default=15, help="a system gets fewer tasks to end a round in this"
     )
     add("--short", action="store_true", help="one round of 500 tasks, one to a core")
     add("--json", type=argparse.FileType("w"), metavar="FILE", help="write all figures here too")
     options = parser.parse_args(argv)
     if options.short:
-        options.tasks, options.rounds, options.seconds = 500, 1, 6
+        options.tasks, options.rounds, options.seconds = 500, 1, 8
     options.at_once = options.at_once or ([CORES] if options.short else sorted({CORES, 8, BUSY}))
     return options
 

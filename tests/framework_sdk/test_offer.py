@@ -8,6 +8,7 @@ from prorata_core.resources import format_resources
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call
 from prorata_sdk import Demand, OperationState, Task, TaskState, WholeAgents
+from prorata_sdk.testing import Batch
 from prorata_sim import Cluster
 from tests.framework_sdk.recorder import Recorder, Tap
 
@@ -62,6 +63,24 @@ def test_a_task_has_all_that_it_was_given(cluster):
     assert format_resources(process.resources) == "cpus:0.5;ports:[80-81]"
     [known] = cluster.wait(cluster.operator.tasks()).tasks
     assert (known.name, known.labels.labels[0].value) == ("n", "b")
+
+
+def test_only_a_task_of_the_demands_shape_can_follow_another(cluster):
+    refused = []
+
+    class Uneven(Batch):
+        async def on_offers(self, offers):
+            for offer in offers:
+                while offer.room:
+                    if offer.leader:
+                        with pytest.raises(Conflict, match="only for tasks of its demand's shape"):
+                            offer.launch(Task("true", "cpus:0.5"))
+                        refused.append(offer.leader)
+                    offer.launch(Task("true", "cpus:1"))
+
+    batch = cluster.run(Uneven("true", 30, shape="cpus:1"))
+    assert refused
+    assert batch.ended == {TaskState.FINISHED: 30}
 
 
 def test_a_time_limit_is_the_tasks_own_failure(cluster):
