@@ -64,7 +64,8 @@ class _Stethoscope:
     async def receive(self) -> Sequence[Event] | None:
         events = await self._stream.receive()
         for event in events or ():
-            if event.type == Event.UPDATE:
+            # The update that ends a reconciliation is of no task, and so has no agent.
+            if event.update.status.agent_id.value:
                 self.states[event.update.status.state] += 1
             elif event.type in (Event.SUBSCRIBED, Event.HEARTBEAT):
                 self.gaps.append(time.monotonic() - self.last_beat)
