@@ -11,9 +11,10 @@ from tests.manual.pages import commands_in
 SMALLEST = {
     "benchmarks agent": "--tasks 50",
     "benchmarks allocator": "--only W1 --runs 1",
+    "benchmarks command": "--rounds 1",
     "benchmarks driver": "--tasks 1000",
     "benchmarks failover": "--cuts 1",
-    "benchmarks jobs": "--jobs 50",
+    "benchmarks jobs": "--sizes 20x3",
     "benchmarks launch": "--tasks 20 --idle-seconds 0.2",
     "benchmarks packing": "--seeds 0",
     "benchmarks peers": "--only prorata_run xargs --at-once 2 --tasks 20",
