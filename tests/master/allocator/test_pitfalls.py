@@ -108,6 +108,16 @@ def test_large_short_jobs_get_their_share_beside_small_long_ones(nodes, hours, j
         assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
 
 
+def test_a_role_exceeds_its_weight_by_holes_that_no_other_could_use():
+    roles = {"six": quota(weight=3), "three": quota(weight=3)}
+    cluster = Timeline(*2 * ["cpus:8"], roles=roles)
+    for role, cpus in [("six", 6), ("three", 3), ("one", 1)]:
+        cluster.submit(role, f"cpus:{cpus}", HOUR, 10_000, limited=True)
+    cluster.advance(40 * HOUR)
+    shares = [cluster.share_of(role) for role in ("six", "three", "one")]
+    assert shares == pytest.approx([3 / 8, 3 / 8, 2 / 8], abs=0.02)
+
+
 def test_reservations_win_room_from_long_tasks_and_not_only_from_the_roles_own_short_ones():
     cluster = Timeline("cpus:8", "cpus:8", roles={"short": quota(weight=3)})
     for agent in ("a0", "a1"):
