@@ -47,9 +47,9 @@ def found_json(found: Found[T], rows: Iterable[Json]) -> Json:
     }
 
 
-def whole_number(request: web.Request, name: str, default: int) -> int:
+def whole_number(request: web.Request, name: str, default: int, digits: int = 9) -> int:
     text = request.query.get(name) or str(default)
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
+    if not (text.isascii() and text.isdigit() and len(text) <= digits):
         raise Invalid(f"{name} must be a whole number")
     return int(text)
 

@@ -62,7 +62,7 @@ class UsageData:
         if by not in _BY:
             raise Invalid(f"by must be {' or '.join(_BY)}")
         seconds, now = whole_number(request, "seconds", 0), time.time()
-        since, until = (whole_number(request, name, 0) for name in ("since", "until"))
+        since, until = (whole_number(request, name, 0, digits=11) for name in ("since", "until"))
         query = Query(by=_BY[by], role=role, owner=owner, until=min(until or now, now))
         query.since = min(max(0.0, now - seconds) if seconds else since, now)
         name = by, role, owner, seconds, since, until

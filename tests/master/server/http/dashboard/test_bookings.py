@@ -174,3 +174,22 @@ async def test_waves_are_told_apart_and_a_full_day_says_what_it_leaves_out(book,
     await page.get_by_role("link", name="Month").click()
     await page.get_by_role("link", name="and 2 more").click()
     await expect(page.locator("a.booking")).to_have_count(5)
+
+
+async def test_an_occurrence_of_many_stages_is_one_span_and_still_loads_its_plan_exactly(
+    master, operator
+):
+    start = datetime(2041, 6, 3, tzinfo=UTC)
+    stages = [stage("gpus:1", HOUR, count=1 + number % 2) for number in range(10)]
+    asked = define("many", *stages, role="ml", start=start, combination="order_no_gap")
+    await Bookings(operator).create(asked)
+    opens = int(start.timestamp())
+    async with Client(master) as client:
+        shown = await client.get(f"/dashboard/api/bookings?edges={opens},{opens + 86_400}")
+    [span] = shown["rows"][0]["spans"]
+    assert (span["end"] - span["start"], span["amounts"], span["varies"]) == (
+        36_000,
+        {"gpus": 2},
+        True,
+    )
+    assert [level for _, level in shown["loads"][0]["steps"]] == [1, 2] * 5 + [0, 0]

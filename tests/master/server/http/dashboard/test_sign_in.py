@@ -73,7 +73,9 @@ async def test_a_link_signs_in_once_for_every_tab_until_one_signs_out(master, cl
     link = await link_for(master, "ads-team")
     await page.goto(link)
     await page.get_by_text("Signed in as ads-team").click()
-    await expect(page.locator("#account")).to_contain_text("May use eng.The sign-in ends")
+    await expect(page.get_by_text("May use eng.")).to_be_visible()
+    await page.keyboard.press("Escape")
+    await expect(page.get_by_text("May use eng.")).to_be_hidden()
     assert "code=" not in page.url
     kept = await page.evaluate("JSON.stringify([localStorage, sessionStorage])")
     assert master.token("ads-team") not in link + kept

@@ -31,7 +31,7 @@ async def test_fifty_roles_are_told_apart_also_after_a_restart(master, page, vis
     await add_to_ledger(master, past)
     await master.restart()
 
-    await visit("ann")
+    await visit("ann", "#/?seconds=3600")
     named = page.locator(".card > .roles a")
     await expect(named).to_have_text(["eng", *(f"team-{n}" for n in range(43, 50))])
     fills = await page.locator(".use polygon").evaluate_all(
@@ -64,12 +64,17 @@ async def test_the_bill_is_that_of_the_command_and_as_private(master, page, visi
     await expect(owners).to_have_count(2)
     await page.get_by_role("link", name="GPU-hours 2").click()
     await expect(owners).to_have_text(["ann", HOSTILE])
+    await page.get_by_role("link", name=time.strftime("%B %Y")).click()
+    await expect(page.locator("[aria-current]", has_text=time.strftime("%B"))).to_be_visible()
     await page.get_by_role("link", name="All time").click()
     await expect(page.locator("[data-key='By role'] tbody a")).to_have_text(["eng/ads", "eng"])
     await owners.first.click()
     await expect(page.locator(".tile", has_text="CPU-hours").locator(".figure")).to_have_text("32")
 
     async with Client(master) as client:
+        month = f"since={int(now) - 80 * 86_400}&until={int(now) - 50 * 86_400}"
+        bill = await read(client, f"usage?by=role&{month}")
+        assert [(row["name"], row["hours"]) for row in bill["rows"]] == [("eng", {"cpus": 24})]
         for name, expected in {"ann": 1, "sam": 1, "lee": 2, "admin": 3}.items():
             bill = await read(client, "usage?by=owner&sort=name", name)
             async with Operator(master.endpoint_of(name)) as operator:

@@ -72,11 +72,8 @@ export function account(status) {
   refusal = undefined;
   const rights = operator ? "An operator" : `${lead ? "Lead of" : "May use"} ${roles.join(", ") || "no role"}`;
   return [
-    h(
-      "details.viewer",
-      h("summary", h("span.unseen", "Signed in as "), h("strong", name)),
-      h("div.card", h("span", `${rights}.`), h("span.muted", `The sign-in ends ${moment(expires_at)}.`)),
-    ),
+    h("button.viewer", { popovertarget: "rights" }, h("span.unseen", "Signed in as "), h("strong", name)),
+    h("div", { id: "rights", popover: "auto" }, h("div", `${rights}.`), h("div.muted", `The sign-in ends ${moment(expires_at)}.`)),
     h("button", { onclick: signOut }, "Sign out"),
   ];
 }

@@ -11,7 +11,7 @@ const [WIDTH, HEIGHT] = [1000, 100];
 
 export const stillReading = ({ read_to }) => empty("Reading the ledger", read_to && `: it has reached ${dayName(read_to)}`, "…");
 
-export async function useCard(get, { resource = "cpus", seconds = "3600", under = "" }) {
+export async function useCard(get, { resource = "cpus", seconds = "900", under = "" }) {
   const data = await get("use", { resource, seconds, under });
   const body = data.reading ? stillReading(data) : data.layers.length ? chart(data, resource, under) : empty(`No ${resource} were held in this time.`);
   return card(`Use of ${resource}`, choice("seconds", WINDOWS, seconds), under && trail(under), body);
