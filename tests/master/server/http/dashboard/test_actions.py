@@ -46,6 +46,17 @@ async def test_an_owner_holds_releases_reprioritises_kills_and_reruns(cluster, p
     assert changes == [f"{verb} job" for verb in verbs]
 
 
+async def test_only_the_replicas_that_failed_can_be_rerun(cluster, page, visit):
+    await cluster.add_agents()
+    job = await cluster.sh('test "$PRORATA_RANK" = 0', "cpus:0.5", replicas=2)
+    await visit("admin", f"#/job?id={job}")
+    await page.get_by_role("button", name="Rerun").click()
+    await page.get_by_label("Only those that did not succeed").check()
+    await page.get_by_role("button", name="Submit it again").click()
+    await expect(page.get_by_role("heading", name="Job 2")).to_be_visible()
+    assert (await cluster.jobs.get("2")).spec.ranks == [1]
+
+
 async def test_a_refusal_is_shown_where_the_button_was_pressed(cluster, page, visit):
     job = await (await cluster.client_of("ann")).submit(["true"])
     await visit("lee", f"#/job?id={job.id}")

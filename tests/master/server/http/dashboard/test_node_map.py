@@ -58,7 +58,11 @@ async def test_an_operator_drains_and_resumes_a_node(master, nodes, page, visit)
         await page.get_by_role("button", name="Drain the node").click()
         await expect(node.locator(".badge")).to_have_text(state)
     await expect(node).to_contain_text("1 in use, 3 out of service")
-    await node.get_by_role("button", name="Resume").click()
+    await node.get_by_role("link", name="no-cpus").click()
+    await expect(page.get_by_role("button", name="Drain")).to_have_count(0)
+    await page.get_by_role("row").get_by_role("button", name="Resume").click()
+    await expect(page.locator(".toast")).to_have_text("no-cpus is resumed.")
+    await page.go_back()
     await expect(node).to_contain_text("3 stranded")
 
     async with Operator(master.endpoint) as operator:

@@ -49,7 +49,7 @@ export function signInPage(error) {
     refresh();
   };
   const notice = refusal ?? (secret.get() && error.message);
-  const field = h("input", { name: "token", type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "Token", placeholder: "Token" });
+  const field = h("input", { name: "token", type: "password", autocomplete: "off", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "Token", placeholder: "Token" });
   return h(
     "div.sign-in",
     card(

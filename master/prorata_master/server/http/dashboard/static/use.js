@@ -36,7 +36,7 @@ function chart({ since, until, step, under, layers, others }, resource, chosen) 
   if (others.count) parts.push({ ...others, colour: "var(--faint)" });
   const sums = parts[0].levels.map((_, index) => parts.reduce((sum, part) => sum + part.levels[index], 0));
   const peak = Math.max(...sums);
-  const top = roundUp(peak || 1, resource);
+  const top = roundUp(Math.max(peak, 0.1), resource);
 
   const x = (index) => (WIDTH * Math.min(1, (index * step) / (until - since))).toFixed(1);
   const y = (level) => (HEIGHT * (1 - level / top)).toFixed(2);
