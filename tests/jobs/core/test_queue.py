@@ -401,6 +401,15 @@ def test_the_queue_and_its_history_are_bounded_and_numbers_are_not_used_again(wo
     assert world.submit() == "5"
 
 
+def test_jobs_have_a_limit_of_their_own(world, monkeypatch):
+    monkeypatch.setattr(limits, "UNFINISHED_JOBS", 2)
+    first, _ = world.submit(replicas=10_000), world.submit()
+    with pytest.raises(OverLimit, match="too many unfinished jobs"):
+        world.submit()
+    world.kill(first)
+    assert world.submit() == "3"
+
+
 def test_a_listing_is_paged_and_has_only_what_the_caller_may_see(world):
     for owner, role in [("ads-team", "eng/ads")] * 3 + [("sales-team", "sales")]:
         world.submit(owner=owner, role=role)
