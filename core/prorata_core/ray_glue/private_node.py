@@ -47,7 +47,7 @@ class _Node(Node):
         # These come last, or on few CPUs they would hold up the helpers that the raylet waits for.
         if client_port:
             parameters.ray_client_server_port = client_port
-            self.start_ray_client_server()
+            self._start_client_server()
         if parameters.dashboard_port:
             self._start_dashboard()
         if state_api:
@@ -57,6 +57,15 @@ class _Node(Node):
         """Ray's own would start ten processes for a dashboard, or else one for the usage report."""
         if self._state_api and not self._ray_params.dashboard_port:
             self._start_dashboard()
+
+    def _start_client_server(self) -> None:
+        """It forks for each client, and gRPC's fork handlers can abort the child."""
+        start, no_handlers = services.start_ray_process, {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+        services.start_ray_process = lambda *a, **k: start(*a, **k | {"env_updates": no_handlers})
+        try:
+            self.start_ray_client_server()
+        finally:
+            services.start_ray_process = start
 
     def _start_dashboard(self) -> None:
         whole = self._ray_params.dashboard_port
