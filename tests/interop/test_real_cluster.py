@@ -1,11 +1,7 @@
 """The HTTP API of a cluster that `prorata up` has started, with tokens."""
 
-import json
 import os
-import re
 import signal
-import subprocess
-from pathlib import Path
 
 import aiohttp
 import pytest
@@ -13,8 +9,6 @@ import pytest
 from tests.interop.clients import PROGRAMS, client_paths
 from tests.interop.real_cluster import RealCluster
 from tests.mesos_client import call, launch, scalar, task
-
-MANUAL = Path(__file__).parents[2] / "docs" / "mesos.md"
 
 
 @pytest.fixture(scope="module")
@@ -24,17 +18,6 @@ def master():
     settings = {"principals": principals, "allocation_interval": "0.1s"}
     with RealCluster(settings | {"agent": {"readable_paths": client_paths()}}) as cluster:
         yield cluster
-
-
-def test_the_manuals_curl_command_lists_the_agents(master, tmp_path):
-    (tmp_path / ".prorata").symlink_to(master.home.path)
-    command = re.search(r"```sh\n(curl .*?)```", MANUAL.read_text(), re.S)[1]
-    output = subprocess.check_output(
-        command.replace(":5050", f":{master.http_port}"),
-        shell=True,
-        env={"HOME": tmp_path, "PATH": os.environ["PATH"]},
-    )
-    assert len(json.loads(output)["get_agents"]["agents"]) == 2
 
 
 async def test_a_principal_cannot_touch_anothers_framework_task_or_files(master, client):

@@ -105,6 +105,5 @@ def shared_host(tmp_path_factory):
 @pytest.fixture
 def user(shared_host, terminal):
     """A terminal on the shared cluster's machine. What it leaves running is ended."""
-    user = terminal(shared_host, programs_of("services"))
-    yield user
-    user.run("unset PRORATA_TOKEN; jobs -p | xargs -r kill; prorata kill --owner admin || true")
+    yield terminal(shared_host, programs_of("services"))
+    shared_host.prorata("kill", "--owner", "admin", check=False)

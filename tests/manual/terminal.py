@@ -1,5 +1,6 @@
 """A reader at a shell on a test host, who types the manual's commands and reads the answers."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -9,10 +10,12 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
+
 from tests.hosts.network import Host, until
 from tests.manual.pages import ROOT, Command
 
-_PATIENCE_SECONDS = 400
+_PATIENCE_SECONDS = 100
 # No page can know these: times, the age of a process, its id, and a port that was granted.
 _VARYING = r"\d{4}-\d\d-\d\dT\S+|\b(?:\d+m ?)?\d+s\b|\bpid \d+|:[23]\d{4}\b"
 _numbers = itertools.count()
@@ -32,6 +35,8 @@ def set_up(machines: list[Host]) -> list[Host]:
         host.shell(f"echo '{known}' >>/etc/hosts")
         host.shell("install -d -m 777 /etc/prorata /mnt/scratch /mnt/backups")
         host.shell("install -m 666 /dev/null /etc/prorata.yaml")
+        # An ordinary user may mount /proc, as isolation does, only beside one that is not covered.
+        host.shell("mkdir /run/proc; mount -t proc proc /run/proc")
         host.drop_root()
     return machines
 
@@ -53,7 +58,11 @@ class Terminal:
         self.run(f"trap 'failure=$?' ERR; PATH={path}:$PATH; mkdir {name}; cd {name}")
 
     def close(self) -> None:
-        self._shell.kill()
+        """End what runs in it. Daemons have left it, and stay."""
+        shell = psutil.Process(self._shell.pid)
+        for process in [*shell.children(recursive=True), shell]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         self._shell.communicate()
 
     def type(self, command: Command, words=None, *, plus="", keys="") -> str:

@@ -2,7 +2,7 @@
 
 import pytest
 
-ADDRESS = {"10.0.0.7": "10.77.0.1"}
+ADDRESS = {"10.0.0.7": "127.0.0.1"}
 SERVE = """
 from ray import serve
 
@@ -33,7 +33,7 @@ def test_a_shell_a_command_a_port_and_a_file(user, commands):
     shell, execute, forward, copy = commands
     assert "sees GPU " in user.type(shell, keys="nvidia-smi; exit")
     assert "sees GPU " in user.type(execute, {"7": job})
-    address = user.leave_running(forward, {"7": job}).strip()
+    address = user.leave_running(forward, {"7": job}).split()[0]
     assert fetch(user, f"http://{address}/out/model.pt") == "weights\n"
     user.type(copy, {"7": job})
     assert user.read("model.pt") == "weights\n"
@@ -52,6 +52,8 @@ def test_a_jobs_dashboard_and_ray_client(user, commands):
     user.type_all(commands)
     assert "Ray Dashboard" in fetch(user, "http://127.0.0.1:8265/")
     assert "it has 1.0" in user.run("python", keys=CLIENT)
+    [proxy] = user.host.processes("--mode=proxy")
+    assert proxy.environ()["GRPC_ENABLE_FORK_SUPPORT"] == "0"
 
 
 @pytest.mark.shows("access.md#outputs")

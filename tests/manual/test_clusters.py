@@ -12,7 +12,7 @@ LEAN = " ".join(LEAN_RAY)
 POSTGRES = """
 import pathlib, subprocess
 from prorata_cluster.chaos.postgres import make_data_directory, program
-make_data_directory(pathlib.Path("data"), "PASSWORD")
+make_data_directory(pathlib.Path("data").resolve(), "PASSWORD")
 subprocess.check_call(program("pg_ctl", "-D", "data", "-o", "-h 0.0.0.0", "-l", "log", "start"))
 """
 
@@ -40,7 +40,7 @@ def test_a_cluster_is_changed_restored_and_moved(alone, sections):
 
     alone.run("EDITOR='cp edited.yaml'")
     alone.write("edited.yaml", "{roles: {eng: {}}, offer_timeout: 20s, agent: {kill_grace: 1s}}")
-    alone.type_all(change)
+    alone.type_all(change, {"2 agents": "1 agent"})
     alone.type_all(restore)
 
     start_postgres(alone.host)

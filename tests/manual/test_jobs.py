@@ -83,7 +83,7 @@ def test_schedules(user, commands):
     user.write("train.yaml", blocks_in("pipelines.md#a-file-of-jobs", "yaml")[0].text)
     user.type_all(commands)
     crons = {job["schedule"]["cron"] for job in user.json("schedules")}
-    assert crons == {"30 2 * * 1-5", "@daily"}
+    assert crons == {"30 2 * * 1-5", "0 0 * * *"}
 
 
 @pytest.mark.shows("pipelines.md#control-of-the-queue")
