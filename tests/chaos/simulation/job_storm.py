@@ -76,7 +76,8 @@ class JobStorm(SeededFaults):
             users = cluster.wait(self.rage())
             cluster.wait(self.check_jobs(users), 3 * RECOVERY_SECONDS)
             cluster.wait(self.check_nodes())
-            self.seen += check_ledger(cluster, self.checker.node_deaths)
+            partitions = {name: each.partitions for name, each in cluster.machines.items()}
+            self.seen += check_ledger(cluster, self.checker.node_deaths, partitions)
         return self.seen
 
     # Users and their jobs

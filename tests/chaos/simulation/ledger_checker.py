@@ -9,6 +9,8 @@ from prorata_master.protocol.accounting.ledger import BATCH_SECONDS, CONTACT_SEC
 from prorata_sim import Cluster, Process
 from tests.chaos.simulation.checker import require
 
+Spans = Sequence[tuple[float, float]]
+
 # A launch is charged from when the master grants it, and the network may delay it.
 _TRANSIT_SECONDS = 6.0
 # A machine that dies is charged until the master notices that its stream has ended.
@@ -17,7 +19,11 @@ _NOTICE_SECONDS = 6.0
 _UNSTORED_SECONDS = BATCH_SECONDS + 6.0
 
 
-def check_ledger(cluster: Cluster, node_deaths: Mapping[str, Sequence[float]]) -> Counter[str]:
+def check_ledger(
+    cluster: Cluster,
+    node_deaths: Mapping[str, Sequence[float]],
+    partitions: Mapping[str, Spans] | None = None,
+) -> Counter[str]:
     """Call it once every process has ended. Returns the kinds of end that it has seen."""
 
     async def read():
@@ -35,7 +41,7 @@ def check_ledger(cluster: Cluster, node_deaths: Mapping[str, Sequence[float]]) -
             require(died_at_once, "the ledger has every attempt", process)
         else:
             died = any(t >= process.ended_at for t in deaths)
-            _check_attempt(process, attempt, died)
+            _check_attempt(process, attempt, died, (partitions or {}).get(process.agent_id, ()))
             seen["estimated end" if attempt.estimated else "measured end"] += 1
             seen["change of terms"] += len(attempt.phases) > 1
     for attempt in by_launch.values():
@@ -46,10 +52,14 @@ def check_ledger(cluster: Cluster, node_deaths: Mapping[str, Sequence[float]]) -
     return seen
 
 
-def _check_attempt(process: Process, attempt, node_died_since: bool) -> None:
+def _check_attempt(process: Process, attempt, node_died_since: bool, partitions: Spans) -> None:
     detail = process, process.started_at, process.ended_at, attempt
     same = dict(attempt.resources) == process.resources.scalars.to_floats()
-    began = -1e-3 <= process.started_at - attempt.launched_at <= _TRANSIT_SECONDS
+    arrived_by = attempt.launched_at + _TRANSIT_SECONDS
+    for since, until in partitions:  # A launch waits these out on its way.
+        if since <= arrived_by:
+            arrived_by = max(arrived_by, until + _TRANSIT_SECONDS)
+    began = attempt.launched_at - 1e-3 <= process.started_at <= arrived_by
     require(same and began and attempt.agent_id == process.agent_id, "the ledger is true", detail)
     job = process.env.get("PRORATA_JOB_ID")
     require(job in (None, attempt.job), "the ledger is true", detail)

@@ -55,6 +55,7 @@ class Machine(Node):
     def __init__(self, *parts) -> None:
         self.arrivals: dict[str, float] = {}
         """When each launch reached it."""
+        self.partitions: list[tuple[float, float]] = []
         super().__init__(*parts)
 
     @property
@@ -81,6 +82,7 @@ class Machine(Node):
     def partition(self, seconds: float, rng: random.Random) -> None:
         """One direction or both fall silent, and each end finds that out in its own time."""
         self._cut_off_until = max(self._cut_off_until, self._loop.now + seconds)
+        self.partitions.append((self._loop.now, self._loop.now + seconds))
         if link := self._link:
             for pipe in rng.choice([[link.up], [link.down], [link.up, link.down]]):
                 pipe.stall(seconds)
