@@ -27,7 +27,7 @@ from prorata_core.open_files import allow_most_open_files
 from prorata_core.settings import load_settings
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.scheduler_pb2 import Call, Event
-from prorata_sdk import Driver, Operator
+from prorata_sdk import Driver, Operator, TaskState
 from prorata_sdk.testing import Batch
 from prorata_sdk.transport import GrpcTransport
 
@@ -64,8 +64,7 @@ class _Stethoscope:
     async def receive(self) -> Sequence[Event] | None:
         events = await self._stream.receive()
         for event in events or ():
-            # The update that ends a reconciliation is of no task, and so has no agent.
-            if event.update.status.agent_id.value:
+            if event.type == Event.UPDATE:
                 self.states[event.update.status.state] += 1
             elif event.type in (Event.SUBSCRIBED, Event.HEARTBEAT):
                 self.gaps.append(time.monotonic() - self.last_beat)
@@ -163,7 +162,7 @@ class _Run:
             "agents_given_up": round(metrics["master/slave_removals"]),
             "tasks_killed": fleet.kills.value,
             # A launch that was on its way when the master died is unknown to the next.
-            "launches_lost_on_their_way": self._heard(pb.TASK_UNKNOWN),
+            "launches_lost_on_their_way": sum(b.ended[TaskState.UNKNOWN] for b in self._batches),
             "tasks_unreachable_or_lost": sum(
                 self._heard(state) for state in pb.TaskState.values() if state not in expected
             ),
