@@ -60,8 +60,9 @@ class _Node(Node):
 
     def _start_client_server(self) -> None:
         """It forks for each client, and gRPC's fork handlers can abort the child."""
-        start, no_handlers = services.start_ray_process, {"GRPC_ENABLE_FORK_SUPPORT": "0"}
-        services.start_ray_process = lambda *a, **k: start(*a, **k | {"env_updates": no_handlers})
+        start = services.start_ray_process
+        no_handlers: dict[str, Any] = {"env_updates": {"GRPC_ENABLE_FORK_SUPPORT": "0"}}
+        services.start_ray_process = lambda *a, **k: start(*a, **k | no_handlers)
         try:
             self.start_ray_client_server()
         finally:
