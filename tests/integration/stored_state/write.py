@@ -1,95 +1,58 @@
 """Adds this version's home to tests/data/state: `python -m tests.integration.stored_state.write`.
 
-It holds one of everything that is stored. Homes that are there already are never written again.
+The cluster runs on a test host, which needs root, so that nothing names this machine. A power cut
+ends it. The home of a released version is never written again.
 """
 
-import asyncio
-import json
+import contextlib
+import os
 import shutil
+import sqlite3
+import sys
+import tempfile
 from pathlib import Path
 
 from prorata_core import __version__
-from prorata_sdk import Demand, Driver, Framework
-from tests.integration.conftest import Cluster
+from tests.hosts.network import ROOT, Network
 
-HOMES = Path(__file__).parents[2] / "data" / "state"
-RESOURCES = "cpus:4;mem:2GiB;disk:4GiB"
-SETTINGS = {
-    "agent": {"keep_sandboxes_for": "36000d"},
-    "roles": {
-        "eng": {"weight": 3},
-        "sales": {"guarantee": {"cpus": 2}, "bookable": True, "on_expiry": "kill"},
-    },
-    "providers": [
-        {"name": "solver", "type": "pool", "scope": "external", "resources": {"seats": 2}},
-        {"name": "shelf", "type": "directory", "scope": "external", "path": "home/shelf"}
-        | {"capacity": "1GiB"},
-    ],
-}
-COMMANDS = [
-    "role set eng/ads --weight 2 --guarantee cpus:1 --limit cpus:3 --burst revocable",
-    "volumes create notes --role eng --size 10MiB",
-    "volumes create models --role eng --size 20MiB --provider shelf --shared",
-    "book create weekly --role sales --shape cpus:1 --count 2 --duration 2h "
-    "--start 2090-01-02T09:00 --time-zone Europe/Berlin --repeat weekly --times 3",
-    "book create spare --role sales --shape cpus:1 --duration 1h --start 2091-01-01T00:00Z",
-    "book cancel spare",
-]
+HOMES = ROOT / "tests" / "data" / "state"
+# Credentials, logs, locks, spare room and the ids of processes say nothing of the formats.
+_LEFT_OUT = shutil.ignore_patterns(
+    *("token*", "logs", "*.log", "*lock", "*-journal", "reserve"),
+    *("node", "nanny", "address", "cluster.json", "endpoint.json", "spec.json"),
+)
 
 
-class Keeper(Framework):
-    """Reserves a seat, and leaves before it has acknowledged the outcome."""
-
-    def __init__(self):
-        super().__init__("keeper", roles="eng", key="keeper", failover_seconds=3600)
-
-    async def on_start(self):
-        self.driver.declare(Demand("cpus:1;seats:1"))
-
-    async def on_offers(self, offers):
-        offers[0].reserve("seats:1", {"for": "nightly"})
-        self.driver.withdraw()
-
-    async def on_operation(self, update):
-        self.driver.stop()
-        raise RuntimeError("left for the next run")
-
-    async def on_error(self, error):
-        pass
-
-
-def fill(cluster):
-    for command in COMMANDS:
-        cluster.ok(*command.split())
-    writing = "echo a note > notes/file; echo a model > models/file; echo written; exit 3"
-    volumes = ["--role", "eng", "--volume", "notes", "--volume", "models"]
-    assert cluster.prorata("run", *volumes, "--", "sh", "-c", writing).returncode == 3
-    (cluster.directory / "project").mkdir()
-    (cluster.directory / "project" / "input").write_text("shipped\n")
-    # It waits for a node that the test adds.
-    waiting = "--constraint prorata.io/node=node-2 --working-dir project --env WORD=kept"
-    cluster.ok("run", "--detach", *waiting.split(), "--", "sh", "-c", "cat input; echo $WORD")
-    asyncio.run(Driver(Keeper(), cluster.endpoint()).run())
-
-
-def of_this_machine(directory, names):
-    """Credentials, logs, locks and links say nothing of the formats."""
-    patterns = shutil.ignore_patterns("token*", "logs", "*.log", "*lock", "*.sock", "*-shm", "node")
-    return patterns(directory, names) | {n for n in names if Path(directory, n).is_symlink()}
+def copy_files(home, target):
+    """Git keeps no empty directory, so the test must not see one."""
+    for directory, subdirectories, names in os.walk(home):
+        left_out = _LEFT_OUT(directory, subdirectories + names)
+        subdirectories[:] = set(subdirectories) - left_out
+        for file in (Path(directory, name) for name in set(names) - left_out):
+            if file.is_file() and not file.is_symlink():
+                copy = target / file.relative_to(home)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
 
 
 def main():
     target = HOMES / __version__
     assert not target.exists(), f"{target} is there already; raise the version first"
-    cluster = Cluster(SETTINGS, resources=RESOURCES)
-    (cluster.home.path / "shelf").mkdir(parents=True)
-    with cluster:
-        fill(cluster)
-        agent_id = cluster.agents()["node-1"]["id"]
-        cluster.ok("down")
-        shutil.copytree(cluster.home.path, target / "home", ignore=of_this_machine)
-    facts = {"settings": SETTINGS, "resources": RESOURCES, "agent_id": agent_id}
-    (target / "facts.json").write_text(json.dumps(facts, indent=2) + "\n")
+    with tempfile.TemporaryDirectory() as disks, Network(Path(disks), 1) as network:
+        host = network[1]
+        host.shell("echo 0123456789abcdef0123456789abcdef > /etc/machine-id")
+        filling = "tests.integration.stored_state.fill"
+        facts = host.run("env", "-C", ROOT, sys.executable, "-m", filling).stdout
+        host.crash()
+        [home] = host.disk.glob("tmp/prorata-scratch-*/home")
+        for store in home.glob("state/*.db"):
+            with contextlib.closing(sqlite3.connect(store)) as db:
+                db.execute("VACUUM")  # Its reserve is megabytes of free pages.
+        copy_files(home, target / "home")
+    (target / "facts.json").write_text(facts)
+    for file in filter(Path.is_file, target.rglob("*")):
+        for name in (str(ROOT), sys.base_prefix, disks):
+            assert name.encode() not in file.read_bytes(), f"{file} names {name}"
 
 
 if __name__ == "__main__":
