@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import packing
 from tests.manual.not_run import commands_to_run
-from tests.manual.pages import commands_in
+from tests.manual.pages import ROOT, commands_in
 
 SMALLEST = {
     "benchmarks agent": "--tasks 50",
@@ -70,10 +70,10 @@ def smallest(command):
 def test_a_measurement_runs_to_its_end(hosts, terminal, command, options):
     """As root, which some of them need."""
     user = terminal(hosts(1)[1])
-    user.enter_checkout()
-    user.write(packing.NODES, "cpu_milli,memory_mib,gpu\n8000,64,1")
-    user.write(packing.PODS, "submit,duration,gpus\n0,1,0.6")
-    user.write("log.swf", LOG)
-    user.run("gzip <log.swf >NASA-iPSC-1993-3.1-cln.swf.gz")
-    words = {"TRACE_DIR": ".", "FILE": "log.swf", "[OPTIONS]": ""}
+    user.write(f"~/{packing.NODES}", "cpu_milli,memory_mib,gpu\n8000,64,1")
+    user.write(f"~/{packing.PODS}", "submit,duration,gpus\n0,1,0.6")
+    user.write("~/log.swf", LOG)
+    user.run(f"cd {ROOT}")
+    logs = dict.fromkeys(["NASA-iPSC-1993-3.1-cln.swf.gz", "FILE"], "~/log.swf")
+    words = logs | {"TRACE_DIR": "~", "[OPTIONS]": ""}
     assert re.search(r"\d", user.type(command, words, plus=options))
