@@ -154,6 +154,15 @@ async def test_a_task_may_clear_up_in_its_grace_period_and_still_counts_as_kille
     assert await site.read("polite") == "saved\n"
 
 
+async def test_a_killed_script_does_not_go_on_to_its_next_step(site):
+    step = "if [ $1 = 0 ]; then echo > ready; sleep 600; else sh step $(($1 - 1)); fi; echo next"
+    site.send(orders.launch("script", f"echo '{step}' > step; exec sh step 200"))
+    await site.line("script", "ready")
+    site.send(orders.kill("script", grace_seconds=600))
+    assert (await site.ended("script")).state == pb.TASK_KILLED
+    assert (await site.read("script"), await site.read("script", "stderr")) == ("", "")
+
+
 async def test_a_task_that_passes_its_time_limit_fails(site):
     status = await site.run("slow", "sleep 600", max_completion_time=orders.seconds(0.05))
     assert (status.state, status.reason) == (

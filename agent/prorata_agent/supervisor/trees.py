@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from prorata_agent.supervisor import attaching
+from prorata_agent.supervisor import attaching, procfs
 from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
@@ -55,8 +55,11 @@ class _Tree:
         """Whether its first process has ended, or is to. The others may still be there."""
         return self.shepherd.exit_code is not None or self.shepherd.dead
 
-    def members(self) -> set[int]:
-        return {*self.shepherd.cell.members(), *([] if self.is_draining else [self.pid])}
+    def members(self) -> list[int]:
+        """Parents come first: a shell that saw its child die would go on to its next command."""
+        pids = {*self.shepherd.cell.members(), *([] if self.is_draining else [self.pid])}
+        family = procfs.descendants(self.shepherd.pid) if len(pids) > 1 else []
+        return [pid for pid in dict.fromkeys([*family, *pids]) if pid in pids]
 
 
 class Trees:
