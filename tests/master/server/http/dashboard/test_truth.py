@@ -43,6 +43,16 @@ async def test_a_restart_is_not_taken_for_an_empty_cluster(master, cluster, page
     await expect(page.get_by_role("link", name="job 1")).to_be_visible()
 
 
+async def test_without_the_queue_only_its_part_is_missing(cluster, page, visit):
+    await cluster.queue.stop()
+    await visit("admin", "#/jobs")
+    await expect(page.locator("#notices")).to_contain_text("The job queue is not running")
+    await expect(page.locator("main")).to_be_empty()
+    await page.get_by_role("link", name="Overview").click()
+    await expect(page.locator('[data-key="Waiting jobs"]')).to_contain_text("is not running")
+    await expect(page.locator("#pulse")).to_have_text("Unhealthy")
+
+
 async def test_a_master_that_is_silent_is_not_live(master, page, visit, monkeypatch):
     await visit("admin", "#/agents")
     await expect(page.locator("#pulse")).to_have_text("Live")
