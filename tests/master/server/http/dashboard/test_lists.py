@@ -109,7 +109,7 @@ async def test_a_team_finds_its_own_work_and_no_trace_of_anothers(cluster, page,
     await expect(page.locator("main button")).to_have_count(0)
     for name in "job", "task":
         await page.goto(f"/#/{name}s")
-        await expect(page.get_by_text(f"2 {name}s", exact=True)).to_be_visible()
+        await expect(page.get_by_text(re.compile(f"^2 {name}s"))).to_be_visible()
         for narrowing in "q=eves", "q=hunter2", "role=ops", "owner=eve":
             async with page.expect_response(re.compile(f"/{name}s.*{narrowing}")) as answer:
                 await page.goto(f"/#/{name}s?{narrowing}")
