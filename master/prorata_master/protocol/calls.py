@@ -156,7 +156,7 @@ def from_framework(state: State, event: FrameworkCalled) -> None:
         _SCHEDULER_CALLS[call.type](state, framework, getattr(call, name.lower()))
     elif call.type == _Scheduler.RECONCILE:
         check_present(call, "reconcile")
-        work = reconciliation.reconcile(state, event.link, call.reconcile)
+        work = reconciliation.reconcile(state, framework, call.reconcile)
         state.long_calls.begin(event.link, event.link, _traced(event, work))
     elif call.type == _Scheduler.TEARDOWN:
         frameworks.tear_down(state, framework)

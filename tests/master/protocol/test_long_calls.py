@@ -8,7 +8,7 @@ from prorata_master.protocol.state import long_calls
 from prorata_master.protocol.state.events import LinkClosed
 from prorata_master.protocol.tasks import tasks
 from prorata_master.protocol.views import views
-from tests.master.protocol.world import Watcher, World, demand, task
+from tests.master.protocol.world import Watcher, World, demand, operation, task
 
 ANN = Principal("ann", roles=("*",))
 
@@ -118,6 +118,51 @@ def test_reconciliations_are_answered_in_the_order_in_which_they_were_asked():
     assert len(world.owner.statuses) == 2
     world.advance(0.01)
     assert ids(world.owner.statuses) == ["t0", "t1", "t2", "t3", "t4", "t5", "marker"]
+
+
+def test_a_listing_that_lacks_the_tasks_of_a_late_agent_is_not_called_complete():
+    world = Busy()
+    world.restart()
+    *early, late = world.agents
+    for agent in early:
+        agent.register()
+    world.owner.subscribe().statuses.clear()
+
+    def list_tasks():
+        world.owner.call("reconcile")
+        world.owner.call("reconcile", tasks=[{"task_id": {"value": "marker"}}])
+
+    list_tasks()
+    late.register()
+    world.advance(0.01)
+    assert ids(world.owner.statuses) == ["t0", "t1", "t2", "t3", "t4"]
+    list_tasks()
+    world.advance(0.01)
+    assert ids(world.owner.statuses)[-2:] == ["t5", "marker"]
+
+
+def test_a_task_whose_end_is_acknowledged_before_its_turn_is_not_then_called_lost():
+    world = Busy()
+    world.owner.statuses.clear()
+    world.owner.call("reconcile", tasks=[{"task_id": {"value": f"t{n}"}} for n in range(6)])
+    world.agents[5].update("t5", "FINISHED")
+    world.owner.acknowledge()
+    world.advance(0.01)
+    assert sorted(world.owner.states) == ["FINISHED", *["RUNNING"] * 5]
+
+
+def test_an_operation_that_is_acknowledged_during_the_listing_is_left_out():
+    world = World()
+    world.agent()
+    framework = world.framework("db")
+    framework.accept(*(operation("reserve", name, resources="cpus(db):1") for name in "abc"))
+    world.slow_down()
+    request, last = world.begin("get_operations"), framework.operation_statuses[-1]
+    framework.call(
+        "acknowledge_operation_status", operation_id=last.operation_id, uuid=last.uuid.value
+    )
+    listed = world.outcome(request).get_operations.operations
+    assert [each.info.id.value for each in listed] == ["a", "b"]
 
 
 def test_the_tasks_of_a_framework_that_is_torn_down_are_killed_in_batches(monkeypatch):

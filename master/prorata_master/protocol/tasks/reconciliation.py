@@ -1,5 +1,6 @@
 """What a framework is told when it asks about its tasks."""
 
+from itertools import repeat
 from typing import NamedTuple
 
 from prorata_core.pieces import Pieces
@@ -16,17 +17,29 @@ class _Answer(NamedTuple):
     message: str
 
 
-def reconcile(state: State, link: int, call: Call.Reconcile) -> Pieces[None]:
-    """It ends with the link on which it was asked for."""
-    if not (framework := state.framework_links.get(link)):
-        return
-    asked = ((task.task_id.value, task.agent_id.value) for task in call.tasks)
-    listed = ((task_id, "") for task_id in [*framework.tasks] if task_id in framework.tasks)
-    for task_id, agent_id in asked if call.tasks else listed:
-        if framework.link != link:
-            return
-        tell_latest(state, framework, task_id, agent_id)
-        yield
+def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> Pieces[None]:
+    """Call it as the call arrives. The answers come later, for as long as its link lasts."""
+    link, was_recovering = framework.link, state.recovering
+    known = framework.tasks.keys() & (task.task_id.value for task in call.tasks)
+
+    def is_answered(task_id: str, agent_id: str) -> bool:
+        if task_id in framework.tasks:
+            return True
+        if task_id in known or not call.tasks:
+            return False  # The framework has acknowledged its end meanwhile.
+        # A framework takes this answer to mean that its last listing had every agent's tasks.
+        return bool(agent_id) or not was_recovering
+
+    def answers() -> Pieces[None]:
+        asked = ((task.task_id.value, task.agent_id.value) for task in call.tasks)
+        for task_id, agent_id in asked if call.tasks else zip([*framework.tasks], repeat("")):
+            if framework.link != link:
+                return
+            if is_answered(task_id, agent_id):
+                tell_latest(state, framework, task_id, agent_id)
+            yield
+
+    return answers()
 
 
 def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str) -> None:

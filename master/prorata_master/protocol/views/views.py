@@ -241,7 +241,7 @@ def operations(state: State, principal: Principal, view: Response.GetOperations)
         return all(principal.may_use(k.role or "") for k in consumed_by(operation.record.info))
 
     for operation in [*state.operations.values()]:
-        if is_visible(operation):
+        if operation.uuid in state.operations and is_visible(operation):
             view.operations.append(operation.record)
         yield
 
