@@ -31,9 +31,15 @@ def sweep_if_grown(blocks_after_last: int) -> int:
     """Returns the size of the heap after the last sweep, which may be this one."""
     if sys.getallocatedblocks() < _GROWTH_BEFORE_A_SWEEP * blocks_after_last:
         return blocks_after_last
-    gc.unfreeze()
-    gc.collect()
+    sweep()
     return sys.getallocatedblocks()
+
+
+def sweep() -> None:
+    """Free the cycles that `collect_in_short_pauses` leaves, in a process that has called it."""
+    if _freeze_survivors in gc.callbacks:
+        gc.unfreeze()
+        gc.collect()
 
 
 def _freeze_survivors(phase: str, _info: dict[str, int]) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
 
-from prorata_core import limits
+from prorata_core import garbage, limits
 from prorata_core.access import ADMIN, OPEN, Keyring, Principal
 from prorata_core.errors import OverLimit, ProrataError, Unavailable
 from prorata_core.logs import log_lines
@@ -372,6 +372,7 @@ class Engine(Runner[Effects]):
             self.stopped = True
             self._next_load.ring_by(steady + _RESTART_PAUSE_SECONDS)
         else:
+            garbage.sweep()  # Or each start would leave a whole core behind.
             self.stopped = False
             self._alarm.ring_by(steady + _RESTART_PAUSE_SECONDS)
 
