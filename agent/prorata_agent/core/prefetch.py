@@ -27,7 +27,8 @@ def line_up(state: AgentState, task: Task) -> None:
 
 def keep_follower(state: AgentState, task: Task, ending: TerminalStatus) -> Task | None:
     """Call it before `task` is concluded. Returns its follower, if that is to start."""
-    if task.follower and (ending.state != pb.TASK_FINISHED or state.is_due(task.follower.start_by)):
+    went_well = ending.state == pb.TASK_FINISHED and not task.ending
+    if task.follower and (not went_well or state.is_due(task.follower.start_by)):
         give_back(state, task.follower)
     return task.follower
 

@@ -346,6 +346,8 @@ class JobQueue:
         """A prefetched replica has come back unstarted, so its attempt was none."""
         launch.state, launch.ended_at = "returned", now
         group.attempts = group.attempts[:-1]
+        if not any(each.attempts for each in group.job.groups):
+            group.job.started_at = None
         self._returns += 1
         self._backlog.enqueue(group, now)
         self._changed_groups[group] = None

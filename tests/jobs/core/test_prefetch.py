@@ -44,9 +44,9 @@ class Sweeps:
         spec = jobs_pb2.Spec(command=[command], replicas=replicas, resources=resources, **fields)
         return self.cluster.wait(self.service.submit(checked_spec(spec)))
 
-    def under_way(self, **fields):
+    def under_way(self, replicas=5_000):
         """A long sweep, some of whose replicas wait on the agent."""
-        job = self.submit(5_000, **fields)
+        job = self.submit(replicas)
         self.cluster.advance_until(lambda: job.running > 50)
         return job
 
@@ -61,6 +61,12 @@ class Sweeps:
     def finish(self, job):
         self.cluster.advance_until(lambda: job.result)
         self.service.queue.validate()
+
+    def attempts(self):
+        async def read():
+            return [each async for each in self.cluster.operator.attempts()]
+
+        return self.cluster.wait(read())
 
     def processes(self, job):
         return [p for p in self.cluster.processes if p.env["PRORATA_JOB_ID"] == job.id]
@@ -102,16 +108,30 @@ def test_a_sweep_runs_each_replica_once_in_its_slots_and_they_seldom_idle(sweeps
 
 def test_the_ledger_charges_a_follower_only_from_its_turn(sweeps):
     sweeps.finish(sweeps.submit(300))
-
-    async def read():
-        return [each async for each in sweeps.cluster.operator.attempts()]
-
-    attempts = {each.launch_id: each for each in sweeps.cluster.wait(read())}
+    attempts = {each.launch_id: each for each in sweeps.attempts()}
     assert len(attempts) == 300
     for process in sweeps.cluster.processes:
         attempt = attempts[process.launch_id]
         assert -1e-6 <= process.started_at - attempt.launched_at <= HOP + 1e-6
         assert attempt.ended_at == pytest.approx(process.ended_at, abs=1e-6, rel=0)
+
+
+def test_the_ledger_has_no_row_for_what_was_returned_while_the_agent_was_away(sweeps):
+    job = sweeps.under_way(replicas=400)
+    sweeps.cluster.cut_off("a", 1)
+    sweeps.finish(job)
+    assert Counter(each.outcome for each in sweeps.attempts()) == {"finished": 400}
+
+
+def test_a_job_whose_only_replica_was_returned_has_not_started(sweeps):
+    first = sweeps.submit(60)
+    sweeps.fates = dict.fromkeys((58, 59), (30, 0))
+    last = [sweeps.submit(1, "serve") for _ in range(100)]
+    sweeps.cluster.advance_until(lambda: any(job.running for job in last))
+    sweeps.cluster.advance(2)
+    assert (first.running, len(sweeps.cluster.processes)) == (2, 60)
+    assert first.started_at
+    assert {job.started_at for job in last} == {None}
 
 
 def test_replicas_that_wait_on_their_agent_are_shown_as_waiting(sweeps):

@@ -75,6 +75,9 @@ def end_task(
     if record.follows and status.source == _Status.SOURCE_AGENT:
         return  # It never had any resources.
     was_open = _take(state, agent, record.launch_id)
+    returned = status.reason == _Status.REASON_TASK_RETURNED
+    if returned and record.launch_id not in state.ledger.stored:
+        return  # Its leader's end was heard first, and so it was taken to have started.
     attempt = was_open or _attempt_of(state, agent, record, resources)
     preempted = status.reason == _Status.REASON_CONTAINER_PREEMPTED
     attempt.outcome = "preempted" if preempted else _OUTCOMES.get(status.state, "lost")
