@@ -80,6 +80,7 @@ class AgentSelector:
         before, gone = plan.capacity, sorted(plan.shares.keys() - sizes.keys())
         plan.set_agents(shares, capacity)
         plan.refit_cause = plan.refit_cause or _cause(plan, before, gone)
+        plan.lost_agent_ids.update(gone)
         return True
 
 

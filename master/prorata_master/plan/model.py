@@ -100,6 +100,16 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
+class Drop:
+    """The occurrences that a booking lost at one time."""
+
+    notice: Notice
+    occurrences: tuple[int, ...]
+    agent_ids: tuple[str, ...]
+    """The agents that its plan had just lost, if that was the cause."""
+
+
+@dataclass(frozen=True, slots=True)
 class Booking:
     definition: Definition
     owner: str
@@ -113,6 +123,8 @@ class Booking:
     outcome: Outcome | None = None
     notice: Notice | None = None
     warnings: tuple[str, ...] = ()
+    drops: tuple[Drop, ...] = ()
+    """The oldest first. An occurrence is in at most one, since it does not come back."""
 
     @property
     def name(self) -> str:

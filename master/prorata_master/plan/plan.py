@@ -32,6 +32,8 @@ class Plan:
         self._held: defaultdict[str, ResourceProfile] = defaultdict(ResourceProfile)
         self.refit_cause = ""
         """If its bookings may no longer fit, this says why."""
+        self.lost_agent_ids: set[str] = set()
+        """Those that have left it since its bookings were last made to fit."""
         self.forgotten: list[Booking] = []
         """These have left the history, and still count towards their owners' caps."""
 
@@ -98,7 +100,7 @@ class Plan:
         yield from self.remove(replace(booking, slots=()))
         yield from self.add(placed)
         warnings = self._warnings(definition)
-        return replace(placed, definition=definition, warnings=warnings, notice=None)
+        return replace(placed, definition=definition, warnings=warnings, notice=None, drops=())
 
     def with_slots(self, booking: Booking, slots: tuple[Slot, ...], now: int) -> Booking:
         """`booking` with other slots, remembering what it has already held for its owner's caps."""

@@ -13,6 +13,7 @@ from prorata_core.retention import Retention
 from prorata_master.plan.model import (
     Booking,
     Definition,
+    Drop,
     Notice,
     Outcome,
     PlanTerms,
@@ -223,6 +224,7 @@ class BookingRegistry:
     def _refit(self, plan: Plan, now: int) -> Pieces[None]:
         """Move or drop bookings until the plan holds them all."""
         cause, plan.refit_cause = plan.refit_cause, ""
+        agent_ids, plan.lost_agent_ids = tuple(sorted(plan.lost_agent_ids)), set()
         fork, changed = plan.fork(), []
         for name, changes in (yield from replan(fork.table, self.live, now)).items():
             old = self.live[name]
@@ -230,7 +232,11 @@ class BookingRegistry:
             slots = tuple(sorted([*others, *(s for some in changes.values() for s in some)]))
             has_future = any(slot.end > now for slot in slots)
             new = fork.with_slots(old, slots, now) if has_future else _finished(old, "dropped", now)
-            changed.append(replace(new, notice=_notice(old, changes, cause, now)))
+            if dropped := tuple(sorted(number for number, some in changes.items() if not some)):
+                drop = Drop(_notice_of_drop(old, dropped, cause, now), dropped, agent_ids)
+                changed.append(replace(new, notice=drop.notice, drops=(*old.drops, drop)))
+            else:
+                changed.append(replace(new, notice=_notice_of_move(old, changes, cause, now)))
             yield from fork.remove(old)
             yield from fork.add(new)
         plan.adopt(fork)
@@ -279,17 +285,18 @@ def _release_forgotten(plan: Plan) -> Pieces[None]:
     del plan.forgotten[: len(released)]
 
 
-def _notice(
+def _notice_of_drop(booking: Booking, dropped: tuple[int, ...], cause: str, now: int) -> Notice:
+    window = window_of(booking.definition, dropped[0])
+    span = f"from {format_time(window.start)} to {format_time(window.end)}"
+    what = f"{len(dropped)} of its occurrences, the first" if len(dropped) > 1 else "it"
+    if len(dropped) == 1 and booking.definition.recurrence:
+        what = "one occurrence"
+    return Notice("dropped", now, f"{cause}, and no room was left for {what} {span}")
+
+
+def _notice_of_move(
     booking: Booking, changes: Mapping[int, tuple[Slot, ...]], cause: str, now: int
 ) -> Notice:
-    dropped = [occurrence for occurrence, slots in changes.items() if not slots]
-    if dropped:
-        window = window_of(booking.definition, min(dropped))
-        span = f"from {format_time(window.start)} to {format_time(window.end)}"
-        what = f"{len(dropped)} of its occurrences, the first" if len(dropped) > 1 else "it"
-        if len(dropped) == 1 and booking.definition.recurrence:
-            what = "one occurrence"
-        return Notice("dropped", now, f"{cause}, and no room was left for {what} {span}")
     old = set(booking.slots)
     new = [slot for slots in changes.values() for slot in slots if slot not in old]
     was = {(slot.start, slot.stage) for slot in old}

@@ -6,7 +6,7 @@ from typing import Any
 
 from prorata_core.records import Record
 from prorata_core.resources import Quantities
-from prorata_master.plan.model import Booking, Definition, Notice, Recurrence, Slot, Stage
+from prorata_master.plan.model import Booking, Definition, Drop, Notice, Recurrence, Slot, Stage
 from prorata_master.plan.plan import Plan
 
 BOOKING = "booking"
@@ -34,8 +34,9 @@ def booking_to_record(booking: Booking) -> Record:
         "slots": [_slot_to_row(slot) for slot in booking.slots],
         "spent": [_slot_to_row(slot) for slot in booking.spent],
         "outcome": booking.outcome,
-        "notice": notice and {"kind": notice.kind, "time": notice.time, "message": notice.message},
+        "notice": notice and asdict(notice),
         "warnings": list(booking.warnings),
+        "drops": [_drop_to_row(drop) for drop in booking.drops],
     }
 
 
@@ -62,6 +63,7 @@ def booking_from_record(record: Record) -> Booking:
         record["outcome"],
         record["notice"] and Notice(**record["notice"]),
         tuple(record["warnings"]),
+        tuple(_drop_from_row(row) for row in record.get("drops", ())),
     )
 
 
@@ -81,6 +83,15 @@ def _slot_to_row(slot: Slot) -> list[object]:
 def _slot_from_row(name: str, row: Sequence[Any]) -> Slot:
     start, end, occurrence, stage, agent_id, tasks, shape = row
     return Slot(start, end, name, occurrence, stage, agent_id, tasks, Quantities(shape))
+
+
+def _drop_to_row(drop: Drop) -> list[object]:
+    return [drop.notice.time, drop.notice.message, [*drop.occurrences], [*drop.agent_ids]]
+
+
+def _drop_from_row(row: Sequence[Any]) -> Drop:
+    time, message, occurrences, agent_ids = row
+    return Drop(Notice("dropped", time, message), tuple(occurrences), tuple(agent_ids))
 
 
 def _as_dicts(by_agent: Mapping[str, Quantities]) -> dict[str, dict[str, int]]:

@@ -2,7 +2,8 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
@@ -16,6 +17,7 @@ from prorata_core.pieces import Pieces
 from prorata_core.presenters import Json
 from prorata_core.roles import is_within, lineage
 from prorata_core.units import MILLI
+from prorata_master.plan.model import Booking, Notice
 from prorata_master.protocol.bookings.listing import Diary
 from prorata_master.server.http.dashboard.lists import page_of, whole_number
 from prorata_master.server.http.dashboard.spans import Entry, Span, between, entry_of, load
@@ -46,7 +48,7 @@ class BookingData:
         entries = await self._in_turns(_present(entries, start, end))
 
         def with_spans(entry: Entry) -> Json:
-            return describe(entry) | {"spans": [*map(_span, between(entry.shown, start, end))]}
+            return describe(entry) | _spans(entry.booking, between(entry.shown, start, end))
 
         page = await page_of(request, _listing(diary.now, start), entries, with_spans)
         subtree = request.query.get("role", "")
@@ -68,7 +70,9 @@ class BookingData:
         if entry is None:
             raise NotFound(f"there is no booking {sequence} that {viewer.name} may see")
         definition = entry.booking.definition
-        return _booking(viewer, diary.now, entry) | {
+        return {
+            **_booking(viewer, diary.now, entry),
+            **_spans(entry.booking, entry.shown),
             "now": diary.now,
             "priority": definition.priority,
             "combination": definition.combination,
@@ -77,7 +81,6 @@ class BookingData:
                 for s in definition.stages
             ],
             "warnings": entry.booking.warnings,
-            "spans": [*map(_span, entry.shown)],
         }
 
     async def _read(self, request: web.Request) -> tuple[Principal, Diary, list[Entry]]:
@@ -153,7 +156,7 @@ def _plans(diary: Diary) -> Json:
 
 def _booking(viewer: Principal, now: int, entry: Entry) -> Json:
     booking, shown = entry.booking, entry.shown
-    definition, notice = booking.definition, booking.notice
+    definition, last_drop = booking.definition, booking.drops[-1].notice if booking.drops else None
     series, span = definition.recurrence, entry.next_span(now) or (shown[-1] if shown else None)
     return {
         "id": booking.sequence,
@@ -161,7 +164,8 @@ def _booking(viewer: Principal, now: int, entry: Entry) -> Json:
         "role": definition.role,
         "owner": booking.owner,
         "state": _state(entry, now),
-        "notice": notice and {"kind": notice.kind, "time": notice.time, "message": notice.message},
+        "has_lost": entry.has_lost,
+        "notices": _notices(booking, [span and span.dropped, last_drop]),
         "series": series
         and {"period": series.period, "times": series.times, "zone": series.time_zone},
         "span": span and _span(span),
@@ -170,8 +174,20 @@ def _booking(viewer: Principal, now: int, entry: Entry) -> Json:
     }
 
 
+def _spans(booking: Booking, spans: Sequence[Span]) -> Json:
+    notices = _notices(booking, (span.dropped for span in spans))
+    return {"spans": [*map(_span, spans)], "notices": notices}
+
+
 def _span(span: Span) -> Json:
-    return span._asdict() | {"amounts": span.amounts.to_floats()}
+    dropped = span.dropped and asdict(span.dropped)
+    return span._asdict() | {"amounts": span.amounts.to_floats(), "dropped": dropped}
+
+
+def _notices(booking: Booking, drops: Iterable[Notice | None]) -> list[Json]:
+    """Those that explain what is shown, and the latest, in order and each once."""
+    notices = dict.fromkeys(filter(None, (*drops, booking.notice)))
+    return [*map(asdict, sorted(notices, key=lambda n: (n.time, n == booking.notice)))]
 
 
 def _day(

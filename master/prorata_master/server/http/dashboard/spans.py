@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from prorata_core.pieces import Pieces
 from prorata_core.resources import Quantities
-from prorata_master.plan.model import Booking, Slot
-from prorata_master.plan.windows import windows_of
+from prorata_master.plan.model import Booking, Notice, Slot
+from prorata_master.plan.windows import window_of
 
 _SPANS_PER_OCCURRENCE = 8
 _START, _END = attrgetter("start"), attrgetter("end")
@@ -23,8 +23,8 @@ class Span(NamedTuple):
     amounts: Quantities
     varies: bool = False
     """It stands for many waves, and `amounts` is the most of any."""
-    dropped: bool = False
-    """It is a window that the booking has lost, and `amounts` is all that was asked for."""
+    dropped: Notice | None = None
+    """If it is a window that the booking has lost, why. `amounts` is then all that was asked."""
 
 
 class Entry(NamedTuple):
@@ -46,12 +46,12 @@ def entry_of(booking: Booking) -> Pieces[Entry]:
     by_occurrence = defaultdict(list)
     for slot in booking.slots:
         by_occurrence[slot.occurrence].append(slot)
-    occurrences = {}
-    for number, slots in by_occurrence.items():
-        occurrences[number] = yield from _levels(slots)
-    lost = [*_lost(booking, occurrences)]
-    held = sorted(chain(*occurrences.values()), key=_START)
-    shown = sorted(chain(*map(_few, occurrences.values()), lost), key=_START)
+    occurrences = []
+    for slots in by_occurrence.values():
+        occurrences.append((yield from _levels(slots)))
+    lost = [*_lost(booking)]
+    held = sorted(chain(*occurrences), key=_START)
+    shown = sorted(chain(*map(_few, occurrences), lost), key=_START)
     return Entry(booking, held, shown, bool(lost) or booking.outcome == "dropped")
 
 
@@ -97,16 +97,15 @@ def _few(spans: list[Span]) -> list[Span]:
     return [Span(spans[0].start, spans[-1].end, most, varies=True)]
 
 
-def _lost(booking: Booking, occurrences: dict[int, list[Span]]) -> Iterator[Span]:
-    """The windows that were still to come at the booking's latest notice, and have no room."""
-    if booking.notice is None or booking.outcome == "cancelled":
+def _lost(booking: Booking) -> Iterator[Span]:
+    """What was still to come of each window that has been dropped."""
+    if booking.outcome == "cancelled":
         return
-    definition, since = booking.definition, booking.notice.time
+    definition = booking.definition
     stages = [stage.shape * stage.count for stage in definition.stages]
     asked = Quantities.sum(stages) if definition.combination == "all" else reduce(or_, stages)
-    for number, start, end in windows_of(definition):
-        held = occurrences.get(number)
-        # One that was cut short ended at the notice. Any other that has room is not lost.
-        is_cut = booking.outcome == "dropped" and held and held[-1].end == since
-        if (not held or is_cut) and max(start, since) < end:
-            yield Span(max(start, since), end, asked, dropped=True)
+    for drop in booking.drops:
+        for number in drop.occurrences:
+            _, opens, end = window_of(definition, number)
+            if (start := max(opens, drop.notice.time)) < end:
+                yield Span(start, end, asked, dropped=drop.notice)

@@ -14,13 +14,15 @@ export const size = (span) => (span.varies ? "up to " : "") + amounts(span.amoun
 
 export const repeats = ({ series }) => series && `${series.period}, ${count(series.times)} times`;
 
-export function states({ state, notice }) {
-  const lostSome = notice?.kind === "dropped" && state !== "dropped";
-  return [badge(state), lostSome && [" ", badge("dropped", "partly dropped")], notice?.kind === "moved" && [" ", badge("pending", "moved")]];
-}
+export const states = ({ state, has_lost, notices }) => [
+  badge(state),
+  has_lost && state !== "dropped" && [" ", badge("dropped", "partly dropped")],
+  notices.at(-1)?.kind === "moved" && [" ", badge("pending", "moved")],
+];
 
-export const reason = ({ notice }) =>
-  notice && h(`div.notice.${notice.kind}`, `${dayName(notice.time)}, ${timeOfDay(notice.time)}: ${sentence(inLocalTime(notice.message))}`);
+export const notice = ({ kind, time, message }) => h(`div.notice.${kind}`, `${dayName(time)}, ${timeOfDay(time)}: ${sentence(inLocalTime(message))}`);
+
+export const reason = ({ notices }) => notices.map(notice);
 
 /** `items` as a sentence's list, with those past the first few one click away. */
 function several(items) {

@@ -2,7 +2,7 @@
 
 import { bookingActions } from "./actions.js";
 import { go, here, link } from "./address.js";
-import { bookingLink, reason, repeats, size, states, whereToBook } from "./booking_parts.js";
+import { bookingLink, notice, reason, repeats, size, states, whereToBook } from "./booking_parts.js";
 import { clockChange, dateName, dayName, firstOfMonth, hours, inLocalTime, isoDay, length, midnight, monday, monthName, readDay, ticks, timeAxis, timeOfDay, weekday, when } from "./calendar.js";
 import { h, svg } from "./dom.js";
 import { amount, amounts, count, plural, zone } from "./format.js";
@@ -191,7 +191,7 @@ export async function booking(get, { id = "" }) {
     ["Tasks", [data.stages.map(stage), data.stages.length > 1 && h("div.muted", COMBINATIONS[data.combination])]],
     data.series && ["Repeats", `${repeats(data)}, by the clock of ${data.series.zone}`],
     ["Priority", count(data.priority)],
-    data.notice && ["Notice", reason(data)],
+    data.notices.length > 0 && ["Latest notice", notice(data.notices.at(-1))],
     data.warnings.length > 0 && ["Warnings", data.warnings.map((warning) => h("div", inLocalTime(warning)))],
   ].filter(Boolean);
   const words = { dropped: "dropped", past: "ended", active: "active", ahead: "pending" };
@@ -199,7 +199,8 @@ export async function booking(get, { id = "" }) {
     { title: "When", cell: (span) => h("a", { href: link("bookings", { view: "day", date: isoDay(span.start) }) }, when(span, data.now)) },
     { title: "For", cell: (span) => length(span.end - span.start) },
     { title: "State", cell: (span) => badge(words[tone(span, data.now)]) },
-    { title: "Amount", kind: "wide", cell: size },
+    { title: "Amount", cell: size },
+    { title: "", kind: "wide", cell: (span) => span.dropped && notice(span.dropped) },
   ];
   return [
     card(["Booking ", data.name], h("div.steps", states(data), bookingActions(data)), h("dl", facts.map(([name, value]) => [h("dt", name), h("dd", [value])]))),
