@@ -14,6 +14,7 @@ from prorata_core.errors import Unavailable
 from prorata_core.parts import Parts
 from prorata_core.queue_link import vouch_for
 from prorata_core.units import format_size
+from prorata_master.protocol.views.health import awaits_queue
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import Context, authenticated
 
@@ -74,6 +75,8 @@ class JobsRelay(grpc.GenericRpcHandler):
     async def channel(self) -> grpc.aio.Channel:
         """A channel to the queue that is subscribed now."""
         address = self._engine.core.jobs_address()
+        if address is None and awaits_queue(self._engine.core.state):
+            raise Unavailable("the master has restarted, and is waiting for the job queue")
         if address is None:
             raise Unavailable("the job queue is not running; `prorata up` starts it")
         if self._channel is None or address != self._address:

@@ -16,7 +16,6 @@ from prorata_core.presenters import Json
 from prorata_core.presenters.cluster import node_name
 from prorata_core.presenters.jobs import job_json, launch_json
 from prorata_core.wire import browse_pb2, jobs_pb2
-from prorata_master.protocol.views.health import awaits_queue
 from prorata_master.server.http.dashboard.actions import job_actions
 from prorata_master.server.http.dashboard.lists import found_json, query_of, shortened, whole_number
 from prorata_master.server.http.site import Site
@@ -91,8 +90,6 @@ async def all_of(answers: AsyncGenerator[M, None]) -> list[M]:
 async def ask_queue(
     site: Site, request: web.Request, method: str, asked: Message, kind: type[M]
 ) -> AsyncGenerator[M, None]:
-    if awaits_queue(site.engine.core.state):
-        raise Unavailable("the master has restarted, and is waiting for the job queue")
     answers = site.jobs.call(method, asked.SerializeToString(), site.principal(request))
     async with aclosing(answers):
         async for answer in answers:
