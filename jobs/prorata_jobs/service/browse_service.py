@@ -36,11 +36,7 @@ def _states(job: Job) -> str:
     state = _STATES[job.state]
     if job.result:
         return state
-    return (
-        state
-        if job.result
-        else state + " waiting" * bool(job.waiting) + " held" * bool(job.held_by)
-    )
+    return state + " waiting" * bool(job.waiting) + " held" * bool(job.held_by)
 
 
 def _seconds(job: Job) -> float:

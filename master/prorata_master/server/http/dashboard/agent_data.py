@@ -18,7 +18,7 @@ from prorata_core.presenters.cluster import (
 from prorata_core.roles import lineage
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call, Response
-from prorata_master.server.http.dashboard.lists import page_of
+from prorata_master.server.http.dashboard.lists import natural, page_of
 from prorata_master.server.http.site import Site
 
 Provider = Response.GetProviders.Provider
@@ -70,7 +70,7 @@ def _part_in_use(name: str) -> Callable[[Agent], float]:
 _AGENTS = Listing[Agent](
     text=_agent_text,
     sorts={
-        "name": lambda agent: (agent.state == "gone", agent_name(agent)),
+        "name": lambda agent: (agent.state == "gone", natural(agent_name(agent))),
         "state": attrgetter("state"),
         "tasks": attrgetter("task_count"),
         **{name: _part_in_use(name) for name in ("cpus", "gpus", "mem", "disk")},

@@ -1,5 +1,6 @@
 """A list between the browser and `prorata_core.listing`. Its other half is static/list.js."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from prorata_core.presenters import Json
 T = TypeVar("T")
 
 _CELL_LENGTH = 300
+_NUMBER = re.compile("[0-9]+")
 
 
 async def page_of(
@@ -52,6 +54,11 @@ def whole_number(request: web.Request, name: str, default: int, digits: int = 9)
     if not (text.isascii() and text.isdigit() and len(text) <= digits):
         raise Invalid(f"{name} must be a whole number")
     return int(text)
+
+
+def natural(name: str) -> str:
+    """A key by which gpu-2 comes before gpu-10."""
+    return _NUMBER.sub(lambda number: number[0].zfill(10), name)
 
 
 def shortened(text: str) -> str:

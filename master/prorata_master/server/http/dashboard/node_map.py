@@ -16,7 +16,7 @@ from prorata_master.protocol.state.entities import Agent, Presence
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import quarantine
 from prorata_master.protocol.views.views import agent_state
-from prorata_master.server.http.dashboard.lists import page_of
+from prorata_master.server.http.dashboard.lists import natural, page_of
 from prorata_master.server.http.site import Site
 
 
@@ -39,7 +39,7 @@ class _Node(NamedTuple):
 _LISTING = Listing[_Node](
     text=lambda node: f"{node.name} {node.id} {node.state}",
     sorts={
-        "name": lambda node: (not node.total["gpus"], node.name),
+        "name": lambda node: (not node.total["gpus"], natural(node.name)),
         "free": lambda node: node.gpus["free"],
         "stranded": lambda node: node.gpus["stranded"],
     },

@@ -48,7 +48,7 @@ class OutputData:
             async with aclosing(self._chunks(request, None)) as chunks:
                 async for chunk in chunks:
                     await response.prepare(request)
-                    await response.write(chunk.data)
+                    await response.write(chunk.data or _as_line(chunk.problem))
         except ProrataError:
             if not (response.prepared and request.transport):
                 raise
@@ -67,3 +67,8 @@ class OutputData:
             tail_bytes=tail,
         )
         return ask_queue(self._site, request, "/prorata.v1.jobs.Jobs/Logs", query, LogChunk)
+
+
+def _as_line(problem: str) -> bytes:
+    """A file must not seem whole if it is not. A gap has a note in its data, and an end has not."""
+    return f"\nprorata: {problem}\n".encode() if problem else b""

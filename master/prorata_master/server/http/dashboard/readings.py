@@ -17,6 +17,9 @@ _PATIENCE_SECONDS = 0.25
 _FRESH_SECONDS = 2.0
 # A result is used for this many times as long as it took to read.
 _REUSE = 20
+# The time that a reading took may have been a stall of the master's, so what follows is bounded.
+_LONGEST_REUSE_SECONDS = 600.0
+_LONGEST_REST_SECONDS = 2.0
 # A reading stops when nobody has asked for it for this long.
 _ABANDONED_SECONDS = 40.0
 
@@ -52,8 +55,11 @@ class Readings(Generic[S]):
     async def get(self, caller: Principal, name: Hashable, begin: Callable[[], S]) -> Reading[S]:
         """It waits only a moment. Those who have the same rights and `name` share a reading."""
         reading = self._find(caller, name)
-        reading.asked_at = time.monotonic()
-        if reading.task is None and reading.asked_at >= reading.fresh_until:
+        now = time.monotonic()
+        if now > max(reading.asked_at, reading.fresh_until) + _ABANDONED_SECONDS:
+            reading.result = None  # Nobody has kept it up, so it may be of any age.
+        reading.asked_at = now
+        if reading.task is None and now >= reading.fresh_until:
             reading.task = asyncio.create_task(self._read(reading, caller, begin()))
             # Whoever asked may be gone by the time that it fails.
             reading.task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -82,9 +88,10 @@ class Readings(Generic[S]):
                 spent += (seconds := time.monotonic() - started)
                 if not page.HasField("cursor"):
                     reading.result, reading.read_to = summary, None
-                    reading.fresh_until = time.monotonic() + max(_FRESH_SECONDS, _REUSE * spent)
+                    reuse = min(max(_FRESH_SECONDS, _REUSE * spent), _LONGEST_REUSE_SECONDS)
+                    reading.fresh_until = time.monotonic() + reuse
                     break
                 reading.read_to = call.get_usage.cursor = page.cursor
                 # A thread still takes the interpreter's lock, so the master gets as long alone.
-                await asyncio.sleep(seconds)
+                await asyncio.sleep(min(seconds, _LONGEST_REST_SECONDS))
         reading.task = None

@@ -11,14 +11,11 @@ from prorata_master.server.http.site import Site
 
 
 async def status(site: Site, request: web.Request) -> Json:
-    viewer = site.principal(request)
     master = (await site.ask(request, Call.GET_MASTER)).get_master
     state = site.engine.core.state
     awaited = awaits_queue(state)
     return {
         "now": time.time(),
-        "principal": viewer.name,
-        "operator": viewer.operator,
         "problems": [p for p in master.problems if not (awaited and p == QUEUE_AWAY)],
         "recovering": master.recovering,
         "awaited_agents": len(state.recovering_agents),

@@ -1,7 +1,7 @@
 """The top of Overview: what the cluster has, what is out of service, and what that has cost."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from aiohttp import web
 
@@ -10,12 +10,14 @@ from prorata_core.presenters import Json
 from prorata_core.presenters.cluster import Agent, agent_name
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.master_pb2 import Call
+from prorata_master.plan.model import Booking
 from prorata_master.protocol.state.state import State
 from prorata_master.server.http.dashboard.agent_data import agent_row, is_out_of_service
 from prorata_master.server.http.dashboard.task_data import TaskView
 from prorata_master.server.http.site import Site
 
 _OUTAGES_SHOWN = 5
+_ONE_LOSS_SECONDS = 60
 _LIVE_STATES = ("staging", "starting", "running", "killing")
 
 
@@ -30,9 +32,9 @@ async def summary(site: Site, request: web.Request) -> Json:
     out.sort(key=lambda agent: (not agent.HasField("drain_info"), agent_name(agent)))
     state, shown = site.engine.core.state, out[:_OUTAGES_SHOWN]
     drained = {agent.agent_info.id.value for agent in shown if agent.HasField("drain_info")}
-    costs = (
-        _drain_costs(state, TaskView(state, site.principal(request)), drained) if drained else {}
-    )
+    viewer = site.principal(request)
+    costs = _drain_costs(state, TaskView(state, viewer), drained) if drained else {}
+    drops = _latest_drops(site.engine.core.diary(viewer).bookings) if shown else {}
     return {
         "recovering": recovering,
         "agents": values["slaves_connected"],
@@ -45,7 +47,10 @@ async def summary(site: Site, request: web.Request) -> Json:
         "out_of_service": {
             "count": len(out),
             "total": _total(out),
-            "rows": [agent_row(a) | {"cost": costs.get(a.agent_info.id.value)} for a in shown],
+            "rows": [
+                row | {"cost": costs.get(row["id"]), "dropped": drops.get(row["id"])}
+                for row in map(agent_row, shown)
+            ],
         },
     }
 
@@ -57,6 +62,21 @@ def _total(agents: Collection[Agent]) -> dict[str, float]:
         for resource in agent.agent_info.resources:
             total[resource.name] += resource.scalar.value
     return {name: amount for name, amount in total.items() if amount}
+
+
+def _latest_drops(bookings: Iterable[Booking]) -> dict[str, Json]:
+    """For each agent, how many bookings were dropped when a plan last lost it, and when."""
+    times = defaultdict(list)
+    for booking in bookings:
+        for drop in booking.drops:
+            for agent_id in drop.agent_ids:
+                times[agent_id].append(drop.notice.time)
+    latest = {agent_id: max(some) for agent_id, some in times.items()}
+    # Each plan is made to fit in a turn of its own.
+    return {
+        agent_id: {"at": at, "bookings": sum(at - t < _ONE_LOSS_SECONDS for t in times[agent_id])}
+        for agent_id, at in latest.items()
+    }
 
 
 def _drain_costs(state: State, view: TaskView, agent_ids: Collection[str]) -> dict[str, Json]:

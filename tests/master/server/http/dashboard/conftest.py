@@ -6,7 +6,8 @@ from playwright.async_api import async_playwright, expect
 from tests.browser import shared_chromium
 from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 
-expect.set_options(timeout=30_000)
+# On a busy machine a page may pause for 30 s between two refreshes.
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="session")

@@ -111,6 +111,7 @@ async def test_what_a_drain_drops_stays_in_view_with_the_reason(book, operator, 
     await operator.drain("b")
 
     await visit("bob")
+    await expect(row_of(page, "drained")).to_contain_text("Without it, 2 bookings lost room")
     await page.get_by_role("link", name="2 dropped, in whole or in part").click()
     await expect(page.locator("a.booking")).to_have_count(2)
     why = "no room was left for it from Mon, Jun 3, 09:00 to Mon, Jun 3, 11:00"
@@ -125,6 +126,36 @@ async def test_what_a_drain_drops_stays_in_view_with_the_reason(book, operator, 
     await expect(page.locator(".loads")).to_contain_text("up to 3 of 4 gpus booked")
     await page.get_by_role("link", name="Map").click()
     await expect(page.locator("li[data-key=a]")).to_contain_text("bookings and borrowers: 4 gpus")
+
+
+async def test_a_series_keeps_the_reason_for_each_drop(master, book, operator, page, visit):
+    start = datetime(2041, 6, 3, 9, tzinfo=BERLIN)
+    await book("series", start, 2, 3, repeat="weekly", times=3)
+    await book("first", start, 2, 3, priority=1)
+    await book("second", start + 7 * 24 * HOUR, 2, 1, priority=1)
+    await operator.drain("b")
+    await visit("ann", "#/booking?id=1")
+    causes = page.locator("tbody .notice")
+    await expect(causes).to_contain_text(["lost agent b"])
+    await operator.set_role("ml", guarantee="gpus:3")
+    await expect(causes).to_have_count(2)
+
+    await master.restart()
+    await page.goto("/#/bookings?view=week&date=2041-06-03")
+    await expect(row_of(page, "partly dropped")).to_contain_text("lost agent b")
+    await page.get_by_role("link", name="series").click()
+    await expect(causes).to_contain_text(["lost agent b", "from gpus:4 to gpus:3"])
+    await expect(page.locator("tbody .badge")).to_have_text(["dropped", "dropped", "pending"])
+
+
+async def test_an_axis_has_ticks_in_the_hour_that_comes_twice(page):
+    await page.goto("/")
+    start = datetime(2041, 10, 27, 2, 45, tzinfo=BERLIN).timestamp()
+    labels = """async start => {
+        const { ticks } = await import("/dashboard/static/calendar.js");
+        return ticks(start, start + 2700).map(tick => tick.label);
+    }"""
+    assert await page.evaluate(labels, start) == ["02:50", "02:00", "02:10", "02:20"]
 
 
 async def test_only_its_owner_can_cancel_a_booking_and_is_asked_first(book, operator, page, visit):
@@ -145,9 +176,15 @@ async def test_only_its_owner_can_cancel_a_booking_and_is_asked_first(book, oper
     assert [(each.principal, each.detail) for each in changes] == [("ann", "name=of-ann")]
 
 
-async def test_others_are_told_what_is_bookable_and_see_no_booking(master, book, page, visit):
+async def test_others_are_told_what_is_bookable_and_see_no_booking(
+    master, book, operator, page, visit
+):
     await book("secret", datetime.now(UTC), 1, 1)
+    await operator.drain("a")
+    await operator.drain("b")
     await visit("vic")
+    await expect(row_of(page, "drained")).to_have_count(2)
+    await expect(page.get_by_text("lost room")).to_have_count(0)
     await expect(page.locator(".where")).to_contain_text("Bookable, but not by you: ml.")
     await expect(page.locator(".where")).to_contain_text("vic has ml/vision")
     now = int(datetime.now(UTC).timestamp())

@@ -6,6 +6,7 @@ from pathlib import Path
 from playwright.async_api import expect
 
 from prorata_jobs.core import queue
+from tests.mesos_client import Client
 
 SMALL = "cpus:0.25;mem:64"
 HOSTILE = "<img/src=x/onerror=document.title='owned'>"
@@ -101,6 +102,8 @@ async def test_output_holds_still_while_it_is_read_and_downloads_whole(cluster, 
             if chunk.data.endswith(f"{step}\n".encode()):
                 break
         await cluster.jobs.update(job, priority=step)
+        # On a busy machine the page would otherwise pause for long before its next refresh.
+        await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
         await expect(fact(page, "Priority")).to_have_text(str(step))
 
     await out.press("PageUp")
@@ -120,6 +123,17 @@ async def test_output_holds_still_while_it_is_read_and_downloads_whole(cluster, 
         await page.get_by_role("button", name="Download").click()
     saved = Path(await (await download.value).path()).read_bytes()
     assert saved == b"".join([chunk.data async for chunk in cluster.jobs.logs(job)])
+
+
+async def test_a_download_says_so_if_its_end_is_out_of_reach(master, cluster):
+    await cluster.add_agents()
+    job = await cluster.sh("sleep 600")
+    await cluster.jobs.wait_until_running(job)
+    await cluster.agents[0].stop(keep_tasks=True)
+    async with Client(master) as client:
+        saved = await client.request("GET", f"/dashboard/api/download?id={job}")
+    await cluster.add_agents()  # It adopts the task, and ends it when the test is over.
+    assert "prorata: its end may be missing" in saved.text
 
 
 async def test_colours_and_progress_bars_become_text(cluster, page, visit):

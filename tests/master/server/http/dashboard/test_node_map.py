@@ -70,3 +70,13 @@ async def test_an_operator_drains_and_resumes_a_node(master, nodes, page, visit)
     assert changes[:3] == [
         ("admin", f"{verb} agent") for verb in ("reactivate", "drain", "deactivate")
     ]
+
+
+async def test_nodes_are_in_the_order_of_their_numbers_and_lead_to_their_tasks(master, page, visit):
+    with contextlib.ExitStack() as stack:
+        for name in "gpu-10", "gpu-2", "gpu-1":
+            await add_node(master, stack, name, NODE, "cpus:1")
+        await visit("admin", "#/map")
+        await expect(page.locator(".map .name a")).to_have_text(["gpu-1", "gpu-2", "gpu-10"])
+        await tile(page, "gpu-1").get_by_role("link", name="1 task").click()
+        await expect(page.locator('td[data-title="Node"]')).to_have_text(["gpu-1"])

@@ -114,6 +114,14 @@ async def test_what_has_expired_says_so_and_a_pasted_token_is_not_kept(
     assert token not in await page.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
 
+async def test_signing_out_does_not_wait_for_a_silent_master(page, visit):
+    await visit("ads-team", "#/jobs")
+    await page.route("**/api/sign-out", lambda route: None)
+    await page.get_by_role("button", name="Sign out").click()
+    assert await page.evaluate("localStorage.length") == 0
+    await expect(page.get_by_label("Token")).to_be_visible()
+
+
 async def test_the_page_follows_a_new_leader_and_stays_signed_in(master, routes, page):
     tab = await (await page.context.browser.new_context()).new_page()
     old_port = master.http_port

@@ -69,6 +69,29 @@ async def test_a_master_that_is_silent_is_not_live(master, page, visit, monkeypa
     await expect(page.locator("main.stale")).to_have_count(0)
 
 
+async def test_a_page_that_has_slept_is_not_live_until_it_is_answered(page, visit):
+    await visit("admin", "#/agents")
+    await expect(page.locator("#pulse")).to_have_text("Live")
+    wake = """() => {
+        const now = Date.now;
+        Date.now = () => now() + 3_600_000;
+        document.dispatchEvent(new Event("visibilitychange"));
+        return [document.querySelector("#pulse").textContent, !!document.querySelector(".stale")];
+    }"""
+    word, is_greyed = await page.evaluate(wake)
+    assert word != "Live"
+    assert is_greyed
+    await expect(page.locator("#pulse")).to_have_text("Live")
+
+
+async def test_a_member_is_not_told_that_nobody_waits(cluster, page, visit):
+    await cluster.sh("true", role="ops")
+    await visit("ads-team")
+    await expect(page.locator("[data-key='Waiting jobs']")).to_contain_text("None of yours")
+    await page.get_by_role("link", name="Jobs", exact=True).click()
+    await expect(page.get_by_text("There are no jobs that you may see.")).to_be_visible()
+
+
 async def test_overview_shows_a_drain_and_what_it_has_cost(cluster, page, visit):
     await cluster.add_agents(2)
     node = cluster.agents[0].info.id.value

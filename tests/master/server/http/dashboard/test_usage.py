@@ -5,6 +5,7 @@
 import asyncio
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 from playwright.async_api import expect
@@ -105,6 +106,17 @@ async def test_a_long_ledger_is_read_behind_the_requests_and_never_shown_in_part
         assert (await read(client, "usage?by=role"))["whole"]["attempts"] == 40
         for bad in "usage?by=job", "usage?by=role&since=x", "use?seconds=7":
             assert (await client.request("GET", f"/dashboard/api/{bad}")).status == 400, bad
+
+
+async def test_a_reading_that_nobody_has_kept_up_is_not_shown(master, monkeypatch):
+    monkeypatch.setattr(readings, "_PATIENCE_SECONDS", 0)
+    now = time.time()
+    async with Client(master) as client:
+        assert (await read(client, "usage?by=role"))["whole"]["attempts"] == 0
+        await add_to_ledger(master, [attempt("eng", "ann", now - 9, now, cpus=1)])
+        an_hour_on = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+        monkeypatch.setattr(readings, "time", an_hour_on)
+        assert (await read(client, "usage?by=role"))["whole"]["attempts"] == 1
 
 
 def test_each_step_has_the_average_of_what_was_held_in_it():

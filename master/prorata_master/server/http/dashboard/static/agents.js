@@ -32,7 +32,7 @@ function agentColumns({ rows }, status) {
     ...gauges.map((name) => ({ title: name, sort: `-${name}`, kind: "gauge", cell: known((agent) => meter(name, agent.used[name], agent.total[name])) })),
     rows.some((agent) => others(agent).length) && { title: "Other", cell: known((agent) => meters(agent, others(agent))) },
     { title: "Isolation", kind: "muted", cell: (agent) => agent.isolation },
-    status.operator && { title: "", kind: "number", cell: known((agent) => nodeActions(agent, status)) },
+    status.viewer.operator && { title: "", kind: "number", cell: known((agent) => nodeActions(agent, status)) },
   ].filter(Boolean);
 }
 

@@ -71,7 +71,9 @@ export function ticks(start, end) {
   const step = STEPS.find((seconds) => (end - start) / seconds <= MOST_TICKS + 0.5) ?? STEPS.at(-1);
   const times = new Set();
   for (let day = midnight(start); day < end; day = midnight(day, Math.ceil(step / DAY))) {
-    for (let seconds = 0; seconds < DAY; seconds += step) times.add(midnight(day, 0, seconds));
+    // Steps of an hour or less are counted in seconds, so an hour that comes twice has its ticks twice.
+    if (step <= 3600) for (let time = day; time < midnight(day, 1); time += step) times.add(time);
+    else for (let seconds = 0; seconds < DAY; seconds += step) times.add(midnight(day, 0, seconds));
   }
   const label = (time) => (step === DAY ? `${weekday(time)} ${dateOf(time).getDate()}` : clock(time, step));
   return [...times].filter((time) => start <= time && time < end).map((time) => ({ time, label: label(time) }));

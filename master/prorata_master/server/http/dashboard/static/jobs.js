@@ -23,10 +23,11 @@ export function jobState(job) {
 export const size = (job) => (job.replicas > 1 ? `${count(job.replicas)} × ` : "") + amounts(job.resources);
 export const elapsed = (item, now) => duration((item.ended_at || now) - (item.started_at || item.submitted_at));
 
-export async function jobs(get, parameters, { now }) {
+export async function jobs(get, parameters, { now, viewer }) {
   return [
     await list(parameters, {
       title: "Jobs",
+      aside: !viewer.operator && h("span.aside", "Yours and your teams'"),
       noun: "job",
       hint: "id, name, command, role or owner",
       load: (query) => get("jobs", query),
@@ -48,7 +49,7 @@ export async function jobs(get, parameters, { now }) {
         { title: "Command", kind: "wide", cell: (job) => [h("code.clip", job.command), job.reason && h("div.reason", quoting(job.reason))] },
       ],
       footnote: ({ history }) => h("div", `Ended jobs are kept up to ${count(history)} replicas in all, and then the oldest go.`),
-      nothing: ["There are no jobs. Submit one with ", h("code", "prorata run"), "."],
+      nothing: [`There are no jobs${viewer.operator ? "" : " that you may see"}. Submit one with `, h("code", "prorata run"), "."],
     }),
   ];
 }

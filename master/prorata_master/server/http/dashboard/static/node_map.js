@@ -26,7 +26,7 @@ export async function nodeMap(get, parameters, status) {
     hint: "name or state",
     limit: TILES,
     load: async (query) => (data = await get("node-map", query)),
-    filters: [{ name: "gpus", label: "GPUs", tabs: offered.map(([use, [label]]) => [use, `Nodes with ${label}`]) }],
+    filters: [{ name: "gpus", label: "GPUs", tabs: offered.map(([use, [label]]) => [use, `Nodes with ${label} GPUs`]) }],
     columns: [{ title: "Name", sort: "name" }, { title: "Free GPUs", sort: "-free" }, { title: "Stranded GPUs", sort: "-stranded" }],
     draw: (rows) => h("ul.map", rows.map((node) => tile(node, status))),
     nothing: "No node has joined.",
@@ -37,7 +37,7 @@ export async function nodeMap(get, parameters, status) {
       "a.tile",
       { href: here({ gpus: parameters.gpus === use ? "" : use, offset: "" }), "aria-current": parameters.gpus === use && "true" },
       h("span.caption", h(`i.swatch.gpus-${use}`), ` GPUs ${label}`),
-      h("span.figure", count(data.gpus[use]), use === "free" && data.most_free > 0 && h("small", ` at most ${count(data.most_free)} on one node`)),
+      h("span.figure", count(data.gpus[use]), use === "free" && data.most_free > 0 && [" ", h("small", `at most ${count(data.most_free)} on one node`)]),
       h("span.note", meaning),
     );
   return [Object.values(data.gpus).some(Boolean) && h("div.tiles", [...USES].map(figure)), nodes];
@@ -55,10 +55,10 @@ function tile(node, status) {
   return h(
     "li",
     { "data-key": node.id },
-    h("div.name", h("a", { href: link("agents", { q: node.name }) }, node.name), node.state !== "active" && badge(node.state)),
+    h("div.name", h("a", { href: link("agents", { q: node.id }) }, node.name), node.state !== "active" && badge(node.state)),
     gpus > 0 && [cells, h("div", uses.map(([use, [label]]) => `${count(node.gpus[use])} ${label}`).join(", "))],
     h("div.muted", node.known ? `Idle: ${["cpus", "mem"].map(left).filter(Boolean).join(", ") || "nothing"}` : "What it runs is not known."),
     amounts(node.set_aside) && h("div.muted", `Only for bookings and borrowers: ${amounts(node.set_aside)}`),
-    h("div.foot", h("a", { href: link("tasks", { agent: node.id }) }, node.known ? plural(node.tasks, "task") : "Tasks"), nodeActions(node, status)),
+    h("div.foot", h("a", { href: link("tasks", { node: node.name }) }, node.known ? plural(node.tasks, "task") : "Tasks"), nodeActions(node, status)),
   );
 }

@@ -36,7 +36,7 @@ function tile(data, name, chosen) {
     "a.tile",
     { href: here({ resource: name }), "data-key": name, "aria-current": name === chosen && "true" },
     h("span.caption", name),
-    h("span.figure", amount(name, data.used[name]), h("small", ` of ${amount(name, data.total[name])}`)),
+    h("span.figure", amount(name, data.used[name]), " ", h("small", `of ${amount(name, data.total[name])}`)),
     bar(data.used[name], data.total[name]),
     h("span.note", data.recovering ? "of the agents that are back" : notes.join(", ") || `${percent(data.used[name] / data.total[name])} in use`),
   );
@@ -47,36 +47,41 @@ const census = (data) =>
     "a.tile",
     { href: link("tasks") },
     h("span.caption", "tasks"),
-    data.recovering && !data.agents ? h("span.figure.muted", "Not yet known") : h("span.figure", count(data.tasks), h("small", ` on ${plural(data.agents, "agent")}`)),
+    data.recovering && !data.agents ? h("span.figure.muted", "Not yet known") : h("span.figure", count(data.tasks), " ", h("small", `on ${plural(data.agents, "agent")}`)),
     h("span.note", data.recovering ? "more agents are awaited" : plural(data.frameworks, "framework")),
   );
 
-function outages({ count: all, total, rows }, { now, operator }) {
+function outages({ count: all, total, rows }, { now, viewer: { operator } }) {
   const cost = ({ cost: { tasks, run_seconds: seconds, at, at_least: atLeast }, name }) => [
     "The drain stopped ",
     h("a", { href: link("tasks", { node: name, q: "draining" }) }, `${atLeast ? "at least " : ""}${plural(tasks, "task")}`),
     `${operator ? "" : " of yours or your teams'"} ${duration(now - at)} ago, after ${duration(seconds)} of running${tasks > 1 ? " in all" : ""}.`,
+  ];
+  const dropped = ({ bookings, at }) => [
+    " Without it, ",
+    h("a", { href: link("bookings", { view: "list", state: "dropped" }) }, plural(bookings, "booking")),
+    ` lost room ${duration(now - at)} ago.`,
   ];
   const left = ({ tasks, state }) => tasks > 0 && ` ${plural(tasks, "task")} ${state === "draining" ? "yet to stop" : "still on it"}.`;
   const columns = [
     { title: "Agent", kind: "name", cell: (agent) => h("a", { href: link("agents", { q: agent.id }) }, agent.name) },
     { title: "State", cell: (agent) => badge(agent.state) },
     { title: "Size", cell: (agent) => amounts(agent.total) },
-    { title: "Cost", kind: "wide", cell: (agent) => [agent.cost && cost(agent), left(agent), quarantine(agent)] },
+    { title: "Cost", kind: "wide", cell: (agent) => [agent.cost && cost(agent), agent.dropped && dropped(agent.dropped), left(agent), quarantine(agent)] },
   ];
   const words = `${rows.length < all ? `${rows.length} of ` : ""}${plural(all, "agent")}${all > 1 ? `, which have ${amounts(total)}` : ""}`;
   return card("Out of service", h("a.aside", { href: link("agents", { state: "out of service" }) }, words), table(columns, rows, (agent) => agent.id));
 }
 
 /** The rest of the page is true without the queue. */
-async function waitingCard(get, _, { now }) {
+async function waitingCard(get, _, { now, viewer }) {
   const title = "Waiting jobs";
   const data = await get("jobs", { state: "waiting", sort: "id", limit: WAITING_ROWS }).catch((error) => {
     if (!(error instanceof Unavailable)) throw error;
     return { error };
   });
   if (data.error) return card(title, h("span.aside", sentence(data.error.message)));
-  if (!data.matches) return card(title, h("span.aside", "None"));
+  if (!data.matches) return card(title, h("span.aside", viewer.operator ? "None" : "None of yours or your teams'"));
   const columns = [
     { title: "Job", kind: "name", cell: jobLink },
     { title: "Role", kind: "name", cell: (job) => job.role },

@@ -1,9 +1,11 @@
 // Whether what the page shows is the present, and if not, why.
 
 import { h, patch } from "./dom.js";
-import { clock, plural, sentence } from "./format.js";
+import { moment, plural, sentence } from "./format.js";
 
 const SLOW_MS = 4000;
+/** It is longer than any pause between two refreshes. */
+const OLD_SECONDS = 40;
 
 const [main, notices, pulse] = ["main", "#notices", "#pulse"].map((selector) => document.querySelector(selector));
 let answeredAt;
@@ -22,8 +24,12 @@ function settle() {
   watchdog = undefined;
 }
 
+const asItWas = () => (answeredAt && main.hasChildNodes() ? ` This page is as it was at ${moment(answeredAt)}.` : "");
+
 /** A master that is frozen refuses nothing, so its silence is timed. */
 export function asking() {
+  // A tab that was hidden, or a laptop that slept, has asked nothing meanwhile.
+  if (Date.now() / 1000 - answeredAt > OLD_SECONDS && !main.matches(".stale")) show("warn", "Catching up", [], true);
   suspicion = "The master is not answering.";
   watchdog ??= setTimeout(() => lost(suspicion), SLOW_MS);
 }
@@ -39,8 +45,7 @@ export function pausing(milliseconds) {
 
 export function lost(why) {
   settle();
-  const age = answeredAt && main.hasChildNodes() ? ` This page is as it was at ${clock(answeredAt, 1)}.` : "";
-  show("bad", "Not live", [`${sentence(why)}${age} Trying again.`], true);
+  show("bad", "Not live", [`${sentence(why)}${asItWas()} Trying again.`], true);
 }
 
 export function answered(status) {
@@ -57,5 +62,6 @@ export function answered(status) {
 
 export function signedOut() {
   settle();
+  answeredAt = undefined;
   show("", "");
 }

@@ -29,14 +29,18 @@ export async function redeemLink() {
   await signIn("sign-in", { "X-Sign-In-Code": encodeURI(given.get("code")) });
 }
 
+/** The browser forgets first, since a frozen master would keep it waiting, still signed in. */
 async function signOut() {
+  const recorded = post("sign-out");
+  secret.forget();
+  for (const selector of ["main", "#account"]) document.querySelector(selector).replaceChildren();
+  // A refresh that is under way was asked while signed in, and this one takes its place.
+  refresh();
   try {
-    await post("sign-out");
+    await recorded;
   } catch (error) {
     if (!(error instanceof SignInNeeded)) refusal = `This browser is signed out, but the master could not record it. ${sentence(error.message)}`;
   }
-  secret.forget();
-  document.querySelector("main").replaceChildren();
   await refresh();
   document.querySelector("[name=token]")?.focus();
 }

@@ -10,7 +10,7 @@ const filters = (...labels) => labels.map((label) => ({ name: label.toLowerCase(
 
 const source = (task) => (task.job ? h("a", { href: link("job", { id: task.job, task: task.id }) }, task.name) : [task.framework, task.name && h("span.muted", ` ${task.name}`)]);
 
-export const tasks = (get, parameters, { now, recovering }) =>
+export const tasks = (get, parameters, { now, recovering, viewer }) =>
   Promise.all([
     list(parameters, {
       title: "Tasks",
@@ -30,7 +30,8 @@ export const tasks = (get, parameters, { now, recovering }) =>
         { title: "Launched", sort: "-launched", kind: "number", cell: (task) => task.launched_at > 0 && `${duration(now - task.launched_at)} ago` },
         { title: "", kind: "wide.muted", cell: (task) => task.message },
       ],
-      aside: h("span.aside", "Those that run, and the latest to have ended since the master started"),
+      aside: h("span.aside", `${viewer.operator ? "Those" : "Yours and your teams'"} that run, and the latest to have ended since the master started`),
+      nothing: `There are no tasks${viewer.operator ? "" : " that you may see"}.`,
       incomplete: recovering,
     }),
     list(parameters, {
