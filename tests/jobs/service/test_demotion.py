@@ -40,7 +40,7 @@ async def test_it_is_listed_as_borrowed_everywhere_and_after_restarts(cluster, m
         async with Client(master) as client:
             (task,) = (await client.get("/tasks"))["tasks"]
             assert (task["role"], task["resources"]["cpus_revocable"]) == ("eng", 1)
-            (task,) = (await client.get("/dashboard/api/tasks"))["tasks"]["rows"]
+            (task,) = (await client.get("/dashboard/api/tasks"))["rows"]
             assert (task["role"], task["revocable"]) == ("eng", True)
 
     await check()
