@@ -6,6 +6,7 @@ import re
 from playwright.async_api import expect
 
 from prorata_sdk.jobs import State
+from tests.mesos_client import Client
 
 UNTRUE = re.compile("No agent|no tasks|not running|not serving|Guarantees exceed", re.IGNORECASE)
 
@@ -28,6 +29,9 @@ async def test_a_restart_is_not_taken_for_an_empty_cluster(master, cluster, page
     master.settings = usual.model_copy(update={"grpc_port": 0})
     await master.start()
     await expect(notices).to_contain_text("is waiting for the job queue")
+    async with Client(master) as client:
+        refusal = await client.request("POST", "/dashboard/api/rerun", json={"job_id": "1"})
+    assert "is waiting for the job queue" in refusal.text
     shown = {"": "Not yet known", "agents": "recovering", "tasks": "Not known until"}
     for address, words in shown.items():
         await page.goto(f"/#/{address}")

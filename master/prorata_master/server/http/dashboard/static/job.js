@@ -103,7 +103,7 @@ function timesAndUse(job, now) {
     ["Retries", job.retries > 0 && `${count(job.retries)} allowed`],
     ["Restarts", restarts],
     ["Asked", !used.launches && !job.schedule && [amounts(resources), !job.ended_at && h("span.muted", "; use is known once a launch has ended")]],
-    ["CPUs", used.run_seconds > 0 && against(`${count(cpus)} used on average, of ${count(resources.cpus ?? 0)} asked`, cpus, resources.cpus)],
+    ["CPUs", used.run_seconds > 0 && against(`${cpus < 0.01 ? "Under 0.01" : count(cpus)} used on average, of ${count(resources.cpus ?? 0)} asked`, cpus, resources.cpus)],
     ["Memory", memory > 0 && against(`${bytes(used.peak_memory_bytes)} used at the peak, of ${amount("mem", resources.mem)} asked`, memory, resources.mem)],
     ["Memory", used.launches > 0 && !memory && [`${amount("mem", resources.mem)} asked`, h("span.muted", "; its use was not measured")]],
     ["Measured", used.launches > 0 && used.launches < job.launches.total && `${count(used.launches)} of ${plural(job.launches.total, "launch")}`],

@@ -30,7 +30,7 @@ export const tasks = (get, parameters, { now, recovering, viewer }) =>
         { title: "Launched", sort: "-launched", kind: "number", cell: (task) => task.launched_at > 0 && `${duration(now - task.launched_at)} ago` },
         { title: "", kind: "wide.muted", cell: (task) => task.message },
       ],
-      aside: h("span.aside", `${viewer.operator ? "Those" : "Yours and your teams'"} that run, and the latest to have ended since the master started`),
+      aside: h("span.aside", `${viewer.operator ? "Those" : "Yours and your teams': those"} that run, and the latest to have ended since the master started`),
       nothing: `There are no tasks${viewer.operator ? "" : " that you may see"}.`,
       incomplete: recovering,
     }),
