@@ -7,7 +7,6 @@ from operator import attrgetter
 
 from aiohttp import web
 
-from prorata_core.access import ADMIN
 from prorata_core.errors import Invalid
 from prorata_core.listing import Listing
 from prorata_core.presenters import Json
@@ -45,12 +44,12 @@ class UsageData:
         self._bills = Readings[_Bill](site.engine)
 
     async def chart(self, request: web.Request) -> Json:
-        """All may see how much each role uses, so all share one reading. It names no owner."""
+        """The ledger is read in the viewer's name, so it holds no more than their bill."""
         seconds = whole_number(request, "seconds", 3_600)
         if seconds not in _STEPS:
             raise Invalid(f"seconds must be one of {', '.join(map(str, _STEPS))}")
         begin = partial(UseHistory, time.time(), seconds, _STEPS[seconds])
-        reading = await self._histories.get(ADMIN, seconds, begin)
+        reading = await self._histories.get(self._site.principal(request), seconds, begin)
         if reading.result is None:
             return {"reading": True, "read_to": reading.read_to}
         subtree, resource = request.query.get("under", ""), request.query.get("resource", "cpus")

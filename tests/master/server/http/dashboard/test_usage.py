@@ -32,7 +32,7 @@ async def test_fifty_roles_are_told_apart_also_after_a_restart(master, page, vis
     await add_to_ledger(master, past)
     await master.restart()
 
-    await visit("ann", "#/?seconds=3600")
+    await visit("admin", "#/?seconds=3600")
     named = page.locator(".card > .roles a")
     await expect(named).to_have_text(["eng", *(f"team-{n}" for n in range(43, 50))])
     fills = await page.locator(".use polygon").evaluate_all(
@@ -45,6 +45,26 @@ async def test_fifty_roles_are_told_apart_also_after_a_restart(master, page, vis
     await expect(page.locator(".roles li > :nth-child(2)")).to_have_text(["eng itself", "eng/<b>"])
     await page.get_by_role("link", name="All roles").click()
     await expect(named).to_have_count(8)
+    await expect(page.locator(".scope")).to_have_count(0)
+
+
+async def test_the_chart_is_as_private_as_the_bill_and_says_so(master, page, visit):
+    now = time.time()
+    held = [("eng/ads", "ann", 1), ("eng/ads", "bob", 2), ("eng/web", "bob", 4), ("ops", "sam", 8)]
+    await add_to_ledger(master, [attempt(r, o, now - 7200, now, cpus=n) for r, o, n in held])
+    async with Client(master) as client:
+        for name, expected in {
+            "admin": {"eng": 7, "ops": 8},
+            "lee": {"eng/ads": 3, "eng/web": 4},
+            "ann": {"eng/ads": 1},
+        }.items():
+            layers = (await read(client, "use?seconds=3600", name))["layers"]
+            assert {layer["role"]: layer["levels"][0] for layer in layers} == expected
+        assert not (await read(client, "use?seconds=3600&under=ops", "lee"))["layers"]
+
+    await visit("lee", "#/?seconds=3600")
+    await expect(page.locator(".card > .roles a")).to_have_text(["eng/ads", "eng/web"])
+    await expect(page.locator(".scope")).to_have_text("Only the work of lee, and all work in eng.")
 
 
 async def test_the_bill_is_that_of_the_command_and_as_private(master, page, visit):

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { amount, count, inOrder, percent } from "./format.js";
 import { list } from "./list.js";
 import { bar, card, choice } from "./parts.js";
-import { stillReading, trail, useCard } from "./use.js";
+import { scope, stillReading, trail, useCard } from "./use.js";
 
 const DAY = 86400;
 const ROWS = 20;
@@ -29,18 +29,13 @@ function hours(resource, value = 0) {
   return scaled < 0.01 ? "< 0.01" : count(scaled < 100 ? scaled : Math.round(scaled));
 }
 
-function scope({ name, operator, lead, roles }) {
-  if (operator) return "All work.";
-  return lead ? `The work of ${name}, and all in ${roles.join(", ")}.` : `Only the work of ${name}. Leads and operators see more.`;
-}
-
 export async function usage(get, parameters, status) {
   const { under = "", owner = "", resource = "cpus" } = parameters;
   const offered = periods(status.now);
   const period = offered.has(parameters.period) ? parameters.period : "week";
   const query = { ...offered.get(period)[1], role: under, owner };
   const [chart, byRole, byOwner] = await Promise.all([
-    useCard(get, { seconds: "604800", ...parameters }),
+    useCard(get, { seconds: "604800", ...parameters }, status),
     totals(get, parameters, "role", query, resource),
     totals(get, parameters, "owner", query, resource),
   ]);

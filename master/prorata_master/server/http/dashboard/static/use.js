@@ -11,10 +11,16 @@ const [WIDTH, HEIGHT] = [1000, 100];
 
 export const stillReading = ({ read_to }) => empty("Reading the ledger", read_to && `: it has reached ${dayName(read_to)}`, "…");
 
-export async function useCard(get, { resource = "cpus", seconds = "900", under = "" }) {
+/** Whose work the ledger shows to a viewer. */
+export function scope({ name, operator, lead, roles }) {
+  if (operator) return "All work.";
+  return lead ? `Only the work of ${name}, and all work in ${roles.join(", ")}.` : `Only the work of ${name}. Leads and operators see more.`;
+}
+
+export async function useCard(get, { resource = "cpus", seconds = "900", under = "" }, { viewer }) {
   const data = await get("use", { resource, seconds, under });
   const body = data.reading ? stillReading(data) : data.layers.length ? chart(data, resource, under) : empty(`No ${resource} were held in this time.`);
-  return card(`Use of ${resource}`, choice("seconds", WINDOWS, seconds), under && trail(under), body);
+  return card(`Use of ${resource}`, choice("seconds", WINDOWS, seconds), under && trail(under), !viewer.operator && h("p.scope", scope(viewer)), body);
 }
 
 /** The way back up the tree. */
