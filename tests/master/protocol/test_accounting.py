@@ -99,6 +99,19 @@ def test_a_borrower_that_becomes_firm_is_charged_as_each_for_its_time(cluster):
     assert total.attempts == 1
 
 
+@pytest.mark.parametrize("seconds", [300, 2 * HOUR])
+def test_a_clock_that_is_set_back_charges_nothing_before_the_launch(cluster, seconds):
+    cluster.wait(cluster.operator.set_role("eng", burst_revocable=True))
+    run(cluster, seconds, revocable=True)
+    cluster.advance(100)
+    cluster._master._engine.clock.ahead_seconds -= HOUR
+    cluster.wait(cluster.operator.set_role("eng", guarantee="cpus:1"))
+    cluster.advance(3 * HOUR)
+    [attempt] = attempts(cluster)
+    assert attempt.phases[1].since < attempt.launched_at
+    assert cpu_seconds(cluster) == {"eng": round(attempt.ended_at - attempt.launched_at)}
+
+
 def test_pages_add_up_to_the_whole(cluster, monkeypatch):
     run(cluster, *[10] * 40, 1000)
     cluster.advance(200)

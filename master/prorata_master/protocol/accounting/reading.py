@@ -126,10 +126,12 @@ def phases_in(
     attempt: Attempt, since: float, until: float
 ) -> Iterator[tuple[Attempt.Phase, float, float]]:
     """Each phase, with its times cut to a window. One that lies outside ends before it starts."""
-    phases = attempt.phases
+    phases, start = attempt.phases, attempt.launched_at
     for index, phase in enumerate(phases, start=1):
-        next_at = phases[index].since if index < len(phases) else math.inf
-        yield phase, max(phase.since, since), min(next_at, attempt.ended_at, until)
+        # A clock that was set back, or a standby's, may date a phase before the one it follows.
+        next_at = max(start, phases[index].since) if index < len(phases) else math.inf
+        yield phase, max(start, since), min(next_at, attempt.ended_at, until)
+        start = next_at
 
 
 def _order(attempt: Attempt) -> tuple[float, str]:
