@@ -76,8 +76,8 @@ class JobStorm(SeededFaults):
             users = cluster.wait(self.rage())
             cluster.wait(self.check_jobs(users), 3 * RECOVERY_SECONDS)
             cluster.wait(self.check_nodes())
-            partitions = {name: each.partitions for name, each in cluster.machines.items()}
-            self.seen += check_ledger(cluster, self.checker.node_deaths, partitions)
+            stalls = {name: each.stalls for name, each in cluster.machines.items()}
+            self.seen += check_ledger(cluster, self.checker.node_deaths, stalls)
         return self.seen
 
     # Users and their jobs

@@ -22,7 +22,7 @@ _UNSTORED_SECONDS = BATCH_SECONDS + 6.0
 def check_ledger(
     cluster: Cluster,
     node_deaths: Mapping[str, Sequence[float]],
-    partitions: Mapping[str, Spans] | None = None,
+    stalls: Mapping[str, Spans] | None = None,
 ) -> Counter[str]:
     """Call it once every process has ended. Returns the kinds of end that it has seen."""
 
@@ -41,7 +41,7 @@ def check_ledger(
             require(died_at_once, "the ledger has every attempt", process)
         else:
             died = any(t >= process.ended_at for t in deaths)
-            _check_attempt(process, attempt, died, (partitions or {}).get(process.agent_id, ()))
+            _check_attempt(process, attempt, died, (stalls or {}).get(process.agent_id, ()))
             seen["estimated end" if attempt.estimated else "measured end"] += 1
             seen["change of terms"] += len(attempt.phases) > 1
     for attempt in by_launch.values():
@@ -52,11 +52,11 @@ def check_ledger(
     return seen
 
 
-def _check_attempt(process: Process, attempt, node_died_since: bool, partitions: Spans) -> None:
+def _check_attempt(process: Process, attempt, node_died_since: bool, stalls: Spans) -> None:
     detail = process, process.started_at, process.ended_at, attempt
     same = dict(attempt.resources) == process.resources.scalars.to_floats()
     arrived_by = attempt.launched_at + _TRANSIT_SECONDS
-    for since, until in partitions:  # A launch waits these out on its way.
+    for since, until in stalls:  # A launch waits these out on its way.
         if since <= arrived_by:
             arrived_by = max(arrived_by, until + _TRANSIT_SECONDS)
     began = attempt.launched_at - 1e-3 <= process.started_at <= arrived_by

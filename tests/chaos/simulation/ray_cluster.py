@@ -17,6 +17,7 @@ from prorata_core.settings import Settings
 from prorata_sim import Cluster, Faults
 from prorata_sim.clients import SimulatedOperator
 from prorata_sim.clock import VirtualClock
+from prorata_sim.network import Link
 from prorata_sim.node import Node
 from tests.chaos.simulation.checker import require
 
@@ -55,7 +56,8 @@ class Machine(Node):
     def __init__(self, *parts) -> None:
         self.arrivals: dict[str, float] = {}
         """When each launch reached it."""
-        self.partitions: list[tuple[float, float]] = []
+        self.stalls: list[tuple[float, float]] = []
+        """When a cut or a frozen leader held up its stream."""
         super().__init__(*parts)
 
     @property
@@ -82,7 +84,7 @@ class Machine(Node):
     def partition(self, seconds: float, rng: random.Random) -> None:
         """One direction or both fall silent, and each end finds that out in its own time."""
         self._cut_off_until = max(self._cut_off_until, self._loop.now + seconds)
-        self.partitions.append((self._loop.now, self._loop.now + seconds))
+        self.stalls.append((self._loop.now, self._loop.now + seconds))
         if link := self._link:
             for pipe in rng.choice([[link.up], [link.down], [link.up, link.down]]):
                 pipe.stall(seconds)
@@ -90,6 +92,10 @@ class Machine(Node):
             for pipe in rng.choice([[link.up], [link.up, link.down]]):
                 if (patience := rng.uniform(1, KEEPALIVE_SECONDS)) < seconds:
                     self._loop.call_later(patience, pipe.time_out)
+
+    def note_freeze(self, frozen: Sequence[Link], seconds: float) -> None:
+        if self._link in frozen:
+            self.stalls.append((self._loop.now, self._loop.now + seconds))
 
     def make_actor(self) -> None:
         if not self.has_actor:
@@ -216,7 +222,10 @@ class RayCluster(Cluster):
 
     def fail_over(self, frozen_seconds: float) -> None:
         """Some clients find the new leader, and the others stay with the old one."""
-        for link in self._master.fail_over(self._rng.uniform(0.5, 3), frozen_seconds):
+        links = self._master.fail_over(self._rng.uniform(0.5, 3), frozen_seconds)
+        for machine in self.machines.values():
+            machine.note_freeze(links, frozen_seconds)
+        for link in links:
             if self._rng.random() < 0.6:
                 link.up.stall(self._rng.choice([0, 30]))
                 self._loop.call_later(self._rng.uniform(0.5, 4), link.down.time_out)

@@ -13,6 +13,7 @@ from prorata_jobs.core import outcomes, queue, records
 from prorata_jobs.core.dependencies import Dependencies
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.service.storage import Storage
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.tasks import leases
 from prorata_sdk import Update
 from prorata_sdk.tracker import Tracker
@@ -151,6 +152,17 @@ def master_gives_a_lease_up_early(patch):
     patch(leases, "_MARGIN_SECONDS", -8)
 
 
+def ledger_charges_for_the_wait_in_the_queue(patch):
+    attempt_of = ledger._attempt_of
+
+    def from_submission(*arguments):
+        attempt = attempt_of(*arguments)
+        attempt.launched_at = attempt.phases[0].since = attempt.queued_at
+        return attempt
+
+    patch(ledger, "_attempt_of", from_submission)
+
+
 def supervisor_lets_a_lease_pass(patch):
     patch(Leases, "due_at", property(lambda self: math.inf, lambda self, at: None), raising=False)
 
@@ -173,6 +185,7 @@ def supervisor_lets_a_lease_pass(patch):
         (queue_lets_runs_overlap, "runs do not overlap"),
         (queue_does_not_store("held_by"), "nothing held starts"),
         (driver_does_not_repeat_a_new_time_limit, "every job ends"),
+        (ledger_charges_for_the_wait_in_the_queue, "the ledger is true"),
         (controller_retires_a_draining_node_at_once, "no task's node is retired"),
         (controller_keeps_an_agent_whose_retirement_was_cut_short, "nodes are given back"),
         (controller_needs_the_autoscaler_to_start_an_agent, "ends up with an agent"),
