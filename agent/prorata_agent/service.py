@@ -257,9 +257,13 @@ class AgentService:
     # In
 
     def _on_link(self, event: events.Event) -> None:
-        """A tunnel changes nothing that the core knows of."""
+        """Neither a tunnel nor a measurement changes anything that the core knows of."""
         if isinstance(event, events.OrderReceived) and event.order.HasField("open_tunnel"):
             self._tunnels.obey(event.order.open_tunnel)
+            return
+        if isinstance(event, events.OrderReceived) and event.order.HasField("measure"):
+            self._supervisor.send(messages.Measure(event.order.measure.launch_id))
+            self._supervisor.flush()
             return
         if isinstance(event, events.Disconnected):
             self._tunnels.hang_up()
@@ -274,6 +278,8 @@ class AgentService:
                 self._on_ended(message)
             elif isinstance(message, messages.Wrote):
                 self._handle(events.ProcessWrote(*message))
+            elif isinstance(message, messages.Measured):
+                self._on_measured(message)
             elif isinstance(message, messages.Greeting):
                 self.supervisor_pid, self.info.isolation = message.pid, message.isolation
                 self._on_greeting(message)
@@ -309,6 +315,13 @@ class AgentService:
             self._start_errand(self._handle_once_measured(outcome))
         else:
             self._handle(outcome)
+
+    def _on_measured(self, measured: messages.Measured) -> None:
+        report = link.Report.Measured(launch_id=measured.id)
+        if measured.used:
+            report.used.run_seconds, report.used.cpu_seconds, peak_bytes = measured.used
+            report.used.peak_memory_bytes = int(peak_bytes)
+        self._report(link.Report(measured=report))
 
     def _measure_output(self, launch_id: str) -> list[int]:
         name = self._core.sandbox_of_launch(launch_id)

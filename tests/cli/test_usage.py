@@ -1,5 +1,6 @@
 """`usage`, `jobs JOB` and `sim trace`, against a real master, agent and queue."""
 
+import asyncio
 import csv
 import shlex
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from prorata_cli.times import parse_past, show_time
 from prorata_cli.views import usage as view
+from prorata_core import limits
 from prorata_core.errors import Invalid
 from prorata_core.wire.accounting_pb2 import Total
 from prorata_core.wire.master_pb2 import Response
@@ -41,6 +43,34 @@ def prorata(master, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("PRORATA_MASTER", master.address)
     monkeypatch.setenv("PRORATA_TOKEN", master.token("admin"))
     return Prorata(capsys)
+
+
+async def test_a_running_job_shows_a_teammate_its_use_so_far(cluster, prorata, monkeypatch):  # noqa: F811
+    await cluster.add_agents(1)
+    work = "import time\nheld = b'x' * (100 << 20)\nwhile time.process_time() < 0.5: pass\n"
+    command = shlex.join([sys.executable, "-c", work + "time.sleep(600)"])
+    job_id = await cluster.sh(command, "cpus:1;mem:512", role="eng", replicas=2)
+    teammate = await cluster.client_of("ads-team")
+    async with asyncio.timeout(60):
+        while True:
+            launches = (await teammate.get(job_id, measure=True)).launches
+            if sum(each.cpu_seconds > 0.45 for each in launches) == 2:
+                break
+            await asyncio.sleep(0.1)
+    for launch in launches:
+        assert (launch.state, launch.cpu_seconds < 2) == ("running", True)
+        assert launch.measured_seconds > 0.4
+        assert 100 << 20 < launch.peak_memory_bytes < 150 << 20
+    assert not (await teammate.get(job_id)).launches[0].HasField("cpu_seconds")
+
+    async def until_it_says(words):
+        async with asyncio.timeout(60):
+            while words not in " ".join((await prorata(f"jobs {job_id}")).split()):
+                await asyncio.sleep(0.1)
+
+    await until_it_says("mem at the peak so far submitted")
+    monkeypatch.setattr(limits, "MEASURED_TASKS", 1)
+    await until_it_says("so far; this covers 1 of 2 running launches")
 
 
 async def test_a_job_is_measured_billed_to_those_who_may_see_it_and_replayed(

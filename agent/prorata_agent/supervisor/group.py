@@ -91,15 +91,18 @@ class Supervisors:
         match message:
             case messages.Spawn(beside=name) | messages.Signal(name) | messages.Resize(name):
                 pass
-            case messages.Forget(name):
+            case messages.Forget(name) | messages.Measure(name):
                 pass
             case _:
                 return None
         return self._adopted[name][0] if name in self._adopted else None
 
     def _send_to_earlier(self, generation: Generation, message: messages.Message) -> None:
-        self._earlier[generation].send(message)
-        if isinstance(message, messages.Spawn):
+        link = self._earlier[generation]
+        link.send(message)
+        if isinstance(message, messages.Measure) and link.version == version_1.VERSION:
+            self._deliver([messages.Measured(message.id)])  # It has no meter, and will not answer.
+        elif isinstance(message, messages.Spawn):
             self._adopted[message.id] = generation, 0
         elif isinstance(message, messages.Forget):
             del self._adopted[message.id]

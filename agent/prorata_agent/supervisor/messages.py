@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 6
+VERSION = 7
 """Raise it with any change here. An agent must go on speaking the last release's, as in
 `version_1.py`, since that supervisor stays until its tasks have ended."""
 
@@ -49,6 +49,14 @@ class Ended(NamedTuple):
     lease_expired: bool = False
     used: Sequence[float] = ()
     """The fields of a `meter.Reading`, if it started."""
+
+
+class Measured(NamedTuple):
+    """The answer to a `Measure`."""
+
+    id: str
+    used: Sequence[float] = ()
+    """The fields of a `meter.SoFar`, if it runs and has been sampled."""
 
 
 class Configure(NamedTuple):
@@ -112,6 +120,10 @@ class Resize(NamedTuple):
     memory_bytes: int
 
 
+class Measure(NamedTuple):
+    id: str
+
+
 class Forget(NamedTuple):
     id: str
 
@@ -125,6 +137,7 @@ Message: TypeAlias = (
     | Started
     | Wrote
     | Ended
+    | Measured
     | Configure
     | Keep
     | Lease
@@ -132,6 +145,7 @@ Message: TypeAlias = (
     | Spawn
     | Signal
     | Resize
+    | Measure
     | Forget
     | Exit
 )

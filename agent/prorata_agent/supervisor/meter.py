@@ -26,6 +26,12 @@ class Reading(NamedTuple):
     peak_memory_bytes: int
 
 
+class SoFar(NamedTuple):
+    run_seconds: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+
+
 class Meter:
     def __init__(self, shepherd_pid: int) -> None:
         """Make it before the tree starts."""
@@ -36,10 +42,13 @@ class Meter:
         self._last_seen: dict[int, float] = {}
         self._sampled_seconds = 0.0
         self._peak_bytes = 0
+        self.so_far: SoFar | None = None
+        """As of the latest sample, so that asking for it costs nothing."""
 
     def sample(self) -> None:
         pids = procfs.descendants(self._shepherd_pid)[1:]
-        seen = {pid: procfs.cpu_seconds(pid)[0] for pid in pids}
+        counts = {pid: procfs.cpu_seconds(pid) for pid in pids}
+        seen = {pid: own for pid, (own, _) in counts.items()}
         self._sampled_seconds += sum(max(s - self._last_seen.get(p, 0), 0) for p, s in seen.items())
         self._last_seen = seen
         # The cheap measure counts shared pages once per process, so it can only rule a peak out.
@@ -47,6 +56,9 @@ class Meter:
             used_bytes = sum(sum(procfs.proportional_bytes(pid)) for pid in pids)
             self._peak_bytes = max(self._peak_bytes, used_bytes)
         now = time.monotonic()
+        # Children that came and went between two samples are only in their parents' counts.
+        cpu_seconds = max(self._sampled_seconds, sum(map(sum, counts.values())))
+        self.so_far = SoFar(now - self._started_at, cpu_seconds, self._peak_bytes)
         self.due_at = now + min(
             max((now - self._started_at) / 4, _SOONEST_SECONDS), _LATEST_SECONDS
         )

@@ -163,6 +163,8 @@ class Server:
                 self._kept = message.data
             case messages.Resize():
                 self._trees.resize(message)
+            case messages.Measure():
+                self._tell(self._trees.measure(message.id))
             case messages.Configure():
                 self._trees.environment = message.environment
                 self._isolation.cpu_cap = message.cpu_cap

@@ -14,7 +14,7 @@ from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
-from prorata_agent.supervisor.messages import Ended, Message, Resize, Spawn, Started
+from prorata_agent.supervisor.messages import Ended, Measured, Message, Resize, Spawn, Started
 from prorata_agent.supervisor.meter import Meter, Sampler
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.shepherd import Command, Shepherd
@@ -131,6 +131,10 @@ class Trees:
             tree.spawn = tree.spawn._replace(memory_bytes=memory_bytes)
             with suppress(OSError):
                 _limit(tree.shepherd.cell, resize.millicpus, memory_bytes)
+
+    def measure(self, name: str) -> Measured:
+        tree = self._live.get(name)
+        return Measured(name, (tree and tree.meter.so_far) or ())
 
     def forget(self, name: str) -> None:
         if self._outcomes.pop(name, None) is None and name in self._live:

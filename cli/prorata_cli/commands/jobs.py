@@ -41,7 +41,7 @@ async def jobs(
     states = job_options.states(state)
     async with JobClient(Endpoint.find(master)) as client:
         if job_id is not None:
-            _show(await client.get(job_id), as_json)
+            _show(await client.get(job_id, measure=True), as_json)
             return
         most = limit or (math.inf if as_json else _TABLE_JOBS)
         found: list[Job] = []

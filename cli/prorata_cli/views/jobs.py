@@ -129,16 +129,24 @@ def expected_start(moment: float) -> str:
 
 def _used(job: Job) -> str | None:
     """The most that any attempt has used, against what each replica asks for."""
-    ended = [e for e in job.launches if e.HasField("cpu_seconds") and e.ended_at > e.started_at]
-    if not ended:
+    measured = [e for e in job.launches if e.HasField("cpu_seconds") and _seconds_measured(e) > 0]
+    if not measured:
         return None
     asked = quantities_from_wire(job.spec.resources)
-    cpus = max(each.cpu_seconds / (each.ended_at - each.started_at) for each in ended)
+    cpus = max(each.cpu_seconds / _seconds_measured(each) for each in measured)
     said = f"{cpus:.2f} of {output.amount('cpus', asked['cpus'])} cpus on average"
-    if peak_bytes := max(each.peak_memory_bytes for each in ended):
+    if peak_bytes := max(each.peak_memory_bytes for each in measured):
         limit = f" of {output.size(asked['mem'])}" if asked["mem"] else ""
         said += f", {format_size(peak_bytes)}{limit} mem at the peak"
-    return said
+    running = [each for each in job.launches if not each.ended_at]
+    covered = sum(each.HasField("cpu_seconds") for each in running)
+    if covered < len(running):
+        return f"{said} so far; this covers {covered:,} of {len(running):,} running launches"
+    return said + " so far" * bool(running)
+
+
+def _seconds_measured(launch: Job.Launch) -> float:
+    return launch.measured_seconds or launch.ended_at - launch.started_at
 
 
 def _lease(seconds: float) -> str | None:

@@ -399,6 +399,28 @@ class Report(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["launch_id", b"launch_id", "sizes", b"sizes"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id", "sizes", b"sizes"]) -> None: ...
 
+    @typing.final
+    class Measured(google.protobuf.message.Message):
+        """The answer to a `Measure`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LAUNCH_ID_FIELD_NUMBER: builtins.int
+        USED_FIELD_NUMBER: builtins.int
+        launch_id: builtins.str
+        @property
+        def used(self) -> prorata_core.wire.common_pb2.TaskStatus.Used:
+            """Unset if there is no figure."""
+
+        def __init__(
+            self,
+            *,
+            launch_id: builtins.str | None = ...,
+            used: prorata_core.wire.common_pb2.TaskStatus.Used | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["launch_id", b"launch_id", "used", b"used"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id", "used", b"used"]) -> None: ...
+
     REGISTER_FIELD_NUMBER: builtins.int
     PROVIDERS_FIELD_NUMBER: builtins.int
     UPDATE_FIELD_NUMBER: builtins.int
@@ -409,6 +431,7 @@ class Report(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     CLOCK_FIELD_NUMBER: builtins.int
+    MEASURED_FIELD_NUMBER: builtins.int
     @property
     def register(self) -> global___Report.Register: ...
     @property
@@ -429,6 +452,8 @@ class Report(google.protobuf.message.Message):
     def total(self) -> global___Report.Total: ...
     @property
     def clock(self) -> global___Report.Clock: ...
+    @property
+    def measured(self) -> global___Report.Measured: ...
     def __init__(
         self,
         *,
@@ -442,10 +467,11 @@ class Report(google.protobuf.message.Message):
         output: global___Report.Output | None = ...,
         total: global___Report.Total | None = ...,
         clock: global___Report.Clock | None = ...,
+        measured: global___Report.Measured | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output", "total", "clock"] | None: ...
+    def HasField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "measured", b"measured", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "executor_ended", b"executor_ended", "executor_message", b"executor_message", "file_answer", b"file_answer", "measured", b"measured", "operation_ended", b"operation_ended", "output", b"output", "providers", b"providers", "register", b"register", "report", b"report", "total", b"total", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["report", b"report"]) -> typing.Literal["register", "providers", "update", "operation_ended", "executor_ended", "executor_message", "file_answer", "output", "total", "clock", "measured"] | None: ...
 
 global___Report = Report
 
@@ -757,6 +783,22 @@ class Order(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["framework_id", b"framework_id", "request", b"request", "task_id", b"task_id", "ticket", b"ticket"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "request", b"request", "task_id", b"task_id", "ticket", b"ticket"]) -> None: ...
 
+    @typing.final
+    class Measure(google.protobuf.message.Message):
+        """Asks what a running launch has used so far."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LAUNCH_ID_FIELD_NUMBER: builtins.int
+        launch_id: builtins.str
+        def __init__(
+            self,
+            *,
+            launch_id: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["launch_id", b"launch_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["launch_id", b"launch_id"]) -> None: ...
+
     REGISTERED_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
@@ -768,6 +810,7 @@ class Order(google.protobuf.message.Message):
     RENEW_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     OPEN_TUNNEL_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
     @property
     def registered(self) -> global___Order.Registered: ...
     @property
@@ -790,6 +833,8 @@ class Order(google.protobuf.message.Message):
     def time_limit(self) -> global___Order.TimeLimit: ...
     @property
     def open_tunnel(self) -> global___Order.OpenTunnel: ...
+    @property
+    def measure(self) -> global___Order.Measure: ...
     def __init__(
         self,
         *,
@@ -804,9 +849,10 @@ class Order(google.protobuf.message.Message):
         renew: global___Order.Renew | None = ...,
         time_limit: global___Order.TimeLimit | None = ...,
         open_tunnel: global___Order.OpenTunnel | None = ...,
+        measure: global___Order.Measure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "renew", "time_limit", "open_tunnel"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "measure", b"measure", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "apply", b"apply", "file_question", b"file_question", "framework_message", b"framework_message", "kill", b"kill", "launch", b"launch", "measure", b"measure", "open_tunnel", b"open_tunnel", "order", b"order", "registered", b"registered", "renew", b"renew", "shutdown_executor", b"shutdown_executor", "time_limit", b"time_limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["registered", "launch", "kill", "acknowledge", "apply", "shutdown_executor", "framework_message", "file_question", "renew", "time_limit", "open_tunnel", "measure"] | None: ...
 
 global___Order = Order

@@ -228,7 +228,7 @@ class Inspected(google.protobuf.message.Message):
 
     @typing.final
     class Used(google.protobuf.message.Message):
-        """Of the launches that have ended, and were measured."""
+        """Of the launches that were measured, be they ended or running."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -237,11 +237,14 @@ class Inspected(google.protobuf.message.Message):
         CPU_SECONDS_FIELD_NUMBER: builtins.int
         LONGEST_SECONDS_FIELD_NUMBER: builtins.int
         PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+        RUNNING_FIELD_NUMBER: builtins.int
         launches: builtins.int
         run_seconds: builtins.float
         cpu_seconds: builtins.float
         longest_seconds: builtins.float
         peak_memory_bytes: builtins.int
+        running: builtins.int
+        """How many of `launches` still run."""
         def __init__(
             self,
             *,
@@ -250,9 +253,10 @@ class Inspected(google.protobuf.message.Message):
             cpu_seconds: builtins.float | None = ...,
             longest_seconds: builtins.float | None = ...,
             peak_memory_bytes: builtins.int | None = ...,
+            running: builtins.int | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "launches", b"launches", "longest_seconds", b"longest_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "launches", b"launches", "longest_seconds", b"longest_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "launches", b"launches", "longest_seconds", b"longest_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds", "running", b"running"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "launches", b"launches", "longest_seconds", b"longest_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds", "running", b"running"]) -> None: ...
 
     JOB_FIELD_NUMBER: builtins.int
     EXTENT_FIELD_NUMBER: builtins.int

@@ -61,14 +61,18 @@ class JobID(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VALUE_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
     value: builtins.str
+    measure: builtins.bool
+    """For `Get`: also ask the agents what the job's running launches have used so far."""
     def __init__(
         self,
         *,
         value: builtins.str | None = ...,
+        measure: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["measure", b"measure", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["measure", b"measure", "value", b"value"]) -> None: ...
 
 global___JobID = JobID
 
@@ -555,6 +559,7 @@ class Job(google.protobuf.message.Message):
         ENDED_AT_FIELD_NUMBER: builtins.int
         CPU_SECONDS_FIELD_NUMBER: builtins.int
         PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+        MEASURED_SECONDS_FIELD_NUMBER: builtins.int
         ADDRESS_FIELD_NUMBER: builtins.int
         HEALTHY_FIELD_NUMBER: builtins.int
         rank: builtins.int
@@ -570,8 +575,10 @@ class Job(google.protobuf.message.Message):
         started_at: builtins.float
         ended_at: builtins.float
         cpu_seconds: builtins.float
-        """What it used, once it has ended."""
+        """What it used, once it has ended, or so far if it runs and was measured."""
         peak_memory_bytes: builtins.int
+        measured_seconds: builtins.float
+        """If it runs and was measured: the time that those two cover."""
         address: builtins.str
         """Of a service's replica, as `host:port`."""
         healthy: builtins.bool
@@ -591,11 +598,12 @@ class Job(google.protobuf.message.Message):
             ended_at: builtins.float | None = ...,
             cpu_seconds: builtins.float | None = ...,
             peak_memory_bytes: builtins.int | None = ...,
+            measured_seconds: builtins.float | None = ...,
             address: builtins.str | None = ...,
             healthy: builtins.bool | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "measured_seconds", b"measured_seconds", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "measured_seconds", b"measured_seconds", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "rank", b"rank", "started_at", b"started_at", "state", b"state", "task_id", b"task_id"]) -> None: ...
 
     @typing.final
     class Kept(google.protobuf.message.Message):

@@ -221,6 +221,7 @@ class Call(google.protobuf.message.Message):
         APPLY_PRINCIPALS: Call._Type.ValueType  # 1045
         GET_AUDIT: Call._Type.ValueType  # 1046
         GET_USAGE: Call._Type.ValueType  # 1080
+        MEASURE_TASKS: Call._Type.ValueType  # 1081
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Call.Type.ValueType  # 0
@@ -283,6 +284,7 @@ class Call(google.protobuf.message.Message):
     APPLY_PRINCIPALS: Call.Type.ValueType  # 1045
     GET_AUDIT: Call.Type.ValueType  # 1046
     GET_USAGE: Call.Type.ValueType  # 1080
+    MEASURE_TASKS: Call.Type.ValueType  # 1081
 
     @typing.final
     class Sandbox(google.protobuf.message.Message):
@@ -358,6 +360,27 @@ class Call(google.protobuf.message.Message):
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["as_written", b"as_written", "length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["as_written", b"as_written", "length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox"]) -> None: ...
+
+    @typing.final
+    class MeasureTasks(google.protobuf.message.Message):
+        """Ours. Asks the agents what these running tasks have used so far. It takes at most 64."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        FRAMEWORK_ID_FIELD_NUMBER: builtins.int
+        TASK_IDS_FIELD_NUMBER: builtins.int
+        @property
+        def framework_id(self) -> prorata_core.wire.common_pb2.FrameworkID: ...
+        @property
+        def task_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            framework_id: prorata_core.wire.common_pb2.FrameworkID | None = ...,
+            task_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["framework_id", b"framework_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["framework_id", b"framework_id", "task_ids", b"task_ids"]) -> None: ...
 
     @typing.final
     class UpdateWeights(google.protobuf.message.Message):
@@ -903,6 +926,7 @@ class Call(google.protobuf.message.Message):
     APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
     GET_AUDIT_FIELD_NUMBER: builtins.int
     GET_USAGE_FIELD_NUMBER: builtins.int
+    MEASURE_TASKS_FIELD_NUMBER: builtins.int
     type: global___Call.Type.ValueType
     request_id: builtins.str
     """Any text that is unique to this call. With it, a retry of a call on reservations or volumes,
@@ -974,6 +998,8 @@ class Call(google.protobuf.message.Message):
     def get_audit(self) -> prorata_core.wire.principals_pb2.AuditQuery: ...
     @property
     def get_usage(self) -> prorata_core.wire.accounting_pb2.Query: ...
+    @property
+    def measure_tasks(self) -> global___Call.MeasureTasks: ...
     def __init__(
         self,
         *,
@@ -1012,9 +1038,10 @@ class Call(google.protobuf.message.Message):
         apply_principals: prorata_core.wire.principals_pb2.Apply | None = ...,
         get_audit: prorata_core.wire.principals_pb2.AuditQuery | None = ...,
         get_usage: prorata_core.wire.accounting_pb2.Query | None = ...,
+        measure_tasks: global___Call.MeasureTasks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "measure_tasks", b"measure_tasks", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_principal", b"add_principal", "apply_principals", b"apply_principals", "bookings", b"bookings", "create_named_volume", b"create_named_volume", "create_volumes", b"create_volumes", "deactivate_agent", b"deactivate_agent", "destroy_named_volume", b"destroy_named_volume", "destroy_volumes", b"destroy_volumes", "drain_agent", b"drain_agent", "explain", b"explain", "get_audit", b"get_audit", "get_principals", b"get_principals", "get_role_tree", b"get_role_tree", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "grow_volume", b"grow_volume", "list_files", b"list_files", "mark_agent_gone", b"mark_agent_gone", "measure_tasks", b"measure_tasks", "reactivate_agent", b"reactivate_agent", "read_file", b"read_file", "remove_principal", b"remove_principal", "remove_quota", b"remove_quota", "request_id", b"request_id", "reserve_resources", b"reserve_resources", "retire_agent", b"retire_agent", "rotate_token", b"rotate_token", "set_quota", b"set_quota", "shrink_volume", b"shrink_volume", "teardown", b"teardown", "type", b"type", "unreserve_resources", b"unreserve_resources", "update_principal", b"update_principal", "update_quota", b"update_quota", "update_roles", b"update_roles", "update_weights", b"update_weights"]) -> None: ...
 
 global___Call = Call
 
@@ -1060,6 +1087,7 @@ class Response(google.protobuf.message.Message):
         APPLY_PRINCIPALS: Response._Type.ValueType  # 1045
         GET_AUDIT: Response._Type.ValueType  # 1046
         GET_USAGE: Response._Type.ValueType  # 1080
+        MEASURE_TASKS: Response._Type.ValueType  # 1081
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     UNKNOWN: Response.Type.ValueType  # 0
@@ -1090,6 +1118,7 @@ class Response(google.protobuf.message.Message):
     APPLY_PRINCIPALS: Response.Type.ValueType  # 1045
     GET_AUDIT: Response.Type.ValueType  # 1046
     GET_USAGE: Response.Type.ValueType  # 1080
+    MEASURE_TASKS: Response.Type.ValueType  # 1081
 
     @typing.final
     class GetHealth(google.protobuf.message.Message):
@@ -1168,6 +1197,40 @@ class Response(google.protobuf.message.Message):
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["data", b"data", "size", b"size", "skipped", b"skipped"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["data", b"data", "size", b"size", "skipped", b"skipped"]) -> None: ...
+
+    @typing.final
+    class MeasureTasks(google.protobuf.message.Message):
+        """Ours. By task id. A task whose agent gave no figure in time is left out."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        @typing.final
+        class UsedEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.str
+            @property
+            def value(self) -> prorata_core.wire.common_pb2.TaskStatus.Used: ...
+            def __init__(
+                self,
+                *,
+                key: builtins.str | None = ...,
+                value: prorata_core.wire.common_pb2.TaskStatus.Used | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+        USED_FIELD_NUMBER: builtins.int
+        @property
+        def used(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, prorata_core.wire.common_pb2.TaskStatus.Used]: ...
+        def __init__(
+            self,
+            *,
+            used: collections.abc.Mapping[builtins.str, prorata_core.wire.common_pb2.TaskStatus.Used] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["used", b"used"]) -> None: ...
 
     @typing.final
     class GetState(google.protobuf.message.Message):
@@ -1925,6 +1988,7 @@ class Response(google.protobuf.message.Message):
     APPLY_PRINCIPALS_FIELD_NUMBER: builtins.int
     GET_AUDIT_FIELD_NUMBER: builtins.int
     GET_USAGE_FIELD_NUMBER: builtins.int
+    MEASURE_TASKS_FIELD_NUMBER: builtins.int
     type: global___Response.Type.ValueType
     @property
     def get_health(self) -> global___Response.GetHealth: ...
@@ -1984,6 +2048,8 @@ class Response(google.protobuf.message.Message):
 
     @property
     def get_usage(self) -> prorata_core.wire.accounting_pb2.Page: ...
+    @property
+    def measure_tasks(self) -> global___Response.MeasureTasks: ...
     def __init__(
         self,
         *,
@@ -2015,9 +2081,10 @@ class Response(google.protobuf.message.Message):
         apply_principals: prorata_core.wire.principals_pb2.Applied | None = ...,
         get_audit: prorata_core.wire.principals_pb2.AuditLog | None = ...,
         get_usage: prorata_core.wire.accounting_pb2.Page | None = ...,
+        measure_tasks: global___Response.MeasureTasks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "measure_tasks", b"measure_tasks", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["apply_principals", b"apply_principals", "bookings", b"bookings", "explain", b"explain", "get_agents", b"get_agents", "get_audit", b"get_audit", "get_demand", b"get_demand", "get_executors", b"get_executors", "get_frameworks", b"get_frameworks", "get_health", b"get_health", "get_master", b"get_master", "get_metrics", b"get_metrics", "get_operations", b"get_operations", "get_principal", b"get_principal", "get_principals", b"get_principals", "get_providers", b"get_providers", "get_quota", b"get_quota", "get_role_tree", b"get_role_tree", "get_roles", b"get_roles", "get_state", b"get_state", "get_tasks", b"get_tasks", "get_usage", b"get_usage", "get_version", b"get_version", "get_volumes", b"get_volumes", "get_weights", b"get_weights", "list_files", b"list_files", "measure_tasks", b"measure_tasks", "read_file", b"read_file", "type", b"type", "update_roles", b"update_roles"]) -> None: ...
 
 global___Response = Response
 

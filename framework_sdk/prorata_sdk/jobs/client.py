@@ -121,9 +121,14 @@ class JobClient(UsageCalls, ReplicaClient):
             getattr(repetition, condition).extend(_id(each).value for each in several(ids))
         return await self._unary(self._stub.Rerun, repetition)
 
-    async def get(self, job_id: str) -> Job:
-        """The job, with its `launches`."""
-        return await self._unary(self._stub.Get, _id(job_id))
+    async def get(self, job_id: str, *, measure: bool = False) -> Job:
+        """The job, with its `launches`.
+
+        With `measure`, up to 64 of those that run have what they have used so far.
+        """
+        which = _id(job_id)
+        which.measure = measure
+        return await self._unary(self._stub.Get, which)
 
     async def list(
         self,

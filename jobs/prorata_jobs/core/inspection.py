@@ -19,6 +19,16 @@ class Run(NamedTuple):
     launch: Launch
     attempt: int
     group: ReplicaGroup
+    so_far: views.Used | None = None
+    """It is set only if the launch runs."""
+
+    @property
+    def cpu_seconds(self) -> float:
+        return (self.so_far or self.launch).cpu_seconds or 0
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return (self.so_far or self.launch).peak_memory_bytes or 0
 
     @property
     def concern(self) -> tuple[int, bool, int, int]:
@@ -28,15 +38,15 @@ class Run(NamedTuple):
         return state, superseded, self.launch.rank, -self.attempt
 
     def message(self) -> jobs_pb2.Job.Launch:
-        return views.launch_message(self.launch, self.attempt)
+        return views.launch_message(self.launch, self.attempt, self.so_far)
 
 
 class Survey:
     """It takes a job's replica groups one by one, so that its caller can pause between them."""
 
-    def __init__(self, job: Job, asked: Inspection) -> None:
+    def __init__(self, job: Job, asked: Inspection, so_far: views.UsedSoFar) -> None:
         self.runs: list[Run] = []
-        self._job, self._asked = job, asked
+        self._job, self._asked, self._so_far = job, asked, so_far
         self._culprit: Run | None = None
         self._named: Run | None = None
         self._asked_group: ReplicaGroup | None = None
@@ -50,8 +60,9 @@ class Survey:
         self._found.unlisted += (group.attempts[0].number - 1) * len(group.ranks)
         for attempt in group.attempts:
             for launch in attempt.launches:
-                self.runs.append(run := Run(launch, attempt.number, group))
-                self._measure(launch)
+                so_far = self._so_far.get(launch.task_id) if launch.live else None
+                self.runs.append(run := Run(launch, attempt.number, group, so_far))
+                self._measure(run)
                 if self._is_asked_for(run):
                     self._named = run
         if not group.spare:
@@ -98,12 +109,17 @@ class Survey:
         if self._culprit is None or (group.result and not self._culprit.group.result):
             self._culprit = Run(culprit, attempt.number, group)
 
-    def _measure(self, launch: Launch) -> None:
-        if launch.cpu_seconds is None or launch.ended_at is None:
+    def _measure(self, run: Run) -> None:
+        launch, used = run.launch, self._found.used
+        if run.so_far:
+            seconds = run.so_far.run_seconds
+            used.running += 1
+        elif launch.cpu_seconds is not None and launch.ended_at is not None:
+            seconds = max(0.0, launch.ended_at - launch.started_at)
+        else:
             return
-        used, seconds = self._found.used, max(0.0, launch.ended_at - launch.started_at)
         used.launches += 1
         used.run_seconds += seconds
-        used.cpu_seconds += launch.cpu_seconds
+        used.cpu_seconds += run.cpu_seconds
         used.longest_seconds = max(used.longest_seconds, seconds)
-        used.peak_memory_bytes = max(used.peak_memory_bytes, launch.peak_memory_bytes or 0)
+        used.peak_memory_bytes = max(used.peak_memory_bytes, run.peak_memory_bytes)

@@ -15,6 +15,7 @@ from prorata_core.roles import ROOT, check_role, is_within
 from prorata_core.units import format_duration
 from prorata_core.wire import jobs_pb2
 from prorata_core.wire.bookings_pb2 import Booking
+from prorata_core.wire.common_pb2 import TaskStatus
 from prorata_core.wire.master_pb2 import Response
 from prorata_jobs.core import rights
 from prorata_jobs.core.dependencies import describe_wait, title
@@ -25,6 +26,9 @@ from prorata_jobs.core.rights import Right
 PAGE_JOBS = 1_000
 _PAGE_BYTES = 8 << 20
 
+Used = TaskStatus.Used
+UsedSoFar = Mapping[str, Used]
+"""What running launches have used, by the ids of their tasks."""
 Explanations = Mapping[tuple[str, str], Response.Explain.Explanation]
 """The master's explanations, by role and demand id."""
 
@@ -155,17 +159,17 @@ def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
     return message
 
 
-def launches(job: Job) -> list[jobs_pb2.Job.Launch]:
+def launches(job: Job, so_far: UsedSoFar | None = None) -> list[jobs_pb2.Job.Launch]:
     return [
-        launch_message(launch, attempt.number)
+        launch_message(launch, attempt.number, (so_far or {}).get(launch.task_id))
         for group in job.groups
         for attempt in group.attempts
         for launch in attempt.launches
     ]
 
 
-def launch_message(launch: Launch, attempt: int) -> jobs_pb2.Job.Launch:
-    return jobs_pb2.Job.Launch(
+def launch_message(launch: Launch, attempt: int, so_far: Used | None = None) -> jobs_pb2.Job.Launch:
+    message = jobs_pb2.Job.Launch(
         rank=launch.rank,
         attempt=attempt,
         task_id=launch.task_id,
@@ -181,6 +185,10 @@ def launch_message(launch: Launch, attempt: int) -> jobs_pb2.Job.Launch:
         address=launch.service_address or None,
         healthy=launch.healthy if launch.live else None,
     )
+    if so_far and launch.live:
+        message.cpu_seconds, message.measured_seconds = so_far.cpu_seconds, so_far.run_seconds
+        message.peak_memory_bytes = so_far.peak_memory_bytes
+    return message
 
 
 def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]) -> Reason:

@@ -76,8 +76,8 @@ _LAUNCHES = Listing[Run](
         "exit": lambda run: run.launch.exit_code or 0,
         "host": attrgetter("launch.hostname"),
         "time": lambda run: (run.launch.ended_at or time.time()) - run.launch.started_at,
-        "cpu": lambda run: run.launch.cpu_seconds or 0,
-        "memory": lambda run: run.launch.peak_memory_bytes or 0,
+        "cpu": attrgetter("cpu_seconds"),
+        "memory": attrgetter("peak_memory_bytes"),
     },
     default_sort="state",
     facets={
@@ -106,8 +106,9 @@ class BrowseService(browse_pb2_grpc.BrowseServicer):
     ) -> browse_pb2.Inspected:
         async with relayed(context, self._relay_key) as caller:
             job = views.find(self._queue, request.job_id, caller, Right.SEE)
+            so_far = await self._facts.used_so_far(job)
             [summary] = await self._summaries([job])
-            survey = Survey(job, request)
+            survey = Survey(job, request, so_far)
             for count, group in enumerate([*job.groups], 1):
                 survey.add(group)
                 if count % _GROUPS_AT_ONCE == 0:

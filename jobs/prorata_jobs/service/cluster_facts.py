@@ -5,17 +5,19 @@ import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
+from prorata_core import limits
 from prorata_core.access import OPERATORS_ONLY_LABEL
 from prorata_core.errors import NotFound, ProrataError
 from prorata_core.resources import Resources
 from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire.bookings_pb2 import Booking
-from prorata_core.wire.common_pb2 import AgentInfo
+from prorata_core.wire.common_pb2 import AgentInfo, FrameworkID
 from prorata_core.wire.master_pb2 import Call, Response
 from prorata_jobs.core.model import Job
-from prorata_jobs.core.views import Explanations, MasterView, may_change_terms
+from prorata_jobs.core.views import Explanations, MasterView, UsedSoFar, may_change_terms
 from prorata_sdk import Operator
 from prorata_sdk.bookings import Bookings
 
@@ -24,6 +26,8 @@ T = TypeVar("T")
 # Listing the agents costs the master time for each, so a longer list is kept for longer.
 _NODES_SECONDS = 1.0
 _NODES_SECONDS_PER_AGENT = 0.01
+# The master waits for the agents for less than this, so it counts only if the master is away.
+_MEASURING_SECONDS = 1.0
 
 
 class NodeTypes(NamedTuple):
@@ -95,6 +99,19 @@ class ClusterFacts:
             if any(map(may_change_terms, jobs)):
                 borrowers = await self._borrowers.get(age_seconds)
         return MasterView(time.time(), explanations, self.awaited_bookings, borrowers)
+
+    async def used_so_far(self, job: Job) -> UsedSoFar:
+        """Of its first running launches. The job can be shown without it."""
+        live = (x for group in job.groups if group.running for x in group.live_launches)
+        running = (launch.task_id for launch in live if launch.state == "running")
+        if job.running and (task_ids := list(islice(running, limits.MEASURED_TASKS))):
+            framework_id = FrameworkID(value=self._framework_id() or "")
+            which = Call.MeasureTasks(framework_id=framework_id, task_ids=task_ids)
+            call = Call(type=Call.MEASURE_TASKS, measure_tasks=which)
+            with contextlib.suppress(ProrataError, TimeoutError):
+                async with asyncio.timeout(_MEASURING_SECONDS):
+                    return dict((await self._operator.execute(call)).measure_tasks.used)
+        return {}
 
     async def _read_role_tree(self) -> Response.GetRoleTree:
         known = Call.GetRoleTree(known_settings_version=self._role_tree.settings_version)

@@ -78,8 +78,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def Get(self, request: jobs_pb2.JobID, context: Context) -> jobs_pb2.Job:
         async with relayed(context, self._relay_key) as caller:
             job = views.find(self._queue, request.value, caller, Right.SEE)
+            so_far = await self._facts.used_so_far(job) if request.measure else {}
             [message] = await self._summaries([job], caller, age_seconds=0)
-            message.launches.extend(views.launches(job))
+            message.launches.extend(views.launches(job, so_far))
             if rights.allows(caller, job, Right.OWN):
                 message.kept.extend(self._kept.of(job))
             return message

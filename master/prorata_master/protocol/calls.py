@@ -35,6 +35,7 @@ from prorata_master.protocol.tasks import (
     executors,
     files,
     leases,
+    measuring,
     reconciliation,
     tasks,
     time_limits,
@@ -180,6 +181,8 @@ def from_operator(state: State, event: OperatorCalled) -> None:
         state.reply(event.request, _response(name, _change(state, principal, call)))
     elif call.type in (_Operator.READ_FILE, _Operator.LIST_FILES):
         files.ask(state, event.request, principal, call)
+    elif call.type == _Operator.MEASURE_TASKS:
+        measuring.ask(state, event.request, principal, call.measure_tasks)
     elif call.type == _Operator.SUBSCRIBE:
         _watch(state, event)
     else:
@@ -222,6 +225,8 @@ def _from_registered_agent(state: State, agent: Agent, kind: str | None, report:
         files.announce_output(state, agent, report.output)
     elif kind == "file_answer":
         files.answer(state, agent, report.file_answer)
+    elif kind == "measured":
+        measuring.answer(state, agent, report.measured)
 
 
 def _change(state: State, principal: Principal, call: _Operator) -> Message | None:

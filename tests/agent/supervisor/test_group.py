@@ -1,5 +1,6 @@
 """Real supervisors of two generations under one agent."""
 
+import asyncio
 import os
 import signal
 
@@ -8,6 +9,7 @@ import pytest
 from prorata_agent.supervisor import generations
 from prorata_core.settings import parse_settings
 from prorata_core.wire import common_pb2 as pb
+from prorata_core.wire.agent_link_pb2 import Order
 from tests.agent import orders
 from tests.agent.scripted import is_dead, until
 
@@ -45,6 +47,22 @@ async def test_an_earlier_supervisor_stays_for_its_tasks_and_no_longer(site, upg
     await until(lambda: len(list(site.work_dir.glob("supervisor-*"))) == 2)
     assert not is_dead(new)
     assert site.states("new") == ["RUNNING"]
+
+
+async def measure(site, name):
+    site.reports.clear()
+    site.send(Order(measure={"launch_id": name}))
+    [measured] = await until(lambda: site.heard("measured"))
+    return measured
+
+
+async def test_a_task_is_measured_by_the_supervisor_that_has_it(site, upgrade):
+    await start(site, "old")
+    await upgrade()
+    async with asyncio.timeout(60):
+        while not (await measure(site, "old")).used.peak_memory_bytes:
+            await asyncio.sleep(0.05)
+    assert not (await measure(site, "unknown")).HasField("used")
 
 
 async def test_an_idle_supervisor_is_replaced_at_once(site, upgrade):

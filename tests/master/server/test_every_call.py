@@ -102,6 +102,7 @@ OPERATOR_CALLS = {
     "EXPLAIN": ({"role": "a"}, Denied),
     "LIST_FILES": ({"path": ".", "sandbox": SANDBOX}, Denied),
     "READ_FILE": ({"path": "stdout", "offset": 0, "sandbox": SANDBOX}, Denied),
+    "MEASURE_TASKS": (FRAMEWORK | {"task_ids": ["t"]}, Denied),
     "TEARDOWN": (FRAMEWORK, Denied),
     "UPDATE_ROLES": ({"roles": [{"role": "a/x", "weight": 9}]}, Denied),
     "UPDATE_WEIGHTS": ({"weight_infos": [{"role": "b", "weight": 9}]}, Denied),

@@ -296,3 +296,13 @@ class Operation:
     @property
     def uuid(self) -> bytes:
         return self.record.uuid.value
+
+
+@dataclass(slots=True)
+class Measurement:
+    """A MEASURE_TASKS call that waits for agents."""
+
+    request: int
+    awaited: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The id of each task that has no answer yet, by the ids of its agent and its launch."""
+    used: dict[str, pb.TaskStatus.Used] = field(default_factory=dict)

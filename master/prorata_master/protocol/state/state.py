@@ -26,6 +26,7 @@ from prorata_master.protocol.state.entities import (
     EndedTask,
     Executor,
     Framework,
+    Measurement,
     Offer,
     Operation,
     Pool,
@@ -139,6 +140,8 @@ class State:
         """The events of each watcher that has yet to be sent the state which they follow."""
         self.watcher_parts = Parts("event streams", "close some")
         self.file_requests: dict[int, tuple[Agent, bool]] = {}
+        self.measurements: dict[tuple[str, str], dict[int, Measurement]] = {}
+        """By the agent and launch that they wait for, and then by their requests."""
 
         self.ledger = Ledger()
         self.past_use: dict[str, PastUse] = {}

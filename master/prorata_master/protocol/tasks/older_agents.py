@@ -33,6 +33,10 @@ def check(state: State, framework: Framework, agent: Agent, owner: Owner, tasks:
             )
 
 
+def can_measure(agent: Agent) -> bool:
+    return not is_before(agent.version, "0.2.0")
+
+
 def _needs(
     state: State, framework: Framework, owner: Owner, tasks: Tasks
 ) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from playwright.async_api import expect
 
+from prorata_core import limits
 from prorata_jobs.core import queue
 from tests.mesos_client import Client
 
@@ -161,3 +162,13 @@ async def test_colours_and_progress_bars_become_text(cluster, page, visit):
         return cases.map(text => terminal(text).map(node => node.textContent ?? node).join(""));
     }"""
     assert await page.evaluate(render, [*cases]) == [*cases.values()]
+
+
+async def test_a_running_job_shows_its_use_so_far(cluster, page, visit, monkeypatch):
+    monkeypatch.setattr(limits, "MEASURED_TASKS", 1)
+    await cluster.add_agents(1)
+    await cluster.sh("exec sleep 600", SMALL, replicas=2)
+    await visit("admin", "#/job?id=1")
+    await expect(fact(page, "CPUs")).to_contain_text("used on average so far, of 0.25 asked")
+    await expect(fact(page, "Memory")).to_contain_text("used at the peak so far, of 64")
+    await expect(fact(page, "Measured")).to_have_text("1 of 2 launches")

@@ -91,6 +91,7 @@ function timesAndUse(job, now) {
   const { used, resources, time_limit_seconds: limit } = job;
   const against = (words, part, whole) => h("div.meter", h("span", words, whole > 0 && h("span.muted", ` (${percent(part / whole)})`)), whole > 0 && bar(part, whole));
   const [cpus, memory] = [used.cpu_seconds / used.run_seconds, used.peak_memory_bytes / 2 ** 20];
+  const soFar = used.running > 0 ? " so far" : "";
   const restarts = job.restarts > 0 && [count(job.restarts), job.restart_reason && h("span.muted", ", the last because ", quoting(job.restart_reason))];
   const unknown = !job.ended_at && job.waiting > 0 && h("span.muted", "not known");
   return [
@@ -102,9 +103,9 @@ function timesAndUse(job, now) {
     ["Time limit", !job.started_at && limit && duration(limit)],
     ["Retries", job.retries > 0 && `${count(job.retries)} allowed`],
     ["Restarts", restarts],
-    ["Asked", !used.launches && !job.schedule && [amounts(resources), !job.ended_at && h("span.muted", "; use is known once a launch has ended")]],
-    ["CPUs", used.run_seconds > 0 && against(`${cpus < 0.01 ? "Under 0.01" : count(cpus)} used on average, of ${count(resources.cpus ?? 0)} asked`, cpus, resources.cpus)],
-    ["Memory", memory > 0 && against(`${bytes(used.peak_memory_bytes)} used at the peak, of ${amount("mem", resources.mem)} asked`, memory, resources.mem)],
+    ["Asked", !used.launches && !job.schedule && [amounts(resources), !job.ended_at && h("span.muted", "; its use has not been measured yet")]],
+    ["CPUs", used.run_seconds > 0 && against(`${cpus < 0.01 ? "Under 0.01" : count(cpus)} used on average${soFar}, of ${count(resources.cpus ?? 0)} asked`, cpus, resources.cpus)],
+    ["Memory", memory > 0 && against(`${bytes(used.peak_memory_bytes)} used at the peak${soFar}, of ${amount("mem", resources.mem)} asked`, memory, resources.mem)],
     ["Memory", used.launches > 0 && !memory && [`${amount("mem", resources.mem)} asked`, h("span.muted", "; its use was not measured")]],
     ["Measured", used.launches > 0 && used.launches < job.launches.total && `${count(used.launches)} of ${plural(job.launches.total, "launch")}`],
   ];
