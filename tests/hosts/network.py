@@ -4,6 +4,7 @@ Each host has its own address, name, processes, boot id, /etc, /tmp and home. Th
 This needs root, iproute2, nftables, util-linux and a C compiler.
 """
 
+import contextlib
 import json
 import os
 import secrets
@@ -241,6 +242,11 @@ class Host:
 
     def start_ray(self, *options, head: "Host | None" = None, **variables) -> None:
         """`ray start`, as a worker of `head`, or else as a head."""
+        # In the middle of a request, this helper outlives its raylet and keeps its port.
+        for helper in self.processes("ray::RuntimeEnvAgent"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if helper.parent().name() != "raylet":
+                    helper.kill()
         role = [f"--address={head.ip}:{RAY_PORT}"] if head else LEAN_HEAD
         start = ["ray", "start", *role, f"--node-ip-address={self.ip}", *LEAN_RAY, *options]
         # Its daemons would hold a pipe open for ever.
