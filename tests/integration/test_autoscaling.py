@@ -7,9 +7,8 @@ import pytest
 import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
 
-from prorata_cluster.network import with_ports
-from prorata_core.settings import Settings
 from tests.integration.their_ray import OBJECT_STORE, their_ray, workers
+from tests.ports import spare_port
 
 HEAD_ID = "f" * 51 + "00000"
 RETIRE_SOON = {"autoscaler": {"retire_after": "1s"}}
@@ -18,7 +17,7 @@ RETIRE_SOON = {"autoscaler": {"retire_after": "1s"}}
 @pytest.fixture
 def autoscaled(tmp_path, monkeypatch):
     """Starts a head with no CPUs, and an autoscaler of this version with these node types."""
-    port = with_ports(Settings(http_port=0, grpc_port=0)).grpc_port
+    port = spare_port()
 
     def start(version, **node_types):
         head_type = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from aiohttp.test_utils import unused_port
+
+from tests.ports import spare_port
 
 LOOK_AROUND = """
 import json, os, ray
@@ -104,7 +105,7 @@ def start_with(sabotage, directory, amounts=None, **variables):
         "PYTHONPATH": str(directory),
         "PRORATA_PRIVATE_DIR": str(directory / ("private" * 20)),
         "PRORATA_RANK": "0",
-        "PRORATA_LEADER": f"127.0.0.1:{unused_port()}",
+        "PRORATA_LEADER": f"127.0.0.1:{spare_port()}",
         "PRORATA_HOST_IP": "127.0.0.1",
         "PRORATA_RAY_TOKEN": "secret",
     }

@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from aiohttp.test_utils import unused_port
 
 from prorata_core.ray_glue import loopback
 from tests.interop.clients import PROGRAMS
 from tests.interop.test_ml import Cluster, python_of
+from tests.ports import spare_port
 from tests.ray_jobs_client import wheel_files, wheel_name, zipped
 
 SETTINGS = {
@@ -37,7 +37,7 @@ print(json.dumps([logs, followed.endswith(logs), info.status, info.driver_exit_c
 
 @pytest.fixture(scope="module")
 def cluster():
-    port = unused_port()
+    port = spare_port()
     with Cluster("ml", SETTINGS | {"http_port": port}) as cluster:
         cluster.url = f"http://127.0.0.1:{port}"
         yield cluster

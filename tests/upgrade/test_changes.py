@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 from prorata_core import __version__
+from tests.ports import spare_port
 from tests.upgrade.releases import NEXT_VERSION, build_next_release
 from tests.upgrade.witness import Witness, rewrite
 
@@ -37,11 +38,6 @@ Waiter().run()
 def taken_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener.getsockname()[1]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def issue(cluster, authority, *hosts):
@@ -80,7 +76,7 @@ def test_on_the_embedded_ray(new_cluster, taken_port, tmp_path):
     assert cluster.json("status")["master"]["pid"] == master
 
     issue(cluster, authority, "127.0.0.1")
-    port, ray = free_port(), cluster.record.ray_directory
+    port, ray = spare_port(), cluster.record.ray_directory
     agent = {"environment": {"WORD": "new"}, "isolation": "watch"}
     assert change(cluster, tls=TLS, grpc_port=port, auth="token", agent=agent) == [
         "grpc_port",
@@ -120,7 +116,7 @@ def test_a_frameworks_task_runs_through_a_change_or_prevents_it(new_cluster):
     framework = subprocess.Popen(program, env=cluster.environment, stdout=subprocess.PIPE)
     try:
         cluster.until(starts.exists)
-        assert "could lose its tasks" in refusal(cluster, grpc_port=free_port())
+        assert "could lose its tasks" in refusal(cluster, grpc_port=spare_port())
         assert "could lose its tasks" in refusal(cluster, "--nodes", "2")
         assert change(cluster, fairness="mesos") == ["fairness"]
         (cluster.directory / "go").touch()
