@@ -30,6 +30,18 @@ def cut_note(skipped: int) -> str:
     return f"[prorata: {skipped:,} bytes of output were not kept here]"
 
 
+def cut_of(size: int, limit_bytes: int) -> range:
+    """The offsets that are not kept of so long a stream. Every copy of it is cut alike."""
+    segment_bytes = _segment_bytes(limit_bytes)
+    start_bytes = _SEGMENTS_OF_THE_START * segment_bytes
+    end_begins = size - (limit_bytes - start_bytes)
+    return range(start_bytes, end_begins + -end_begins % segment_bytes)
+
+
+def _segment_bytes(limit_bytes: int) -> int:
+    return max(1, limit_bytes // _SEGMENTS)
+
+
 class StreamLog:
     """What is on disk when it is made, and what it writes itself. Only one at a time may write."""
 
@@ -49,18 +61,19 @@ class StreamLog:
 
     def append(self, offset: int, data: bytes, limit_bytes: int) -> None:
         """`offset` is `size` or, after a gap, more. If it raises, `size` says how far it got."""
-        segment_bytes = max(1, limit_bytes // _SEGMENTS)
+        segment_bytes = _segment_bytes(limit_bytes)
         rest = memoryview(data)
         while rest:
             continues = self._segments and offset == self.size and offset % segment_bytes
             start = self._segments[-1].start if continues else offset
             piece = rest[: segment_bytes - offset % segment_bytes]
-            self._make_room(len(piece), limit_bytes, _SEGMENTS_OF_THE_START * segment_bytes)
+            self._remove(cut_of(offset + len(piece), limit_bytes))
             written = self._write(start, piece)
             offset, rest = offset + written, rest[written:]
             if continues:
                 self._segments.pop()
             self._segments.append(Segment(start, offset))
+        self._remove(cut_of(self.size, limit_bytes))
 
     def read(self, offset: int, length: int) -> Part:
         """The first bytes that are kept at or after `offset`, up to the next cut."""
@@ -98,10 +111,9 @@ class StreamLog:
                         segments.append(Segment(int(start), int(start) + size))
         return sorted(segments)
 
-    def _make_room(self, more_bytes: int, limit_bytes: int, start_bytes: int) -> None:
-        for segment in [each for each in self._segments[:-1] if each.start >= start_bytes]:
-            if self.kept_bytes + more_bytes <= limit_bytes:
-                return
+    def _remove(self, cut: range) -> None:
+        """The last segment stays until there is a later one, since it tells the size."""
+        for segment in [each for each in self._segments[:-1] if each.start in cut]:
             with suppress(FileNotFoundError):
                 os.unlink(f"{self._prefix}{segment.start}")
             self._segments.remove(segment)

@@ -11,6 +11,7 @@ from prorata_agent.sandboxes import reading
 from prorata_core import limits
 from prorata_core.errors import NotFound
 from prorata_core.settings.logs import LogSettings
+from prorata_core.stream_log import StreamLog
 from prorata_sdk.jobs import LogChunk
 from tests.agent.scripted import until
 from tests.postgres import sql, with_stores
@@ -151,6 +152,26 @@ async def test_a_cut_is_marked_where_it_is_and_reported(cluster):
         output.count(f"\n[prorata: {skipped} bytes of output were not kept here]\n".encode()) == 1
     )
     assert await read(cluster, job_id, tail_bytes=8) == (b"1000000\n", [])
+
+
+async def test_a_middle_that_was_copied_while_it_was_the_end_is_cut_too(cluster):
+    await set_logs(cluster, stream_size="64KiB")
+    await cluster.add_agents()
+    wait = 'until [ -e "$T/go" ]; do sleep 0.01; done'
+    job_id = await cluster.sh(f"head -c 17000 /dev/zero; {wait}; head -c 1000000 /dev/zero")
+    await until(lambda: sum(archived(cluster)) == 17_000)
+    # The queue sees nothing of the rest until the node has cut it.
+    await cluster.queue.stop()
+    (cluster.directory / "go").touch()
+    [on_node] = cluster.directory.glob("agent-0/output/*")
+    await until(lambda: StreamLog(str(on_node), "stdout").size == 1_017_000)
+    cut_bytes = 1_017_000 - StreamLog(str(on_node), "stdout").kept_bytes
+    await cluster.restart_queue()
+    await cluster.jobs.wait(job_id)
+    await lose_agent(cluster)
+
+    _, [problem] = await read(cluster, job_id)
+    assert problem.startswith(f"{cut_bytes:,} bytes of its stdout are missing")
 
 
 async def test_a_flood_of_output_pushes_out_only_its_own_teams(cluster):

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from psycopg.types.json import Jsonb
 
 from prorata_core.store.postgres.session import Connection
-from prorata_core.stream_log import Part
+from prorata_core.stream_log import Part, cut_of
 from prorata_jobs.service.logs.store import LaunchName
 from prorata_jobs.service.postgres.database import Database
 
 _LEAST_CHUNKS = 8
-_PART_FOR_THE_START = 4
 _CHUNK_BYTES = 256 << 10
 _CHUNKS_AT_ONCE = 4_096
 
@@ -124,15 +123,13 @@ def _append(
         chunk = number, start, size, data[start - offset : size - offset]
         db.execute("INSERT INTO prorata_log_chunks VALUES (%s, %s, %s, %b)", chunk)
         start, kept_bytes = size, kept_bytes + size - start
-    if kept_bytes > limit_bytes:
-        head = limit_bytes // _PART_FOR_THE_START
-        tail = size - (limit_bytes - head)
-        cut = db.execute(
+    if cut := cut_of(size, limit_bytes):
+        removed = db.execute(
             "DELETE FROM prorata_log_chunks WHERE stream = %s AND stop > %s AND start < %s "
             "AND stop <= %s RETURNING stop - start",
-            (number, head, tail, tail + chunk_bytes),
+            (number, cut.start, cut.stop, cut.stop + chunk_bytes),
         )
-        kept_bytes -= sum(length for (length,) in cut)
+        kept_bytes -= sum(length for (length,) in removed)
     update = "UPDATE prorata_log_streams SET size = %s, kept = %s WHERE number = %s"
     db.execute(update, (size, kept_bytes, number))
     return _Stream(number, size, kept_bytes)
