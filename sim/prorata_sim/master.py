@@ -71,6 +71,7 @@ class SimulatedMaster:
         self._store.blocks = True
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: dict[Link[Any, Any], Engine] = {}
+        self.clock = VirtualClock(loop)
         self._start()
 
     @property
@@ -119,7 +120,7 @@ class SimulatedMaster:
 
     def _start(self) -> None:
         self._store.epoch += 1
-        self._engine = _Engine(self._settings, self._store, VirtualClock(self._loop))
+        self._engine = _Engine(self._settings, self._store, self.clock)
         _log.info("started, with epoch %d", self._store.epoch)
 
     def _dies(self, point: str) -> bool:

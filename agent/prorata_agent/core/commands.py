@@ -108,6 +108,8 @@ def on_ended(state: AgentState, task: Task, ended: ProcessEnded) -> None:
         ended_at, status.used.run_seconds, status.used.cpu_seconds, peak_bytes = ended.used
         status.used.ended_at = ended_at + state.history.wall_clock_ahead
         status.used.peak_memory_bytes = int(peak_bytes)
+        # The steady clock begins anew at a reboot, which leaves only the run to go by.
+        status.used.held_seconds = max(ended_at - task.held_since, status.used.run_seconds)
     task.output_sizes = ended.output_sizes or (0, 0)
     status.output.stdout, status.output.stderr = task.output_sizes
     if ending.reason is None and ended.exit_code and not ended.signalled and _disk_was_taken(state):

@@ -81,6 +81,7 @@ def _new_task(
         message=pb.Task(),
         executor=order.executor.launch_id,
         group=order.items[0].task.launch_id if order.group else "",
+        held_since=state.now,
     )
     # Copied, since a part of a message keeps the whole batch that it came in alive.
     task.message.CopyFrom(item.task)

@@ -35,10 +35,9 @@ def keep_follower(state: AgentState, task: Task, ending: TerminalStatus) -> Task
 
 def take_turn(state: AgentState, task: Task) -> None:
     """Its record must say so, since a new master learns from that what the task holds."""
-    assert task.start_by is not None
-    task.message.launched_at += state.now - (task.start_by - limits.PREFETCH_SECONDS)
+    task.message.launched_at += state.now - task.held_since
     task.message.ClearField("follows")
-    task.start_by = None
+    task.held_since, task.start_by = state.now, None
     state.changed(task)
 
 

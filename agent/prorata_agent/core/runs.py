@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -87,6 +88,8 @@ class Task(Run):
     unacknowledged: list[link.Update] = field(default_factory=list)
 
     # Of a command.
+    held_since: float = math.inf
+    """When it arrived, or its turn came. Release 0.1.0 did not note that."""
     started_at: float = 0.0
     max_seconds: float | None = None
     result_file: str = ""
@@ -147,6 +150,7 @@ class Task(Run):
             "group": self.group,
             "sequence": self.sequence,
             "unacknowledged": [update.SerializeToString() for update in self.unacknowledged],
+            "held_since": self.held_since,
             "started_at": self.started_at,
             "max_seconds": self.max_seconds,
             "result_file": self.result_file,

@@ -53,7 +53,7 @@ class Query(google.protobuf.message.Message):
     by: global___Query.By.ValueType
     since: builtins.float
     until: builtins.float
-    """The default is now."""
+    """The default is no end."""
     role: builtins.str
     """Only this role and those below it, this owner, or this job."""
     owner: builtins.str
@@ -190,7 +190,9 @@ global___Total = Total
 
 @typing.final
 class Attempt(google.protobuf.message.Message):
-    """One launch of a task or of an executor."""
+    """One launch of a task or of an executor. Its times are by the master's clock as that was set at
+    the launch, so the difference of any two is time that really passed.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -254,6 +256,7 @@ class Attempt(google.protobuf.message.Message):
     GANG_ID_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    CLOCK_SET_SECONDS_FIELD_NUMBER: builtins.int
     launch_id: builtins.str
     framework_id: builtins.str
     task_id: builtins.str
@@ -279,6 +282,8 @@ class Attempt(google.protobuf.message.Message):
     gang_id: builtins.str
     priority: builtins.int
     time_limit_seconds: builtins.float
+    clock_set_seconds: builtins.float
+    """By how much the master's clock had been set, in all, before the launch."""
     @property
     def resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
@@ -307,8 +312,9 @@ class Attempt(google.protobuf.message.Message):
         gang_id: builtins.str | None = ...,
         priority: builtins.int | None = ...,
         time_limit_seconds: builtins.float | None = ...,
+        clock_set_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "phases", b"phases", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "resources", b"resources", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent_id", b"agent_id", "clock_set_seconds", b"clock_set_seconds", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "clock_set_seconds", b"clock_set_seconds", "cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "estimated", b"estimated", "exit_code", b"exit_code", "framework_id", b"framework_id", "gang_id", b"gang_id", "hostname", b"hostname", "job", b"job", "launch_id", b"launch_id", "launched_at", b"launched_at", "outcome", b"outcome", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "phases", b"phases", "prefetched_at", b"prefetched_at", "priority", b"priority", "queued_at", b"queued_at", "resources", b"resources", "task_id", b"task_id", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
 
 global___Attempt = Attempt

@@ -3123,11 +3123,14 @@ class TaskStatus(google.protobuf.message.Message):
         RUN_SECONDS_FIELD_NUMBER: builtins.int
         CPU_SECONDS_FIELD_NUMBER: builtins.int
         PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+        HELD_SECONDS_FIELD_NUMBER: builtins.int
         ended_at: builtins.float
         """On the agent's clock. It is earlier than `timestamp` if the agent was down at the time."""
         run_seconds: builtins.float
         cpu_seconds: builtins.float
         peak_memory_bytes: builtins.int
+        held_seconds: builtins.float
+        """`run_seconds`, and the time before them in which the agent prepared it."""
         def __init__(
             self,
             *,
@@ -3135,9 +3138,10 @@ class TaskStatus(google.protobuf.message.Message):
             run_seconds: builtins.float | None = ...,
             cpu_seconds: builtins.float | None = ...,
             peak_memory_bytes: builtins.int | None = ...,
+            held_seconds: builtins.float | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "held_seconds", b"held_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "ended_at", b"ended_at", "held_seconds", b"held_seconds", "peak_memory_bytes", b"peak_memory_bytes", "run_seconds", b"run_seconds"]) -> None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int

@@ -14,7 +14,7 @@ from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.agent_link_pb2 import Report
 from prorata_core.wire.master_pb2 import Response
 from prorata_core.wire.principals_pb2 import AuditLog, AuditQuery
-from prorata_master.protocol.accounting import reading
+from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.agents import agents, membership
 from prorata_master.protocol.frameworks import frameworks, what_if
 from prorata_master.protocol.operations import accept, operations, volumes
@@ -73,7 +73,7 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
     _Operator.GET_PRINCIPAL: lambda s, p, c: p.to_wire(),
     _Operator.GET_PRINCIPALS: lambda s, p, c: accounts.listing(s, p, c.get_principals),
     _Operator.GET_AUDIT: lambda s, p, c: _allow_audit(p, c.get_audit),
-    _Operator.GET_USAGE: lambda s, p, c: reading.begin(c.get_usage, s.now),
+    _Operator.GET_USAGE: lambda s, p, c: ledger.begin_reading(s, c.get_usage),
     _Operator.GET_MASTER: lambda s, p, c: views.master(s),
 }
 

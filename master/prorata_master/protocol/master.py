@@ -106,6 +106,7 @@ class Master:
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, ClockStepped):
             self.state.step_clock(event.seconds)
+            ledger.step_clock(self.state, event.seconds)
             self.state.log(f"the clock was set by {event.seconds:+.1f}s")
         self.state.advance(now)
         try:
@@ -190,8 +191,7 @@ class Master:
 
     def usage_reader(self, caller: Principal, query: Query) -> reading.Reader:
         """It is to read the store once the steps so far are committed. Raises the refusal."""
-        until = reading.begin(query, self.state.now).until
-        return reading.Reader(caller, query, until, *ledger.snapshot(self.state))
+        return ledger.reader(self.state, caller, query)
 
     def diary(self, caller: Principal) -> Diary:
         return self._bookings.diary(caller)

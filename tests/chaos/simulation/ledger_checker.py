@@ -11,7 +11,7 @@ from tests.chaos.simulation.checker import require
 
 Spans = Sequence[tuple[float, float]]
 
-# A launch is charged from when the master grants it, and the network may delay it.
+# A launch is dated when the master grants it, and the network may delay it.
 _TRANSIT_SECONDS = 6.0
 # A machine that dies is charged until the master notices that its stream has ended.
 _NOTICE_SECONDS = 6.0
@@ -65,7 +65,8 @@ def _check_attempt(process: Process, attempt, node_died_since: bool, stalls: Spa
     require(job in (None, attempt.job), "the ledger is true", detail)
     require(attempt.outcome != "running", "the ledger has every end", detail)
     if not attempt.estimated:
-        exact = attempt.ended_at == pytest.approx(process.ended_at, abs=1e-3, rel=0)
+        ran = process.ended_at - process.started_at
+        exact = attempt.launched_at + ran - 1e-3 <= attempt.ended_at <= process.ended_at + 1e-3
         require(exact and attempt.exit_code == process.exit_code, "the ledger is true", detail)
         return
     require(node_died_since, "the ledger has every end", detail)

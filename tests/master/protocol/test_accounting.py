@@ -99,17 +99,51 @@ def test_a_borrower_that_becomes_firm_is_charged_as_each_for_its_time(cluster):
     assert total.attempts == 1
 
 
+def set_clock(cluster, seconds):
+    cluster._master.clock.ahead_seconds += seconds
+
+
+@pytest.mark.parametrize("step", [-HOUR, HOUR])
 @pytest.mark.parametrize("seconds", [300, 2 * HOUR])
-def test_a_clock_that_is_set_back_charges_nothing_before_the_launch(cluster, seconds):
+def test_a_clock_that_is_set_changes_no_bill(cluster, seconds, step):
     cluster.wait(cluster.operator.set_role("eng", burst_revocable=True))
-    run(cluster, seconds, revocable=True)
+    run(cluster, 20, seconds, revocable=True)
     cluster.advance(100)
-    cluster._master._engine.clock.ahead_seconds -= HOUR
+    set_clock(cluster, step)
     cluster.wait(cluster.operator.set_role("eng", guarantee="cpus:1"))
-    cluster.advance(3 * HOUR)
-    [attempt] = attempts(cluster)
-    assert attempt.phases[1].since < attempt.launched_at
-    assert cpu_seconds(cluster) == {"eng": round(attempt.ended_at - attempt.launched_at)}
+    cluster.advance(100)
+    assert cpu_seconds(cluster) == {"eng": 20 + 200}
+    cluster.crash_master()
+    cluster.advance(50)
+    assert cpu_seconds(cluster) == {"eng": 20 + 250}
+    cluster.advance(seconds)
+    [total] = cluster.wait(cluster.operator.usage())
+    assert total.hours["cpus"] * HOUR == pytest.approx(20 + seconds, abs=0.1)
+    assert total.borrowed_hours["cpus"] * HOUR == pytest.approx(20 + 100, abs=2)
+
+
+@pytest.mark.parametrize("step", [-HOUR, HOUR])
+def test_a_clock_that_is_set_while_the_master_is_down_changes_no_bill(cluster, step):
+    run(cluster, 300)
+    cluster.advance(100)
+    cluster.crash_master(500)
+    set_clock(cluster, step)
+    cluster.advance(1000)
+    assert cpu_seconds(cluster) == {"eng": 300}
+
+
+@pytest.mark.parametrize("step", [-HOUR, HOUR])
+def test_a_clock_that_is_set_changes_no_estimate(cluster, step):
+    run(cluster, 9 * HOUR)
+    cluster.advance(100)
+    set_clock(cluster, step)
+    cluster.advance(200)
+    cluster.kill_node("a", confirm_seconds=1000)
+    cluster.advance(100)
+    set_clock(cluster, step)
+    cluster.advance(2000)
+    assert [attempt.outcome for attempt in attempts(cluster)] == ["lost"]
+    assert cpu_seconds(cluster) == {"eng": 300}
 
 
 def test_pages_add_up_to_the_whole(cluster, monkeypatch):

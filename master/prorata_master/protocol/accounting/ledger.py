@@ -3,17 +3,20 @@
 Changes are gathered, and go with the next commit or after a moment. An agent is not told to forget
 an end until that is stored, so it can repeat it to the next master. An attempt that runs is stored
 too, since its machine may never return to speak of it.
+
+An attempt keeps the clock of its launch, so that it lasts as long as it really did.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 
+from prorata_core.access import Principal
 from prorata_core.records import Record
 from prorata_core.resources import Resources
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire.accounting_pb2 import Attempt
+from prorata_core.wire.accounting_pb2 import Attempt, Page, Query
 from prorata_core.wire.agent_link_pb2 import Order
-from prorata_master.protocol.accounting import rows
+from prorata_master.protocol.accounting import reading, rows
 from prorata_master.protocol.state.entities import Agent, Executor, Framework, Task
 from prorata_master.protocol.state.state import State
 
@@ -64,7 +67,8 @@ def change_terms(state: State, holder: Task | Executor, *, borrowed: bool) -> No
     """From now on it is firm or borrowed, in the role that its record names."""
     if attempt := state.ledger.open.get(holder.agent.id, {}).get(holder.record.launch_id):
         attempt = _copy(attempt)
-        attempt.phases.add(since=state.now, role=holder.record.role, borrowed=borrowed)
+        since = _unset(state, state.now) + attempt.clock_set_seconds
+        attempt.phases.add(since=since, role=holder.record.role, borrowed=borrowed)
         _put(state, attempt)
 
 
@@ -92,20 +96,17 @@ def end_task(
         _close(state, attempt, attempt.launched_at)
     elif attempt.outcome == "lost" and not used.run_seconds:
         _close_unseen(state, attempt, known_to_run=was_open is not None)
-    else:
-        _close(state, attempt, end_of(state, attempt.launched_at, status))
-
-
-def end_of(state: State, launched_at: float, status: pb.TaskStatus) -> float:
-    """The agent's clock may be off. The end is not in the future, nor before the run was over."""
-    earliest = launched_at + status.used.run_seconds
-    return min(max(status.used.ended_at or status.timestamp, earliest), state.now)
+    elif used.held_seconds:
+        _close(state, attempt, attempt.launched_at + used.held_seconds)
+    else:  # The agent's wall clock may be off, but no end is in the future.
+        ended_at = min(used.ended_at or status.timestamp, state.now)
+        _close(state, attempt, _unset(state, ended_at) + attempt.clock_set_seconds)
 
 
 def end_executor(state: State, agent: Agent, launch_id: str, exit_code: int) -> None:
     if attempt := _take(state, agent, launch_id):
         attempt.outcome, attempt.exit_code = "failed" if exit_code else "finished", exit_code
-        _close(state, attempt, state.now)
+        _close(state, attempt, _unset(state, state.now) + attempt.clock_set_seconds)
 
 
 def end_missing(state: State, agent: Agent, present: Collection[str] = ()) -> None:
@@ -118,7 +119,7 @@ def end_missing(state: State, agent: Agent, present: Collection[str] = ()) -> No
 
 def lose_contact(state: State, agent: Agent) -> None:
     if agent.id in state.ledger.open:
-        state.ledger.last_heard[agent.id] = state.now
+        state.ledger.last_heard[agent.id] = _unset(state, state.now)
         _write_soon(state)
 
 
@@ -126,6 +127,13 @@ def regain_contact(state: State, agent: Agent) -> None:
     """Call it once all that the agent has to say of its absence has been recorded."""
     if state.ledger.last_heard.pop(agent.id, None) is not None and agent.id in state.ledger.open:
         _write_soon(state)
+
+
+def step_clock(state: State, seconds: float) -> None:
+    ledger = state.ledger
+    ledger.clock_set_seconds += seconds
+    ledger.ahead_seconds = max(0.0, ledger.ahead_seconds - seconds)
+    ledger.due = True
 
 
 def holds_back(state: State, agent: Agent, launch_id: str, sequence: int) -> bool:
@@ -165,13 +173,17 @@ def write(state: State) -> None:
         _write_contact(state)
 
 
-def snapshot(state: State) -> tuple[Sequence[Attempt], dict[str, float]]:
-    """The attempts that are not yet rows, and when the agents that are away were last heard."""
-    ledger = state.ledger
+def begin_reading(state: State, query: Query) -> Page:
+    return reading.begin(query, state.now, state.ledger.ahead_seconds)
+
+
+def reader(state: State, caller: Principal, query: Query) -> reading.Reader:
+    ledger, until = state.ledger, begin_reading(state, query).until
     attempts = list(ledger.ended)
     for on_agent in ledger.open.values():
         attempts += on_agent.values()
-    return attempts, dict(ledger.last_heard)
+    now = _unset(state, state.now)
+    return reading.Reader(caller, query, until, attempts, dict(ledger.last_heard), now)
 
 
 def restore(state: State, launch_id: str, record: Record) -> None:
@@ -181,7 +193,14 @@ def restore(state: State, launch_id: str, record: Record) -> None:
 
 
 def restore_contact(state: State, _name: str, record: Record) -> None:
-    state.ledger.last_heard = {a: record["away"].get(a, record["at"]) for a in state.ledger.open}
+    ledger = state.ledger
+    ledger.last_heard = {a: record["away"].get(a, record["at"]) for a in ledger.open}
+    ledger.clock_set_seconds, ledger.ahead_seconds = record["clock_set"], record["ahead"]
+
+
+def _unset(state: State, at: float) -> float:
+    """A time by today's wall clock, as it would be had that never been set."""
+    return at - state.ledger.clock_set_seconds
 
 
 def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resources) -> Attempt:
@@ -202,6 +221,7 @@ def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resource
         gang_id=record.gang_id or None,
         priority=record.priority or None,
         time_limit_seconds=record.duration_seconds or None,
+        clock_set_seconds=state.ledger.clock_set_seconds or None,
     )
     borrowed = any(kind.revocable for kind in resources)
     attempt.phases.add(since=record.launched_at, role=record.role, borrowed=borrowed)
@@ -234,12 +254,14 @@ def _take(state: State, agent: Agent, launch_id: str) -> Attempt | None:
 def _close_unseen(state: State, attempt: Attempt, *, known_to_run: bool) -> None:
     """Nobody is charged for the time in which a machine may have been dead."""
     attempt.estimated = True
-    heard_at = state.ledger.last_heard.get(attempt.agent_id, state.now)
-    _close(state, attempt, heard_at if known_to_run else attempt.launched_at)
+    heard_at = state.ledger.last_heard.get(attempt.agent_id, _unset(state, state.now))
+    ended_at = heard_at + attempt.clock_set_seconds
+    _close(state, attempt, ended_at if known_to_run else attempt.launched_at)
 
 
 def _close(state: State, attempt: Attempt, at: float) -> None:
     attempt.ended_at = max(at, attempt.launched_at)
+    state.ledger.ahead_seconds = max(state.ledger.ahead_seconds, attempt.ended_at - state.now)
     state.ledger.ended.append(attempt)
     state.ledger.held.setdefault(attempt.launch_id, (attempt.agent_id, 0))
     _write_soon(state)
@@ -252,7 +274,8 @@ def _write_contact(state: State) -> None:
         state.timers.set(CONTACT_KIND, ledger.contact_free_at, partial(_make_due, state))
         return
     away = {a: at for a, at in ledger.last_heard.items() if a in ledger.open}
-    state.store(CONTACT_KIND, "", {"at": state.now, "away": away})
+    clock = {"clock_set": ledger.clock_set_seconds, "ahead": ledger.ahead_seconds}
+    state.store(CONTACT_KIND, "", {"at": _unset(state, state.now), "away": away} | clock)
     ledger.contact_free_at = state.steady + len(away) // 1_000 * _REST_SECONDS_PER_THOUSAND
     state.after(CONTACT_SECONDS, CONTACT_KIND, partial(_make_due, state))
 

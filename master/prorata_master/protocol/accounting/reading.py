@@ -17,9 +17,10 @@ MOST_STEPS = 1_000
 _HOUR_SECONDS = 3_600
 
 
-def begin(query: Query, now: float) -> Page:
+def begin(query: Query, now: float, ahead_seconds: float) -> Page:
     """Check a query, and fix the end of its window. The engine fills in the rest."""
-    until = min(query.until, now) if query.HasField("until") else now
+    latest = now if query.step_seconds else now + ahead_seconds
+    until = min(query.until, latest) if query.HasField("until") else latest
     numbers = query.since, query.until, query.step_seconds, query.cursor
     if not all(number >= 0 for number in numbers) or math.inf in (query.since, query.step_seconds):
         raise Invalid("a time or a step is negative or not a number; use seconds since 1970")
@@ -43,6 +44,8 @@ class Reader:
     until: float
     unstored: Sequence[Attempt]
     last_heard: Mapping[str, float]
+    now: float
+    """Like `last_heard`, it is by a clock that was never set."""
 
     def page(self, read: rows.ReadRows) -> Page:
         page, totals = Page(until=self.until), dict[tuple[str, float], Total]()
@@ -72,8 +75,8 @@ class Reader:
     def _so_far(self, attempt: Attempt) -> Attempt:
         if attempt.outcome != "running":
             return attempt
-        heard_at = self.last_heard.get(attempt.agent_id, self.until)
-        copy = Attempt(ended_at=max(heard_at, attempt.launched_at))
+        heard_at = self.last_heard.get(attempt.agent_id, self.now) + attempt.clock_set_seconds
+        copy = Attempt(ended_at=max(min(heard_at, self.until), attempt.launched_at))
         copy.MergeFrom(attempt)
         return copy
 
@@ -128,7 +131,7 @@ def phases_in(
     """Each phase, with its times cut to a window. One that lies outside ends before it starts."""
     phases, start = attempt.phases, attempt.launched_at
     for index, phase in enumerate(phases, start=1):
-        # A clock that was set back, or a standby's, may date a phase before the one it follows.
+        # A later master, whose clock is behind, may date a phase before the one it follows.
         next_at = max(start, phases[index].since) if index < len(phases) else math.inf
         yield phase, max(start, since), min(next_at, attempt.ended_at, until)
         start = next_at

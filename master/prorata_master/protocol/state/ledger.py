@@ -20,7 +20,11 @@ class Ledger:
     held: dict[str, tuple[str, int]] = field(default_factory=dict)
     """For each of those, by launch id: its agent's id, and the acknowledgement that waits."""
     last_heard: dict[str, float] = field(default_factory=dict)
-    """When each agent that is away was last heard from."""
+    """When each agent that is away was last heard from, less `clock_set_seconds` as it was then."""
+    clock_set_seconds: float = 0.0
+    """The sum of all steps of the wall clock."""
+    ahead_seconds: float = 0.0
+    """How far into the future an attempt may reach, because the clock has been set back."""
     contact_free_at: float = 0.0
     """When that may next be stored, on the steady clock."""
     due: bool = False

@@ -39,7 +39,7 @@ def ended(state: State, task: Task, status: pb.TaskStatus) -> None:
     if status.state != pb.TASK_FINISHED:
         task.agent.paces.pop(task.chain.workload, None)
     elif follower and follower.record.follows and not follower.ended:
-        take_turn(follower, ledger.end_of(state, task.record.launched_at, status))
+        take_turn(follower, task.record.launched_at + status.used.held_seconds)
         ledger.open_task(state, follower)
         allocations.record_task(state, follower)
     else:
