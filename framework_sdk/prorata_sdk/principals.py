@@ -15,11 +15,9 @@ class PrincipalCalls(Client, ABC):
     @abstractmethod
     async def execute(self, call: Call) -> Response: ...
 
-    async def principals(self, *, only_removed: bool = False) -> list[pb.Listing.Account]:
-        """By name. One that has been removed has `removed_at`."""
-        call = Call(
-            type=Call.GET_PRINCIPALS, get_principals=pb.ListQuery(only_removed=only_removed)
-        )
+    async def principals(self, *names: str) -> list[pb.Listing.Account]:
+        """These or all, by name. One that has been removed has `removed_at`."""
+        call = Call(type=Call.GET_PRINCIPALS, get_principals=pb.ListQuery(names=names))
         return list((await self.execute(call)).get_principals.accounts)
 
     async def add_principal(

@@ -229,17 +229,19 @@ global___Applied = Applied
 
 @typing.final
 class ListQuery(google.protobuf.message.Message):
+    """With no names, it lists all."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ONLY_REMOVED_FIELD_NUMBER: builtins.int
-    only_removed: builtins.bool
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
-        only_removed: builtins.bool | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["only_removed", b"only_removed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["only_removed", b"only_removed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
 
 global___ListQuery = ListQuery
 

@@ -14,7 +14,7 @@ from prorata_core.access import ONE_USER_ISOLATION
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import Denied, Unauthenticated, Unsupported
 from prorata_sdk import Demand, Driver, Framework, Operator
-from prorata_sdk.jobs import JobClient, State
+from prorata_sdk.jobs import JobClient, JobRequest, State
 from prorata_sdk.testing import Service
 from tests.mesos_client import Client
 
@@ -136,6 +136,17 @@ async def test_what_a_removed_principal_runs_goes_on_and_nothing_more_starts(clu
         State.RUNNING,
         State.WAITING,
     ]
+
+
+async def test_nothing_more_starts_in_a_role_that_its_owner_has_lost(cluster):
+    lee = await cluster.client_of("lee")
+    steps = [JobRequest(["true"], SMALL, role=role) for role in ("eng/ads", "eng")]
+    kept, lost = await lee.submit_all(steps)
+    [nightly] = await lee.submit_all(steps, schedule="@daily")
+    await cluster.operator.set_principal("lee", roles=["eng/ads"])
+    for each in lost, nightly:
+        await cluster.until(each.id, lambda job: job.held_by == "admin")
+    assert not (await lee.get(kept.id)).held_by
 
 
 async def test_a_job_calls_prorata_as_its_submitter(cluster):

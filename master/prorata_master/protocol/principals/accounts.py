@@ -32,7 +32,7 @@ _IN_USE = "that token is in use; give each principal its own"
 
 def listing(state: State, caller: Principal, query: pb.ListQuery) -> pb.Listing:
     caller.check_operator("list principals")
-    wanted = (each for each in state.accounts.values() if not (query.only_removed and each.active))
+    wanted = filter(None, map(state.accounts.get, set(query.names) or state.accounts))
     return pb.Listing(
         accounts=[
             pb.Listing.Account(
