@@ -61,7 +61,7 @@ CALL_BURST = 200_000
 
 # A prefetched task starts within this time of reaching its agent, or is returned.
 PREFETCH_SECONDS = 0.5
-CHAIN_LENGTH = 64
+CHAIN_LENGTH = 256
 
 # History
 COMPLETED_TASKS = 5_000

@@ -6,7 +6,7 @@ A write wakes a thread or two on each side, which costs more than all that is do
 import asyncio
 from collections.abc import Callable
 
-_SECONDS = 0.05
+_SECONDS = 0.1
 
 
 class Linger:

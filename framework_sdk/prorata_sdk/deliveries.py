@@ -27,8 +27,8 @@ class Deliveries:
 
     async def receive(self, update: AnyUpdate, record: Callable[[], bool]) -> None:
         """`record` is called the first time that an update is seen, and says if it is news."""
-        uuid, subject = _uuid(update), _subject(update)
-        waiting = self._stuck.get(subject)
+        uuid = _uuid(update)
+        waiting = self._stuck.get(_subject(update)) if self._stuck else None
         if uuid and waiting and any(_uuid(earlier) == uuid for earlier in waiting):
             return
         if uuid in self._handled or not record():
@@ -38,7 +38,7 @@ class Deliveries:
         elif await self._handle(update):
             self._acknowledge(update)
         else:
-            self._stuck[subject] = deque([update])
+            self._stuck[_subject(update)] = deque([update])
 
     async def retry(self) -> None:
         for subject, waiting in list(self._stuck.items()):
@@ -57,16 +57,20 @@ class Deliveries:
             return
         self._handled.add(uuid)
         if isinstance(update, Update):
-            status = update.status
-            task = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=uuid)
-            self._acknowledgements.append(Call(type=Call.ACKNOWLEDGE, acknowledge=task))
-            return
-        call = Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS)
-        operation = call.acknowledge_operation_status
-        operation.uuid = uuid
-        operation.operation_id.value = update.operation_id
-        if update.agent_id:
-            operation.agent_id.value = update.agent_id
+            call = Call(type=Call.ACKNOWLEDGE)
+            task = call.acknowledge
+            task.uuid, task.task_id.value, task.agent_id.value = (
+                uuid,
+                update.task_id,
+                update.agent_id,
+            )
+        else:
+            call = Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS)
+            operation = call.acknowledge_operation_status
+            operation.uuid = uuid
+            operation.operation_id.value = update.operation_id
+            if update.agent_id:
+                operation.agent_id.value = update.agent_id
         self._acknowledgements.append(call)
 
 

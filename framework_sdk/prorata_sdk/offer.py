@@ -51,7 +51,10 @@ class Offer:
         self._outstanding = outstanding
         self._parts = {self.id: self.agent_id}
         self._set_aside = Resources()
-        self._operations: list[pb.Offer.Operation] = []
+        self._accept = scheduler_pb2.Call(type=scheduler_pb2.Call.ACCEPT)
+        self._operations = self._accept.accept.operations
+        self._launching: pb.Offer.Operation.Launch | None = None
+        """The last operation, if it is a launch."""
         self._launched = 0
         self._prefetch = message.prefetch
         self._unfollowed: deque[tuple[str, Resources]] = deque()
@@ -139,9 +142,9 @@ class Offer:
             self.resources -= part
         if volumes:
             self.resources -= volumes.where(lambda kind: not kind.shared)
-        if not self._operations or self._operations[-1].type != _Operation.LAUNCH:
-            self._operations.append(_Operation(type=_Operation.LAUNCH))
-        self._operations[-1].launch.task_infos.append(info)
+        if self._launching is None:
+            self._launching = self._operations.add(type=_Operation.LAUNCH).launch
+        self._launching.task_infos.append(info)
         self._launched += 1
         self._bytes += info.ByteSize()
         return task_id
@@ -268,7 +271,7 @@ class Offer:
         operation.id.value = self._outstanding.applied(self, pool)
         self.resources = self.resources - used + made
         self._operations.append(operation)
-        self._prefetch = 0
+        self._launching, self._prefetch = None, 0
         return operation.id.value
 
     def _check_open(self) -> None:
@@ -319,7 +322,9 @@ class Offer:
             f"offer {self.id} has no volume {quoted(volume_id)}; name it in the demand's volumes"
         )
 
-    def _mounted(self, paths: Mapping[str, str]) -> Resources:
+    def _mounted(self, paths: Mapping[str, str]) -> Resources | None:
+        if not (paths or (self.demand and self.demand.volumes)):
+            return None
         needed = {id: id for id in several(self.demand.volumes)} if self.demand else {}
         mounted = {}
         for volume_id, path in {**needed, **paths}.items():
@@ -341,8 +346,8 @@ class Offer:
         Call = scheduler_pb2.Call
         if not self._operations:
             return Call(type=Call.DECLINE, decline=Call.Decline(offer_ids=ids, filters=filters))
-        accept = Call.Accept(offer_ids=ids, operations=self._operations, filters=filters)
-        return Call(type=Call.ACCEPT, accept=accept)
+        self._accept.accept.MergeFrom(Call.Accept(offer_ids=ids, filters=filters))
+        return self._accept
 
 
 class OutstandingOffers:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeAlias
 
-from google.protobuf.message import EncodeError
-
 from prorata_core import limits
 from prorata_core.containers import container_to_wire
 from prorata_core.demands import check_lease
@@ -56,7 +54,8 @@ class Task:
 
 def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
     """The task's message, without its resources, which the offer decides."""
-    info = pb.TaskInfo(name=task.name or task_id, command=_command(task))
+    info = pb.TaskInfo(name=task.name or task_id)
+    _write_command(task, info.command)
     info.task_id.value, info.agent_id.value = task_id, agent_id
     if task.image is not None:
         info.container.CopyFrom(container_to_wire(task.image))
@@ -72,10 +71,9 @@ def task_to_wire(task: Task, task_id: str, agent_id: str) -> pb.TaskInfo:
         info.rerun_after_seconds = check_lease(task.rerun_after_seconds)
     if task.extra is not None:
         info.MergeFrom(task.extra)
-        try:
-            info.SerializeToString()
-        except EncodeError as error:
-            raise Invalid(f"the task's `extra` is incomplete: {error}") from None
+        if not info.IsInitialized():
+            missing = ", ".join(info.FindInitializationErrors())  # type: ignore[attr-defined]
+            raise Invalid(f"the task's `extra` is incomplete: it lacks {missing}")
     return info
 
 
@@ -93,19 +91,21 @@ def to_nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-def _command(task: Task) -> pb.CommandInfo:
+def _write_command(task: Task, command: pb.CommandInfo) -> None:
     if callable(task.command):
-        command = callables.command_for(task.command)
+        command.CopyFrom(callables.command_for(task.command))
     elif not task.command:
         raise Invalid("the task's command is empty; give a shell line, an argv or a callable")
     elif isinstance(task.command, str):
-        command = pb.CommandInfo(value=task.command, result_file=task.result_file)
+        command.value = task.command
     else:
-        command = pb.CommandInfo(
-            shell=False, value=task.command[0], arguments=task.command, result_file=task.result_file
-        )
+        command.shell, command.value = False, task.command[0]
+        command.arguments.extend(task.command)
+    if task.result_file is not None and not callable(task.command):
+        command.result_file = task.result_file
+    add_variable = command.environment.variables.add
     for name, value in task.env.items():
-        command.environment.variables.add(name=name, value=value)
+        add_variable(name=name, value=value)
     if task.archive is not None:
         command.files.add(data=task.archive, extract=True)
     for path, data in task.files.items():
@@ -114,4 +114,3 @@ def _command(task: Task) -> pb.CommandInfo:
         raise OverLimit(
             f"the task's files pass {limits.SANDBOX_FILES_BYTES >> 20} MiB; put them on a volume"
         )
-    return command

@@ -31,7 +31,7 @@ def test_a_message_that_can_wait_goes_with_the_next_and_in_order():
 
 
 def test_alone_it_goes_after_a_moment_each_time():
-    assert writes_of([(0, "a", True), (0.5, "b", True)]) == [(0.05, "a"), (0.55, "b")]
+    assert writes_of([(0, "a", True), (0.5, "b", True)]) == [(0.1, "a"), (0.6, "b")]
 
 
 def test_closing_sends_what_was_waiting():

@@ -105,6 +105,11 @@ class Resources:
         return self._plain
 
     @property
+    def is_revocable(self) -> bool:
+        """Whether any part is."""
+        return not self.is_plain and any(kind.revocable for kind in self._amounts)
+
+    @property
     def scalars(self) -> Quantities:
         """The scalar amounts by name. A shared volume counts once, however many copies."""
         if self._scalars is None:

@@ -93,7 +93,7 @@ class Backlog:
     def dequeue(self, group: ReplicaGroup) -> None:
         group.job.withheld.pop(group, None)
         role_queue = self.role_queues[group.job.spec.role]
-        if group in role_queue:
+        if group in group.job.queued:
             role_queue.remove(group)
             self._changed_roles.add(group.job.spec.role)
 
@@ -147,8 +147,8 @@ class Backlog:
             role_queue = self.role_queues.get(job.spec.role, RoleQueue(job.spec.role))
             for group in job.groups:
                 assert (group in role_queue) + (group in job.withheld) == group.wants_to_run, job
-            queued = (group for group in job.groups if group in role_queue)
-            assert job.waiting == sum(len(group.ranks) for group in queued), job
+            assert job.queued.keys() == {group for group in job.groups if group in role_queue}, job
+            assert job.waiting == sum(len(group.ranks) for group in job.queued), job
             assert not (job.withheld and job.room), job
             assert not (job.waiting and job.is_blocked), job
             assert job.waiting + job.running <= (job.spec.max_parallel or job.spec.replicas), job

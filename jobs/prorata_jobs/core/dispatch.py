@@ -9,7 +9,7 @@ from prorata_core.endpoint import join_address
 from prorata_core.errors import ProrataError
 from prorata_core.resources import Ranges, Resources
 from prorata_core.wire import common_pb2 as pb
-from prorata_jobs.core.model import Launch, Placement, ReplicaGroup
+from prorata_jobs.core.model import Job, Launch, Placement, ReplicaGroup
 from prorata_jobs.core.queue import JobQueue
 from prorata_jobs.core.services import port_names
 from prorata_jobs.core.tasks import task_for
@@ -78,22 +78,16 @@ class Dispatcher:
         except OSError as error:
             self._queue.give_up(group, f"its working directory cannot be read: {error}", now)
             return []
-        together = max(Counter(places).values())
-        if together * (len(archive or b"") + job.spec.ByteSize()) > _GANG_BYTES_PER_AGENT:
-            problem = (
-                f"{together} replicas on one agent need more than {_GANG_BYTES_PER_AGENT >> 20} "
-                "MiB of working directory between them; use --exclude, or a shared volume"
-            )
+        if len(places) > 1 and (problem := _why_too_large(job, archive, places)):
             self._queue.give_up(group, problem, now)
             return []
         leader = self._queue.live_launch(places[0].leader or "")
         parts = [offer.take() for offer in places]
         launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
         for offer, part, launch in zip(places, parts, launches, strict=True):
-            # The lowest port is the one in its address.
-            names = () if group.spare else port_names(job.spec)
-            launch.ports = dict(zip(names, _highest_ports(part), strict=False))
-            launch.began_firm = not any(kind.revocable for kind in part)
+            if launch.address and not group.spare:  # That has the lowest of its ports.
+                launch.ports = dict(zip(port_names(job.spec), _highest_ports(part), strict=False))
+            launch.began_firm = not part.is_revocable
             launch.leader = leader[1] if leader else None
             try:
                 offer.launch(task_for(group, launch, part, archive))
@@ -103,6 +97,16 @@ class Dispatcher:
                 status.task_id.value = launch.task_id
                 self._queue.updated(Update(status), now)
         return launches
+
+
+def _why_too_large(job: Job, archive: bytes | None, places: list[Offer]) -> str:
+    together = max(Counter(places).values())
+    if together * (len(archive or b"") + job.spec.ByteSize()) <= _GANG_BYTES_PER_AGENT:
+        return ""
+    return (
+        f"{together} replicas on one agent need more than {_GANG_BYTES_PER_AGENT >> 20} "
+        "MiB of working directory between them; use --exclude, or a shared volume"
+    )
 
 
 def _port_spans(part: Resources) -> list[tuple[int, int]]:
@@ -116,6 +120,6 @@ def _highest_ports(part: Resources) -> Iterator[int]:
 
 
 def _placement(offer: Offer, part: Resources) -> Placement:
-    port = min((first for first, _ in _port_spans(part)), default=0)
-    address = join_address(offer.ip or offer.hostname, port) if port else ""
+    spans = _port_spans(part) if part.quantities["ports"] else []
+    address = join_address(offer.ip or offer.hostname, spans[0][0]) if spans else ""
     return Placement(offer.agent_id, offer.hostname, address)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import dropwhile, takewhile
 
 from prorata_core import accelerators
 from prorata_core.wire import jobs_pb2
-from prorata_jobs.core.model import Launch, ReplicaGroup
+from prorata_jobs.core.model import Job, Launch, ReplicaGroup
 from prorata_jobs.core.services import PORT_VARIABLES
 
 # A list of all for each would cost the square of a gang's size, and pass the kernel's limit.
@@ -32,17 +33,15 @@ _PROCESSES_PER_NODE = re.compile(r"--nproc[\w-]*[= ](\S+)")
 def environment_for(group: ReplicaGroup, launch: Launch) -> dict[str, str]:
     """The user's own variables replace the defaults, but not the facts."""
     job, spec = group.job, group.job.spec
-    # Into a pipe, Python would hold back its output until it exits.
-    defaults = {"PYTHONUNBUFFERED": "1"}
-    # Two teams' Ray Serve would otherwise share port 8000, and take turns at its requests.
-    defaults["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
+    defaults, chosen = _shared_variables(job)
     facts = {
         "PRORATA_JOB_ID": job.id,
         "PRORATA_RANK": str(launch.rank),
         "PRORATA_REPLICAS": str(spec.replicas),
         "PRORATA_ATTEMPT": str(group.attempt_count),
     }
-    facts |= {PORT_VARIABLES[name]: str(port) for name, port in launch.ports.items()}
+    for name, port in launch.ports.items():
+        facts[PORT_VARIABLES[name]] = str(port)
     if spec.gang:
         peers = job.groups[0].attempts[-1].launches
         facts["PRORATA_LEADER"] = peers[0].address
@@ -50,15 +49,27 @@ def environment_for(group: ReplicaGroup, launch: Launch) -> dict[str, str]:
             facts["PRORATA_PEERS"] = ",".join(peer.address for peer in peers)
     if spec.ray:
         facts["PRORATA_RAY_TOKEN"] = job.ray_token
+    elif spec.gang:
+        defaults = {**defaults, **_rendezvous(spec, launch.rank, facts["PRORATA_LEADER"])}
+    return {**defaults, **chosen, **facts}
+
+
+@lru_cache(maxsize=1)
+def _shared_variables(job: Job) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    """The defaults and the user's own. It is cached, since replicas are launched in a row."""
+    spec = job.spec
+    # Into a pipe, Python would hold back its output until it exits.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    # Two teams' Ray Serve would otherwise share port 8000, and take turns at its requests.
+    defaults["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
+    if spec.ray:
         if len(job.groups) > 1:
             defaults["RAY_TASK_MAX_RETRIES"] = str(_ELASTIC_TASK_RETRIES)
     else:
         defaults |= thread_counts(spec)
         if (devices := _device_count(spec)) > 1:
             defaults["PET_NPROC_PER_NODE"] = str(devices)
-        if spec.gang:
-            defaults |= _rendezvous(spec, launch.rank, facts["PRORATA_LEADER"])
-    return defaults | dict(spec.environment) | facts
+    return defaults, dict(spec.environment)
 
 
 def thread_counts(spec: jobs_pb2.Spec) -> dict[str, str]:

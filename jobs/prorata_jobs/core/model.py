@@ -136,13 +136,13 @@ class ReplicaGroup:
         first = ReplicaGroup(self.job, self.ranks[:count], self.needs, self.spare)
         first.admitted_at = self.admitted_at
         groups = self.job.groups
-        groups.insert(bisect_right(groups, self.ranks.start, key=_first_rank) - 1, first)
+        groups.insert(self.job.index_of(self.ranks.start), first)
         self.ranks = self.ranks[count:]
         return first
 
     @property
     def live_launches(self) -> list[Launch]:
-        return [x for attempt in self.attempts[-1:] for x in attempt.launches if x.live]
+        return [x for x in self.attempts[-1].launches if x.live] if self.attempts else []
 
     @property
     def attempt_count(self) -> int:
@@ -217,10 +217,14 @@ class Job:
     """These are in the order of their ranks."""
     waiting: int = field(init=False, default=0)
     """How many replicas are queued."""
+    queued: dict[ReplicaGroup, None] = field(init=False, default_factory=dict)
+    """The groups of those replicas."""
     withheld: OrderedDict[ReplicaGroup, None] = field(init=False, default_factory=OrderedDict)
     """The groups that want to run, and may not be queued yet."""
     running: int = field(init=False, default=0)
     """How many launches have not ended."""
+    running_groups: dict[ReplicaGroup, None] = field(init=False, default_factory=dict)
+    """The groups that have any of those, in the order of their starts."""
 
     def __post_init__(self) -> None:
         spec, needs = self.spec, Requirements.of(self.spec, self.id)
@@ -239,7 +243,13 @@ class Job:
         self.awaited = dependencies_of(self.spec)
 
     def group_of(self, rank: int) -> ReplicaGroup:
-        return self.groups[bisect_right(self.groups, rank, key=_first_rank) - 1]
+        return self.groups[self.index_of(rank)]
+
+    def index_of(self, rank: int) -> int:
+        """Where its group is in `groups`. A sweep's next replica is in the last."""
+        if rank in self.groups[-1].ranks:
+            return len(self.groups) - 1
+        return bisect_right(self.groups, rank, key=_first_rank) - 1
 
     @property
     def id(self) -> str:
@@ -256,6 +266,10 @@ class Job:
         if self.result.exit_code == 0:
             return jobs_pb2.SUCCEEDED
         return jobs_pb2.KILLED if self.killed_by else jobs_pb2.FAILED
+
+    @property
+    def live_launches(self) -> list[Launch]:
+        return [launch for group in self.running_groups for launch in group.live_launches]
 
     @property
     def is_blocked(self) -> bool:

@@ -281,6 +281,7 @@ class JobQueue:
         for job in self.jobs.values():
             assert all(group.running == len(group.live_launches) for group in job.groups), job
             assert job.running == sum(group.running for group in job.groups), job
+            assert job.running_groups.keys() == {g for g in job.groups if g.running}, job
             assert (job.result is None) == bool(job.waiting or job.withheld or job.running), job
             assert (job in self.running_jobs) == bool(job.running), job
             assert (job in self.schedules) == (job.state == jobs_pb2.SCHEDULED), job
@@ -311,13 +312,13 @@ class JobQueue:
     def _track(self, group: ReplicaGroup) -> None:
         for launch in group.live_launches:
             self._live[launch.task_id] = group, launch
-            self.running_jobs[group.job] = None
+            self.running_jobs[group.job] = group.job.running_groups[group] = None
             group.running += 1
             group.job.running += 1
 
     def _order_time_limits(self, job: Job) -> None:
-        for group in job.groups:
-            if group.running and (seconds := group.needs.duration_seconds):
+        for group in job.running_groups:
+            if seconds := group.needs.duration_seconds:
                 self._orders.time_limits |= {x.task_id: seconds for x in group.live_launches}
 
     # Ending
@@ -326,6 +327,8 @@ class JobQueue:
         del self._live[launch.task_id]
         group.running -= 1
         group.job.running -= 1
+        if not group.running:
+            del group.job.running_groups[group]
         if not group.job.running:
             del self.running_jobs[group.job]
         launch.leader = None
@@ -360,8 +363,9 @@ class JobQueue:
             group.job.restart_reason = outcomes.why_again(group)
             self._backlog.enqueue(group, now)
         self._changed_groups[group] = None
-        earlier = (launch for launch in group.attempts[-1].launches if launch is not last)
-        self._changes.writes |= {records.end_key(group.job, launch): None for launch in earlier}
+        for launch in group.attempts[-1].launches:
+            if launch is not last:
+                self._changes.writes[records.end_key(group.job, launch)] = None
 
     def _stop(self, group: ReplicaGroup) -> None:
         self._backlog.dequeue(group)

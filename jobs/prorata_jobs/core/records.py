@@ -5,6 +5,7 @@ whole replica group for each would cost the square of the gang's size.
 """
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import jobs_pb2
@@ -61,6 +62,7 @@ _LAUNCH_FIELDS = (
     "cpu_seconds",
     "peak_memory_bytes",
 )
+_launch_values = attrgetter(*_LAUNCH_FIELDS)
 
 
 def job_key(job: Job) -> RecordKey:
@@ -76,7 +78,7 @@ def end_key(job: Job, launch: Launch) -> RecordKey:
 
 
 def launch_record(launch: Launch) -> Record:
-    record = {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+    record = dict(zip(_LAUNCH_FIELDS, _launch_values(launch), strict=True))
     return record | {"ports": dict(launch.ports)} if launch.ports else record
 
 

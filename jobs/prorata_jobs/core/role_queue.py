@@ -121,6 +121,7 @@ class RoleQueue:
         """Count the group as waiting, but declare no demand for it yet."""
         self._groups[_key(group)] = group
         group.job.waiting += len(group.ranks)
+        group.job.queued[group] = None
 
     def add(self, group: ReplicaGroup, avoid: tuple[str, ...] = (), *, retry: bool = False) -> None:
         self.add_backing_off(group)
@@ -140,7 +141,7 @@ class RoleQueue:
 
     def remove(self, group: ReplicaGroup) -> None:
         key = _key(group)
-        del self._groups[key]
+        del self._groups[key], group.job.queued[group]
         group.job.waiting -= len(group.ranks)
         if queue := self._queue_of.pop(key, None):
             kind = self._kinds[queue.demand_class.kind]
@@ -165,6 +166,7 @@ class RoleQueue:
         if group.count == 1:
             return group
         first = group.split(group.count - 1 if trial else 1)
+        group.job.queued[first] = None
         for each in first, group:
             key = _key(each)
             self._groups[key], self._queue_of[key] = each, queue

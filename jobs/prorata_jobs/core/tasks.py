@@ -29,15 +29,18 @@ def task_for(
 ) -> Task:
     job, spec = group.job, group.job.spec
     extra = pb.TaskInfo()
-    extra.command.keeping.restore = group.attempt_count > 1
+    keeping = extra.command.keeping
+    keeping.restore = group.attempt_count > 1
     # A Ray job's command runs only on its first replica.
     if not (spec.ray and launch.rank):
-        extra.command.keeping.outputs.extend(spec.outputs)
+        keeping.outputs.extend(spec.outputs)
         if spec.health_check:
             extra.health_check.CopyFrom(services.health_check(spec, launch.ports[services.SERVICE]))
-    extra.provenance.CopyFrom(_provenance(group))
+    said = extra.provenance
+    said.owner, said.job, said.work = job.owner, job.id, f"{job.id}.{group.ranks.start}"
+    said.attempt, said.queued_at = group.attempt_count, _eligible_at(group)
     return Task(
-        _ray_command(spec) if spec.ray else list(spec.command),
+        _ray_command(spec) if spec.ray else spec.command[:],
         resources,
         id=launch.task_id,
         name=f"job {job.id} {spec.name}".rstrip()[: limits.NAME_LENGTH],
@@ -50,18 +53,6 @@ def task_for(
         time_limit_seconds=group.needs.duration_seconds,
         rerun_after_seconds=spec.rerun_after_seconds or None,
         extra=extra,
-    )
-
-
-def _provenance(group: ReplicaGroup) -> pb.Provenance:
-    work = f"{group.job.id}.{group.ranks.start}"
-    job = group.job
-    return pb.Provenance(
-        owner=job.owner,
-        work=work,
-        attempt=group.attempt_count,
-        job=job.id,
-        queued_at=_eligible_at(group),
     )
 
 

@@ -122,14 +122,14 @@ def may_change_terms(job: Job) -> bool:
         return False
     if job.spec.booking:
         return True
-    ordinary = (g for g in job.groups if g.running and g.needs.revocable == "by_role")
+    ordinary = (g for g in job.running_groups if g.needs.revocable == "by_role")
     return not all(launch.began_firm for group in ordinary for launch in group.live_launches)
 
 
 def summary(queue: JobQueue, job: Job, master_view: MasterView) -> jobs_pb2.Job:
     roles = _borrowing(job, master_view)
     reason = _reason(queue, job, master_view, roles)
-    prefetched = sum(x.waits for g in job.groups if g.running for x in g.live_launches)
+    prefetched = sum(launch.waits for launch in job.live_launches)
     message = jobs_pb2.Job(
         id=job.id,
         owner=job.owner,
@@ -197,8 +197,7 @@ def _reason(queue: JobQueue, job: Job, master_view: MasterView, roles: list[str]
         return Reason("dependency_failed", job.unmet_dependency, remedy)
     if job.result:
         return Reason("ended", job.result.message) if job.result.message else Reason()
-    live = [launch for group in job.groups if group.running for launch in group.live_launches]
-    if silent := [launch for launch in live if launch.state == "unreachable"]:
+    if silent := [launch for launch in job.live_launches if launch.state == "unreachable"]:
         return _why_unreachable(job, silent, master_view.now)
     if job.killed_by:
         return Reason("killed", f"killed by {job.killed_by}; {job.running} still to stop")
@@ -262,7 +261,7 @@ def _schedule(job: Job) -> jobs_pb2.Job.Schedule | None:
 
 def _why_unreachable(job: Job, silent: list[Launch], now: float) -> Reason:
     """It names a launch with no lease if there is one, since that may need an operator."""
-    launch = max(silent, key=lambda each: each.gone_at or math.inf)
+    launch = max(silent, key=lambda each: (each.gone_at or math.inf, -each.rank))
     who = f"replica {launch.rank}" if job.spec.replicas > 1 else "it"
     text = f"{launch.hostname} is unreachable, and {who} may still be running there"
     if others := len({each.agent_id for each in silent}) - 1:
@@ -283,7 +282,7 @@ def _borrowing(job: Job, master_view: MasterView) -> list[str]:
     """The present role of each of its tasks that borrows, and could have been firm."""
     if not (job.running and master_view.borrowers):
         return []
-    groups = (group for group in job.groups if group.running and group.needs.revocable != "only")
+    groups = (group for group in job.running_groups if group.needs.revocable != "only")
     task_ids = (launch.task_id for group in groups for launch in group.live_launches)
     return [
         master_view.borrowers[task_id] for task_id in task_ids if task_id in master_view.borrowers
@@ -309,7 +308,7 @@ def _why_waiting(queue: JobQueue, job: Job, master_view: MasterView) -> Reason:
     role, role_queue = job.spec.role, queue.role_queues[job.spec.role]
     if reason := wait_for_booking(master_view.bookings.get(role), master_view.now):
         return reason
-    group = next(group for group in job.groups if not group.result and group in role_queue)
+    group = min(job.queued, key=lambda group: group.ranks.start)
     if role_queue.is_backing_off(group):
         wait = format_duration(max(1, round(group.retry_at - master_view.now)))
         return Reason("backoff", f"it is tried again within {wait}")

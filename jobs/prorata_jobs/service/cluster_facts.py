@@ -102,7 +102,7 @@ class ClusterFacts:
 
     async def used_so_far(self, job: Job) -> UsedSoFar:
         """Of its first running launches. The job can be shown without it."""
-        live = (x for group in job.groups if group.running for x in group.live_launches)
+        live = job.live_launches
         running = (launch.task_id for launch in live if launch.state == "running")
         if job.running and (task_ids := list(islice(running, limits.MEASURED_TASKS))):
             framework_id = FrameworkID(value=self._framework_id() or "")

@@ -75,13 +75,13 @@ class JobScheduler(Framework):
         self.pass_on_orders()
 
     async def on_update(self, update: Update) -> None:
+        found = None
         if update.ended:
-            self._unlogged.append(
-                f"task {update.task_id} is {update.state.name} {update.message!r}"
-            )
-        found = self._find(update.task_id)
+            task_id = update.task_id
+            self._unlogged.append(f"task {task_id} is {update.state.name} {update.message!r}")
+            found = self._find(task_id)
         self._queue.updated(update, self._storage.now())
-        if found and update.ended and not update.returned:
+        if found and not update.returned:
             output, counted = update.status.output, update.status.HasField("output")
             sizes = (output.stdout, output.stderr) if counted else None
             self._logs.ended(*found, sizes, update.status.data)

@@ -5,7 +5,7 @@ import contextlib
 
 from prorata_jobs.core.model import Job
 
-_GATHER_SECONDS = 0.1
+_GATHER_SECONDS = 0.25
 
 
 async def let_changes_gather(job: Job, changed: asyncio.Event) -> None:

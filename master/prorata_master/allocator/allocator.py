@@ -364,6 +364,14 @@ class Allocator:
             client.backlog.launched(offer.demand_id or "")
             self._clients.changed[client] = None
 
+    def pass_on(self, grant: Grant, now: float) -> None:
+        """A firm task has ended, and one on the same terms has started in its grant."""
+        alloc = self._state.allocs[grant]
+        self._state.usage.task_ended(alloc.client, alloc.started)
+        alloc.started = now
+        if alloc.terms.duration:
+            self.set_duration(grant, alloc.terms.duration)
+
     def release(self, grant: Grant) -> None:
         """An offer or a task has ended."""
         alloc = self._state.allocs[grant]

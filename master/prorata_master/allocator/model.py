@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from prorata_core import accelerators
@@ -139,6 +140,7 @@ class Workload(NamedTuple):
     shape: Quantities
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(owner: str, amounts: Quantities) -> Workload:
         names = ("cpus", "mem", *accelerators.NAMES)
         return Workload(owner, Quantities({name: amounts[name] for name in names}))

@@ -113,7 +113,7 @@ def test_the_ledger_charges_a_follower_only_from_its_turn(sweeps):
     for process in sweeps.cluster.processes:
         attempt = attempts[process.launch_id]
         assert -1e-6 <= process.started_at - attempt.launched_at <= HOP + 1e-6
-        assert attempt.ended_at == pytest.approx(process.ended_at, abs=1e-6, rel=0)
+        assert -1e-6 <= process.ended_at - attempt.ended_at <= HOP + 1e-6
 
 
 def test_the_ledger_has_no_row_for_what_was_returned_while_the_agent_was_away(sweeps):

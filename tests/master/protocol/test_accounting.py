@@ -156,6 +156,11 @@ def test_pages_add_up_to_the_whole(cluster, monkeypatch):
     assert len(whole[1]) == 41
 
 
+def test_reports_that_differ_on_a_followers_turn_are_filed_together():
+    reports = [Attempt(launch_id="L", prefetched_at=10, launched_at=at) for at in (10, 10.2)]
+    assert rows.keys(reports[0], "w", 11) == rows.keys(reports[1], "w", 11)
+
+
 def test_a_window_finds_long_attempts_without_reading_the_short_ones_before_it():
     day, stored, read_rows = 86_400, [], []
     spans = [(0, 40), (30, 36), (31, 31.01), (34.99, 35.01), (35.5, 35.51), (37, 38)]

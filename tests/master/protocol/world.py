@@ -250,7 +250,7 @@ class FakeAgent(Peer):
     def task(self, task_id):
         return [k for k in self.tasks.values() if k.task.task_id.value == task_id][-1]
 
-    def update(self, task_id, *states):
+    def update(self, task_id, *states, held_seconds=None):
         known = self.task(task_id)
         for state in states:
             known.sequence += 1
@@ -260,6 +260,7 @@ class FakeAgent(Peer):
                 agent_id=self.info.id,
                 state=known.task.state,
                 uuid=next(self.world.numbers).to_bytes(16),
+                used={"held_seconds": held_seconds} if held_seconds else None,
             )
             update = link_pb.Update(
                 launch_id=known.task.launch_id, sequence=known.sequence, status=status

@@ -74,7 +74,7 @@ class LogReader:
                 pause_seconds = _FIRST_PAUSE_SECONDS
                 continue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause_seconds if unread else None):
+                async with asyncio.timeout(pause_seconds if unread or self._job.running else None):
                     await changed.wait()
             await let_changes_gather(self._job, changed)
             pause_seconds = min(1.5 * pause_seconds, _LONGEST_PAUSE_SECONDS)
@@ -88,13 +88,26 @@ class LogReader:
                 group = self._job.group_of(ranks.start)
                 count = group.ranks.stop - ranks.start
                 own, ranks = ranks[:count], ranks[count:]
-                started = own if group.attempts else ()
-                cursors = [cursor for rank in started if (cursor := self._cursor(group, rank))]
+                worth_a_look = own if self._may_have_written(group) else ()
+                cursors = [cursor for rank in worth_a_look if (cursor := self._cursor(group, rank))]
                 unread += cursors
                 if cursors or not group.result:
                     unsettled.append(own)
         self._unsettled = unsettled
         return unread
+
+    def _may_have_written(self, group: ReplicaGroup) -> bool:
+        """Most of a sweep has yet to start or has said nothing, and needs no cursor."""
+        if group.attempt_count != 1 or len(group.ranks) > 1:
+            return bool(group.attempts)
+        [launch] = group.attempts[0].launches
+        if launch.live:
+            return not (self._query.follow and launch.waits)
+        return not self._was_silent(LaunchKey(self._job, launch.rank, 1, launch.task_id))
+
+    def _was_silent(self, key: LaunchKey) -> bool:
+        totals = self._archive.totals(key)
+        return totals is not None and totals.certain and not any(totals.sizes)
 
     def _cursor(self, group: ReplicaGroup, rank: int) -> _Cursor | None:
         cursor = self._cursors.get(rank)
@@ -119,7 +132,7 @@ class LogReader:
         offsets = {i: self._resume[place] for i, place in places.items() if place in self._resume}
         only = self._query.stream if self._query.HasField("stream") else None
         unwanted = {i for i, stream in enumerate(_STREAM_IDS) if only not in (None, stream)}
-        if (totals := self._archive.totals(key)) and totals.certain and not any(totals.sizes):
+        if self._was_silent(key):
             unwanted = {*range(len(STREAMS))}
         self._cursors[rank] = _Cursor(key, launch, offsets, finished=unwanted)
         return self._cursors[rank]

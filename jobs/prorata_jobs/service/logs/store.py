@@ -1,5 +1,6 @@
 """Where the archive's output is kept. By default, in files."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from prorata_core.errors import StorageError
 from prorata_core.stream_log import STREAMS, Part, StreamLog
 
 _INDEX = "index.v1.jsonl"
+_APPENDING = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PART_OF_THE_DISK = 8
 
 
@@ -62,6 +64,7 @@ class FileLogs:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self.capacity_bytes = DiskSpace.of(directory).total // _PART_OF_THE_DISK
+        self._unwritten: dict[str, list[list[Any]]] = {}
 
     def jobs(self) -> set[str]:
         return {path.name for path in self._directory.glob("*")}
@@ -83,13 +86,10 @@ class FileLogs:
         return rows
 
     def record(self, name: LaunchName, row: list[Any]) -> None:
-        directory = f"{self._directory}/{name.job}"
-        with suppress(OSError):
-            if not os.path.isdir(directory):
-                os.makedirs(directory, mode=0o700, exist_ok=True)
-            with opened(f"{directory}/{_INDEX}", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as index:
-                # The newline comes first, so that a row which was cut short spoils no other.
-                os.write(index, f"\n{json.dumps(row)}".encode())
+        """Launches that end together share a write."""
+        if not self._unwritten:
+            asyncio.get_running_loop().call_soon(self._write_rows)
+        self._unwritten.setdefault(name.job, []).append(row)
 
     def size(self, name: LaunchName, stream: str) -> int:
         return StreamLog(self._path(name), stream).size
@@ -117,7 +117,17 @@ class FileLogs:
         shutil.rmtree(self._path(name), ignore_errors=True)
 
     def remove_job(self, job: str) -> None:
+        self._unwritten.pop(job, None)
         shutil.rmtree(self._directory / job, ignore_errors=True)
+
+    def _write_rows(self) -> None:
+        unwritten, self._unwritten = self._unwritten, {}
+        for job, rows in unwritten.items():
+            with suppress(OSError):
+                os.makedirs(directory := f"{self._directory}/{job}", mode=0o700, exist_ok=True)
+                with opened(f"{directory}/{_INDEX}", _APPENDING) as index:
+                    # The newline comes first, so that a row which was cut short spoils no other.
+                    os.write(index, "".join(f"\n{json.dumps(row)}" for row in rows).encode())
 
     def _path(self, name: LaunchName) -> str:
         return f"{self._directory}/{name.job}/{name.launch}"

@@ -13,9 +13,9 @@ from functools import partial
 from prorata_core.access import Principal
 from prorata_core.records import Record
 from prorata_core.resources import Resources
+from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.accounting_pb2 import Attempt, Page, Query
-from prorata_core.wire.agent_link_pb2 import Order
 from prorata_master.protocol.accounting import reading, rows
 from prorata_master.protocol.state.entities import Agent, Executor, Framework, Task
 from prorata_master.protocol.state.state import State
@@ -164,8 +164,7 @@ def write(state: State) -> None:
             state.store(KIND, launch_id, None)
     for launch_id, (agent_id, sequence) in ledger.held.items():
         if sequence and (agent := state.agents.get(agent_id)):
-            acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
-            state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)
+            state.acknowledge(agent, launch_id, sequence)
     ledger.changed, ledger.ended, ledger.held, ledger.due = {}, [], {}, False
     state.timers.cancel(KIND)
     state.timers.cancel(CONTACT_KIND)
@@ -213,7 +212,6 @@ def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resource
         owner=record.principal or record.owner,
         agent_id=agent.id,
         hostname=agent.info.hostname,
-        resources=resources.scalars.to_floats(),
         queued_at=record.queued_at or None,
         launched_at=record.launched_at,
         prefetched_at=record.prefetched_at or None,
@@ -223,8 +221,9 @@ def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resource
         time_limit_seconds=record.duration_seconds or None,
         clock_set_seconds=state.ledger.clock_set_seconds or None,
     )
-    borrowed = any(kind.revocable for kind in resources)
-    attempt.phases.add(since=record.launched_at, role=record.role, borrowed=borrowed)
+    for name, milli in resources.scalars.milli.items():
+        attempt.resources[name] = milli / MILLI
+    attempt.phases.add(since=record.launched_at, role=record.role, borrowed=resources.is_revocable)
     return attempt
 
 

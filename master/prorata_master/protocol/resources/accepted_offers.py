@@ -1,10 +1,12 @@
 """The resources of the offers in one accept, as its operations use them up."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from prorata_core.errors import Conflict
+from prorata_core.errors import Conflict, ProrataError
 from prorata_core.resources import Resources, format_resources
+from prorata_core.resources.messages import resources_from_wire
+from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol.resources import pools
 from prorata_master.protocol.state.entities import Framework, Offer, Task
 from prorata_master.protocol.state.state import State
@@ -16,6 +18,9 @@ class AcceptedOffers:
         self.role = offers[0].grant.role
         self.offer_ids = ",".join(offer.id for offer in offers)
         self.agent = next((state.agents[o.pool.id] for o in offers if not o.pool.external), None)
+        durations = (offer.demand.duration for offer in offers if offer.demand)
+        self.duration = min(filter(None, durations), default=None)
+        """The time for which the offers were given, which no task on them may pass."""
         self._state = state
         self._offers = offers
         self._left = Resources.sum(offer.grant.resources for offer in offers)
@@ -24,6 +29,7 @@ class AcceptedOffers:
         self._slots = {o: o.grant.tasks for o in offers if o.grant.tasks and not o.pool.external}
         self._prefetch = offers[0].prefetch if len(offers) == 1 else 0
         self._unfollowed: deque[Task] = deque()
+        self._pattern = pb.Task()
 
     def check_holds(self, wanted: Resources, who: str) -> None:
         if wanted <= self._left:
@@ -48,16 +54,30 @@ class AcceptedOffers:
             self._left += converted
             self._touched += converted
 
-    def leader_for(self, resources: Resources) -> Task | None:
+    def leader_for(self, wanted: Sequence[pb.Resource]) -> Task | None:
         """The task that one of these resources would follow, now that nothing else is left."""
         if self._left or not (self._prefetch and self._unfollowed):
             return None
-        return self._unfollowed[0] if self._unfollowed[0].resources == resources else None
+        leader = self._unfollowed[0]
+        try:
+            is_like = wanted == self._pattern.resources
+            return leader if is_like or resources_from_wire(wanted) == leader.resources else None
+        except ProrataError:
+            return None  # The checks of an ordinary launch say what is wrong.
 
-    def take_place_of_leader(self) -> Offer:
+    def take_place_of_leader(self) -> tuple[Offer, pb.Task]:
+        """Returns the follower's offer, and the part of its record that comes from that."""
         self._prefetch -= 1
         self._unfollowed.popleft()
-        return self._offers[0]
+        record = pb.Task()
+        record.CopyFrom(self._pattern)
+        return self._offers[0], record
+
+    def begin_chain(self, task: Task) -> None:
+        """Call it while the task's record has only what comes from its offer."""
+        if self._prefetch:
+            self._pattern.CopyFrom(task.record)
+            self.let_lead(task)
 
     def let_lead(self, task: Task) -> None:
         self._unfollowed.append(task)
@@ -73,12 +93,6 @@ class AcceptedOffers:
             offer = next((o for o in open_offers if o.demand and o.demand.shape == shape), offer)
         self._slots[offer] -= 1
         return offer
-
-    @property
-    def duration(self) -> float | None:
-        """The time for which the offers were given, which no task on them may pass."""
-        durations = (offer.demand.duration for offer in self._offers if offer.demand)
-        return min(filter(None, durations), default=None)
 
     def leftovers(self) -> Iterator[tuple[Offer, Resources]]:
         """What the framework turned down, with an offer of each pool."""

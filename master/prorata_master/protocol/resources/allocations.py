@@ -23,7 +23,7 @@ def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
             record.role,
             pool_id,
             resources,
-            now=state.steady - max(0.0, state.now - record.launched_at),
+            now=_started_at(state, record),
             demand_id=None if task.grants else demand_id,
             terms=_terms(record),
             gpu_slot=record.gpu_slot if record.HasField("gpu_slot") else None,
@@ -40,6 +40,23 @@ def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
         if pool.external and not task.stored:
             # Its agent may not return after a restart, and others must not get what it holds.
             store(state, task)
+
+
+def pass_on(state: State, task: Task, follower: Task) -> None:
+    """Release an ended task and charge its follower. As a rule, that changes no total."""
+    old, new = task.record, follower.record
+    if (
+        follower.resources is task.resources
+        and (new.priority, new.duration_seconds) == (old.priority, old.duration_seconds)
+        and task.kill is None
+        and (grant := task.grants.pop(task.agent.id, None))
+    ):
+        follower.grants[grant.pool_id], task.agent.pool.holders[grant] = grant, follower
+        state.allocator.pass_on(grant, _started_at(state, new))
+        erase(state, task)
+    else:
+        release_task(state, task)
+        record_task(state, follower)
 
 
 def store(state: State, task: Task) -> None:
@@ -92,6 +109,11 @@ def choose_units(state: State, agent: Agent, resources: Resources) -> list[pb.Un
 
 def is_numbered(agent: Agent, provider: str) -> bool:
     return provider in agent.providers and agent.providers[provider].info.numbered
+
+
+def _started_at(state: State, record: pb.Task) -> float:
+    """Its launch, on the steady clock."""
+    return state.steady - max(0.0, state.now - record.launched_at)
 
 
 def _terms(record: pb.Task) -> TaskTerms:

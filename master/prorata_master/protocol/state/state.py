@@ -284,6 +284,11 @@ class State:
         if agent.link is not None:
             self.effects.outputs.append(Send(agent.link, order, can_wait))
 
+    def acknowledge(self, agent: Agent, launch_id: str, sequence: int) -> None:
+        order = agent_link_pb2.Order()
+        order.acknowledge.launch_id, order.acknowledge.sequence = launch_id, sequence
+        self.order(agent, order, can_wait=True)
+
     def publish(self, name: str, make_body: Callable[[], Any], owner: str | None = None) -> None:
         """Send an event to the operator streams that may see it. With no owner, all may.
 

@@ -187,13 +187,7 @@ class Suspicions:
         self._unwatch_old(now)
         if not (run.workload.owner or run.agent_id in self.streaks):
             return
-        streaks = self.restricting(run.agent_id, run.workload)
-        forced = any(not each.on_trial and each.probe != run.attempt for each in streaks)
-        launches = self.restrictions(run.agent_id).get(LAUNCHES)
-        for streak in (launches,) if forced else (launches, *streaks):
-            if streak and streak.on_trial:
-                streak.probe = run.attempt
-                self._changed.add(run.agent_id)
+        forced = run.agent_id in self.streaks and self._begin_trials(run)
         watched = self._watched[launch_id] = _Watched(run, now, forced)
         self._watched_on.setdefault(run.agent_id, {})[launch_id] = watched
         self._members[run.attempt] += 1
@@ -269,6 +263,17 @@ class Suspicions:
                 assert not streak.probe or (streak.probe in self._members and not streak.paused)
 
     # Evidence
+
+    def _begin_trials(self, run: Run) -> bool:
+        """Returns whether the task was launched during a pause, and so is no trial of commands."""
+        streaks = self.restricting(run.agent_id, run.workload)
+        forced = any(not each.on_trial and each.probe != run.attempt for each in streaks)
+        launches = self.restrictions(run.agent_id).get(LAUNCHES)
+        for streak in (launches,) if forced else (launches, *streaks):
+            if streak and streak.on_trial:
+                streak.probe = run.attempt
+                self._changed.add(run.agent_id)
+        return forced
 
     def _count_failure(
         self, scope: Scope, watched: _Watched, why: str, now: float, backlog: bool

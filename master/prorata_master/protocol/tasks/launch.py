@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unsupported, quoted
 from prorata_core.resources import Resources, format_resources
@@ -56,13 +55,15 @@ class _Launch:
     executor_info: pb.ExecutorInfo | None = None
     executor_resources: Resources | None = None
     """This is set if the executor is yet to be started."""
-    leader: Task | None = None
-    """This is set if the task is to wait for the resources of another."""
 
 
 def task(state: State, accepted: AcceptedOffers, info: pb.TaskInfo) -> None:
-    executor = info.executor if info.HasField("executor") else None
-    _launch(state, accepted, [info], executor, in_group=False)
+    if info.HasField("executor"):
+        _launch(state, accepted, [info], info.executor, in_group=False)
+    elif leader := accepted.leader_for(info.resources):
+        _follow(state, accepted, info, leader)
+    else:
+        _launch(state, accepted, [info], None, in_group=False)
 
 
 def group(
@@ -90,38 +91,64 @@ def _launch(
 ) -> None:
     try:
         launch = _checked(state, accepted, infos, executor_info, in_group)
-    except older_agents.AgentTooOld as error:
-        for info in infos:
-            reason = _Status.REASON_CONTAINER_LAUNCH_FAILED
-            _refuse(state, accepted.framework, info, pb.TASK_FAILED, reason, str(error))
-        return
     except ProrataError as error:
-        outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
-        reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
-        for info in infos:
-            _refuse(state, accepted.framework, info, outcome, reason, str(error))
+        _turn_down(state, accepted.framework, infos, error, in_group=in_group)
         return
     order = Order()
     order.launch.group = in_group
     order.launch.owner.CopyFrom(launch.owner)
-    token_for = partial(owners.token_for, state, launch.owner, launch.agent.id)
     if launch.executor_info:
-        order.launch.executor.CopyFrom(_executor_for(state, accepted, launch).record)
+        executor = _executor_for(state, accepted, launch).record
+        order.launch.executor.CopyFrom(executor)
         order.launch.start_executor = launch.executor_resources is not None
         order.launch.framework_info.CopyFrom(accepted.framework.info)
         if order.launch.start_executor:
-            order.launch.executor_token = token_for(order.launch.executor.launch_id)
+            token = owners.token_for(state, launch.owner, launch.agent.id, executor.launch_id)
+            order.launch.executor_token = token
     for info, resources in launch.tasks:
-        record = _start(state, accepted, launch, info, resources)
-        item = order.launch.items.add(info=info, task=record, token=token_for(record.launch_id))
-        if record.lease_seconds:
-            order.launch.leased_at = leases.agents_time(state, launch.agent)
-        if record.duration_seconds:
-            item.info.max_completion_time.nanoseconds = math.ceil(record.duration_seconds * 1e9)
+        started = _start(state, accepted, launch, info, resources)
+        item = _add_to_order(state, order.launch, info, started)
         if launch.executor_info:
-            _fill_in(item.info, record)
+            _fill_in(item.info, started.record)
     state.usage_changed[launch.agent.id] = None
     state.order(launch.agent, order)
+
+
+def _follow(state: State, accepted: AcceptedOffers, info: pb.TaskInfo, leader: Task) -> None:
+    """Launch a command that is to wait for the resources of another, which have been checked."""
+    framework, agent, resources = accepted.framework, leader.agent, leader.resources
+    try:
+        owner = owners.owner_of(state, framework, [info])
+        check_task(info, in_group=False)
+        _check_ids(framework, agent, info)
+        older_agents.check(state, framework, agent, owner, [(info, resources)])
+    except ProrataError as error:
+        _turn_down(state, framework, [info], error, in_group=False)
+        return
+    offer, record = accepted.take_place_of_leader()
+    follower = Task(record, resources, agent, framework)
+    _describe(state, accepted, follower, info, owner, is_command=True)
+    prefetch.launched(state, follower, offer, leader)
+    accepted.let_lead(follower)
+    _add(state, accepted, follower, info, owner, f"behind {record.follows}")
+    order = Order()
+    order.launch.owner.CopyFrom(owner)
+    _add_to_order(state, order.launch, info, follower)
+    state.order(agent, order)
+
+
+def _add_to_order(
+    state: State, order: Order.Launch, info: pb.TaskInfo, task: Task
+) -> Order.Launch.Item:
+    record, item = task.record, order.items.add()
+    item.info.CopyFrom(info)
+    item.task.CopyFrom(record)
+    item.token = owners.token_for(state, order.owner, task.agent.id, record.launch_id)
+    if record.lease_seconds:
+        order.leased_at = leases.agents_time(state, task.agent)
+    if record.duration_seconds:
+        item.info.max_completion_time.nanoseconds = math.ceil(record.duration_seconds * 1e9)
+    return item
 
 
 def _fill_in(info: pb.TaskInfo, record: pb.Task) -> None:
@@ -142,17 +169,12 @@ def _checked(
     if accepted.agent is None:
         raise Invalid("a task needs an agent; accept one's offer together with the provider's")
     launch = _Launch(accepted.agent, owners.owner_of(state, accepted.framework, infos), [])
-    task_ids = {info.task_id.value for info in infos}
+    is_repeated = len({info.task_id.value for info in infos}) < len(infos)
     for info in infos:
         check_task(info, in_group=in_group)
         if in_group and executor_info and info.HasField("executor"):
             check_same_executor(info, executor_info, accepted.framework.id)
-        if info.task_id.value in accepted.framework.tasks or len(task_ids) < len(infos):
-            raise Conflict(f"the task id {quoted(info.task_id.value)} is in use; choose another")
-        if info.agent_id.value != launch.agent.id:
-            raise Invalid(
-                f"the task names another agent than that of its offers, {launch.agent.id}"
-            )
+        _check_ids(accepted.framework, launch.agent, info, is_repeated=is_repeated)
         resources = _read_resources(state, launch.agent, info.resources, alone=not executor_info)
         launch.tasks.append((info, resources))
     wanted = [resources for _, resources in launch.tasks]
@@ -166,12 +188,19 @@ def _checked(
         if accepted.duration and not _runs_commands(launch):
             raise Unsupported("only a command can be held to a demand's duration; declare none")
     total = wanted[0] if len(wanted) == 1 else _sum_of_distinct(wanted)
-    launch.leader = None if executor_info else accepted.leader_for(total)
-    if launch.leader is None:
-        accepted.check_holds(total, "the task")
-        _check_devices(state, launch.agent, total)
+    accepted.check_holds(total, "the task")
+    _check_devices(state, launch.agent, total)
     older_agents.check(state, accepted.framework, launch.agent, launch.owner, launch.tasks)
     return launch
+
+
+def _check_ids(
+    framework: Framework, agent: Agent, info: pb.TaskInfo, *, is_repeated: bool = False
+) -> None:
+    if is_repeated or info.task_id.value in framework.tasks:
+        raise Conflict(f"the task id {quoted(info.task_id.value)} is in use; choose another")
+    if info.agent_id.value != agent.id:
+        raise Invalid(f"the task names another agent than that of its offers, {agent.id}")
 
 
 def _sum_of_distinct(parts: list[Resources]) -> Resources:
@@ -253,66 +282,82 @@ def _executor_for(state: State, accepted: AcceptedOffers, launch: _Launch) -> Ex
 
 def _start(
     state: State, accepted: AcceptedOffers, launch: _Launch, info: pb.TaskInfo, resources: Resources
-) -> pb.Task:
+) -> Task:
     agent, framework = launch.agent, accepted.framework
     record = pb.Task(
-        name=info.name,
-        task_id=info.task_id,
         framework_id=framework.info.id,
         agent_id=agent.info.id,
         state=pb.TASK_STAGING,
         resources=resources_to_wire(resources, accepted.role),
-        labels=info.labels if info.HasField("labels") else None,
-        discovery=info.discovery if info.HasField("discovery") else None,
         executor_id=launch.executor_info.executor_id if launch.executor_info else None,
-        launch_id=state.new_id("L"),
         role=accepted.role,
-        principal=launch.owner.name,
-        priority=info.priority,
         launched_at=state.now,
         charged_to=ledger.job_of(framework),
         units=allocations.choose_units(state, agent, resources),
         sends_starting=None if framework.can(Capability.PIPELINED_UPDATES) else True,
     )
-    if framework.principal.operator and info.provenance.job:
-        record.charged_to, record.queued_at = info.provenance.job, info.provenance.queued_at
-    if _runs_commands(launch):
+    started = Task(record, resources, agent, framework)
+    offer = accepted.offer_for(resources)
+    accepted.take(resources)
+    if offer and (demand := offer.demand):
+        _copy_terms(state, offer, demand, record)
+        is_as_declared = resources.is_plain and resources.scalars == demand.shape
+        if demand.prefetch and is_as_declared and not launch.executor_info:
+            prefetch.launched(state, started, offer, None)
+            accepted.begin_chain(started)
+    _describe(state, accepted, started, info, launch.owner, is_command=_runs_commands(launch))
+    _add(state, accepted, started, info, launch.owner, f"with {format_resources(resources)}")
+    ledger.open_task(state, started)
+    allocations.record_task(state, started, offer.grant.demand_id if offer else None)
+    return started
+
+
+def _describe(
+    state: State,
+    accepted: AcceptedOffers,
+    task: Task,
+    info: pb.TaskInfo,
+    owner: agent_link_pb2.Owner,
+    *,
+    is_command: bool,
+) -> None:
+    """Add to its record what is the task's own, and not its offer's."""
+    record = task.record
+    record.name, record.task_id.value, record.priority = (
+        info.name,
+        info.task_id.value,
+        info.priority,
+    )
+    record.launch_id, record.principal = state.new_id("L"), owner.name
+    if info.HasField("labels"):
+        record.labels.CopyFrom(info.labels)
+    if info.HasField("discovery"):
+        record.discovery.CopyFrom(info.discovery)
+    if accepted.framework.principal.operator and (said := info.provenance).job:
+        record.charged_to, record.queued_at = said.job, said.queued_at
+    if is_command:
         durations = (info.max_completion_time.nanoseconds / 1e9, accepted.duration)
-        if duration := min(filter(None, durations), default=None):
-            record.duration_seconds = duration
-    launched = Task(record, resources, agent, framework)
-    offer = _take_place(state, accepted, launch, launched)
-    if _runs_commands(launch):
-        leases.grant(state, launched, info)
-    tasks.add(state, launched)
-    ledger.open_task(state, launched)
-    allocations.record_task(state, launched, offer.grant.demand_id if offer else None)
-    quarantine.launched(state, launched, framework, launch.owner, info.provenance)
+        if any(durations):
+            record.duration_seconds = min(filter(None, durations))
+        leases.grant(state, task, info)
+
+
+def _add(
+    state: State,
+    accepted: AcceptedOffers,
+    task: Task,
+    info: pb.TaskInfo,
+    owner: agent_link_pb2.Owner,
+    place: str,
+) -> None:
+    framework = accepted.framework
+    tasks.add(state, task)
+    quarantine.launched(state, task, framework, owner, info.provenance)
     state.counters["tasks_launched"] += 1
     state.log(
-        f"task {info.task_id.value} of {framework.id} launched as {record.launch_id} on {agent.id} "
-        f"in {accepted.role} with {format_resources(resources)} from offer {accepted.offer_ids}"
+        f"task {task.id} of {framework.id} launched as {task.record.launch_id} on {task.agent.id} "
+        f"in {accepted.role} {place} from offer {accepted.offer_ids}"
     )
-    return record
-
-
-def _take_place(
-    state: State, accepted: AcceptedOffers, launch: _Launch, task: Task
-) -> Offer | None:
-    """Use up the task's part of the offers. Returns the one whose demand it counts against."""
-    offer: Offer | None
-    if launch.leader:
-        offer = accepted.take_place_of_leader()
-    else:
-        offer = accepted.offer_for(task.resources)
-        accepted.take(task.resources)
-    if offer and (demand := offer.demand):
-        _copy_terms(state, offer, demand, task.record)
-        is_as_declared = task.resources.is_plain and task.resources.scalars == demand.shape
-        if demand.prefetch and is_as_declared and not launch.executor_info:
-            prefetch.launched(state, task, offer, launch.leader)
-            accepted.let_lead(task)
-    return offer
 
 
 def _runs_commands(launch: _Launch) -> bool:
@@ -332,6 +377,22 @@ def _copy_terms(state: State, offer: Offer, demand: Demand, record: pb.Task) -> 
         brief=(alone and offer.prefetch > 0) or None,
     )
     record.MergeFrom(terms)
+
+
+def _turn_down(
+    state: State,
+    framework: Framework,
+    infos: Sequence[pb.TaskInfo],
+    error: ProrataError,
+    *,
+    in_group: bool,
+) -> None:
+    outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
+    reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
+    if isinstance(error, older_agents.AgentTooOld):
+        outcome, reason = pb.TASK_FAILED, _Status.REASON_CONTAINER_LAUNCH_FAILED
+    for info in infos:
+        _refuse(state, framework, info, outcome, reason, str(error))
 
 
 def _refuse(

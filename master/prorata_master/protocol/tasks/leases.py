@@ -45,7 +45,7 @@ def wanted(
         seconds = info.rerun_after_seconds
     elif framework and framework.can(Capability.EXACT_RECONCILIATION):
         seconds = state.settings.rerun_after
-        if seconds is None and any(kind.revocable for kind in resources):
+        if seconds is None and resources.is_revocable:
             seconds, as_borrower = BORROWERS_LEASE_SECONDS, True
     return (seconds, as_borrower) if seconds and seconds < math.inf else (0.0, False)
 

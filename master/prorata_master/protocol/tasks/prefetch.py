@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from prorata_core import limits
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol.accounting import ledger
-from prorata_master.protocol.resources import allocations
 from prorata_master.protocol.state.entities import Chain, Offer, Pace, Task
 from prorata_master.protocol.state.state import State
 
@@ -22,28 +21,30 @@ def launched(state: State, task: Task, offer: Offer, leader: Task | None) -> Non
     """`task` is a command, launched for a demand that allows prefetching."""
     if leader:
         assert leader.chain
-        task.chain = leader.chain._replace(length=leader.chain.length + 1)
+        task.chain = Chain(leader.chain.workload, leader.chain.began_at, leader.chain.length + 1)
         leader.follower = task
         task.record.follows, task.record.prefetched_at = leader.record.launch_id, state.now
         state.allocator.count_launch(offer.grant)
         state.counters["tasks_prefetched"] += 1
     else:
-        task.chain = Chain(offer.workload, state.steady, 1)
+        task.chain = Chain(offer.workload, task.record.launched_at, 1)
 
 
-def ended(state: State, task: Task, status: pb.TaskStatus) -> None:
-    """Call it once the task's resources are released, and before they can be offered."""
+def ended(state: State, task: Task, status: pb.TaskStatus) -> Task | None:
+    """Returns the follower that has taken over its resources, if one has."""
     follower, task.follower = task.follower, None
     if task.record.follows or task.chain is None:
-        return
+        return None
+    ended_at = task.record.launched_at + status.used.held_seconds
     if status.state != pb.TASK_FINISHED:
         task.agent.paces.pop(task.chain.workload, None)
     elif follower and follower.record.follows and not follower.ended:
-        take_turn(follower, task.record.launched_at + status.used.held_seconds)
+        take_turn(follower, ended_at)
         ledger.open_task(state, follower)
-        allocations.record_task(state, follower)
+        return follower
     else:
-        _learn(state, task.agent.paces, task.chain)
+        _learn(state, task.agent.paces, task.chain, ended_at)
+    return None
 
 
 def take_turn(task: Task, at: float) -> None:
@@ -51,9 +52,9 @@ def take_turn(task: Task, at: float) -> None:
     task.record.launched_at = at
 
 
-def _learn(state: State, paces: dict[Hashable, Pace], chain: Chain) -> None:
-    """The next chain is to take half of the time that it may, at the pace of this one."""
-    seconds = max(state.steady - chain.began_at, 1e-6)
+def _learn(state: State, paces: dict[Hashable, Pace], chain: Chain, ended_at: float) -> None:
+    """The next chain is to take half of the time that it may, at this one's pace on its agent."""
+    seconds = max(ended_at - chain.began_at, 1e-6)
     length = int(chain.length * limits.PREFETCH_SECONDS / 2 / seconds)
     followers = min(length, _GROWTH * chain.length, limits.CHAIN_LENGTH) - 1
     paces.pop(chain.workload, None)

@@ -11,6 +11,7 @@ from prorata_core.resources.messages import resources_from_wire
 from prorata_core.wire import common_pb2 as pb
 from prorata_master.protocol.state.checks import check_count, checked_id, checked_seconds
 
+_PLAIN_VARIABLE = pb.Environment.Variable.VALUE
 _PROBES = {
     pb.HealthCheck.COMMAND: "command",
     pb.HealthCheck.HTTP: "http",
@@ -27,7 +28,8 @@ def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
     if task.limits:
         raise Unsupported("resource `limits` are not supported; a task is held to its resources")
     discovery_bytes = task.discovery.ByteSize() if task.HasField("discovery") else 0
-    metadata_bytes = len(task.name) + task.labels.ByteSize() + discovery_bytes
+    label_bytes = task.labels.ByteSize() if task.HasField("labels") else 0
+    metadata_bytes = len(task.name) + label_bytes + discovery_bytes
     check_count(metadata_bytes, limits.TASK_METADATA_BYTES, "bytes of name, labels and discovery")
     container = container_of(task)
     if container and task.HasField("executor") and not in_group:
@@ -36,8 +38,10 @@ def check_task(task: pb.TaskInfo, *, in_group: bool) -> None:
         _check_command(task.command, in_image=bool(container))
     if task.HasField("health_check"):
         _check_health_check(task.health_check)
-    checked_seconds(task.kill_policy.grace_period, "the grace period")
-    checked_seconds(task.max_completion_time, "max_completion_time")
+    if task.HasField("kill_policy"):
+        checked_seconds(task.kill_policy.grace_period, "the grace period")
+    if task.HasField("max_completion_time"):
+        checked_seconds(task.max_completion_time, "max_completion_time")
     if task.HasField("rerun_after_seconds"):
         check_lease(task.rerun_after_seconds)
 
@@ -85,19 +89,22 @@ def _check_command(command: pb.CommandInfo, *, in_image: bool = False) -> None:
     is_the_images_own = in_image and not command.shell
     if not (command.value or is_the_images_own):
         raise Invalid("the command is empty; set its `value`")
-    if "\0" in command.value or any("\0" in argument for argument in command.arguments):
+    if "\0" in command.value + "".join(command.arguments[:]):
         raise Invalid("the command holds a NUL character; remove it")
-    for variable in command.environment.variables:
-        if variable.type != variable.VALUE or variable.HasField("secret"):
-            raise Unsupported(f"secrets are not supported; give {quoted(variable.name)} a value")
-        if not variable.name or "=" in variable.name or "\0" in variable.name + variable.value:
-            raise Invalid(f"{quoted(variable.name)} cannot be set; use a name with no = or NUL")
+    for variable in command.environment.variables[:]:
+        name = variable.name
+        if variable.type != _PLAIN_VARIABLE or variable.HasField("secret"):
+            raise Unsupported(f"secrets are not supported; give {quoted(name)} a value")
+        if not name or "=" in name or "\0" in name or "\0" in variable.value:
+            raise Invalid(f"{quoted(name)} cannot be set; use a name with no = or NUL")
+    if command.result_file:
+        check_sandbox_path(command.result_file)
     if command.files:
         file_bytes = sum(file.ByteSize() for file in command.files)
         check_count(file_bytes, limits.SANDBOX_FILES_BYTES + (1 << 20), "bytes of sandbox files")
-    for path in (command.result_file, *(file.path for file in command.files if not file.extract)):
-        if path:
-            check_sandbox_path(path)
+        for file in command.files:
+            if file.path and not file.extract:
+                check_sandbox_path(file.path)
 
 
 def _check_health_check(check: pb.HealthCheck) -> None:

@@ -193,8 +193,9 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
         if earlier.state == status.state:
             del record.statuses[index]
             break
-    record.statuses.append(status)
-    record.statuses[-1].ClearField("data")
+    latest = record.statuses.add()
+    latest.CopyFrom(status)
+    latest.ClearField("data")
 
     name = pb.TaskState.Name(status.state)
     detail = f": {status.message[:200]!r}" if status.message else ""
@@ -202,19 +203,24 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
     owner = _owner(state, task)
     if task.ended:
         ledger.end_task(state, task.agent, record, task.resources, status)
-        allocations.release_task(state, task)
-        prefetch.ended(state, task, status)
+        if follower := prefetch.ended(state, task, status):
+            allocations.pass_on(state, task, follower)
+        else:
+            allocations.release_task(state, task)
         state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1
         ended = EndedTask(pb.Task.FromString(record.SerializeToString()), owner)
         state.completed_tasks.put(ended, 1, record.principal)
         state.completed_tasks.trim(limits.COMPLETED_TASKS)
     quarantine.heard(state, task, status)
-    update = {"framework_id": record.framework_id, "state": record.state}
-    state.publish("task_updated", lambda: update | {"status": record.statuses[-1]}, owner)
+    state.publish(
+        "task_updated",
+        lambda: {"framework_id": record.framework_id, "state": record.state, "status": latest},
+        owner,
+    )
 
 
 def _owner(state: State, task: Task) -> str:
     """The principal of the task's framework. Only operators see a task that has none."""
-    framework = state.frameworks.get(task.record.framework_id.value)
+    framework = task.framework or state.frameworks.get(task.record.framework_id.value)
     return framework.principal.name if framework else ""

@@ -7,7 +7,6 @@ from typing import TypeAlias
 from prorata_core import limits
 from prorata_core.states import PARTITION_AWARE_STATES, TaskState
 from prorata_core.wire import common_pb2 as pb
-from prorata_core.wire.agent_link_pb2 import Order
 from prorata_core.wire.scheduler_pb2 import Call, Event
 from prorata_master.protocol.accounting import ledger
 from prorata_master.protocol.resources import allocations
@@ -125,14 +124,16 @@ def disown(state: State, task: Task) -> None:
 def _settle(state: State, task: Task, sequence: int) -> None:
     """Nothing is left to deliver. Forget the task if it has ended."""
     state.timers.cancel(task)
-    acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)
+    agent, launch_id = task.agent, task.record.launch_id
+    acknowledge_to_agent(state, agent, launch_id, sequence)
     if task.ended:
         allocations.erase(state, task)
-        if task.agent.tasks.get(task.record.launch_id) is task:
-            del task.agent.tasks[task.record.launch_id]
-            task.agent.completed_launches.append(task.record.launch_id)
-            demotions.forget(state, task.agent, [task.record.launch_id])
-            promotions.forget(state, task.agent, [task.record.launch_id])
+        if agent.tasks.get(launch_id) is task:
+            del agent.tasks[launch_id]
+            agent.completed_launches.append(launch_id)
+            if agent.demoted or agent.promoted:
+                demotions.forget(state, agent, [launch_id])
+                promotions.forget(state, agent, [launch_id])
         if task.framework:
             del task.framework.tasks[task.id]
 
@@ -141,8 +142,7 @@ def acknowledge_to_agent(state: State, agent: Agent, launch_id: str, sequence: i
     if launch_id in state.unerased:
         state.unerased[launch_id] = agent, max(sequence, state.unerased[launch_id][1])
     elif sequence and not ledger.holds_back(state, agent, launch_id, sequence):
-        acknowledgement = Order.Acknowledge(launch_id=launch_id, sequence=sequence)
-        state.order(agent, Order(acknowledge=acknowledgement), can_wait=True)
+        state.acknowledge(agent, launch_id, sequence)
 
 
 def release_acknowledgements(state: State) -> None:

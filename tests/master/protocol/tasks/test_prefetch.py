@@ -5,7 +5,9 @@ import pytest
 from tests.master.protocol.world import FakeAgent, World, demand, task
 
 
-def after_a_brief_task(resources="cpus:1", shape="cpus:1", end="FINISHED", pause=0, **fields):
+def after_a_brief_task(
+    resources="cpus:1", shape="cpus:1", end="FINISHED", pause=0, held=0, **fields
+):
     world = World()
     agent = FakeAgent(world, "a1", resources).register(prefetches=True)
     demands = [demand(shape, 100, prefetch=True, **fields)]
@@ -16,7 +18,7 @@ def after_a_brief_task(resources="cpus:1", shape="cpus:1", end="FINISHED", pause
     first.resources.extend(offer.resources)
     framework.launch(first)
     world.advance(pause)
-    agent.update("first", end)
+    agent.update("first", end, held_seconds=held)
     [offer] = framework.offers.values()
     return world, agent, framework, offer
 
@@ -43,11 +45,52 @@ def test_a_task_of_another_size_follows_none():
     assert not agent.task("a").task.follows
 
 
+def test_news_that_comes_late_makes_a_task_no_less_brief():
+    assert after_a_brief_task(pause=0.2, held=0.01)[-1].prefetch == 3
+
+
+def test_a_follower_that_is_invalid_leaves_its_place_to_the_next():
+    _, agent, framework, _ = after_a_brief_task()
+    nameless = task("b")
+    nameless.command.environment.variables.add(name="", value="1")
+    framework.launch(task("a"), nameless, task("c"))
+    assert (framework.statuses[-1].task_id.value, framework.states[-1]) == ("b", "ERROR")
+    assert agent.task("c").task.follows == agent.task("a").task.launch_id
+
+
+def test_a_follower_has_its_own_terms_and_none_of_its_leaders():
+    world, agent, framework, _ = after_a_brief_task()
+    limit = {"max_completion_time": {"nanoseconds": 60 * 10**9}}
+    labels = {"labels": [{"key": "mine"}]}
+    framework.launch(task("a", priority=7, labels=labels), task("b"), task("c", **limit))
+    framework_id, allocator = framework.id, world.master.state.allocator
+    assert not agent.task("b").task.HasField("labels")
+    terms = []
+    for name in "abc":
+        [grant] = world.master.state.frameworks[framework_id].tasks[name].grants.values()
+        terms.append(allocator._state.allocs[grant].terms)
+        agent.update(name, "FINISHED")
+    assert [(each.priority, each.duration) for each in terms] == [(7, None), (0, None), (0, 60)]
+
+
+def test_a_followers_time_limit_counts_from_its_turn():
+    world, agent, framework, _ = after_a_brief_task()
+    limit = {"max_completion_time": {"nanoseconds": 60 * 10**9}}
+    framework.launch(task("a", **limit), task("b", **limit))
+    cluster = world.master.state.allocator._state
+    [before] = map(cluster.end_of, cluster.allocs.values())
+    world.advance(0.25)
+    agent.update("a", "FINISHED", held_seconds=0.25)
+    assert [*map(cluster.end_of, cluster.allocs.values())] == [
+        pytest.approx(before + 0.25, abs=1e-3)
+    ]
+
+
 @pytest.mark.parametrize(
     "case",
     [
         {"end": "FAILED"},
-        {"pause": 0.2},
+        {"pause": 0.2, "held": 0.2},
         {"retry": True},
         {"resources": "cpus:1;ports:[80-80]", "shape": "cpus:1;ports:1"},
         {"resources": "cpus:1;gpus:1", "shape": "cpus:1;gpus:0.5"},
