@@ -10,11 +10,14 @@ import contextlib
 import math
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
+
+import psutil
 
 from benchmarks.processes import cpu_seconds, resident_mib
 from benchmarks.report import report
@@ -35,6 +38,7 @@ _FRAMEWORKS = 100
 _FULL = 0.97
 _SETTLE_SECONDS = 3.0
 _SPARE_SOCKETS = 1_000
+_PROGRESS_SECONDS = 5.0
 
 Figures = dict[str, Any]
 
@@ -83,10 +87,12 @@ class _Run:
         self._transports = [_Stethoscope(cluster.endpoint()) for _ in roles]
         pairs = zip(self._batches, self._transports, strict=True)
         self._drivers = [Driver(batch, transport=transport) for batch, transport in pairs]
+        self._phase = "filling"
 
     async def measure(self, seconds: float) -> Figures:
         running = [asyncio.create_task(driver.run()) for driver in self._drivers]
         self._process.start()
+        running.append(asyncio.create_task(self._show_progress()))
         try:
             figures = await self._fill() | await self._turn_over(seconds) | self._heartbeats()
             return figures | await self._restart()
@@ -95,6 +101,25 @@ class _Run:
             for task in running:
                 task.cancel()
             await asyncio.wait(running)
+
+    async def _show_progress(self) -> None:
+        fleet, began = self._fleet, time.monotonic()
+        while True:
+            ended, since = self._heard(pb.TASK_FINISHED), time.monotonic()
+            pids = {"master": self._master, "agents": self._process.pid, "frameworks": os.getpid()}
+            processes = {name: psutil.Process(pid) for name, pid in pids.items() if pid}
+            for process in processes.values():
+                process.cpu_percent()
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            rate = (self._heard(pb.TASK_FINISHED) - ended) / (time.monotonic() - since)
+            print(
+                f"{time.monotonic() - began:4.0f} s, {self._phase}:",
+                f"{fleet.registrations.value - fleet.broken_streams.value:,} of {fleet.agents:,}",
+                f"agents, {self._fullness():.0%} full, {rate:.0f} tasks/s,",
+                f"{fleet.broken_streams.value + fleet.refused_streams.value:,} streams ended; CPU:",
+                ", ".join(f"{n} {p.cpu_percent():.0f}%" for n, p in processes.items() if p.is_running()),
+                file=sys.stderr,
+            )
 
     async def _fill(self) -> Figures:
         fleet, began, spent = self._fleet, time.monotonic(), cpu_seconds(self._master)
@@ -110,6 +135,7 @@ class _Run:
         }
 
     async def _turn_over(self, seconds: float) -> Figures:
+        self._phase = "turning over"
         await asyncio.sleep(_SETTLE_SECONDS)
         ended, spent = self._heard(pb.TASK_FINISHED), cpu_seconds(self._master)
         await asyncio.sleep(seconds)
@@ -139,6 +165,7 @@ class _Run:
         fleet, began = self._fleet, time.monotonic()
         broken = fleet.broken_streams.value + fleet.agents
         os.kill(self._master, signal.SIGKILL)
+        self._phase, self._master = "joining again", 0
         await self._until(
             lambda: (
                 fleet.broken_streams.value >= broken
