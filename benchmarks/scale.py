@@ -117,7 +117,9 @@ class _Run:
                 f"{fleet.registrations.value - fleet.broken_streams.value:,} of {fleet.agents:,}",
                 f"agents, {self._fullness():.0%} full, {rate:.0f} tasks/s,",
                 f"{fleet.broken_streams.value + fleet.refused_streams.value:,} streams ended; CPU:",
-                ", ".join(f"{n} {p.cpu_percent():.0f}%" for n, p in processes.items() if p.is_running()),
+                ", ".join(
+                    f"{n} {p.cpu_percent():.0f}%" for n, p in processes.items() if p.is_running()
+                ),
                 file=sys.stderr,
             )
 

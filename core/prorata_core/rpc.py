@@ -19,18 +19,24 @@ M = TypeVar("M", bound=Message)
 # A frozen peer is noticed after one interval and one timeout.
 _PING_INTERVAL_MS = 5_000
 _PING_TIMEOUT_MS = 10_000
+# Hearing a ping starts a side's interval again. The server's is longer, or both sides would ping.
+_SERVER_PING_DELAY_MS = 500
+_WINDOW_BYTES = 4 << 20
 _LONGEST_WAIT_IN_LINE_SECONDS = 600
 _BATCH_BYTES = 1 << 20
 
 _SHARED_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", _PING_INTERVAL_MS),
-    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
-    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.http2.max_pings_without_data", 0),
+    # To size the window, gRPC would follow a message on a quiet link with a ping and new settings.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
 ]
 _SERVER_OPTIONS = [
     *_SHARED_OPTIONS,
+    ("grpc.keepalive_time_ms", _PING_INTERVAL_MS + _SERVER_PING_DELAY_MS),
+    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS - _SERVER_PING_DELAY_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS - _SERVER_PING_DELAY_MS),
     ("grpc.so_reuseport", 0),  # or two servers share a port in silence
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 2),
     ("grpc.http2.max_ping_strikes", 0),
@@ -42,6 +48,9 @@ _SERVER_OPTIONS = [
 ]
 _CHANNEL_OPTIONS = [
     *_SHARED_OPTIONS,
+    ("grpc.keepalive_time_ms", _PING_INTERVAL_MS),
+    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),

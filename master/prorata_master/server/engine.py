@@ -43,6 +43,7 @@ from prorata_master.protocol.state.events import (
 )
 from prorata_master.protocol.state.long_calls import CallFailed
 from prorata_master.server.backoff import CrashBackoff, source_of
+from prorata_master.server.pacing import Cadence
 
 log = logging.getLogger("prorata.master")
 
@@ -103,6 +104,7 @@ class Engine(Runner[Effects]):
         self.settings = settings
         self.info = info
         self.keyring = keyring
+        self.cadence = Cadence()
         self._numbers = count(1)
         self._links: dict[int, Link] = {}
         self._callers: dict[Link, Principal] = {}
@@ -165,6 +167,12 @@ class Engine(Runner[Effects]):
         except Exception as error:
             self._on_bug(error, event)
         self.step_soon()
+
+    def step_soon(self) -> None:
+        if self.cadence.next_step_at > self.clock.steady():
+            self._alarm.ring_by(self.cadence.next_step_at)
+        else:
+            super().step_soon()
 
     async def execute(self, principal: Principal, call: master_pb2.Call) -> master_pb2.Response:
         """An operator's call. Raises the refusal."""
@@ -275,7 +283,10 @@ class Engine(Runner[Effects]):
 
     def _step_core(self, now: float, steady: float) -> tuple[Effects, float]:
         effects, wake = self.core.step(now, self.clock.turn), self.core.next_wake() or math.inf
-        return effects, min(wake - now, self.clock.poll_seconds)
+        self.cadence.count_step(steady)
+        # Timers share steps as messages do. Long work goes on at once.
+        seconds = max(wake - now, self.cadence.next_step_at - steady) if wake > now else 0.0
+        return effects, min(seconds, self.clock.poll_seconds)
 
     def _commit(self, writes: Writes) -> None:
         if not self._leads():

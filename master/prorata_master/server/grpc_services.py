@@ -27,7 +27,7 @@ from prorata_master.protocol.state.events import (
     OperatorCalled,
 )
 from prorata_master.server.engine import Engine, Link
-from prorata_master.server.pacing import Pacer, Turnstile
+from prorata_master.server.pacing import Pacer
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -113,16 +113,12 @@ class _Scheduler(_Service, scheduler_pb2_grpc.SchedulerServicer):
 
 
 class _AgentLink(_Service, agent_link_pb2_grpc.AgentLinkServicer):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._turnstile = Turnstile()
-
     async def Connect(  # type: ignore[override]
         self, batches: AsyncIterator[agent_link_pb2.Reports], context: Context
     ) -> None:
-        async with authenticated(self._engine, context) as principal:
-            await self._turnstile.wait()
-            with self._engine.link(principal) as link:
+        engine = self._engine
+        async with authenticated(engine, context) as principal:
+            with engine.link(principal) as link, engine.cadence.agent_stream(engine.clock.steady()):
                 reported = partial(AgentReported, link.id, principal)
                 # Only a real agent may make the master gather more than one message.
                 whole = _whole_reports(batches, gather=principal.agent)

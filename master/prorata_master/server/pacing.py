@@ -1,17 +1,22 @@
 """Keeping one client, or a crowd of them, from taking the master's one thread from the others."""
 
 import asyncio
+import math
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from prorata_core import limits
 from prorata_core.errors import OverLimit
 
 _TURN_SECONDS = 0.01
-# So many arrivals within a second are a crowd.
-_CROWD = 8
-_BATCH = 128
-_BATCH_SECONDS = 0.5
+
+# The gap between steps grows with the agents, and with those that have just come, up to these.
+_MANY_AGENTS, _GAP_SECONDS = 1_000, 0.02
+_CROWD, _CROWD_GAP_SECONDS = 50, 0.1
+_FEW = 16
+_MEMORY_SECONDS = 1.0
 
 
 class Pacer:
@@ -41,33 +46,35 @@ class Pacer:
         await asyncio.sleep(0.001)
 
 
-class Turnstile:
-    """Lets a crowd of new streams through in batches, and any other stream at once.
+class Cadence:
+    """Spaces the steps of a busy master with many agents, so that each step serves many messages.
 
-    gRPC hands over one new stream in each round of the loop. Each agent would have a step, a commit
-    and a write to its frameworks all to itself, which cost several times what registering does.
+    Such a master is seldom without a message, and a step for each would take all of its time.
+    gRPC then hands over next to no new streams, since it takes several rounds of the loop for one.
+    A master that has been quiet still steps at once.
     """
 
     def __init__(self) -> None:
+        self.next_step_at = -math.inf
+        """On the steady clock."""
+        self._agents = 0
         self._arrivals: deque[float] = deque(maxlen=_CROWD)
-        self._waiting = 0
-        self._opened = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
 
-    async def wait(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._arrivals.append(now := loop.time())
-        if len(self._arrivals) < _CROWD or now - self._arrivals[0] > 1:
-            return
-        self._waiting += 1
-        self._timer = self._timer or loop.call_later(_BATCH_SECONDS, self._open)
-        if self._waiting < _BATCH:
-            await self._opened.wait()
-        else:
-            self._open()
+    @contextmanager
+    def agent_stream(self, now: float) -> Iterator[None]:
+        self._agents += 1
+        self._arrivals.append(now)
+        try:
+            yield
+        finally:
+            self._agents -= 1
 
-    def _open(self) -> None:
-        assert self._timer
-        self._timer.cancel()
-        self._opened.set()
-        self._waiting, self._opened, self._timer = 0, asyncio.Event(), None
+    def count_step(self, now: float) -> None:
+        while self._arrivals and self._arrivals[0] < now - _MEMORY_SECONDS:
+            self._arrivals.popleft()
+        gap_seconds = max(
+            _GAP_SECONDS * min(self._agents / _MANY_AGENTS, 1) if self._agents > _FEW else 0,
+            _CROWD_GAP_SECONDS * len(self._arrivals) / _CROWD if len(self._arrivals) > _FEW else 0,
+        )
+        # A gap that was not waited out is not owed, and one that was not needed is kept a while.
+        self.next_step_at = min(max(self.next_step_at, now - _MEMORY_SECONDS), now) + gap_seconds

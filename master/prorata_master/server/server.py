@@ -22,6 +22,7 @@ from prorata_core.store.term import Term
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.tunnels_pb2_grpc import add_TunnelsServicer_to_server
 from prorata_master.protocol import STORE_VERSION
+from prorata_master.server import intake
 from prorata_master.server.engine import Engine
 from prorata_master.server.grpc_services import SERVICE_NAMES, add_services
 from prorata_master.server.http.app import application, bind, serving
@@ -71,7 +72,7 @@ class MasterServer:
                 term.number if term else None,
             )
             stack.callback(store.close)
-            server = rpc.new_server()
+            server = intake.new_server()
             stack.push_async_callback(server.stop, 0.2)
             http_socket = stack.enter_context(bind(settings.bind, settings.http_port))
             self.http_port = http_socket.getsockname()[1]
