@@ -121,29 +121,23 @@ class Keyring:
         self._built_in = {self.first_digests.get(each.name): each for each in (ADMIN, AGENT)}
         self.relay_key = relay_key(by_name.get(ADMIN.name, ""))
         # Tasks' tokens thus need no record, and no key is in the store or its backups.
-        task_key = _sign(by_name.get(ADMIN.name, "").encode(), "tasks").encode()
-        self._task_signer = hmac.new(task_key, digestmod="sha256")
+        self._task_key = _sign(by_name.get(ADMIN.name, "").encode(), "tasks").encode()
 
     def built_in(self, digest: str) -> Principal | None:
         return self._built_in.get(digest)
 
     def task_token(self, claim: TaskClaim) -> str:
         said = f"task/{quote(claim.agent_id, safe='')}/{claim.launch_id}/{claim.generation}"
-        return f"{said}/{self._sign_task(said)}"
+        return f"{said}/{_sign(self._task_key, said)}"
 
     def read_task_token(self, token: str) -> TaskClaim | None:
         said, _, signature = token.rpartition("/")
         if not (said.startswith("task/") and token.isascii()):
             return None
-        if not hmac.compare_digest(signature, self._sign_task(said)):
+        if not hmac.compare_digest(signature, _sign(self._task_key, said)):
             return None
         _, agent_id, launch_id, generation = said.split("/")
         return TaskClaim(unquote(agent_id), launch_id, int(generation))
-
-    def _sign_task(self, said: str) -> str:
-        signer = self._task_signer.copy()  # Setting up the key costs more than signing.
-        signer.update(said.encode())
-        return signer.hexdigest()
 
 
 def new_token() -> str:
