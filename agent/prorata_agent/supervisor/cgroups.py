@@ -8,8 +8,7 @@ import fcntl
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from typing import NamedTuple
 
@@ -202,17 +201,14 @@ class _Slot:
         self._millicpus = self._enforced_millicpus = 0
         self._memory_bytes = self._max_processes = 0
         self._out_of_memory = False
+        self._door: _Door | None = None
         _make(group)
         with suppress(FileNotFoundError):  # a kernel that does not account for swap
             _write(f"{group.memory}/{dialect.no_swap}", 0)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        try:
-            self._join(self.group)
-            yield
-        finally:
-            self._join(self._owner.home)
+    def entered(self) -> AbstractContextManager[None]:
+        self._door = self._door or _Door(self.group, self._owner.home, self._dialect)
+        return self._door
 
     def limit(self, millicpus: int, memory_bytes: int) -> None:
         self._millicpus, self.busy_since = millicpus, min(self.busy_since, time.monotonic())
@@ -258,11 +254,9 @@ class _Slot:
             return False
 
     def close(self) -> None:
+        if self._door:
+            self._door.close()
         self._owner.remove(self)
-
-    def _join(self, group: Group) -> None:
-        for directory in group.directories:
-            _write(f"{directory}/{self._dialect.join}", 0)
 
     def _usage(self) -> int:
         return int(_read(f"{self.group.memory}/{self._dialect.memory_usage}"))
@@ -276,6 +270,35 @@ class _Slot:
         quota = max(millicpus, _LEAST_CAP_MILLICPUS) * _PERIOD_MICROSECONDS // 1000
         capped = millicpus and self._owner.cpu_cap
         _write(f"{directory}/{dialect.quota}", quota if capped else dialect.unlimited)
+
+
+class _Door:
+    """The way into a group and home again. Its files stay open for task after task."""
+
+    def __init__(self, group: Group, home: Group, dialect: Dialect) -> None:
+        self._in = [f"{directory}/{dialect.join}" for directory in group.directories]
+        self._out = [f"{directory}/{dialect.join}" for directory in home.directories]
+        self._opened: dict[str, int] = {}
+
+    def __enter__(self) -> None:
+        try:
+            self._join(self._in)
+        except OSError:
+            self._join(self._out)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._join(self._out)
+
+    def close(self) -> None:
+        while self._opened:
+            os.close(self._opened.popitem()[1])
+
+    def _join(self, paths: list[str]) -> None:
+        for path in paths:
+            if path not in self._opened:
+                self._opened[path] = os.open(path, os.O_WRONLY)
+            os.write(self._opened[path], b"0")
 
 
 def _members(directory: str) -> list[int]:

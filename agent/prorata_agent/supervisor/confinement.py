@@ -10,6 +10,7 @@ import resource
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import NamedTuple
 
 from prorata_agent.supervisor import linux, mounts, rootfs
@@ -50,9 +51,13 @@ def map_ids(confinement: Confinement, pid: int) -> None:
     if os.geteuid():
         _write(f"/proc/{pid}/setgroups", "deny")
     for name, own in ("uid_map", os.geteuid()), ("gid_map", os.getegid()):
-        with open(f"/proc/self/{name}") as file:
-            spans = [(own, 1)] if os.geteuid() else [line.split()[::2] for line in file]
-        _write(f"/proc/{pid}/{name}", "".join(f"{first} {first} {n}\n" for first, n in spans))
+        _write(f"/proc/{pid}/{name}", f"{own} {own} 1\n" if os.geteuid() else _all_ids(name))
+
+
+@cache
+def _all_ids(map_name: str) -> str:
+    with open(f"/proc/self/{map_name}") as file:
+        return "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, file))
 
 
 def enter(confinement: Confinement, outputs: Sequence[int]) -> None:
@@ -90,10 +95,10 @@ def _join(confinement: Confinement, steps: Sequence[Step]) -> None:
         trees = {}
         if steps:
             linux.unshare(linux.CLONE_NEWNS)  # Only mounts of a namespace of ours can be copied.
-            trees = mounts.copy_sources(steps, opened)
+            trees = mounts.copy_sources(steps)
         for namespace in others:
             linux.setns(namespace.fileno())
-        mounts.place_all(steps, trees, opened)
+        mounts.place_all(steps, trees)
 
 
 def _give_up_privileges(confinement: Confinement, outputs: Sequence[int]) -> None:

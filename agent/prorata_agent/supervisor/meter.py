@@ -1,7 +1,7 @@
 """What a process tree uses, as /proc tells it. That is the same with cgroups and without.
 
 The kernel adds the CPU time of every process that is waited for to its parent's, and so in the
-end to the shepherd's. Samples cover those that nobody waits for, such as Ray's workers.
+end to the shepherd's, which tells it. Samples cover those that nobody waits for, such as Ray's.
 """
 
 import time
@@ -38,7 +38,6 @@ class Meter:
         self._shepherd_pid = shepherd_pid
         self._started_at = time.monotonic()
         self.due_at = self._started_at + _SOONEST_SECONDS
-        self._earlier_seconds = procfs.cpu_seconds(shepherd_pid)[1]
         self._last_seen: dict[int, float] = {}
         self._sampled_seconds = 0.0
         self._peak_bytes = 0
@@ -63,10 +62,9 @@ class Meter:
             max((now - self._started_at) / 4, _SOONEST_SECONDS), _LATEST_SECONDS
         )
 
-    def read(self, least_peak_bytes: int) -> Reading:
-        """Call it once the tree has ended."""
+    def read(self, waited_seconds: float, least_peak_bytes: int) -> Reading:
+        """Call it once the tree has ended, with the CPU time that its shepherd has counted."""
         now = time.monotonic()
-        waited_seconds = procfs.cpu_seconds(self._shepherd_pid)[1] - self._earlier_seconds
         cpu_seconds = max(waited_seconds, self._sampled_seconds)
         peak_bytes = max(self._peak_bytes, least_peak_bytes)
         return Reading(now, now - self._started_at, cpu_seconds, peak_bytes)

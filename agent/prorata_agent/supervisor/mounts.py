@@ -1,10 +1,10 @@
 """Arranging the files that a confined task sees, from inside its new mount namespace."""
 
-import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Literal, NamedTuple
 
 from prorata_agent.supervisor import linux
@@ -35,28 +35,27 @@ class Step(NamedTuple):
 
 def arrange(steps: Sequence[Step]) -> None:
     """A step comes after those for the directories above it."""
-    with ExitStack() as opened:
-        trees = copy_sources(steps, opened)
-        place_all(steps, trees, opened)
+    place_all(steps, copy_sources(steps))
 
 
-def copy_sources(steps: Sequence[Step], opened: ExitStack) -> dict[Step, int]:
+def copy_sources(steps: Sequence[Step]) -> dict[Step, int]:
     """All are taken before any is covered. One that is gone, or out of reach, is left out."""
     linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)  # What follows must not reach the host.
     trees = {}
     for step in steps:
         if step.kind in ("read", "write") and step.path != "/":
-            with suppress(FileNotFoundError, PermissionError), opened_path(step.source) as source:
-                tree = trees[step] = linux.copy_tree(source)
-                opened.callback(os.close, tree)
-            if step.kind == "read" and step in trees:
-                linux.set_read_only(tree, recursive=True)
+            try:
+                trees[step] = linux.copy_tree(step.source)
+            except (FileNotFoundError, PermissionError):
+                continue
+            if step.kind == "read":
+                linux.set_read_only(trees[step], recursive=True)
     return trees
 
 
-def place_all(steps: Sequence[Step], trees: dict[Step, int], opened: ExitStack) -> None:
-    opened.callback(os.umask, os.umask(0o022))
-    covers = []
+def place_all(steps: Sequence[Step], trees: dict[Step, int]) -> None:
+    """It closes `trees`. If it fails, the process is good for nothing more."""
+    umask, covers = os.umask(0o022), []
     for step in steps:
         if step.path == "/":
             with opened_path("/") as root:
@@ -64,65 +63,58 @@ def place_all(steps: Sequence[Step], trees: dict[Step, int], opened: ExitStack) 
         elif step.kind == "link":
             _link(step)
         elif step in trees:
-            is_directory = stat.S_ISDIR(os.fstat(trees[step]).st_mode)
-            with mount_point(step.path, is_directory) as place:
-                linux.attach_tree(trees[step], place)
+            _attach(trees[step], step.path)
         elif step.kind in _FILESYSTEMS:
             filesystem, flags, options = _FILESYSTEMS[step.kind]
-            with mount_point(step.path, is_directory=True):
-                linux.mount(filesystem, step.path, flags, options)
+            os.close(mount_point(step.path, is_directory=True))
+            linux.mount(filesystem, step.path, flags, options)
             if step.kind == "cover":
-                covers.append(opened.enter_context(opened_path(step.path)))
+                covers.append(os.open(step.path, os.O_PATH))
     for cover in covers:
         linux.set_read_only(cover)
+    for descriptor in *covers, *trees.values():
+        os.close(descriptor)
+    os.umask(umask)
+
+
+def _attach(tree: int, path: str) -> None:
+    place = mount_point(path, stat.S_ISDIR(os.fstat(tree).st_mode))
+    try:
+        linux.attach_tree(tree, place)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    os.close(place)
 
 
 def _link(step: Step) -> None:
-    above, name = os.path.split(step.path)
     if not os.path.lexists(step.path):
-        with mount_point(above, is_directory=True) as parent, _writable(parent) as writable:
-            os.symlink(step.source, name, dir_fd=writable)
+        _make(step.path, partial(os.symlink, step.source))
 
 
-@contextmanager
-def mount_point(path: str, is_directory: bool) -> Iterator[int]:
-    """Makes what is missing. It follows no link, which a running task might have put there."""
-    place = os.open("/", os.O_PATH)
+def mount_point(path: str, is_directory: bool) -> int:
+    """Opens it, and makes what is missing. It follows no link, which a task may have put there."""
+    flags = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY * is_directory
     try:
-        names = path.split("/")[1:]
-        for depth, name in enumerate(names, start=1):
-            wants_directory = is_directory or depth < len(names)
-            flags = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY * wants_directory
-            try:
-                inner = os.open(name, flags, dir_fd=place)
-            except FileNotFoundError:
-                with _writable(place) as parent:
-                    if wants_directory:
-                        os.mkdir(name, dir_fd=parent)
-                    else:
-                        os.mknod(name, dir_fd=parent)
-                inner = os.open(name, flags, dir_fd=place)
-            os.close(place)
-            place = inner
-        yield place
+        return linux.open_through_no_link(path, flags)
+    except FileNotFoundError:
+        _make(path, os.mkdir if is_directory else os.mknod)
+    return linux.open_through_no_link(path, flags)
+
+
+def _make(path: str, make: Callable[..., None]) -> None:
+    above, _, name = path.rpartition("/")
+    parent = mount_point(above or "/", is_directory=True)
+    try:
+        if os.fstatvfs(parent).f_flag & os.ST_RDONLY:
+            # A cover that is already read-only is written through a copy that no task can reach.
+            original, parent = parent, linux.copy_tree(parent)
+            os.close(original)
+            linux.set_read_only(parent, False)
+        make(name, dir_fd=parent)
     except OSError as error:
-        raise OSError(error.errno or errno.EIO, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, path) from None
     finally:
-        os.close(place)
-
-
-@contextmanager
-def _writable(directory: int) -> Iterator[int]:
-    """A cover that is already read-only is written through a copy that no task can reach."""
-    if not os.fstatvfs(directory).f_flag & os.ST_RDONLY:
-        yield directory
-        return
-    copy = linux.copy_tree(directory)
-    try:
-        linux.set_read_only(copy, False)
-        yield copy
-    finally:
-        os.close(copy)
+        os.close(parent)
 
 
 @contextmanager

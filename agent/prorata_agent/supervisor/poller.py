@@ -15,6 +15,10 @@ class Poller:
         self._handlers[descriptor] = handler
         self._epoll.register(descriptor, select.EPOLLIN)
 
+    def redirect(self, descriptor: int, handler: Callable[[], None]) -> None:
+        """Give a descriptor that is watched already another handler."""
+        self._handlers[descriptor] = handler
+
     def wake_when_writable(self, descriptor: int, wanted: bool) -> None:
         self._epoll.modify(descriptor, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 

@@ -56,8 +56,8 @@ def _copy_source(step: Step, ids: Sequence[int], opened: ExitStack) -> int:
 def _make_mount_point(path: str, tree: int) -> str:
     """Returns where the image's own links lead."""
     real, is_directory = os.path.realpath(path), stat.S_ISDIR(os.fstat(tree).st_mode)
-    with mounts.mount_point(real, is_directory):
-        return real
+    os.close(mounts.mount_point(real, is_directory))
+    return real
 
 
 @contextmanager

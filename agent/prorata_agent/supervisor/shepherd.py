@@ -7,18 +7,18 @@ If the supervisor dies, it kills its task, whose lease nobody would keep any mor
 
 import ctypes
 import gc
-import marshal
 import os
+import resource
 import select
 import signal
 import socket
-import struct
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from prorata_agent.supervisor import attaching, confinement, procfs
+from prorata_agent.supervisor.channel import receive, send
 from prorata_agent.supervisor.isolation import Cell, send_signal
 from prorata_core import oom
 
@@ -29,11 +29,16 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
-_LENGTH = struct.Struct("I")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
 _STOPPED_MILLISECONDS = 50
+# The start of a command that ends within this time is told together with its end.
+_BRIEF_SECONDS = 0.002
 _ORPHANED = signal.SIGRTMAX - 1
+
+
+Failure: TypeAlias = str | tuple[int | None, str | None, str | None]
+"""The arguments of an `OSError` or, if the node is not to blame, a text."""
 
 
 class Command(NamedTuple):
@@ -47,6 +52,20 @@ class Command(NamedTuple):
     """Unless this is None, its one output is a connection to the agent; see `attaching`."""
 
 
+class Status(NamedTuple):
+    """What a shepherd says of its command."""
+
+    pid: int = 0
+    exit_code: int | None = None
+    """Of the command's first process."""
+    idle: bool = False
+    """Whether all that the command started has ended."""
+    cpu_seconds: float = 0.0
+    """Of those that have ended."""
+    failure: Failure = ""
+    """Set if it could not be started."""
+
+
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -56,10 +75,7 @@ class Shepherd:
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
-        self.exit_code: int | None = None
-        """Of the command's first process."""
-        self.idle = True
-        """Whether all that the command started has ended."""
+        self.status = Status(idle=True)
         self.dead = False
         self.socket, theirs = socket.socketpair()
         with theirs:
@@ -69,26 +85,24 @@ class Shepherd:
         self._input = select.poll()
         self._input.register(self.socket, select.POLLIN)
 
-    def start(self, command: Command, outputs: list[int]) -> int:
-        """Returns the pid, or raises what spawning raised. `outputs` become stdout and stderr."""
-        self.exit_code, self.idle = None, False
-        _send(self.socket, tuple(command), outputs)
-        while not self._input.poll(_STOPPED_MILLISECONDS):
-            os.kill(self.pid, signal.SIGCONT)  # Its task may have stopped it.
-        match self._receive():
-            case int(pid):
-                return pid
-            case None:  # The command was quick to kill it.
-                return self.pid
-            case failure:
-                self.idle = True
-                raise ValueError(failure) if isinstance(failure, str) else OSError(*failure)
+    def start(self, command: Command, outputs: list[int]) -> None:
+        """It does not wait, since mounts take long. `outputs` become stdout and stderr."""
+        self.status = Status()
+        send(self.socket, tuple(command), outputs)
 
     def listen(self) -> None:
         """Take in what it has said, without waiting for more."""
         while not self.dead and self._input.poll(0):
-            if news := self._receive():
-                self.exit_code, self.idle = news
+            if status := receive(self.socket)[0]:
+                self.status = Status._make(status)
+                if self.status.idle:
+                    return
+            else:
+                self.dead = True
+
+    def await_word(self) -> None:
+        while not self._input.poll(_STOPPED_MILLISECONDS):
+            os.kill(self.pid, signal.SIGCONT)  # Its task may have stopped it.
 
     def dismiss(self) -> None:
         if not self.dead:
@@ -97,24 +111,18 @@ class Shepherd:
         self.socket.close()
         self.cell.close()
 
-    def _receive(self) -> Any:
-        message, _ = _receive(self.socket)
-        self.dead = message is None
-        return message
-
 
 def _live(supervisor: socket.socket, supervisor_pid: int, cell: Cell) -> NoReturn:
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         gc.disable()  # Collecting would copy every page that it shares with the supervisor.
-        os.closerange(3, supervisor.fileno())
-        os.closerange(supervisor.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        _close_all_but(supervisor.fileno())
         _prctl(_PR_SET_NAME, NAME.encode(), 0, 0, 0)
         os.setsid()  # conda-forge's Python cannot spawn a process into a session of its own.
         adopt_orphans()
         _end_with(supervisor_pid)
         oom.expose()
-        while (order := _receive(supervisor))[0]:
+        while (order := receive(supervisor))[0]:
             command, outputs = Command(*order[0]), order[1]
             if command.confinement:
                 _serve_confined(supervisor, cell, command, outputs)
@@ -126,6 +134,13 @@ def _live(supervisor: socket.socket, supervisor_pid: int, cell: Cell) -> NoRetur
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _close_all_but(*descriptors: int) -> None:
+    """The three standard streams stay too."""
+    kept = sorted(descriptors)
+    for below, above in zip([2, *kept], [*kept, os.sysconf("SC_OPEN_MAX")], strict=True):
+        os.closerange(below + 1, above)
 
 
 def _end_with(supervisor_pid: int) -> None:
@@ -157,28 +172,32 @@ def _serve(
     command: Command,
     outputs: list[int],
 ) -> None:
+    earlier_seconds = _cpu_seconds()
     try:
         first = _spawn(cell, command, outputs)
-    except OSError as error:
-        _send(supervisor, (error.errno, error.strerror, error.filename))
+    except (OSError, ValueError) as error:
+        _close(outputs)
+        _tell(supervisor, Status(idle=True, failure=_failure(error)))
         return
-    except ValueError as error:
-        _send(supervisor, str(error))
-        return
-    finally:
-        for output in outputs:
-            os.close(output)
-    _send(supervisor, first)
-    while (ended := os.wait())[0] != first:
-        pass
-    code = os.waitstatus_to_exitcode(ended[1])
+    # The outputs stay open for that moment, or their end would wake the supervisor too.
+    signal.sigtimedwait([signal.SIGCHLD], _BRIEF_SECONDS)
+    ended, wait_status = os.waitpid(first, os.WNOHANG)
+    if not ended:
+        _close(outputs)
+        _tell(supervisor, Status(first))
+        while ended != first:
+            ended, wait_status = os.wait()
+    code = os.waitstatus_to_exitcode(wait_status)
     code = code if code >= 0 else 128 - code
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
-        _send(supervisor, (code, False))
+        _close(outputs)
+        _tell(supervisor, Status(first, code, False, _cpu_seconds() - earlier_seconds))
         _await_all()
-    _send(supervisor, (code, True))
+    _tell(supervisor, Status(first, code, True, _cpu_seconds() - earlier_seconds))
+    _close(outputs)
+    signal.sigtimedwait([signal.SIGCHLD], 0)  # It must not cut the next command's moment short.
 
 
 def _serve_confined(
@@ -189,42 +208,46 @@ def _serve_confined(
     The fork's pid stands for the command's, which has a meaning only in there.
     """
     wanted = confinement.Confinement(*command.confinement or ())
+    earlier_seconds = _cpu_seconds()
     link, theirs = socket.socketpair()
     with link:
         try:
             with theirs, cell.entered():
                 if not (pid := confinement.fork(wanted)):
-                    supervisor.close()
-                    link.close()
                     _live_confined(theirs, wanted, command, outputs)
             confinement.map_ids(wanted, pid)
-            _send(link, True)
-            started = _receive(link)[0]
+            send(link, True)
         except OSError as error:
-            started = _refusal(error)
-        finally:
-            for output in outputs:
-                os.close(output)
-        if has_failed := isinstance(started, str | tuple):
-            link.close()
+            _close(outputs)
+            last = _refusal(error)
         else:
-            _send(supervisor, pid)
-            code, idle = _receive(link)[0] or (128 + signal.SIGKILL, True)
-            if not idle:
-                _send(supervisor, (code, False))
-        _await_all()
-    _send(supervisor, started if has_failed else (code, True))
+            _close(outputs)
+            last = _pass_on(link, supervisor, pid)
+    _await_all()
+    _tell(supervisor, last._replace(cpu_seconds=_cpu_seconds() - earlier_seconds))
+
+
+def _pass_on(link: socket.socket, supervisor: socket.socket, pid: int) -> Status:
+    """Returns the last status, which is not true until the fork itself has ended."""
+    status = Status()
+    while told := receive(link)[0]:
+        status = Status(pid, *told[1:])
+        if status.idle:
+            return status
+        _tell(supervisor, status)
+    return Status(pid, 128 + signal.SIGKILL if status.exit_code is None else status.exit_code, True)
 
 
 def _live_confined(
     shepherd: socket.socket, wanted: confinement.Confinement, command: Command, outputs: list[int]
 ) -> NoReturn:
     try:
-        if _receive(shepherd)[0]:
+        _close_all_but(shepherd.fileno(), *outputs)
+        if receive(shepherd)[0]:
             try:
                 confinement.enter(wanted, outputs)
             except OSError as error:
-                _send(shepherd, _refusal(error))
+                _tell(shepherd, _refusal(error))
             else:
                 # An image may name a link in /proc, which would lead to what this process has open.
                 inside = command._replace(directory=os.path.realpath(command.directory))
@@ -233,8 +256,29 @@ def _live_confined(
         os._exit(0)
 
 
-def _refusal(error: OSError) -> str:
-    return f"cannot isolate it: {confinement.describe(error)}"
+def _tell(peer: socket.socket, status: Status) -> None:
+    send(peer, tuple(status))
+
+
+def _failure(error: OSError | ValueError) -> Failure:
+    if isinstance(error, OSError):
+        return error.errno, error.strerror, error.filename
+    return str(error)
+
+
+def _refusal(error: OSError) -> Status:
+    return Status(idle=True, failure=f"cannot isolate it: {confinement.describe(error)}")
+
+
+def _close(outputs: list[int]) -> None:
+    while outputs:
+        os.close(outputs.pop())
+
+
+def _cpu_seconds() -> float:
+    """The kernel adds the time of each process that is waited for to its parent's."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def _await_all() -> None:
@@ -247,8 +291,6 @@ def _spawn(cell: AbstractContextManager[None], command: Command, outputs: list[i
     # posix_spawnp takes the directory and the search path from its caller.
     os.chdir(command.directory)
     os.putenv("PATH", command.environment.get("PATH", os.defpath))
-    for output in outputs:
-        os.set_inheritable(output, False)
     if command.window is not None:
         return attaching.spawn(cell, command.argv, command.environment, command.window, *outputs)
     redirections = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(outputs, start=1)]
@@ -262,23 +304,3 @@ def _spawn(cell: AbstractContextManager[None], command: Command, outputs: list[i
             setsigmask=(),
             setsigdef=_IGNORED_BY_PYTHON,
         )
-
-
-def _send(peer: socket.socket, message: Any, descriptors: list[int] | None = None) -> None:
-    body = marshal.dumps(message)
-    frame = _LENGTH.pack(len(body)) + body
-    sent = socket.send_fds(peer, [frame], descriptors) if descriptors else 0
-    if sent < len(frame):
-        peer.sendall(frame[sent:])
-
-
-def _receive(peer: socket.socket) -> tuple[Any, list[int]]:
-    """The next message, which is None if the peer has gone, and the descriptors sent with it."""
-    try:
-        header, descriptors, _, _ = socket.recv_fds(peer, _LENGTH.size, 2)
-    except ConnectionError:
-        return None, []
-    if not header:
-        return None, []
-    [length] = _LENGTH.unpack(header)
-    return marshal.loads(peer.recv(length, socket.MSG_WAITALL)), descriptors

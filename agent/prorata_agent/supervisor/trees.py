@@ -38,8 +38,9 @@ _NODE_FAULTS = {errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOME
 class _Tree:
     spawn: Spawn
     shepherd: Shepherd
-    pid: int
     meter: Meter
+    pid: int = 0
+    """It is 0 until the shepherd has told of the start."""
     signalled: bool = False
     in_grace: bool = False
     forgotten: bool = False
@@ -53,13 +54,22 @@ class _Tree:
     @property
     def is_draining(self) -> bool:
         """Whether its first process has ended, or is to. The others may still be there."""
-        return self.shepherd.exit_code is not None or self.shepherd.dead
+        return self.shepherd.status.exit_code is not None or self.shepherd.dead
 
-    def members(self) -> list[int]:
+    def members(self) -> set[int]:
+        """The shepherd stands in the cell while it spawns, and is no member."""
+        first = [self.pid] if self.pid and not self.is_draining else []
+        return {*self.shepherd.cell.members(), *first} - {self.shepherd.pid}
+
+    def signal(self, number: int) -> None:
         """Parents come first: a shell that saw its child die would go on to its next command."""
-        pids = {*self.shepherd.cell.members(), *([] if self.is_draining else [self.pid])}
+        pids = self.members()
         family = procfs.descendants(self.shepherd.pid) if len(pids) > 1 else []
-        return [pid for pid in dict.fromkeys([*family, *pids]) if pid in pids]
+        send_signal((pid for pid in dict.fromkeys([*family, *pids]) if pid in pids), number)
+
+    def kill(self) -> None:
+        self.in_grace, self.killed = False, True
+        self.signal(signal.SIGKILL)
 
 
 class Trees:
@@ -106,8 +116,7 @@ class Trees:
             self._captures.close(spawn.id)
             self._record(0, _failure(spawn, error))
         else:
-            self._poller.watch(tree.shepherd.socket.fileno(), lambda: self._hear(tree))
-            self._tell(Started(spawn.id, tree.pid))
+            self._poller.redirect(tree.shepherd.socket.fileno(), lambda: self._hear(tree))
 
     def refuse(self, name: str) -> None:
         """Report a process as killed before it could start."""
@@ -120,8 +129,12 @@ class Trees:
         if tree is None or (not force and (tree.signalled or tree.is_draining)):
             return
         tree.signalled |= not tree.is_draining
-        tree.in_grace, tree.killed = not force, force
-        send_signal(tree.members(), signal.SIGKILL if force else signal.SIGTERM)
+        if force:
+            tree.kill()
+        else:
+            tree.in_grace = True
+            if tree.pid:
+                tree.signal(signal.SIGTERM)
 
     def resize(self, resize: Resize) -> None:
         """Its memory limit never falls, which would kill it for what it was allowed to take."""
@@ -156,14 +169,13 @@ class Trees:
         self._sampler.sample(tree.meter for tree in self._live.values())
         for tree in self._live.values():
             if tree.shepherd.cell.fatal_peak_bytes():
-                tree.in_grace, tree.killed = False, True
-                send_signal(tree.members(), signal.SIGKILL)
+                tree.kill()
 
     def evict_if_short_of_memory(self) -> None:
         if self._live and (victim := self.eviction.victim(self._candidates)):
             tree = self._live[victim[0]]
-            tree.in_grace, tree.killed, tree.evicted = False, True, victim[1]
-            send_signal(tree.members(), signal.SIGKILL)
+            tree.evicted = victim[1]
+            tree.kill()
 
     def kill_all(self) -> None:
         """Whatever is in any cell, be it this supervisor's or an earlier one's."""
@@ -176,7 +188,7 @@ class Trees:
             for name in list(self._live):
                 self.signal(name, force=True)
         while self._spare:
-            self._spare.pop().dismiss()
+            self._dismiss(self._spare.pop())
 
     def _candidates(self) -> dict[str, Candidate]:
         running = {name: tree for name, tree in self._live.items() if not tree.is_draining}
@@ -185,6 +197,9 @@ class Trees:
     def _placed(self, spawn: Spawn) -> Spawn:
         if not spawn.beside:
             return spawn
+        if (task := self._live.get(spawn.beside)) and not task.pid:
+            task.shepherd.await_word()
+            self._hear(task)
         if spawn.beside not in self._live:
             raise ValueError("its task has ended")
         main, pid = self._live[spawn.beside].spawn, self._live[spawn.beside].pid
@@ -210,11 +225,9 @@ class Trees:
             if spawn.attach:
                 outputs = [attaching.call_agent(spawn.attach)]
                 command = command._replace(window=tuple(spawn.window))
-            meter = Meter(shepherd.pid)
-            pid = shepherd.start(command, outputs)
-            if confinement and not spawn.beside:
-                shepherd.cell.enclose(pid)
-            return _Tree(spawn, shepherd, pid, meter)
+            tree = _Tree(spawn, shepherd, Meter(shepherd.pid))
+            shepherd.start(command, outputs)
+            return tree
         except BaseException:
             self._release(shepherd, reusable=not spawn.attach)
             raise
@@ -228,61 +241,102 @@ class Trees:
             shepherd.listen()
             if not shepherd.dead:
                 return shepherd
-            shepherd.dismiss()
+            self._dismiss(shepherd)
         if spawn.attach:
             self._live[spawn.beside].attached.add(spawn.id)
             cell = self._live[spawn.beside].shepherd.cell.nested()
         else:
             cell = self._isolation.open_cell()
         try:
-            return Shepherd(cell)
+            shepherd = Shepherd(cell)
         except OSError:
             cell.close()
             raise
+        self._poller.watch(shepherd.socket.fileno(), shepherd.listen)
+        return shepherd
 
     def _release(self, shepherd: Shepherd, *, reusable: bool) -> None:
-        is_wanted = reusable and shepherd.idle and len(self._spare) < _SPARE_SHEPHERDS
+        is_wanted = reusable and shepherd.status.idle and len(self._spare) < _SPARE_SHEPHERDS
         if is_wanted and shepherd.cell.reset():
             self._spare.append(shepherd)
+            self._poller.redirect(shepherd.socket.fileno(), lambda: self._hear_spare(shepherd))
         else:
-            shepherd.dismiss()
+            self._dismiss(shepherd)
+
+    def _dismiss(self, shepherd: Shepherd) -> None:
+        self._poller.unwatch(shepherd.socket.fileno())
+        shepherd.dismiss()
+
+    def _hear_spare(self, shepherd: Shepherd) -> None:
+        shepherd.listen()
+        if shepherd.dead:
+            self._spare.remove(shepherd)
+            self._dismiss(shepherd)
 
     def _hear(self, tree: _Tree) -> None:
-        tree.shepherd.listen()
+        shepherd = tree.shepherd
+        shepherd.listen()
+        if failure := shepherd.status.failure:
+            error = ValueError(failure) if isinstance(failure, str) else OSError(*failure)
+            self._captures.close(tree.spawn.id)
+            self._close(tree, _failure(tree.spawn, error))
+            return
+        if not tree.pid and (shepherd.status.pid or shepherd.dead):
+            self._on_started(tree)
         if tree.is_draining:
             self._draining[tree.spawn.id] = tree
             tree.draining_since = min(tree.draining_since, time.monotonic())
             self._drain(tree)
 
+    def _on_started(self, tree: _Tree) -> None:
+        shepherd = tree.shepherd
+        tree.pid = shepherd.status.pid or shepherd.pid  # The command was quick to kill it.
+        if tree.spawn.confinement and not tree.spawn.beside:
+            shepherd.cell.enclose(tree.pid)
+        if tree.killed:  # The signal may have come before there was a process to take it.
+            tree.kill()
+        elif tree.in_grace and tree.is_draining:
+            tree.signalled = tree.in_grace = False  # It has ended untouched.
+        elif tree.in_grace:
+            tree.signal(signal.SIGTERM)
+        self._tell(Started(tree.spawn.id, tree.pid))
+
     def _drain(self, tree: _Tree) -> None:
         """A shell dies of SIGTERM at once; its children still get the rest of their grace."""
-        shepherd = tree.shepherd
-        if not shepherd.idle:
-            if survivors := tree.members():
+        shepherd, status = tree.shepherd, tree.shepherd.status
+        if not status.idle:
+            if tree.members():
                 tree.empty_since = math.inf
                 if shepherd.dead or not (tree.in_grace or self._may_be_flushing(tree)):
-                    send_signal(survivors, signal.SIGKILL)
+                    tree.signal(signal.SIGKILL)
                 return
             tree.empty_since = min(tree.empty_since, time.monotonic())
             if not shepherd.dead and time.monotonic() < tree.empty_since + _STRAY_SECONDS:
                 return
         name, peak_bytes = tree.spawn.id, shepherd.cell.fatal_peak_bytes()
-        ended = Ended(name, shepherd.exit_code, tree.signalled, peak_bytes)
-        if shepherd.exit_code is None:
+        ended = Ended(
+            name,
+            status.exit_code,
+            tree.signalled,
+            peak_bytes,
+            output_sizes=self._captures.close(name),
+            used=tree.meter.read(status.cpu_seconds, peak_bytes),
+        )
+        if status.exit_code is None:
             ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
         if tree.evicted and ended.exit_code:
             ended = _as_evicted(ended, tree.evicted)
-        ended = ended._replace(
-            output_sizes=self._captures.close(name), used=tree.meter.read(peak_bytes)
-        )
-        self._poller.unwatch(shepherd.socket.fileno())
-        del self._live[name], self._draining[name]
+        self._close(tree, ended)
+
+    def _close(self, tree: _Tree, ended: Ended) -> None:
+        name = tree.spawn.id
+        del self._live[name]
+        self._draining.pop(name, None)
         if main := self._live.get(tree.spawn.beside):
             main.attached.discard(name)
         for other in filter(None, map(self._live.get, tree.attached)):
-            other.killed = True
-            send_signal(other.members(), signal.SIGKILL)
-        self._release(shepherd, reusable=not (tree.spawn.attach or tree.attached))
+            other.kill()
+        self._release(tree.shepherd, reusable=not (tree.spawn.attach or tree.attached))
         if not tree.forgotten:
             self._record(tree.pid, ended)
 
