@@ -41,6 +41,7 @@ from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
 
 log = logging.getLogger("prorata.agent")
 
+CHECKPOINT_VARIABLE = "PRORATA_CHECKPOINT_DIR"
 QUIET_SECONDS = 10.0
 """A running task's checkpoint is best copied once it has been left alone for this long."""
 PATIENCE_SECONDS = 60.0
@@ -64,7 +65,7 @@ class _Turn:
 
 def provide_checkpoint_directory(sandbox: Sandbox) -> dict[str, str]:
     make_directory(directory := f"{sandbox.private}/{CHECKPOINT}")
-    return {"PRORATA_CHECKPOINT_DIR": directory}
+    return {CHECKPOINT_VARIABLE: directory}
 
 
 class Keeper:

@@ -12,7 +12,7 @@ from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.drivers.process import ProcessDriver
-from prorata_agent.keeping import Keeper, provide_checkpoint_directory
+from prorata_agent.keeping import CHECKPOINT_VARIABLE, Keeper, provide_checkpoint_directory
 from prorata_agent.providers import ProviderHub
 from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
@@ -53,7 +53,8 @@ class Launcher:
         self._master = master
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
-        self._resized: dict[str, Resources] = {}
+        self._amended: dict[str, effects.Start] = {}
+        """Each that is being prepared, as later instructions have changed it."""
 
     def start(self, start: effects.Start) -> None:
         sandbox, command = self._sandboxes[start.sandbox], start.command
@@ -72,17 +73,25 @@ class Launcher:
             self._send(start, driver.spawn_at_once(TaskConfig(start, sandbox)))
         else:
             preparation = asyncio.create_task(self._prepare(driver, start, sandbox))
-            self._preparing[start.launch_id] = preparation
+            self._preparing[start.launch_id], self._amended[start.launch_id] = preparation, start
 
-    def signal(self, signal: effects.Signal) -> None:
-        if self._abandon(signal.launch_id):
-            self._handle(events.ProcessEnded(signal.launch_id, None, signalled=True))
+    def release(self, launch_id: str) -> None:
+        if start := self._amended.get(launch_id):
+            self._amended[launch_id] = replace(start, follows="")
         else:
-            self._supervisor.send(messages.Signal(signal.launch_id, signal.force))
+            self._supervisor.send(messages.Release(launch_id))
+
+    def end(self, order: effects.Signal | effects.Recall) -> None:
+        if self._abandon(order.launch_id):
+            self._handle(events.ProcessEnded(order.launch_id, None, signalled=True))
+        elif isinstance(order, effects.Signal):
+            self._supervisor.send(messages.Signal(order.launch_id, order.force))
+        else:
+            self._supervisor.send(messages.Recall(order.launch_id))
 
     def resize(self, resize: effects.Resize) -> None:
-        if resize.launch_id in self._preparing:
-            self._resized[resize.launch_id] = resize.resources
+        if start := self._amended.get(resize.launch_id):
+            self._amended[resize.launch_id] = replace(start, resources=resize.resources)
         else:
             self._supervisor.send(messages.Resize(resize.launch_id, *_limits(resize.resources)))
 
@@ -108,7 +117,7 @@ class Launcher:
             self._abandon(launch_id)
 
     def _abandon(self, launch_id: str) -> bool:
-        self._resized.pop(launch_id, None)
+        self._amended.pop(launch_id, None)
         preparation = self._preparing.pop(launch_id, None)
         return preparation is not None and preparation.cancel()
 
@@ -145,14 +154,21 @@ class Launcher:
             message = str(error) or type(error).__name__
             self._fail(start.launch_id, message, node_fault=short_of_room)
         else:
-            self._send(start, spawn)
+            self._send(self._amended[start.launch_id], spawn)
             self._supervisor.flush()
         self._preparing.pop(start.launch_id, None)
-        self._resized.pop(start.launch_id, None)
+        self._amended.pop(start.launch_id, None)
 
     def _send(self, start: effects.Start, spawn: messages.Spawn) -> None:
-        cpus, memory = _limits(self._resized.get(start.launch_id, start.resources))
-        self._supervisor.send(spawn._replace(millicpus=cpus, memory_bytes=memory))
+        cpus, memory = _limits(start.resources)
+        spawn = spawn._replace(
+            millicpus=cpus,
+            memory_bytes=memory,
+            follows=start.follows,
+            start_by=start.start_by,
+            checkpoint=start.variables.get(CHECKPOINT_VARIABLE, ""),
+        )
+        self._supervisor.send(spawn)
 
     def _fail(self, launch_id: str, message: str, *, node_fault: bool) -> None:
         self._handle(events.ProcessEnded(launch_id, None, error=message, node_fault=node_fault))

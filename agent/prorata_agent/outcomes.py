@@ -37,6 +37,7 @@ def read_outcome(ended: Ended, sandbox: Sandbox, result_file: str) -> ProcessEnd
         ended.output_sizes,
         ended.lease_expired,
         ended.used,
+        ended.handed_on,
     )
 
 

@@ -309,7 +309,7 @@ class AgentService:
         task = self._core.task_of_launch(ended.id)
         if task and task.message.brief and task.kept_outputs is not None:
             outcome = with_little_output(outcome, self._sandboxes[name])
-        if task and self._keeper.has_files(task):
+        if task and not (ended.handed_on or task.waits) and self._keeper.has_files(task):
             self._start_errand(self._handle_once_kept(task, outcome))
         elif ended.exit_code and not ended.signalled and self._disk.space.is_critical:
             self._start_errand(self._handle_once_measured(outcome))
@@ -356,10 +356,12 @@ class AgentService:
                 self._launcher.start(instruction)
             case effects.Forget(launch_id):
                 self._launcher.forget(launch_id)
+            case effects.Release(launch_id):
+                self._launcher.release(launch_id)
             case effects.RemoveSandbox(sandbox, keep_output):
                 self._disk.remove(sandbox, keep_output=keep_output)
-            case effects.Signal():
-                self._launcher.signal(instruction)
+            case effects.Signal() | effects.Recall():
+                self._launcher.end(instruction)
             case effects.Lease(launch_id, seconds, at):
                 self._supervisor.send(messages.Lease(launch_id, seconds, at))
             case effects.Renew(at, released):

@@ -7,6 +7,7 @@ from prorata_agent.core import Agent, AgentConfig, effects, events
 from prorata_agent.providers.pool import Pool
 from prorata_agent.providers.roster import Roster, describe
 from prorata_agent.runner import AgentRunner
+from prorata_agent.supervisor.followers import Followers
 from prorata_agent.supervisor.leases import Leases
 from prorata_core import accelerators, provider_link
 from prorata_core.access import AGENT
@@ -55,6 +56,8 @@ class Node:
         self._runner: AgentRunner | None = None
         self._boots = 0
         self._supervised: dict[str, Process] = {}
+        self._followers = Followers[effects.Start]()
+        self._handed_on: set[str] = set()
         self._leases = Leases()
         self._kept = b""
         self._lease_alarm = Alarm(VirtualClock(loop), self._expire_leases)
@@ -119,6 +122,7 @@ class Node:
         if self._runner:
             self._runner.halt()
         self._runner = None
+        self._followers.clear()
         self._hang_up()
 
     def _config(self) -> AgentConfig:
@@ -217,13 +221,23 @@ class Node:
                 self._leases.renew(at, released, self._loop.time())
             case effects.Start(launch_id) if self._leases.has_expired(launch_id):
                 self._soon(events.ProcessEnded(launch_id, None, signalled=True, lease_expired=True))
+            case effects.Start(launch_id) if instruction.follows:
+                leader, start_by = instruction.follows, instruction.start_by
+                self._followers.hold(launch_id, instruction, leader, start_by)
             case effects.Start():
                 self._start(instruction)
+            case effects.Release(launch_id) if start := self._followers.take(launch_id):
+                self._start(start)
+            case effects.Recall(name) | effects.Signal(name) if self._followers.take(name):
+                self._soon(events.ProcessEnded(name, None, signalled=True))
             case effects.Signal() if instruction.launch_id in self._supervised:
                 self._supervised[instruction.launch_id].signal(force=instruction.force)
             case effects.Forget() if instruction.launch_id in self._supervised:
                 self._leases.forget(instruction.launch_id)
+                self._handed_on.discard(instruction.launch_id)
                 self._supervised.pop(instruction.launch_id).signal(force=True)
+            case effects.Forget(launch_id) if self._followers.take(launch_id):
+                self._leases.forget(launch_id)
             case effects.Keep(data):
                 self._kept = data
 
@@ -237,8 +251,17 @@ class Node:
         self._on_process(process)
 
     def _on_end(self, process: Process) -> None:
-        if self._supervised.get(process.launch_id) is process:
-            self._soon(self._ended(process))
+        if self._supervised.get(process.launch_id) is not process:
+            return
+        now, follower = self._loop.time(), None
+        succeeded = process.exit_code == 0 and not process.signalled
+        name = self._followers.next_after(process.launch_id, now)
+        if succeeded and name and now < self._leases.due_at:
+            follower = self._followers.take(name)
+            self._handed_on.add(process.launch_id)
+        self._soon(self._ended(process))
+        if follower:
+            self._start(follower)
 
     def _ended(self, process: Process) -> events.ProcessEnded:
         ended_at = process.ended_at or self._loop.now
@@ -250,6 +273,7 @@ class Node:
             result=process.result,
             used=(self._loop.time() - (self._loop.now - ended_at), seconds, 0.0, 0),
             lease_expired=process.signalled and self._leases.has_expired(process.launch_id),
+            handed_on=process.launch_id in self._handed_on,
         )
 
     def _expire_leases(self) -> None:
@@ -257,6 +281,8 @@ class Node:
         for launch_id in self._leases.expire(self._loop.time()):
             if process := self._supervised.get(launch_id):
                 process.signal(force=True)
+            elif self._followers.take(launch_id):
+                self._soon(events.ProcessEnded(launch_id, None, signalled=True))
         self._lease_alarm.ring_by(self._leases.due_at)
 
 

@@ -1,5 +1,7 @@
 """The master's orders, in a few words each."""
 
+from itertools import pairwise
+
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.wire import common_pb2 as pb
@@ -30,6 +32,13 @@ def item(name, command=None, resources="cpus:1", *, task_id=None, executor=None,
 
 def launch(*arguments, **keywords):
     return Order(launch={"items": [item(*arguments, **keywords)]})
+
+
+def chain(*launches):
+    """Each follows the one before it."""
+    for leader, follower in pairwise(order.launch.items[0].task for order in launches):
+        follower.follows = leader.launch_id
+    return launches
 
 
 def executor(name, command=None, resources="cpus:0.5", **fields):

@@ -55,7 +55,7 @@ class Agent:
         self._state = AgentState(config, now)
         self._state.history.wall_clock_ahead = wall_clock_ahead
         self._providers: Sequence[link.Provider] = ()
-        self._registered = False
+        self._must_register = self._registered = False
         self._stopping = False
         self.restore(records)
 
@@ -72,6 +72,8 @@ class Agent:
             for (kind, launch_id), record in records.items():
                 if kind == cls.KIND:
                     state.add(cls.from_record(launch_id, record))
+        for task in prefetch.waiting(state):
+            state.tasks[task.message.follows].follower = task
 
     def handle(self, event: events.Event, now: float) -> None:
         self._state.now = now
@@ -107,6 +109,7 @@ class Agent:
             self._on_due(launch_id)
         for executor in [e for e in state.executors.values() if not e.tasks and not e.custom]:
             executors.retire(state, executor, 0)
+        self._register_if_ready()
         state.history.collect(now, state.effects)
         return state.take_effects()
 
@@ -126,8 +129,8 @@ class Agent:
                 assert task.supervisor is None
                 assert not task.devices
             elif task.waits:
-                assert task.supervisor is None
-                assert not (self._registered and task.start_by is None)
+                assert task.supervisor is not None
+                assert state.tasks[task.message.follows].follower is task
             else:
                 assert (task.supervisor is None) == (self._custom_executor(task) is not None)
         for executor in state.executors.values():
@@ -210,11 +213,19 @@ class Agent:
 
     def _on_stream(self, *, opened: bool) -> None:
         state = self._state
-        prefetch.give_back_all(state)
+        for task in prefetch.waiting(state):
+            prefetch.recall(state, task)
         state.effects.reports.clear()
-        state.connected, self._registered = opened, False
-        if not opened:
+        state.connected = self._registered = False
+        self._must_register = opened
+        self._register_if_ready()
+
+    def _register_if_ready(self) -> None:
+        """A new master knows of no chain, so each follower must first have started or not."""
+        state = self._state
+        if not self._must_register or prefetch.waiting(state):
             return
+        state.connected, self._must_register = True, False
         register = link.Report.Register(
             agent_info=state.config.info,
             version=__version__,
@@ -301,7 +312,6 @@ class Agent:
 
     def _stop(self) -> None:
         self._stopping = True
-        prefetch.give_back_all(self._state)
         for run in self._state.runs():
             if run.supervisor is not None:
                 if isinstance(run, Executor):
@@ -315,6 +325,10 @@ class Agent:
     def _on_supervisor(self, met: events.SupervisorMet) -> None:
         state = self._state
         state.supervisor = met.supervisor_id
+        for task in prefetch.waiting(state):
+            if task.launch_id not in met.pids:
+                is_the_same = task.supervisor == met.supervisor_id  # Or it may well have run.
+                prefetch.give_back(state, task, None if is_the_same else _UNSUPERVISED)
         supervised = {run.launch_id: run for run in state.runs() if run.supervisor is not None}
         for launch_id in met.pids:
             if launch_id not in supervised:
@@ -333,7 +347,9 @@ class Agent:
     def _adopt(self, run: Task | Executor, pid: int) -> None:
         """Do again whatever may have been stored but not done when the agent died."""
         state = self._state
-        if pid:
+        if run.waits:
+            run.pid = pid  # It is taken up at its leader's end, which is the next news.
+        elif pid:
             self._on_started(run.launch_id, pid)
         if run.ending and (run.force_at is None or isinstance(run, Task)):
             state.instruct(Signal(run.launch_id, force=run.force_at is None))

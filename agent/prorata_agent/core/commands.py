@@ -3,9 +3,9 @@
 import signal
 
 from prorata_agent.core import prefetch
-from prorata_agent.core.effects import Lease, Probe, Signal, Start
+from prorata_agent.core.effects import Lease, Owner, Probe, Signal, Start
 from prorata_agent.core.events import ProcessEnded
-from prorata_agent.core.runs import Prepared, Task, TerminalStatus
+from prorata_agent.core.runs import Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by, imposed_status
 from prorata_agent.core.variables import task_variables
 from prorata_core.containers import container_of
@@ -22,8 +22,7 @@ _HEALTH_UPDATE_BACKLOG = 100
 _COLLATERAL_SECONDS = 2.0
 
 
-def prepare(task: Task, prepared: Prepared) -> None:
-    task.prepared, info = prepared, prepared.info
+def _note_terms(task: Task, info: pb.TaskInfo) -> None:
     task.result_file = info.command.result_file
     if info.command.HasField("keeping"):
         task.kept_outputs = list(info.command.keeping.outputs)
@@ -34,26 +33,31 @@ def prepare(task: Task, prepared: Prepared) -> None:
         task.health_check.CopyFrom(info.health_check)
 
 
-def start(state: AgentState, task: Task) -> None:
-    assert task.prepared
-    (info, owner, token, leased_at), task.prepared = task.prepared, None
+def start(
+    state: AgentState, task: Task, item: link.Order.Launch.Item, owner: Owner, leased_at: float
+) -> None:
+    """A follower goes to the supervisor now too, and waits there."""
+    _note_terms(task, info := item.info)
     if seconds := task.message.lease_seconds:
         state.instruct(Lease(task.launch_id, seconds, leased_at))
-    resources = held_by(task)
-    state.claim_process(task, resources)
-    variables = task_variables(task, resources, state.config)
-    units = task.message.units
+    resources, leader = held_by(task), state.tasks.get(task.message.follows)
+    if leader:
+        task.supervisor, task.devices = state.supervisor, dict(leader.devices)
+    else:
+        state.claim_process(task, resources)
     state.instruct(
         Start(
             task.launch_id,
             task.sandbox,
             info.command,
             resources,
-            units,
-            variables,
+            task.message.units,
+            task_variables(task, resources, state.config),
             owner,
-            token,
+            item.token,
             container_of(info),
+            task.message.follows,
+            prefetch.unasked_until(task, leader) if leader else 0.0,
         )
     )
 
@@ -80,9 +84,6 @@ def set_time_limit(state: AgentState, task: Task, seconds: float) -> None:
 
 
 def kill(state: AgentState, task: Task, ending: TerminalStatus, grace_seconds: float) -> None:
-    if task.waits:
-        prefetch.give_back(state, task, _before_its_start(ending))
-        return
     if task.announce_at is not None:
         _announce(state, task)
     if state.schedule_kill(task, ending, grace_seconds):
@@ -98,10 +99,13 @@ def kill(state: AgentState, task: Task, ending: TerminalStatus, grace_seconds: f
 
 
 def on_ended(state: AgentState, task: Task, ended: ProcessEnded) -> None:
+    if task.waits:
+        prefetch.give_back(state, task)
+        return
     ending = imposed_status(task, ended) or _own_status(ended)
     status = Status(source=Status.SOURCE_EXECUTOR, exit_code=ended.exit_code, data=ended.result)
     if not task.pid:
-        status.source, ending = Status.SOURCE_AGENT, _before_its_start(ending)
+        status.source, ending = Status.SOURCE_AGENT, ending.before_its_start()
     elif task.announce_at is not None and ending.state != pb.TASK_FINISHED:
         _announce(state, task)
     if ended.used:
@@ -120,7 +124,7 @@ def on_ended(state: AgentState, task: Task, ended: ProcessEnded) -> None:
         status.node_fault = True
     if task.healthy is False:
         status.healthy = False
-    finish(state, task, ending, status)
+    finish(state, task, ending, status, ended.used[0] if ended.handed_on else None)
 
 
 def report_output(state: AgentState, task: Task) -> None:
@@ -131,14 +135,20 @@ def report_output(state: AgentState, task: Task) -> None:
 
 
 def finish(
-    state: AgentState, task: Task, ending: TerminalStatus, status: Status | None = None
+    state: AgentState,
+    task: Task,
+    ending: TerminalStatus,
+    status: Status | None = None,
+    handed_on_at: float | None = None,
 ) -> None:
     state.release_process(task)
-    follower = prefetch.keep_follower(state, task, ending)
+    if handed_on_at is None:
+        prefetch.release_or_return(state, task, ending)
     state.conclude(task, ending, status)
-    if follower:
-        prefetch.take_turn(state, follower)
-        start(state, follower)
+    if follower := task.follower:
+        prefetch.take_turn(state, follower, handed_on_at or state.now)
+        if follower.pid:  # It started while there was no agent to hear of that.
+            on_started(state, follower, follower.pid)
     executor = state.executors.get(task.executor)
     if executor and ending.state != pb.TASK_FINISHED:
         cause = f"task {quoted(task.message.task_id.value)} of its group did not finish"
@@ -149,7 +159,7 @@ def finish(
 
 def on_due(state: AgentState, task: Task) -> None:
     if state.is_due(task.start_by):
-        prefetch.give_back(state, task)
+        prefetch.recall(state, task)
     if state.is_due(task.announce_at):
         _announce(state, task)
     if state.is_due(task.expires_at):
@@ -164,12 +174,6 @@ def on_due(state: AgentState, task: Task) -> None:
     if task.health_check is not None and state.is_due(task.probe_at):
         task.probe_at = None
         state.instruct(Probe(task.launch_id, task.health_check))
-
-
-def _before_its_start(ending: TerminalStatus) -> TerminalStatus:
-    if ending.state == pb.TASK_KILLED and ending.reason is None:
-        return ending._replace(reason=Status.REASON_TASK_KILLED_DURING_LAUNCH)
-    return ending
 
 
 def _disk_was_taken(state: AgentState) -> bool:

@@ -36,7 +36,7 @@ def grants(state: AgentState, disk_bytes: int) -> dict[str, DiskGrant]:
     offered_bytes = size_in_bytes(resources_from_wire(state.config.info.resources).scalars["disk"])
     half_bytes = min(offered_bytes or disk_bytes, disk_bytes) // 2
     default_bytes = size_in_bytes(state.config.settings.default_disk or 0) or half_bytes
-    runs = [run for run in state.runs() if run.supervisor is not None]
+    runs = [run for run in state.runs() if run.supervisor is not None and not run.waits]
     return {run.launch_id: _grant(run, default_bytes) for run in runs}
 
 

@@ -35,6 +35,24 @@ class Start:
     owner: Owner
     token: str = field(default="", repr=False)
     container: Container | None = None
+    follows: str = ""
+    """If set, the supervisor holds it until that process succeeds, or until a `Release`."""
+    start_by: float = 0.0
+    """With `follows`: after this time only a `Release` starts it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Start a follower that is held."""
+
+    launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """If a follower is still held, it never starts, and `ProcessEnded` follows."""
+
+    launch_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +157,8 @@ class HangUp:
 
 Instruction: TypeAlias = (
     Start
+    | Release
+    | Recall
     | Lease
     | Renew
     | Signal

@@ -61,6 +61,8 @@ class ProcessEnded:
     """Whether the supervisor killed it for that."""
     used: Sequence[float] = ()
     """When it ended, on the steady clock, its seconds of running and of CPU, and its peak bytes."""
+    handed_on: bool = False
+    """Whether the supervisor has given its follower the turn. It has then succeeded."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from prorata_agent.core import commands, executors, prefetch
 from prorata_agent.core.devices import device_counts
 from prorata_agent.core.effects import Owner
 from prorata_agent.core.history import sandbox_name
-from prorata_agent.core.runs import Executor, Prepared, Task, TerminalStatus
+from prorata_agent.core.runs import Executor, Task, TerminalStatus
 from prorata_agent.core.state import AgentState, Status, held_by
 from prorata_agent.core.uris import parse_uri
 from prorata_core import limits
@@ -37,11 +37,8 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
             executors.retire(state, executor, None)
     elif not executor or not executor.custom:
         for task, item in zip(tasks, order.items, strict=True):
-            commands.prepare(task, Prepared(item.info, owner, item.token, order.leased_at))
-            if task.waits:
-                prefetch.line_up(state, task)
-            else:
-                commands.start(state, task)
+            if not task.waits or prefetch.line_up(state, task):
+                commands.start(state, task, item, owner, order.leased_at)
     elif is_new:
         executors.start(state, executor, owner, order.executor_token)
     else:

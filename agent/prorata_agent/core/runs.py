@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from prorata_agent.core.effects import Owner
 from prorata_core.records import Record
 from prorata_core.states import TERMINAL_TASK_STATES
 from prorata_core.wire import agent_link_pb2 as link
@@ -24,14 +23,10 @@ class TerminalStatus(NamedTuple):
     message: str
     reason: pb.TaskStatus.Reason.ValueType | None = None
 
-
-class Prepared(NamedTuple):
-    """What it takes to start a command, and is never stored."""
-
-    info: pb.TaskInfo
-    owner: Owner
-    token: str
-    leased_at: float
+    def before_its_start(self) -> TerminalStatus:
+        if self.state == pb.TASK_KILLED and self.reason is None:
+            return self._replace(reason=pb.TaskStatus.REASON_TASK_KILLED_DURING_LAUNCH)
+        return self
 
 
 @dataclass(slots=True, kw_only=True)
@@ -57,6 +52,10 @@ class Run:
     def gpu_slot(self) -> int | None:
         """Runs that have the same slot share one GPU."""
         return None
+
+    @property
+    def waits(self) -> bool:
+        return False
 
     @property
     def overran_disk(self) -> bool:
@@ -101,10 +100,10 @@ class Task(Run):
     probe_at: float | None = None
     output_sizes: Sequence[int] = ()
 
-    # Of prefetching. These are not stored, since the next agent returns every task that waits.
+    # Of prefetching. These are not stored, since no follower starts once its agent has gone.
     follower: Task | None = None
-    prepared: Prepared | None = None
     start_by: float | None = None
+    """None beside a task that waits means that it has been recalled."""
 
     # Of a custom executor's task.
     undelivered: pb.TaskInfo | None = None
@@ -127,7 +126,7 @@ class Task(Run):
 
     @property
     def waits(self) -> bool:
-        """Whether it was prefetched, and has neither started nor been returned."""
+        """Whether it was prefetched, and is not known to have had its turn or been returned."""
         return bool(self.message.follows) and not self.ended
 
     @property

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 7
+VERSION = 8
 """Raise it with any change here. An agent must go on speaking the last release's, as in
 `version_1.py`, since that supervisor stays until its tasks have ended."""
 
@@ -49,6 +49,8 @@ class Ended(NamedTuple):
     lease_expired: bool = False
     used: Sequence[float] = ()
     """The fields of a `meter.Reading`, if it started."""
+    handed_on: bool = False
+    """Whether its follower has taken its turn. All news of that one comes after this."""
 
 
 class Measured(NamedTuple):
@@ -88,6 +90,24 @@ class Spawn(NamedTuple):
     """A socket of the agent's, which is sent its streams. It then shares the limits of `beside`."""
     window: Sequence[int] = ()
     """With `attach`: the rows and columns of its terminal, if it is to have one."""
+    follows: str = ""
+    """It is held until that process succeeds, or a `Release`. It is dropped if the agent goes."""
+    start_by: float = 0.0
+    """With `follows`: after this time, on the monotonic clock, only a `Release` starts it."""
+    checkpoint: str = ""
+    """A directory. If it leaves files there for the agent to keep, its follower stays held."""
+
+
+class Release(NamedTuple):
+    """Start a follower."""
+
+    id: str
+
+
+class Recall(NamedTuple):
+    """If this follower is still held, it ends as it would of a `Signal`: without having run."""
+
+    id: str
 
 
 class Lease(NamedTuple):
@@ -143,6 +163,8 @@ Message: TypeAlias = (
     | Lease
     | Renew
     | Spawn
+    | Release
+    | Recall
     | Signal
     | Resize
     | Measure

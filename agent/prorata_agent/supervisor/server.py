@@ -13,6 +13,7 @@ from collections import deque
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
+from prorata_agent.supervisor.followers import Followers
 from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.leases import Leases
 from prorata_agent.supervisor.poller import Poller
@@ -24,6 +25,7 @@ _LEASE_POLL_SECONDS = 0.25
 _ABANDONED_SECONDS = 2.0
 _READ_BYTES = 1 << 16
 _BACKLOG_BYTES = 1 << 20
+_CORES = len(os.sched_getaffinity(0))
 
 
 class Server:
@@ -33,13 +35,14 @@ class Server:
         self._isolation = isolation
         self._poller = Poller()
         self._captures = Captures(self._poller, self._tell)
-        self._trees = Trees(isolation, self._poller, self._captures, self._tell)
+        self._trees = Trees(isolation, self._poller, self._captures, self._tell, self._follower_of)
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
         self._orders: deque[messages.Message] = deque()
         self._unsent = bytearray()
         self._batcher = Batcher()
         self._leases = Leases()
+        self._followers = Followers[messages.Spawn]()
         self._kept = b""
         self._running = True
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -88,7 +91,30 @@ class Server:
 
     def _expire_leases(self) -> None:
         for name in self._leases.expire(_since_boot()):
-            self._trees.signal(name, force=True)
+            self._signal(name, force=True)
+
+    def _spawn(self, spawn: messages.Spawn) -> None:
+        if self._leases.has_expired(spawn.id):
+            self._trees.refuse(spawn.id)
+        elif spawn.follows:
+            self._followers.hold(spawn.id, spawn, spawn.follows, spawn.start_by)
+        else:
+            self._trees.spawn(spawn)
+
+    def _signal(self, name: str, *, force: bool) -> None:
+        self._recall(name)
+        self._trees.signal(name, force=force)
+
+    def _recall(self, name: str) -> None:
+        if self._followers.take(name):
+            self._trees.refuse(name)
+
+    def _follower_of(self, leader: messages.Spawn) -> messages.Spawn | None:
+        """The leader has just succeeded. In any doubt the turn is left for the agent to give."""
+        name = self._followers.next_after(leader.id, time.monotonic())
+        if name and _since_boot() < self._leases.due_at and _left_nothing(leader.checkpoint):
+            return self._followers.take(name)
+        return None
 
     def _stop(self) -> None:
         self._running = False
@@ -124,11 +150,12 @@ class Server:
             data = b""
         for message in self._codec.decode(data):
             self._orders.append(message)
-            if isinstance(message, messages.Spawn):
+            if _starts_a_process(message):
                 self._batcher.spawn_ordered()
         if not data:
             while self._orders:
                 self._obey_up_to_a_spawn()
+            self._followers.clear()
             self._poller.unwatch(self._agent.fileno())
             self._agent.close()
             self._agent = None
@@ -136,35 +163,44 @@ class Server:
             self._poller.watch(self._listener.fileno(), self._accept)
 
     def _obey_up_to_a_spawn(self) -> None:
-        """Spawns are slow, and those that end meanwhile should not wait for a whole batch."""
+        """A spawn may take a fork, and what ends meanwhile should not wait for a whole batch."""
         while self._orders:
             self._obey(message := self._orders.popleft())
-            if isinstance(message, messages.Spawn):
+            if _starts_a_process(message):
                 self._batcher.spawn_done()
                 return
 
     def _obey(self, message: messages.Message) -> None:
+        match message:
+            case messages.Spawn():
+                self._spawn(message)
+            case messages.Release() if spawn := self._followers.take(message.id):
+                self._trees.spawn(spawn)
+            case messages.Recall():
+                self._recall(message.id)
+            case messages.Forget():
+                self._followers.take(message.id)
+                self._leases.forget(message.id)
+                self._trees.forget(message.id)
+            case messages.Signal():
+                self._signal(message.id, force=message.force)
+            case messages.Resize():
+                self._trees.resize(message)
+            case messages.Measure():
+                self._tell(self._trees.measure(message.id))
+            case _:
+                self._take_note(message)
+
+    def _take_note(self, message: messages.Message) -> None:
+        """Of an order that is about no process which it has now."""
         match message:
             case messages.Lease():
                 self._leases.grant(*message, now=_since_boot())
                 self._expire_leases()
             case messages.Renew():
                 self._leases.renew(*message, now=_since_boot())
-            case messages.Spawn() if self._leases.has_expired(message.id):
-                self._trees.refuse(message.id)
-            case messages.Spawn():
-                self._trees.spawn(message)
-            case messages.Forget():
-                self._leases.forget(message.id)
-                self._trees.forget(message.id)
-            case messages.Signal():
-                self._trees.signal(message.id, force=message.force)
             case messages.Keep():
                 self._kept = message.data
-            case messages.Resize():
-                self._trees.resize(message)
-            case messages.Measure():
-                self._tell(self._trees.measure(message.id))
             case messages.Configure():
                 self._trees.environment = message.environment
                 self._isolation.cpu_cap = message.cpu_cap
@@ -179,10 +215,18 @@ class Server:
         backed_up = isinstance(message, messages.Wrote) and len(self._unsent) > _BACKLOG_BYTES
         if self._agent and not backed_up:
             self._unsent += self._codec.encode(message)
-            if isinstance(message, messages.Ended):
+            if self._can_wait(message):
+                self._batcher.noted(time.monotonic(), can_wait=True)
+            elif isinstance(message, messages.Ended):
                 self._batcher.ended(time.monotonic())
             else:
-                self._batcher.started(time.monotonic())
+                self._batcher.noted(time.monotonic())
+
+    def _can_wait(self, news: messages.Message) -> bool:
+        """Only news of chains does, and an end that frees a slot only while no core is idle."""
+        if isinstance(news, messages.Ended):
+            return news.handed_on or (bool(self._followers) and len(self._trees) > _CORES)
+        return isinstance(news, messages.Started) and bool(self._followers)
 
     def _flush(self) -> None:
         now = time.monotonic()
@@ -198,6 +242,22 @@ class Server:
         except ConnectionError:
             self._unsent.clear()
         self._poller.wake_when_writable(self._agent.fileno(), bool(self._unsent))
+
+
+def _starts_a_process(order: messages.Message) -> bool:
+    if isinstance(order, messages.Spawn):
+        return not order.follows
+    return isinstance(order, messages.Release)
+
+
+def _left_nothing(directory: str) -> bool:
+    """An empty one is removed, as the agent would have done."""
+    try:
+        if directory:
+            os.rmdir(directory)
+    except OSError:
+        return False
+    return True
 
 
 def _directory_is_deleted() -> bool:

@@ -79,18 +79,24 @@ class Trees:
         poller: Poller,
         captures: Captures,
         tell: Callable[[Message], None],
+        follower_of: Callable[[Spawn], Spawn | None],
     ) -> None:
+        """`follower_of` is asked what to start in the place of each process that succeeds."""
         self.environment: dict[str, str] = {}
         self._isolation = isolation
         self._poller = poller
         self._captures = captures
         self._tell = tell
+        self._follower_of = follower_of
         self._live: dict[str, _Tree] = {}
         self._draining: dict[str, _Tree] = {}
         self.eviction = Eviction()
         self._sampler = Sampler()
         self._spare: list[Shepherd] = []
         self._outcomes: dict[str, tuple[int, Ended]] = {}
+
+    def __len__(self) -> int:
+        return len(self._live)
 
     @property
     def any_live(self) -> bool:
@@ -326,7 +332,12 @@ class Trees:
             ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
         if tree.evicted and ended.exit_code:
             ended = _as_evicted(ended, tree.evicted)
-        self._close(tree, ended)
+        succeeded = ended.exit_code == 0 and not (tree.signalled or tree.forgotten or peak_bytes)
+        if succeeded and (follower := self._follower_of(tree.spawn)):
+            self._close(tree, ended._replace(handed_on=True))
+            self.spawn(follower)
+        else:
+            self._close(tree, ended)
 
     def _close(self, tree: _Tree, ended: Ended) -> None:
         name = tree.spawn.id

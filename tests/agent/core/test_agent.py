@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prorata_agent.core import Agent, AgentConfig, effects, events, history
+from prorata_agent.supervisor.followers import Followers
 from prorata_core.errors import ProrataError
 from prorata_core.settings.agent import AgentSettings
 from prorata_core.states import TERMINAL_TASK_STATES
@@ -27,6 +28,7 @@ class Bench:
         self.restart()
 
     def restart(self):
+        self.followers = Followers()
         self.agent = Agent(self.facts, self.records, self.now)
         pids = dict.fromkeys([*self.processes, *self.outcomes], 1)
         self.handle(events.SupervisorMet(str(self.supervisor), pids), *self.outcomes.values())
@@ -35,11 +37,21 @@ class Bench:
     def order(self, *sent):
         self.handle(*map(events.OrderReceived, sent))
 
-    def end(self, name, exit_code=0, **fields):
-        if name in self.processes:
-            self.processes.remove(name)
-            self.outcomes[name] = events.ProcessEnded(name, exit_code, **fields)
-            self.handle(self.outcomes[name])
+    def end(self, name, exit_code=0, *, heard=True, **fields):
+        """Returns the supervisor's news, which reaches the agent at once if it is `heard`."""
+        if name not in self.processes:
+            return []
+        self.processes.remove(name)
+        follower = not exit_code and self.followers.next_after(name, self.now)
+        if follower:
+            fields |= {"handed_on": True, "used": (self.now, 0, 0, 0)}
+        self.outcomes[name] = events.ProcessEnded(name, exit_code, **fields)
+        news = [self.outcomes[name]]
+        if follower:
+            news.append(self._start(self.followers.take(follower)))
+        if heard:
+            self.handle(*news)
+        return news
 
     def call(self, kind, **body):
         self.handle(events.ExecutorCalled("executor", Call(type=kind, **body)))
@@ -74,17 +86,27 @@ class Bench:
 
     def _carry_out(self, instruction):
         match instruction:
+            case effects.Start(name) if instruction.follows:
+                self.followers.hold(name, name, instruction.follows, instruction.start_by)
             case effects.Start(name):
-                self.started[name] += 1
-                self.processes.add(name)
-                self.handle(events.ProcessStarted(name, 1))
+                self.handle(self._start(name))
+            case effects.Release(name) if self.followers.take(name):
+                self.handle(self._start(name))
+            case effects.Recall(name) | effects.Signal(name) if self.followers.take(name):
+                self.handle(events.ProcessEnded(name, None, signalled=True))
             case effects.Signal(name, force=True):
                 self.end(name, 137, signalled=True)
             case effects.Forget(name):
+                self.followers.take(name)
                 self.processes.discard(name)
                 self.outcomes.pop(name, None)
             case effects.TellExecutor(_, event) if event is not None and event.HasField("launch"):
                 self.started[event.launch.task.name] += 1
+
+    def _start(self, name):
+        self.started[name] += 1
+        self.processes.add(name)
+        return events.ProcessStarted(name, 1)
 
     def last(self, name):
         return self.updates[name][max(self.updates[name])]

@@ -15,11 +15,12 @@ def after_sending(ends):
     return batcher
 
 
-def test_a_quiet_node_tells_an_end_at_once_and_a_start_after_a_moment():
+def test_a_quiet_node_tells_an_end_at_once_and_lets_a_chains_news_gather():
     batcher = Batcher()
     assert batcher.send_at == math.inf
-    batcher.started(1)
-    assert batcher.send_at == pytest.approx(1.002)
+    batcher.noted(1, can_wait=True)
+    batcher.noted(1.0005, can_wait=True)
+    assert batcher.send_at == pytest.approx(1.05)
     batcher.ended(1.001)
     assert batcher.send_at == 1.001
     batcher.sent(1.001)

@@ -17,7 +17,7 @@ def test_sweeps_keep_their_promises():
 
 
 def agent_starts_a_follower_whatever_became_of_its_leader(patch):
-    patch(prefetch, "keep_follower", lambda state, task, ending: task.follower)
+    patch(prefetch, "_may_follow", lambda state, task, leader, ending: True)
 
 
 def agent_lets_a_follower_wait(patch):

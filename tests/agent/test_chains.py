@@ -1,0 +1,102 @@
+"""Prefetched tasks under a real supervisor, which starts each as the one before it succeeds."""
+
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from prorata_agent.core import prefetch
+from prorata_core.wire import common_pb2 as pb
+from tests.agent import orders
+from tests.agent.scripted import is_dead, until
+
+WAIT = "echo ready; until [ -e go ]; do sleep 0.01; done"
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine, half a second would return tasks that are meant to run."""
+    monkeypatch.setattr(prefetch, "limits", SimpleNamespace(PREFETCH_SECONDS=60))
+
+
+async def begin(site, first, *others, **owner):
+    """The tasks are `a`, `b` and so on. Returns once `a` runs, and waits to be told to go on."""
+    commands = [f"{WAIT}; {first}" if isinstance(first, str) else first, *others]
+    launches = [orders.launch(name, c) for name, c in zip("abcd", commands, strict=False)]
+    for order in launches if owner else ():
+        order.launch.owner.MergeFrom(type(order.launch.owner)(**owner))
+    site.send(*orders.chain(*launches))
+    await site.line("a", "stdout")
+
+
+def go(site, name="a"):
+    (site.sandbox(name) / "go").touch()
+
+
+async def outcomes(site, names):
+    statuses = [await site.ended(name) for name in names]
+    returned = pb.TaskStatus.REASON_TASK_RETURNED
+    return ["returned" if s.reason == returned else pb.TaskState.Name(s.state) for s in statuses]
+
+
+@pytest.mark.parametrize("owner", [{}, {"name": "ann"}], ids=["operator", "isolated"])
+async def test_a_chain_runs_in_turn_up_to_its_first_failure(site, owner):
+    await begin(site, "true", "echo second", "exit 3", "touch ran", **owner)
+    assert not site.statuses("b")
+    go(site)
+    assert await outcomes(site, "abcd") == [*["TASK_FINISHED"] * 2, "TASK_FAILED", "returned"]
+    assert (await site.read("b"), site.statuses("c")[-1].exit_code) == ("second\n", 3)
+    assert not (site.sandbox("d") / "ran").exists()
+
+
+async def test_a_chain_goes_on_while_the_agent_is_busy(site):
+    await begin(site, "true", "true", "touch ran")
+    go(site)
+    give_up_at = time.monotonic() + 30
+    while not (site.sandbox("c") / "ran").exists():
+        assert time.monotonic() < give_up_at
+        time.sleep(0.005)  # The agent shares this thread.
+    assert await outcomes(site, "abc") == ["TASK_FINISHED"] * 3
+
+
+async def test_nothing_starts_once_the_agent_has_gone(site):
+    await begin(site, "true", "touch ran")
+    pid = await site.running("a")
+    await site.agent.stop(keep_tasks=True)
+    await site.start_agent()
+    go(site)
+    await until(lambda: is_dead(pid))
+    assert await outcomes(site, "ab") == ["TASK_FINISHED", "returned"]
+    assert not (site.sandbox("b") / "ran").exists()
+
+
+async def test_those_that_wait_are_returned_when_the_master_is_lost(site):
+    await begin(site, "true", "true", "true")
+    site.hang_up()
+    await until(lambda: len(site.heard("register")) == 2)
+    states = [known.task.state for known in site.heard("register")[-1].tasks]
+    assert states == [pb.TASK_RUNNING, pb.TASK_DROPPED, pb.TASK_DROPPED]
+
+
+async def test_a_leader_that_is_killed_is_not_followed_though_it_exits_well(site):
+    await begin(site, {"value": f"trap 'exit 0' TERM; {WAIT}"}, "true")
+    site.send(orders.kill("a"))
+    assert await outcomes(site, "ab") == ["TASK_KILLED", "returned"]
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [("echo > result", ["TASK_FINISHED"] * 2), ("mkdir result", ["TASK_FAILED", "returned"])],
+)
+async def test_a_leader_with_a_result_is_followed_only_if_that_can_be_read(site, result, expected):
+    await begin(site, {"value": f"{WAIT}; {result}", "result_file": "result"}, "true")
+    go(site)
+    assert await outcomes(site, "ab") == expected
+
+
+async def test_those_that_wait_are_lost_with_their_supervisor(site):
+    await begin(site, "true", "true")
+    os.kill(site.agent.supervisor_pid, signal.SIGKILL)
+    assert await outcomes(site, "ab") == ["TASK_GONE"] * 2
