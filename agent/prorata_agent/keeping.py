@@ -19,7 +19,7 @@ import msgpack
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task
 from prorata_agent.sandboxes import packing
-from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, is_empty_directory, make_directory
 from prorata_core import rpc, tar_files
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import (
@@ -157,20 +157,14 @@ class Keeper:
     def _has_checkpoint(self, task: Task) -> bool:
         """One that the task has emptied counts, if the queue has an earlier one to forget."""
         private = self._sandboxes[task.sandbox].private
-        try:
-            os.rmdir(f"{private}/{CHECKPOINT}")
-        except FileNotFoundError:
-            pass
-        except OSError:
-            return True
-        return os.path.lexists(f"{private}/{_IN_QUEUE}")
+        return _holds_checkpoint(private) or os.path.lexists(f"{private}/{_IN_QUEUE}")
 
     async def _keep(self, task: Task, succeeded: bool) -> str:
         """Returns what is wrong with its outputs."""
         sandbox, outputs = self._sandboxes[task.sandbox], task.kept_outputs or ()
         about_it = partial(Piece, task_id=task.message.task_id.value, succeeded=succeeded)
         if self._has_checkpoint(task):
-            paths = [CHECKPOINT] * os.path.lexists(f"{sandbox.private}/{CHECKPOINT}")
+            paths = [CHECKPOINT] * _holds_checkpoint(sandbox.private)
             await self._send(about_it(kind=Job.Kept.CHECKPOINT), sandbox.private, paths)
         if not outputs:
             return ""
@@ -265,6 +259,11 @@ class Keeper:
         finally:
             call.cancel()
         _mark_as_in_queue(sandbox.private)
+
+
+def _holds_checkpoint(private: str) -> bool:
+    path = f"{private}/{CHECKPOINT}"
+    return not is_empty_directory(path) and os.path.lexists(path)
 
 
 def _wall_clock_ahead() -> float:

@@ -10,6 +10,7 @@ import socket
 import time
 from collections import deque
 
+from prorata_agent.sandboxes.layout import is_empty_directory
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
@@ -112,7 +113,9 @@ class Server:
     def _follower_of(self, leader: messages.Spawn) -> messages.Spawn | None:
         """The leader has just succeeded. In any doubt the turn is left for the agent to give."""
         name = self._followers.next_after(leader.id, time.monotonic())
-        if name and _since_boot() < self._leases.due_at and _left_nothing(leader.checkpoint):
+        if not name or _since_boot() >= self._leases.due_at:
+            return None
+        if not leader.checkpoint or is_empty_directory(leader.checkpoint):
             return self._followers.take(name)
         return None
 
@@ -248,16 +251,6 @@ def _starts_a_process(order: messages.Message) -> bool:
     if isinstance(order, messages.Spawn):
         return not order.follows
     return isinstance(order, messages.Release)
-
-
-def _left_nothing(directory: str) -> bool:
-    """An empty one is removed, as the agent would have done."""
-    try:
-        if directory:
-            os.rmdir(directory)
-    except OSError:
-        return False
-    return True
 
 
 def _directory_is_deleted() -> bool:
