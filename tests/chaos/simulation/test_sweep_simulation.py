@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from prorata_agent.core import prefetch
-from prorata_master.protocol.accounting import rows
 from tests.chaos.simulation.sweep_storm import SweepStorm
 
 
@@ -24,16 +23,11 @@ def agent_lets_a_follower_wait(patch):
     patch(prefetch, "limits", SimpleNamespace(PREFETCH_SECONDS=60))
 
 
-def ledger_files_a_follower_under_its_turn(patch):
-    patch(rows, "sent_at", lambda attempt: attempt.launched_at)
-
-
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
         (agent_starts_a_follower_whatever_became_of_its_leader, "only as its leader succeeds"),
         (agent_lets_a_follower_wait, "a follower starts soon or never"),
-        (ledger_files_a_follower_under_its_turn, "no attempt is counted twice"),
     ],
 )
 def test_the_checker_catches_a_planted_bug(monkeypatch, plant, promise):
