@@ -70,6 +70,7 @@ class Server:
                 self._flush()
         finally:
             self._listener.close()
+            self._followers.clear()
             self._trees.kill_all()
             self._isolation.close()
 

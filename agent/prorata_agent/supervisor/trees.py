@@ -285,7 +285,7 @@ class Trees:
         if failure := shepherd.status.failure:
             error = ValueError(failure) if isinstance(failure, str) else OSError(*failure)
             self._captures.close(tree.spawn.id)
-            self._close(tree, _failure(tree.spawn, error))
+            self._close(tree, _failure(tree.spawn, error)._replace(signalled=tree.signalled))
             return
         if not tree.pid and (shepherd.status.pid or shepherd.dead):
             self._on_started(tree)
