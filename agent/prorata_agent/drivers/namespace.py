@@ -29,6 +29,7 @@ from prorata_core.access import ONE_USER_ISOLATION
 from prorata_core.settings.agent import AgentSettings
 
 _THREADS = 4
+_ACL = "system.posix_acl_access"
 _TEMPORARY = ("/tmp", "/var/tmp")
 _FRESH: dict[str, Kind] = {
     "/proc": "proc",
@@ -103,7 +104,7 @@ class NamespaceDriver:
         view = self._view(account, sandbox, task.mounts)
         steps = view.steps()
         for step in steps:
-            os.path.exists(step.source)  # If it is to hang, then here and not in the supervisor.
+            os.path.exists(step.source)  # If it is to hang, then here, where a kill can end it.
         ids = (account.uid, account.gid, *account.groups) if account else ()
         return spawn._replace(
             variables=self._variables(account, sandbox) | spawn.variables,
@@ -224,6 +225,5 @@ def _show_mounts(view: View, mounts: Sequence[Mount]) -> None:
 def _may_enter(account: Account, directory: str) -> bool:
     """In doubt it may, since covering a directory hides all that is in it."""
     with suppress(OSError):
-        has_acl = "system.posix_acl_access" in os.listxattr(directory)
-        return account.may(directory, os.X_OK) or has_acl
+        return account.may(directory, os.X_OK) or _ACL in os.listxattr(directory)
     return True

@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from prorata_agent.supervisor.mounts import Kind, Step
 
@@ -72,7 +73,7 @@ class View:
         steps = {root.path: root} if root.kind == "read" else {}
         on_the_way = {a for r in rules if _is_the_hosts(r) for a in _ancestors(r.path)}
         for rule in rules:
-            above = self.rule_for(os.path.dirname(rule.path))
+            above = self.rule_for(rule.path.rpartition("/")[0] or "/")
             if _is_the_hosts(above):
                 needed = rule.kind != "link" and not (
                     _is_the_hosts(rule) and rule.kind == above.kind
@@ -123,9 +124,10 @@ def _pins(above: Step, path: str) -> dict[str, Step]:
     return {directory: Step("write", directory, directory) for directory in sorted(between)}
 
 
-def _ancestors(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
+@lru_cache(maxsize=1024)  # Most paths are in every task's view.
+def _ancestors(path: str) -> tuple[str, ...]:
+    above = path.rpartition("/")[0]
+    return (above, *_ancestors(above)) if above else ()
 
 
 def _links_on_the_way(path: str) -> Iterator[Step]:
