@@ -19,8 +19,9 @@ import msgpack
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task
 from prorata_agent.sandboxes import packing
-from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, is_empty_directory, make_directory
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
 from prorata_core import rpc, tar_files
+from prorata_core.disk import is_empty_directory
 from prorata_core.endpoint import Endpoint
 from prorata_core.errors import (
     Conflict,

@@ -62,6 +62,15 @@ def opened(path: Path | str, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def is_empty_directory(path: str) -> bool:
+    """It follows no link. Trying to remove it would tell too, but may wait for the disk."""
+    try:
+        with opened(path, os.O_DIRECTORY | os.O_NOFOLLOW) as top, os.scandir(top) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False
+
+
 def is_locked(path: Path) -> bool:
     """Whether some process holds `flock` on the file for itself alone."""
     with contextlib.suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:

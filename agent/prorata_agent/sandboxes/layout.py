@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from prorata_core.disk import opened
 from prorata_core.errors import storage_errors
 from prorata_core.stream_log import STREAMS
 
@@ -45,15 +44,6 @@ def make_directory(path: str) -> None:
         os.mkdir(path)
     except FileNotFoundError:
         os.makedirs(path)
-
-
-def is_empty_directory(path: str) -> bool:
-    """It follows no link. Trying to remove it would tell too, but may wait for the disk."""
-    try:
-        with opened(path, os.O_DIRECTORY | os.O_NOFOLLOW) as top, os.scandir(top) as entries:
-            return next(entries, None) is None
-    except OSError:
-        return False
 
 
 class Sandboxes:

@@ -10,7 +10,6 @@ import socket
 import time
 from collections import deque
 
-from prorata_agent.sandboxes.layout import is_empty_directory
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
@@ -19,6 +18,7 @@ from prorata_agent.supervisor.isolation import Isolation
 from prorata_agent.supervisor.leases import Leases
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
+from prorata_core.disk import is_empty_directory
 
 _DRAIN_SECONDS = 0.05
 # A wait does not count the time for which the machine is suspended, and a lease does.
