@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from prorata_agent.core import prefetch
+from prorata_agent.keeping import Keeper
 from prorata_core.wire import common_pb2 as pb
 from tests.agent import orders
 from tests.agent.scripted import is_dead, until
@@ -94,6 +95,28 @@ async def test_a_leader_with_a_result_is_followed_only_if_that_can_be_read(site,
     await begin(site, {"value": f"{WAIT}; {result}", "result_file": "result"}, "true")
     go(site)
     assert await outcomes(site, "ab") == expected
+
+
+async def test_a_leader_that_leaves_a_checkpoint_is_followed_once_that_is_kept(site, monkeypatch):
+    async def keep(self, task, ended):
+        kept.append((task.launch_id, (site.sandbox("b") / "ran").exists()))
+        return ended
+
+    kept = []
+    monkeypatch.setattr(Keeper, "keep", keep)
+    saving = {"value": f"{WAIT}; touch $PRORATA_CHECKPOINT_DIR/step", "keeping": {}}
+    await begin(site, saving, {"value": "touch ran", "keeping": {}}, "true")
+    go(site)
+    assert await outcomes(site, "abc") == ["TASK_FINISHED"] * 3
+    assert kept == [("a", False)]
+
+
+async def test_one_whose_lease_runs_out_while_it_waits_is_returned(site):
+    leader, follower = orders.chain(orders.launch("a", WAIT), orders.launch("b", "true"))
+    follower.launch.items[0].task.lease_seconds = 0.2
+    follower.launch.leased_at = time.clock_gettime(time.CLOCK_BOOTTIME)
+    site.send(leader, follower)
+    assert await outcomes(site, "b") == ["returned"]
 
 
 async def test_those_that_wait_are_lost_with_their_supervisor(site):

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from prorata_agent.supervisor.messages import Message, Spawn, Wrote
 from prorata_agent.supervisor.poller import Poller
@@ -23,6 +24,7 @@ class _Stream:
         self.size = 0
         self.backlog = b""
         self.pipe: int | None = None
+        self.is_watched = False
 
     def save(self, data: bytes, limit_bytes: int) -> None:
         self.size += len(data)
@@ -51,12 +53,19 @@ class Captures:
         try:
             for name in STREAMS:
                 streams.append(_Stream(StreamLog(spawn.output, name, is_new=True)))
-                ends.append(self._connect(spawn.id, streams[-1]))
+                ends.append(self._connect(streams[-1]))
         except OSError:
             for end in ends:
                 os.close(end)
             raise
         return ends
+
+    def watch(self, name: str) -> None:
+        """Read it as it comes. What a brief process writes can wait in the pipes for `close`."""
+        for stream in self._streams.get(name, ()):
+            assert stream.pipe is not None
+            self._poller.watch(stream.pipe, partial(self._read, name, stream))
+            stream.is_watched = True
 
     def close(self, name: str) -> list[int]:
         """Once its processes are gone, take their last bytes, and return each stream's size."""
@@ -89,15 +98,15 @@ class Captures:
                 del self._unsaved[stream]
         self.due_at = now + _NEWS_SECONDS if self._unsaved else float("inf")
 
-    def _connect(self, name: str, stream: _Stream) -> int:
+    def _connect(self, stream: _Stream) -> int:
         stream.pipe, end = os.pipe()
         os.set_blocking(stream.pipe, False)
-        self._poller.watch(stream.pipe, lambda: self._read(name, stream))
         return end
 
     def _disconnect(self, stream: _Stream) -> None:
         if stream.pipe is not None:
-            self._poller.unwatch(stream.pipe)
+            if stream.is_watched:
+                self._poller.unwatch(stream.pipe)
             os.close(stream.pipe)
             stream.pipe = None
 

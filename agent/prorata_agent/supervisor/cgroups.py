@@ -240,7 +240,7 @@ class _Slot:
         """The kernel stops a group at its limit, so that is its peak."""
         if self._memory_bytes and not self._out_of_memory:
             with suppress(OSError):
-                events = _read(f"{self.group.memory}/{self._dialect.memory_events}")
+                events = _read_short(f"{self.group.memory}/{self._dialect.memory_events}")
                 self._out_of_memory = b"oom_kill " in events and b"oom_kill 0" not in events
         return self._memory_bytes if self._out_of_memory else 0
 
@@ -259,7 +259,7 @@ class _Slot:
         self._owner.remove(self)
 
     def _usage(self) -> int:
-        return int(_read(f"{self.group.memory}/{self._dialect.memory_usage}"))
+        return int(_read_short(f"{self.group.memory}/{self._dialect.memory_usage}"))
 
     def _enforce_cpu(self, millicpus: int) -> None:
         if millicpus == self._enforced_millicpus:
@@ -304,7 +304,8 @@ class _Door:
 def _members(directory: str) -> list[int]:
     """Those of groups below it too, which a task may make."""
     try:
-        pids = [int(pid) for pid in _read(f"{directory}/cgroup.procs").split()]
+        with open(f"{directory}/cgroup.procs", "rb") as file:
+            pids = [int(pid) for pid in file.read().split()]
         if os.stat(directory).st_nlink > 2:
             pids += [p for e in os.scandir(directory) if e.is_dir() for p in _members(e.path)]
     except OSError:
@@ -346,10 +347,10 @@ def _remove(group: Group) -> bool:
     return not any(map(os.path.exists, group.directories))
 
 
-def _read(path: str) -> bytes:
+def _read_short(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(descriptor, 65_536), b""))
+        return os.read(descriptor, 4096)
     finally:
         os.close(descriptor)
 

@@ -25,6 +25,8 @@ log = logging.getLogger("prorata.agent")
 _GREETING_SECONDS = 60.0
 _RESTART_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
+# The head of a long chain runs while the sandboxes of the rest are made.
+_MESSAGES_PER_WRITE = 16
 _SPOKEN = (messages.VERSION, version_1.VERSION)
 
 
@@ -191,6 +193,8 @@ class _Connection(asyncio.Protocol):
         if self.greeted.done() and not self.lost.done():
             self._unsent.append(self._encode(message))
             self._urgent |= not isinstance(message, messages.Forget)
+            if self._urgent and len(self._unsent) >= _MESSAGES_PER_WRITE:
+                self.write()
 
     def flush(self) -> None:
         if self._urgent:

@@ -176,14 +176,13 @@ def _serve(
     try:
         first = _spawn(cell, command, outputs)
     except (OSError, ValueError) as error:
-        _close(outputs)
         _tell(supervisor, Status(idle=True, failure=_failure(error)))
         return
-    # The outputs stay open for that moment, or their end would wake the supervisor too.
+    finally:
+        _close(outputs)
     signal.sigtimedwait([signal.SIGCHLD], _BRIEF_SECONDS)
     ended, wait_status = os.waitpid(first, os.WNOHANG)
     if not ended:
-        _close(outputs)
         _tell(supervisor, Status(first))
         while ended != first:
             ended, wait_status = os.wait()
@@ -192,11 +191,9 @@ def _serve(
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
-        _close(outputs)
         _tell(supervisor, Status(first, code, False, _cpu_seconds() - earlier_seconds))
         _await_all()
     _tell(supervisor, Status(first, code, True, _cpu_seconds() - earlier_seconds))
-    _close(outputs)
     signal.sigtimedwait([signal.SIGCHLD], 0)  # It must not cut the next command's moment short.
 
 
@@ -271,8 +268,8 @@ def _refusal(error: OSError) -> Status:
 
 
 def _close(outputs: list[int]) -> None:
-    while outputs:
-        os.close(outputs.pop())
+    for output in outputs:
+        os.close(output)
 
 
 def _cpu_seconds() -> float:

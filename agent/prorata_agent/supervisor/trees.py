@@ -297,6 +297,8 @@ class Trees:
     def _on_started(self, tree: _Tree) -> None:
         shepherd = tree.shepherd
         tree.pid = shepherd.status.pid or shepherd.pid  # The command was quick to kill it.
+        if not shepherd.status.idle:
+            self._captures.watch(tree.spawn.id)
         if tree.spawn.confinement and not tree.spawn.beside:
             shepherd.cell.enclose(tree.pid)
         if tree.killed:  # The signal may have come before there was a process to take it.
