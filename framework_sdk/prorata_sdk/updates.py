@@ -63,12 +63,12 @@ class Update:
 
     @property
     def state(self) -> TaskState:
-        return TaskState(self.status.state)
+        return _TASK_STATES[self.status.state]
 
     @property
     def ended(self) -> bool:
         """Whether this is the task's last update."""
-        return self.status.state in TERMINAL_TASK_STATES or self.status.state == pb.TASK_UNKNOWN
+        return self.status.state in _LAST_STATES
 
     @property
     def succeeded(self) -> bool:
@@ -122,6 +122,8 @@ class Update:
         return f"<Update {self.task_id}: {self._summary}>"
 
 
+_TASK_STATES = {state.value: state for state in TaskState}
+_LAST_STATES = frozenset({*TERMINAL_TASK_STATES, pb.TASK_UNKNOWN})
 _OWN_ENDS = frozenset({pb.TASK_FINISHED, pb.TASK_FAILED, pb.TASK_KILLED, pb.TASK_ERROR})
 _INTERRUPTIONS = frozenset(
     {pb.TaskStatus.REASON_CONTAINER_PREEMPTED, pb.TaskStatus.REASON_AGENT_DRAINING}

@@ -38,9 +38,12 @@ class CountedKeys:
             self._chunks, self._totals = [_Chunk([], [])], [0]
         place, index = self._find(key)
         chunk = self._chunks[place]
-        end = index + (chunk.keys[index : index + 1] == [key])
-        change = count - sum(chunk.counts[index:end])
-        chunk.keys[index:end], chunk.counts[index:end] = ([key], [count]) if count else ([], [])
+        if index == len(chunk.keys) or chunk.keys[index] != key:
+            chunk.keys.insert(index, key)
+            chunk.counts.insert(index, 0)
+        change, chunk.counts[index] = count - chunk.counts[index], count
+        if not count:
+            del chunk.keys[index], chunk.counts[index]
         self._totals[place] += change
         self.total += change
         if not chunk.keys:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +31,8 @@ async def in_files(state_dir: Path, archive_dir: Path) -> AsyncIterator[Kept]:
     try:
         (working_dirs := state_dir / ARCHIVES_DIRECTORY).mkdir(exist_ok=True, mode=0o700)
         (files := state_dir / FILES_DIRECTORY).mkdir(exist_ok=True, mode=0o700)
-        logs = FileLogs(archive_dir / store.store_id)
-        yield Kept(store, FileBlobs(working_dirs), logs, FileBlobs(files))
+        with closing(FileLogs(archive_dir / store.store_id)) as logs:
+            yield Kept(store, FileBlobs(working_dirs), logs, FileBlobs(files))
     finally:
         store.close()
 

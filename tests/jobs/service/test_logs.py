@@ -45,7 +45,8 @@ def archived(cluster):
     """The size of each piece that is kept."""
     if cluster.store:
         return [n for (n,) in sql(cluster.store, "SELECT length(data) FROM prorata_log_chunks")]
-    return [n for path in cluster.directory.glob("job-logs/*/*/*/*") if (n := path.stat().st_size)]
+    segments = cluster.directory.glob("job-logs/*/[0-9]*/*/*")
+    return [n for path in segments if (n := path.stat().st_size)]
 
 
 async def set_logs(cluster, **settings):

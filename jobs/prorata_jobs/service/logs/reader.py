@@ -83,9 +83,13 @@ class LogReader:
         """The cursor of each replica's earliest launch that has more to give."""
         unread: list[_Cursor] = []
         unsettled = []
+        groups, index = self._job.groups, 0
         for ranks in self._unsettled:
             while ranks:
-                group = self._job.group_of(ranks.start)
+                # Those that are unsettled are mostly neighbours.
+                if index == len(groups) or ranks.start not in groups[index].ranks:
+                    index = self._job.index_of(ranks.start)
+                group, index = groups[index], index + 1
                 count = group.ranks.stop - ranks.start
                 own, ranks = ranks[:count], ranks[count:]
                 worth_a_look = own if self._may_have_written(group) else ()

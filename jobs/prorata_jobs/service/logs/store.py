@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import secrets
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +15,7 @@ from prorata_core.errors import StorageError
 from prorata_core.stream_log import STREAMS, Part, StreamLog
 
 _INDEX = "index.v1.jsonl"
+_DISCARDED = "discarded-"
 _APPENDING = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PART_OF_THE_DISK = 8
 
@@ -65,9 +68,16 @@ class FileLogs:
         self._directory = directory
         self.capacity_bytes = DiskSpace.of(directory).total // _PART_OF_THE_DISK
         self._unwritten: dict[str, list[list[Any]]] = {}
+        self._remover = ThreadPoolExecutor(1, "log-remover")
+        for left in directory.glob(f"{_DISCARDED}*"):
+            self._remover.submit(shutil.rmtree, left, ignore_errors=True)
+
+    def close(self) -> None:
+        self._remover.shutdown(cancel_futures=True)
 
     def jobs(self) -> set[str]:
-        return {path.name for path in self._directory.glob("*")}
+        names = (path.name for path in self._directory.glob("*"))
+        return {name for name in names if not name.startswith(_DISCARDED)}
 
     def written_at(self, job: str) -> float:
         return (self._directory / job).stat().st_mtime
@@ -114,11 +124,20 @@ class FileLogs:
         return StreamLog(self._path(name), stream).read(offset, length)
 
     def remove_output(self, name: LaunchName) -> None:
-        shutil.rmtree(self._path(name), ignore_errors=True)
+        self._discard(self._path(name))
 
     def remove_job(self, job: str) -> None:
         self._unwritten.pop(job, None)
-        shutil.rmtree(self._directory / job, ignore_errors=True)
+        self._discard(f"{self._directory}/{job}")
+
+    def _discard(self, path: str) -> None:
+        """It is only moved aside here. Deleting a sweep's thousands of files can take seconds."""
+        try:
+            os.rename(path, aside := f"{self._directory}/{_DISCARDED}{secrets.token_hex(8)}")
+        except OSError:  # A full disk may have no room for the new name.
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            self._remover.submit(shutil.rmtree, aside, ignore_errors=True)
 
     def _write_rows(self) -> None:
         unwritten, self._unwritten = self._unwritten, {}

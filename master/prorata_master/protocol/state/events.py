@@ -12,7 +12,7 @@ from prorata_core.records import Record, RecordKey
 from prorata_core.wire import agent_link_pb2, master_pb2, scheduler_pb2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FrameworkCalled:
     link: int
     principal: Principal
@@ -21,7 +21,7 @@ class FrameworkCalled:
     """A request gets a `Reply`. Any other call hears only of a refusal, as a REFUSED event."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AgentReported:
     link: int
     principal: Principal
@@ -86,7 +86,7 @@ Event = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Send:
     link: int
     message: scheduler_pb2.Event | agent_link_pb2.Order | master_pb2.Event

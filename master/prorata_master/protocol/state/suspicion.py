@@ -183,10 +183,12 @@ class Suspicions:
 
     # What becomes of tasks
 
+    def is_evidence(self, owner: str, agent_id: str) -> bool:
+        """Whether a task is worth being `launched` here. One of no owner can only be a trial."""
+        return bool(owner) or agent_id in self.streaks
+
     def launched(self, launch_id: str, run: Run, now: float) -> None:
         self._unwatch_old(now)
-        if not (run.workload.owner or run.agent_id in self.streaks):
-            return
         forced = run.agent_id in self.streaks and self._begin_trials(run)
         watched = self._watched[launch_id] = _Watched(run, now, forced)
         self._watched_on.setdefault(run.agent_id, {})[launch_id] = watched

@@ -31,6 +31,8 @@ _STORED_FIELDS = ("began", "cause", "reason", "pass_seconds", "pause_seconds", "
 def launched(
     state: State, task: Task, framework: Framework, owner: Owner, said: pb.Provenance
 ) -> None:
+    if not state.suspicions.is_evidence(said.owner, task.agent.id):
+        return
     work = f"{framework.id}/{said.work or task.id}"
     by_operator = bool(said.owner) and owner.operator
     workload = Workload.of(said.owner, task.resources.scalars)
