@@ -166,17 +166,21 @@ class _Run:
         """The time runs from the kill, and includes Ray's restart and the reading of the store."""
         fleet, began = self._fleet, time.monotonic()
         broken = fleet.broken_streams.value + fleet.agents
+        registered = fleet.registrations.value
         os.kill(self._master, signal.SIGKILL)
         self._phase, self._master = "joining again", 0
-        await self._until(
-            lambda: (
-                fleet.broken_streams.value >= broken
-                and fleet.registrations.value == fleet.broken_streams.value + fleet.agents
-            )
-        )
-        seconds = time.monotonic() - began
+        await self._until(lambda: fleet.registrations.value > registered)
         async with Operator(self._cluster.endpoint()) as operator:
-            spent = cpu_seconds((await operator.master()).master_info.process_id)
+            asked_at = time.monotonic()
+            self._master = (await operator.master()).master_info.process_id
+            answer_seconds = time.monotonic() - asked_at
+            await self._until(
+                lambda: (
+                    fleet.broken_streams.value >= broken
+                    and fleet.registrations.value == fleet.broken_streams.value + fleet.agents
+                )
+            )
+            seconds, spent = time.monotonic() - began, cpu_seconds(self._master)
             metrics = await operator.metrics()
         await self._until(lambda: all(t.subscribed_at > began for t in self._transports))
         frameworks_back_at = max(transport.subscribed_at for transport in self._transports)
@@ -185,6 +189,7 @@ class _Run:
             "seconds_to_join_again": seconds,
             "seconds_to_join_again_per_10000": seconds * 10_000 / fleet.agents,
             "seconds_for_frameworks_to_subscribe_again": frameworks_back_at - began,
+            "seconds_to_answer_a_user_meanwhile": answer_seconds,
             "new_master_cpu_seconds": spent,
             "refused_streams": fleet.refused_streams.value,
             "tasks_running_afterwards": round(metrics["master/tasks_running"]),

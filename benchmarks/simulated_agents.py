@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+import uvloop
 
 from prorata_core import __version__, rpc
 from prorata_core.endpoint import Endpoint
-from prorata_core.garbage import collect_seldom
+from prorata_core.garbage import collect_in_short_pauses
 from prorata_core.open_files import allow_most_open_files
 from prorata_core.resources import parse_resources
 from prorata_core.resources.messages import resources_to_wire
@@ -61,8 +62,8 @@ class Fleet:
 
     def _run(self) -> None:
         allow_most_open_files()
-        collect_seldom()
-        asyncio.run(self._serve())
+        collect_in_short_pauses()  # No real agent pauses for the heaps of all the others.
+        uvloop.run(self._serve())
 
     async def _serve(self) -> None:
         joining, lookout = asyncio.Semaphore(_JOINING_AT_ONCE), _Lookout(self.endpoint)

@@ -18,6 +18,7 @@ from benchmarks.report import Target
 from benchmarks.staged_master import Stage, demand, staged, watch
 from prorata_core.errors import Conflict
 from prorata_core.garbage import collect_in_short_pauses
+from prorata_core.settings import RoleSettings
 
 Rows = AsyncIterator[tuple[str, Awaitable[object]]]
 """Each is watched while the scene waits at its `yield`."""
@@ -174,6 +175,22 @@ async def first_cycle(stage: Stage, scale: float) -> Rows:
     yield "Setting a plan aside on them", stage.set_roles({"ml": plan})
 
 
+async def large_calls(stage: Stage, scale: float) -> Rows:
+    await stage.agents(["cpus:4;mem:16384"] * (count := scaled(10_000, scale)))
+    queue = await stage.framework(["eng"])
+    jobs = [{"role": "eng", "demand": demand(f"d{n}", "cpus:4;mem:1024")} for n in range(count)]
+    yield f"A dry run of {count:,} jobs", stage.ask("explain", what_if=jobs)
+    demands = [{"role": "eng", "demands": [demand("d", "cpus:4;mem:1024", count, gang=count)]}]
+    yield f"A gang of {count:,}, one to an agent", stage.call(queue, "request", demands=demands)
+    assert len(stage.engine.core.state.offers) == count
+    yield "Losing one of its agents before it answers", lose_a_busy_agent(stage)
+    roles = [RoleSettings(weight=2).to_wire(f"team{number}") for number in range(count)]
+    yield (
+        f"A settings file of {count:,} roles",
+        stage.change("update_roles", roles=roles, from_file=True),
+    )
+
+
 async def reclaim(stage: Stage, scale: float) -> Rows:
     count = scaled(1_000, scale)
     await stage.set_roles({"ml": {"guarantee": {"cpus": count}}})
@@ -193,7 +210,8 @@ RESTART = "Starting again"
 SCENES: dict[str, Callable[[Stage, float], Rows]] = {
     scene.__name__: scene
     for scene in (
-        explain, series, four_series, full_plan, new_role, role_tree, views, first_cycle, reclaim,
+        explain, series, four_series, full_plan, new_role, role_tree, views, first_cycle,
+        large_calls, reclaim,
     )
 }  # fmt: skip
 
