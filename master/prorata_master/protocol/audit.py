@@ -29,6 +29,7 @@ def audit(state: State) -> None:
 def _audit_agent(state: State, agent: Agent) -> None:
     assert (agent.presence is Presence.CONNECTED) == (agent.link in state.agent_links)
     assert (agent.presence is Presence.RECOVERING) == (agent.id in state.recovering_agents)
+    assert (agent.presence is Presence.GONE) == (agent in state.gone_agents)
     assert agent.active or not agent.pool.offers
     for task in agent.tasks.values():
         assert task.framework is None or task.framework.tasks[task.id] is task

@@ -174,7 +174,7 @@ def from_operator(state: State, event: OperatorCalled) -> None:
     if call.type in _QUERIES:
         state.reply(event.request, _response(name, _QUERIES[call.type](state, principal, call)))
     elif call.type == _Operator.BOOKINGS and call.bookings.type not in _BOOKING_QUERIES:
-        state.bookings.enqueue(_traced(event, _answer(state, event)))
+        state.bookings.enqueue(principal, _traced(event, _answer(state, event)))
     elif call.type in _LONG_QUERIES:
         state.long_calls.begin(_lane(event), event.request, _traced(event, _answer(state, event)))
     elif call.type in _CHANGES:

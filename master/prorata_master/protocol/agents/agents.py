@@ -77,6 +77,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
     agent.prefetches = report.prefetches
     agent.pool.idle_since = state.now
     state.agent_links[link] = agent
+    state.gone_agents.pop(agent, None)
     registered = Order.Registered(epoch=state.info.epoch, store_id=state.store_id)
     state.order(agent, Order(registered=registered))
 
@@ -165,7 +166,7 @@ def mark_gone(state: State, agent: Agent, gone_reason: GoneReason) -> None:
     """End an agent's tasks for good. If the agent does return, any that are left are killed."""
     cut_off(state, agent, Unavailable("the agent has been marked gone"))
     _lose(state, agent, Presence.GONE)
-    agent.gone_reason = gone_reason
+    agent.gone_reason, state.gone_agents[agent] = gone_reason, None
     quarantine.lift(state, agent)
     for task in list(agent.tasks.values()):
         if gone_reason is GoneReason.NODE_DIED:
@@ -202,6 +203,8 @@ def restore(state: State, _agent_id: str, record: Record) -> None:
         agent.drain = pb.DrainConfig.FromString(record["drain"])
     if record["lost"]:
         agent.presence = Presence(record["lost"])
+        if agent.presence is Presence.GONE:
+            state.gone_agents[agent] = None
     else:
         state.recovering_agents.add(agent.id)
         _await_return(state, agent)
@@ -343,14 +346,10 @@ def _lose(state: State, agent: Agent, presence: Presence) -> None:
 
 def _forget_long_gone(state: State) -> None:
     """Keep history bounded, but never forget an agent that holds reservations or volumes."""
-    forgettable = [
-        agent
-        for agent in state.agents.values()
-        if agent.presence is Presence.GONE and not (agent.pool.converted or agent.tasks)
-    ]
+    forgettable = [each for each in state.gone_agents if not (each.pool.converted or each.tasks)]
     for agent in forgettable[: -limits.GONE_AGENTS]:
         if not any(operation.pool is agent.pool for operation in state.operations.values()):
-            del state.agents[agent.id], state.pools[agent.id]
+            del state.agents[agent.id], state.pools[agent.id], state.gone_agents[agent]
             _unlist(state, agent)
             state.ledger.last_heard.pop(agent.id, None)
             state.store("agent", agent.id, None)

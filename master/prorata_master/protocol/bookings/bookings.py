@@ -20,6 +20,7 @@ from prorata_master.plan.model import Booking, Notice
 from prorata_master.plan.registry import BookingRegistry
 from prorata_master.protocol.bookings import expiry, records, roles
 from prorata_master.protocol.bookings.listing import Diary, diary, listing
+from prorata_master.protocol.bookings.waiting import WaitingChanges
 from prorata_master.protocol.bookings.wire import booking_to_wire, definition_from_wire
 from prorata_master.protocol.resources import offers
 from prorata_master.protocol.state.entities import Agent, GoneReason, Presence
@@ -31,6 +32,7 @@ class Bookings:
     def __init__(self, state: State) -> None:
         self._state = state
         self._registry = BookingRegistry()
+        self._waiting = WaitingChanges()
         grace_seconds = state.settings.reclaim_grace
         self._follower = PlanFollower(self._registry, state.allocator, grace_seconds, self._expire)
         self._changed_agents: dict[str, None] = {}
@@ -63,9 +65,10 @@ class Bookings:
 
     # Calls
 
-    def enqueue(self, change: Pieces[None]) -> None:
+    def enqueue(self, principal: Principal, change: Pieces[None]) -> None:
         """Any call but GET and LIST must be executed within such a change."""
-        self._registry.enqueue(change)
+        self._waiting.add(principal.name, change)
+        self._registry.enqueue(self._waiting.next_change())
 
     def execute(self, principal: Principal, call: pb.Call) -> Pieces[pb.Response]:
         now = self._follower.now

@@ -89,7 +89,7 @@ def restore(state: State, records: Mapping[str, Record]) -> None:
 
 
 def config_of(state: State, role: str) -> RoleConfig:
-    return state.roles.get(role) or _complete(RoleConfig(role=role))
+    return state.roles.get(role) or _defaults_of(role)
 
 
 def apply_policies(state: State, configs: Mapping[str, RoleConfig]) -> None:
@@ -164,7 +164,7 @@ def _apply_file(state: State, entries: Iterable[RoleConfig]) -> list[RoleConfig]
     new = {role: _complete(entry) for role, entry in _by_role(entries).items()}
     old = state.roles_from_file
     differing = [role for role in sorted(old.keys() | new.keys()) if old.get(role) != new.get(role)]
-    changed = _set(state, {r: new.get(r) or _complete(RoleConfig(role=r)) for r in differing})
+    changed = _set(state, {r: new.get(r) or _defaults_of(r) for r in differing})
     state.roles_from_file = new
     for role in differing:
         _save(state, role)
@@ -218,6 +218,16 @@ def _complete(config: RoleConfig) -> RoleConfig:
     )
 
 
+_DEFAULTS = _complete(RoleConfig())
+
+
+def _defaults_of(role: str) -> RoleConfig:
+    config = RoleConfig()
+    config.CopyFrom(_DEFAULTS)
+    config.role = role
+    return config
+
+
 def _set(state: State, configs: Mapping[str, RoleConfig]) -> list[RoleConfig]:
     changed = {role: config for role, config in configs.items() if config != config_of(state, role)}
     if not changed:
@@ -227,7 +237,7 @@ def _set(state: State, configs: Mapping[str, RoleConfig]) -> list[RoleConfig]:
         apply_policies(state, changed)
         for role, config in changed.items():
             state.roles.pop(role, None)
-            if config != config_of(state, role):
+            if config != _defaults_of(role):
                 state.roles[role] = config
     for role in changed:
         _save(state, role)

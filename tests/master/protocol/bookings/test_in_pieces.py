@@ -2,10 +2,11 @@
 
 import pytest
 
-from prorata_core.errors import Conflict, NotFound, StorageError
+from prorata_core import limits
+from prorata_core.errors import Conflict, NotFound, OverLimit, StorageError
 from prorata_core.pieces import unhurried
 from prorata_master.protocol.state.events import StoreChanged
-from tests.master.protocol.bookings.test_bookings import SALES, Cluster
+from tests.master.protocol.bookings.test_bookings import RIVAL, SALES, Cluster
 from tests.master.protocol.world import Watcher
 
 DAY = 86_400
@@ -153,3 +154,32 @@ def test_the_owner_hears_of_every_dropped_booking_though_the_history_keeps_few(m
     told = [e.booking_updated for e in watcher.events if e.booking_updated.notice.message]
     assert sorted(booking.definition.name for booking in told) == ["a", "b", "c"]
     assert len(stored(cluster)) == 1
+
+
+def begin_booking(cluster, name, principal):
+    return cluster.begin(
+        "bookings", principal, type="CREATE", definition=cluster.definition(name, 1)
+    )
+
+
+def test_a_principal_with_many_changes_waiting_holds_up_another_for_only_one():
+    cluster = Cluster(8)
+    cluster.slow_down()
+    many = [begin_booking(cluster, f"b{number}", SALES) for number in range(4)]
+    other = begin_booking(cluster, "other", RIVAL)
+    assert not set(many) & set(cluster.replies)
+    order = [many[0], other, *many[1:]]
+    for place, request in enumerate(order):
+        assert cluster.outcome(request).bookings.booking.slots
+        assert not set(order[place:]) & set(cluster.replies)
+
+
+def test_a_principal_may_have_only_its_part_of_the_changes_that_wait(monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_BOOKING_CHANGES", 4)
+    cluster = Cluster(8)
+    cluster.slow_down()
+    *taken, refused = [begin_booking(cluster, f"b{number}", SALES) for number in range(3)]
+    assert isinstance(cluster.replies.pop(refused), OverLimit)
+    for request in (begin_booking(cluster, "other", RIVAL), *taken):
+        assert cluster.outcome(request).bookings.booking.slots
+    assert cluster.outcome(begin_booking(cluster, "b2", SALES)).bookings.booking.slots
