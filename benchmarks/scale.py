@@ -17,8 +17,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from benchmarks.processes import cpu_seconds, resident_mib
 from benchmarks.report import report
 from benchmarks.simulated_agents import CPUS, Fleet
@@ -80,7 +78,7 @@ class _Stethoscope:
 
 class _Run:
     def __init__(self, cluster: ScratchCluster, fleet: Fleet) -> None:
-        self._cluster, self._fleet, self._process = cluster, fleet, fleet.process()
+        self._cluster, self._fleet, self._processes = cluster, fleet, fleet.processes()
         self._master: int = cluster.json("status")["master"]["pid"]
         roles = [f"team-{number % 10}/project-{number}" for number in range(_FRAMEWORKS)]
         self._batches = [Batch("true", role=role) for role in roles]
@@ -91,13 +89,15 @@ class _Run:
 
     async def measure(self, seconds: float) -> Figures:
         running = [asyncio.create_task(driver.run()) for driver in self._drivers]
-        self._process.start()
+        for process in self._processes:
+            process.start()
         running.append(asyncio.create_task(self._show_progress()))
         try:
             figures = await self._fill() | await self._turn_over(seconds) | self._heartbeats()
             return figures | await self._restart()
         finally:
-            self._process.kill()
+            for process in self._processes:
+                process.kill()
             for task in running:
                 task.cancel()
             await asyncio.wait(running)
@@ -106,26 +106,28 @@ class _Run:
         fleet, began = self._fleet, time.monotonic()
         while True:
             ended, since = self._heard(pb.TASK_FINISHED), time.monotonic()
-            pids = {"master": self._master, "agents": self._process.pid, "frameworks": os.getpid()}
-            processes = {name: psutil.Process(pid) for name, pid in pids.items() if pid}
-            for process in processes.values():
-                process.cpu_percent()
+            pids = {
+                "master": [self._master],
+                "agents": [process.pid for process in self._processes],
+                "frameworks": [os.getpid()],
+            }
+            spent = {name: _cpu_seconds_of(some) for name, some in pids.items()}
             await asyncio.sleep(_PROGRESS_SECONDS)
-            rate = (self._heard(pb.TASK_FINISHED) - ended) / (time.monotonic() - since)
+            seconds, broken = time.monotonic() - since, sum(fleet.broken_streams)
+            busy = {name: (_cpu_seconds_of(pids[name]) - spent[name]) / seconds for name in pids}
             print(
                 f"{time.monotonic() - began:4.0f} s, {self._phase}:",
-                f"{fleet.registrations.value - fleet.broken_streams.value:,} of {fleet.agents:,}",
-                f"agents, {self._fullness():.0%} full, {rate:.0f} tasks/s,",
-                f"{fleet.broken_streams.value + fleet.refused_streams.value:,} streams ended; CPU:",
-                ", ".join(
-                    f"{n} {p.cpu_percent():.0f}%" for n, p in processes.items() if p.is_running()
-                ),
+                f"{sum(fleet.registrations) - broken:,} of {fleet.agents:,} agents,",
+                f"{self._fullness():.0%} full,",
+                f"{(self._heard(pb.TASK_FINISHED) - ended) / seconds:.0f} tasks/s,",
+                f"{broken + sum(fleet.refused_streams):,} streams ended; CPU:",
+                ", ".join(f"{name} {part:.0%}" for name, part in busy.items() if part > 0),
                 file=sys.stderr,
             )
 
     async def _fill(self) -> Figures:
         fleet, began, spent = self._fleet, time.monotonic(), cpu_seconds(self._master)
-        await self._until(lambda: fleet.registrations.value >= fleet.agents)
+        await self._until(lambda: sum(fleet.registrations) >= fleet.agents)
         await self._until(lambda: self._fullness() >= _FULL)
         return {
             "agents": fleet.agents,
@@ -159,25 +161,25 @@ class _Run:
             "longest_heartbeat_gap_seconds": max(gaps),
             "missed_heartbeats": sum(max(0, round(gap / interval) - 1) for gap in gaps),
             "frameworks_reconnections": sum(t.connections - 1 for t in transports),
-            "agents_reconnections": self._fleet.broken_streams.value,
+            "agents_reconnections": sum(self._fleet.broken_streams),
         }
 
     async def _restart(self) -> Figures:
         """The time runs from the kill, and includes Ray's restart and the reading of the store."""
         fleet, began = self._fleet, time.monotonic()
-        broken = fleet.broken_streams.value + fleet.agents
-        registered = fleet.registrations.value
+        broken = sum(fleet.broken_streams) + fleet.agents
+        registered = sum(fleet.registrations)
         os.kill(self._master, signal.SIGKILL)
         self._phase, self._master = "joining again", 0
-        await self._until(lambda: fleet.registrations.value > registered)
+        await self._until(lambda: sum(fleet.registrations) > registered)
         async with Operator(self._cluster.endpoint()) as operator:
-            asked_at = time.monotonic()
+            first_back_at = time.monotonic()
             self._master = (await operator.master()).master_info.process_id
-            answer_seconds = time.monotonic() - asked_at
+            answer_seconds = time.monotonic() - first_back_at
             await self._until(
                 lambda: (
-                    fleet.broken_streams.value >= broken
-                    and fleet.registrations.value == fleet.broken_streams.value + fleet.agents
+                    sum(fleet.broken_streams) >= broken
+                    and sum(fleet.registrations) == sum(fleet.broken_streams) + fleet.agents
                 )
             )
             seconds, spent = time.monotonic() - began, cpu_seconds(self._master)
@@ -188,13 +190,14 @@ class _Run:
         return {
             "seconds_to_join_again": seconds,
             "seconds_to_join_again_per_10000": seconds * 10_000 / fleet.agents,
+            "seconds_until_the_first_agent_is_back": first_back_at - began,
             "seconds_for_frameworks_to_subscribe_again": frameworks_back_at - began,
             "seconds_to_answer_a_user_meanwhile": answer_seconds,
             "new_master_cpu_seconds": spent,
-            "refused_streams": fleet.refused_streams.value,
+            "refused_streams": sum(fleet.refused_streams),
             "tasks_running_afterwards": round(metrics["master/tasks_running"]),
             "agents_given_up": round(metrics["master/slave_removals"]),
-            "tasks_killed": fleet.kills.value,
+            "tasks_killed": sum(fleet.kills),
             # A launch that was on its way when the master died is unknown to the next.
             "launches_lost_on_their_way": sum(b.ended[TaskState.UNKNOWN] for b in self._batches),
             "tasks_unreachable_or_lost": sum(
@@ -210,9 +213,17 @@ class _Run:
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if not self._process.is_alive():
-                raise SystemExit("the agents' process has failed")
+            if not all(process.is_alive() for process in self._processes):
+                raise SystemExit("a process of the agents has failed")
             await asyncio.sleep(0.1)
+
+
+def _cpu_seconds_of(pids: Iterable[int | None]) -> float:
+    """A process that has been killed, or is not yet known, counts for nothing."""
+    try:
+        return sum(cpu_seconds(pid) for pid in pids if pid)
+    except OSError:
+        return math.nan
 
 
 def _most_connections() -> int:

@@ -1,13 +1,15 @@
 """Agents that speak the real protocol over real gRPC, and only pretend to run their tasks.
 
 As real ones do, they keep each update until it is acknowledged, and when their stream breaks they
-all try again at once, with the same back-off, and register with their tasks. But only one knocks at
-a port that is closed: for all to do so would take more than this machine's cores.
+all try again at once, with the same back-off, and register with their tasks. But only one in each
+process knocks at a port that is closed: for all to do so would take more than this machine's cores.
 """
 
 import asyncio
 import contextlib
+import math
 import multiprocessing
+import os
 import random
 import time
 import uuid
@@ -32,6 +34,7 @@ CPUS = 4
 _RESOURCES = resources_to_wire(parse_resources(f"cpus:{CPUS};mem:16GiB;disk:100GiB"))
 # New machines come up a few at a time. After a master's restart, nothing holds them back.
 _JOINING_AT_ONCE = 200
+_PROCESSES = min(os.cpu_count() or 1, 4)
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 1.0
 
@@ -39,12 +42,12 @@ _spawning = multiprocessing.get_context("spawn")
 
 
 def _counter() -> Any:
-    return _spawning.RawValue("q", 0)
+    return _spawning.RawArray("q", _PROCESSES)
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """Its counters are in memory that the agents' process shares with the one that starts it."""
+    """Its counters are in shared memory, with a place for each of the agents' processes."""
 
     endpoint: Endpoint
     agents: int
@@ -57,22 +60,26 @@ class Fleet:
     """The others."""
     kills: Any = field(default_factory=_counter)
 
-    def process(self) -> multiprocessing.process.BaseProcess:
-        return _spawning.Process(target=self._run, daemon=True)
+    def processes(self) -> list[multiprocessing.process.BaseProcess]:
+        parts = range(min(_PROCESSES, math.ceil(self.agents / self.per_connection)))
+        return [_spawning.Process(target=self._run, args=[part], daemon=True) for part in parts]
 
-    def _run(self) -> None:
+    def _run(self, part: int) -> None:
         allow_most_open_files()
         collect_in_short_pauses()  # No real agent pauses for the heaps of all the others.
-        uvloop.run(self._serve())
+        uvloop.run(self._serve(part))
 
-    async def _serve(self) -> None:
-        joining, lookout = asyncio.Semaphore(_JOINING_AT_ONCE), _Lookout(self.endpoint)
+    async def _serve(self, part: int) -> None:
+        joining = asyncio.Semaphore(_JOINING_AT_ONCE // _PROCESSES)
+        lookout = _Lookout(self.endpoint)
         async with asyncio.TaskGroup() as serving:
             for number in range(self.agents):
+                if number // self.per_connection % _PROCESSES != part:
+                    continue
                 await joining.acquire()
                 if number % self.per_connection == 0:
                     channel = rpc.open_channel(self.endpoint)
-                agent = _Agent(self, f"agent-{number}", joining)
+                agent = _Agent(self, part, f"agent-{number}", joining)
                 serving.create_task(agent.serve(channel, lookout))
 
 
@@ -88,8 +95,9 @@ class _Lookout:
 
 
 class _Agent:
-    def __init__(self, fleet: Fleet, name: str, joining: asyncio.Semaphore) -> None:
+    def __init__(self, fleet: Fleet, part: int, name: str, joining: asyncio.Semaphore) -> None:
         self._fleet = fleet
+        self._part = part
         self._name = name
         self._joining: asyncio.Semaphore | None = joining
         self._outbox: rpc.Outbox[Report] | None = None
@@ -100,10 +108,10 @@ class _Agent:
         while True:
             await lookout.port_is_open()
             if await self._converse(stub):
-                self._fleet.broken_streams.value += 1
+                self._fleet.broken_streams[self._part] += 1
                 retry_seconds = _FIRST_RETRY_SECONDS
             else:
-                self._fleet.refused_streams.value += 1
+                self._fleet.refused_streams[self._part] += 1
             await asyncio.sleep(retry_seconds * random.uniform(0.5, 1))
             retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
 
@@ -142,7 +150,7 @@ class _Agent:
     def _obey(self, order: Order) -> None:
         match order.WhichOneof("order"):
             case "registered":
-                self._fleet.registrations.value += 1
+                self._fleet.registrations[self._part] += 1
                 if self._joining:
                     self._joining.release()
                     self._joining = None
@@ -152,7 +160,7 @@ class _Agent:
             case "acknowledge":
                 self._acknowledge(order.acknowledge)
             case "kill":
-                self._fleet.kills.value += 1
+                self._fleet.kills[self._part] += 1
 
     def _run(self, task: pb.Task) -> None:
         known = self._tasks[task.launch_id] = Report.Register.KnownTask(task=task)
