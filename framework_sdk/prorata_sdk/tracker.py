@@ -202,18 +202,17 @@ class Tracker:
 
     def _reconcile_calls(self) -> list[Call]:
         calls = []
-        tasks = [
-            Call.Reconcile.Task(
-                task_id=pb.TaskID(value=id),
-                agent_id=agent_id_to_wire(self._placements[id].agent_id),
-            )
-            for id in self._unreconciled_tasks
-        ]
+        if self._unreconciled_tasks:  # These come first, so that a listing can leave them out.
+            calls.append(call := Call(type=Call.RECONCILE))
+            for id in self._unreconciled_tasks:
+                task = call.reconcile.tasks.add()
+                task.task_id.value = id
+                if agent_id := self._placements[id].agent_id:
+                    task.agent_id.value = agent_id
         if self._listing:
+            marker = Call.Reconcile.Task(task_id=pb.TaskID(value=_END_OF_LIST))
             calls.append(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))
-            tasks.append(Call.Reconcile.Task(task_id=pb.TaskID(value=_END_OF_LIST)))
-        if tasks:
-            calls.append(Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=tasks)))
+            calls.append(Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=[marker])))
         if self._unreconciled_operations:
             asked = Call.ReconcileOperations()
             for id in self._unreconciled_operations:

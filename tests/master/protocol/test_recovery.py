@@ -410,3 +410,25 @@ def test_an_agent_on_a_new_node_gets_no_work_until_that_can_be_stored(world, mar
     world.handle(StoreChanged(None))
     agent.register()
     assert agent_states(world) == ["active"]
+
+
+@pytest.mark.parametrize(("can", "again"), [(["EXACT_RECONCILIATION"], 0), ([], 1)])
+def test_while_agents_return_the_sdks_listings_have_only_what_is_new_to_it(world, can, again):
+    agent, framework = running(world, can=can)
+    late = world.agent(name="late")
+
+    def listed():
+        before = len(framework.statuses)
+        framework.call("reconcile", tasks=[])
+        return len(framework.statuses) - before
+
+    world.restart()
+    framework.subscribe()
+    agent.register()
+    assert (listed(), listed()) == (1, again)
+    assert framework.reconcile("t", "a1") == ["RUNNING"]
+    framework.disconnect()
+    framework.subscribe()
+    assert (listed(), listed()) == (1, again)
+    late.register()
+    assert listed() == 1

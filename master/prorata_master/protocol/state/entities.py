@@ -253,6 +253,8 @@ class Task:
     """While its agent is away: when its lease has surely run out, on the steady clock."""
     chain: Chain | None = None
     follower: Task | None = None
+    reconciled_on: int | None = None
+    """The link on which its framework was last answered about it."""
 
     @property
     def id(self) -> str:

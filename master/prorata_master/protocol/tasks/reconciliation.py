@@ -28,11 +28,17 @@ def reconcile(state: State, framework: Framework, call: Call.Reconcile) -> Piece
         if task_id in known or not call.tasks:
             return False  # The framework has acknowledged its end meanwhile.
         # A framework takes this answer to mean that its last listing had every agent's tasks.
-        return bool(agent_id) or not was_recovering
+        return agent_id not in state.recovering_agents if agent_id else not was_recovering
+
+    def listed() -> list[str]:
+        """The SDK lists again and again until all agents are back, and needs only what is new."""
+        if was_recovering and framework.can(Capability.EXACT_RECONCILIATION):
+            return [i for i, task in framework.tasks.items() if task.reconciled_on != link]
+        return [*framework.tasks]
 
     def answers() -> Pieces[None]:
         asked = ((task.task_id.value, task.agent_id.value) for task in call.tasks)
-        for task_id, agent_id in asked if call.tasks else zip([*framework.tasks], repeat("")):
+        for task_id, agent_id in asked if call.tasks else zip(listed(), repeat("")):
             if framework.link != link:
                 return
             if is_answered(task_id, agent_id):
@@ -55,6 +61,7 @@ def tell_latest(state: State, framework: Framework, task_id: str, agent_id: str)
     status = updates.master_status(state, task_id, agent_id, answer.state, reason, answer.message)
     if task:
         _copy_details(task.record, status)
+        task.reconciled_on = framework.link
     if answer.state == pb.TASK_UNREACHABLE and (agent := state.agents.get(agent_id)):
         status.unreachable_time.nanoseconds = int((agent.lost_at or state.started_at) * 1e9)
         if task:
