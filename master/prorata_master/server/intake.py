@@ -9,16 +9,16 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc
 
 from prorata_core import rpc
 
 _MOST_AT_ONCE = 64
 
-_private: Any = cygrpc
+_private: Any = import_module("grpc._cython.cygrpc")
 _Plain = _private.AioServer
 
 
@@ -53,7 +53,7 @@ class _AskingAhead(_Plain):  # type: ignore[misc, valid-type]
         return await self.lines[None].next_call(super()._request_call)
 
     async def _start_shutting_down(self) -> None:
-        """The core now fails each request, and waits until the calls that came are let go of."""
+        """The core fails each request now. None may outlive it, or keep the call that came."""
         await super()._start_shutting_down()
         asked = [task for line in self.lines.values() for task in line.asked]
         await asyncio.gather(*asked, return_exceptions=True)

@@ -414,7 +414,7 @@ def test_an_agent_on_a_new_node_gets_no_work_until_that_can_be_stored(world, mar
 
 @pytest.mark.parametrize(("can", "again"), [(["EXACT_RECONCILIATION"], 0), ([], 1)])
 def test_while_agents_return_the_sdks_listings_have_only_what_is_new_to_it(world, can, again):
-    agent, framework = running(world, can=can)
+    agent, framework = running(world, can=can, failover_timeout=60)
     late = world.agent(name="late")
 
     def listed():

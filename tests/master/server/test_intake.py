@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 from prorata_core import rpc
 from prorata_core.endpoint import Endpoint
@@ -35,7 +36,7 @@ async def test_many_streams_are_asked_for_at_once_and_each_arrives(monkeypatch):
     await server.stop(0)
 
 
-async def test_a_server_stops_though_streams_have_come_that_it_has_not_handed_over():
+async def test_a_server_stops_though_streams_have_come_that_it_has_not_handed_over(caplog):
     server, door, channel = await serve()
     async with channel:
         calls = [agent_link_pb2_grpc.AgentLinkStub(channel).Connect() for _ in range(200)]
@@ -45,3 +46,6 @@ async def test_a_server_stops_though_streams_have_come_that_it_has_not_handed_ov
         await asyncio.wait_for(server.stop(0), 30)
         for call in calls:
             await call.code()
+    del server, lines
+    gc.collect()
+    assert "never retrieved" not in caplog.text
