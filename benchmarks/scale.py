@@ -106,7 +106,7 @@ class _Run:
         fleet, began = self._fleet, time.monotonic()
         while True:
             ended, since = self._heard(pb.TASK_FINISHED), time.monotonic()
-            pids = {
+            pids: dict[str, list[int | None]] = {
                 "master": [self._master],
                 "agents": [process.pid for process in self._processes],
                 "frameworks": [os.getpid()],

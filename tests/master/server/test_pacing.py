@@ -1,8 +1,14 @@
+import asyncio
 from contextlib import ExitStack
 
 import pytest
 
+from prorata_core.settings import parse_settings
+from prorata_core.store import MemoryStore
+from prorata_core.wire.common_pb2 import MasterInfo
+from prorata_master.server.engine import Engine
 from prorata_master.server.pacing import Cadence
+from prorata_sim.clock import VirtualClock, VirtualLoop
 
 
 def steps_in_a_second(cadence, start):
@@ -58,3 +64,26 @@ def test_agents_that_come_in_a_crowd_share_steps(streams, agents, gap_seconds):
     for _ in range(100):
         cadence.count_step(10.5)
     assert max(0, cadence.next_step_at - 10.5) == pytest.approx(gap_seconds)
+
+
+def test_the_engine_keeps_the_cadence_and_answers_each_call_within_one_gap(streams):
+    loop = VirtualLoop(lambda: 0.0)
+    clock = VirtualClock(loop)
+    engine = Engine(parse_settings({}), MasterInfo(), MemoryStore(), clock)
+    for _ in range(1000):
+        streams.enter_context(engine.cadence.agent_stream(clock.steady()))
+
+    async def waits():
+        await asyncio.sleep(10)
+        seconds = []
+        for _ in range(100):
+            asked_at = clock.steady()
+            await engine.settled()
+            seconds.append(clock.steady() - asked_at)
+        await engine.stop()
+        return seconds
+
+    seconds = loop.run(waits())
+    loop.close()
+    assert seconds[:40] == [0] * 40
+    assert seconds[60:] == pytest.approx([0.02] * 40, abs=0.002)
