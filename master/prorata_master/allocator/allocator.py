@@ -84,6 +84,7 @@ class Allocator:
                     for client in self._clients.matching(None, name):
                         self._clients.wake(client)  # Its demands may now borrow, or be firm.
             self._state.loosen_quota()
+            self._cycles.reconsider()
             self._holds.reconsider()
             self._promoter.reconsider()
             self._reclaimer.reconsider()

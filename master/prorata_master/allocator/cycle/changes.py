@@ -25,23 +25,29 @@ class Changes:
         """Take the changes from the state, which then gathers those for the next round."""
         pools, clients = state.pools, state.clients
         self._state = state
-        self.dirty = [*pools.dirty]
+        self.dirty, pools.dirty = pools.dirty, {}
         self.woken = {client: None for client in clients.woken if client.active}
         self._headroom_grew = clients.headroom_grew
         self._few = len(self.dirty) <= _FEW_POOLS and not (
             pools.externals and any(not pool.is_agent for pool in self.dirty)
         )
-        pools.dirty.clear()
         clients.woken.clear()
         if clients.headroom_grew:
             clients.short_of_headroom = clients.headroom_grew = False
 
-    def put_back(self) -> None:
+    def put_back(self, offered: Iterable[Pool]) -> None:
         """The round was cut short, so the next looks first at what this one has not used up."""
         pools, clients = self._state.pools, self._state.clients
-        pools.dirty = {pool: None for pool in self.dirty if pool.free is not EMPTY} | pools.dirty
+        self.discard([pool for pool in offered if pool.free is EMPTY])
+        self.dirty |= pools.dirty
+        pools.dirty = self.dirty
         clients.woken |= self.woken
         clients.headroom_grew |= self._headroom_grew
+
+    def discard(self, pools: Iterable[Pool]) -> None:
+        """These pools need no second look if the round is cut short."""
+        for pool in pools:
+            self.dirty.pop(pool, None)
 
     def may_help(self, client: Client, group: DemandGroup) -> bool:
         """A quick test that fails for a group that is sure to fit nowhere."""

@@ -23,7 +23,7 @@ from prorata_master.allocator.cycle.overtaken import Overtaken
 from prorata_master.allocator.cycle.turns import DemandTurns, LastPlaced, PoolTurns
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
-from prorata_master.allocator.placement.placer import Placer
+from prorata_master.allocator.placement.placer import Placement, Placer
 from prorata_master.allocator.placement.quota import is_under_guarantee
 from prorata_master.allocator.placement.search import Found, can_place_again, place, place_again
 from prorata_master.allocator.placement.whole_offers import is_offered_as_it_is, whole_offer
@@ -71,6 +71,8 @@ class Cycle:
     def run(self) -> list[Grant]:
         # A hold or a claim that moves or ends during one round frees room for another.
         state, idle_rounds = self.state, 0
+        if self.claims.by_claimant or state.tree.root.need:
+            self.last_placed.clear()
         state.arrange_guaranteed_room()
         while state.is_dirty and idle_rounds < _IDLE_ROUNDS:
             revision = state.revision
@@ -96,7 +98,7 @@ class Cycle:
             Pass(self, changes, overtaken, Rank.GUARANTEE).run()
         Pass(self, changes, overtaken, Rank.HOLD).run()
         if self.offers.left <= 0:
-            changes.put_back()
+            changes.put_back(self.offers.pools())
         elif state.timed_tasks and len(state.clients.active) == 1 and not self.holds.by_group:
             for client, pending, _ in islice(overtaken.demands.values(), 1):
                 if pending.group.missing(pending):
@@ -116,6 +118,7 @@ class Pass:
         self._in_the_way: list[Client] = []  # These are done, and still in the fair order.
         self._stepped_aside: list[Client] = []
         self._demand_turns: dict[Client, DemandTurns] = {}
+        self._last_placed = cycle.last_placed if self._is_last else {}
         self._pool_turns: dict[bool, PoolTurns] = {}  # The key is whether a client was woken.
 
     def run(self) -> None:
@@ -131,6 +134,8 @@ class Pass:
     def _serve_in_order(self) -> None:
         clients, order, offers = self._state.clients, self._state.order, self._cycle.offers
         while offers.left > 0 and self._changes.may_help_anyone(self._done, self._is_last):
+            if self._last_placed and self._serve_again(order.first()):
+                continue
             if not _first_served(order, self._is_eligible, self._serve):
                 break
             if len(self._in_the_way) > _FEW_CLIENTS:
@@ -140,6 +145,16 @@ class Pass:
                 self._in_the_way.clear()
         for client in self._stepped_aside:
             clients.changed[client] = None
+
+    def _serve_again(self, client: Client | None) -> bool:
+        """A shortcut for a client with one group, whose demand goes on past its next batch."""
+        if client not in self._last_placed or client in self._done or len(client.heads) != 1:
+            return False
+        pending, placer, most = self._last_placed[client]
+        if pending is not client.heads[0] or pending.group.missing(pending) <= most:
+            return False
+        placement = place_again(placer, most)
+        return placement is not None and self._offer(client, pending, placer, [placement])
 
     def _is_eligible(self, client: Client) -> bool:
         if client in self._done:
@@ -188,35 +203,16 @@ class Pass:
     def _begin(self, client: Client) -> DemandTurns:
         turns = DemandTurns(client, client.heads, self._state.order.total)
         self._demand_turns[client] = turns
-        last = self._cycle.last_placed.get(client) if self._is_last else None
-        if last and can_place_again(last[1]) and not self._cycle.claims.by_claimant:
-            turns.last = last
         return turns
 
     # Steps 2 to 5, for declared demand
 
     def _place(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> bool:
         """Returns whether an offer was made. If a hold was made instead, the turn stands."""
-        group, found = pending.group, None
-        if turns.last and turns.last[0] is pending:
-            _, placer, most = turns.last
-            found = place_again(placer, 1 if most == 1 else min(most, group.missing(pending)))
-        if not (found := found or self._search(client, pending, turns)):
+        found = self._find_again(client, pending) or self._search(client, pending, turns)
+        if not found or not self._offer(client, pending, *found):
             return False
-        placer, placements = found
-        passes = self._overtaken.demands or pending.demand.duration or self._state.timed_tasks
-        if passes and placer.view.rank is not Rank.CLAIM:
-            for placement in placements:
-                if self._overtaken.hold_against(client, pending, placement.agent):
-                    return False
-        cycle = self._cycle
-        cycle.offers.add_cut(client, pending, placements, placer.borrowing)
-        group.is_new = False
-        if group.passed_since is not None or group in cycle.holds.by_group:
-            cycle.holds.served(group, placements[0].agent)
-        if group.demand.gang > 1:
-            self._spend(client, _EFFORT_PER_GANG)
-        if not group.missing(pending):
+        if not pending.group.missing(pending):
             turns.advance()
             if not turns.by_owner:
                 self._finish(client)
@@ -224,13 +220,39 @@ class Pass:
                 del self._state.clients.changed[client]
         return True
 
+    def _offer(
+        self, client: Client, pending: PendingDemand, placer: Placer, placements: list[Placement]
+    ) -> bool:
+        """Returns whether the offer was made, and not a hold against it."""
+        passes = self._overtaken.demands or pending.demand.duration or self._state.timed_tasks
+        if passes and placer.view.rank is not Rank.CLAIM:
+            for placement in placements:
+                if self._overtaken.hold_against(client, pending, placement.agent):
+                    return False
+        cycle, group = self._cycle, pending.group
+        cycle.offers.add_cut(client, pending, placements, placer.borrowing)
+        group.is_new = False
+        if group.passed_since is not None or group in cycle.holds.by_group:
+            cycle.holds.served(group, placements[0].agent)
+        if group.demand.gang > 1:
+            self._spend(client, _EFFORT_PER_GANG)
+        return True
+
+    def _find_again(self, client: Client, pending: PendingDemand) -> Found | None:
+        last = self._last_placed.get(client)
+        if last is None or last.pending is not pending:
+            return None
+        placement = place_again(last.placer, min(last.most, pending.group.missing(pending)))
+        return (last.placer, [placement]) if placement else None
+
     def _search(self, client: Client, pending: PendingDemand, turns: DemandTurns) -> Found | None:
         """Find the best placements or, if there are none, go on to the client's next demand."""
         view, most = self._view(client, pending), self._batch_size(pending, turns)
         if found := self._find(view, pending, most):
             if view.rank is Rank.HOLD and can_place_again(found[0]):
-                turns.last = self._cycle.last_placed[client] = pending, found[0], most
+                self._last_placed[client] = LastPlaced(pending, found[0], most)
             return found
+        self._last_placed.pop(client, None)
         self._overtaken.add(client, pending, self._rank)
         if not turns.advance(view.backfill_seconds()) and self._is_last:
             client.searched.add(pending.group)
@@ -270,7 +292,7 @@ class Pass:
         woken = client in self._changes.woken
         turns = self._pool_turns.get(woken)
         if turns is None:
-            pools = self._state.pools.with_free() if woken else self._changes.dirty
+            pools = self._state.pools.with_free() if woken else [*self._changes.dirty]
             turns = self._pool_turns[woken] = PoolTurns(pools)
         while pool := turns.next(client):
             offer = self._whole_offer(client, pool)
@@ -291,7 +313,7 @@ class Pass:
         state, woken, offers = self._state, self._changes.woken, self._cycle.offers
         for done, pool in enumerate(self._changes.dirty if state.clients.active else ()):
             if offers.left <= 0:
-                del self._changes.dirty[: done if self._is_last else 0]
+                self._changes.discard([*islice(self._changes.dirty, done if self._is_last else 0)])
                 return
             if self._for_guarantees and not state.tree.has_waiting_guarantee():
                 return

@@ -29,6 +29,9 @@ class Offers:
     def grants(self) -> list[Grant]:
         return [alloc.grant for alloc in self._by_key.values()]
 
+    def pools(self) -> list[Pool]:
+        return [alloc.pool for alloc in self._by_key.values()]
+
     def add_whole(self, client: Client, pool: Pool, resources: Resources) -> None:
         charge = pool.charge if resources is pool.total else charge_for(resources)
         alloc = self._add((client, pool), client, pool, resources, charge)
@@ -44,6 +47,7 @@ class Offers:
     ) -> None:
         state, demand, group = self._state, pending.demand, pending.group
         gang_bundle = next(self._bundles) if demand.gang > 1 else 0
+        shares_gpus = group.accelerator and is_fraction(group.shape.get(GPUS, 0))
         for placement in placements:
             agent, tasks, parts = placement
             self.left -= 1
@@ -57,7 +61,7 @@ class Offers:
                 grant.tasks += tasks
                 if not grant.bundle and (gang_bundle or len(parts) > 1):
                     grant.bundle = main.bundle if main else gang_bundle or next(self._bundles)
-                if pool.has_gpus and is_fraction(group.shape.get(GPUS, 0)):
+                if shares_gpus and pool.has_gpus:
                     for _ in range(tasks):
                         pool.share_gpu(alloc, group.shape[GPUS])
                 if demand.job and pool.is_agent:

@@ -66,6 +66,10 @@ class Cycles:
             state.usage.observe()
         return offers
 
+    def reconsider(self) -> None:
+        """Roles have changed, so a cycle that was cut short must search afresh."""
+        self._last_placed.clear()
+
     def is_catching_up(self, now: float) -> bool:
         """Whether what is free is still being handed out. That is waited for, for one interval."""
         return self._full_since <= now < self._full_since + self._state.policy.interval_seconds

@@ -5,27 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 from prorata_master.allocator.placement.placer import Placer
 from prorata_master.allocator.state.amounts import NOTHING, Amounts, add, dominant_share
 from prorata_master.allocator.state.demand import DemandGroup, PendingDemand
 from prorata_master.allocator.state.entities import Client, Pool
 
-LastPlaced = tuple[PendingDemand, Placer, int]
-"""A demand, the placer that has just placed it, and the size of its batches."""
+
+class LastPlaced(NamedTuple):
+    """A demand, the placer that has just placed it, and the size of its batches."""
+
+    pending: PendingDemand
+    placer: Placer
+    most: int
 
 
 class DemandTurns:
     """A client's demands by priority, then with their owners taking turns, then as declared."""
 
-    __slots__ = ("_client", "_longest", "_owner", "_total", "by_owner", "last")
+    __slots__ = ("_client", "_longest", "_owner", "_total", "by_owner")
 
     def __init__(self, client: Client, heads: Iterable[PendingDemand], total: Amounts) -> None:
         self._client = client
         self._total = total
         self._owner = ""
         self._longest: dict[DemandGroup, float] = {}  # Only demands this short can be backfilled.
-        self.last: LastPlaced | None = None
         self.by_owner: dict[str, list[PendingDemand]] = {}
         for pending in heads:  # They are sorted, so each list is a heap.
             self.by_owner.setdefault(pending.demand.owner, []).append(pending)

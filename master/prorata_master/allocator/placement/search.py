@@ -32,14 +32,14 @@ def place(placer: Placer, agents: Iterable[Pool], most: int = 1) -> list[Placeme
     return []
 
 
-def place_again(placer: Placer, most: int) -> Found | None:
+def place_again(placer: Placer, most: int) -> Placement | None:
     """A shortcut for a placer that has just placed: try the best vacancy, if it is still known."""
     index = placer.view.state.pools.index
     index.refresh()
     if vacancy := index.best_for.get(placer.group.demand.shape):
         placement = placer.fit(next(iter(vacancy.agents)), most)
         if isinstance(placement, Placement):
-            return placer, [placement]
+            return placement
     return None
 
 
