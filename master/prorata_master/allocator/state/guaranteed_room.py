@@ -31,6 +31,7 @@ class GuaranteedRoom:
         # For each group that has asked since the room moved, whether it could ever run beside it.
         self.fits_beside: WeakKeyDictionary[DemandGroup, bool] = WeakKeyDictionary()
         self._layout = 0
+        self._premises: object = None  # The agents were last chosen from these.
 
     def kept_from(self, role: Role, agent: Pool) -> dict[Role, Quantities]:
         """The pieces on an agent that `role` has no part in."""
@@ -40,7 +41,16 @@ class GuaranteedRoom:
         """Choose the agents anew. The next round looks at whatever has been let go."""
         pools = self._pools
         largest = nlargest(_PIECES, filter(_lacks_only_cpus, roles), key=lambda r: r.unmet["cpus"])
-        on = _pieces(largest, self._sites(lent)) if largest else {}
+        agents, held = self._candidates(lent) if largest else [], self._set_asides.on
+        premises = (
+            pools.layout,
+            [(role, dict(role.unmet)) for role in largest],
+            [(agent, agent.revision, agent in held) for agent in agents],
+        )
+        if premises == self._premises:
+            return
+        self._premises = premises
+        on = _pieces(largest, [_Site(agent, agent in held) for agent in agents])
         if on == self.on and self._layout == pools.layout:
             return
         for agent, pieces in self.on.items():
@@ -52,14 +62,13 @@ class GuaranteedRoom:
         self.on, self._layout = on, pools.layout
         self.fits_beside.clear()
 
-    def _sites(self, lent: Iterable[Pool]) -> list[_Site]:
+    def _candidates(self, lent: Iterable[Pool]) -> list[Pool]:
         """Those in use come first, so that the room does not move between equals."""
         pools = self._pools
         pools.index.refresh()
         sources = pools.index.with_most("cpus"), lent
-        agents = chain(self.on, *(islice(filter(_is_open, some), _SAMPLE) for some in sources))
-        held = self._set_asides.on
-        return [_Site(agent, agent in held) for agent in dict.fromkeys(agents) if _is_open(agent)]
+        samples = (islice(filter(_is_open, some), _SAMPLE) for some in sources)
+        return [*dict.fromkeys(chain(filter(_is_open, self.on), *samples))]
 
 
 def _lacks_only_cpus(role: Role) -> bool:
@@ -76,10 +85,16 @@ def _pieces(roles: Iterable[Role], sites: Collection[_Site]) -> dict[Pool, dict[
     on: dict[Pool, dict[Role, Quantities]] = {}
     count = 0
     for role in roles:
-        left, unused = role.unmet["cpus"], [*sites]
-        while left and unused and count < _PIECES:
-            site = max(unused, key=lambda each: each.merit(role, left))
-            unused.remove(site)
+        if count == _PIECES:
+            break
+        left = role.unmet["cpus"]
+        merits = {site: site.merit(role, left) for site in sites}
+        while left and merits and count < _PIECES:
+            site = max(merits, key=merits.__getitem__)
+            if merits[site][0] > left:  # Less is wanted now than the best site has.
+                merits = {each: each.merit(role, left) for each in merits}
+                continue
+            del merits[site]
             if piece := site.cut(role, left):
                 on.setdefault(site.agent, {})[role] = piece
                 left, count = left - piece["cpus"], count + 1
