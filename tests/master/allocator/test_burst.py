@@ -57,6 +57,39 @@ def test_one_setting_lends_and_takes_back_to_the_fair_share():
     assert (cluster.holds("b", "gpus"), len(cluster.killed)) == (6, 6)
 
 
+@pytest.mark.parametrize("gang", [1, 7])
+@pytest.mark.parametrize(
+    ("weight", "cpus", "taken"), [(1, 3, True), (1, 4, True), (1, 5, False), (3, 6, True)]
+)
+def test_one_large_job_goes_for_a_role_that_stays_within_its_due(weight, cpus, taken, gang):
+    cluster = Cluster("cpus:8", roles={"b": quota(weight=weight)}, burst_revocable=True)
+    cluster.relaunching = {"a", "b"}
+    submit(cluster, "a", f"cpus:{7 // gang}", gang, gang=gang)
+    submit(cluster, "b", f"cpus:{cpus}")
+    cluster.run(3 * GRACE)
+    assert (cluster.holds("a"), cluster.holds("b")) == ((0, cpus) if taken else (7, 0))
+    assert len(cluster.killed) == gang * taken
+
+
+def test_a_job_within_its_roles_due_does_not_go_for_a_poorer_role():
+    cluster = Cluster("cpus:9", roles={"firm": quota(burst_revocable=False)}, burst_revocable=True)
+    submit(cluster, "firm", "cpus:6")
+    submit(cluster, "a", "cpus:3")
+    submit(cluster, "b", "cpus:1")
+    assert cluster.reclaims == []
+
+
+def test_a_large_job_that_won_its_turn_while_another_role_waited_keeps_it():
+    cluster = Cluster("cpus:8", burst_revocable=True)
+    submit(cluster, "b", "cpus:3", 99)
+    submit(cluster, "a", "cpus:7")
+    cluster.now += 1000
+    for task in cluster.of("b"):
+        cluster.finish(task)
+    cluster.run(3)
+    assert (cluster.holds("a"), cluster.reclaims) == (7, [])
+
+
 def test_without_the_setting_nothing_dies_and_why_names_it():
     cluster = Cluster("gpus:4")
     submit(cluster, "a", "gpus:1", 5)

@@ -56,6 +56,17 @@ def test_a_gang_that_straddles_its_guarantee_is_a_guarantees_last_resort(others,
     assert [reclaim.grant.role for reclaim in cluster.reclaims] == victims
 
 
+@pytest.mark.parametrize("declares", [True, False])
+def test_a_guarantee_waits_out_a_minimum_run_time_rather_than_break_another(declares):
+    roles = {"v": quota("gpus:2"), "b": quota("gpus:1"), "a": quota(min_run_seconds=10)}
+    cluster = Cluster("gpus:4", roles=roles)
+    cluster.borrow("v", "gpus:3")
+    cluster.borrow("a", "gpus:1")
+    cluster.want("b", "gpus:1") if declares else cluster.join("b")
+    cluster.run(12)
+    assert [reclaim.grant.role for reclaim in cluster.reclaims] == ["a"]
+
+
 @pytest.mark.parametrize("shape", ["gpus:2", "cpus:2;gpus:2", "cpus:2;gpus:1"])
 def test_not_even_a_last_resort_takes_from_a_role_that_is_within_its_guarantee(shape):
     roles = {"v": quota("gpus:2"), "b": quota("gpus:2")}

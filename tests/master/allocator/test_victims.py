@@ -93,11 +93,14 @@ def test_a_gang_goes_whole_and_all_that_it_frees_is_used_before_more_dies():
     assert (preempted(cluster), cluster.holds("b", "gpus")) == (3 * ["d1"], 2)
 
 
-def test_a_gang_is_not_broken_for_a_fair_share_that_it_would_fall_below():
-    cluster = Cluster(*4 * ["gpus:1"])
-    cluster.borrow("a", "gpus:1", 4, gang=4)
-    cluster.borrow("b", "gpus:1")
-    assert cluster.reclaims == []
+@pytest.mark.parametrize(("singles", "victims"), [(0, ["d1", "d1"]), (1, ["d0"])])
+def test_a_gang_that_straddles_its_due_is_a_fair_shares_last_resort(singles, victims):
+    cluster = Cluster(*(2 + singles) * ["gpus:2"])
+    cluster.borrow("a", "gpus:1", singles)
+    cluster.now += 1000
+    cluster.borrow("a", "gpus:2", 2, gang=2)
+    cluster.borrow("b", "gpus:2")
+    assert preempted(cluster) == victims
 
 
 def test_a_booking_takes_a_whole_gang_whatever_its_minimum_run_time():

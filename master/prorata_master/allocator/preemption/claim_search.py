@@ -32,6 +32,8 @@ class Ground(Enum):
     LAST_RESORT = "last resort"
     """For a guarantee, from work that is only partly above its own role's."""
     FAIR_SHARE = "fair share"
+    DUE = "due"
+    """For a fair share, from work that is only partly above its own role's."""
 
 
 class _Price(NamedTuple):
@@ -125,10 +127,13 @@ class ClaimSearch:
             last_resort = ground is Ground.LAST_RESORT
             if not self._shares.spares_guarantees(client.role, victims, short, last_resort):
                 return False
-            if ground is not Ground.FAIR_SHARE:
+            if ground in (Ground.GUARANTEE, Ground.LAST_RESORT):
                 return True
             self._shares.lose(parts_of(chosen), -1)
-            fair = self._shares.may_take(client, amounts, parts_of([*chosen, *victims]))
+            if ground is Ground.FAIR_SHARE:
+                fair = self._shares.may_take(client, amounts, parts_of([*chosen, *victims]))
+            else:
+                fair = self._shares.may_take_straddler(client, amounts, [*chosen, *victims])
             self._shares.lose(parts_of(chosen))
             return fair
 

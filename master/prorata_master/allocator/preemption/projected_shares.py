@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain, pairwise
 
 from prorata_core.resources import Quantities
 from prorata_master.allocator.placement.quota import open_guarantee
-from prorata_master.allocator.preemption.victims import Victim
+from prorata_master.allocator.preemption.victims import Victim, parts_of
 from prorata_master.allocator.state.amounts import Amounts, Tally, add, dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import Allocation, Client, Role
-from prorata_master.allocator.state.fair_order import Share
+from prorata_master.allocator.state.fair_order import Share, competing_weight
 
 _ROUNDING = 1e-9
 
@@ -21,6 +22,7 @@ class ProjectedShares:
         self._state = state
         self._changes: dict[Share[Client], Tally] = {}
         self._lost: dict[Role, Tally] = {}
+        self._competing_weight = cache(competing_weight)
         self.lose(state.preempting)
 
     def gain(self, client: Client, amounts: Amounts, times: int = 1) -> None:
@@ -97,6 +99,40 @@ class ProjectedShares:
         self.gain(claimant, amounts, -1)
         self.lose(victims, -1)
         return fair
+
+    def may_take_straddler(
+        self, claimant: Client, amounts: Amounts, victims: Sequence[Victim]
+    ) -> bool:
+        """Whether the claimant stays within its due, and takes only work that passes another's.
+
+        The work must have started before the claimant began to wait. If it started later it was
+        not lent the claimant's share but won its turn, and taking it back would starve it.
+        """
+        losses: dict[tuple[Share[Client], Share[Client]], list[Victim]] = {}
+        for victim in victims:
+            losses.setdefault(_fork(claimant, victim.main.client), []).append(victim)
+        for (mine, theirs), lost in losses.items():
+            since = self._state.usage.waiting_since(mine)
+            if any(victim.main.started >= since for victim in lost):
+                return False
+            self.gain(claimant, amounts)
+            is_within_due = self._excess(mine, claimant) <= _ROUNDING
+            self.gain(claimant, amounts, -1)
+            if not (is_within_due and any(self._straddles(theirs, v, lost) for v in lost)):
+                return False
+        return True
+
+    def _straddles(self, share: Share[Client], last: Victim, victims: Sequence[Victim]) -> bool:
+        """Whether a node is still above its due when all of the victims but the `last` are gone."""
+        others = parts_of(victim for victim in victims if victim is not last)
+        self.lose(others)
+        excess = self._excess(share, last.main.client)
+        self.lose(others, -1)
+        return excess > _ROUNDING
+
+    def _excess(self, share: Share[Client], client: Client) -> float:
+        due = self._state.order.due(share, self._competing_weight)
+        return self._rank(share, client) * share.weight - due
 
     def _any_richer(
         self, claimant: Client, mine: Share[Client], rivals: Iterable[Share[Client]]

@@ -202,23 +202,34 @@ class Reclaimer:
             if wanted <= sum(before.values()):
                 return []
 
-        ripe = [victim for victim in loans.remaining() if victim.protected_until <= loans.now]
+        remaining = loans.remaining()
+        ripe = [victim for victim in remaining if victim.protected_until <= loans.now]
 
-        def candidates(own: Collection[Standing]) -> list[Victim]:
+        def candidates(own: Collection[Standing], among: list[Victim] = ripe) -> list[Victim]:
             return [
                 victim
-                for victim in ripe
+                for victim in among
                 if victim.role is not client.role
                 or (standing(victim.main) in own and not _is_promoted_first(victim, view, pending))
             ]
 
         search = ClaimSearch(view, group, shares, before, _VICTIMS_PER_RUN)
-        for ground in (Ground.GUARANTEE, Ground.LAST_RESORT) if guaranteed else ():
-            search.extend(guaranteed, False, ground, candidates(yielding[False]))
+        if guaranteed:
+            search.extend(guaranteed, False, Ground.GUARANTEE, candidates(yielding[False]))
+        if search.claimed < guaranteed:
+            later = 0
+            if len(ripe) < len(remaining):  # Waiting out a minimum run time spares a guarantee.
+                trial = ClaimSearch(view, group, self._shares(), before, _VICTIMS_PER_RUN)
+                everything = candidates(yielding[False], remaining)
+                trial.extend(guaranteed, False, Ground.GUARANTEE, everything)
+                later = max(trial.claimed - search.claimed, 0)
+            search.extend(
+                guaranteed - later, False, Ground.LAST_RESORT, candidates(yielding[False])
+            )
         by_right, firm = set(search.victims), search.claimed
         for borrowing in possible:
-            if has_richer:
-                search.extend(wanted, borrowing, Ground.FAIR_SHARE, candidates(()))
+            for ground in (Ground.FAIR_SHARE, Ground.DUE) if has_richer else ():
+                search.extend(wanted, borrowing, ground, candidates(()))
             if own := yielding[borrowing]:
                 search.extend(wanted, borrowing, Ground.FAIR_SHARE, candidates(own))
             firm = firm if borrowing else search.claimed
@@ -304,13 +315,16 @@ class Reclaimer:
         now = loans.now
         others = [v for v in loans.remaining() if v.role is not client.role] if wanted else []
         victims: dict[Allocation, Victim] = {}
+        later = Quantities()  # Waiting out minimum run times would free this.
         for last_resort, victim in product((False, True), others):
             if (
-                victim.protected_until > now
-                or victim.main in victims
-                or not victim.frees & wanted
+                victim.main in victims
+                or not victim.frees & (wanted - later if last_resort else wanted)
                 or not shares.spares_guarantees(client.role, [victim], wanted.milli, last_resort)
             ):
+                continue
+            if victim.protected_until > now:
+                later += Quantities() if last_resort else victim.frees
                 continue
             parts = freed_by(victim.parts)
             before = Quantities.sum(map(available, parts))

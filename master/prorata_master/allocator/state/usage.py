@@ -80,6 +80,11 @@ class Usage:
         """The longest that a client's tasks have run, until runs that long are forgotten."""
         return min(client.longest_run_seconds, self.longest_run_seconds)
 
+    def waiting_since(self, node: Share[Client]) -> float:
+        """Under `mesos`, which remembers nothing, it has always waited."""
+        account = self._siblings.get(node.parent or node, {}).get(node)
+        return account.opened if account else -math.inf
+
     def is_owed(self, client: Client) -> bool:
         """Whether fair order has failed to give a client's branch its share over time."""
         node = client.share
