@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from prorata_core.pieces import Pieces, finish
 from prorata_core.resources import Quantities, Resources
@@ -299,7 +300,7 @@ class Allocator:
         out: pass it at most once per interval. After about `most` offers it leaves the rest to the
         next cycle, which is then due at once.
         """
-        self._reclaimer.consider(self._clients.woken)
+        self._reclaimer.consider(chain(self._clients.woken, self._clients.loosened))
         return self._cycles.run(now, everything, most)
 
     def reclaim(self, now: float) -> list[Reclaim]:

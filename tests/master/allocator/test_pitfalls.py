@@ -108,6 +108,25 @@ def test_large_short_jobs_get_their_share_beside_small_long_ones(nodes, hours, j
         assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
 
 
+@pytest.mark.parametrize("limited", [False, True])
+def test_subroles_share_their_parents_limit_over_time(limited):
+    cluster = Timeline(*3 * ["cpus:8"], roles={"t": quota(limit="cpus:8")})
+    cluster.submit("t/long", "cpus:8", 10 * HOUR, 10_000, limited=limited)
+    cluster.submit("t/short", "cpus:8", HOUR, 10_000, limited=limited)
+    cluster.advance(150 * HOUR)
+    assert cluster.share_of("t/long") == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_role_earns_nothing_while_it_is_at_its_limit():
+    cluster = Timeline("cpus:8", roles={"a": quota(limit="cpus:1")})
+    cluster.submit("a", "cpus:1", 30, 10_000)
+    cluster.submit("b", "cpus:1", 5 * MINUTE, 10_000)
+    cluster.advance(30 * MINUTE - 1)
+    cluster.allocator.set_roles({"a": quota()})
+    cluster.advance(2)
+    assert cluster.holds("b") == 4
+
+
 def test_a_role_exceeds_its_weight_by_holes_that_no_other_could_use():
     roles = {"six": quota(weight=3), "three": quota(weight=3)}
     cluster = Timeline(*2 * ["cpus:8"], roles=roles)

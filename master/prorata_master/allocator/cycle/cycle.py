@@ -20,6 +20,7 @@ from prorata_master.allocator.cycle.changes import Changes
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.offers import Offers
 from prorata_master.allocator.cycle.overtaken import Overtaken
+from prorata_master.allocator.cycle.parking import park_if_at_limit, unpark
 from prorata_master.allocator.cycle.turns import DemandTurns, LastPlaced, PoolTurns
 from prorata_master.allocator.model import Grant
 from prorata_master.allocator.placement.availability import Availability
@@ -89,6 +90,8 @@ class Cycle:
         state = self.state
         if self.holds.by_group:
             self.holds.update([*state.pools.dirty])
+        if state.clients.loosened:
+            unpark(state)
         changes = Changes(state)
         changes.dismiss_hopeless()
         overtaken = Overtaken(state, self.holds)
@@ -170,12 +173,17 @@ class Pass:
         return any(name in role.unmet for role in roles for name in group.shape)
 
     def _serve(self, client: Client) -> bool:
-        if self._serve_demand(client) if client.declares else self._serve_whole(client):
-            return True
+        has_quota = client.role.quota_ancestors
+        if not client.declares:
+            if self._serve_whole(client):
+                return True
+            if has_quota:
+                park_if_at_limit(self._state, client)
+        elif not (has_quota and park_if_at_limit(self._state, client)):
+            if self._serve_demand(client):
+                return True
         self._finish(client)
         self._in_the_way.append(client)
-        if client.role.quota_ancestors:
-            park_if_at_limit(self._state, client)
         return False
 
     def _finish(self, client: Client) -> None:
@@ -329,7 +337,7 @@ class Pass:
             if offers.left <= 0:
                 return
             if pool not in dealt and any(
-                not client.parked and not isinstance(self._whole_offer(client, pool), str)
+                not client.parked_at and not isinstance(self._whole_offer(client, pool), str)
                 for client in woken
             ):
                 self._deal(pool)
@@ -378,27 +386,6 @@ class Pass:
             return Availability(self._state, client, None, rank)
         demand = pending.demand
         return Availability(self._state, client, group, rank, demand.priority, demand.duration)
-
-
-def park_if_at_limit(state: ClusterState, client: Client) -> bool:
-    """Take a client out of the order while a limit rules out every offer from every pool."""
-    role = client.role
-    if client.parked or not any(node.policy.limit for node in role.quota_ancestors):
-        return client.parked
-    if any(node.reserved for node in role.path):
-        return False
-    if client.declares:
-        needs = [pending.group.shape for pending in client.heads]
-    elif client.minimums and not state.pools.with_providers:
-        needs = [minimum.milli for minimum in client.minimums]
-    else:
-        return False
-    quota = Availability(state, client).quota()
-    if all(0 in quota.allowance(need, borrowing=True).values() for need in needs):
-        state.clients.wait_for_quota(client)
-        client.parked = True
-        state.clients.changed[client] = None
-    return client.parked
 
 
 def _first_served(

@@ -3,7 +3,7 @@
 import math
 from itertools import count
 
-from prorata_master.allocator.cycle.cycle import Cycle, park_if_at_limit
+from prorata_master.allocator.cycle.cycle import Cycle
 from prorata_master.allocator.cycle.holds import Holds
 from prorata_master.allocator.cycle.turns import LastPlaced
 from prorata_master.allocator.model import Grant
@@ -31,9 +31,6 @@ class Cycles:
         pools, clients = state.pools, state.clients
         state.now = now
         state.order.refresh()
-        # Mostly the task that an offer became has used up the quota that the offer gave back.
-        for client in [client for client in clients.woken if client.heads and not client.active]:
-            park_if_at_limit(state, client)
         clients.settle_changed()
         if not self.is_catching_up(now):  # To past usage, the steps of a cycle are one moment.
             state.usage.advance(now)

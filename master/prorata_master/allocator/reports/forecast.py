@@ -133,7 +133,7 @@ class Forecast:
                         break
 
         clients = dict.fromkeys(self._state.order.walk(lambda client: client.declares))
-        clients |= {client: None for client in self._state.clients if client.parked}
+        clients |= {client: None for client in self._state.clients if client.parked_at}
         turns = {client: gangs(client) for client in clients}
         while turns:
             for client in [*turns]:

@@ -37,6 +37,7 @@ class Clients:
         self.undeclared: dict[Client, None] = {}  # These are active, and take whole agents.
         self.needs: dict[Need, int] = {}  # This counts the waiting groups.
         self.short_of_quota: dict[Role, dict[Client, None]] = {}
+        self.loosened: dict[Client, None] = {}  # These are parked, and may have room by now.
         # Those who declare demand and wait for headroom are not listed: it is often all of them.
         self.short_of_headroom = self.headroom_grew = False
 
@@ -82,6 +83,7 @@ class Clients:
         self.changed.pop(client, None)
         self.woken.pop(client, None)
         self.postponed.pop(client, None)
+        self.loosened.pop(client, None)
         for role in client.role.path:
             if role in self.short_of_quota:
                 self.short_of_quota[role].pop(client, None)
@@ -96,9 +98,14 @@ class Clients:
 
     def wake(self, client: Client) -> None:
         """The client may now be able to use something that was free all along."""
-        client.parked = False
+        client.parked_at = None
         client.searched.clear()
         self.changed[client] = self.woken[client] = None
+
+    def park(self, client: Client, role: Role) -> None:
+        self.wait_for_quota(client)
+        client.parked_at = role
+        self.changed[client] = None
 
     def wait_for_quota(self, client: Client) -> None:
         roles, root = client.role.quota_ancestors, self._tree.root
@@ -114,7 +121,10 @@ class Clients:
             if role is self._tree.root and self.short_of_headroom:
                 self.headroom_grew = True
             for client in self.short_of_quota.pop(role, ()):
-                self.wake(client)
+                if client.parked_at:
+                    self.loosened[client] = None
+                else:
+                    self.wake(client)
 
     def all_quota_loosened(self) -> None:
         self.quota_loosened([self._tree.root, *self.short_of_quota])
@@ -139,7 +149,7 @@ class Clients:
         self._set_heads(client, heads)
         self._usage.touched[client] = self.settled[client] = None
         wanting = bool(heads) if client.declares else not client.suppressed
-        client.active = active = wanting and not client.parked
+        client.active = active = wanting and not client.parked_at
         set_member(self.active, client, active)
         set_member(self.undeclared, client, active and not client.declares)
         task = heads[0].group.shape if heads else NOTHING
@@ -166,7 +176,7 @@ class Clients:
         if client.searched:
             client.searched &= before.keys() & needs.keys()
         if not needs.keys() <= before.keys():
-            client.parked = False
+            client.parked_at = None
             self.woken[client] = None
         if len(client.owners) > 2 * len(heads) + _IDLE_OWNERS:
             waiting = {pending.demand.owner for pending in heads}

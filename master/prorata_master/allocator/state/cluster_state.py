@@ -53,7 +53,8 @@ class ClusterState:
     def is_dirty(self) -> bool:
         """Whether a cycle has anything to look at."""
         clients = self.clients
-        return bool(self.pools.dirty or clients.woken or clients.changed or clients.headroom_grew)
+        has_news = clients.woken or clients.changed or clients.loosened or clients.headroom_grew
+        return bool(self.pools.dirty or has_news)
 
     @property
     def horizon(self) -> float:

@@ -115,7 +115,7 @@ class Client:
     __slots__ = (
         "active", "allocs", "backlog", "constraints", "counts_in", "declares", "framework_id",
         "heads", "jobs", "longest_run_seconds", "minimums", "needs", "owners", "owners_nodes",
-        "parked", "reclaims", "role", "searched", "share", "subscription", "suppressed",
+        "parked_at", "reclaims", "role", "searched", "share", "subscription", "suppressed",
     )  # fmt: skip
 
     def __init__(
@@ -140,7 +140,7 @@ class Client:
         self.owners: dict[str, Owner] = {}
         self.jobs: dict[str, dict[Pool, int]] = {}  # Each job has this many tasks on each agent.
         self.longest_run_seconds = 0.0
-        self.parked = False  # A parked client is at a limit that rules out every offer.
+        self.parked_at: Role | None = None  # This role's limit rules out every offer.
         self.active = False  # An active client is in the fair order.
         self.reclaims = True  # It stops when the client declines what was reclaimed for it.
 

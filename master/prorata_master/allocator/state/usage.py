@@ -123,8 +123,11 @@ class Usage:
         """Note what is held and wanted from now on. Call it after a cycle."""
         self._note_departures()
         for client in self.touched if self._remembers else ():
-            waits, node = client.declares and client.active, client.share
+            waits, node = client.declares and bool(client.heads), client.share
+            # Below the role whose limit stops it, a client waits for its share of that limit.
+            top = client.parked_at.share if client.parked_at else None
             while (parent := node.parent) and (waits or self._siblings):
+                waits = waits and node is not top
                 account = self._siblings[parent].get(node) if parent in self._siblings else None
                 if account or (waits and not node.is_sole):
                     self._note(account or self._open(parent, node), client, waits)
