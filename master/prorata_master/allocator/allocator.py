@@ -62,7 +62,6 @@ class Allocator:
         self._forecast: Forecast | None = None  # It is kept until a grant or a demand changes.
         self._forecast_of = 0
         self._witnesses = Witnesses(self._state)
-        self._bookable: dict[Pool, tuple[int, Quantities]] = {}  # Each is of a revision.
         self.settings_revision = 0
         """It grows with each change of a role's policy or name, or of a principal's grants."""
         self._pools = self._state.pools
@@ -198,7 +197,6 @@ class Allocator:
         self._state.set_total(pool, Resources(), agents=-pool.is_agent)
         self._pools.externals.pop(pool, None)
         self._pools.operators_only.pop(pool, None)
-        self._bookable.pop(pool, None)
         del self._pools.by_id[pool_id]
 
     def total(self, pool_id: str) -> Resources:
@@ -441,11 +439,7 @@ class Allocator:
 
     def bookable(self, agent_id: str) -> Quantities:
         """The agent's own unreserved scalars, less firm tasks that run outside its bookings."""
-        agent = self._pools.by_id[agent_id]
-        known = self._bookable.get(agent)
-        if known is None or known[0] != agent.revision:
-            known = self._bookable[agent] = agent.revision, bookable(agent)
-        return known[1]
+        return bookable(self._pools.by_id[agent_id])
 
     # Questions
 

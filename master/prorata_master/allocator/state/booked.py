@@ -55,9 +55,13 @@ def unused(agent: Pool, allocs: Iterable[Allocation]) -> list[BookedCapacity]:
 
 
 def bookable(agent: Pool) -> Quantities:
-    tasks = [alloc for alloc in agent.allocs if not alloc.is_offer]
-    inside = total_of(agent.bookings) - total_of(unused(agent, tasks))
-    return own_scalars(agent.total) - (held_firmly(tasks) - inside)
+    """It is worked out once for each revision of the agent."""
+    if agent.known_bookable is None or agent.known_bookable[0] != agent.revision:
+        tasks = [alloc for alloc in agent.allocs if not alloc.is_offer]
+        inside = total_of(agent.bookings) - total_of(unused(agent, tasks))
+        outside = held_firmly(tasks) - inside
+        agent.known_bookable = agent.revision, own_scalars(agent.total) - outside
+    return agent.known_bookable[1]
 
 
 def intruding_offers(agent: Pool, going: Container[Allocation]) -> list[Allocation]:

@@ -171,8 +171,8 @@ class Client:
 class Pool:
     __slots__ = (
         "_undo", "active", "allocs", "attributes", "bookings", "charge", "free", "gpu_slots",
-        "has_gpus", "hostname", "id", "is_agent", "operators_only", "overdrawn", "quarantine",
-        "reach", "revision", "total",
+        "has_gpus", "hostname", "id", "is_agent", "known_bookable", "operators_only", "overdrawn",
+        "quarantine", "reach", "revision", "total",
     )  # fmt: skip
 
     def __init__(
@@ -194,6 +194,7 @@ class Pool:
         self.overdrawn = False  # An overdrawn pool has less than is held.
         self.allocs: dict[Allocation, None] = {}
         self.bookings: Sequence[BookedCapacity] = ()
+        self.known_bookable: tuple[int, Quantities] | None = None  # See `booked.bookable`.
         # What was released last is mostly drawn again, so this keeps it and `free` before it.
         self._undo: tuple[Resources, Resources] | None = None
 
