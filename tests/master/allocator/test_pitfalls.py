@@ -99,13 +99,35 @@ def test_shares_over_time_follow_the_weights(weight, a, b, share, unit, limited)
     ],
 )
 def test_large_short_jobs_get_their_share_beside_small_long_ones(nodes, hours, jobs):
+    assert_shares_follow_weights(nodes, hours, jobs, limited=False)
+
+
+def assert_shares_follow_weights(nodes, hours, jobs, limited):
+    """Each job is a role, its weight, CPUs and hours, and stands for an endless queue."""
     weights = {role: weight for role, weight, _, _ in jobs}
     cluster = Timeline(*nodes * ["cpus:8"], roles={r: quota(weight=w) for r, w in weights.items()})
     for role, _, cpus, length in jobs:
-        cluster.submit(role, f"cpus:{cpus}", length * HOUR, 10_000)
+        cluster.submit(role, f"cpus:{cpus}", length * HOUR, 10_000, limited=limited)
     cluster.advance(hours * HOUR)
     for role, weight in weights.items():
         assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "hours", "jobs"),
+    [
+        (2, 30, [("a", 2, 3, 0.4), ("b", 1, 1, 5), ("b", 1, 1, 3), ("c", 1, 2, 1)]),
+        (1, 200, [("a", 1, 6, 0.5), ("b", 1, 8, 5), ("b", 1, 1, 5)]),
+        (
+            1,
+            200,
+            [("a", 1, 8, 5), ("a", 1, 6, 0.5), ("b", 3, 6, 1.3), ("c", 1, 6, 3), ("c", 1, 6, 5)],
+        ),
+    ],
+    ids=["its own ends gain a role nothing", "a reservation", "an overdue job"],
+)
+def test_reservations_do_not_keep_a_role_short(nodes, hours, jobs):
+    assert_shares_follow_weights(nodes, hours, jobs, limited=True)
 
 
 @pytest.mark.parametrize("limited", [False, True])

@@ -106,7 +106,7 @@ class Changes:
                     for pending in aside.client.heads
                 ):
                     return True
-                binds_all = aside.start is None and not (aside.yields or state.usage.owed)
+                binds_all = aside.start is None and not aside.may_yield(state.usage)
                 if binds_all and pool.free.is_plain:
                     add(unheld, aside.pools[pool].milli, -1)
         if pool.bookings:

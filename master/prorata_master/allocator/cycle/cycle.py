@@ -173,18 +173,14 @@ class Pass:
         return any(name in role.unmet for role in roles for name in group.shape)
 
     def _serve(self, client: Client) -> bool:
-        has_quota = client.role.quota_ancestors
-        if not client.declares:
-            if self._serve_whole(client):
-                return True
-            if has_quota:
-                park_if_at_limit(self._state, client)
-        elif not (has_quota and park_if_at_limit(self._state, client)):
-            if self._serve_demand(client):
-                return True
-        self._finish(client)
-        self._in_the_way.append(client)
-        return False
+        if client.declares:
+            is_served = not park_if_at_limit(self._state, client) and self._serve_demand(client)
+        elif not (is_served := self._serve_whole(client)):
+            park_if_at_limit(self._state, client)
+        if not is_served:
+            self._finish(client)
+            self._in_the_way.append(client)
+        return is_served
 
     def _finish(self, client: Client) -> None:
         self._done[client] = None

@@ -84,6 +84,7 @@ class Holds:
             return False
         hold, placer = drafted
         hold.rationed = not self._ration.is_entitled(client, pending.group) or overdue
+        hold.is_overdue = overdue
         at_once = overdue and bool(
             place(placer.restarted(), placer.candidates(hold.group.demand.gang))
         )
@@ -138,7 +139,7 @@ class Holds:
         outranked = state.tree.has_waiting_guarantee()
         for hold in self:
             hold.yields = self._ration.yields(hold)
-            if hold.yields or outranked or state.usage.owed:
+            if outranked or hold.may_yield(state.usage):
                 for pool in hold.pools:
                     state.pools.mark_dirty(pool)
                 if hold.quota_hold:
@@ -234,8 +235,8 @@ class Holds:
         return None if hold.openings and not chosen else chosen
 
     def _room_to_grow(self, hold: Hold, placer: Placer, agent: Pool) -> list[Opening] | None:
-        """An owed role's short tasks end first, but reserving their room would gain it nothing."""
-        if self._state.timed_tasks and self._state.usage.is_owed(hold.client):
+        """A short role's own tasks may end first, but reserving their room gains it nothing."""
+        if self._state.timed_tasks and self._state.usage.is_short(hold.client):
             hold.grows = True
             if (chosen := self._room(hold, placer, agent)) and math.isfinite(chosen[-1].at):
                 return chosen
@@ -285,6 +286,7 @@ class Holds:
         hold.tasks = dict(Counter(opening.agent for opening in chosen))
         end = start_of(placer, chosen)
         hold.start = None if end is None else max(end, state.now)
+        hold.is_reservation |= end is not None
         hold.yields = self._ration.yields(hold)
         hold.openings = {agent: hold.openings[agent] for agent in hold.tasks}
         hold.is_open_ended = bool(chosen) and chosen[-1].at == math.inf

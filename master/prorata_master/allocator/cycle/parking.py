@@ -9,6 +9,8 @@ from prorata_master.allocator.state.entities import Client, Role
 
 def park_if_at_limit(state: ClusterState, client: Client) -> bool:
     """Returns whether the client is parked."""
+    if not client.role.quota_ancestors:
+        return False
     if not client.parked_at and (role := _limiting_role(state, client)):
         state.clients.park(client, role)
     return client.parked_at is not None

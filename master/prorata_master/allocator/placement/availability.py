@@ -60,7 +60,7 @@ class Availability:
             return False
         if aside.client is self.client:
             return self.priority <= aside.priority
-        yields = aside.yields or (aside.rank is Rank.HOLD and self.state.usage.is_owed(self.client))
+        yields = aside.yields_to(self.client, self.state.usage)
         return not (yields and self.state.order.precedes(self.client.share, aside.client.share))
 
     def backfill_seconds(self) -> float:
@@ -129,7 +129,7 @@ class Availability:
             return aside.pools[pool]
         ending = (alloc for alloc in pool.allocs if self.state.end_of(alloc) <= aside.start)
         if aside.grows:
-            ending = (alloc for alloc in ending if not self.state.usage.is_owed(alloc.client))
+            ending = (alloc for alloc in ending if not self.state.usage.is_short(alloc.client))
         return aside.pools[pool] - Quantities.sum(alloc.drawn.quantities for alloc in ending)
 
     def _window(self, aside: SetAside) -> float:

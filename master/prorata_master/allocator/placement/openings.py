@@ -33,13 +33,13 @@ class Opening(NamedTuple):
 def openings_on(placer: Placer, agent: Pool, grows: bool = False) -> list[Opening]:
     """Up to a gang's worth, soonest first. Quota is left out.
 
-    If the room is for a role that `grows`, the tasks of roles that are owed are taken to stay.
+    If the room is for a role that `grows`, the tasks of roles that are short are taken to stay.
     """
     state, shape, gang = placer.view.state, placer.group.shape, placer.group.demand.gang
     allocs = (alloc for pool in (agent, *state.pools.reached_by(agent)) for alloc in pool.allocs)
     # Of the tasks with no limit, the youngest are the likeliest to end.
     ending = sorted(
-        (alloc for alloc in allocs if not (grows and state.usage.is_owed(alloc.client))),
+        (alloc for alloc in allocs if not (grows and state.usage.is_short(alloc.client))),
         key=lambda alloc: (state.end_of(alloc), -alloc.started),
     )
 

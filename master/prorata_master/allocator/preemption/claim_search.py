@@ -84,6 +84,10 @@ class ClaimSearch:
     def claimed(self) -> int:
         return sum(self.tasks.values())
 
+    def restarted(self, shares: ProjectedShares) -> ClaimSearch:
+        """A search on the same premises, if this one has chosen nothing yet."""
+        return ClaimSearch(self._view, self._group, shares, self.tasks, self._most_victims)
+
     def extend(
         self, up_to: int, borrowing: bool, ground: Ground, candidates: Sequence[Victim]
     ) -> None:

@@ -12,7 +12,7 @@ from prorata_master.allocator.preemption.victims import Victim, parts_of
 from prorata_master.allocator.state.amounts import Amounts, Tally, add, dominant_share
 from prorata_master.allocator.state.cluster_state import ClusterState
 from prorata_master.allocator.state.entities import Allocation, Client, Role
-from prorata_master.allocator.state.fair_order import Share, competing_weight
+from prorata_master.allocator.state.fair_order import Share, competing_weight, fork
 
 _ROUNDING = 1e-9
 
@@ -87,7 +87,11 @@ class ProjectedShares:
         A role's share is no bar to its taking from itself.
         """
         losers = {victim.client: None for victim in victims}
-        forks = {each: _fork(claimant, each) for each in losers if each.role is not claimant.role}
+        forks = {
+            each: fork(claimant.share, each.share)
+            for each in losers
+            if each.role is not claimant.role
+        }
         if any(
             self._rank(mine, claimant) + _ROUNDING >= self._rank(theirs, loser)
             for loser, (mine, theirs) in forks.items()
@@ -95,7 +99,7 @@ class ProjectedShares:
             return False
         self.gain(claimant, amounts)
         self.lose(victims)
-        fair = all(self._is_fair(claimant, loser, *fork) for loser, fork in forks.items())
+        fair = all(self._is_fair(claimant, loser, *pair) for loser, pair in forks.items())
         self.gain(claimant, amounts, -1)
         self.lose(victims, -1)
         return fair
@@ -110,7 +114,7 @@ class ProjectedShares:
         """
         losses: dict[tuple[Share[Client], Share[Client]], list[Victim]] = {}
         for victim in victims:
-            losses.setdefault(_fork(claimant, victim.main.client), []).append(victim)
+            losses.setdefault(fork(claimant.share, victim.main.client.share), []).append(victim)
         for (mine, theirs), lost in losses.items():
             since = self._state.usage.waiting_since(mine)
             if any(victim.main.started >= since for victim in lost):
@@ -197,9 +201,3 @@ def _branches(client: Client) -> Iterator[Share[Client]]:
     while node.parent:
         yield node
         node = node.parent
-
-
-def _fork(one: Client, other: Client) -> tuple[Share[Client], Share[Client]]:
-    """The siblings that two clients lie under."""
-    pairs = zip([*_branches(one)][::-1], [*_branches(other)][::-1], strict=False)
-    return next((mine, theirs) for mine, theirs in pairs if mine is not theirs)

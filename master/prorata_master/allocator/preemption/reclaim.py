@@ -215,17 +215,8 @@ class Reclaimer:
 
         search = ClaimSearch(view, group, shares, before, _VICTIMS_PER_RUN)
         if guaranteed:
-            search.extend(guaranteed, False, Ground.GUARANTEE, candidates(yielding[False]))
-        if search.claimed < guaranteed:
-            later = 0
-            if len(ripe) < len(remaining):  # Waiting out a minimum run time spares a guarantee.
-                trial = ClaimSearch(view, group, self._shares(), before, _VICTIMS_PER_RUN)
-                everything = candidates(yielding[False], remaining)
-                trial.extend(guaranteed, False, Ground.GUARANTEE, everything)
-                later = max(trial.claimed - search.claimed, 0)
-            search.extend(
-                guaranteed - later, False, Ground.LAST_RESORT, candidates(yielding[False])
-            )
+            own = yielding[False]
+            self._claim_guarantee(search, guaranteed, candidates(own), candidates(own, remaining))
         by_right, firm = set(search.victims), search.claimed
         for borrowing in possible:
             for ground in (Ground.FAIR_SHARE, Ground.DUE) if has_richer else ():
@@ -260,6 +251,19 @@ class Reclaimer:
             for ground, some in grounds.items()
             for reclaim in self._preempt(some, client.role.name, ground, loans.now)
         ]
+
+    def _claim_guarantee(
+        self, search: ClaimSearch, tasks: int, ripe: list[Victim], in_time: list[Victim]
+    ) -> None:
+        """The last resort is only for what would not be had `in_time`, after minimum run times."""
+        if len(ripe) < len(in_time):
+            trial = search.restarted(self._shares())
+            trial.extend(tasks, False, Ground.GUARANTEE, in_time)
+        else:
+            trial = search
+        search.extend(tasks, False, Ground.GUARANTEE, ripe)
+        later = max(trial.claimed - search.claimed, 0)
+        search.extend(tasks - later, False, Ground.LAST_RESORT, ripe)
 
     def _note_outcome(
         self, client: Client, group: DemandGroup, search: ClaimSearch, wanted: int, loans: _Loans
@@ -315,16 +319,19 @@ class Reclaimer:
         now = loans.now
         others = [v for v in loans.remaining() if v.role is not client.role] if wanted else []
         victims: dict[Allocation, Victim] = {}
-        later = Quantities()  # Waiting out minimum run times would free this.
+        later = Quantities.sum(
+            victim.frees
+            for victim in others
+            if victim.protected_until > now
+            and shares.spares_guarantees(client.role, [victim], wanted.milli, last_resort=False)
+        )
         for last_resort, victim in product((False, True), others):
             if (
-                victim.main in victims
+                victim.protected_until > now
+                or victim.main in victims
                 or not victim.frees & (wanted - later if last_resort else wanted)
                 or not shares.spares_guarantees(client.role, [victim], wanted.milli, last_resort)
             ):
-                continue
-            if victim.protected_until > now:
-                later += Quantities() if last_resort else victim.frees
                 continue
             parts = freed_by(victim.parts)
             before = Quantities.sum(map(available, parts))

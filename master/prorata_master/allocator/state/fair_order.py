@@ -142,12 +142,8 @@ class FairOrder(Generic[Owner]):
 
     def precedes(self, one: Share[Owner], other: Share[Owner]) -> bool:
         """Whether one leaf has a lower rank than another, where their branches part."""
-        branches = {}
-        while one.parent:
-            branches[one.parent], one = one, one.parent
-        while other.parent and other.parent not in branches:
-            other = other.parent
-        return other.parent is not None and branches[other.parent].entry[0] < other.entry[0]
+        branches = fork(one, other)
+        return branches[0].entry[0] < branches[1].entry[0]
 
     def set_next_task(self, leaf: Share[Owner], task: Amounts | None) -> None:
         """`None` takes it out of the order."""
@@ -372,6 +368,17 @@ class FairOrder(Generic[Owner]):
                 for leaf in _leaves(child, eligible):
                     yield child, _Turn(rank, NOTHING, leaf)
         yield from drain(None)
+
+
+def fork(one: Share[Owner], other: Share[Owner]) -> tuple[Share[Owner], Share[Owner]]:
+    """The siblings that two leaves lie under."""
+    branches = {}
+    while one.parent:
+        branches[one.parent], one = one, one.parent
+    while other.parent not in branches:
+        assert other.parent is not None
+        other = other.parent
+    return branches[other.parent], other
 
 
 def competing_weight(parent: Share[Owner]) -> float:

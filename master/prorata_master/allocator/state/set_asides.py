@@ -13,6 +13,7 @@ from prorata_master.allocator.state.clients import Clients
 from prorata_master.allocator.state.demand import DemandGroup
 from prorata_master.allocator.state.entities import Client, Pool, Role
 from prorata_master.allocator.state.pools import Pools, cuttable
+from prorata_master.allocator.state.usage import Usage
 
 
 class Rank(IntEnum):
@@ -45,12 +46,28 @@ class SetAside:
     priority: int = 0
     start: float | None = None
     """Time limits say that the room will be free by then."""
+    is_reservation: bool = False
+    """It has a start, or had one until its room came free."""
+    is_overdue: bool = False
     is_open_ended: bool = False
     """It waits for a task that has no time limit."""
     grows: bool = False
-    """It is for room on top of what owed roles hold, so it does not count on their tasks' ends."""
+    """It is for room on top of what short roles hold, so it does not count on their tasks' ends."""
     yields: bool = False
     """A hold that yields does not bind those who are ahead of its client in the fair order."""
+
+    def yields_to(self, client: Client, usage: Usage) -> bool:
+        """Passing a reservation wastes little, so any debt will do. Passing a drain wastes it."""
+        if self.yields or self.rank is not Rank.HOLD:
+            return self.yields
+        is_earned = self.is_reservation and usage.is_in_debt_to(
+            self.client, client, self.is_overdue
+        )
+        return is_earned or usage.is_owed(client)
+
+    def may_yield(self, usage: Usage) -> bool:
+        """A quick test that fails if it yields to nobody."""
+        return bool(self.yields or usage.owed or (self.is_reservation and usage.short))
 
 
 class SetAsides:

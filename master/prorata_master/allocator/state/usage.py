@@ -13,18 +13,20 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from prorata_master.allocator.state.entities import Client
-from prorata_master.allocator.state.fair_order import FairOrder, Share
+from prorata_master.allocator.state.fair_order import FairOrder, Share, fork
 
 # A node that stops waiting for less than this, as between two submissions, keeps its account.
 _GAP_SECONDS = 60.0
-# The next four are in units of the longest recent run.
+# The next five are in units of the longest recent run.
 _MEMORY = 20  # A long run is forgotten over this time.
 _SENIORITY = 4  # A node of large tasks may use this much more than one that came later.
 _WIDEST_GAP = 6  # Nodes that want different things drift apart, and are kept this close.
 _OWED = 2  # A node that has gone this far short of its due is owed room until it has caught up.
-_SENIORITY_TASKS = 10  # Nor may it lead by more than this many of its own tasks.
+_OVERDRAFT = 0.5  # A node may go this far past its due for the sake of an overdue demand.
+_SENIORITY_TASKS = 10  # A node of large tasks may not lead by more than this many of its own tasks.
 _UPDATES_PER_RUN = 100
 _TIE = 1e-9
+_ROUNDING_SECONDS = 1e-6
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +56,8 @@ class Usage:
         self._remembers = remembers
         self.touched: dict[Client, None] = {}  # What these hold or want may have changed.
         self.longest_run_seconds = 0.0
-        self.owed: set[Share[Client]] = set()
+        self.short: set[Share[Client]] = set()  # These have used less than their due.
+        self.owed: set[Share[Client]] = set()  # These have been far short, and still are short.
         self._siblings: dict[Share[Client], dict[Share[Client], _Account]] = {}  # By parent.
         self._closing: dict[_Account, float] = {}
         self._joined: dict[Share[Client], float] = {}  # By parent, what new accounts start with.
@@ -82,17 +85,25 @@ class Usage:
 
     def waiting_since(self, node: Share[Client]) -> float:
         """Under `mesos`, which remembers nothing, it has always waited."""
-        account = self._siblings.get(node.parent or node, {}).get(node)
+        account = self._account_of(node)
         return account.opened if account else -math.inf
 
     def is_owed(self, client: Client) -> bool:
         """Whether fair order has failed to give a client's branch its share over time."""
-        node = client.share
-        while self.owed and node.parent:
-            if node in self.owed:
-                return True
-            node = node.parent
-        return False
+        return _lies_under(client, self.owed)
+
+    def is_short(self, client: Client) -> bool:
+        return _lies_under(client, self.short)
+
+    def is_in_debt_to(self, debtor: Client, creditor: Client, overdue: bool) -> bool:
+        """Whether, where their branches part, the one has had its due and the other has not.
+
+        For a demand that is `overdue`, the debtor may overdraw.
+        """
+        debtors, creditors = fork(debtor.share, creditor.share)
+        account = self._account_of(debtors)
+        overdraft = _OVERDRAFT * self.longest_run_seconds if overdue else 0
+        return creditors in self.short and account is not None and account.shortfall < -overdraft
 
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
@@ -142,6 +153,9 @@ class Usage:
                 self._left.append((account, client))
             node = parent
 
+    def _account_of(self, node: Share[Client]) -> _Account | None:
+        return self._siblings.get(node.parent or node, {}).get(node)
+
     def _note_departures(self) -> None:
         for account, client in self._left:
             self._note(account, client, waits=False)
@@ -186,6 +200,7 @@ class Usage:
         del accounts[node]
         for cleared in (node, *(accounts if len(accounts) == 1 else ())):
             self._order.set_bias(cleared, 0.0)
+            self.short.discard(cleared)
             self.owed.discard(cleared)
         if len(accounts) == 1:  # What it uses while it waits alone is nobody's loss.
             next(iter(accounts.values())).counted = None
@@ -228,6 +243,19 @@ class Usage:
                 self.owed.add(account.node)
             elif account.shortfall <= 0:
                 self.owed.discard(account.node)
+            if account.shortfall > _ROUNDING_SECONDS:
+                self.short.add(account.node)
+            else:
+                self.short.discard(account.node)
+
+
+def _lies_under(client: Client, nodes: set[Share[Client]]) -> bool:
+    node = client.share
+    while nodes and node.parent:
+        if node in nodes:
+            return True
+        node = node.parent
+    return False
 
 
 def _last_served(accounts: list[_Account]) -> _Account:
