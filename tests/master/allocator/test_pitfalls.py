@@ -116,17 +116,12 @@ def assert_shares_follow_weights(nodes, hours, jobs, limited):
 @pytest.mark.parametrize(
     ("nodes", "hours", "jobs"),
     [
-        (2, 30, [("a", 2, 3, 0.4), ("b", 1, 1, 5), ("b", 1, 1, 3), ("c", 1, 2, 1)]),
         (1, 200, [("a", 1, 6, 0.5), ("b", 1, 8, 5), ("b", 1, 1, 5)]),
-        (
-            1,
-            200,
-            [("a", 1, 8, 5), ("a", 1, 6, 0.5), ("b", 3, 6, 1.3), ("c", 1, 6, 3), ("c", 1, 6, 5)],
-        ),
+        (1, 45, [("a", 1, 8, 1), ("a", 1, 7, 1), ("b", 5, 8, 0.5), ("c", 5, 8, 0.5)]),
     ],
-    ids=["its own ends gain a role nothing", "a reservation", "an overdue job"],
+    ids=["behind its own small jobs", "for overdue jobs"],
 )
-def test_reservations_do_not_keep_a_role_short(nodes, hours, jobs):
+def test_a_roles_reservations_do_not_keep_another_short(nodes, hours, jobs):
     assert_shares_follow_weights(nodes, hours, jobs, limited=True)
 
 
@@ -166,7 +161,7 @@ def test_reservations_win_room_from_long_tasks_and_not_only_from_the_roles_own_s
             cluster.submit("long", "cpus:1", hours * HOUR, limited=True, agent_id=agent)
     cluster.submit("short", "cpus:4", 25 * MINUTE, 10_000, limited=True)
     cluster.submit("long", "cpus:1", 4 * HOUR, 10_000, limited=True)
-    cluster.advance(160 * HOUR)
+    cluster.advance(40 * HOUR)
     assert cluster.share_of("short") == pytest.approx(0.75, abs=0.05)
 
 

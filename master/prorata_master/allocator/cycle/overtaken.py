@@ -66,7 +66,7 @@ class Overtaken:
 
         So the oldest jobs may reserve against a new kind of job. One that is overdue may reserve
         against any job, and keep room that is free now. Neither may against a role that is owed,
-        or to which its own is in debt: a role that waits soon repays that.
+        or to which its own owes the time: a role that waits soon repays that.
         """
         usage = self._state.usage
         gap = OVERDUE_RUNS * usage.longest_run_seconds
@@ -77,7 +77,7 @@ class Overtaken:
                 continue
             fits = group.demand.gang == 1 and has_room(agent.free.quantities.milli, group.shape)
             is_passed = overdue or (taken.group.is_new and later > 0 and not fits)
-            if is_passed and not usage.is_in_debt_to(client, taker, overdue):
+            if is_passed and not usage.owes_time(client, taker, taken.demand.duration, overdue):
                 rank = self.demands[group][2] if group in self.demands else Rank.HOLD
                 if self._holds.reserve_against(client, pending, rank, agent, overdue):
                     self._reserved[group] += 1

@@ -60,7 +60,7 @@ class Availability:
             return False
         if aside.client is self.client:
             return self.priority <= aside.priority
-        yields = aside.yields_to(self.client, self.state.usage)
+        yields = aside.yields_to(self.client, self.duration, self.state.usage)
         return not (yields and self.state.order.precedes(self.client.share, aside.client.share))
 
     def backfill_seconds(self) -> float:

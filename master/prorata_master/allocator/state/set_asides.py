@@ -56,14 +56,13 @@ class SetAside:
     yields: bool = False
     """A hold that yields does not bind those who are ahead of its client in the fair order."""
 
-    def yields_to(self, client: Client, usage: Usage) -> bool:
-        """Passing a reservation wastes little, so any debt will do. Passing a drain wastes it."""
+    def yields_to(self, client: Client, duration: float | None, usage: Usage) -> bool:
+        """Passing a reservation only delays it, by a known time. Passing a drain wastes it."""
         if self.yields or self.rank is not Rank.HOLD:
             return self.yields
-        is_earned = self.is_reservation and usage.is_in_debt_to(
-            self.client, client, self.is_overdue
-        )
-        return is_earned or usage.is_owed(client)
+        if self.is_reservation and usage.owes_time(self.client, client, duration, self.is_overdue):
+            return True
+        return usage.is_owed(client)
 
     def may_yield(self, usage: Usage) -> bool:
         """A quick test that fails if it yields to nobody."""

@@ -95,15 +95,20 @@ class Usage:
     def is_short(self, client: Client) -> bool:
         return _lies_under(client, self.short)
 
-    def is_in_debt_to(self, debtor: Client, creditor: Client, overdue: bool) -> bool:
-        """Whether, where their branches part, the one has had its due and the other has not.
+    def owes_time(
+        self, debtor: Client, creditor: Client, seconds: float | None, overdue: bool
+    ) -> bool:
+        """Whether the debtor must let a task of this length go first, to repay what it has used.
 
-        For a demand that is `overdue`, the debtor may overdraw.
+        Where their branches part, the creditor must be short, and the debtor past its due by the
+        whole cluster for that long. For a demand that is `overdue` it may overdraw.
         """
         debtors, creditors = fork(debtor.share, creditor.share)
+        if seconds is None or creditors not in self.short:
+            return False
         account = self._account_of(debtors)
         overdraft = _OVERDRAFT * self.longest_run_seconds if overdue else 0
-        return creditors in self.short and account is not None and account.shortfall < -overdraft
+        return account is not None and -account.shortfall >= max(seconds, overdraft)
 
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
