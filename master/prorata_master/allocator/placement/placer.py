@@ -292,7 +292,7 @@ class Placer:
     def _plain_fit(self, agent: Pool, most: int) -> Placement | None:
         """A shortcut for firm scalars on an agent where nothing is reserved, kept or refused."""
         group, state, free = self.group, self.view.state, agent.free
-        supposing = self.empty or self.leaving or self._taken
+        supposing = self.empty or self.leaving or agent in self._taken
         if supposing or self.borrowing or group.demand.volumes or state.booked_by_role:
             return None
         if not free.is_plain or agent in state.filters.on or agent in state.set_asides.on:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from heapq import heappop, heapreplace
 from itertools import chain
 
 from prorata_master.allocator.placement.placer import Placement, Placer
@@ -110,18 +111,19 @@ def _spread(placer: Placer, agents: list[Pool]) -> list[Placement]:
     counts: Counter[str | None] = Counter()
     for agent, tasks in placer.view.client.jobs.get(demand.job, {}).items():
         counts[agent.label(demand.spread)] += tasks
-    values = {value: some[::-1] for value, some in by_value(agents, demand.spread).items()}
+    values = enumerate(by_value(agents, demand.spread).items())
+    heap = sorted((counts[value], order, some[::-1]) for order, (value, some) in values)
     placements: list[Placement] = []
-    while values and len(placements) < demand.gang:
-        value = min(values, key=counts.__getitem__)
-        if isinstance(placement := placer.fit(values[value][-1], 1), Placement):
+    while heap and len(placements) < demand.gang:
+        tasks, order, left = heap[0]
+        if isinstance(placement := placer.fit(left[-1], 1), Placement):
             placer.take(placement)
             placements.append(placement)
-            counts[value] += 1
+            heapreplace(heap, (tasks + 1, order, left))
         else:
-            values[value].pop()
-            if not values[value]:
-                del values[value]
+            left.pop()
+            if not left:
+                heappop(heap)
     return placements if len(placements) == demand.gang else []
 
 
