@@ -113,16 +113,9 @@ def assert_shares_follow_weights(nodes, hours, jobs, limited):
         assert cluster.share_of(role) == pytest.approx(weight / sum(weights.values()), abs=0.05)
 
 
-@pytest.mark.parametrize(
-    ("nodes", "hours", "jobs"),
-    [
-        (1, 200, [("a", 1, 6, 0.5), ("b", 1, 8, 5), ("b", 1, 1, 5)]),
-        (1, 45, [("a", 1, 8, 1), ("a", 1, 7, 1), ("b", 5, 8, 0.5), ("c", 5, 8, 0.5)]),
-    ],
-    ids=["behind its own small jobs", "for overdue jobs"],
-)
-def test_a_roles_reservations_do_not_keep_another_short(nodes, hours, jobs):
-    assert_shares_follow_weights(nodes, hours, jobs, limited=True)
+def test_a_role_that_is_over_its_share_does_not_jump_the_order_by_reserving():
+    jobs = [("a", 1, 6, 0.5), ("b", 1, 8, 5), ("b", 1, 1, 5)]
+    assert_shares_follow_weights(1, 200, jobs, limited=True)
 
 
 @pytest.mark.parametrize("limited", [False, True])

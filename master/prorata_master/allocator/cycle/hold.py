@@ -21,6 +21,7 @@ class Hold(SetAside):
     """The resource that it waits for. A second hold for it on one agent would only idle more."""
     patience_seconds: float
     rationed: bool = False
+    is_overdue: bool = False
     outranks: bool = False
     """It was made against a lower priority of its own client."""
     progressed: float = 0.0

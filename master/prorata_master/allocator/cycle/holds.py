@@ -286,7 +286,7 @@ class Holds:
         hold.tasks = dict(Counter(opening.agent for opening in chosen))
         end = start_of(placer, chosen)
         hold.start = None if end is None else max(end, state.now)
-        hold.is_reservation |= end is not None
+        hold.is_deferrable |= end is not None and not hold.is_overdue
         hold.yields = self._ration.yields(hold)
         hold.openings = {agent: hold.openings[agent] for agent in hold.tasks}
         hold.is_open_ended = bool(chosen) and chosen[-1].at == math.inf

@@ -65,8 +65,7 @@ class Overtaken:
         """Fair order alone would let every newcomer pass a job whose role has used much.
 
         So the oldest jobs may reserve against a new kind of job. One that is overdue may reserve
-        against any job, and keep room that is free now. Neither may against a role that is owed,
-        or to which its own owes the time: a role that waits soon repays that.
+        against any job, and keep room that is free now, unless that job's role has gone short.
         """
         usage = self._state.usage
         gap = OVERDUE_RUNS * usage.longest_run_seconds
@@ -76,8 +75,7 @@ class Overtaken:
             if client is taker or not group.missing(pending) or self._reserved[group] == _CHANCES:
                 continue
             fits = group.demand.gang == 1 and has_room(agent.free.quantities.milli, group.shape)
-            is_passed = overdue or (taken.group.is_new and later > 0 and not fits)
-            if is_passed and not usage.owes_time(client, taker, taken.demand.duration, overdue):
+            if overdue or (taken.group.is_new and later > 0 and not fits):
                 rank = self.demands[group][2] if group in self.demands else Rank.HOLD
                 if self._holds.reserve_against(client, pending, rank, agent, overdue):
                     self._reserved[group] += 1

@@ -46,9 +46,8 @@ class SetAside:
     priority: int = 0
     start: float | None = None
     """Time limits say that the room will be free by then."""
-    is_reservation: bool = False
-    """It has a start, or had one until its room came free."""
-    is_overdue: bool = False
+    is_deferrable: bool = False
+    """It is a reservation that is not overdue, so it waits for one to whom its role owes time."""
     is_open_ended: bool = False
     """It waits for a task that has no time limit."""
     grows: bool = False
@@ -60,13 +59,13 @@ class SetAside:
         """Passing a reservation only delays it, by a known time. Passing a drain wastes it."""
         if self.yields or self.rank is not Rank.HOLD:
             return self.yields
-        if self.is_reservation and usage.owes_time(self.client, client, duration, self.is_overdue):
+        if self.is_deferrable and duration and usage.owes_time(self.client, client, duration):
             return True
         return usage.is_owed(client)
 
     def may_yield(self, usage: Usage) -> bool:
         """A quick test that fails if it yields to nobody."""
-        return bool(self.yields or usage.owed or (self.is_reservation and usage.short))
+        return bool(self.yields or usage.owed or (self.is_deferrable and usage.short))
 
 
 class SetAsides:

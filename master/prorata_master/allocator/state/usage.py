@@ -17,12 +17,11 @@ from prorata_master.allocator.state.fair_order import FairOrder, Share, fork
 
 # A node that stops waiting for less than this, as between two submissions, keeps its account.
 _GAP_SECONDS = 60.0
-# The next five are in units of the longest recent run.
+# The next four are in units of the longest recent run.
 _MEMORY = 20  # A long run is forgotten over this time.
 _SENIORITY = 4  # A node of large tasks may use this much more than one that came later.
 _WIDEST_GAP = 6  # Nodes that want different things drift apart, and are kept this close.
 _OWED = 2  # A node that has gone this far short of its due is owed room until it has caught up.
-_OVERDRAFT = 0.5  # A node may go this far past its due for the sake of an overdue demand.
 _SENIORITY_TASKS = 10  # A node of large tasks may not lead by more than this many of its own tasks.
 _UPDATES_PER_RUN = 100
 _TIE = 1e-9
@@ -95,20 +94,15 @@ class Usage:
     def is_short(self, client: Client) -> bool:
         return _lies_under(client, self.short)
 
-    def owes_time(
-        self, debtor: Client, creditor: Client, seconds: float | None, overdue: bool
-    ) -> bool:
+    def owes_time(self, debtor: Client, creditor: Client, seconds: float) -> bool:
         """Whether the debtor must let a task of this length go first, to repay what it has used.
 
         Where their branches part, the creditor must be short, and the debtor past its due by the
-        whole cluster for that long. For a demand that is `overdue` it may overdraw.
+        whole cluster for that long.
         """
         debtors, creditors = fork(debtor.share, creditor.share)
-        if seconds is None or creditors not in self.short:
-            return False
-        account = self._account_of(debtors)
-        overdraft = _OVERDRAFT * self.longest_run_seconds if overdue else 0
-        return account is not None and -account.shortfall >= max(seconds, overdraft)
+        account = self._account_of(debtors) if creditors in self.short else None
+        return account is not None and -account.shortfall >= seconds
 
     def advance(self, now: float) -> None:
         """Call it before a cycle. It moves nodes in the fair order by what they have used."""
