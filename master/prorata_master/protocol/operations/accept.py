@@ -11,7 +11,7 @@ from prorata_master.protocol.resources.conversions import Caller
 from prorata_master.protocol.state.checks import check_count, checked_id
 from prorata_master.protocol.state.entities import Framework, Offer
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import launch
+from prorata_master.protocol.tasks import launch, refusals
 
 _Operation = pb.Offer.Operation
 _LAUNCHES = (_Operation.LAUNCH, _Operation.LAUNCH_GROUP)
@@ -75,7 +75,7 @@ def _drop(state: State, framework: Framework, call: Call.Accept, why: str) -> No
     for operation in call.operations:
         if operation.type in _LAUNCHES:
             for task in (*operation.launch.task_infos, *operation.launch_group.task_group.tasks):
-                launch.drop(state, framework, task, why)
+                refusals.drop(state, framework, task, why)
         elif not _is_repeated(state, framework, operation):
             operations.reject(state, framework, operation, pb.OPERATION_ERROR, why)
 

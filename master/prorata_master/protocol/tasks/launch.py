@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prorata_core.errors import Conflict, Invalid, ProrataError, StorageError, Unsupported, quoted
+from prorata_core.errors import Conflict, Invalid, ProrataError, Unsupported, quoted
 from prorata_core.resources import Resources, format_resources
 from prorata_core.resources.messages import resources_from_wire, resources_to_wire
-from prorata_core.states import TaskState
 from prorata_core.units import MILLI, format_amount
 from prorata_core.wire import agent_link_pb2
 from prorata_core.wire import common_pb2 as pb
@@ -32,17 +31,14 @@ from prorata_master.protocol.tasks import (
     owners,
     prefetch,
     quarantine,
-    reconciliation,
+    refusals,
     tasks,
-    updates,
 )
 from prorata_master.protocol.tasks.task_checks import (
     check_executor,
     check_same_executor,
     check_task,
 )
-
-_Status = pb.TaskStatus
 
 
 @dataclass(slots=True)
@@ -73,14 +69,6 @@ def group(
         _launch(state, accepted, operation.task_group.tasks, operation.executor, in_group=True)
 
 
-def drop(state: State, framework: Framework, info: pb.TaskInfo, why: str) -> None:
-    if info.task_id.value in framework.tasks:
-        # A repeated accept must not announce the end of the task that the first one launched.
-        reconciliation.tell_latest(state, framework, info.task_id.value, info.agent_id.value)
-    else:
-        _refuse(state, framework, info, pb.TASK_DROPPED, _Status.REASON_INVALID_OFFERS, why)
-
-
 def _launch(
     state: State,
     accepted: AcceptedOffers,
@@ -92,7 +80,7 @@ def _launch(
     try:
         launch = _checked(state, accepted, infos, executor_info, in_group)
     except ProrataError as error:
-        _turn_down(state, accepted.framework, infos, error, in_group=in_group)
+        refusals.turn_down(state, accepted.framework, infos, error, in_group=in_group)
         return
     order = Order()
     order.launch.group = in_group
@@ -123,7 +111,7 @@ def _follow(state: State, accepted: AcceptedOffers, info: pb.TaskInfo, leader: T
         _check_ids(framework, agent, info)
         older_agents.check(state, framework, agent, owner, [(info, resources)])
     except ProrataError as error:
-        _turn_down(state, framework, [info], error, in_group=False)
+        refusals.turn_down(state, framework, [info], error, in_group=False)
         return
     offer, record = accepted.take_place_of_leader()
     follower = Task(record, resources, agent, framework)
@@ -377,36 +365,3 @@ def _copy_terms(state: State, offer: Offer, demand: Demand, record: pb.Task) -> 
         brief=(alone and offer.prefetch > 0) or None,
     )
     record.MergeFrom(terms)
-
-
-def _turn_down(
-    state: State,
-    framework: Framework,
-    infos: Sequence[pb.TaskInfo],
-    error: ProrataError,
-    *,
-    in_group: bool,
-) -> None:
-    outcome = pb.TASK_DROPPED if isinstance(error, StorageError) else pb.TASK_ERROR
-    reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
-    if isinstance(error, older_agents.AgentTooOld):
-        outcome, reason = pb.TASK_FAILED, _Status.REASON_CONTAINER_LAUNCH_FAILED
-    for info in infos:
-        _refuse(state, framework, info, outcome, reason, str(error))
-
-
-def _refuse(
-    state: State,
-    framework: Framework,
-    info: pb.TaskInfo,
-    outcome: TaskState,
-    reason: updates.Reason,
-    why: str,
-) -> None:
-    task_id, name = info.task_id.value, pb.TaskState.Name(outcome)
-    status = updates.master_status(state, task_id, info.agent_id.value, outcome, reason, why)
-    if outcome == pb.TASK_FAILED:  # A task that is itself at fault is in error.
-        status.node_fault = True
-    updates.send(state, framework, status)
-    state.counters[name.lower()] += 1
-    state.log(f"task {quoted(task_id)} of {framework.id} is {name}: {why}")
