@@ -63,7 +63,9 @@ class DiskWatch:
         asked_at = time.monotonic()
         async with self._measuring:
             if self._measured_at < asked_at:
-                await self._remover.catch_up()  # Or the same shortage would be met twice.
+                # Removal can be far behind a sweep, and limits wait for it only in a shortage.
+                if (space := self.space).free < space.low_mark:
+                    await self._remover.catch_up()  # Or the same one would be met twice.
                 await self._measure()
 
     async def _measure(self) -> None:
