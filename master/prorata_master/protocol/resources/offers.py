@@ -25,7 +25,7 @@ def make(state: State, grants: list[Grant]) -> None:
     for framework, offers in by_framework.items():
         offers.sort(key=lambda offer: offer.grant.bundle)
         event = Event(type=Event.OFFERS)
-        bundle = 0
+        bundle, last, terms = 0, None, b""
         for offer in offers:
             if (
                 len(event.offers.offers) >= _OFFERS_PER_EVENT
@@ -33,11 +33,17 @@ def make(state: State, grants: list[Grant]) -> None:
             ):
                 state.tell(framework, event)
                 event = Event(type=Event.OFFERS)
-            message = event.offers.offers.add()
-            describe(state, offer, message)
-            if not framework.can(Capability.MULTI_ROLE):
-                _strip_allocation_info(message)
-            bundle = offer.grant.bundle
+            message, grant = event.offers.offers.add(), offer.grant
+            # Most of a gang's offers are alike, and parsing is faster than setting fields.
+            if last and last.resources is grant.resources and last.role == grant.role:
+                message.MergeFromString(terms)
+            else:
+                _describe_terms(offer, message)
+                if not framework.can(Capability.MULTI_ROLE):
+                    _strip_allocation_info(message)
+                terms = message.SerializePartialToString()
+            _describe_rest(state, offer, message)
+            bundle, last = grant.bundle, grant
         state.tell(framework, event)
 
 
@@ -55,20 +61,31 @@ def _is_trial(state: State, offer: Offer) -> bool:
 
 
 def describe(state: State, offer: Offer, message: pb.Offer) -> None:
+    _describe_terms(offer, message)
+    _describe_rest(state, offer, message)
+
+
+def _describe_terms(offer: Offer, message: pb.Offer) -> None:
+    """What is offered, and to whom."""
     grant, framework = offer.grant, offer.framework
-    message.id.value = offer.id
     message.framework_id.value = framework.id
-    message.agent_id.value = grant.pool_id
     message.allocation_info.role = grant.role
     refinement = framework.can(Capability.RESERVATION_REFINEMENT)
     message.resources.extend(resources_to_wire(grant.resources, grant.role, refinement=refinement))
+
+
+def _describe_rest(state: State, offer: Offer, message: pb.Offer) -> None:
+    grant, framework = offer.grant, offer.framework
+    message.id.value = offer.id
+    message.agent_id.value = grant.pool_id
     if offer.pool.external:
         message.hostname = offer.pool.external.name
         message.reachable_from.extend(pb.AgentID(value=agent) for agent in offer.pool.reporters)
     else:
         agent = state.agents[grant.pool_id]
         message.hostname = agent.info.hostname
-        message.attributes.extend(agent.info.attributes)
+        if attributes := agent.info.attributes:
+            message.attributes.extend(attributes)
         message.url.CopyFrom(agent.url)
         for executor in agent.executors.values():
             if executor.framework is framework:

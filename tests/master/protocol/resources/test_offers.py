@@ -148,6 +148,16 @@ def test_a_gang_is_rescinded_whole(world):
     assert framework.offered == ""
 
 
+def test_each_offer_of_a_gang_has_its_own_agent_and_amounts(world):
+    sizes = {"a1": 1, "a2": 1, "a3": 3, "a4": 1}
+    for name, cpus in sizes.items():
+        world.agent(f"cpus:{cpus}", name)
+    offers = world.framework("eng", demands=[demand("cpus:1", 6, gang=6)]).offers.values()
+    assert {(o.hostname, text(o.resources), o.allocation_info.role) for o in offers} == {
+        (name, f"cpus:{cpus}", "eng") for name, cpus in sizes.items()
+    }
+
+
 def test_a_plain_mesos_request_is_one_task_and_then_whole_agents_resume(world):
     framework = world.framework()
     framework.call("request", requests=[{"resources": wire("cpus:1")}])
