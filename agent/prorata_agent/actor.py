@@ -86,6 +86,14 @@ class AgentActor:
             await (await self._starting).stop()
         await self._release()
 
+    async def retire(self) -> bool:
+        """Stop, unless it has been given work after all. Returns whether it has stopped."""
+        with suppress(ProrataError):
+            if (await self._starting).is_busy:
+                return False
+        await self.stop()
+        return True
+
     async def hand_over(self) -> bool:
         """Leave the tasks to the next agent. Returns whether there are any."""
         try:
@@ -206,19 +214,38 @@ def stop_agent(node_id: str, *, keep_tasks: bool = False) -> bool:
 
     Returns whether the actor answered that no task is left.
     """
-    is_alive = any(node["NodeID"] == node_id for node in driver.living_nodes())
-    emptied = False
+    is_alive, emptied = _is_alive(node_id), False
     if actor := find_agent(node_id):
         if is_alive:
             with suppress(RayError):
-                # Retried, so that an actor which is just restarting still ends its tasks.
-                leave: Any = actor.hand_over if keep_tasks else actor.stop
-                answer = leave.options(max_task_retries=-1).remote()
-                emptied = not ray.get(answer, timeout=_STOP_SECONDS)
+                emptied = not _insist(actor.hand_over if keep_tasks else actor.stop)
         ray.kill(actor, no_restart=True)
     if emptied or not (keep_tasks and is_alive):
         release(node_id)
     return emptied
+
+
+def retire_agent(node_id: str) -> bool:
+    """Like `stop_agent`, but it ends no task. Returns whether the node is rid of its agent.
+
+    The process that the master has retired may have had a successor by now.
+    """
+    if actor := find_agent(node_id):
+        with suppress(RayError):
+            if _is_alive(node_id) and not _insist(actor.retire):
+                return False
+        ray.kill(actor, no_restart=True)
+    release(node_id)
+    return True
+
+
+def _insist(method: Any) -> Any:
+    """The call is retried, so that an actor which is just restarting still answers it."""
+    return ray.get(method.options(max_task_retries=-1).remote(), timeout=_STOP_SECONDS)
+
+
+def _is_alive(node_id: str) -> bool:
+    return any(node["NodeID"] == node_id for node in driver.living_nodes())
 
 
 def _name(node_id: str) -> str:

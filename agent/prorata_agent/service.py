@@ -91,6 +91,10 @@ class AgentService:
             await self._parts.aclose()
             raise
 
+    @property
+    def is_busy(self) -> bool:
+        return self._core.has_processes
+
     def offer(self, node: Node) -> None:
         """Offer what is now held of the node."""
         self._describe(node)

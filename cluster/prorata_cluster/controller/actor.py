@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prorata_agent.actor import find_agent, start_agent, stop_agent
+from prorata_agent.actor import find_agent, retire_agent, start_agent
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
 from prorata_cluster.controller.ray_autoscaler import RealAutoscaler
@@ -110,5 +110,5 @@ class _Ray(RealAutoscaler):
         await agent.ready.remote()
         return int(await agent.process_id.remote())
 
-    async def stop_agent(self, node_id: str) -> None:
-        await asyncio.to_thread(stop_agent, node_id)
+    async def retire_agent(self, node_id: str) -> bool:
+        return await asyncio.to_thread(retire_agent, node_id)

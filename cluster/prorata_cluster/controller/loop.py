@@ -39,7 +39,8 @@ class RayCluster(RayAutoscaler, Protocol):
     async def start_agent(self, node_id: str) -> int:
         """Unless the node has one. Returns the id of its process, once that is ready."""
 
-    async def stop_agent(self, node_id: str) -> None: ...
+    async def retire_agent(self, node_id: str) -> bool:
+        """Unless it has tasks. Returns whether the node is rid of it."""
 
 
 class Controller:
@@ -170,7 +171,8 @@ class Controller:
 
     async def _stop_and_watch(self, node_id: str) -> None:
         try:
-            await self._ray.stop_agent(node_id)
+            if not await self._ray.retire_agent(node_id):
+                self._history.retired.pop(node_id, None)
         except Exception:
             _log.exception("could not stop the agent of node %s", node_id)
         finally:

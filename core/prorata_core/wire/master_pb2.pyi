@@ -1342,7 +1342,7 @@ class Response(google.protobuf.message.Message):
             """active, quarantined, deactivated, draining, drained, disconnected, unreachable or gone."""
             task_count: builtins.int
             idle_since: builtins.float
-            """When its last task ended, if it has none."""
+            """When its last task ended, if it has none and every end has been acknowledged."""
             retired: builtins.bool
             """It is gone, and only a new process may register under its id."""
             @property

@@ -103,8 +103,11 @@ class Machine(Node):
             self.has_actor, self.stopped, self.outside_ray = True, False, False
             self._start_agent()
 
-    async def stop_agent(self) -> None:
-        """As `AgentService.stop` does."""
+    async def retire_agent(self) -> bool:
+        """As the agent's actor does. A call to one that is restarting waits for it."""
+        await until(lambda: self.core or self.stopped, 5, 0.1)
+        if self.core and self.core.has_processes:
+            return False
         running = [process for process in self._supervised.values() if process.running]
         require(not running, "no task's node is retired", running)
         process_id = self.process_id
@@ -113,6 +116,7 @@ class Machine(Node):
         if self.process_id == process_id:
             self.stopped = True
             self._end_agent()
+        return True
 
     def remove_actor(self) -> None:
         self.has_actor, self.empty_since = False, self._loop.now
@@ -283,15 +287,18 @@ class RayCluster(Cluster):
             return machine.process_id
         return await self._loop.create_future()  # Ray waits for the node.
 
-    async def stop_agent(self, node_id: str) -> None:
+    async def retire_agent(self, node_id: str) -> bool:
         await self._lag()
         if (machine := self._machine_of(node_id)) and machine.has_actor:
             # The call goes on if its caller dies, and the kill that follows is then not made.
-            await asyncio.wait([self.spawn(machine.stop_agent())])
+            await asyncio.wait([call := self.spawn(machine.retire_agent())])
+            if not call.result():
+                return False
             await self._lag()
             if machine is self._machine_of(node_id):
                 machine.remove_actor()
                 self._seen["retirement"] += 1
+        return True
 
     async def _lag(self) -> None:
         if self._faults.crashes("controller", "in a call to Ray"):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from prorata_agent.core.agent import Agent
 from prorata_agent.supervisor.leases import Leases
 from prorata_cluster.controller import core
 from prorata_cluster.controller.loop import Controller
@@ -127,6 +128,7 @@ def driver_does_not_repeat_a_new_time_limit(patch):
 
 
 def controller_retires_a_draining_node_at_once(patch):
+    patch(Agent, "has_processes", False)  # Or the agent would refuse.
     patch(core, "_follow_drain", lambda node, agent, now: [core.Retire(agent, even_if_needed=True)])
 
 

@@ -177,6 +177,26 @@ def test_an_idle_agent_is_gone_with_its_node(world):
     assert agent_states(world) == ["gone"]
 
 
+def test_an_agent_is_not_taken_for_gone_while_only_it_has_a_record_of_an_end(world):
+    agent, framework = running(world)
+    agent.update("t", "FINISHED"), agent.disconnect()
+    lost = {"agent_id": agent.info.id, "dead_node_id": "node-a1", "unconfirmed": True}
+    world.ask("mark_agent_gone", **lost)
+    assert agent_states(world) == ["disconnected"]
+    framework.acknowledge()
+    world.ask("mark_agent_gone", **lost)
+    assert agent_states(world) == ["gone"]
+
+
+def test_a_drain_marks_its_agent_gone_once_the_ends_are_delivered(world):
+    agent, framework = running(world)
+    world.ask("drain_agent", agent_id=agent.info.id, mark_gone=True)
+    agent.update("t", "KILLED"), world.advance(5)
+    assert agent_states(world) == ["drained"]
+    framework.acknowledge(), world.advance(1)
+    assert agent_states(world) == ["gone"]
+
+
 def test_an_agent_that_was_declared_gone_kills_what_was_released_and_rejoins(world):
     agent, framework = running(world)
     with pytest.raises(Conflict, match="is connected"):
@@ -377,14 +397,18 @@ def test_only_an_idle_agent_retires(world):
     assert framework.offered == "cpus:4"
 
 
-def test_the_agent_of_a_draining_node_retires_once_nothing_runs(world):
+def test_the_agent_of_a_draining_node_retires_once_its_ends_are_delivered(world):
     agent, framework = running(world)
     world.ask("deactivate_agent", agent_id=agent.info.id, for_node=True)
     with pytest.raises(Conflict, match="may have work"):
         world.ask("retire_agent", agent_id=agent.info.id)
     agent.update("t", "FINISHED")
-    world.ask("retire_agent", agent_id=agent.info.id)
+    with pytest.raises(Conflict, match="may have work"):
+        world.ask("retire_agent", agent_id=agent.info.id)
+    assert not world.ask("get_agents").agents[0].HasField("idle_since")
     framework.acknowledge()
+    assert world.ask("get_agents").agents[0].HasField("idle_since")
+    world.ask("retire_agent", agent_id=agent.info.id)
     assert (agent_states(world), framework.states) == (["gone"], ["RUNNING", "FINISHED"])
 
 

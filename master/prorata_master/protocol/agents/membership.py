@@ -1,4 +1,10 @@
-"""What operators, and the controller of nodes, ask to be done with agents."""
+"""What operators, and the controller of nodes, ask to be done with agents.
+
+Only the agent has a durable record of a task's end. So an agent that may be alive is not let go
+until frameworks have acknowledged all of its ends, which is when `Agent.tasks` is empty.
+"""
+
+from functools import partial
 
 from prorata_core.errors import Conflict
 from prorata_core.wire import common_pb2 as pb
@@ -8,6 +14,8 @@ from prorata_master.protocol.state.checks import checked_seconds
 from prorata_master.protocol.state.entities import Agent, GoneReason, Presence
 from prorata_master.protocol.state.state import State
 from prorata_master.protocol.tasks import quarantine
+
+_DRAIN_POLL_SECONDS = 0.25
 
 
 def drain(state: State, call: Call.DrainAgent) -> None:
@@ -23,8 +31,11 @@ def drain(state: State, call: Call.DrainAgent) -> None:
 
 
 def finish_drain(state: State, agent: Agent) -> None:
-    drained = agent.drain is not None and agent.link is not None and not agent.pool.holders
-    if drained and agent.drain and agent.drain.mark_gone:
+    if not (agent.drain and agent.drain.mark_gone) or agent.link is None or agent.pool.holders:
+        return
+    if agent.tasks:
+        state.after(_DRAIN_POLL_SECONDS, ("drain", agent), partial(finish_drain, state, agent))
+    else:
         agent.drain = None
         agents.mark_gone(state, agent, GoneReason.REMOVED)
 
@@ -50,7 +61,7 @@ def mark_gone(state: State, call: Call.MarkAgentGone) -> None:
         agents.mark_gone(state, agent, GoneReason.REMOVED)
     elif call.dead_node_id != agent.info.node_id or agent.presence is Presence.GONE:
         return
-    elif not call.unconfirmed or (agent.link is None and _has_no_work(agent)):
+    elif not call.unconfirmed or (agent.link is None and agent.tasks_known and not agent.tasks):
         agents.mark_gone(state, agent, GoneReason.NODE_DIED)
 
 
@@ -64,17 +75,13 @@ def _declare_gone(state: State, agent: Agent) -> None:
         agents.mark_gone(state, agent, GoneReason.DECLARED)
 
 
-def _has_no_work(agent: Agent) -> bool:
-    return agent.tasks_known and all(task.ended for task in agent.tasks.values())
-
-
 def retire(state: State, call: Call.RetireAgent) -> None:
     agent = state.agent(call.agent_id.value)
     if agent.presence is Presence.GONE:
         return
-    wanted = not agent.drained_for_node  # Ray takes a draining node whatever is kept on it.
-    if agent.link is None or agent.pool.holders or (wanted and agent.tasks):
+    if agent.link is None or agent.pool.holders or agent.tasks:
         raise Conflict(f"agent {agent.id} may have work; drain it first")
+    wanted = not agent.drained_for_node  # Ray takes a draining node whatever is kept on it.
     if wanted and (agent.pool.converted or state.bookings.needs(agent.id)):
         raise Conflict(
             f"agent {agent.id} holds reservations or part of a plan; release those first"

@@ -83,6 +83,7 @@ def _kept_entry(state: State, subject: Agent) -> bytes:
         subject.drain is not None and subject.drain.SerializeToString(),
         subject.resources,
         subject.pool.idle_since,
+        bool(subject.tasks),
     )
     if facts != subject.listed[0]:
         subject.listed = facts, _encode_entry(state, subject)
@@ -123,7 +124,7 @@ def agent(state: State, subject: Agent) -> _AgentView:
         quarantines=quarantines,
         retired=subject.gone_reason is GoneReason.RETIRED or None,
         task_count=sum(not (task.ended or task.record.follows) for task in subject.tasks.values()),
-        idle_since=None if pool.holders else pool.idle_since,
+        idle_since=None if pool.holders or subject.tasks else pool.idle_since,
     )
     for name, provider in pools.providers_of(state, pool).items():
         view.resource_providers.add(
