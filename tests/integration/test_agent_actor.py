@@ -3,6 +3,8 @@ import signal
 
 import ray
 
+from prorata_agent.actor import retire_agent
+
 
 def test_ray_cannot_book_what_agents_offer_even_while_one_is_dead(cluster, tmp_path):
     started, go = tmp_path / "started", tmp_path / "go"
@@ -16,6 +18,7 @@ def test_ray_cannot_book_what_agents_offer_even_while_one_is_dead(cluster, tmp_p
     killed_pid = agent()["pid"]
     with cluster.ray():
         assert ray.cluster_resources()["CPU"] == 12
+        assert not retire_agent(agent()["node_id"])  # It has a task.
         wants_a_cpu = ray.remote(num_cpus=1)(lambda: "ran").remote()
         os.kill(killed_pid, signal.SIGKILL)
         go.touch()

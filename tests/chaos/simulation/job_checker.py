@@ -19,6 +19,7 @@ class JobChecker:
         self.accepted: dict[str, str] = {}
         """The id that each submitter was given, by the job's key."""
         self.kills_asked: set[str] = set()
+        self.requeues_asked: set[str] = set()
         self.processes: dict[str, list[Process]] = defaultdict(list)
         """By job id."""
 
@@ -73,7 +74,8 @@ class JobChecker:
 
     def _check_reruns(self, job: Job, processes: list[Process]) -> None:
         for rank in range(job.spec.replicas):
-            failures, settled = 0, False
+            # An attempt that fails while it is being requeued uses no retry.
+            failures, settled = -(job.id in self.requeues_asked), False
             for process in (each for each in processes if _rank(each) == rank):
                 require(not settled, "only what failed or was lost runs again", processes)
                 # An outcome can die with its node or its lease, but in no other way.

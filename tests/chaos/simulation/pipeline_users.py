@@ -67,6 +67,7 @@ class PipelineUsers:
         job_id = await self.submit("sweep", [_spec("sweep", replicas=3, max_parallel=1)])
         await self.change(Change.HOLD, job_id)
         held_at = self.storm.cluster.now
+        self.storm.checker.requeues_asked.add(job_id)
         await self.change(Change.REQUEUE, job_id, key="once")
         await asyncio.sleep(self.rng.uniform(0, 20))
         self.holds.append((job_id, held_at, self.storm.cluster.now))
