@@ -150,14 +150,20 @@ class Pass:
             clients.changed[client] = None
 
     def _serve_again(self, client: Client | None) -> bool:
-        """A shortcut for a client with one group, whose demand goes on past its next batch."""
+        """A shortcut for a client with one group, which has no other demand to go on to."""
         if client not in self._last_placed or client in self._done or len(client.heads) != 1:
             return False
         pending, placer, most = self._last_placed[client]
-        if pending is not client.heads[0] or pending.group.missing(pending) <= most:
+        group = pending.group
+        missing = group.missing(pending)
+        if pending is not client.heads[0] or missing <= (most if len(group.by_id) > 1 else 0):
             return False
-        placement = place_again(placer, most)
-        return placement is not None and self._offer(client, pending, placer, [placement])
+        placement = place_again(placer, most if most < missing else missing)
+        if placement is None or not self._offer(client, pending, placer, [placement]):
+            return False
+        if placement.tasks == missing:
+            self._retire(client)
+        return True
 
     def _is_eligible(self, client: Client) -> bool:
         if client in self._done:
@@ -186,6 +192,12 @@ class Pass:
         self._done[client] = None
         if self._is_last:
             self._changes.woken.pop(client, None)
+
+    def _retire(self, client: Client) -> None:
+        """The client has been offered all that it can use, and leaves the order at once."""
+        self._finish(client)
+        self._state.clients.settle(client)
+        del self._state.clients.changed[client]
 
     def _serve_demand(self, client: Client) -> bool:
         turns = self._demand_turns.get(client) or self._begin(client)
@@ -219,9 +231,7 @@ class Pass:
         if not pending.group.missing(pending):
             turns.advance()
             if not turns.by_owner:
-                self._finish(client)
-                self._state.clients.settle(client)
-                del self._state.clients.changed[client]
+                self._retire(client)
         return True
 
     def _offer(

@@ -50,16 +50,17 @@ class Offers:
         shares_gpus = group.accelerator and is_fraction(group.shape.get(GPUS, 0))
         for placement in placements:
             agent, tasks, parts = placement
+            together = tuple(parts) if len(parts) > 1 else ()
             self.left -= 1
             main: Grant | None = None
             for pool, part in parts.items():
-                key = (pending, borrowing, gang_bundle, agent, pool, *parts)
+                key = (pending, borrowing, gang_bundle, agent, pool, together)
                 charge = group.one_charge if part is group.one_task else charge_for(part)
                 alloc = self._add(key, client, pool, part, charge, pending.terms, main)
                 grant = alloc.grant
                 grant.demand_id = demand.id
                 grant.tasks += tasks
-                if not grant.bundle and (gang_bundle or len(parts) > 1):
+                if not grant.bundle and (gang_bundle or together):
                     grant.bundle = main.bundle if main else gang_bundle or next(self._bundles)
                 if shares_gpus and pool.has_gpus:
                     for _ in range(tasks):

@@ -145,7 +145,10 @@ class Placer:
                 return pools.with_reservations
         if not (own := pools.on_agents(self.group.shape)):
             return pools.agents()
-        return best_first(self.view.state, demand.shape) if pools.have_in_all(own, tasks) else ()
+        pools.index.refresh()
+        is_known_to_fit = tasks == 1 and demand.shape in pools.index.best_for
+        may_fit = is_known_to_fit or pools.have_in_all(own, tasks)
+        return best_first(self.view.state, demand.shape) if may_fit else ()
 
     def fill(self, agents: Iterable[Pool], tasks: int) -> list[Placement]:
         """Placements for as many of `tasks` as fit."""
