@@ -8,6 +8,7 @@ import pytest
 from prorata_master.protocol.accounting.ledger import BATCH_SECONDS, CONTACT_SECONDS
 from prorata_sim import Cluster, Process
 from tests.chaos.simulation.checker import require
+from tests.chaos.simulation.ray_cluster import KEEPALIVE_SECONDS
 
 Spans = Sequence[tuple[float, float]]
 
@@ -70,5 +71,7 @@ def _check_attempt(process: Process, attempt, node_died_since: bool, stalls: Spa
         require(exact and attempt.exit_code == process.exit_code, "the ledger is true", detail)
         return
     require(node_died_since, "the ledger has every end", detail)
-    close = -CONTACT_SECONDS <= attempt.ended_at - process.ended_at <= _NOTICE_SECONDS
+    was_cut_off = any(since <= process.ended_at <= until for since, until in stalls)
+    notice_seconds = _NOTICE_SECONDS + was_cut_off * KEEPALIVE_SECONDS
+    close = -CONTACT_SECONDS <= attempt.ended_at - process.ended_at <= notice_seconds
     require(close, "the ledger is true", detail)
