@@ -261,9 +261,10 @@ class JobStorm(SeededFaults):
         cluster.autoscaling = False
         for name in WORKERS:
             cluster.join(name)
-        expected = {node.id: "serving" for node in cluster.living_nodes()}
         for _ in range(NODE_SECONDS):
-            if (states := await self.agent_states()) == expected:
+            states = await self.agent_states()
+            # A raylet that died in the storm may only now be coming back.
+            if states == {node.id: "serving" for node in cluster.living_nodes()}:
                 return
             await asyncio.sleep(1)
         require(False, "every live node ends up with an agent, and no other", states)
