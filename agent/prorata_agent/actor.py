@@ -67,7 +67,7 @@ class AgentActor:
         self._work_root = work_root
         self._guardian = guardian
         self._work_dir: Path | None = None
-        self._enlisted = False
+        self._enlisted = self._retired = False
         self._checking: asyncio.Task[None] | None = None
         self._starting = asyncio.ensure_future(self._start())
 
@@ -77,8 +77,9 @@ class AgentActor:
             self._starting = asyncio.ensure_future(self._start())
         return (await asyncio.shield(self._starting)).info.id.value
 
-    async def process_id(self) -> int:
-        return os.getpid()
+    async def process_id(self) -> int | None:
+        """None once it has retired, which shows only if its caller died before killing it."""
+        return None if self._retired else os.getpid()
 
     async def stop(self) -> None:
         """End the tasks, and leave nothing behind."""
@@ -91,6 +92,7 @@ class AgentActor:
         with suppress(ProrataError):
             if (await self._starting).is_busy:
                 return False
+        self._retired = True
         await self.stop()
         return True
 

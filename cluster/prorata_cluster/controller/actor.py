@@ -103,12 +103,13 @@ class _Ray(RealAutoscaler):
         dead = (node for node in driver.all_nodes() if not node["Alive"])
         return {node["NodeID"]: private.machine_was_ended(node) for node in dead}
 
-    async def start_agent(self, node_id: str) -> int:
+    async def start_agent(self, node_id: str) -> int | None:
         if node_id in self._plan.spared and await asyncio.to_thread(find_agent, node_id):
             return 0
         agent = await asyncio.to_thread(self._plan.start, self._entries[node_id])
         await agent.ready.remote()
-        return int(await agent.process_id.remote())
+        process_id: int | None = await agent.process_id.remote()
+        return process_id
 
     async def retire_agent(self, node_id: str) -> bool:
         return await asyncio.to_thread(retire_agent, node_id)

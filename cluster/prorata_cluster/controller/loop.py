@@ -36,8 +36,8 @@ class RayCluster(RayAutoscaler, Protocol):
     def dead_nodes(self) -> Mapping[str, bool]:
         """By id, whether the autoscaler or the cloud has ended its machine."""
 
-    async def start_agent(self, node_id: str) -> int:
-        """Unless the node has one. Returns the id of its process, once that is ready."""
+    async def start_agent(self, node_id: str) -> int | None:
+        """Unless the node has one. Returns its process's id when ready, or None if it retired."""
 
     async def retire_agent(self, node_id: str) -> bool:
         """Unless it has tasks. Returns whether the node is rid of it."""
@@ -141,7 +141,7 @@ class Controller:
     async def _start_and_watch(self, start: core.Start) -> None:
         node_id = start.node_id
         try:
-            if await self._ray.start_agent(node_id) == start.gone_process_id:
+            if await self._ray.start_agent(node_id) in (None, start.gone_process_id):
                 _log.info("node %s still has the agent that is gone; replacing it", node_id)
                 self._stop(node_id)
             self.failures.pop(node_id, None)

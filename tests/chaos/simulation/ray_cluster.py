@@ -280,11 +280,11 @@ class RayCluster(Cluster):
     def request_was_granted(self) -> bool:
         return not self._is_short(1 + len(WORKERS))
 
-    async def start_agent(self, node_id: str) -> int:
+    async def start_agent(self, node_id: str) -> int | None:
         await self._lag()
         if machine := self._machine_of(node_id):
             machine.make_actor()
-            return machine.process_id
+            return None if machine.stopped else machine.process_id
         return await self._loop.create_future()  # Ray waits for the node.
 
     async def retire_agent(self, node_id: str) -> bool:
