@@ -34,6 +34,9 @@ CPUS = 4
 _RESOURCES = resources_to_wire(parse_resources(f"cpus:{CPUS};mem:16GiB;disk:100GiB"))
 # New machines come up a few at a time. After a master's restart, nothing holds them back.
 _JOINING_AT_ONCE = 200
+# Nothing is sent until a round of the loop ends. On its own machine, no agent would wait like that
+# for thousands of others to build their calls.
+_CALLS_PER_ROUND = 64
 _PROCESSES = min(os.cpu_count() or 1, 4)
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 1.0
@@ -87,11 +90,14 @@ class _Lookout:
     def __init__(self, endpoint: Endpoint) -> None:
         self._channel = rpc.open_channel(endpoint)
         self._looking: asyncio.Task[None] | None = None
+        self._round = asyncio.Semaphore(_CALLS_PER_ROUND)
 
     async def port_is_open(self) -> None:
         if self._looking is None or self._looking.done():
             self._looking = asyncio.create_task(self._channel.channel_ready())
         await self._looking
+        async with self._round:
+            await asyncio.sleep(0)
 
 
 class _Agent:
