@@ -208,7 +208,8 @@ class Usage:
 
     def _rerank(self, accounts: list[_Account]) -> None:
         """`accounts` come oldest first, and that order breaks ties."""
-        run = self.longest_run_seconds
+        # A run that is all but forgotten is so near zero that dividing by it would overflow.
+        run = max(self.longest_run_seconds, _ROUNDING_SECONDS)
         by_use = sorted(accounts, key=lambda account: account.bring_to(self.now))
         self._count_shortfalls(accounts)
         # The debt of a task that is still running is kept whole, until it is known how long it is.
