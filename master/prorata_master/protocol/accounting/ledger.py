@@ -67,7 +67,7 @@ def change_terms(state: State, holder: Task | Executor, *, borrowed: bool) -> No
     """From now on it is firm or borrowed, in the role that its record names."""
     if attempt := state.ledger.open.get(holder.agent.id, {}).get(holder.record.launch_id):
         attempt = _copy(attempt)
-        since = _unset(state, state.now) + attempt.clock_set_seconds
+        since = _by_its_clock(state, attempt, state.now)
         attempt.phases.add(since=since, role=holder.record.role, borrowed=borrowed)
         _put(state, attempt)
 
@@ -100,13 +100,13 @@ def end_task(
         _close(state, attempt, attempt.launched_at + used.held_seconds)
     else:  # The agent's wall clock may be off, but no end is in the future.
         ended_at = min(used.ended_at or status.timestamp, state.now)
-        _close(state, attempt, _unset(state, ended_at) + attempt.clock_set_seconds)
+        _close(state, attempt, _by_its_clock(state, attempt, ended_at))
 
 
 def end_executor(state: State, agent: Agent, launch_id: str, exit_code: int) -> None:
     if attempt := _take(state, agent, launch_id):
         attempt.outcome, attempt.exit_code = "failed" if exit_code else "finished", exit_code
-        _close(state, attempt, _unset(state, state.now) + attempt.clock_set_seconds)
+        _close(state, attempt, _by_its_clock(state, attempt, state.now))
 
 
 def end_missing(state: State, agent: Agent, present: Collection[str] = ()) -> None:
@@ -200,6 +200,11 @@ def restore_contact(state: State, _name: str, record: Record) -> None:
 def _unset(state: State, at: float) -> float:
     """A time by today's wall clock, as it would be had that never been set."""
     return at - state.ledger.clock_set_seconds
+
+
+def _by_its_clock(state: State, attempt: Attempt, at: float) -> float:
+    """A time by today's wall clock, as the clock of an attempt's launch would show it."""
+    return _unset(state, at) + attempt.clock_set_seconds
 
 
 def _attempt_of(state: State, agent: Agent, record: pb.Task, resources: Resources) -> Attempt:
