@@ -53,11 +53,9 @@ async def test_every_promise_holds_through_the_faults_of_the_leader_and_its_data
             await running.faults[fault]("node-2")
             await running.await_steady_state()
         assert await running.finish() == []
-        assert checker.outcomes(running.event_log.entries()).keys() <= {
-            "FINISHED",
-            "FAILED",
-            "DROPPED",
-        }
+        outcomes = checker.outcomes(running.event_log.entries())
+    # A launch can be lost with the leader. The checker has seen to it that such a task never ran.
+    assert outcomes.keys() - checker.NEVER_RAN == {"FINISHED", "FAILED"}
 
 
 GOOD = "0 launched t a r | 1 started t a 0 | 3 exited t 0 | 4 told-end t FINISHED 0"

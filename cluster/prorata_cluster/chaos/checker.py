@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from prorata_cluster.chaos.event_log import Entry
 
-_NEVER_RAN = {"DROPPED", "ERROR", "UNKNOWN"}
+NEVER_RAN = {"DROPPED", "ERROR", "UNKNOWN"}
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ def _faults(history: TaskHistory) -> Iterator[str]:
     if len(history.ends) != 1:
         yield f"reached {len(history.ends)} terminal states: {sorted(history.ends)}"
     for state, exit_code in history.ends:
-        if state in _NEVER_RAN and history.starts:
+        if state in NEVER_RAN and history.starts:
             yield f"ran, and was reported {state}"
         true_code = history.exit.details[1] if history.exit else "None"
         if state in ("FINISHED", "FAILED") and exit_code != true_code:
