@@ -15,6 +15,7 @@ from typing import Any
 
 import msgpack
 
+from prorata_core.disk import boot_id
 from prorata_core.errors import StorageError, storage_errors
 from prorata_core.records import Record, RecordKey
 from prorata_core.store import Store
@@ -24,13 +25,12 @@ VERSION = 2
 _FRAME = struct.Struct("<III")
 """The body's length, a checksum of that length, and one of the body."""
 _LEAST_REWRITE_BYTES = 4 << 20
-_BOOT_ID_FILE = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Checkpoint(Store):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._header = {"version": VERSION, "boot": _BOOT_ID_FILE.read_text().strip()}
+        self._header = {"version": VERSION, "boot": boot_id()}
         self._packer = msgpack.Packer()
         self._packed: dict[RecordKey, bytes] = {}
         self._descriptor: int | None = None

@@ -60,10 +60,6 @@ def machine_id() -> str:
     return ""
 
 
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 @dataclass(frozen=True, slots=True)
 class Node:
     """With no arguments, this machine without Ray."""

@@ -22,7 +22,7 @@ from prorata_agent.http.operator_api import OperatorApi
 from prorata_agent.keeping import Keeper
 from prorata_agent.launcher import Launcher
 from prorata_agent.master_link import MasterLink
-from prorata_agent.node import Node, boot_id, machine_id
+from prorata_agent.node import Node, machine_id
 from prorata_agent.outcomes import read_outcome, with_little_output
 from prorata_agent.probes import Prober
 from prorata_agent.providers import ProviderHub
@@ -36,6 +36,7 @@ from prorata_agent.supervisor.group import Supervisors
 from prorata_agent.tunnels.hub import TunnelHub
 from prorata_agent.work_directory import Identity, WorkDirectory
 from prorata_core import rpc
+from prorata_core.disk import boot_id
 from prorata_core.endpoint import Endpoint
 from prorata_core.resources.messages import resources_to_wire
 from prorata_core.runtime import Clock
@@ -300,7 +301,9 @@ class AgentService:
             if (ended := self._keeper.noted_end(task))
         ]
         pids = greeting.pids | {task.launch_id: 0 for task, _ in stopped}
-        self._handle(events.SupervisorMet(greeting.supervisor_id, pids, greeting.kept))
+        self._handle(
+            events.SupervisorMet(greeting.supervisor_id, pids, greeting.kept, greeting.lost)
+        )
         for task, ended in stopped:
             self._start_errand(self._handle_once_kept(task, ended))
 

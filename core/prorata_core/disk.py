@@ -71,6 +71,11 @@ def is_empty_directory(path: str) -> bool:
         return False
 
 
+def boot_id() -> str:
+    """It is new at each boot, which may have lost whatever was written and not synced."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def is_locked(path: Path) -> bool:
     """Whether some process holds `flock` on the file for itself alone."""
     with contextlib.suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:

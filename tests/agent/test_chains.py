@@ -1,7 +1,5 @@
 """Prefetched tasks under a real supervisor, which starts each as the one before it succeeds."""
 
-import os
-import signal
 import time
 from types import SimpleNamespace
 
@@ -119,7 +117,10 @@ async def test_one_whose_lease_runs_out_while_it_waits_is_returned(site):
     assert await outcomes(site, "b") == ["returned"]
 
 
-async def test_those_that_wait_are_lost_with_their_supervisor(site):
-    await begin(site, "true", "true")
-    os.kill(site.agent.supervisor_pid, signal.SIGKILL)
-    assert await outcomes(site, "ab") == ["TASK_GONE"] * 2
+async def test_only_the_one_that_runs_is_lost_with_its_supervisor(site):
+    killer = f"kill -KILL {site.agent.supervisor_pid}; sleep 600"
+    await begin(site, "true", "echo second", killer, "touch ran")
+    go(site)
+    assert await outcomes(site, "abcd") == [*["TASK_FINISHED"] * 2, "TASK_GONE", "returned"]
+    assert await site.read("b") == "second\n"
+    assert not (site.sandbox("d") / "ran").exists()

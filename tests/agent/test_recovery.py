@@ -276,8 +276,7 @@ class TestCheckpoint:
 
     def test_what_a_power_cut_tore_is_read_as_far_as_it_goes(self, path, monkeypatch):
         path.write_bytes(path.read_bytes() + bytes(4096))
-        (path.parent / "boot").write_text("the next boot")
-        monkeypatch.setattr("prorata_agent.checkpoint._BOOT_ID_FILE", path.parent / "boot")
+        monkeypatch.setattr("prorata_agent.checkpoint.boot_id", lambda: "the next boot")
         assert Checkpoint(path).load() == {("task", "a"): {"n": 2}}
 
     def test_a_newer_version_is_refused(self, path, monkeypatch):

@@ -29,7 +29,9 @@ _SHUT_DOWN = TerminalStatus(
     pb.TASK_KILLED, "its executor was shut down", Status.REASON_EXECUTOR_TERMINATED
 )
 _NEVER_STARTED = TerminalStatus(
-    pb.TASK_DROPPED, "the agent restarted before it could start", Status.REASON_AGENT_RESTARTED
+    pb.TASK_DROPPED,
+    "the agent or its supervisor restarted before it could start",
+    Status.REASON_AGENT_RESTARTED,
 )
 _UNSUPERVISED = TerminalStatus(
     pb.TASK_GONE,
@@ -324,21 +326,24 @@ class Agent:
 
     def _on_supervisor(self, met: events.SupervisorMet) -> None:
         state = self._state
-        state.supervisor = met.supervisor_id
+        state.supervisor, lost = met.supervisor_id, set(met.lost)
+
+        def may_have_run(run: Task | Executor) -> bool:
+            """A supervisor forgets nothing unasked, so what its own has no word of never began."""
+            return run.supervisor != met.supervisor_id or run.launch_id in lost
+
         for task in prefetch.waiting(state):
             if task.launch_id not in met.pids:
-                is_the_same = task.supervisor == met.supervisor_id  # Or it may well have run.
-                prefetch.give_back(state, task, None if is_the_same else _UNSUPERVISED)
+                prefetch.give_back(state, task, _UNSUPERVISED if may_have_run(task) else None)
         supervised = {run.launch_id: run for run in state.runs() if run.supervisor is not None}
-        for launch_id in met.pids:
+        for launch_id in (*met.pids, *met.lost):
             if launch_id not in supervised:
                 state.instruct(Forget(launch_id))
         for launch_id, run in supervised.items():
             if launch_id in met.pids:
                 self._adopt(run, met.pids[launch_id])
                 continue
-            # A supervisor forgets nothing unasked. If it is the same one, the order never came.
-            ending = _NEVER_STARTED if run.supervisor == met.supervisor_id else _UNSUPERVISED
+            ending = _UNSUPERVISED if may_have_run(run) else _NEVER_STARTED
             if isinstance(run, Task):
                 commands.finish(state, run, ending)
             else:

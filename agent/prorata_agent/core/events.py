@@ -113,6 +113,8 @@ class SupervisorMet:
     """Of every process that it has not been told to `Forget`; 0 if one could not start."""
     kept: bytes = b""
     """What it was last told to `Keep`."""
+    lost: Sequence[str] = ()
+    """A supervisor may go on under the id of one that has died. The ends of these are not known."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,13 @@ import socket
 import sys
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 from prorata_agent.supervisor.cgroups import Cgroups
 from prorata_agent.supervisor.detaching import detach
 from prorata_agent.supervisor.generations import Generation
 from prorata_agent.supervisor.isolation import Isolation
+from prorata_agent.supervisor.journal import Journal
 from prorata_agent.supervisor.server import Server
 from prorata_agent.supervisor.shepherd import adopt_orphans
 from prorata_agent.supervisor.watching import Watching
@@ -32,7 +34,8 @@ def main(agent_id: str, listener_fd: str, generation: Generation) -> None:
     # A copied work directory has the same id, and must not sweep away the original's tasks.
     # Nor must one generation sweep away another's.
     family = zlib.crc32(agent_id.encode() + os.getcwdb() + generation.suffix.encode())
-    Server(listener, _choose_isolation(family >> 3 | 1 << 29, generation)).run()
+    isolation = _choose_isolation(family >> 3 | 1 << 29, generation)
+    Server(listener, isolation, Journal(Path(generation.journal_name))).run()
 
 
 def _choose_isolation(family: int, generation: Generation) -> Isolation:

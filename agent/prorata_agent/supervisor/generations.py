@@ -1,6 +1,6 @@
 """A supervisor cannot hand its children on, so one of another version or settings runs beside it.
 
-Each such generation has a socket and a lock of its own in the work directory.
+Each such generation has a socket, a lock and a journal of its own in the work directory.
 """
 
 from __future__ import annotations
@@ -38,6 +38,10 @@ class Generation:
         return f"{_STEM}{self.suffix}.lock"
 
     @property
+    def journal_name(self) -> str:
+        return f"{_STEM}{self.suffix}.journal"
+
+    @property
     def note(self) -> bytes:
         """With this, a successor finds the processes that it has left if it dies."""
         return f"{self.isolation}:{self.cgroup_parent}".encode()
@@ -51,7 +55,7 @@ class Generation:
         return [other for other in found if other.suffix != self.suffix]
 
     def clear_away(self, work_dir: Path) -> None:
-        for name in (self.socket_name, self.lock_name):
+        for name in (self.socket_name, self.journal_name, self.lock_name):
             with suppress(OSError):
                 (work_dir / name).unlink()
 

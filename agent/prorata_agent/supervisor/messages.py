@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgpack
 
-VERSION = 8
+VERSION = 9
 """Raise it with any change here. An agent must go on speaking the last release's, as in
 `version_1.py`, since that supervisor stays until its tasks have ended."""
 
@@ -24,6 +24,8 @@ class Greeting(NamedTuple):
     """So many `Ended` follow at once, of processes that ended earlier."""
     kept: bytes = b""
     """The latest `Keep`."""
+    lost: Sequence[str] = ()
+    """The processes that a predecessor with this id started, and whose ends died with it."""
 
 
 class Started(NamedTuple):

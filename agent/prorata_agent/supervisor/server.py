@@ -15,6 +15,7 @@ from prorata_agent.supervisor.batcher import Batcher
 from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.followers import Followers
 from prorata_agent.supervisor.isolation import Isolation
+from prorata_agent.supervisor.journal import Journal
 from prorata_agent.supervisor.leases import Leases
 from prorata_agent.supervisor.poller import Poller
 from prorata_agent.supervisor.trees import Trees
@@ -30,13 +31,15 @@ _CORES = len(os.sched_getaffinity(0))
 
 
 class Server:
-    def __init__(self, listener: socket.socket, isolation: Isolation) -> None:
-        self._id = os.urandom(8).hex()
+    def __init__(self, listener: socket.socket, isolation: Isolation, journal: Journal) -> None:
+        self._journal = journal
         self._listener = listener
         self._isolation = isolation
         self._poller = Poller()
         self._captures = Captures(self._poller, self._tell)
-        self._trees = Trees(isolation, self._poller, self._captures, self._tell, self._follower_of)
+        self._trees = Trees(
+            isolation, self._poller, self._captures, journal, self._tell, self._follower_of
+        )
         self._agent: socket.socket | None = None
         self._codec = messages.Codec()
         self._orders: deque[messages.Message] = deque()
@@ -121,7 +124,7 @@ class Server:
         return None
 
     def _stop(self) -> None:
-        self._running = False
+        self._running, self._journal.is_stopping = False, True
 
     def _on_signals(self) -> None:
         os.read(self._signals, _READ_BYTES)
@@ -134,13 +137,20 @@ class Server:
         self._codec = messages.Codec()
         self._poller.unwatch(self._listener.fileno())
         self._poller.watch(self._agent.fileno(), self._receive)
-        pids, outcomes, name = self._trees.pids(), self._trees.outcomes(), self._isolation.name
+        outcomes = self._journal.outcomes.values()
         self._tell(
             messages.Greeting(
-                messages.VERSION, self._id, os.getpid(), name, pids, len(outcomes), self._kept
+                messages.VERSION,
+                self._journal.supervisor_id,
+                os.getpid(),
+                self._isolation.name,
+                self._trees.pids(),
+                len(outcomes),
+                self._kept,
+                list(self._journal.lost),
             )
         )
-        for ended in outcomes:
+        for _, ended in outcomes:
             self._tell(ended)
         self._captures.retell()
 

@@ -14,6 +14,7 @@ from prorata_agent.supervisor.capture import Captures
 from prorata_agent.supervisor.confinement import Confinement
 from prorata_agent.supervisor.eviction import Candidate, Eviction, Usage
 from prorata_agent.supervisor.isolation import LEAST_MEMORY_BYTES, Cell, Isolation, send_signal
+from prorata_agent.supervisor.journal import Journal
 from prorata_agent.supervisor.messages import Ended, Measured, Message, Resize, Spawn, Started
 from prorata_agent.supervisor.meter import Meter, Sampler
 from prorata_agent.supervisor.poller import Poller
@@ -78,6 +79,7 @@ class Trees:
         isolation: Isolation,
         poller: Poller,
         captures: Captures,
+        journal: Journal,
         tell: Callable[[Message], None],
         follower_of: Callable[[Spawn], Spawn | None],
     ) -> None:
@@ -86,6 +88,7 @@ class Trees:
         self._isolation = isolation
         self._poller = poller
         self._captures = captures
+        self._journal = journal
         self._tell = tell
         self._follower_of = follower_of
         self._live: dict[str, _Tree] = {}
@@ -93,7 +96,6 @@ class Trees:
         self.eviction = Eviction()
         self._sampler = Sampler()
         self._spare: list[Shepherd] = []
-        self._outcomes: dict[str, tuple[int, Ended]] = {}
 
     def __len__(self) -> int:
         return len(self._live)
@@ -108,14 +110,12 @@ class Trees:
 
     def pids(self) -> dict[str, int]:
         live = {name: tree.pid for name, tree in self._live.items() if not tree.forgotten}
-        return live | {name: pid for name, (pid, _) in self._outcomes.items()}
-
-    def outcomes(self) -> list[Ended]:
-        return [ended for _, ended in self._outcomes.values()]
+        return live | {name: pid for name, (pid, _) in self._journal.outcomes.items()}
 
     def spawn(self, spawn: Spawn) -> None:
-        if spawn.id in self._live or spawn.id in self._outcomes:
+        if spawn.id in self._live or spawn.id in self._journal.outcomes:
             return
+        self._journal.note_start(spawn.id)
         try:
             tree = self._live[spawn.id] = self._start(self._placed(spawn))
         except Exception as error:  # No one command may take the others down with it.
@@ -156,7 +156,8 @@ class Trees:
         return Measured(name, (tree and tree.meter.so_far) or ())
 
     def forget(self, name: str) -> None:
-        if self._outcomes.pop(name, None) is None and name in self._live:
+        self._journal.forget(name)
+        if name in self._live:
             self._live[name].forgotten = True
             self.signal(name, force=True)
 
@@ -359,7 +360,7 @@ class Trees:
         return in_time and not tree.killed and self._captures.is_open(tree.spawn.id)
 
     def _record(self, pid: int, ended: Ended) -> None:
-        self._outcomes[ended.id] = pid, ended
+        self._journal.note_end(pid, ended)
         self._tell(ended)
 
 

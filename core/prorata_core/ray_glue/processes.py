@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from prorata_core.disk import boot_id
 from prorata_core.errors import Unavailable
 
 _POLL_SECONDS = 0.02
@@ -50,7 +51,7 @@ def descendants(roots: Iterable[ProcessId]) -> set[ProcessId]:
 
 def session_members(leader: ProcessId) -> set[ProcessId]:
     """The living processes of the session that `leader` began, which may itself have ended."""
-    same_boot = leader.started.startswith(_boot_id())
+    same_boot = leader.started.startswith(boot_id())
     # While a session has members, no new process is given its number.
     if not same_boot or _started(leader.pid) not in ("", leader.started):
         return set()
@@ -84,8 +85,4 @@ def _started(pid: int) -> str:
     except (FileNotFoundError, ProcessLookupError):
         return ""
     state, *rest = stat.rpartition(b")")[2].split()
-    return "" if state in (b"Z", b"X") else f"{_boot_id()}/{int(rest[18])}"
-
-
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return "" if state in (b"Z", b"X") else f"{boot_id()}/{int(rest[18])}"

@@ -75,10 +75,17 @@ def test_the_next_agent_learns_how_far_a_chain_has_got(bench):
     assert states(bench, "a", "b") == [pb.TASK_FINISHED, pb.TASK_RUNNING]
 
 
-def test_none_is_said_not_to_have_run_once_the_supervisor_has_died(bench):
+def test_none_is_said_not_to_have_run_once_the_node_has_died(bench):
     bench.end("a", heard=False)
     bench.handle(events.SupervisorMet("another"))
     assert states(bench, *"abc") == [pb.TASK_GONE] * 3
+
+
+def test_a_supervisors_successor_tells_how_far_a_chain_had_got(bench):
+    ended = bench.end("a", heard=False)[0]
+    bench.handle(events.SupervisorMet(str(bench.supervisor), {"a": 1}, lost=["b"]), ended)
+    assert states(bench, "a", "b") == [pb.TASK_FINISHED, pb.TASK_GONE]
+    assert returned(bench) == ["c"]
 
 
 def test_a_kill_ends_one_that_waits_and_returns_those_behind_it(bench):

@@ -44,7 +44,7 @@ async def test_an_earlier_supervisor_stays_for_its_tasks_and_no_longer(site, upg
     assert (await site.ended("old")).exit_code == 7
     assert await site.read("old") == "before\nafter\n"
     await until(lambda: is_dead(earlier))
-    await until(lambda: len(list(site.work_dir.glob("supervisor-*"))) == 2)
+    await until(lambda: len(list(site.work_dir.glob("supervisor-*"))) == 3)
     assert not is_dead(new)
     assert site.states("new") == ["RUNNING"]
 

@@ -18,7 +18,7 @@ from tests.hosts.network import ROOT, Network
 HOMES = ROOT / "tests" / "data" / "state"
 # Credentials, logs, locks, spare room and the ids of processes say nothing of the formats.
 _LEFT_OUT = shutil.ignore_patterns(
-    *("token*", "logs", "*.log", "*lock", "*-journal", "reserve"),
+    *("token*", "logs", "*.log", "*lock", "*journal", "reserve"),
     *("node", "nanny", "address", "cluster.json", "endpoint.json", "spec.json"),
 )
 
