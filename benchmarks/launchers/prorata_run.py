@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from benchmarks.command import with_bytecode
 from benchmarks.launchers import PROGRAM, Run
 from prorata_cluster.scratch import ScratchCluster
 from prorata_core.limits import JOB_REPLICAS
@@ -17,10 +18,16 @@ def cluster_for(at_once: int) -> ScratchCluster:
 
 
 def run_on(cluster: ScratchCluster) -> Run:
+    """The command has its modules compiled, as it does once pip has installed it."""
+    environment = with_bytecode(cluster)
+    cluster.prorata("run", "--help", **environment)
+
     def run(count: int) -> None:
         for done in range(0, count, JOB_REPLICAS):
             replicas = min(count - done, JOB_REPLICAS)
-            result = cluster.prorata("run", "--replicas", str(replicas), "--", PROGRAM)
+            result = cluster.prorata(
+                "run", "--replicas", str(replicas), "--", PROGRAM, **environment
+            )
             assert not result.returncode, result.stderr
 
     return run

@@ -39,6 +39,8 @@ def refusal(capsys, *arguments: str) -> str:
         ("status", "start one with `prorata up`"),
         ("status --master http://x", "is not a master's address"),
         ("agents --json drain x", "put the options after `drain`"),
+        ("run --replicas two -- true", "--replicas"),
+        ("jobs --limit 0", "--limit"),
         ("role set eng", "nothing to set"),
         ("role set eng//ads --weight 1", "has an empty part"),
         ("role set eng --weight nan", "use a number above 0"),
@@ -87,7 +89,7 @@ def test_no_command_imports_ray_before_it_runs():
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        ("run --role a --gpus 1 -e A=1 --preemptible -- true", {"prorata_sdk.operator"}),
+        ("run --role a --replicas 9 -e A=1 --preemptible -- true", {"prorata_sdk.operator"}),
         ("jobs --state waiting", {"prorata_sdk.operator"}),
         ("logs 1", {"prorata_sdk.operator"}),
         ("kill 1", set()),
