@@ -311,7 +311,8 @@ class AgentService:
         name = self._core.sandbox_of_launch(ended.id)
         if name is None:
             return
-        self._remove_scratch(name)
+        if not ended.on_host:
+            self._remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
         task = self._core.task_of_launch(ended.id)
         if task and task.message.brief and task.kept_outputs is not None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from benchmarks.launchers import PROGRAM, Run
+from prorata_core.limits import JOB_REPLICAS
 
 # HyperQueue's own wait looks only once a second, which would count against it.
 _LEAST_POLL_SECONDS = 0.001
@@ -34,6 +35,11 @@ def started(at_once: int) -> Iterator[Run]:
         client = cluster.client()
 
         def run(count: int) -> None:
+            """It gets jobs of prorata's size, since a larger one would slow each of its forks."""
+            for done in range(0, count, JOB_REPLICAS):
+                run_job(min(count - done, JOB_REPLICAS))
+
+        def run_job(count: int) -> None:
             job = hq.Job(default_workdir=directory)
             for _ in range(count):
                 job.program([PROGRAM])

@@ -29,7 +29,7 @@ def main(agent_id: str, listener_fd: str, generation: Generation) -> None:
     with suppress(OSError):  # A full disk must not stop it.
         os.write(lock, generation.note)
     adopt_orphans()
-    # Each running task takes three descriptors.
+    # Each running task takes five descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A copied work directory has the same id, and must not sweep away the original's tasks.
     # Nor must one generation sweep away another's.

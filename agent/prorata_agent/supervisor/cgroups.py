@@ -202,6 +202,7 @@ class _Slot:
         self._memory_bytes = self._max_processes = 0
         self._out_of_memory = False
         self._door: _Door | None = None
+        self._gauges: dict[str, int] = {}
         _make(group)
         with suppress(FileNotFoundError):  # a kernel that does not account for swap
             _write(f"{group.memory}/{dialect.no_swap}", 0)
@@ -240,7 +241,7 @@ class _Slot:
         """The kernel stops a group at its limit, so that is its peak."""
         if self._memory_bytes and not self._out_of_memory:
             with suppress(OSError):
-                events = _read_short(f"{self.group.memory}/{self._dialect.memory_events}")
+                events = self._read(self._dialect.memory_events)
                 self._out_of_memory = b"oom_kill " in events and b"oom_kill 0" not in events
         return self._memory_bytes if self._out_of_memory else 0
 
@@ -249,17 +250,23 @@ class _Slot:
         try:
             self._enforce_cpu(0)
             nested = os.stat(self.group.memory).st_nlink > 2
-            return not (nested or self._out_of_memory) and self._usage() < _RESIDUE_BYTES
+            residue_bytes = int(self._read(self._dialect.memory_usage))
+            return not (nested or self._out_of_memory) and residue_bytes < _RESIDUE_BYTES
         except OSError:
             return False
 
     def close(self) -> None:
         if self._door:
             self._door.close()
+        while self._gauges:
+            os.close(self._gauges.popitem()[1])
         self._owner.remove(self)
 
-    def _usage(self) -> int:
-        return int(_read_short(f"{self.group.memory}/{self._dialect.memory_usage}"))
+    def _read(self, gauge: str) -> bytes:
+        """The file stays open, since it is read after every task."""
+        if gauge not in self._gauges:
+            self._gauges[gauge] = os.open(f"{self.group.memory}/{gauge}", os.O_RDONLY)
+        return os.pread(self._gauges[gauge], 4096, 0)
 
     def _enforce_cpu(self, millicpus: int) -> None:
         if millicpus == self._enforced_millicpus:
@@ -345,14 +352,6 @@ def _remove(group: Group) -> bool:
             with suppress(OSError):
                 os.rmdir(directory)
     return not any(map(os.path.exists, group.directories))
-
-
-def _read_short(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 4096)
-    finally:
-        os.close(descriptor)
 
 
 def _write(path: str, value: int | str) -> None:

@@ -53,6 +53,8 @@ class Ended(NamedTuple):
     """The fields of a `meter.Reading`, if it started."""
     handed_on: bool = False
     """Whether its follower has taken its turn. All news of that one comes after this."""
+    on_host: bool = False
+    """Set if it is known to have had no `Confinement`, and so no /tmp or layer of its own."""
 
 
 class Measured(NamedTuple):

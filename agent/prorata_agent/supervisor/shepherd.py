@@ -29,7 +29,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# Python ignores some. Resetting all takes half the system calls that asking about each would.
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
 _STOPPED_MILLISECONDS = 50
 # The start of a command that ends within this time is told together with its end.
@@ -299,5 +300,5 @@ def _spawn(cell: AbstractContextManager[None], command: Command, outputs: list[i
             file_actions=redirections or _TO_NOWHERE,
             setpgroup=0,
             setsigmask=(),
-            setsigdef=_IGNORED_BY_PYTHON,
+            setsigdef=_ALL_SIGNALS,
         )

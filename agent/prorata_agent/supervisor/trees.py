@@ -330,6 +330,7 @@ class Trees:
             peak_bytes,
             output_sizes=self._captures.close(name),
             used=tree.meter.read(status.cpu_seconds, peak_bytes),
+            on_host=not tree.spawn.confinement,
         )
         if status.exit_code is None:
             ended = ended._replace(exit_code=128 + signal.SIGKILL, error="its parent was killed")
