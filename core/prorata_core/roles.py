@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
@@ -13,6 +14,7 @@ ROOT = ""
 _BANNED = re.compile(r"[\s\\(),;]")
 
 
+@lru_cache(maxsize=4096)
 def check_role(role: str) -> str:
     """Return `role` if it is a valid path."""
     if role == DEFAULT_ROLE:

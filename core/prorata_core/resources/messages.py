@@ -25,20 +25,19 @@ from prorata_core.wire import common_pb2 as pb
 
 _Reservation = pb.Resource.ReservationInfo
 _Source = pb.Resource.DiskInfo.Source
-_CACHED_MESSAGE_BYTES = 512
+_CACHED_BYTES = 512
 
 
 def resources_from_wire(messages: Iterable[pb.Resource]) -> Resources:
     """Checks every item, and reads both formats of reservation."""
-    items = []
+    items, size = [], 0
     for message in messages:
-        # The same few items come with nearly every task, and reading a message is slow.
-        encoded = message.SerializePartialToString()
-        small = len(encoded) <= _CACHED_MESSAGE_BYTES
-        items.append(_read_encoded(encoded) if small else _read(message))
+        items.append(encoded := message.SerializePartialToString())
+        size += len(encoded)
         if len(items) > limits.RESOURCE_ITEMS:
             raise OverLimit(f"too many resources; give at most {limits.RESOURCE_ITEMS}")
-    return Resources.of(items)
+    # The same few items come with nearly every task, and reading a message is slow.
+    return _read_list_cached(tuple(items)) if size <= _CACHED_BYTES else _read_list(items)
 
 
 def resources_to_wire(
@@ -74,9 +73,28 @@ def quantities_to_wire(milli: Quantities | Mapping[str, int]) -> pb.Quantities:
     return pb.Quantities(amounts={name: amount / MILLI for name, amount in milli.items()})
 
 
+def _read_list(items: Iterable[bytes]) -> Resources:
+    return Resources.of(
+        _read_item_cached(item) if len(item) <= _CACHED_BYTES else _read_item(item)
+        for item in items
+    )
+
+
 @lru_cache(maxsize=4096)
-def _read_encoded(encoded: bytes) -> tuple[Kind, Amount]:
+def _read_list_cached(items: tuple[bytes, ...]) -> Resources:
+    """Like tasks of all roles share one object, and so all that is worked out from it."""
+    resources = _read_list(items)
+    return _shared(tuple(resources.items())) if resources.is_plain else resources
+
+
+_shared = lru_cache(maxsize=4096)(Resources.of)
+
+
+def _read_item(encoded: bytes) -> tuple[Kind, Amount]:
     return _read(pb.Resource.FromString(encoded))
+
+
+_read_item_cached = lru_cache(maxsize=4096)(_read_item)
 
 
 def _read(message: pb.Resource) -> tuple[Kind, Amount]:

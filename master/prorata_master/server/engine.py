@@ -64,6 +64,8 @@ class Link:
         self.id = link_id
         self._leads = leads
         self.ended = asyncio.Event()
+        self.on_end: Callable[[], None] | None = None
+        """It costs less than a task that waits for `ended`, of which each agent would have one."""
         self.error: ProrataError | None = None
         self.outbox: Outbox[Any] = Outbox()
 
@@ -82,6 +84,8 @@ class Link:
             self.error = error
             self.outbox.close(discard=discard)
             self.ended.set()
+            if self.on_end:
+                self.on_end()
 
 
 class Engine(Runner[Effects]):

@@ -67,10 +67,17 @@ class _Service:
             async for batch in link.batches():
                 await write(batch)
 
+        def stop(_task: object = None) -> None:
+            if not stopped.done():
+                stopped.set_result(None)
+
+        stopped = asyncio.get_running_loop().create_future()
         listening, speaking = asyncio.ensure_future(listen), asyncio.ensure_future(speak())
-        ended = asyncio.ensure_future(link.ended.wait())
+        listening.add_done_callback(stop)
+        speaking.add_done_callback(stop)
+        link.on_end = stop
         try:
-            await asyncio.wait([listening, speaking, ended], return_when=asyncio.FIRST_COMPLETED)
+            await stopped
             if listening.done():
                 listening.result()
             if link.ended.is_set():
@@ -78,7 +85,7 @@ class _Service:
             if link.error:
                 raise link.error
         finally:
-            for task in (listening, speaking, ended):
+            for task in (listening, speaking):
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # a write to a peer that has left is no news
 

@@ -6,7 +6,7 @@ from prorata_agent.supervisor.leases import Leases
 from prorata_core.wire import jobs_pb2
 from prorata_jobs.core import views
 from prorata_jobs.core.spec import checked_spec
-from prorata_master.protocol.tasks import leases
+from prorata_master.protocol.state.state import State
 from prorata_sim import Cluster
 from tests.simulated_queue import SimulatedQueue
 
@@ -125,7 +125,7 @@ def renewals_arrive_late(site):
 
 
 def renew_without_a_commit(patch):
-    patch(leases, "_fence", lambda state: None)
+    patch(State, "fence", lambda state: None)
 
 
 def renew_from_the_time_of_arrival(patch):

@@ -150,3 +150,13 @@ def test_bad_notation_is_refused_with_the_cause(typed, complaint):
 def test_too_many_items_are_refused():
     with pytest.raises(OverLimit):
         parse_resources("cpus:1;" * 1_000_000)
+
+
+def test_like_lists_are_read_as_one_object_but_volumes_keep_their_own_mounts():
+    plain = parse_resources("cpus:1;mem:64")
+    eng, ads = (resources_from_wire(resources_to_wire(plain, role)) for role in ("eng", "ads"))
+    assert eng is ads
+    for path in "in", "out":
+        kind = Kind("disk", (ENG,), volume=Volume("logs", container_path=path), size=3000)
+        [read] = resources_from_wire(resources_to_wire(Resources({kind: 3000})))
+        assert read.volume.container_path == path

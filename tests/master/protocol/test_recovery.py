@@ -456,3 +456,12 @@ def test_while_agents_return_the_sdks_listings_have_only_what_is_new_to_it(world
     assert (listed(), listed()) == (1, again)
     late.register()
     assert listed() == 1
+
+
+def test_agents_that_return_unchanged_are_welcomed_behind_one_shared_write(world):
+    agents = [world.agent(name=name) for name in "abc"]
+    world.restart()
+    world.records.clear()
+    for agent in agents:
+        agent.register()
+    assert list(world.records) == [("renewal", "")]

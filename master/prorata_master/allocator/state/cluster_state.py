@@ -9,7 +9,7 @@ from prorata_master.allocator.model import Grant, Policy
 from prorata_master.allocator.state.amounts import Charge, Tally, add, charge_for
 from prorata_master.allocator.state.clients import Clients
 from prorata_master.allocator.state.demand import DemandGroup
-from prorata_master.allocator.state.entities import EMPTY, Allocation, Client, Owner, Pool
+from prorata_master.allocator.state.entities import Allocation, Client, Owner, Pool
 from prorata_master.allocator.state.fair_order import FairOrder
 from prorata_master.allocator.state.filters import Filters
 from prorata_master.allocator.state.guaranteed_room import GuaranteedRoom
@@ -22,6 +22,7 @@ from prorata_master.allocator.state.usage import Usage
 # What accelerator tasks need beside them is remembered for about this many clusters' worth.
 _MIX_CLUSTERFULS = 4
 _HORIZON_SECONDS = 24 * 3600
+_DRAWS_KEPT = 256
 
 
 class ClusterState:
@@ -44,8 +45,9 @@ class ClusterState:
         self.accelerator_mix: dict[str, Tally] = {}  # Recent tasks with each took this in all.
         self.timed_tasks = Ranking[Allocation]()  # Those with a duration, by when it ends.
         self.now = 0.0  # The last cycle began at this time.
-        # Like tasks often go to like agents, which can then share what is left of them too.
-        self._last_draw = EMPTY, EMPTY, EMPTY
+        # Like tasks often go to like agents, which can then share what is left of them too. Each
+        # has what was free, taken and left, and is under the identity of the first.
+        self._draws: dict[int, tuple[Resources, Resources, Resources]] = {}
         self.revision = 0
         self.unsettled_cycles = 0  # Only a bug makes a cycle hit its cap of rounds.
 
@@ -166,14 +168,17 @@ class ClusterState:
         self.clients.all_quota_loosened()
 
     def _draw(self, alloc: Allocation, drawn: Resources, charge: Charge) -> None:
-        pool, (before, taken, left) = alloc.pool, self._last_draw
-        if pool.free is before and (drawn is taken or drawn == taken):
-            pool.draw(drawn, left)
+        pool = alloc.pool
+        before = pool.free
+        known = self._draws.get(id(before))
+        if known and (drawn is known[1] or drawn == known[1]):
+            pool.draw(drawn, known[2])
         else:
-            before = pool.free
             pool.draw(drawn)
+            if len(self._draws) >= _DRAWS_KEPT:
+                self._draws.clear()
             if not pool.overdrawn:
-                self._last_draw = before, drawn, pool.free
+                self._draws[id(before)] = before, drawn, pool.free
         self.pools.index.stale[pool] = None
         if alloc.is_offer:
             self.order.serve(alloc.client.share, charge.exclusive)

@@ -50,9 +50,11 @@ class Pools:
         # Agents that are alike share one total, and so all that is worked out from it.
         if len(self._totals) > _TOTALS_SHARED:
             self._totals.clear()
-        total = self._totals.setdefault(total, total)
-        for name, amount in total.quantities.items():
-            self._largest[name] = max(amount, self._largest.get(name, 0))
+        if (known := self._totals.get(total)) is None:
+            known = self._totals[total] = total
+            for name, amount in total.quantities.items():
+                self._largest[name] = max(amount, self._largest.get(name, 0))
+        total = known
         special = () if total.is_plain else total
         set_member(self.with_shared, pool, any(kind.shared for kind in special))
         set_member(self.with_providers, pool, any(kind.provider for kind in special))
@@ -127,4 +129,4 @@ def cuttable(resources: Resources) -> Amounts:
 
 
 def _volume_ids(resources: Resources) -> dict[str, None]:
-    return {kind.volume.id: None for kind in resources if kind.volume}
+    return {} if resources.is_plain else {kind.volume.id: None for kind in resources if kind.volume}

@@ -84,6 +84,9 @@ class RoleTree:
 
     def count_pool(self, total: Resources, sign: int) -> None:
         """A reservation is consumed by its role whether or not it is used."""
+        if total.is_plain:
+            add(self.capacity, total.scalars.milli, sign)
+            return
         for kind, amount in total.items():
             counted = {kind.name: amount} if isinstance(amount, int) and not kind.revocable else {}
             if kind.role is not None:

@@ -37,15 +37,21 @@ class Reported:
 
 def read(report: Report.Register) -> Reported:
     """Check the whole registration before any of it changes the master's state."""
-    for role in {known.task.role for known in report.tasks} | {e.role for e in report.executors}:
-        check_role(role)
-    states = {update.status.state for known in report.tasks for update in known.unacknowledged}
-    for each in states | ({known.task.state for known in report.tasks} - {pb.TASK_STAGING}):
+    reported, states = Reported({}, {}), set()
+    for known in report.tasks:
+        task = known.task
+        check_role(task.role)
+        reported.tasks[task.launch_id] = known, resources_from_wire(task.resources)
+        if task.state != pb.TASK_STAGING:
+            states.add(task.state)
+        for update in known.unacknowledged:
+            states.add(update.status.state)
+    for each in sorted(states):
         check_reported(each, Reporter.AGENT)
-    return Reported(
-        {k.task.launch_id: (k, resources_from_wire(k.task.resources)) for k in report.tasks},
-        {e.launch_id: (e, resources_from_wire(e.info.resources)) for e in report.executors},
-    )
+    for record in report.executors:
+        check_role(record.role)
+        reported.executors[record.launch_id] = record, resources_from_wire(record.info.resources)
+    return reported
 
 
 def adopt(state: State, agent: Agent, reported: Reported) -> None:
@@ -73,9 +79,10 @@ def adopt(state: State, agent: Agent, reported: Reported) -> None:
             executor = executors.add(state, agent, framework, record, resources)
         if executor.framework is None:
             executors.shut_down(state, executor)
-    ended = agent.demoted.keys() - agent.tasks.keys() - agent.executors.keys()
-    demotions.forget(state, agent, sorted(ended))
-    promotions.forget(state, agent, agent.promoted - agent.tasks.keys())
+    if agent.demoted or agent.promoted:
+        ended = agent.demoted.keys() - agent.tasks.keys() - agent.executors.keys()
+        demotions.forget(state, agent, sorted(ended))
+        promotions.forget(state, agent, agent.promoted - agent.tasks.keys())
 
 
 def _mark_missing(state: State, task: Task) -> None:
@@ -90,9 +97,10 @@ def _mark_missing(state: State, task: Task) -> None:
 def _add_task(state: State, agent: Agent, known: KnownTask, resources: Resources) -> Task:
     """Add the task as it was before its unacknowledged updates, which are applied next."""
     record = pb.Task.FromString(known.task.SerializeToString())
-    if known.unacknowledged or record.state in TERMINAL_TASK_STATES:
+    waiting = known.unacknowledged
+    if waiting or record.state in TERMINAL_TASK_STATES:
         record.state = pb.TASK_STAGING
-    heard = known.unacknowledged[0].sequence - 1 if known.unacknowledged else known.sequence
+    heard = waiting[0].sequence - 1 if waiting else known.sequence
     task = Task(record, resources, agent, _framework_of(state, agent, record), sequence=heard)
     tasks.add(state, task)
     return task
@@ -112,28 +120,28 @@ def _framework_of(state: State, agent: Agent, record: pb.Task) -> Framework | No
 
 
 def _catch_up(state: State, task: Task, known: KnownTask) -> None:
-    alive = known.task.state not in TERMINAL_TASK_STATES
-    if task.record.follows and not known.task.follows:
-        prefetch.take_turn(task, known.task.launched_at)
+    theirs, waiting = known.task, known.unacknowledged
+    alive = theirs.state not in TERMINAL_TASK_STATES
+    if task.record.follows and not theirs.follows:
+        prefetch.take_turn(task, theirs.launched_at)
     if task.ended and alive:
         # It was declared gone, but it is here and has to be counted until it has been killed.
         task = _revive_as_orphan(state, task, known)
     if alive:
         ledger.open_task(state, task)
         allocations.record_task(state, task)
-        if task.record.duration_seconds != known.task.duration_seconds:
+        if task.record.duration_seconds != theirs.duration_seconds:
             time_limits.tell_agent(state, task)
-    for update in known.unacknowledged:
-        tasks.apply_update(state, task.agent, update)
-    if not known.unacknowledged:
+    if waiting:
+        for update in waiting:
+            tasks.apply_update(state, task.agent, update)
+    else:
         task.sequence = max(task.sequence, known.sequence)
-    if (
-        task.record.state in (pb.TASK_UNREACHABLE, pb.TASK_STAGING)
-        and known.task.state != task.record.state
-    ):
+    ours = task.record.state
+    if ours != theirs.state and ours in (pb.TASK_UNREACHABLE, pb.TASK_STAGING):
         reason = _Status.REASON_AGENT_REREGISTERED
-        tasks.set_state(state, task, known.task.state, reason, "its agent is back")
-    if task.record.launch_id in task.agent.orphaned and task.framework is None:
+        tasks.set_state(state, task, theirs.state, reason, "its agent is back")
+    if task.framework is None and task.record.launch_id in task.agent.orphaned:
         # Another attempt may be running already, so this one gets no grace.
         tasks.kill(state, task, "it has been reported gone", grace_seconds=0)
     elif task.framework is None:

@@ -88,8 +88,10 @@ def register(state: State, link: int, report: Report.Register) -> None:
     leases.read_clock(state, agent, report.clock)
     leases.resume(state, agent)
     state.usage_changed[agent.id] = None
-    if _record(agent) != before or was is Presence.RECOVERING:
+    if _record(agent) != before:
         save(state, agent)
+    elif was is Presence.RECOVERING:
+        state.fence()
     operations.dispatch_pending(state)
     if agent.drain is not None:
         drain_tasks(state, agent)
@@ -101,7 +103,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
 
 def _own_resources(messages: Sequence[pb.Resource]) -> Resources:
     resources = resources_from_wire(messages)
-    if any(kind.provider for kind in resources):
+    if not resources.is_plain and any(kind.provider for kind in resources):
         raise Invalid("an agent's own resources name a provider; report those with the provider")
     return resources
 
@@ -281,7 +283,8 @@ def _attributes(info: pb.AgentInfo) -> tuple[str, dict[str, str]]:
 
 def _join_allocator(state: State, agent: Agent) -> None:
     if not agent.counted:
-        state.allocator.add_agent(agent.id, Resources(), *_attributes(agent.info))
+        total = pools.total(state, agent.pool)
+        state.allocator.add_agent(agent.id, total, *_attributes(agent.info))
     agent.presence = Presence.CONNECTED
     quarantine.tell_allocator(state, agent)
     state.timers.cancel(agent)

@@ -1,5 +1,7 @@
 """What tasks, executors and pending operations hold, from their start to their end."""
 
+from functools import lru_cache
+
 from prorata_core.resources import Resources
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
@@ -34,9 +36,8 @@ def record_task(state: State, task: Task, demand_id: str | None = None) -> None:
             record.gpu_slot = grant.gpu_slot
         pool.holders[grant] = task
         for units in _units_in(task, resources):
-            pool.units_held.setdefault((units.provider, units.resource), set()).update(
-                units.numbers
-            )
+            held = pool.units_held.setdefault((units.provider, units.resource), set())
+            held.update(units.numbers)
         if pool.external and not task.stored:
             # Its agent may not return after a restart, and others must not get what it holds.
             store(state, task)
@@ -117,15 +118,16 @@ def _started_at(state: State, record: pb.Task) -> float:
 
 
 def _terms(record: pb.Task) -> TaskTerms:
-    return TaskTerms(
-        priority=record.priority,
-        owner=record.owner,
-        duration=record.duration_seconds or None,
-        job=record.job,
-        gang_id=record.gang_id,
-        promotable=record.promotable,
+    duration = record.duration_seconds or None
+    return _shared_terms(
+        record.priority, record.owner, duration, record.job, record.gang_id, record.promotable
     )
 
 
+_shared_terms = lru_cache(maxsize=1024)(TaskTerms)
+
+
 def _units_in(task: Task, resources: Resources) -> list[pb.Units]:
+    if resources.is_plain:
+        return []
     return [u for u in task.record.units if any(kind.provider == u.provider for kind in resources)]

@@ -21,6 +21,8 @@ from prorata_master.protocol.state.state import State
 def total(state: State, pool: Pool) -> Resources:
     """A pool's resources, less the reservations and volumes of providers that are away."""
     providers = providers_of(state, pool)
+    if not (providers or pool.external or pool.converted or pool.consumed):
+        return state.agents[pool.id].resources
     reported = Resources.sum(provider.resources for provider in providers.values())
     if not pool.external:
         reported += state.agents[pool.id].resources
@@ -53,7 +55,7 @@ def pool_id_of(state: State, kind: Kind, agent: Agent | None) -> str:
 
 def split(state: State, resources: Resources, agent: Agent | None) -> dict[str, Resources]:
     """Divide resources by the id of their pool, with the agent's own first."""
-    if agent and not any(kind.provider for kind in resources):
+    if agent and (resources.is_plain or not any(kind.provider for kind in resources)):
         return {agent.id: resources}
     pool_ids = {kind: pool_id_of(state, kind, agent) for kind in resources}
     return {

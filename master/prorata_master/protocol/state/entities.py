@@ -245,7 +245,7 @@ class Task:
     """What the task holds in each pool, by the pool's id."""
     sequence: int = 0
     """The number of the latest update that came from the agent."""
-    updates: deque[PendingUpdate] = field(default_factory=deque)
+    updates: list[PendingUpdate] = field(default_factory=list)
     retry_seconds: float = 0.0
     kill: agent_link_pb2.Order.Kill | None = None
     stored: bool = False

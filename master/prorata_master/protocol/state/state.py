@@ -257,6 +257,10 @@ class State:
         self.effects.writes[kind, name] = record
         self.write_count += 1
 
+    def fence(self) -> None:
+        """Make this step's outputs wait for a commit, which a replaced master cannot make."""
+        self.store("renewal", "", {"at": self.now})
+
     def audit(self, caller: Principal, action: str, detail: str) -> None:
         unique = f"{self.info.id}-{self.write_count:012}"
         key, record = audit.entry(self.now, unique, caller, action, detail)

@@ -104,7 +104,7 @@ def _renew(state: State, agent: Agent) -> None:
     renewal, pause_seconds = Order.Renew(released=released), _CLOCK_READING_SECONDS
     if leased := _leased(agent):
         renewal.at = agents_time(state, agent)
-        _fence(state)
+        state.fence()
         shortest = min(task.record.lease_seconds for task in leased)
         pause_seconds = min(shortest / _RENEWALS_PER_LEASE, _LONGEST_RENEWAL_SECONDS)
     for task in leased:
@@ -114,10 +114,6 @@ def _renew(state: State, agent: Agent) -> None:
             allocations.store(state, task)
     state.order(agent, Order(renew=renewal))
     _renew_within(state, agent, pause_seconds)
-
-
-def _fence(state: State) -> None:
-    state.store("renewal", "", {"at": state.now})
 
 
 def _renew_within(state: State, agent: Agent, seconds: float) -> None:

@@ -101,7 +101,9 @@ def _of_unknown_task(state: State, agent_id: str, *, exact: bool) -> _Answer | N
 def _copy_details(record: pb.Task, status: pb.TaskStatus) -> None:
     if record.HasField("executor_id"):
         status.executor_id.CopyFrom(record.executor_id)
-    latest = record.statuses[-1] if record.statuses else pb.TaskStatus()
+    if not record.statuses:
+        return
+    latest = record.statuses[-1]
     if latest.HasField("healthy"):
         status.healthy = latest.healthy
     if latest.HasField("labels"):

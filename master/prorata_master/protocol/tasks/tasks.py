@@ -45,12 +45,15 @@ _KILLS_PER_BATCH = 200
 
 
 def add(state: State, task: Task) -> None:
-    promotions.apply_to_task(task)
-    demotions.apply_to_task(task)
-    task.agent.tasks[task.record.launch_id] = task
+    agent = task.agent
+    if agent.promoted or agent.demoted:
+        promotions.apply_to_task(task)
+        demotions.apply_to_task(task)
+    agent.tasks[task.record.launch_id] = task
     if task.framework:
         task.framework.tasks[task.id] = task
-    state.publish("task_added", lambda: {"task": task.record}, _owner(state, task))
+    if state.watchers:
+        state.publish("task_added", lambda: {"task": task.record}, _owner(state, task))
 
 
 def restore(state: State, _launch_id: str, record: Record) -> None:

@@ -16,6 +16,8 @@ from prorata_master.protocol.tasks import demotions, promotions
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
 
+_BY_MASTER = pb.TaskStatus.SOURCE_MASTER
+
 
 def master_status(
     state: State,
@@ -25,14 +27,9 @@ def master_status(
     reason: Reason,
     message: str,
 ) -> pb.TaskStatus:
-    status = pb.TaskStatus(
-        task_id=pb.TaskID(value=task_id),
-        state=task_state,
-        source=pb.TaskStatus.SOURCE_MASTER,
-        reason=reason,
-        message=message,
-        timestamp=state.now,
-    )
+    status = pb.TaskStatus()
+    status.task_id.value, status.state, status.timestamp = task_id, task_state, state.now
+    status.source, status.reason, status.message = _BY_MASTER, reason, message
     if agent_id:
         status.agent_id.value = agent_id
     return status
@@ -97,7 +94,7 @@ def acknowledge(state: State, framework: Framework, call: Call.Acknowledge) -> N
     task = framework.tasks.get(call.task_id.value)
     if task is None or not task.updates or task.updates[0].status.uuid != call.uuid:
         return
-    sequence = task.updates.popleft().sequence
+    sequence = task.updates.pop(0).sequence
     task.retry_seconds = 0
     if task.updates:
         acknowledge_to_agent(state, task.agent, task.record.launch_id, sequence)

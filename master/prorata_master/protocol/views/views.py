@@ -327,13 +327,15 @@ def _held_by_many(grants: Iterable[Grant]) -> Pieces[list[pb.Resource]]:
             yield
     messages = []
     for role, parts in by_role.items():
-        messages += resources_to_wire(_once(Resources.sum(parts)), role)
+        messages += resources_to_wire(_once(Resources.sum(parts) if parts[1:] else parts[0]), role)
         yield
     return messages
 
 
 def _once(resources: Resources) -> Resources:
     """One copy of each shared volume."""
+    if resources.is_plain:
+        return resources
     return Resources({k: k.size if k.shared else amount for k, amount in resources.items()})
 
 
