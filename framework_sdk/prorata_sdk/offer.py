@@ -56,7 +56,7 @@ class Offer:
         self._launching: pb.Offer.Operation.Launch | None = None
         """The last operation, if it is a launch."""
         self._launched = 0
-        self._prefetch = message.prefetch
+        self._task_count, self._prefetch = message.task_count, message.prefetch
         self._unfollowed: deque[tuple[str, Resources]] = deque()
         self._bytes = 0
         self._held = False
@@ -91,13 +91,13 @@ class Offer:
         """How many more tasks of its demand it holds, up to the number that are still wanted."""
         if self.demand is None or self._bytes > _FULL_ACCEPT_BYTES or not self.open:
             return 0
-        left = self._message.task_count + self._prefetch - self._launched
+        left = self._task_count + self._prefetch - self._launched
         return max(0, min(left, self._outstanding.wanted(self.role, self.demand)))
 
     @property
     def leader(self) -> str | None:
         """The task whose resources the next one would wait for, if that would be prefetched."""
-        has_place = self._launched < self._message.task_count + self._prefetch
+        has_place = self._launched < self._task_count + self._prefetch
         if has_place and self._unfollowed and not (self.resources or self._set_aside):
             return self._unfollowed[0][0]
         return None
@@ -144,7 +144,7 @@ class Offer:
             self.resources -= volumes.where(lambda kind: not kind.shared)
         if self._launching is None:
             self._launching = self._operations.add(type=_Operation.LAUNCH).launch
-        self._launching.task_infos.append(info)
+        self._launching.task_infos.add().CopyFrom(info)
         self._launched += 1
         self._bytes += info.ByteSize()
         return task_id

@@ -92,10 +92,19 @@ class Backlog:
 
     def dequeue(self, group: ReplicaGroup) -> None:
         group.job.withheld.pop(group, None)
-        role_queue = self.role_queues[group.job.spec.role]
         if group in group.job.queued:
-            role_queue.remove(group)
-            self._changed_roles.add(group.job.spec.role)
+            role = group.job.spec.role
+            self.role_queues[role].remove(group)
+            self._changed_roles.add(role)
+
+    def dequeue_first(self, group: ReplicaGroup) -> ReplicaGroup:
+        """The first of a run, or else the whole group."""
+        if group.count == 1:
+            self.dequeue(group)
+            return group
+        role = group.job.spec.role
+        self._changed_roles.add(role)
+        return self.role_queues[role].remove_first(group)
 
     # Time
 
@@ -125,6 +134,10 @@ class Backlog:
                 group.retry_at += seconds
 
     # The master
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._changed_roles)
 
     def restate(self) -> None:
         self._changed_roles.update(self.role_queues)

@@ -41,6 +41,8 @@ class Dispatcher:
         """How many demands were last declared in each role."""
 
     def pass_on_orders(self, driver: Calls) -> None:
+        if not self._queue.has_orders:
+            return
         orders, roles = self._queue.take_orders(), self._queue.role_queues
         if orders.demands and set(driver.roles) != roles.keys():
             driver.update(roles=list(roles))
@@ -63,27 +65,28 @@ class Dispatcher:
         assert demand
         launches: list[Launch] = []
         trial = any(offer.trial for offer in offers)
-        while group := self._queue.next_for(role, demand.id, trial=trial):
-            size = len(group.ranks)
+        while waiting := self._queue.next_for(role, demand.id, trial=trial):
+            size = waiting.needs.gang
             places = [offer for offer in offers for _ in range(min(offer.room, size))][:size]
-            if len(places) < size or (places[0].leader and not prefetch):
+            if len(places) < size or (not prefetch and places[0].leader):
                 break
-            launches += self._launch(group, places, now)
+            launches += self._launch(waiting, places, now)
         return launches
 
-    def _launch(self, group: ReplicaGroup, places: list[Offer], now: float) -> list[Launch]:
-        job = group.job
+    def _launch(self, waiting: ReplicaGroup, places: list[Offer], now: float) -> list[Launch]:
+        job = waiting.job
         try:
             archive = self._read_archive(job.working_dir) if job.working_dir else None
         except OSError as error:
-            self._queue.give_up(group, f"its working directory cannot be read: {error}", now)
+            self._queue.give_up(waiting, f"its working directory cannot be read: {error}", now)
             return []
         if len(places) > 1 and (problem := _why_too_large(job, archive, places)):
-            self._queue.give_up(group, problem, now)
+            self._queue.give_up(waiting, problem, now)
             return []
         leader = self._queue.live_launch(places[0].leader or "")
         parts = [offer.take() for offer in places]
-        launches = self._queue.begin_attempt(group, list(map(_placement, places, parts)), now)
+        group = self._queue.begin_attempt(waiting, list(map(_placement, places, parts)), now)
+        launches = group.attempts[-1].launches
         for offer, part, launch in zip(places, parts, launches, strict=True):
             if launch.address and not group.spare:  # That has the lowest of its ports.
                 launch.ports = dict(zip(port_names(job.spec), _highest_ports(part), strict=False))

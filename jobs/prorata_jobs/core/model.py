@@ -213,6 +213,7 @@ class Job:
     """Whether a task of it may have been launched with another time limit than it now has."""
 
     # What follows is derived, and kept for speed.
+    id: str = field(init=False)
     groups: list[ReplicaGroup] = field(init=False)
     """These are in the order of their ranks."""
     waiting: int = field(init=False, default=0)
@@ -227,6 +228,7 @@ class Job:
     """The groups that have any of those, in the order of their starts."""
 
     def __post_init__(self) -> None:
+        self.id = str(self.number)
         spec, needs = self.spec, Requirements.of(self.spec, self.id)
         size = needs.gang if spec.gang else spec.replicas
         self.groups = [ReplicaGroup(self, range(size), needs)]
@@ -250,10 +252,6 @@ class Job:
         if rank in self.groups[-1].ranks:
             return len(self.groups) - 1
         return bisect_right(self.groups, rank, key=_first_rank) - 1
-
-    @property
-    def id(self) -> str:
-        return str(self.number)
 
     @property
     def state(self) -> jobs_pb2.State.ValueType:

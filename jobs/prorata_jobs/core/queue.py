@@ -168,10 +168,11 @@ class JobQueue:
         return role_queue.next_for(demand_id, trial) if role_queue else None
 
     def begin_attempt(
-        self, group: ReplicaGroup, placements: Sequence[Placement], now: float
-    ) -> list[Launch]:
+        self, waiting: ReplicaGroup, placements: Sequence[Placement], now: float
+    ) -> ReplicaGroup:
+        """Returns the group that makes it. Of a run, that is the first replica."""
+        group = self._backlog.dequeue_first(waiting)
         job, number = group.job, group.attempt_count + 1
-        self._backlog.dequeue(group)
         # News of a returned task may be repeated, and must not be taken for that of its successor.
         suffix = f"{self._task_suffix}-{self._returns}" if self._returns else self._task_suffix
         launches = [
@@ -185,7 +186,7 @@ class JobQueue:
             self._backlog.enqueue(spare, now)
         self._changed_groups[group] = None
         self._touch(job, now)
-        return launches
+        return group
 
     def give_up(self, group: ReplicaGroup, problem: str, now: float) -> None:
         """Fail a waiting replica group that can never be launched."""
@@ -258,6 +259,10 @@ class JobQueue:
             self._timetable.doubt_clock()
 
     # What has come of it
+
+    @property
+    def has_orders(self) -> bool:
+        return bool(self._backlog.has_changed or self._orders.kills or self._orders.time_limits)
 
     def take_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders()

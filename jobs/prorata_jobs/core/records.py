@@ -5,7 +5,6 @@ whole replica group for each would cost the square of the gang's size.
 """
 
 from collections.abc import Mapping
-from operator import attrgetter
 
 from prorata_core.records import Record, RecordKey
 from prorata_core.wire import jobs_pb2
@@ -47,22 +46,6 @@ _OPTIONAL_JOB_FIELDS = (
     "time_limit_changed",
 )
 _SCHEDULE_FIELDS = ("cron", "time_zone", "due_at", "last_job_ids", "runs", "skipped", "skip_reason")
-_LAUNCH_FIELDS = (
-    "rank",
-    "task_id",
-    "agent_id",
-    "hostname",
-    "address",
-    "started_at",
-    "state",
-    "exit_code",
-    "message",
-    "ended_at",
-    "over_limit",
-    "cpu_seconds",
-    "peak_memory_bytes",
-)
-_launch_values = attrgetter(*_LAUNCH_FIELDS)
 
 
 def job_key(job: Job) -> RecordKey:
@@ -78,7 +61,21 @@ def end_key(job: Job, launch: Launch) -> RecordKey:
 
 
 def launch_record(launch: Launch) -> Record:
-    record = dict(zip(_LAUNCH_FIELDS, _launch_values(launch), strict=True))
+    record: Record = {
+        "rank": launch.rank,
+        "task_id": launch.task_id,
+        "agent_id": launch.agent_id,
+        "hostname": launch.hostname,
+        "address": launch.address,
+        "started_at": launch.started_at,
+        "state": launch.state,
+        "exit_code": launch.exit_code,
+        "message": launch.message,
+        "ended_at": launch.ended_at,
+        "over_limit": launch.over_limit,
+        "cpu_seconds": launch.cpu_seconds,
+        "peak_memory_bytes": launch.peak_memory_bytes,
+    }
     return record | {"ports": dict(launch.ports)} if launch.ports else record
 
 

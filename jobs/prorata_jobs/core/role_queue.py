@@ -158,20 +158,30 @@ class RoleQueue:
         return _key(group) not in self._queue_of
 
     def next_for(self, demand_id: str, trial: bool) -> ReplicaGroup | None:
-        """The last in line tries a doubtful node: the first may be as broken as its neighbours."""
+        """It may be a run, of which the first is meant.
+
+        The last in line tries a doubtful node: the first may be as broken as its neighbours.
+        """
         queue = self._queues_by_id.get(demand_id.partition(".")[0])
         if queue is None:
             return None
         group = self._groups[queue.keys.last if trial else queue.keys.first]
-        if group.count == 1:
+        if not trial or group.count == 1:
             return group
-        first = group.split(group.count - 1 if trial else 1)
+        first = group.split(group.count - 1)
         group.job.queued[first] = None
         for each in first, group:
             key = _key(each)
             self._groups[key], self._queue_of[key] = each, queue
             queue.keys.put(key, each.count)
-        return group if trial else first
+        return group
+
+    def remove_first(self, run: ReplicaGroup) -> ReplicaGroup:
+        """Split off the first replica of a run. The rest keep their key, and so their place."""
+        first, key = run.split(1), _key(run)
+        run.job.waiting -= 1
+        self._queue_of[key].keys.put(key, run.count)
+        return first
 
     def place_of(self, group: ReplicaGroup) -> tuple[str, int]:
         """The first demand of its shape queue, and how many replicas are ahead of it there."""

@@ -33,7 +33,8 @@ def task_for(
     keeping.restore = group.attempt_count > 1
     # A Ray job's command runs only on its first replica.
     if not (spec.ray and launch.rank):
-        keeping.outputs.extend(spec.outputs)
+        if outputs := spec.outputs:
+            keeping.outputs.extend(outputs)
         if spec.health_check:
             extra.health_check.CopyFrom(services.health_check(spec, launch.ports[services.SERVICE]))
     said = extra.provenance
@@ -47,7 +48,7 @@ def task_for(
         env=environment_for(group, launch),
         image=spec.image or None,
         archive=archive,
-        volumes={mount.volume_id: mount.path for mount in spec.volumes},
+        volumes={mount.volume_id: mount.path for mount in spec.volumes[:]},
         # A job goes on without a spare worker, so those are reclaimed first.
         priority=max(spec.priority - group.spare, _LOWEST_PRIORITY),
         time_limit_seconds=group.needs.duration_seconds,

@@ -257,3 +257,13 @@ def test_a_framework_that_has_not_asked_is_offered_only_what_fits(sweeps):
     sweeps.cluster.start(Plain())
     sweeps.cluster.advance(5)
     assert (sum(rooms), max(rooms)) == (50, 2)
+
+
+def test_a_sweep_that_loses_its_working_directory_fails_what_has_not_been_launched(sweeps):
+    job = sweeps.under_way()
+    job.working_dir = "missing"
+    sweeps.finish(job)
+    assert job.result.message.startswith("its working directory cannot be read")
+    ran = [r for group in job.groups if not group.result.exit_code for r in group.ranks]
+    assert sorted(map(rank, sweeps.processes(job))) == ran == list(range(len(ran)))
+    assert 50 < len(ran) < job.spec.replicas

@@ -60,11 +60,13 @@ class World:
         """Serve the first replica group of a demand, once there is one. Returns its task ids."""
         while role not in self.demands:
             self.wake()
-        group = self.queue.next_for(role, self.demands[role][index].id, trial=trial)
+        waiting = self.queue.next_for(role, self.demands[role][index].id, trial=trial)
         placements = [
-            Placement(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}") for r in group.ranks
+            Placement(agent or f"agent-{r}", "host", f"127.0.0.1:{31000 + r}")
+            for r in waiting.ranks[: waiting.needs.gang]
         ]
-        launches = self.queue.begin_attempt(group, placements, self.now)
+        group = self.queue.begin_attempt(waiting, placements, self.now)
+        launches = group.live_launches
         for launch in launches:
             assert launch.task_id not in self.tasks
             self.tasks[launch.task_id] = task_for(group, launch, Resources(), None)
