@@ -128,16 +128,20 @@ class Keyring:
 
     def task_token(self, claim: TaskClaim) -> str:
         said = f"task/{quote(claim.agent_id, safe='')}/{claim.launch_id}/{claim.generation}"
-        return f"{said}/{_sign(self._task_key, said)}"
+        return f"{said}/{self._sign_for_task(said)}"
 
     def read_task_token(self, token: str) -> TaskClaim | None:
         said, _, signature = token.rpartition("/")
         if not (said.startswith("task/") and token.isascii()):
             return None
-        if not hmac.compare_digest(signature, _sign(self._task_key, said)):
+        if not hmac.compare_digest(signature, self._sign_for_task(said)):
             return None
         _, agent_id, launch_id, generation = said.split("/")
         return TaskClaim(unquote(agent_id), launch_id, int(generation))
+
+    def _sign_for_task(self, said: str) -> str:
+        """Keyed BLAKE2 is a MAC too, and costs a launch a fraction of what OpenSSL's HMAC does."""
+        return hashlib.blake2b(said.encode(), key=self._task_key, digest_size=32).hexdigest()
 
 
 def new_token() -> str:

@@ -358,10 +358,10 @@ class Allocator:
         """How many more tasks may run in turn after each that a new offer has room for."""
         return most_followers(self._state, self._state.allocs[offer])
 
-    def count_launch(self, offer: Grant) -> None:
-        """Take one off the count of an offer's demand, for a task that holds nothing yet."""
+    def count_launches(self, offer: Grant, tasks: int) -> None:
+        """Take tasks that hold nothing yet off the count of an offer's demand."""
         for client in self._clients.subscribed(offer.framework_id, (offer.role,)):
-            client.backlog.launched(offer.demand_id or "")
+            client.backlog.launched(offer.demand_id or "", tasks)
             self._clients.changed[client] = None
 
     def pass_on(self, grant: Grant, now: float) -> None:

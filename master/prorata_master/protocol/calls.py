@@ -62,6 +62,7 @@ _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
     _Scheduler.ACKNOWLEDGE_OPERATION_STATUS: operations.acknowledge,
     _Scheduler.RECONCILE_OPERATIONS: operations.reconcile,
 }
+_BODY_FIELDS = {n: name.lower() for name, n in _Scheduler.Type.items() if n in _SCHEDULER_CALLS}
 _BODY_OPTIONAL = {_Scheduler.REVIVE, _Scheduler.SUPPRESS}
 
 # Each decides what the caller sees. The answer is the Response field that is named like the type.
@@ -150,11 +151,10 @@ def from_framework(state: State, event: FrameworkCalled) -> None:
         raise Invalid(
             f"this subscription is {framework.id}'s, not {quoted(call.framework_id.value)}'s"
         )
-    name = _Scheduler.Type.Name(call.type)
-    if call.type in _SCHEDULER_CALLS:
+    if field := _BODY_FIELDS.get(call.type):
         if call.type not in _BODY_OPTIONAL:
-            check_present(call, name.lower())
-        _SCHEDULER_CALLS[call.type](state, framework, getattr(call, name.lower()))
+            check_present(call, field)
+        _SCHEDULER_CALLS[call.type](state, framework, getattr(call, field))
     elif call.type == _Scheduler.RECONCILE:
         check_present(call, "reconcile")
         work = reconciliation.reconcile(state, framework, call.reconcile)
@@ -164,7 +164,7 @@ def from_framework(state: State, event: FrameworkCalled) -> None:
     elif call.type == _Scheduler.SUBSCRIBE:
         raise Invalid("the framework is subscribed already; use UPDATE_FRAMEWORK")
     else:
-        raise _not_supported(name)
+        raise _not_supported(_Scheduler.Type.Name(call.type))
 
 
 def from_operator(state: State, event: OperatorCalled) -> None:

@@ -195,9 +195,9 @@ class Backlog:
         if tasks < 0 and (pending := self.by_id.get(demand_id)):
             pending.group.rewind()
 
-    def launched(self, demand_id: str) -> None:
+    def launched(self, demand_id: str, tasks: int = 1) -> None:
         if pending := self.by_id.get(demand_id):
-            pending.count -= 1
+            pending.count -= min(tasks, pending.count)
             # Like tasks share an age. A launch takes off it by its length, so tiny ones keep it.
             duration = pending.demand.duration
             younger = pending.arrival + OVERDUE_RUNS * (duration or math.inf)

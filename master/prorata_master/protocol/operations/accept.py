@@ -11,7 +11,7 @@ from prorata_master.protocol.resources.conversions import Caller
 from prorata_master.protocol.state.checks import check_count, checked_id
 from prorata_master.protocol.state.entities import Framework, Offer
 from prorata_master.protocol.state.state import State
-from prorata_master.protocol.tasks import launch, refusals
+from prorata_master.protocol.tasks import launch, prefetch, refusals
 
 _Operation = pb.Offer.Operation
 _LAUNCHES = (_Operation.LAUNCH, _Operation.LAUNCH_GROUP)
@@ -37,6 +37,7 @@ def accept(state: State, framework: Framework, call: Call.Accept) -> None:
             launch.group(state, accepted, operation.launch_group)
         else:
             _convert(state, accepted, operation)
+    prefetch.count_followers(state, held[0], accepted.followers)
     for offer, unused in accepted.leftovers():
         offers.refuse(state, offer, unused, call.filters)
     _end_met_requests(state, framework, accepted.role)

@@ -21,6 +21,8 @@ class AcceptedOffers:
         durations = (offer.demand.duration for offer in offers if offer.demand)
         self.duration = min(filter(None, durations), default=None)
         """The time for which the offers were given, which no task on them may pass."""
+        self.followers = 0
+        """How many tasks have been launched behind others."""
         self._state = state
         self._offers = offers
         self._left = Resources.sum(offer.grant.resources for offer in offers)
@@ -56,7 +58,7 @@ class AcceptedOffers:
 
     def leader_for(self, wanted: Sequence[pb.Resource]) -> Task | None:
         """The task that one of these resources would follow, now that nothing else is left."""
-        if self._left or not (self._prefetch and self._unfollowed):
+        if self._left or not (self.followers < self._prefetch and self._unfollowed):
             return None
         leader = self._unfollowed[0]
         try:
@@ -67,7 +69,7 @@ class AcceptedOffers:
 
     def take_place_of_leader(self) -> tuple[Offer, pb.Task]:
         """Returns the follower's offer, and the part of its record that comes from that."""
-        self._prefetch -= 1
+        self.followers += 1
         self._unfollowed.popleft()
         record = pb.Task()
         record.CopyFrom(self._pattern)

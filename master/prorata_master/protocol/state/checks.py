@@ -1,6 +1,6 @@
 """Small checks of a caller's input that several calls share."""
 
-from google.protobuf.message import Message
+from google.protobuf.message import EncodeError, Message
 
 from prorata_core import limits
 from prorata_core.errors import Invalid, OverLimit, quoted
@@ -12,10 +12,11 @@ from prorata_master.protocol.state.utf8 import check_utf8
 
 def check_well_formed(message: Message) -> None:
     """Parsing lets through both bad text and a missing required field."""
-    check_utf8(message)
-    if not message.IsInitialized():
+    try:
+        check_utf8(message)
+    except EncodeError:
         missing = ", ".join(message.FindInitializationErrors()[:5])  # type: ignore[attr-defined]
-        raise Invalid(f"required fields are missing: {missing}")
+        raise Invalid(f"required fields are missing: {missing}") from None
 
 
 def check_present(message: Message, field: str) -> None:

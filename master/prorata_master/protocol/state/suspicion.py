@@ -12,8 +12,8 @@ its streak is only a suspicion, and what like commands do on other agents decide
 - If none do, it lapses, and pauses nothing any more.
 """
 
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -151,12 +151,12 @@ class Suspicions:
 
     def __init__(self) -> None:
         self.streaks: dict[str, dict[Scope, Streak]] = {}
-        self._watched: dict[str, _Watched] = {}  # The keys are launch ids, oldest first.
+        self._watched = OrderedDict[str, _Watched]()  # The keys are launch ids, oldest first.
         self._watched_on: dict[str, dict[str, _Watched]] = {}
         self._recent: dict[Workload, dict[str, deque[_Watched]]] = {}
         # False alarms raise the length that an owner's streak needs, until a time.
         self._needed: dict[Scope, tuple[int, float]] = {}
-        self._members: Counter[str] = Counter()
+        self._members: dict[str, int] = {}
         # One task of these attempts has ended. The rest of a gang fail because of that one.
         self._fallen: set[str] = set()
         self._changed: set[str] = set()
@@ -170,6 +170,8 @@ class Suspicions:
 
     def take_changed(self) -> list[str]:
         """The agents whose restrictions have changed."""
+        if not self._changed:
+            return []
         changed, self._changed = sorted(self._changed), set()
         return changed
 
@@ -192,9 +194,9 @@ class Suspicions:
         forced = run.agent_id in self.streaks and self._begin_trials(run)
         watched = self._watched[launch_id] = _Watched(run, now, forced)
         self._watched_on.setdefault(run.agent_id, {})[launch_id] = watched
-        self._members[run.attempt] += 1
-        by_agent = _used(self._recent, run.workload, {}, _WORKLOADS_KEPT)
-        _used(by_agent, run.agent_id, deque(maxlen=_RUNS_KEPT), _AGENTS_KEPT).append(watched)
+        self._members[run.attempt] = self._members.get(run.attempt, 0) + 1
+        by_agent = _used(self._recent, run.workload, dict, _WORKLOADS_KEPT)
+        _used(by_agent, run.agent_id, _new_runs, _AGENTS_KEPT).append(watched)
 
     def started(self, launch_id: str, agent_id: str) -> None:
         if watched := self._watched.get(launch_id):
@@ -256,7 +258,7 @@ class Suspicions:
 
     def validate(self) -> None:
         runs = [watched.run for watched in self._watched.values()]
-        assert dict(self._members) == dict(Counter(run.attempt for run in runs))
+        assert self._members == dict(Counter(run.attempt for run in runs))
         assert sum(map(len, self._watched_on.values())) == len(runs)
         assert self._fallen <= self._members.keys()
         for streaks in self.streaks.values():
@@ -413,9 +415,9 @@ class Suspicions:
             if streak.probe == run.attempt:
                 streak.probe = ""
                 self._changed.add(run.agent_id)
-        self._members[run.attempt] -= 1
-        if not self._members[run.attempt]:
-            del self._members[run.attempt]
+        if others := self._members.pop(run.attempt) - 1:
+            self._members[run.attempt] = others
+        else:
             self._fallen.discard(run.attempt)
 
 
@@ -433,9 +435,13 @@ def _is_stale(scope: Scope, streak: Streak, now: float) -> bool:
     return now >= quiet_since + streak.pass_seconds + _UNPROVEN_MEMORY_SECONDS
 
 
-def _used(cache: dict[K, V], key: K, default: V, most: int) -> V:
+def _new_runs() -> deque[_Watched]:
+    return deque(maxlen=_RUNS_KEPT)
+
+
+def _used(cache: dict[K, V], key: K, make: Callable[[], V], most: int) -> V:
     """Look `key` up in a cache that forgets what was used longest ago."""
-    value = cache[key] = cache.pop(key, default)
+    value = cache[key] = cache.pop(key, None) or make()
     if len(cache) > most:
         del cache[next(iter(cache))]
     return value

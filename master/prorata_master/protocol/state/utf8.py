@@ -16,8 +16,9 @@ _TWINS = descriptor_pool.DescriptorPool()
 
 
 def check_utf8(message: Message) -> None:
+    """Raises `EncodeError` if a required field is missing."""
     try:
-        _twin_of(message.DESCRIPTOR).FromString(message.SerializePartialToString())
+        _twin_of(message.DESCRIPTOR).FromString(message.SerializeToString())
     except DecodeError:
         raise Invalid("some text in the call is not UTF-8; encode it as that") from None
 

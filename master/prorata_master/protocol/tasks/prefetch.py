@@ -24,10 +24,15 @@ def launched(state: State, task: Task, offer: Offer, leader: Task | None) -> Non
         task.chain = Chain(leader.chain.workload, leader.chain.began_at, leader.chain.length + 1)
         leader.follower = task
         task.record.follows, task.record.prefetched_at = leader.record.launch_id, state.now
-        state.allocator.count_launch(offer.grant)
-        state.counters["tasks_prefetched"] += 1
     else:
         task.chain = Chain(offer.workload, task.record.launched_at, 1)
+
+
+def count_followers(state: State, offer: Offer, followers: int) -> None:
+    """Call it once all tasks of the accept have been launched."""
+    if followers:
+        state.allocator.count_launches(offer.grant, followers)
+        state.counters["tasks_prefetched"] += followers
 
 
 def ended(state: State, task: Task, status: pb.TaskStatus) -> Task | None:

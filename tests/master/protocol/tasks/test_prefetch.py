@@ -38,6 +38,14 @@ def test_only_as_many_follow_as_were_offered_and_only_the_first_is_charged():
     assert framework.offered == "cpus:1"
 
 
+def test_each_follower_is_taken_off_its_demand():
+    world, _, framework, _ = after_a_brief_task()
+    framework.launch(*map(task, "abcde"))
+    state = world.master.state
+    [waiting] = state.allocator.demands(framework.id, "*")
+    assert (waiting.count, state.counters["tasks_prefetched"]) == (95, 3)
+
+
 def test_a_task_of_another_size_follows_none():
     _, agent, framework, _ = after_a_brief_task()
     framework.launch(task("a"), task("b", "cpus:0.5"), task("c", "cpus:2"))
