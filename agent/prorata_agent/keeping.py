@@ -19,7 +19,7 @@ import msgpack
 from prorata_agent.core.events import ProcessEnded
 from prorata_agent.core.runs import Task
 from prorata_agent.sandboxes import packing
-from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
+from prorata_agent.sandboxes.layout import Sandbox, Sandboxes
 from prorata_core import rpc, tar_files
 from prorata_core.disk import is_empty_directory
 from prorata_core.endpoint import Endpoint
@@ -42,7 +42,6 @@ from prorata_core.wire.replicas_pb2_grpc import ReplicasStub
 
 log = logging.getLogger("prorata.agent")
 
-CHECKPOINT_VARIABLE = "PRORATA_CHECKPOINT_DIR"
 QUIET_SECONDS = 10.0
 """A running task's checkpoint is best copied once it has been left alone for this long."""
 PATIENCE_SECONDS = 60.0
@@ -62,11 +61,6 @@ class _Turn:
 
     due_at: float
     stamp: int = 0
-
-
-def provide_checkpoint_directory(sandbox: Sandbox) -> dict[str, str]:
-    make_directory(directory := f"{sandbox.private}/{CHECKPOINT}")
-    return {CHECKPOINT_VARIABLE: directory}
 
 
 class Keeper:

@@ -12,16 +12,15 @@ from prorata_agent.drivers.choice import Drivers
 from prorata_agent.drivers.execs import Execs
 from prorata_agent.drivers.interface import Driver, TaskConfig
 from prorata_agent.drivers.process import ProcessDriver
-from prorata_agent.keeping import CHECKPOINT_VARIABLE, Keeper, provide_checkpoint_directory
+from prorata_agent.keeping import Keeper
 from prorata_agent.providers import ProviderHub
-from prorata_agent.sandboxes.credentials import provide_credentials
 from prorata_agent.sandboxes.fetching import fetch
 from prorata_agent.sandboxes.layout import Sandbox, Sandboxes, make_directory
+from prorata_agent.sandboxes.private import CHECKPOINT_VARIABLE, PrivateDirectories
 from prorata_agent.sandboxes.unpacking import write_files
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.group import Supervisors
 from prorata_core.disk import DiskSpace
-from prorata_core.endpoint import Endpoint
 from prorata_core.errors import ProrataError, StorageError
 from prorata_core.resources import Resources
 from prorata_core.units import size_in_bytes
@@ -41,7 +40,7 @@ class Launcher:
         drivers: Drivers,
         execs: Execs,
         keeper: Keeper,
-        master: Endpoint,
+        private: PrivateDirectories,
         handle: Callable[[events.Event], None],
     ) -> None:
         self._sandboxes = sandboxes
@@ -50,7 +49,7 @@ class Launcher:
         self._drivers = drivers
         self._execs = execs
         self._keeper = keeper
-        self._master = master
+        self._private = private
         self._handle = handle
         self._preparing: dict[str, asyncio.Task[None]] = {}
         self._amended: dict[str, effects.Start] = {}
@@ -59,15 +58,12 @@ class Launcher:
     def start(self, start: effects.Start) -> None:
         sandbox, command = self._sandboxes[start.sandbox], start.command
         try:
-            start = replace(start, variables={**start.variables, **self._make(sandbox, start)})
-        except StorageError as obstacle:
-            self._fail(start.launch_id, str(obstacle), node_fault=True)
-            return
-        try:
             driver = self._drivers.choose(start)
-        except ProrataError as refusal:
-            self._fail(start.launch_id, str(refusal), node_fault=False)
+            provided = self._make(sandbox, start, on_host=isinstance(driver, ProcessDriver))
+        except ProrataError as error:
+            self._fail(start.launch_id, str(error), node_fault=isinstance(error, StorageError))
             return
+        start = replace(start, variables={**start.variables, **provided})
         needs_files = command.files or command.uris or self._hub.needs_publishing(start.resources)
         if isinstance(driver, ProcessDriver) and not (needs_files or command.keeping.restore):
             self._send(start, driver.spawn_at_once(TaskConfig(start, sandbox)))
@@ -121,16 +117,14 @@ class Launcher:
         preparation = self._preparing.pop(launch_id, None)
         return preparation is not None and preparation.cancel()
 
-    def _make(self, sandbox: Sandbox, start: effects.Start) -> dict[str, str]:
+    def _make(self, sandbox: Sandbox, start: effects.Start, *, on_host: bool) -> dict[str, str]:
         """Returns the variables by which the task finds the master and its checkpoint."""
         try:
             if DiskSpace.of(self._sandboxes.work_dir).is_full:
                 raise StorageError("the node's disk is full")
             make_directory(sandbox.files)
-            variables = provide_credentials(sandbox, self._master, start.token)
-            if start.command.HasField("keeping"):
-                variables |= provide_checkpoint_directory(sandbox)
-            return variables
+            is_kept = start.command.HasField("keeping")
+            return self._private.provide(sandbox, start.token, checkpoint=is_kept, on_host=on_host)
         except OSError as error:
             raise StorageError(f"cannot make the sandbox: {error.strerror}") from None
 

@@ -30,6 +30,7 @@ from prorata_agent.runner import AgentRunner
 from prorata_agent.sandboxes import reading
 from prorata_agent.sandboxes.disk_watch import DiskWatch
 from prorata_agent.sandboxes.layout import Sandboxes
+from prorata_agent.sandboxes.private import PrivateDirectories
 from prorata_agent.sandboxes.removal import Remover
 from prorata_agent.supervisor import messages
 from prorata_agent.supervisor.group import Supervisors
@@ -79,6 +80,7 @@ class AgentService:
         self._checkpoint = Checkpoint(self._directory.checkpoint)
         self._sandboxes = Sandboxes(self._directory.path)
         self._remover = Remover(self._sandboxes)
+        self._private = PrivateDirectories(endpoint)
         self._parts = AsyncExitStack()
         self._devices: dict[str, list[str]] = {}
         self._errands: set[asyncio.Task[None]] = set()
@@ -188,7 +190,7 @@ class AgentService:
             drivers,
             self._execs,
             self._keeper,
-            self._endpoint,
+            self._private,
             self._handle,
         )
         self._prober = Prober(self._execs)
@@ -315,6 +317,8 @@ class AgentService:
             self._remove_scratch(name)
         outcome = read_outcome(ended, self._sandboxes[name], self._core.result_file(ended.id))
         task = self._core.task_of_launch(ended.id)
+        if task and not task.ended and ended.on_host and ended.handed_on:
+            self._private.recycle(self._sandboxes[name], checkpoint=task.kept_outputs is not None)
         if task and task.message.brief and task.kept_outputs is not None:
             outcome = with_little_output(outcome, self._sandboxes[name])
         if task and not (ended.handed_on or task.waits) and self._keeper.has_files(task):
@@ -367,6 +371,7 @@ class AgentService:
             case effects.Release(launch_id):
                 self._launcher.release(launch_id)
             case effects.RemoveSandbox(sandbox, keep_output):
+                self._private.discard(self._sandboxes[sandbox])
                 self._disk.remove(sandbox, keep_output=keep_output)
             case effects.Signal() | effects.Recall():
                 self._launcher.end(instruction)

@@ -10,7 +10,9 @@ from prorata_core.wire.agent_link_pb2 import Executor, Order
 FRAMEWORK = "framework-1"
 
 
-def item(name, command=None, resources="cpus:1", *, task_id=None, executor=None, **fields):
+def item(
+    name, command=None, resources="cpus:1", *, task_id=None, executor=None, token="", **fields
+):
     """`name` is the launch id and, unless told, the task's. `command` is a line or its fields."""
     shared = {
         "name": name,
@@ -27,7 +29,9 @@ def item(name, command=None, resources="cpus:1", *, task_id=None, executor=None,
         launch_id=name,
         role="eng",
     )
-    return Order.Launch.Item(info=pb.TaskInfo(**shared, command=command, **fields), task=task)
+    return Order.Launch.Item(
+        info=pb.TaskInfo(**shared, command=command, **fields), task=task, token=token
+    )
 
 
 def launch(*arguments, **keywords):

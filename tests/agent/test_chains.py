@@ -124,3 +124,43 @@ async def test_only_the_one_that_runs_is_lost_with_its_supervisor(site):
     assert await outcomes(site, "abcd") == [*["TASK_FINISHED"] * 2, "TASK_GONE", "returned"]
     assert await site.read("b") == "second\n"
     assert not (site.sandbox("d") / "ran").exists()
+
+
+async def after_a_chain(site, first, *, kept=True, **owner):
+    """Whether a later launch has the private directory of `a`, and what it finds in its own."""
+    inode = "stat -c %i $PRORATA_PRIVATE_DIR"
+    command = {"value": f"{inode}; {WAIT}; cd $PRORATA_PRIVATE_DIR; {first}"}
+    leader = orders.launch("a", command | ({"keeping": {}} if kept else {}), token="a-longer-one")
+    look = f"{inode}; cd $PRORATA_PRIVATE_DIR; ls -A . checkpoint; cat $PRORATA_TOKEN_FILE"
+    later = orders.launch("later", {"value": look, "keeping": {}}, token="its-own")
+    if owner:
+        later.launch.owner.MergeFrom(type(later.launch.owner)(**owner))
+    await site.run("earlier", {"value": "true", "keeping": {}}, token="another")
+    site.send(*orders.chain(leader, orders.launch("b", "true")))
+    await site.line("a", "stdout")
+    go(site)
+    assert await outcomes(site, "ab") == ["TASK_FINISHED"] * 2
+    site.send(later)
+    await site.ended("later")
+    own, *found = (await site.read("later")).split()
+    return own == (await site.read("a")).split()[0], found
+
+
+AS_NEW = [".:", "checkpoint", "token", "checkpoint:", "its-own"]
+
+
+async def test_a_private_directory_that_is_left_as_it_was_serves_a_later_launch(site):
+    assert await after_a_chain(site, "true") == (True, AS_NEW)
+
+
+@pytest.mark.parametrize(
+    ("first", "kept"),
+    [("touch notes", True), ("ln -sf ../other token", True), ("mkdir -p checkpoint/x", False)],
+)
+async def test_one_that_has_been_changed_does_not(site, first, kept):
+    assert await after_a_chain(site, first, kept=kept) == (False, AS_NEW)
+
+
+async def test_an_isolated_task_gets_none_that_has_been_used(site):
+    is_reused, found = await after_a_chain(site, "true", name="ann")
+    assert (is_reused, found[-1]) == (False, "its-own")
