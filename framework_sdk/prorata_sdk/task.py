@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
-from itertools import starmap
 from typing import TypeAlias
 
 from prorata_core import limits
@@ -93,14 +91,6 @@ def to_nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-@lru_cache(maxsize=256)
-def _encode_variable(name: str, value: str) -> bytes:
-    """Tasks in a row share most of their variables, and parsing is faster than setting fields."""
-    environment = pb.Environment()
-    environment.variables.add(name=name, value=value)
-    return environment.SerializeToString()
-
-
 def _write_command(task: Task, command: pb.CommandInfo) -> None:
     if callable(task.command):
         command.CopyFrom(callables.command_for(task.command))
@@ -113,8 +103,9 @@ def _write_command(task: Task, command: pb.CommandInfo) -> None:
         command.arguments.extend(task.command)
     if task.result_file is not None and not callable(task.command):
         command.result_file = task.result_file
-    if task.env:
-        command.environment.MergeFromString(b"".join(starmap(_encode_variable, task.env.items())))
+    add_variable = command.environment.variables.add
+    for name, value in task.env.items():
+        add_variable(name=name, value=value)
     if task.archive is not None:
         command.files.add(data=task.archive, extract=True)
     for path, data in task.files.items():
