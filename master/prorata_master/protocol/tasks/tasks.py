@@ -212,8 +212,7 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
             allocations.release_task(state, task)
         state.end_task_token(record.principal, record.launch_id)
         state.counters[name.lower()] += 1
-        ended = EndedTask(pb.Task.FromString(record.SerializeToString()), owner)
-        state.completed_tasks.put(ended, 1, record.principal)
+        state.completed_tasks.put(EndedTask(_for_history(task, status), owner), 1, record.principal)
         state.completed_tasks.trim(limits.COMPLETED_TASKS)
     quarantine.heard(state, task, status)
     state.publish(
@@ -221,6 +220,13 @@ def _record(state: State, task: Task, status: pb.TaskStatus, by: Reporter) -> No
         lambda: {"framework_id": record.framework_id, "state": record.state, "status": latest},
         owner,
     )
+
+
+def _for_history(task: Task, last: pb.TaskStatus) -> pb.Task:
+    """A message holds the memory of all that it has ever had in it, and a copy does not."""
+    if task.chain and task.sequence == 1 and not last.data:
+        return task.record  # It is as this master launched it, with its end.
+    return pb.Task.FromString(task.record.SerializeToString())
 
 
 def _owner(state: State, task: Task) -> str:
