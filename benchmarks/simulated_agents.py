@@ -149,6 +149,11 @@ class _Agent:
             agent_info=info,
             version=__version__,
             tasks=self._tasks.values(),
+            held_seconds={
+                launch_id: time.time() - known.task.launched_at
+                for launch_id, known in self._tasks.items()
+                if known.task.state == pb.TASK_RUNNING
+            },
             clock=Report.Clock(seconds=time.monotonic()),
         )
         return Report(register=register)

@@ -1,5 +1,6 @@
 """The one way in: each event goes to the rule that it concerns."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from prorata_agent.core import commands, disk, events, executors, history, launching, prefetch
@@ -110,7 +111,7 @@ class Agent:
         for launch_id in [launch_id for launch_id, time in state.due.items() if time <= now]:
             self._on_due(launch_id)
         for executor in [e for e in state.executors.values() if not e.tasks and not e.custom]:
-            executors.retire(state, executor, 0)
+            executors.retire(state, executor, 0, now)
         self._register_if_ready()
         state.history.collect(now, state.effects)
         return state.take_effects()
@@ -241,6 +242,9 @@ class Agent:
             register.tasks.add(
                 task=task.message, unacknowledged=task.unacknowledged, sequence=task.sequence
             )
+        for run in (*state.executors.values(), *(t for t in state.tasks.values() if not t.ended)):
+            if (seconds := run.held_seconds(state.now)) is not None:
+                register.held_seconds[run.launch_id] = seconds
         state.report(link.Report(register=register))
         for task in state.tasks.values():
             commands.report_output(state, task)
@@ -344,10 +348,18 @@ class Agent:
                 self._adopt(run, met.pids[launch_id])
                 continue
             ending = _UNSUPERVISED if may_have_run(run) else _NEVER_STARTED
+            if ending is _UNSUPERVISED:
+                self._stop_timing(run)
             if isinstance(run, Task):
                 commands.finish(state, run, ending)
             else:
-                executors.finish(state, run, ending, None)
+                executors.finish(state, run, ending, None, state.now)
+
+    def _stop_timing(self, lost: Task | Executor) -> None:
+        """The machine may have rebooted, and the steady clock then began anew."""
+        executor = lost if isinstance(lost, Executor) else self._state.executors.get(lost.executor)
+        for run in (executor, *executor.tasks.values()) if executor else (lost,):
+            run.held_since = math.inf
 
     def _adopt(self, run: Task | Executor, pid: int) -> None:
         """Do again whatever may have been stored but not done when the agent died."""

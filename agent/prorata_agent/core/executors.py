@@ -107,26 +107,29 @@ def on_ended(state: AgentState, executor: Executor, ended: ProcessEnded) -> None
     ending = imposed_status(executor, ended) or executor.ending
     own = f"the executor exited with status {ended.exit_code}; see stderr in its sandbox"
     ending = ending or TerminalStatus(pb.TASK_FAILED, own, Status.REASON_EXECUTOR_TERMINATED)
-    finish(state, executor, ending, ended.exit_code)
+    finish(state, executor, ending, ended.exit_code, ended.used[0] if ended.used else state.now)
 
 
 def finish(
-    state: AgentState, executor: Executor, ending: TerminalStatus, exit_code: int | None
+    state: AgentState, executor: Executor, ending: TerminalStatus, exit_code: int | None, at: float
 ) -> None:
     for task in list(executor.tasks.values()):
-        state.conclude(task, task.ending or ending)
+        used = state.timed_end(task, at)
+        state.conclude(task, task.ending or ending, Status(source=Status.SOURCE_AGENT, used=used))
     state.release_process(executor)
     state.instruct(TellExecutor(executor.launch_id, None))
-    retire(state, executor, exit_code)
+    retire(state, executor, exit_code, at)
 
 
-def retire(state: AgentState, executor: Executor, exit_code: int | None) -> None:
+def retire(state: AgentState, executor: Executor, exit_code: int | None, at: float) -> None:
     launch_id = executor.launch_id
     del state.executors[launch_id]
     state.changed(executor)
     state.remember(executor)
     state.log(executor, "ended" if exit_code is None else f"ended with status {exit_code}")
-    ended = link.Report.ExecutorEnded(launch_id=launch_id, exit_code=exit_code)
+    ended = link.Report.ExecutorEnded(
+        launch_id=launch_id, exit_code=exit_code, held_seconds=executor.held_seconds(at)
+    )
     state.report(link.Report(executor_ended=ended))
 
 

@@ -34,7 +34,7 @@ def launch(state: AgentState, order: Launch, *, stopping: bool) -> None:
         for task in tasks:
             state.conclude(task, objection)
         if executor and is_new:
-            executors.retire(state, executor, None)
+            executors.retire(state, executor, None, state.now)
     elif not executor or not executor.custom:
         for task, item in zip(tasks, order.items, strict=True):
             if not task.waits or prefetch.line_up(state, task):
@@ -57,6 +57,7 @@ def _new_executor(state: AgentState, order: Launch) -> Executor:
         launch_id=launch_id,
         sandbox=sandbox_name(info.executor_id.value, launch_id),
         grace_seconds=state.config.settings.kill_grace,
+        held_since=state.now,
         message=link.Executor(),
         framework=pb.FrameworkInfo(),
     )

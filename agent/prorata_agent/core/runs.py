@@ -38,6 +38,8 @@ class Run:
     launch_id: str
     sandbox: str
     grace_seconds: float
+    held_since: float = math.inf
+    """When it arrived, or its turn came. Release 0.1.0 did not note that, and a reboot voids it."""
     supervisor: str | None = None
     """The one that was asked to start its process, until that has ended."""
     pid: int = 0
@@ -62,10 +64,14 @@ class Run:
         reason = self.ending and self.ending.reason
         return reason == pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK
 
+    def held_seconds(self, until: float) -> float | None:
+        return None if self.held_since == math.inf else max(until - self.held_since, 0.0)
+
     def _common_record(self) -> dict[str, Any]:
         return {
             "sandbox": self.sandbox,
             "grace_seconds": self.grace_seconds,
+            "held_since": self.held_since,
             "supervisor": self.supervisor,
             "pid": self.pid,
             "devices": {name: list(ids) for name, ids in self.devices.items()},
@@ -87,8 +93,6 @@ class Task(Run):
     unacknowledged: list[link.Update] = field(default_factory=list)
 
     # Of a command.
-    held_since: float = math.inf
-    """When it arrived, or its turn came. Release 0.1.0 did not note that."""
     started_at: float = 0.0
     max_seconds: float | None = None
     result_file: str = ""
@@ -149,7 +153,6 @@ class Task(Run):
             "group": self.group,
             "sequence": self.sequence,
             "unacknowledged": [update.SerializeToString() for update in self.unacknowledged],
-            "held_since": self.held_since,
             "started_at": self.started_at,
             "max_seconds": self.max_seconds,
             "result_file": self.result_file,

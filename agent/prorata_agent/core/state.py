@@ -124,7 +124,7 @@ class AgentState:
         if by is Reporter.EXECUTOR:  # An executor has no say in what its task is charged.
             status.ClearField("used")
         if task.ended and not status.used.ended_at:
-            status.used.ended_at = self.now + self.history.wall_clock_ahead
+            status.used.CopyFrom(self.timed_end(task, self.now))
         status.uuid = status.uuid or _uuid(task)
         if status.state in (pb.TASK_STARTING, pb.TASK_RUNNING):
             self._locate(task, status.container_status)
@@ -135,6 +135,10 @@ class AgentState:
         self.report(link.Report(update=update), can_wait=task.follower is not None)
         if task.ended:
             self._retire(task, status)
+
+    def timed_end(self, task: Task, at: float) -> Status.Used:
+        ended_at = at + self.history.wall_clock_ahead
+        return Status.Used(ended_at=ended_at, held_seconds=task.held_seconds(at))
 
     def conclude(self, task: Task, ending: TerminalStatus, status: Status | None = None) -> None:
         """Send the terminal update, with whatever more `status` holds."""

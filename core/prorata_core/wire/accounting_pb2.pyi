@@ -283,7 +283,7 @@ class Attempt(google.protobuf.message.Message):
     priority: builtins.int
     time_limit_seconds: builtins.float
     clock_set_seconds: builtins.float
-    """By how much the master's clock had been set, in all, before the launch."""
+    """By how much the clock of its launch is ahead of a master's clock that was never set."""
     @property
     def resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property

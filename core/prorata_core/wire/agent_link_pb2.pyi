@@ -195,6 +195,23 @@ class Report(google.protobuf.message.Message):
             def HasField(self, field_name: typing.Literal["sequence", b"sequence", "task", b"task"]) -> builtins.bool: ...
             def ClearField(self, field_name: typing.Literal["sequence", b"sequence", "task", b"task", "unacknowledged", b"unacknowledged"]) -> None: ...
 
+        @typing.final
+        class HeldSecondsEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.str
+            value: builtins.float
+            def __init__(
+                self,
+                *,
+                key: builtins.str | None = ...,
+                value: builtins.float | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
         AGENT_INFO_FIELD_NUMBER: builtins.int
         VERSION_FIELD_NUMBER: builtins.int
         EPOCH_FIELD_NUMBER: builtins.int
@@ -205,6 +222,7 @@ class Report(google.protobuf.message.Message):
         MORE_FIELD_NUMBER: builtins.int
         CLOCK_FIELD_NUMBER: builtins.int
         PREFETCHES_FIELD_NUMBER: builtins.int
+        HELD_SECONDS_FIELD_NUMBER: builtins.int
         version: builtins.str
         epoch: builtins.int
         """The highest that it has seen. A master with a lower one has been replaced."""
@@ -228,6 +246,10 @@ class Report(google.protobuf.message.Message):
         def clock(self) -> global___Report.Clock:
             """An agent that does not send it cannot hold tasks to leases, and is given none."""
 
+        @property
+        def held_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+            """By launch id, for how long each task and executor that has not ended has been on the agent."""
+
         def __init__(
             self,
             *,
@@ -241,9 +263,10 @@ class Report(google.protobuf.message.Message):
             more: builtins.bool | None = ...,
             clock: global___Report.Clock | None = ...,
             prefetches: builtins.bool | None = ...,
+            held_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "more", b"more", "prefetches", b"prefetches", "store_id", b"store_id", "version", b"version"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "executors", b"executors", "more", b"more", "prefetches", b"prefetches", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["agent_info", b"agent_info", "clock", b"clock", "epoch", b"epoch", "executors", b"executors", "held_seconds", b"held_seconds", "more", b"more", "prefetches", b"prefetches", "providers", b"providers", "store_id", b"store_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
 
     @typing.final
     class Clock(google.protobuf.message.Message):
@@ -320,16 +343,20 @@ class Report(google.protobuf.message.Message):
 
         LAUNCH_ID_FIELD_NUMBER: builtins.int
         EXIT_CODE_FIELD_NUMBER: builtins.int
+        HELD_SECONDS_FIELD_NUMBER: builtins.int
         launch_id: builtins.str
         exit_code: builtins.int
+        held_seconds: builtins.float
+        """For how long it was on the agent."""
         def __init__(
             self,
             *,
             launch_id: builtins.str | None = ...,
             exit_code: builtins.int | None = ...,
+            held_seconds: builtins.float | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["exit_code", b"exit_code", "launch_id", b"launch_id"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "launch_id", b"launch_id"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["exit_code", b"exit_code", "held_seconds", b"held_seconds", "launch_id", b"launch_id"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "held_seconds", b"held_seconds", "launch_id", b"launch_id"]) -> None: ...
 
     @typing.final
     class ExecutorMessage(google.protobuf.message.Message):

@@ -3115,7 +3115,9 @@ class TaskStatus(google.protobuf.message.Message):
 
     @typing.final
     class Used(google.protobuf.message.Message):
-        """What the agent measured. A task under a framework's own executor has only `ended_at`."""
+        """What the agent measured. A task with no process of its own has only `ended_at` and
+        `held_seconds`.
+        """
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

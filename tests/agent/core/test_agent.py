@@ -283,3 +283,12 @@ def test_an_executor_may_report_live_states_in_any_order_and_nothing_follows_the
     for number, state in enumerate(states):
         take(bench, ("update", "d", state), number)
     assert [status.state for status in bench.updates["d"].values()] == states[:-1]
+
+
+def test_a_steady_clock_that_began_anew_times_no_executors_task():
+    bench = Bench()
+    bench.order(LAUNCHES[2])
+    bench.supervisor, bench.processes, bench.now = 1, set(), 5000.0
+    bench.restart()
+    assert bench.last("d").state == pb.TASK_GONE
+    assert not bench.last("d").used.HasField("held_seconds")

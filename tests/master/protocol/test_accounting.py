@@ -5,20 +5,26 @@ import math
 import pytest
 
 from prorata_core.errors import Invalid, OverLimit
+from prorata_core.resources import parse_resources
+from prorata_core.resources.messages import resources_to_wire
 from prorata_core.settings import parse_settings
 from prorata_core.wire.accounting_pb2 import Attempt
+from prorata_core.wire.agent_link_pb2 import Executor
 from prorata_master.protocol.accounting import reading, rows
 from prorata_sdk import Demand, Task
+from prorata_sdk.task import task_to_wire
 from prorata_sim import Cluster
 from prorata_sim.trace.ledger import read_ledger
 from tests.framework_sdk.recorder import Recorder
+from tests.master.protocol.world import World
 
 HOUR = 3600
 
 
 @pytest.fixture
 def cluster():
-    with Cluster(parse_settings({"heartbeat_interval": 600})) as cluster:
+    settings = {"heartbeat_interval": 600, "agent": {"executor_timeout": HOUR}}
+    with Cluster(parse_settings(settings)) as cluster:
         cluster.add_agent("cpus:4", id="a")
         yield cluster
 
@@ -122,14 +128,98 @@ def test_a_clock_that_is_set_changes_no_bill(cluster, seconds, step):
     assert total.borrowed_hours["cpus"] * HOUR == pytest.approx(20 + 100, abs=2)
 
 
-@pytest.mark.parametrize("step", [-HOUR, HOUR])
-def test_a_clock_that_is_set_while_the_master_is_down_changes_no_bill(cluster, step):
-    run(cluster, 300)
-    cluster.advance(100)
-    cluster.crash_master(500)
+def set_clock_while_down(cluster, step):
+    """It takes 100 s."""
+    cluster.crash_master(90)
     set_clock(cluster, step)
-    cluster.advance(1000)
-    assert cpu_seconds(cluster) == {"eng": 300}
+    cluster.advance(100)
+
+
+def run_in_own_executor(cluster, monkeypatch, seconds):
+    """The executor and its one task hold a CPU each, and end together."""
+
+    def in_executor(*arguments):
+        info = task_to_wire(*arguments)
+        info.executor.executor_id.value = "executor"
+        info.executor.command.CopyFrom(info.command)
+        info.executor.resources.extend(resources_to_wire(parse_resources("cpus:1"), "eng"))
+        info.ClearField("command")
+        return info
+
+    monkeypatch.setattr("prorata_sdk.offer.task_to_wire", in_executor)
+    task = Task(f"sleep {seconds}", resources="cpus:1")
+    cluster.start(Recorder(task, demand=Demand("cpus:2", role="eng"), roles="eng"))
+
+
+@pytest.mark.parametrize("step", [-HOUR, HOUR])
+@pytest.mark.parametrize("seconds", [20, 150])
+def test_a_clock_that_is_set_while_the_master_is_down_changes_no_bill(cluster, seconds, step):
+    run(cluster, seconds)
+    cluster.advance(100)
+    set_clock_while_down(cluster, step)
+    assert cpu_seconds(cluster) == {"eng": seconds}
+
+
+@pytest.mark.parametrize("step", [-HOUR, HOUR])
+@pytest.mark.parametrize("stored", [True, False])
+def test_nor_does_it_shift_what_still_runs_or_its_phases_or_its_estimate(cluster, stored, step):
+    cluster.wait(cluster.operator.set_role("eng", burst_revocable=True))
+    run(cluster, 9 * HOUR, revocable=True)
+    cluster.advance_until(lambda: cluster.running)
+    began = cluster.now
+    if stored:
+        cluster.advance(100)
+    assert bool(cluster._master.core.state.ledger.stored) == stored
+    set_clock_while_down(cluster, step)
+    borrowed = cluster.now - began
+    assert cpu_seconds(cluster) == {"eng": round(borrowed)}
+    cluster.wait(cluster.operator.set_role("eng", guarantee="cpus:1"))
+    cluster.advance(70)
+    cluster.crash_master(100)
+    cluster.kill_node("a", confirm_seconds=200)
+    cluster.advance(300)
+    assert [attempt.outcome for attempt in attempts(cluster)] == ["lost"]
+    [total] = cluster.wait(cluster.operator.usage())
+    assert total.borrowed_hours["cpus"] * HOUR == pytest.approx(borrowed, abs=2)
+    assert total.hours["cpus"] * HOUR == pytest.approx(borrowed + 60, abs=2)
+
+
+@pytest.mark.parametrize("step", [-HOUR, 10, HOUR])
+@pytest.mark.parametrize("down", [True, False])
+def test_a_clock_that_is_set_changes_no_bill_of_an_executor(cluster, monkeypatch, down, step):
+    run_in_own_executor(cluster, monkeypatch, 300)
+    cluster.advance(100)
+    (set_clock_while_down if down else set_clock)(cluster, step)
+    cluster.advance(300)
+    assert [round(each.ended_at - each.launched_at) for each in attempts(cluster)] == [300, 300]
+
+
+def test_an_executor_that_ends_unheard_is_estimated_and_its_task_is_timed(cluster, monkeypatch):
+    run_in_own_executor(cluster, monkeypatch, 300)
+    cluster.advance(100)
+    cluster.cut_off("a", 400)
+    cluster.crash_agent("a", 350)
+    cluster.advance(500)
+    found = {(a.estimated, round(a.ended_at - a.launched_at)) for a in attempts(cluster)}
+    assert found == {(True, 100), (False, 300)}
+
+
+def test_a_long_wait_behind_other_agents_is_not_taken_for_a_step():
+    world = World()
+    *crowd, last = (world.agent(name=f"a{number}") for number in range(12))
+    launch_id = "launch"
+    executor = {"executor_id": {"value": "e"}, "framework_id": {"value": "f"}}
+    last.executors[launch_id] = Executor(
+        info=executor, launch_id=launch_id, role="eng", launched_at=world.now
+    )
+    last.register()
+    world.advance(100)
+    world.restart()
+    for agent in crowd:
+        agent.register()
+        world.advance(4)
+    last.register(held_seconds={launch_id: 100})
+    assert not world.master.state.ledger.open[last.id][launch_id].clock_set_seconds
 
 
 @pytest.mark.parametrize("step", [-HOUR, HOUR])

@@ -4,10 +4,12 @@ Changes are gathered, and go with the next commit or after a moment. An agent is
 an end until that is stored, so it can repeat it to the next master. An attempt that runs is stored
 too, since its machine may never return to speak of it.
 
-An attempt keeps the clock of its launch, so that it lasts as long as it really did.
+An attempt keeps the clock of its launch, so that it lasts as long as it really did. The master
+hears of a step of its own clock. Of one that was made while no master ran, or of a standby whose
+clock differs, it learns from how long agents say that they have had their launches.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from prorata_core.access import Principal
@@ -16,6 +18,7 @@ from prorata_core.resources import Resources
 from prorata_core.units import MILLI
 from prorata_core.wire import common_pb2 as pb
 from prorata_core.wire.accounting_pb2 import Attempt, Page, Query
+from prorata_core.wire.agent_link_pb2 import Report
 from prorata_master.protocol.accounting import reading, rows
 from prorata_master.protocol.state.entities import Agent, Executor, Framework, Task
 from prorata_master.protocol.state.state import State
@@ -27,6 +30,11 @@ BATCH_SECONDS = 0.25
 # If a master dies and a machine never returns, its attempts lose at most this much.
 CONTACT_SECONDS = 60.0
 _REST_SECONDS_PER_THOUSAND = 0.1
+# A launch and a registration may together be on their way for this long.
+_TRANSIT_SECONDS = 15.0
+_ROUNDING_SECONDS = 1.0
+# An agent that registers so long after the last has not waited behind it.
+_LINE_BREAK_SECONDS = 5.0
 
 _Status = pb.TaskStatus
 _OUTCOMES = {
@@ -96,17 +104,21 @@ def end_task(
         _close(state, attempt, attempt.launched_at)
     elif attempt.outcome == "lost" and not used.run_seconds:
         _close_unseen(state, attempt, known_to_run=was_open is not None)
-    elif used.held_seconds:
+    elif used.HasField("held_seconds"):
         _close(state, attempt, attempt.launched_at + used.held_seconds)
     else:  # The agent's wall clock may be off, but no end is in the future.
         ended_at = min(used.ended_at or status.timestamp, state.now)
         _close(state, attempt, _by_its_clock(state, attempt, ended_at))
 
 
-def end_executor(state: State, agent: Agent, launch_id: str, exit_code: int) -> None:
-    if attempt := _take(state, agent, launch_id):
-        attempt.outcome, attempt.exit_code = "failed" if exit_code else "finished", exit_code
-        _close(state, attempt, _by_its_clock(state, attempt, state.now))
+def end_executor(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:
+    if attempt := _take(state, agent, report.launch_id):
+        attempt.exit_code = report.exit_code
+        attempt.outcome = "failed" if report.exit_code else "finished"
+        if report.HasField("held_seconds"):
+            _close(state, attempt, attempt.launched_at + report.held_seconds)
+        else:
+            _close(state, attempt, _by_its_clock(state, attempt, state.now))
 
 
 def end_missing(state: State, agent: Agent, present: Collection[str] = ()) -> None:
@@ -134,6 +146,29 @@ def step_clock(state: State, seconds: float) -> None:
     ledger.clock_set_seconds += seconds
     ledger.ahead_seconds = max(0.0, ledger.ahead_seconds - seconds)
     ledger.due = True
+
+
+def check_clocks(state: State, agent: Agent, held_seconds: Mapping[str, float]) -> None:
+    """Call it when an agent first registers with this master, before `regain_contact`.
+
+    It corrects each running attempt whose length no delay can square with its agent's word.
+    """
+    ledger = state.ledger
+    if state.steady > ledger.last_arrival_at + _LINE_BREAK_SECONDS:
+        ledger.first_arrival_at = state.steady
+    ledger.last_arrival_at = state.steady
+    waited = state.steady - ledger.first_arrival_at
+    for launch_id, attempt in list(ledger.open.get(agent.id, {}).items()):
+        if (held := held_seconds.get(launch_id)) is None:
+            continue
+        excess = _by_its_clock(state, attempt, state.now) - attempt.launched_at - held
+        if not -_ROUNDING_SECONDS <= excess <= waited + _TRANSIT_SECONDS:
+            corrected = _copy(attempt)
+            corrected.clock_set_seconds -= excess
+            _put(state, corrected)
+            ledger.ahead_seconds = max(ledger.ahead_seconds, attempt.launched_at + held - state.now)
+            # What is stored of its agent's absence is by the wrong clock, and must go with it.
+            ledger.contact_free_at = 0.0
 
 
 def holds_back(state: State, agent: Agent, launch_id: str, sequence: int) -> bool:
@@ -165,10 +200,11 @@ def write(state: State) -> None:
     for launch_id, (agent_id, sequence) in ledger.held.items():
         if sequence and (agent := state.agents.get(agent_id)):
             state.acknowledge(agent, launch_id, sequence)
+    has_attempts = bool(ledger.open or ledger.ended)
     ledger.changed, ledger.ended, ledger.held, ledger.due = {}, [], {}, False
     state.timers.cancel(KIND)
     state.timers.cancel(CONTACT_KIND)
-    if ledger.open:
+    if has_attempts:
         _write_contact(state)
 
 
@@ -194,7 +230,9 @@ def restore(state: State, launch_id: str, record: Record) -> None:
 def restore_contact(state: State, _name: str, record: Record) -> None:
     ledger = state.ledger
     ledger.last_heard = {a: record["away"].get(a, record["at"]) for a in ledger.open}
-    ledger.clock_set_seconds, ledger.ahead_seconds = record["clock_set"], record["ahead"]
+    ledger.clock_set_seconds = record["clock_set"]
+    # The clock has been set back if the record seems to be from the future.
+    ledger.ahead_seconds = record["ahead"] + max(0.0, record["at"] - _unset(state, state.now))
 
 
 def _unset(state: State, at: float) -> float:

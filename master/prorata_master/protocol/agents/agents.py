@@ -61,7 +61,7 @@ def register(state: State, link: int, report: Report.Register) -> None:
         cut_off(state, agent, Unavailable("the agent has registered again on another connection"))
     if agent.counted and _attributes(agent.info) != _attributes(info):
         _leave_allocator(state, agent)
-    was, before = agent.presence, _record(agent)
+    was, before, is_first_contact = agent.presence, _record(agent), not agent.tasks_known
     known = frozenset(reported.tasks)
     agent.orphaned = known if was is Presence.GONE else known & agent.orphaned
     if agent.drained_for_node and agent.info.node_id != info.node_id:
@@ -84,6 +84,8 @@ def register(state: State, link: int, report: Report.Register) -> None:
     _join_allocator(state, agent)
     pools.set_providers(state, agent, providers)
     adoption.adopt(state, agent, reported)
+    if is_first_contact:
+        ledger.check_clocks(state, agent, report.held_seconds)
     ledger.regain_contact(state, agent)
     leases.read_clock(state, agent, report.clock)
     leases.resume(state, agent)

@@ -1,5 +1,6 @@
 """The part of the ledger that is in memory. Attempts that have ended are rows of the store."""
 
+import math
 from dataclasses import dataclass, field
 
 from prorata_core.wire.accounting_pb2 import Attempt
@@ -26,7 +27,10 @@ class Ledger:
     ahead_seconds: float = 0.0
     """How far into the future an attempt may reach, because the clock has been set back."""
     contact_free_at: float = 0.0
-    """When that may next be stored, on the steady clock."""
+    """When those three may next be stored, on the steady clock."""
+    first_arrival_at: float = -math.inf
+    last_arrival_at: float = -math.inf
+    """The latest unbroken line of agents began and ended then, on the steady clock."""
     due: bool = False
     """Whether the next step is to write, even if nothing else does."""
 

@@ -42,7 +42,7 @@ def remove(state: State, executor: Executor) -> None:
 def ended(state: State, agent: Agent, report: Report.ExecutorEnded) -> None:
     if executor := agent.executors.get(report.launch_id):
         remove(state, executor)
-        ledger.end_executor(state, agent, report.launch_id, report.exit_code)
+        ledger.end_executor(state, agent, report)
         demotions.forget(state, agent, [report.launch_id])
         failure = Event.Failure(
             agent_id=agent.info.id, executor_id=executor.record.info.executor_id
