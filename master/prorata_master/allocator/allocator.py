@@ -42,7 +42,13 @@ from prorata_master.allocator.reports.witnesses import Witnesses
 from prorata_master.allocator.state.amounts import add, charge_for, set_member
 from prorata_master.allocator.state.booked import bookable, set_booked_capacity
 from prorata_master.allocator.state.cluster_state import ClusterState
-from prorata_master.allocator.state.entities import NO_TERMS, UNSUBSCRIBED, Allocation, Pool
+from prorata_master.allocator.state.entities import (
+    DEFAULT_POLICY,
+    NO_TERMS,
+    UNSUBSCRIBED,
+    Allocation,
+    Pool,
+)
 from prorata_master.allocator.state.gpu_slots import GPUS, is_fraction, usable_gpus
 
 OFFERS_PER_STEP = 512
@@ -79,7 +85,7 @@ class Allocator:
         if self._state.tree.set_policies(policies):
             self.settings_revision += 1
             for name, policy in policies.items():
-                self._principals.name_roles(("policy", name), [name] * (policy != RolePolicy()))
+                self._principals.name_roles(("policy", name), [name] * (policy != DEFAULT_POLICY))
                 if policy.burst_revocable != bursts[name]:
                     for client in self._clients.matching(None, name):
                         self._clients.wake(client)  # Its demands may now borrow, or be firm.

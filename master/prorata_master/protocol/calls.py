@@ -45,6 +45,7 @@ from prorata_master.protocol.views import health, metrics, role_views, views
 
 _Scheduler = scheduler_pb2.Call
 _Operator = master_pb2.Call
+_Fill = Callable[[State, Principal, _Operator, Any], Pieces[None]]
 
 # Each call's body is the field that is named like its type.
 _SCHEDULER_CALLS: dict[int, Callable[[State, Framework, Any], None]] = {
@@ -79,7 +80,7 @@ _QUERIES: dict[int, Callable[[State, Principal, _Operator], Message]] = {
 }
 
 # These grow with the cluster, so they fill that field in piece by piece.
-_LONG_QUERIES: dict[int, Callable[[State, Principal, _Operator, Any], Pieces[None]]] = {
+_LONG_QUERIES: dict[int, _Fill] = {
     _Operator.GET_METRICS: lambda s, p, c, view: metrics.metrics(s, view),
     _Operator.GET_STATE: lambda s, p, c, view: views.whole_state(s, p, view),
     _Operator.GET_AGENTS: lambda s, p, c, view: views.agents(s, view),
@@ -177,6 +178,9 @@ def from_operator(state: State, event: OperatorCalled) -> None:
         state.bookings.enqueue(principal, _traced(event, _answer(state, event)))
     elif call.type in _LONG_QUERIES:
         state.long_calls.begin(_lane(event), event.request, _traced(event, _answer(state, event)))
+    elif call.type == _Operator.UPDATE_ROLES and call.update_roles.from_file:
+        work = _answer(state, event, _apply_role_file)
+        state.long_calls.begin(_lane(event), event.request, _traced(event, work))
     elif call.type in _CHANGES:
         state.reply(event.request, _response(name, _change(state, principal, call)))
     elif call.type in (_Operator.READ_FILE, _Operator.LIST_FILES):
@@ -229,7 +233,12 @@ def _from_registered_agent(state: State, agent: Agent, kind: str | None, report:
         measuring.answer(state, agent, report.measured)
 
 
-def _change(state: State, principal: Principal, call: _Operator) -> Message | None:
+def _change(
+    state: State,
+    principal: Principal,
+    call: _Operator,
+    apply: Callable[[], Message | None] | None = None,
+) -> Message | None:
     field = _Operator.Type.Name(call.type).lower()
     action = field.replace("_", " ")
     if call.type not in _OWNERS_CHANGES and call.type not in _SETTINGS_CHANGES:
@@ -242,7 +251,7 @@ def _change(state: State, principal: Principal, call: _Operator) -> Message | No
     state.require_store()
     state.audited.check(principal, state.now)
     body, writes_before = getattr(call, field), state.write_count
-    answer = _apply(state, principal, call, body)
+    answer = apply() if apply else _apply(state, principal, call, body)
     if state.write_count > writes_before and call.type not in _SELF_AUDITED:
         state.audit(principal, action, audit.describe(body))
     if request_id and call.type not in _SETTINGS_CHANGES and call.type not in _OPERATORS_CHANGES:
@@ -277,18 +286,32 @@ def _traced(event: Event, work: Pieces[None]) -> Pieces[None]:
         raise CallFailed(event) from error
 
 
-def _answer(state: State, event: OperatorCalled) -> Pieces[None]:
+def _answer(state: State, event: OperatorCalled, fill: _Fill | None = None) -> Pieces[None]:
     call, name = event.call, _Operator.Type.Name(event.call.type)
     response = Response(type=Response.Type.Value(name))
     view = getattr(response, name.lower())
     view.SetInParent()
     try:
-        yield from _LONG_QUERIES[call.type](state, event.principal, call, view)
+        yield from (fill or _LONG_QUERIES[call.type])(state, event.principal, call, view)
     except ProrataError as error:
         state.counters["calls_refused"] += 1
         state.reply(event.request, error)
     else:
         state.reply(event.request, response)
+
+
+def _apply_role_file(
+    state: State, principal: Principal, call: _Operator, view: Response.UpdateRoles
+) -> Pieces[None]:
+    """It is read and answered in pieces. One piece between those changes all or nothing."""
+    entries = yield from roles.read_file(principal, call.update_roles)
+    changed: list[master_pb2.RoleConfig] = []
+    _change(state, principal, call, lambda: changed.extend(roles.apply_file(state, entries)))
+    yield
+    view.warnings.extend(roles.warnings(state))
+    for config in changed:
+        view.changed.append(config)
+        yield
 
 
 def _call_bookings(

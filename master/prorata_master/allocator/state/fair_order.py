@@ -116,7 +116,8 @@ class FairOrder(Generic[Owner]):
     def set_weight(self, node: Share[Owner], weight: float) -> None:
         if weight != node.weight:
             node.weight = weight
-            self._rank_upward(node)
+            if node.allocated or node.ready or node.next_task is not None:
+                self._rank_upward(node)
 
     def set_bias(self, node: Share[Owner], bias: float) -> None:
         """A node that has been removed, and so is in no line, is left alone."""

@@ -30,7 +30,7 @@ class Principals:
         self.of_framework: dict[str, str] = {}
         self.nodes: dict[Role, dict[str, Share[Client]]] = {}
         self.is_outdated = False  # Any client may now belong elsewhere.
-        self._named: Counter[str] = Counter()
+        self._named: dict[str, int] = {}
         self._named_by: dict[Hashable, Collection[str]] = {}
         self._owners: dict[Client, frozenset[str]] = {}
         self._sharing: dict[Role, Counter[str]] = {}  # These owners have work under _SEVERAL.
@@ -41,12 +41,10 @@ class Principals:
 
     def name_roles(self, source: Hashable, roles: Collection[str]) -> None:
         """Replace the roles that `source` names."""
-        for some, sign in ((roles, 1), (self._named_by.pop(source, ()), -1)):
-            for name in (above for role in some for above in lineage(role)):
-                self.is_outdated |= bool(self.names) and self._named[name] in (0, -sign)
-                self._named[name] += sign
-                if not self._named[name]:
-                    del self._named[name]
+        for role in roles:
+            self._count_name(role, 1)
+        for role in self._named_by.pop(source, ()):
+            self._count_name(role, -1)
         if roles:
             self._named_by[source] = roles
 
@@ -84,6 +82,14 @@ class Principals:
                 self._order.remove(nodes.pop(key))
             if not nodes:
                 del self.nodes[client.counts_in]
+
+    def _count_name(self, role: str, sign: int) -> None:
+        for name in lineage(role):
+            before = self._named.pop(name, 0)
+            if after := before + sign:
+                self._named[name] = after
+            if self.names and not (before and after):
+                self.is_outdated = True
 
     def _owners_of(self, client: Client) -> frozenset[str]:
         """Only an operator is taken at its word about whom it works for."""

@@ -57,7 +57,7 @@ class RoleTree:
         for name, policy in changes.items():
             _check_numbers(name, policy)
         known = len(self.by_name)
-        before = {self.ensure(name): self.policy(name) for name in changes}
+        before = {role: role.policy for role in map(self.ensure, changes)}
         try:
             for role in before:
                 self._set_policy(role, changes[role.name])
@@ -143,33 +143,35 @@ class RoleTree:
     def _set_policy(self, role: Role, policy: RolePolicy) -> None:
         had_quota, had_headroom = self._has_quota(role), bool(self.root.child_guarantees)
         burst_changed = policy.burst_revocable != role.policy.burst_revocable
-        guarantees = [node.guarantee for node in role.path]
+        path = role.path if policy.guarantee.milli != role.policy.guarantee.milli else ()
+        guarantees = [node.guarantee for node in path]
         role.policy = policy
-        if had_quota != self._has_quota(role):
+        if quota_changed := had_quota != self._has_quota(role):
             role.consumed = {} if had_quota else role.sum_consumed()
         self._order.set_weight(role.share, policy.weight)
-        for node, before in zip(role.path, guarantees, strict=True):
+        for node, before in zip(path, guarantees, strict=True):
             if node.parent:
                 add(node.parent.child_guarantees, before, -1)
                 add(node.parent.child_guarantees, node.guarantee)
             self._update_need(node, [*{**node.unmet, **node.policy.guarantee.milli}])
         if had_headroom != bool(self.root.child_guarantees):
             self.root.consumed = {} if had_headroom else self.root.sum_consumed()
-        if burst_changed or had_quota != self._has_quota(role):
-            for node in role.subtree():
+        if burst_changed or quota_changed:
+            for node in role.subtree() if role.children else (role,):
                 self._inherit(node)
 
     def _inherit(self, role: Role) -> None:
         """The cluster's default is that of the top-level role, where nothing on the path says."""
-        role.quota_ancestors = tuple(filter(self._has_quota, role.path))
-        role.burst_ancestors = tuple(node for node in role.path if node.policy.burst_revocable)
+        above = role.path[1].quota_ancestors
+        role.quota_ancestors = (role, *above) if self._has_quota(role) else above
+        role.burst_ancestors = tuple([node for node in role.path if node.policy.burst_revocable])
         if self._bursts_by_default and all(n.policy.burst_revocable is None for n in role.path):
             role.burst_ancestors = role.path[-2:-1]
 
     def _has_quota(self, role: Role) -> bool:
         policy = role.policy
         by_default = self._bursts_by_default and role.parent is self.root
-        return bool(by_default or policy.guarantee or policy.limit or policy.burst_revocable)
+        return bool(by_default or policy.guarantee.milli or policy.limit or policy.burst_revocable)
 
 
 def _check_numbers(name: str, policy: RolePolicy) -> None:

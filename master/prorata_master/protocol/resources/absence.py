@@ -34,10 +34,8 @@ def forget(state: State, agent: Agent) -> None:
     _set_marks(state, agent, {})
 
 
-def follow_quota(state: State, role: str) -> None:
-    """The role's settings have changed."""
-    config = state.roles.get(role)
-    names = {*config.guarantee.amounts, *config.limit.amounts} if config else set()
+def follow_quota(state: State, role: str, names: set[str]) -> None:
+    """The role's guarantee and limit now name these resources."""
     if names - state.quota_names.pop(role, set()):
         state.all_usage_changed = True
     if names:

@@ -1,11 +1,13 @@
 """What operators set on roles. Every form of the call ends in one atomic change of the tree."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from prorata_core import limits
 from prorata_core.access import Principal
 from prorata_core.demands import check_duration, check_job_defaults, check_time_limits
 from prorata_core.errors import Invalid
+from prorata_core.pieces import Pieces
 from prorata_core.records import Record
 from prorata_core.resources import Quantities
 from prorata_core.resources.messages import (
@@ -24,18 +26,50 @@ from prorata_master.protocol.state.state import State
 _WEIGHTS = (1e-6, 1e6)
 
 
+class Checked(NamedTuple):
+    """A role's complete settings, with all that can be worked out from them alone."""
+
+    config: RoleConfig
+    policy: RolePolicy
+    quota_names: set[str]
+    is_default: bool
+
+
 def update(state: State, caller: Principal, call: Call.UpdateRoles) -> Response.UpdateRoles:
-    if call.from_file:
-        caller.check_operator("apply a settings file")
-        changed = _apply_file(state, call.roles)
-    else:
-        resets = [RoleConfig(role=role) for role in call.reset]
-        named = {config.role for config in call.roles}
-        changed = _patch(state, caller, [*call.roles, *resets], named, set(call.reset))
-    warnings = []
-    if shortfall := state.allocator.report_on(()).shortfall:
-        warnings.append(f"guarantees exceed what the cluster has now by {shortfall}")
-    return Response.UpdateRoles(changed=changed, warnings=warnings)
+    resets = [RoleConfig(role=role) for role in call.reset]
+    named = {config.role for config in call.roles}
+    changed = _patch(state, caller, [*call.roles, *resets], named, set(call.reset))
+    return Response.UpdateRoles(changed=changed, warnings=warnings(state))
+
+
+def warnings(state: State) -> list[str]:
+    shortfall = state.allocator.report_on(()).shortfall
+    return [f"guarantees exceed what the cluster has now by {shortfall}"] if shortfall else []
+
+
+def read_file(caller: Principal, call: Call.UpdateRoles) -> Pieces[dict[str, Checked]]:
+    """The part of applying a settings file that does not depend on the master's state."""
+    caller.check_operator("apply a settings file")
+    entries = {}
+    for role, config in _each_role(call.roles):
+        entries[role] = _checked(_complete(config))
+        yield
+    return entries
+
+
+def apply_file(state: State, entries: Mapping[str, Checked]) -> list[RoleConfig]:
+    """Only what has changed in the file since the last time applies."""
+    old, new = state.roles_from_file, {role: entry.config for role, entry in entries.items()}
+    differing = {
+        role: entries.get(role) or Checked(_defaults_of(role), _DEFAULT_POLICY, set(), True)
+        for role in sorted(old.keys() | new.keys())
+        if role not in old or role not in new or old[role] != new[role]
+    }
+    changed = _set(state, differing)
+    state.roles_from_file = new
+    for role in differing:
+        _save(state, role)
+    return changed
 
 
 def update_weights(state: State, caller: Principal, call: Call.UpdateWeights) -> None:
@@ -82,7 +116,7 @@ def restore(state: State, records: Mapping[str, Record]) -> None:
         if record["config"]:
             state.roles[role] = _read_stored(record["config"])
             state.allocator.name_role(role, True)
-            absence.follow_quota(state, role)
+            absence.follow_quota(state, role, _quota_names(state.roles[role]))
         if record["from_file"]:
             state.roles_from_file[role] = _read_stored(record["from_file"])
     apply_policies(state, state.roles)
@@ -94,11 +128,7 @@ def config_of(state: State, role: str) -> RoleConfig:
 
 def apply_policies(state: State, configs: Mapping[str, RoleConfig]) -> None:
     """Tell the allocator of these settings, with the weights that past use has left."""
-    policies = {role: policy_of(config) for role, config in configs.items()}
-    for role, config in configs.items():
-        if config.usage_half_life_seconds and (past := state.past_use.get(role)):
-            policies[role] = policy_of(config, past.factor)
-    state.allocator.set_roles(policies)
+    state.allocator.set_roles({r: _faded(state, r, c) or policy_of(c) for r, c in configs.items()})
 
 
 def policy_of(config: RoleConfig, weight_factor: float = 1.0) -> RolePolicy:
@@ -109,6 +139,11 @@ def policy_of(config: RoleConfig, weight_factor: float = 1.0) -> RolePolicy:
         burst_revocable=_stated_burst(config),
         min_run_seconds=config.min_run_seconds or None,
     )
+
+
+def _faded(state: State, role: str, config: RoleConfig) -> RolePolicy | None:
+    past = state.past_use.get(role)
+    return policy_of(config, past.factor) if past and config.usage_half_life_seconds else None
 
 
 def _stated_burst(config: RoleConfig) -> bool | None:
@@ -134,7 +169,7 @@ def _patch(
     if not caller.lead:
         caller.check_operator("change roles")
     configs = {}
-    for role, patch in _by_role(patches).items():
+    for role, patch in _each_role(patches):
         merged = RoleConfig()
         if role not in reset:
             merged.CopyFrom(config_of(state, role))
@@ -149,36 +184,26 @@ def _patch(
         leads.check_guarantees(caller, state.roles, state.roles | configs)
         leads.check_room(caller, state.roles, configs.keys() - set(reset))
     check_count(len(state.roles.keys() | named), limits.ROLES, "roles")
-    changed = {config.role: config for config in _set(state, configs)}
+    checked = {role: _checked(config) for role, config in configs.items()}
+    changed = {config.role: config for config in _set(state, checked)}
     for role, config in configs.items():
         if role in named and role not in state.roles:
             state.roles[role] = changed[role] = config
-            _save(state, role)
         elif role in reset and role in state.roles:
             changed[role] = state.roles.pop(role)
-            _save(state, role)
+    for role in changed:
+        _save(state, role)
     return list(changed.values())
 
 
-def _apply_file(state: State, entries: Iterable[RoleConfig]) -> list[RoleConfig]:
-    new = {role: _complete(entry) for role, entry in _by_role(entries).items()}
-    old = state.roles_from_file
-    differing = [role for role in sorted(old.keys() | new.keys()) if old.get(role) != new.get(role)]
-    changed = _set(state, {r: new.get(r) or _defaults_of(r) for r in differing})
-    state.roles_from_file = new
-    for role in differing:
-        _save(state, role)
-    return changed
-
-
-def _by_role(configs: Iterable[RoleConfig]) -> dict[str, RoleConfig]:
-    by_role = {}
+def _each_role(configs: Iterable[RoleConfig]) -> Iterator[tuple[str, RoleConfig]]:
+    seen = set()
     for config in configs:
-        if checked_role(config.role) in by_role:
-            raise Invalid(f"the role {config.role} is given twice; keep one")
-        by_role[config.role] = config
-        check_count(len(by_role), limits.ROLES, "roles")
-    return by_role
+        if (role := checked_role(config.role)) in seen:
+            raise Invalid(f"the role {role} is given twice; keep one")
+        seen.add(role)
+        check_count(len(seen), limits.ROLES, "roles")
+        yield role, config
 
 
 def _complete(config: RoleConfig) -> RoleConfig:
@@ -218,7 +243,17 @@ def _complete(config: RoleConfig) -> RoleConfig:
     )
 
 
+def _checked(config: RoleConfig) -> Checked:
+    is_default = config == _defaults_of(config.role)
+    return Checked(config, policy_of(config), _quota_names(config), is_default)
+
+
+def _quota_names(config: RoleConfig) -> set[str]:
+    return {*config.guarantee.amounts, *config.limit.amounts}
+
+
 _DEFAULTS = _complete(RoleConfig())
+_DEFAULT_POLICY = policy_of(_DEFAULTS)
 
 
 def _defaults_of(role: str) -> RoleConfig:
@@ -228,32 +263,37 @@ def _defaults_of(role: str) -> RoleConfig:
     return config
 
 
-def _set(state: State, configs: Mapping[str, RoleConfig]) -> list[RoleConfig]:
-    changed = {role: config for role, config in configs.items() if config != config_of(state, role)}
+def _set(state: State, wanted: Mapping[str, Checked]) -> list[RoleConfig]:
+    """Returns those that have changed. The caller saves them."""
+    changed = {
+        role: new
+        for role, new in wanted.items()
+        if (new.config != state.roles[role] if role in state.roles else not new.is_default)
+    }
     if not changed:
         return []
     check_count(len(state.roles.keys() | changed.keys()), limits.ROLES, "roles")
-    with state.bookings.changing_roles(changed):
-        apply_policies(state, changed)
-        for role, config in changed.items():
+    configs = {role: new.config for role, new in changed.items()}
+    with state.bookings.changing_roles(configs):
+        state.allocator.set_roles(
+            {role: _faded(state, role, new.config) or new.policy for role, new in changed.items()}
+        )
+        for role, new in changed.items():
             state.roles.pop(role, None)
-            if config != _defaults_of(role):
-                state.roles[role] = config
-    for role in changed:
-        _save(state, role)
-        state.log(f"role {role} was changed")
+            if not new.is_default:
+                state.roles[role] = new.config
+            absence.follow_quota(state, role, new.quota_names)
+            state.log(f"role {role} was changed")
     offers.rescind_grants(state, state.allocator.excess_offers())
-    return list(changed.values())
+    return list(configs.values())
 
 
 def _save(state: State, role: str) -> None:
     config, from_file = state.roles.get(role), state.roles_from_file.get(role)
-    record = {
-        "config": config and config.SerializeToString(),
-        "from_file": from_file and from_file.SerializeToString(),
-    }
+    encoded = config and config.SerializeToString()
+    filed = encoded if from_file is config else from_file and from_file.SerializeToString()
+    record = {"config": encoded, "from_file": filed}
     state.store("role", role, record if config or from_file else None)
     state.allocator.name_role(role, config is not None)
     if role in state.past_use or (config and config.usage_half_life_seconds):
         state.half_lives_changed = True
-    absence.follow_quota(state, role)

@@ -58,6 +58,29 @@ def test_a_file_changes_only_the_roles_that_changed_in_it(world):
     assert weights(world) == {"eng": 7, "ops": 4}
 
 
+@pytest.mark.parametrize(
+    ("last", "refusal"),
+    [
+        ({"role": "z", "weight": 2}, None),
+        ({"role": "z", "weight": 0}, Invalid),
+        ({"role": "r0/below", "guarantee": {"amounts": {"cpus": 2}}}, Conflict),
+    ],
+)
+def test_a_file_is_read_in_turns_and_applied_wholly_or_not_at_all(world, last, refusal):
+    file = [{"role": f"r{n}", "weight": 2, "limit": {"amounts": {"cpus": 1}}} for n in range(5)]
+    world.slow_down()
+    request = world.begin("update_roles", roles=[*file, last], from_file=True)
+    world.set_roles({"ops": {"weight": 4}})
+    assert list(world.master.state.roles) == ["ops"]
+    stored = dict(world.records)
+    outcome = world.outcome(request)
+    if refusal:
+        assert isinstance(outcome, refusal)
+        assert (list(world.master.state.roles), world.records) == (["ops"], stored)
+    else:
+        assert len(outcome.update_roles.changed) == len(world.master.state.roles) - 1 == 6
+
+
 def test_mesoss_older_quota_is_both_guarantee_and_limit(world):
     world.ask("set_quota", quota_request={"role": "eng", "guarantee": wire("cpus:2")})
     (config,) = world.ask("get_quota").status.configs
