@@ -232,7 +232,7 @@ def _most_connections() -> int:
     return max(1, min(allow_most_open_files(), last - first) - _SPARE_SOCKETS)
 
 
-def _measure(agents: int, options: argparse.Namespace) -> Figures:
+def _measure(runner: asyncio.Runner, agents: int, options: argparse.Namespace) -> Figures:
     # The one real agent offers no CPU, so that it runs nothing.
     with ScratchCluster({"agent": {"withhold": ["cpus"]}}, resources="mem:64") as cluster:
         token = make_credentials(cluster.home, load_settings(cluster.config)).agent_token
@@ -242,7 +242,7 @@ def _measure(agents: int, options: argparse.Namespace) -> Figures:
             options.per_connection or math.ceil(agents / _most_connections()),
             mean_task_seconds=agents * CPUS / options.rate,
         )
-        return asyncio.run(_Run(cluster, fleet).measure(options.seconds))
+        return runner.run(_Run(cluster, fleet).measure(options.seconds))
 
 
 def main(argv: list[str]) -> None:
@@ -258,7 +258,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     collect_seldom()
-    runs = [_measure(agents, options) for agents in options.agents]
+    # gRPC reports a cancelled call's end later, to the loop that made it. So that one stays open.
+    with asyncio.Runner() as runner:
+        runs = [_measure(runner, agents, options) for agents in options.agents]
     figures: Figures = {name: [run[name] for run in runs] for name in runs[0]}
     costs = figures["master_cpu_ms_per_task"]
     report(figures | {"cpu_per_task_last_over_first": costs[-1] / costs[0]}, as_json=options.json)
