@@ -84,9 +84,10 @@ def end_task(
     state: State, agent: Agent, record: pb.Task, resources: Resources, status: pb.TaskStatus
 ) -> None:
     """It is safe to report an end again, or to report one that was estimated before."""
-    if record.follows and status.source == _Status.SOURCE_AGENT:
-        return  # It never had any resources.
     was_open = _take(state, agent, record.launch_id)
+    # An earlier master may have stored a turn that is not in the agent's record.
+    if record.follows and status.source == _Status.SOURCE_AGENT and not was_open:
+        return  # It never had any resources.
     returned = status.reason == _Status.REASON_TASK_RETURNED
     if returned and record.launch_id not in state.ledger.stored:
         return  # Its leader's end was heard first, and so it was taken to have started.

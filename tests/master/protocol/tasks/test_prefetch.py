@@ -2,6 +2,8 @@
 
 import pytest
 
+from prorata_core.wire.common_pb2 import TaskStatus
+from prorata_master.protocol.accounting import ledger, rows
 from tests.master.protocol.world import FakeAgent, World, demand, task
 
 
@@ -92,6 +94,27 @@ def test_a_followers_time_limit_counts_from_its_turn():
     assert [*map(cluster.end_of, cluster.allocs.values())] == [
         pytest.approx(before + 0.25, abs=1e-3)
     ]
+
+
+@pytest.mark.parametrize(
+    ("end", "reason", "outcome"),
+    [("GONE", "AGENT_RESTARTED", "lost"), ("DROPPED", "TASK_RETURNED", "dropped")],
+)
+def test_a_turn_that_only_the_last_master_knew_of_ends_in_the_ledger(end, reason, outcome):
+    world, agent, framework, _ = after_a_brief_task()
+    framework.launch(task("a"), task("b"))
+    agent.update("a", "FINISHED")
+    world.advance(ledger.BATCH_SECONDS)
+    world.restart()
+    agent.update("b", end)
+    assert agent.task("b").task.follows
+    [update] = agent.task("b").unacknowledged
+    update.status.MergeFrom(TaskStatus(source="SOURCE_AGENT", reason=f"REASON_{reason}"))
+    agent.register()
+    world.advance(ledger.BATCH_SECONDS)
+    assert not world.master.state.ledger.open
+    ended = [rows.decode(row) for row in world.rows if "attempt" in row]
+    assert [each.outcome for each in ended if each.task_id == "b"] == [outcome]
 
 
 @pytest.mark.parametrize(
