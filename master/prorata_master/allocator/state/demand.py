@@ -200,7 +200,7 @@ class Backlog:
             pending.count -= min(tasks, pending.count)
             # Like tasks share an age. A launch takes off it by its length, so tiny ones keep it.
             duration = pending.demand.duration
-            younger = pending.arrival + OVERDUE_RUNS * (duration or math.inf)
+            younger = pending.arrival + tasks * OVERDUE_RUNS * (duration or math.inf)
             pending.group.arrivals[duration] = min(younger, self._stamp())
             if not pending.count:
                 del self.by_id[demand_id], pending.group.by_id[demand_id]

@@ -3,6 +3,7 @@
 import pytest
 
 from prorata_core.wire.common_pb2 import TaskStatus
+from prorata_master.allocator.state.demand import OVERDUE_RUNS
 from prorata_master.protocol.accounting import ledger, rows
 from tests.master.protocol.world import FakeAgent, World, demand, task
 
@@ -46,6 +47,15 @@ def test_each_follower_is_taken_off_its_demand():
     state = world.master.state
     [waiting] = state.allocator.demands(framework.id, "*")
     assert (waiting.count, state.counters["tasks_prefetched"]) == (95, 3)
+
+
+def test_a_follower_takes_as_much_off_its_demands_age_as_another_task():
+    world, _, framework, _ = after_a_brief_task(pause=1_000, held=0.01, duration_seconds=1)
+    [client] = world.master.state.allocator._clients.subscribed(framework.id, ["*"])
+    [waiting] = client.backlog.by_id.values()
+    before = waiting.arrival
+    framework.launch(*map(task, "abcd"))
+    assert waiting.arrival == pytest.approx(before + 4 * OVERDUE_RUNS, abs=1e-3)
 
 
 def test_a_task_of_another_size_follows_none():
