@@ -3,6 +3,8 @@
 import json
 import queue
 import sys
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 
 from pymesos import MesosSchedulerDriver, Scheduler, decode_data, encode_data
@@ -59,10 +61,12 @@ def say(text):
 def converse(text):
     """Messages are best effort, so it repeats itself until the executor answers."""
     for _ in range(PATIENCE_SECONDS * 2):
-        try:
+        # pymesos raises each of these, by when it notices that the master has gone.
+        with suppress(OSError, HTTPException, RuntimeError):
             say(text)
+        try:
             answer = talker.answers.get(timeout=0.5)
-        except (OSError, queue.Empty):
+        except queue.Empty:
             continue
         if answer.endswith(text.upper()):
             return answer
