@@ -56,8 +56,9 @@ async def test_a_schedule_is_made_listed_and_ended(prorata, tmp_path):
     assert (await prorata("schedules")).startswith("No schedules.")
 
 
-async def test_bad_input_gets_one_line_and_changes_nothing(prorata):
-    await prorata("run", "-d", "--role", "eng", "true")
+async def test_bad_input_gets_one_line_and_changes_nothing(cluster, prorata):  # noqa: F811
+    job = await prorata("run", "-d", "--role", "eng", "true")
+    await cluster.until(job, lambda job: job.reason_code != "queued")  # The master has a reason.
     before = await prorata("jobs", "--json")
     for arguments, problem in [
         (["run", "--role", "eng", "--after", "9", "true"], "no job '9' to wait for"),

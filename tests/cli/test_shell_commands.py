@@ -95,9 +95,10 @@ async def test_a_shell_is_a_terminal_and_puts_this_one_back(user, terminal):
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 async def test_a_shells_job_ends_with_its_client(user, terminal, monkeypatch, number):
-    monkeypatch.setattr(replicas_service, "ABANDONED_SECONDS", 2)
     shell = await user.start("shell", *SMALL, **terminal.streams)
     await terminal.expect(b"$ ")
+    if number == signal.SIGKILL:
+        monkeypatch.setattr(replicas_service, "ABANDONED_SECONDS", 2)
     shell.send_signal(number)
     ended = await user.jobs.wait("1")
     assert ended.state == State.KILLED
@@ -105,11 +106,17 @@ async def test_a_shells_job_ends_with_its_client(user, terminal, monkeypatch, nu
 
 
 async def test_a_shell_that_is_ended_from_outside_says_why(user):
-    code, _, said = await user.run("shell", *SMALL, "--time-limit", "2", "--", "sleep", "600")
-    assert (code, said.endswith("it passed its time limit of 2s")) == (124, True), said
+    async def entered():
+        shell = await user.start("shell", *SMALL, "--", "sh", "-c", "echo; sleep 600")
+        await shell.stdout.readline()
+        return shell
 
-    shell = await user.start("shell", *SMALL, "--", "sh", "-c", "echo; sleep 600")
-    await shell.stdout.readline()
+    shell = await entered()
+    await user.jobs.update("1", time_limit_seconds=2)
+    assert (await shell.communicate())[1].endswith(b"it passed its time limit of 2s\n")
+    assert shell.returncode == 124
+
+    shell = await entered()
     await user.jobs.requeue("2")
     assert (await shell.communicate())[1].endswith(b"job 2 ended: it was requeued by admin\n")
     assert (await user.jobs.wait("2")).state == State.KILLED

@@ -17,7 +17,7 @@ from tests.manual.pages import ROOT, Command
 
 _PATIENCE_SECONDS = 300
 # No page can know these: times, the age of a process, its id, and a port that was granted.
-_VARYING = r"\d{4}-\d\d-\d\dT\S+|\b(?:\d+m ?)?\d+s\b|\bpid \d+|:[23]\d{4}\b"
+_VARYING = r"\d{4}-\d\d-\d\dT\S+|\b(?:\d+[ms])+\b|\bpid \d+|:[23]\d{4}\b"
 _numbers = itertools.count()
 
 

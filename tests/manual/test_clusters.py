@@ -69,10 +69,11 @@ def test_the_units_start_a_cluster_and_a_worker_falls_silent(pair, sections):
     await_agents(head, 2)
 
     job = head.submit("--constraint hostname=h2 -- sleep 600")
-    head.until("prorata jobs --state running | grep sleep")
+    head.until(f"prorata exec {job} -- true")
     [agent] = [agent for agent in head.json("agents") if agent["hostname"] == "h2"]
     worker.host.cut()
     head.until("prorata agents | grep unreachable")
+    head.until(f"prorata why {job} | grep unreachable")  # The queue hears of it after the master.
     head.type_all(why, {"41": job, "gpu-7": agent["name"], "gpu-7-3f9c01ab": agent["id"]})
 
 

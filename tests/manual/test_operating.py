@@ -34,8 +34,9 @@ def test_draining(user, commands):
 @pytest.mark.shows("bad-nodes.md")
 def test_a_node_that_fails_its_jobs_is_named(user, commands):
     work = "case $PRORATA_AGENT_ID in node-2*) exit 127; esac; sleep 0.2"
-    job = user.submit(f"--resource slot:1 --replicas 1000 -- sh -c '{work}'")
-    user.until("prorata status 2>&1 | grep 'and not elsewhere'")
+    job = user.submit(f"--resource slot:1 --replicas 5000 -- sh -c '{work}'")
+    # Enough of the pause must be left, since after it the line says that the node is on trial.
+    user.until("prorata status 2>&1 | grep -E 'and not elsewhere.* again in ([0-9]{2}s|[0-9]+m)'")
     user.type_all(commands)
     user.run(f"prorata kill {job}; prorata agents resume node-2")
 

@@ -35,7 +35,8 @@ async def drain(stream):
 
 async def running(cluster, client, command=SLEEP, **options):
     job = await client.submit(command, SMALL, **options)
-    return await cluster.until(job.id, lambda job: job.state == State.RUNNING)
+    # A job also counts as running while the master has yet to take its launch in.
+    return await cluster.until(job.id, lambda job: [x.state for x in job.launches] == ["running"])
 
 
 async def test_a_job_that_an_operator_reruns_is_still_its_owners(cluster):

@@ -46,6 +46,7 @@ def stored_archives(cluster):
 async def test_a_submission_waits_with_its_reason_runs_and_can_be_deleted(cluster, ann):
     entrypoint = r"printf '\303'; sleep 0.3; printf '\251 \042x\042\n'; exit 3"
     await ann.submit(entrypoint, "one", metadata={"team": "ads"})
+    await cluster.until("1", lambda job: job.reason_code != "queued")  # The master has a reason.
     async with ann.tail("one") as socket:
         told = await socket.receive_str()
     waiting, job = await ann.info("one"), await cluster.jobs.get("1")

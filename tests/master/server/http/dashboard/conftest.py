@@ -7,7 +7,8 @@ from tests.browser import shared_chromium
 from tests.jobs.conftest import cluster, master_settings, queue_store  # noqa: F401
 
 # On a busy machine a page may pause for 30 s between two refreshes.
-expect.set_options(timeout=60_000)
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +31,7 @@ async def page(master, browser_address, browser_options):
     async with async_playwright() as playwright:
         browser = await playwright.chromium.connect_over_cdp(browser_address)
         context = await browser.new_context(base_url=site, **browser_options)
+        context.set_default_timeout(PATIENCE_MS)
         context.on("weberror", lambda failure: complaints.append(failure.error))
         context.on("request", lambda sent: sent.url.startswith(site) or complaints.append(sent))
         yield await context.new_page()

@@ -67,6 +67,8 @@ async def test_a_master_that_is_silent_is_not_live(master, page, visit, monkeypa
         return await execute(*arguments)
 
     monkeypatch.setattr(master.engine, "execute", frozen)
+    # The time counts from a refresh, and on a busy machine the next one may be far off.
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     await expect(page.locator("#pulse")).to_have_text("Not live", timeout=15_000)
     thawed.set()
     await expect(page.locator("#pulse")).to_have_text("Live")
