@@ -69,7 +69,8 @@ def _write(directory: str, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         file = os.open(f"{directory}/{name}", _FOR_WRITING, 0o600)
         try:
-            os.ftruncate(file, len(content))
+            if os.fstat(file).st_size > len(content):
+                os.ftruncate(file, len(content))
             while content:
                 content = content[os.write(file, content) :]
         finally:
