@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from itertools import filterfalse
+from itertools import filterfalse, groupby
+from operator import itemgetter
 from pathlib import Path
+from typing import TypeVar
 
 import msgpack
 
@@ -19,6 +21,12 @@ from prorata_core.store.faults import explained
 from prorata_core.store.file import Contents
 from prorata_core.store.interface import PAGE_ROWS, FencedStore, Superseded
 from prorata_core.store.marker import StoreMarker
+
+T = TypeVar("T")
+
+# Rows share statements, since after each one the thread must win the interpreter back from a
+# busy loop, which takes milliseconds. SQLite may allow a statement as few as 999 parameters.
+_STATEMENT_ROWS = 240
 
 
 class RecordStore(FencedStore):
@@ -97,6 +105,8 @@ class RecordStore(FencedStore):
         self._db.execute("PRAGMA journal_mode = PERSIST")
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA secure_delete = FAST")
+        # A statement of many rows keeps an undo log, which must not need room on a disk.
+        self._db.execute("PRAGMA temp_store = MEMORY")
         marker = StoreMarker.of(self.path)
         known = marker or StoreMarker(contents.store_id)
         with self._db:
@@ -120,9 +130,10 @@ class RecordStore(FencedStore):
         # The seal leaves rows out, or opening the store would have to read them all.
         self._put("series", [k for k in kept if is_row(k[:2])], [*filter(is_row, erased)])
         kept, erased = [k for k in kept if not is_row(k[:2])], [*filterfalse(is_row, erased)]
-        for key in [*(row[:2] for row in kept), *erased]:
-            for (old,) in db.execute("SELECT checksum FROM records WHERE kind = ? AND id = ?", key):
-                seal ^= old
+        for condition, values in _conditions([*(row[:2] for row in kept), *erased]):
+            query = f"SELECT group_concat(checksum, ' ') FROM records WHERE {condition}"
+            for old in (db.execute(query, values).fetchone()[0] or "").split():
+                seal ^= int(old)
         for _, _, new, _ in kept:
             seal ^= new
         self._put("records", kept, erased)
@@ -131,12 +142,26 @@ class RecordStore(FencedStore):
     def _put(
         self, table: str, kept: list[tuple[str, str, int, bytes]], erased: list[RecordKey]
     ) -> None:
-        self._db.executemany(
-            f"INSERT INTO {table} VALUES (?, ?, ?, ?) ON CONFLICT (kind, id) "
-            "DO UPDATE SET checksum = excluded.checksum, body = excluded.body",
-            kept,
-        )
-        self._db.executemany(f"DELETE FROM {table} WHERE kind = ? AND id = ?", erased)
+        for rows in _batches(kept):
+            self._db.execute(
+                f"INSERT INTO {table} VALUES {','.join(['(?, ?, ?, ?)'] * len(rows))} "
+                "ON CONFLICT (kind, id) "
+                "DO UPDATE SET checksum = excluded.checksum, body = excluded.body",
+                [value for row in rows for value in row],
+            )
+        for condition, values in _conditions(erased):
+            self._db.execute(f"DELETE FROM {table} WHERE {condition}", values)
+
+
+def _batches(items: list[T]) -> Iterator[list[T]]:
+    return (items[at : at + _STATEMENT_ROWS] for at in range(0, len(items), _STATEMENT_ROWS))
+
+
+def _conditions(keys: list[RecordKey]) -> Iterator[tuple[str, list[str]]]:
+    """Between them they match the keys. Each comes with the values of its parameters."""
+    for kind, of_kind in groupby(sorted(keys), itemgetter(0)):
+        for names in _batches([name for _, name in of_kind]):
+            yield f"kind = ? AND id IN ({','.join('?' * len(names))})", [kind, *names]
 
 
 def inspect(path: Path, version: int) -> Contents | None:

@@ -32,6 +32,19 @@ def test_records_outlast_the_process_and_the_epoch_grows(path):
     assert next(iter(records.items())) == (("role", "r1"), {"weight": 7})
 
 
+def test_a_large_commit_takes_few_statements_and_keeps_the_seal_and_the_order(path):
+    keys = [(kind, str(n)) for n in range(1_000, 0, -1) for kind in ("task", "agent")]
+    statements = []
+    with closing(RecordStore(path, 1)) as store:
+        store._db.set_trace_callback(statements.append)
+        store.commit({key: {"n": 1} for key in keys})
+        store.commit({key: {"n": 2} if n % 3 else None for n, key in enumerate(keys)})
+    with closing(RecordStore(path, 1)) as store:
+        records = list(store.load().items())[100:]
+    assert records == [(key, {"n": 2}) for n, key in enumerate(keys) if n % 3]
+    assert len(statements) < 100
+
+
 def test_a_second_writer_is_told_the_process_of_the_first(path):
     with closing(RecordStore(path, 1)), pytest.raises(Conflict, match=f"process {os.getpid()}"):
         RecordStore(path, 1)
