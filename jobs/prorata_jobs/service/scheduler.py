@@ -14,7 +14,7 @@ from prorata_jobs.core.model import Launch
 from prorata_jobs.service.logs.archive import LaunchKey
 from prorata_jobs.service.logs.collector import LogCollector
 from prorata_jobs.service.storage import Storage
-from prorata_sdk import Framework, Offer, Update
+from prorata_sdk import Framework, Offer, TaskState, Update
 
 _log = logging.getLogger("prorata.jobs")
 
@@ -82,7 +82,8 @@ class JobScheduler(Framework):
             found = self._find(task_id)
         self._queue.updated(update, self._storage.now())
         if found and not update.returned:
-            output, counted = update.status.output, update.status.HasField("output")
+            output, never_began = update.status.output, update.state is TaskState.DROPPED
+            counted = never_began or update.status.HasField("output")
             sizes = (output.stdout, output.stderr) if counted else None
             self._logs.ended(*found, sizes, update.status.data)
         self.pass_on_orders()

@@ -128,6 +128,16 @@ async def test_an_attempt_that_was_lost_with_its_supervisor_may_lack_its_end(clu
     assert (output, "its end may be missing" in problems[0]) == (b"try 1\ntry 2\n", True)
 
 
+async def test_an_attempt_that_never_began_lacks_nothing(cluster):
+    await cluster.add_agents()
+    os.kill(supervisor := cluster.agents[0].supervisor_pid, signal.SIGSTOP)
+    job_id = await cluster.sh("echo try $PRORATA_ATTEMPT")
+    await until(lambda: list(cluster.directory.glob("agent-0/sandboxes/*")))
+    os.kill(supervisor, signal.SIGKILL)
+    await cluster.jobs.wait(job_id)
+    assert await read(cluster, job_id) == (b"try 2\n", [])
+
+
 async def test_what_was_written_while_the_queue_was_down_is_copied_when_it_returns(cluster):
     await cluster.add_agents()
     job_id = await cluster.sh('until [ -e "$T/go" ]; do sleep 0.01; done; echo late; sleep 600')
