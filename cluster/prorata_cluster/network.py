@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import random
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from prorata_core.endpoint import is_loopback, join_address
 from prorata_core.errors import Conflict, Invalid, quoted
@@ -34,17 +34,37 @@ def with_ports(
             _is_free(settings.bind, 0)
             ports[key] = own
             continue
-        spares = [earlier[key]] if earlier and key in earlier else []
-        spares += random.sample(_SPARE_PORTS, 100)
-        candidates = [port] if port else [spare for spare in spares if spare not in ports.values()]
-        free = next((port for port in candidates if _is_free(settings.bind, port)), None)
-        if free is None:
-            raise Conflict(
-                f"{join_address(settings.bind, candidates[0])} is in use; stop what listens "
-                f"there, or set {key} in prorata.yaml to another port (0 picks a free one)"
-            )
-        ports[key] = free
+        if port:
+            if not _is_free(settings.bind, port):
+                raise Conflict(
+                    f"{join_address(settings.bind, port)} is in use; stop what listens "
+                    f"there, or set {key} in prorata.yaml to another port (0 picks a free one)"
+                )
+            continue
+        last = (earlier or {}).get(key)
+        if last and last not in ports.values() and _is_free(settings.bind, last):
+            ports[key] = last
+        else:
+            ports[key] = spare_port(settings.bind, but=ports.values())
     return settings.model_copy(update=ports)
+
+
+def spare_port(host: str = "127.0.0.1", but: Collection[int] = ()) -> int:
+    """A free port for a server that starts later. Nobody else gets it while this process lives."""
+    for port in random.sample(_SPARE_PORTS, len(_SPARE_PORTS)):
+        # A name in Linux's abstract namespace is the claim, since it ends with its process.
+        with socket.socket(socket.AF_UNIX) as claim:
+            try:
+                claim.bind(f"\0prorata-port-{port}")
+            except OSError:
+                continue
+            if port not in but and _is_free(host, port):
+                claim.detach()
+                return port
+    raise Conflict(
+        f"every port of {host} from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]} is in use; "
+        "set http_port and grpc_port in prorata.yaml"
+    )
 
 
 def last_ports(home: Home, record: ClusterRecord | None) -> dict[str, int]:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from prorata_cluster import network
@@ -8,6 +11,16 @@ from prorata_core.settings import Settings
 def test_a_zero_becomes_a_port_that_a_restart_can_keep():
     settings = network.with_ports(Settings(http_port=0, grpc_port=0))
     assert 0 != settings.http_port != settings.grpc_port != 0
+
+
+def test_a_port_that_is_chosen_and_not_yet_bound_goes_to_no_other_process():
+    script = f"""
+from prorata_cluster import network
+network._SPARE_PORTS = [{network.spare_port()}]
+network.spare_port()
+"""
+    other = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Conflict: every port" in other.stderr
 
 
 @pytest.mark.parametrize(

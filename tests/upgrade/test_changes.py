@@ -140,7 +140,7 @@ def test_with_standby_masters(new_cluster, store_url, tmp_path):
     cluster.until(lambda: standbys() == [(True, __version__)])
 
     # Only the second master finds this port taken, by when the first has moved.
-    with socket.create_server((hosts[1], 0)) as listener:
+    with socket.create_server((hosts[1], spare_port())) as listener:
         line = refusal(cluster, grpc_port=0, http_port=listener.getsockname()[1])
     assert "runs on with its earlier settings" in line
     cluster.until(lambda: standbys() == [(True, __version__)])

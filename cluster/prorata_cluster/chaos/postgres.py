@@ -5,13 +5,13 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import Self
 
+from prorata_cluster.network import spare_port
 from prorata_core.errors import NotFound, StorageError, Unavailable
 from prorata_core.store.postgres.session import Session
 from prorata_core.store_url import StoreUrl
@@ -44,8 +44,7 @@ def make_data_directory(path: Path, password: str) -> None:
 
 class ScratchPostgres:
     def __init__(self, password: str) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = spare_port()
         self.url = StoreUrl(f"postgresql://prorata:{password}@127.0.0.1:{self.port}/prorata")
         self._password = password
         self._process: subprocess.Popen[bytes] | None = None
