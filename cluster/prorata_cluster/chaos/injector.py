@@ -115,6 +115,8 @@ class FaultInjector:
         await asyncio.to_thread(self._cluster.kill_node, node)
         noticed = await self._agent_is(node, lambda agent: not agent.active)
         await asyncio.to_thread(self._cluster.add_node, node)
+        # A slow framework may only now write down an offer that is older than the fault.
+        await self._agent_is(node, lambda agent: agent.active)
         return Recovery(
             noticed - injected_at, await self._offered_again(agent_id, noticed) - noticed
         )
@@ -186,9 +188,18 @@ class FaultInjector:
             (seats,) = await self._operator.providers()
             return (agent_id in seats.agent_ids) == wanted
 
+        async def is_missed() -> bool:
+            if await is_reported(False):
+                return True
+            # Its successor may have come between two looks.
+            if successor := self._find(node, load.__name__):
+                with contextlib.suppress(ProcessLookupError):
+                    _kill(successor)
+            return False
+
         await until(lambda: is_reported(True), "the provider")
         injected_at = _kill(await self._process(node, load.__name__))
-        noticed = await until(lambda: is_reported(False), "the provider's absence")
+        noticed = await until(is_missed, "the provider's absence")
         back = await until(lambda: is_reported(True), "the provider's return")
         return Recovery(noticed - injected_at, back - injected_at)
 
