@@ -16,7 +16,7 @@ def test_with_ray_on_its_defaults_no_task_dies_and_the_workers_rejoin(hosts):
     head.crash()
     head.boot()
     until(lambda: worker.processes(PLAIN_AGENT), 400, "Ray has given up on the worker")
-    assert not worker.processes(RAYLET)
+    until(lambda: not worker.processes(RAYLET), what="its raylet has ended too")
     ending.finish(7)
     head.start_ray()
 

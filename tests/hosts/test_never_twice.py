@@ -32,7 +32,8 @@ def test_a_job_starts_again_only_once_its_attempt_has_surely_ended(hosts):
     await_second_attempt(leased)
     assert not leased.overlaps()
     until(lambda: set(cluster.ray_nodes()) == {head.name}, 300, "Ray has lost both", 5)
-    until(lambda: head.json("why", rebooted.job_id)["reason_code"] == "unreachable")
+    for job in (rebooted, released):
+        until(lambda job=job: head.json("why", job.job_id)["reason_code"] == "unreachable")
     released.assert_first_attempt_lives()
     assert len(rebooted.attempts()) == 1
 

@@ -3,6 +3,7 @@
 They run as an ordinary user, as the units do.
 """
 
+import json
 import sys
 
 from ruamel.yaml import YAML
@@ -46,6 +47,11 @@ def test_the_machines_come_back_from_any_fault_with_no_operator(hosts):
         for command in LAUNCHER_FILE["worker_start_ray_commands"]:
             worker.shell(command, RAY_HEAD_IP=head.ip)
 
+    def epoch():
+        """It is 0 while no master answers."""
+        status = head.prorata("status", "--json", check=False)
+        return 0 if status.returncode else json.loads(status.stdout)["master"]["epoch"]
+
     # The worker is first, and a second launch starts nothing more.
     start_worker()
     start_head()
@@ -56,11 +62,10 @@ def test_the_machines_come_back_from_any_fault_with_no_operator(hosts):
     job.await_start()
 
     # The head's raylet dies and leaves its GCS behind. Ray and prorata start again there.
-    epoch = head.json("status")["master"]["epoch"]
+    first_epoch = until(epoch)
     head.processes(RAYLET)[0].kill()
     worker.processes("prorata nanny --")[-1].kill()
-    until(lambda: head.prorata("status", check=False).returncode == 0, 400)
-    until(lambda: head.json("status")["master"]["epoch"] > epoch, 400, every_seconds=2)
+    until(lambda: epoch() > first_epoch, 400, every_seconds=2)
     cluster.await_return(worker)
     job.assert_first_attempt_lives()
 

@@ -1,5 +1,6 @@
 """prorata and plain Ray work on one node, of a Ray with its default memory monitor and scores."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -45,7 +46,10 @@ def oom_score(pid):
 
 def our_actors(record):
     node = psutil.Process(record.nodes["head"].root.pid)
-    titles = {" ".join(child.cmdline()): child.pid for child in node.children(recursive=True)}
+    titles = {}
+    for child in node.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Tasks and idle workers end meanwhile.
+            titles[" ".join(child.cmdline())] = child.pid
     kinds = "MasterActor", "QueueActor", "ControllerActor", "AgentActor"
     return [pid for kind in kinds for title, pid in titles.items() if f"ray::{kind}" in title]
 

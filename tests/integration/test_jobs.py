@@ -96,7 +96,9 @@ def test_run_is_like_running_the_command_here_and_does_not_import_ray(cluster, s
 
 def test_run_says_why_it_waits_and_ctrl_c_stops_the_job(cluster, start):
     run = start("run", "--cpus", "5", "--", "true")
-    assert b"the largest agent has 4 of the 5 cpus needed" in run.stderr.readline()
+    # Until the master has heard of the demand, the job is only said to be in line.
+    reason = next(line for line in run.stderr if b"it is in line" not in line)
+    assert b"the largest agent has 4 of the 5 cpus needed" in reason
     assert "4 of the 5 cpus" in cluster.ok("why", newest(cluster)["id"])
     assert "4 of the 5 cpus" in cluster.ok("why", "*")
     run.send_signal(signal.SIGINT)

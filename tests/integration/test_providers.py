@@ -121,14 +121,17 @@ async def test_a_publish_that_fails_or_hangs_fails_its_task_and_the_agent_goes_o
         raise ValueError("the lock server is full")
 
     agents = [path.name for path in own.home.agents.iterdir()]
-    provider = Mine("locks:1", name="slow", external=True)
-    site.serve(provider, *agents)
+    # Only the one that hangs has a short timeout, which a refusal could miss on a busy machine.
+    full = Mine("latches:1", name="full", external=True, publish=refuse)
+    slow = Mine("locks:1", name="slow", external=True, publish=lambda _: asyncio.Event().wait())
     framework = await site.framework()
-    for provider.publish, reason in [
-        (refuse, "provider slow could not publish: ValueError: the lock server is full"),
-        (lambda _: asyncio.Event().wait(), "provider slow did not publish within 1s"),
+    for provider, reason in [
+        (full, "provider full could not publish: ValueError: the lock server is full"),
+        (slow, "provider slow did not publish within 1s"),
     ]:
-        failed = await framework.outcome(await framework.start("true", "cpus:1;mem:32;locks:1"))
+        site.serve(provider, *agents)
+        shape = f"cpus:1;mem:32;{provider.has}"
+        failed = await framework.outcome(await framework.start("true", shape))
         assert (failed.state.name, reason in failed.message) == ("FAILED", True), failed
     assert await framework.output("echo on", "cpus:1;mem:32", agent_id=failed.agent_id) == "on"
 

@@ -1,6 +1,7 @@
 """The life of an embedded cluster."""
 
 import asyncio
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -37,8 +38,9 @@ def test_status_names_each_actors_process(cluster):
 def test_nothing_listens_or_talks_beyond_loopback(cluster):
     addresses = set()
     for process in everything_in(cluster):
-        for connection in psutil.Process(process.pid).net_connections("inet"):
-            addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers.
+            for connection in psutil.Process(process.pid).net_connections("inet"):
+                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
@@ -112,6 +114,8 @@ def test_a_cluster_from_its_first_up_to_its_last_down(new_cluster):
     cluster.ok("run", "--detach", "--", "sh", "-c", script)
     cluster.until(starts.exists)
     old_directory = Path(cluster.record.ray_directory)
+    for name in ids:  # Otherwise the supervisor could live to see the job end.
+        cluster.freeze_node(name)
     kill_trees(everything_in(cluster))
     cluster.up()
     assert not old_directory.exists()
