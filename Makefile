@@ -18,7 +18,8 @@ test: install
 	$(BIN)/pytest $(PARALLEL) -m 'smoke or not (ray or simulation or browser)'
 
 test-cluster: install
-	$(BIN)/pytest $(PARALLEL) -m 'ray and not smoke'
+	$(BIN)/pytest $(PARALLEL) -m 'ray and not (smoke or alone)'
+	$(BIN)/pytest -m alone tests/integration
 
 test-simulation: install
 	$(BIN)/pytest $(PARALLEL) -m simulation
@@ -51,9 +52,10 @@ test-manual: install
 
 # The tests that face Ray most directly.
 test-oldest-ray: .venv-ray-$(OLD_RAY)/.installed
-	.venv-ray-$(OLD_RAY)/bin/pytest $(PARALLEL) \
+	.venv-ray-$(OLD_RAY)/bin/pytest $(PARALLEL) -m 'not alone' \
 		tests/cluster/controller/test_negotiation.py \
 		$(addprefix tests/integration/test_,agent_actor.py autoscaling.py beside_ray.py ray_jobs.py)
+	.venv-ray-$(OLD_RAY)/bin/pytest -m alone tests/integration
 
 lint: install
 	$(BIN)/ruff check

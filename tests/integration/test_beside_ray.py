@@ -94,6 +94,7 @@ def test_an_agent_offers_what_is_free_and_more_as_rays_work_ends(tmp_path, new_c
         cluster.until(lambda: ray.available_resources().get("CPU") == 3.9)
 
 
+@pytest.mark.alone
 def test_a_task_that_fills_the_node_ends_before_ray_kills_an_actor(
     tmp_path, new_cluster, monkeypatch
 ):
