@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from benchmarks.launchers import PROGRAM, Run
-from prorata_core.limits import JOB_REPLICAS
 
 # HyperQueue's own wait looks only once a second, which would count against it.
 _LEAST_POLL_SECONDS = 0.001
 _POLL_PART = 0.01
+# It forks each task from a process that holds the whole job, so a large job slows it down.
+_JOB_TASKS = 2_000
 
 
 class _Unfinished(Exception):
@@ -35,9 +36,8 @@ def started(at_once: int) -> Iterator[Run]:
         client = cluster.client()
 
         def run(count: int) -> None:
-            """It gets jobs of prorata's size, since a larger one would slow each of its forks."""
-            for done in range(0, count, JOB_REPLICAS):
-                run_job(min(count - done, JOB_REPLICAS))
+            for done in range(0, count, _JOB_TASKS):
+                run_job(min(count - done, _JOB_TASKS))
 
         def run_job(count: int) -> None:
             job = hq.Job(default_workdir=directory)
