@@ -21,6 +21,8 @@ hypothesis_settings.load_profile("prorata")
 
 # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So would those of a terminal that hangs up, under nohup.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Ray runs actors on uvloop where that is installed. It is here for the one cluster that asks.
 os.environ.setdefault("RAY_USE_UVLOOP", "0")
 
