@@ -25,14 +25,18 @@ def test_a_killed_raylet_comes_back_as_it_was_and_a_stopped_one_does_not(hosts):
     nanny.kill()
     until(lambda: set(worker.processes(NANNY)) - {nanny})
     worker.cut(port=RAY_PORT)
+    (helper,) = worker.processes("ray::RuntimeEnvAgent")
+    helper.suspend()  # As in the middle of a request, it then keeps its port.
     worker.processes(RAYLET)[0].kill()
     first.finish(7)
     cluster.assert_ran_once(first, 7)
     third = Witness(cluster.network, "third").submit(head, "--gpus", "2")
     assert third.await_start().host == worker.name
     assert worker.processes(PLAIN_AGENT)
+    assert helper.status() == "stopped"
 
     worker.heal()
+    until(lambda: not helper.is_running(), what="the dead raylet's helper has made way")
     cluster.await_return(worker)
     after = cluster.ray_nodes()[worker.name]
     assert after["NodeID"] != before["NodeID"]

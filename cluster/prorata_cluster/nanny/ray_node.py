@@ -20,7 +20,7 @@ from pathlib import Path
 
 from prorata_cluster.nanny.commands import SERVICE, Command, Nanny, python_module
 from prorata_cluster.nanny.dismissal import dismiss
-from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, living_raylets
+from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, lingering_helpers, living_raylets
 from prorata_core.endpoint import join_address
 from prorata_core.ray_glue import DOWN
 from prorata_core.ray_glue.processes import ProcessId, session_members
@@ -132,6 +132,8 @@ def _could_be(node: RayNode, raylet: Raylet) -> bool:
 
 def _start(node: RayNode) -> ProcessId:
     _end_daemons(node.session)
+    for helper in lingering_helpers(node.options):  # The last raylet may have been started by hand.
+        helper.send(signal.SIGKILL)
     start = subprocess.Popen(
         python_module("ray.scripts.scripts", "start", *node.options),
         cwd=node.directory if os.path.isdir(node.directory) else "/",
