@@ -20,7 +20,7 @@ from pathlib import Path
 
 from prorata_cluster.nanny.commands import SERVICE, Command, Nanny, python_module
 from prorata_cluster.nanny.dismissal import dismiss
-from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, lingering_helpers, living_raylets
+from prorata_cluster.nanny.raylets import STARTED_BY, Raylet, living_raylets
 from prorata_core.endpoint import join_address
 from prorata_core.ray_glue import DOWN
 from prorata_core.ray_glue.processes import ProcessId, session_members
@@ -50,13 +50,17 @@ class RayNode:
     place: Sequence[str] = ()
     session: ProcessId | None = None
     """The last `ray start`, whose session holds the node's daemons."""
+    helper: ProcessId | None = None
+    """The last raylet's. If that was started by hand, its session is not ours to end."""
 
     def command(
         self, nanny: Nanny, name: str, environment: Mapping[str, str], raylet: Raylet | None = None
     ) -> Command:
         node = self
         if raylet:
-            node = dataclasses.replace(self, node_id=raylet.flags["node_id"], place=raylet.place)
+            node = dataclasses.replace(
+                self, node_id=raylet.flags["node_id"], place=raylet.place, helper=raylet.helper()
+            )
         return Command(
             python_module("prorata_cluster.nanny.ray_node", nanny.directory, name),
             {**environment, STARTED_BY: name, _VARIABLE: json.dumps(dataclasses.asdict(node))},
@@ -67,8 +71,9 @@ class RayNode:
 
 def main(nanny: Nanny, name: str) -> None:
     fields = json.loads(os.environ.pop(_VARIABLE))
-    session = fields.pop("session")
-    node = RayNode(**fields, session=session and ProcessId(**session))
+    for key in "session", "helper":
+        fields[key] = fields[key] and ProcessId(**fields[key])
+    node = RayNode(**fields)
     environment = dict(os.environ)
     if node.head_address:
         _await_head(node.head_address)
@@ -132,8 +137,8 @@ def _could_be(node: RayNode, raylet: Raylet) -> bool:
 
 def _start(node: RayNode) -> ProcessId:
     _end_daemons(node.session)
-    for helper in lingering_helpers(node.options):  # The last raylet may have been started by hand.
-        helper.send(signal.SIGKILL)
+    if node.helper:
+        node.helper.send(signal.SIGKILL)
     start = subprocess.Popen(
         python_module("ray.scripts.scripts", "start", *node.options),
         cwd=node.directory if os.path.isdir(node.directory) else "/",

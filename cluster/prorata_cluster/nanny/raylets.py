@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -60,6 +60,18 @@ class Raylet:
         name = json.loads(self.flags.get("labels") or "{}").get(NODE_LABEL, "")
         return [self.flags["gcs-address"], self.flags["node_ip_address"], name]
 
+    def helper(self) -> ProcessId | None:
+        """Its child that serves runtime environments, which may outlive it and keep the port."""
+        port, children = self.flags.get("runtime_env_agent_port"), []
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.process.pid).children()
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                listening = (c for c in child.net_connections("tcp") if not c.raddr)
+                if any(str(connection.laddr.port) == port for connection in listening):
+                    return ProcessId.of(child.pid)
+        return None
+
     def start_options(self, labels: Mapping[str, str]) -> list[str]:
         """`labels` are its node's, which it may have had from a file or the environment."""
         flags = self.flags
@@ -97,22 +109,6 @@ def read_flags(argv: list[str]) -> dict[str, str]:
     flags = parse(argv)
     helper = parse(shlex.split(flags.get("dashboard_agent_command", ""), posix=False))
     return flags | {"listen-port": helper.get("listen-port", "")}
-
-
-def lingering_helpers(options: Collection[str]) -> Iterator[ProcessId]:
-    """In the middle of a request, this helper outlives its raylet and keeps its port.
-
-    These are the ones that hold a port which `ray start` would ask for with these options.
-    """
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if "ray::RuntimeEnvAgent" not in " ".join(process.cmdline()):
-                continue
-            parent = process.parent()
-            ports = {connection.laddr.port for connection in process.net_connections("tcp")}
-            is_in_the_way = any(f"--runtime-env-agent-port={port}" in options for port in ports)
-            if is_in_the_way and not (parent and parent.name() == "raylet"):
-                yield ProcessId.of(process.pid)
 
 
 def living_raylets() -> Iterator[Raylet]:
